@@ -15,7 +15,15 @@ __all__ = ["build_editable", "build_sdist", "build_wheel", "get_requires_for_bui
 STAGE = Path("build/wheel-data")
 STAGE.mkdir(parents=True, exist_ok=True)
 
-EXECUTABLES = ["sfi-bench-rust", "sfi-link", "sfi-rewrite", "sfi-run", "sfi-verify"]
+EXECUTABLES = [
+    "sfi-bench-rust",
+    "sfi-cache",
+    "sfi-embed",
+    "sfi-link",
+    "sfi-rewrite",
+    "sfi-run",
+    "sfi-verify",
+]
 
 PKG_CONFIG = """\
 prefix=${{pcfiledir}}/../..

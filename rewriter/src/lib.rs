@@ -44,5 +44,5 @@ pub use policy::Policy;
 /// Rewrites an object or an archive. `name` is for messages, and for finding the files that it names.
 pub fn rewrite(name: &str, bytes: &[u8], policy: Policy) -> anyhow::Result<Vec<u8>> {
     let file = input::File { path: Path::new(name).into(), bytes: bytes.to_vec() };
-    input::rewrite(&file.expand(&[])?, policy, &needs::Needs::default())
+    input::rewrite(&file.expand(&[])?.files, policy, &needs::Needs::default())
 }

@@ -1,15 +1,26 @@
 //! How the tools deliver files and errors.
 
+pub mod progress;
+
 use std::fs::Permissions;
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 /// Writes a file whole or not at all. The umask applies, as it would to any new file.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
+    replace(path, bytes, |_| Ok(()))
+}
+
+/// The same, even if the machine stops.
+pub fn write_durably(path: &Path, bytes: &[u8]) -> Result<()> {
+    replace(path, bytes, std::fs::File::sync_data)
+}
+
+fn replace(path: &Path, bytes: &[u8], settle: fn(&std::fs::File) -> std::io::Result<()>) -> Result<()> {
     let write = || -> Result<()> {
         // Renaming over /dev/null or a pipe would replace it.
         if path.metadata().is_ok_and(|existing| !existing.is_file()) {
@@ -23,6 +34,7 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
             .permissions(Permissions::from_mode(0o666))
             .tempfile_in(directory)?;
         file.write_all(bytes)?;
+        settle(file.as_file())?;
         file.persist(path)?;
         Ok(())
     };
@@ -30,18 +42,18 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
 }
 
 /// Under any name: the two may be links to one file.
-pub fn ensure_distinct(output: &Path, input: &Path) -> Result<()> {
+pub fn ensure_distinct(output: &Path, inputs: &[PathBuf]) -> Result<()> {
     let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
-    ensure!(
-        identity(output).is_none_or(|output| Some(output) != identity(input)),
-        "{}: the output would overwrite this input; name another with -o",
-        input.display()
-    );
-    Ok(())
+    let Some(output) = identity(output) else { return Ok(()) };
+    match inputs.iter().find(|input| identity(input) == Some(output)) {
+        Some(input) => bail!("{}: the output would overwrite this input; name another", input.display()),
+        None => Ok(()),
+    }
 }
 
 /// Prints an error as one line. Only a linker's own messages follow on lines of their own.
 pub fn conclude(tool: &str, result: Result<()>) -> ExitCode {
+    progress::finish();
     let Err(error) = result else { return ExitCode::SUCCESS };
     eprintln!("{tool}: {}", sfi_verifier::escape(format!("{error:#}")));
     for line in error.downcast_ref::<crate::link::Details>().iter().flat_map(|details| &details.lines) {

@@ -3,7 +3,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use sfi_rewriter::input::{self, File};
+use sfi_rewriter::input::{self, Expansion, File};
 use sfi_rewriter::{Policy, output};
 
 /// Inserts software fault isolation guards into an x86-64 object or static archive
@@ -30,11 +30,9 @@ fn main() -> ExitCode {
 
 fn run(arguments: Arguments) -> Result<()> {
     let destination = arguments.output.unwrap_or_else(|| default_output(&arguments.input));
-    output::ensure_distinct(&destination, &arguments.input)?;
-    let files = File::read(&arguments.input)?.expand(&[])?;
-    for file in &files {
-        file.ensure_not_overwritten_by(&destination)?;
-    }
+    let Expansion { files, sources } = File::read(&arguments.input)?.expand(&[])?;
+    output::ensure_distinct(&destination, &sources)?;
+    output::progress::show();
     output::write_atomically(&destination, &input::rewrite(&files, arguments.policy, &Default::default())?)
 }
 

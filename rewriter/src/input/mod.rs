@@ -15,13 +15,20 @@ use rayon::prelude::*;
 use crate::elf::BITCODE_ADVICE;
 use crate::limits;
 use crate::needs::Needs;
-use crate::output::ensure_distinct;
+use crate::output::progress;
 use crate::passes::rewrite_object;
 use crate::policy::Policy;
 
 pub struct File {
     pub path: PathBuf,
     pub bytes: Vec<u8>,
+}
+
+#[derive(Default)]
+pub struct Expansion {
+    pub files: Vec<File>,
+    /// Everything that was read: the files, the scripts that named them, and the members of thin archives.
+    pub sources: Vec<PathBuf>,
 }
 
 /// An object, on its own or from an archive.
@@ -78,17 +85,22 @@ impl File {
     }
 
     /// The objects and archives that this file is or names. `-l` in a script looks in `directories`.
-    pub fn expand(self, directories: &[PathBuf]) -> Result<Vec<File>> {
-        let mut files = Vec::new();
-        self.expand_into(&mut files, directories, &mut 0)?;
-        Ok(files)
+    pub fn expand(self, directories: &[PathBuf]) -> Result<Expansion> {
+        let mut expansion = Expansion::default();
+        self.expand_into(&mut expansion, directories, &mut 0)?;
+        for file in expansion.files.iter().filter(|file| file.is_thin()) {
+            let members = file.members()?;
+            expansion.sources.extend(members.iter().filter_map(|member| Some(file.thin_member_path(member.name?))));
+        }
+        Ok(expansion)
     }
 
-    fn expand_into(self, files: &mut Vec<File>, directories: &[PathBuf], scripts: &mut usize) -> Result<()> {
+    fn expand_into(self, expansion: &mut Expansion, directories: &[PathBuf], scripts: &mut usize) -> Result<()> {
         let path = self.path.clone();
+        expansion.sources.push(path.clone());
         let expand = || match format_of(&self.bytes) {
             Format::Elf | Format::Archive => {
-                files.push(self);
+                expansion.files.push(self);
                 Ok(())
             }
             Format::Bitcode => bail!(BITCODE_ADVICE),
@@ -104,25 +116,14 @@ impl File {
                         None => find(name.as_ref(), &nearby).unwrap_or_else(|| name.into()),
                     };
                     let file = File::read(&path)?;
-                    if !files.iter().any(|known| known.path == file.path) {
-                        file.expand_into(files, directories, scripts)?;
+                    if !expansion.files.iter().any(|known| known.path == file.path) {
+                        file.expand_into(expansion, directories, scripts)?;
                     }
                 }
                 Ok(())
             }
         };
         expand().with_context(|| path.display().to_string())
-    }
-
-    /// A thin archive's members are inputs too.
-    pub fn ensure_not_overwritten_by(&self, output: &Path) -> Result<()> {
-        ensure_distinct(output, &self.path)?;
-        if self.is_thin() {
-            for name in self.members()?.iter().filter_map(|member| member.name) {
-                ensure_distinct(output, &self.thin_member_path(name))?;
-            }
-        }
-        Ok(())
     }
 
     pub fn is_thin(&self) -> bool {
@@ -174,9 +175,10 @@ pub fn rewrite(files: &[File], policy: Policy, asked: &Needs) -> Result<Vec<u8>>
     for file in files {
         members.extend(file.members()?);
     }
+    progress::expect(members.len());
+    let rewrite = |member| progress::rewriting(member, || Member::rewrite(member, policy, asked));
     // Collected twice, so that the first error in order is the one reported.
-    let rewritten: Vec<Result<_>> =
-        members.par_iter().with_max_len(1).map(|member| member.rewrite(policy, asked)).collect();
+    let rewritten: Vec<Result<_>> = members.par_iter().with_max_len(1).map(rewrite).collect();
     let mut rewritten: Vec<Cow<[u8]>> = rewritten.into_iter().collect::<Result<_>>()?;
     match files {
         [file] if !file.is_archive() => Ok(rewritten.remove(0).into_owned()),
@@ -192,7 +194,7 @@ pub fn find(name: &Path, directories: &[PathBuf]) -> Option<PathBuf> {
 pub fn find_library(name: &str, directories: &[PathBuf]) -> Result<PathBuf> {
     let file = name.strip_prefix(':').map_or_else(|| format!("lib{name}.a"), String::from);
     find(file.as_ref(), directories).with_context(|| match find(format!("lib{name}.so").as_ref(), directories) {
-        Some(shared) => format!("cannot find -l{name}: there is {}, but no static {file}", shared.display()),
-        None => format!("cannot find -l{name}: no {file} in the library path"),
+        Some(shared) => format!("cannot find -l{name}: there is {}, but no static {file}; install the package that has it", shared.display()),
+        None => format!("cannot find -l{name}: no {file} in the library path; install its development package, or name its folder with -L"),
     })
 }

@@ -1,34 +1,145 @@
 //! Rewritten libraries, stored under a hash of all that went into them.
 //!
-//! An entry appears by a rename, so it is whole or absent. The lock only saves parallel links from
-//! doing the same work.
+//! An entry is a folder whose name is 32 hexadecimal digits; `sfi.load` keeps its own under `stubs/`. Whoever uses one
+//! holds a shared lock on the folder and sets its time. Whoever removes one needs the exclusive lock, and never waits
+//! for it. A file appears by a rename, so it is whole or absent.
 
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::fs;
-use std::io::Write;
-use std::path::PathBuf;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 
 use crate::input::File;
 use crate::needs::Needs;
+use crate::output::{progress, write_durably};
 use crate::policy::Policy;
 
-pub struct Cache {
-    directory: PathBuf,
+const USUAL_LIMIT: u64 = 1 << 30;
+const KEY_DIGITS: usize = 32;
+
+/// The folder, and how large it may grow.
+pub struct Store {
+    pub directory: PathBuf,
+    pub limit: u64,
+}
+
+pub struct Entry {
+    folder: PathBuf,
+    last_use: SystemTime,
+    pub size: u64,
+}
+
+impl Store {
+    pub fn find() -> Result<Self> {
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+        let directory = (variable("SFI_CACHE_DIR").map(PathBuf::from))
+            .or_else(|| Some(Path::new(&variable("XDG_CACHE_HOME")?).join("sfi")))
+            .or_else(|| Some(std::env::home_dir()?.join(".cache/sfi")))
+            .context("there is no home directory for the cache; set SFI_CACHE_DIR")?;
+        let limit = variable("SFI_CACHE_SIZE").map_or(Ok(USUAL_LIMIT), |text| {
+            let size = parse_size::Config::new().with_binary().parse_size(text.as_encoded_bytes());
+            size.map_err(|_| anyhow!("SFI_CACHE_SIZE is `{}`, not a size such as 500M or 2G", text.display()))
+        })?;
+        Ok(Self { directory: std::path::absolute(directory)?, limit })
+    }
+
+    /// The one that has gone unused the longest comes first.
+    pub fn entries(&self) -> Vec<Entry> {
+        let entry = |child: fs::DirEntry| {
+            let name = child.file_name().into_string().ok()?;
+            let metadata = child.metadata().ok()?;
+            let is_key = name.len() == KEY_DIGITS && name.bytes().all(|digit| digit.is_ascii_hexdigit());
+            let last_use = metadata.modified().ok()?;
+            (is_key && metadata.is_dir()).then(|| Entry { folder: child.path(), last_use, size: size_of(&child) })
+        };
+        let all = children(&self.directory).chain(children(&self.directory.join("stubs")));
+        let mut entries: Vec<Entry> = all.filter_map(entry).collect();
+        entries.sort_by_key(|entry| entry.last_use);
+        entries
+    }
+
+    /// Removes entries, apart from those in use, until the rest take no more than `size` bytes.
+    pub fn shrink_to(&self, size: u64) -> Result<()> {
+        let entries = self.entries();
+        let mut total: u64 = entries.iter().map(|entry| entry.size).sum();
+        for entry in entries {
+            let failure = || format!("cannot remove {}", entry.folder.display());
+            if total > size && remove_unless_in_use(&entry.folder).with_context(failure)? {
+                total -= entry.size;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Another process may be removing them, so what cannot be read is not there.
+fn children(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten()
+}
+
+fn size_of(child: &fs::DirEntry) -> u64 {
+    let Ok(metadata) = child.metadata() else { return 0 };
+    let below = if metadata.is_dir() { children(&child.path()).map(|child| size_of(&child)).sum() } else { 0 };
+    metadata.len().max(1) + below
+}
+
+/// Returns whether it is gone.
+fn remove_unless_in_use(folder: &Path) -> io::Result<bool> {
+    let handle = match fs::File::open(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(true),
+        handle => handle?,
+    };
+    match handle.try_lock() {
+        Err(fs::TryLockError::WouldBlock) => return Ok(false),
+        outcome => outcome?,
+    }
+    if is_still_there(&handle)? {
+        fs::remove_dir_all(folder)?;
+    }
+    Ok(true)
+}
+
+/// It may have been removed between the opening and the locking, and its name given to a new folder.
+fn is_still_there(folder: &fs::File) -> io::Result<bool> {
+    Ok(folder.metadata()?.nlink() > 0)
+}
+
+/// Makes the folder if need be. It stays for as long as the result is open.
+fn hold(folder: &Path) -> io::Result<fs::File> {
+    loop {
+        fs::create_dir_all(folder)?;
+        let handle = match fs::File::open(folder) {
+            Err(error) if error.kind() == ErrorKind::NotFound => continue,
+            handle => handle?,
+        };
+        handle.lock_shared()?;
+        if is_still_there(&handle)? {
+            // A cache that belongs to someone else still serves what it has.
+            let _ = handle.set_modified(SystemTime::now());
+            return Ok(handle);
+        }
+    }
+}
+
+/// One link's use of the store.
+pub(super) struct Cache {
+    store: Store,
     /// Has taken in the running program, so that no entry outlives a change to the rewriter.
     hasher: blake3::Hasher,
+    held: RefCell<HashMap<PathBuf, fs::File>>,
+    has_grown: Cell<bool>,
 }
 
 impl Cache {
     pub fn open() -> Result<Self> {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let directory = variable("SFI_CACHE_DIR")
-            .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("sfi")))
-            .or_else(|| Some(std::env::home_dir()?.join(".cache/sfi")))
-            .context("there is no home directory for the cache; set SFI_CACHE_DIR")?;
         let mut hasher = blake3::Hasher::new();
         hasher.update(&fs::read("/proc/self/exe").context("cannot read the running program")?);
-        Ok(Self { directory: std::path::absolute(directory)?, hasher })
+        Ok(Self { store: Store::find()?, hasher, held: RefCell::default(), has_grown: Cell::new(false) })
     }
 
     pub fn get_or_make(
@@ -39,29 +150,35 @@ impl Cache {
         make: impl FnOnce() -> Result<Vec<u8>>,
     ) -> Result<PathBuf> {
         let key = self.hasher.clone().update(format!("{policy} {asked:?}\0").as_bytes()).update(&file.bytes).finalize();
-        // The linker puts an object's file name in the symbol table, so the entry keeps it.
-        let folder = self.directory.join(&key.to_hex()[..32]);
-        let entry = folder.join(file.path.file_name().unwrap_or("input".as_ref()));
-        if entry.exists() {
-            return Ok(entry);
-        }
+        let directory = &self.store.directory;
         let advice =
-            || format!("cannot write to the cache in {}; SFI_CACHE_DIR names another place", self.directory.display());
-        fs::create_dir_all(&folder).with_context(advice)?;
-        let lock = fs::File::open(&folder).with_context(advice)?;
-        lock.lock().with_context(advice)?;
+            || format!("cannot write to the cache in {}; SFI_CACHE_DIR names another place", directory.display());
+        let folder = directory.join(&key.to_hex()[..KEY_DIGITS]);
+        self.held.borrow_mut().insert(folder.clone(), hold(&folder).with_context(advice)?);
+
+        // The linker puts an object's file name in the symbol table, so the entry keeps it.
+        let name = file.path.file_name().unwrap_or("input".as_ref());
+        let entry = folder.join(name);
         if !entry.exists() {
-            let bytes = make()?;
-            let store = || -> Result<()> {
-                let mut temporary = tempfile::NamedTempFile::new_in(&folder)?;
-                temporary.write_all(&bytes)?;
-                // Or a crash could leave the name on an empty file.
-                temporary.as_file().sync_data()?;
-                temporary.persist(&entry)?;
-                Ok(())
-            };
-            store().with_context(advice)?;
+            // This lock only saves parallel links from doing the same work.
+            progress::stage(&format!("waiting for another link to rewrite {}", name.display()));
+            let lock = fs::File::create(entry.with_added_extension("lock")).with_context(advice)?;
+            lock.lock().with_context(advice)?;
+            if !entry.exists() {
+                self.has_grown.set(true);
+                write_durably(&entry, &make()?).with_context(advice)?;
+            }
         }
         Ok(entry)
+    }
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        self.held.take();
+        if self.has_grown.get() {
+            // The link is good whether or not this is allowed.
+            let _ = self.store.shrink_to(self.store.limit);
+        }
     }
 }

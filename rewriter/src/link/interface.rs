@@ -27,6 +27,7 @@ pub struct Interface {
     kind: Kind,
     exports: BTreeSet<String>,
     imports: Vec<String>,
+    wanted: Vec<String>,
 }
 
 impl Interface {
@@ -63,7 +64,8 @@ impl Interface {
         for name in exports.iter().chain(&imports) {
             ensure!(!name.is_empty() && !name.starts_with("__sfi_"), "`{name}` cannot be exported or imported");
         }
-        Ok(Self { kind: if has_main { Kind::Program } else { Kind::Library }, exports, imports })
+        let kind = if has_main { Kind::Program } else { Kind::Library };
+        Ok(Self { kind, exports, imports, wanted: request.wanted.clone() })
     }
 
     /// The notes, and a function for each import that jumps to its gate.
@@ -108,6 +110,9 @@ impl Interface {
             // `patch` fills in the kind, once it can see where the symbol is.
             let offset = add_note(&mut notes, NOTE_EXPORT, &[&[0; 8], name.as_bytes(), &[0]].concat());
             notes.relocations.push(Relocation { offset, r_type: elf::R_X86_64_PC32, symbol, addend: 0 });
+        }
+        for name in &self.wanted {
+            global(&mut object, name);
         }
         object.add_section(notes);
         object.write()

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use iced_x86::Register;
 use sfi_verifier::layout;
 
-use super::toolchain::run;
+use super::toolchain::{BINUTILS, run};
 use super::{Details, patch};
 use crate::runtime::Slot;
 
@@ -88,7 +88,7 @@ impl Linker {
         let mut command = Command::new("as");
         command.current_dir(&self.directory).args(["--64", "-mx86-used-note=no", "-o", "runtime.o", "runtime.s"]);
         command.args(constants.map(|(name, value)| format!("--defsym=.L{name}={value}")));
-        let output = run(&mut command, "binutils")?;
+        let output = run(&mut command, BINUTILS)?;
         ensure!(output.status.success(), "the assembler failed: {}", String::from_utf8_lossy(&output.stderr));
         Ok(())
     }
@@ -130,7 +130,7 @@ impl Linker {
         command.args(["--hash-style=gnu", "-T", "module.ld", "-o", "module", "@inputs"]);
         command.args(self.options.allow_undefined.then_some("--no-demangle"));
         command.args(self.options.allow_duplicates.then_some("--allow-multiple-definition"));
-        let output = run(&mut command, "binutils")?;
+        let output = run(&mut command, BINUTILS)?;
         Ok(match output.status.success() {
             true => Ok(fs::read(self.directory.path().join("module"))?),
             false => Err(String::from_utf8_lossy(&output.stderr).into()),

@@ -1,6 +1,7 @@
 //! Links objects and archives, rewritten or not, into a verified module.
 
-mod cache;
+pub mod cache;
+pub mod embed;
 mod interface;
 mod linker;
 mod patch;
@@ -13,7 +14,7 @@ use rayon::prelude::*;
 
 use crate::input::{self, File};
 use crate::needs::Needs;
-use crate::output;
+use crate::output::progress;
 use crate::policy::Policy;
 
 use cache::Cache;
@@ -46,11 +47,12 @@ const USUAL_STUBS: u64 = 128;
 
 #[derive(Default)]
 pub struct Request {
-    pub output: PathBuf,
     pub inputs: Vec<Input>,
     pub library_directories: Vec<PathBuf>,
     pub exports: Vec<String>,
     pub imports: Vec<String>,
+    /// Symbols whose archive members are linked even if nothing uses them.
+    pub wanted: Vec<String>,
     /// A symbol that nothing defines faults when it is used, and is no error.
     pub allow_undefined: bool,
     pub policy: Policy,
@@ -65,6 +67,13 @@ pub struct Input {
 pub enum Source {
     Path(PathBuf),
     Library(String),
+}
+
+pub struct Linked {
+    /// Verified.
+    pub module: Vec<u8>,
+    /// Every file that it was made from.
+    pub sources: Vec<PathBuf>,
 }
 
 /// An error that has more to show than fits on its line.
@@ -90,10 +99,11 @@ struct Unit {
     is_runtime: bool,
 }
 
-pub fn link(request: &Request) -> Result<()> {
+pub fn link(request: &Request) -> Result<Linked> {
     let toolchain = Toolchain::find()?;
     let directories = [&request.library_directories[..], &toolchain.library_directories].concat();
-    let units = gather(request, &toolchain, &directories)?;
+    let mut sources = Vec::new();
+    let units = gather(request, &toolchain, &directories, &mut sources)?;
     let interface = Interface::choose(request, &units)?;
 
     let cache = Cache::open()?;
@@ -108,6 +118,7 @@ pub fn link(request: &Request) -> Result<()> {
     // Once, unless the linked objects turn out to need more of each other or of the runtime.
     let module = loop {
         let operands = rewrite_units(&units, &asked, request.policy, &cache, &linker)?;
+        progress::stage("linking");
         let image = linker.run(&operands, stubs)?;
         let before = asked.clone();
         patch::add_needs(&image, &mut asked)?;
@@ -118,20 +129,26 @@ pub fn link(request: &Request) -> Result<()> {
             }
         }
     };
+    progress::stage("verifying");
     let verified = sfi_verifier::verify(module, request.policy.protect).map_err(|rejection| Details {
         summary: format!("the linked module does not verify: {rejection}"),
         lines: rejection.violations().iter().take(10).map(ToString::to_string).collect(),
     })?;
-    output::write_atomically(&request.output, verified.bytes())
+    Ok(Linked { module: verified.bytes().into(), sources })
 }
 
 /// The user's inputs between the C runtime's, in the order that a C compiler would give the linker.
-fn gather(request: &Request, toolchain: &Toolchain, directories: &[PathBuf]) -> Result<Vec<Unit>> {
+fn gather(
+    request: &Request,
+    toolchain: &Toolchain,
+    directories: &[PathBuf],
+    sources: &mut Vec<PathBuf>,
+) -> Result<Vec<Unit>> {
     let mut units: Vec<Unit> = Vec::new();
     let mut add = |path: &Path, is_whole: bool, is_runtime: bool| -> Result<()> {
-        output::ensure_distinct(&request.output, path)?;
-        for file in File::read(path)?.expand(directories)? {
-            file.ensure_not_overwritten_by(&request.output)?;
+        let expansion = File::read(path)?.expand(directories)?;
+        sources.extend(expansion.sources);
+        for file in expansion.files {
             // All archives are searched as one group, so once is enough.
             match units.iter_mut().find(|unit| file.is_archive() && unit.file.path == file.path) {
                 Some(unit) => unit.is_whole |= is_whole,
@@ -140,8 +157,8 @@ fn gather(request: &Request, toolchain: &Toolchain, directories: &[PathBuf]) -> 
         }
         Ok(())
     };
-    for path in toolchain.first_files()? {
-        add(&path, false, true)?;
+    for path in &toolchain.first_files {
+        add(path, false, true)?;
     }
     for input in &request.inputs {
         let path = match &input.source {
@@ -153,8 +170,8 @@ fn gather(request: &Request, toolchain: &Toolchain, directories: &[PathBuf]) -> 
         let name = path.file_name().and_then(|name| name.to_str()?.strip_prefix("lib")?.strip_suffix(".a"));
         add(&path, input.is_whole, name.is_some_and(|name| RUNTIME_LIBRARIES.contains(&name)))?;
     }
-    for path in toolchain.last_files()? {
-        add(&path, false, true)?;
+    for path in &toolchain.last_files {
+        add(path, false, true)?;
     }
     Ok(units)
 }

@@ -12,13 +12,24 @@ use crate::input::find;
 /// GNU ld searches these by itself, so the compiler does not list them.
 const LINKER_DIRECTORIES: [&str; 3] = ["/usr/local/lib/x86_64-linux-gnu", "/usr/local/lib64", "/usr/local/lib"];
 
+const GCC: &str = "a C compiler (the package gcc)";
+const GLIBC: &str = "the static C library (the package libc6-dev, or glibc-static on Fedora and RHEL)";
+pub const BINUTILS: &str = "the GNU assembler and linker (the package binutils)";
+
+/// What goes around the program's own objects in a static position-independent executable, and what supplies it.
+const FIRST_FILES: [(&str, &str); 3] = [("rcrt1.o", GLIBC), ("crti.o", GLIBC), ("crtbeginS.o", GCC)];
+const LAST_FILES: [(&str, &str); 5] =
+    [("libgcc.a", GCC), ("libgcc_eh.a", GCC), ("libc.a", GLIBC), ("crtendS.o", GCC), ("crtn.o", GLIBC)];
+
 pub struct Toolchain {
     pub library_directories: Vec<PathBuf>,
+    pub first_files: Vec<PathBuf>,
+    pub last_files: Vec<PathBuf>,
 }
 
 impl Toolchain {
     pub fn find() -> Result<Self> {
-        let output = run(Command::new("cc").arg("-print-search-dirs"), "a C compiler (gcc)")?;
+        let output = run(Command::new("cc").arg("-print-search-dirs"), GCC)?;
         let list = output.stdout.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"libraries: ="));
         let list = list.context("`cc -print-search-dirs` lists no libraries")?;
         let listed = std::env::split_paths(OsStr::from_bytes(list)).chain(LINKER_DIRECTORIES.map(PathBuf::from));
@@ -28,25 +39,12 @@ impl Toolchain {
                 library_directories.push(directory);
             }
         }
-        Ok(Self { library_directories })
-    }
-
-    /// What goes before the program's own objects in a static position-independent executable.
-    pub fn first_files(&self) -> Result<Vec<PathBuf>> {
-        self.locate(&["rcrt1.o", "crti.o", "crtbeginS.o"])
-    }
-
-    pub fn last_files(&self) -> Result<Vec<PathBuf>> {
-        self.locate(&["libgcc.a", "libgcc_eh.a", "libc.a", "crtendS.o", "crtn.o"])
-    }
-
-    fn locate(&self, names: &[&str]) -> Result<Vec<PathBuf>> {
-        let locate = |name: &&str| {
-            find(name.as_ref(), &self.library_directories).with_context(|| {
-                format!("cannot find {name}; install gcc and the static C library (libc6-dev or glibc-static)")
-            })
+        let locate = |&(name, advice): &(&str, &str)| {
+            find(name.as_ref(), &library_directories).with_context(|| format!("cannot find {name}; install {advice}"))
         };
-        names.iter().map(locate).collect()
+        let first_files = FIRST_FILES.iter().map(locate).collect::<Result<_>>()?;
+        let last_files = LAST_FILES.iter().map(locate).collect::<Result<_>>()?;
+        Ok(Self { library_directories, first_files, last_files })
     }
 }
 

@@ -1,0 +1,132 @@
+mod depfile;
+mod foreign;
+mod response;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::{ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser};
+use sfi_rewriter::link::{self, Input, Request, Source};
+use sfi_rewriter::{Policy, output};
+
+/// Links objects and archives, with the C library, into a verified module
+///
+/// Whatever is not yet rewritten is rewritten first. Libraries are cached: see sfi-cache.
+/// @FILE stands for the arguments in FILE. The output of `pkg-config --static --libs` may be given as it is.
+#[derive(Parser)]
+#[command(name = "sfi-link", version, after_help = EXAMPLES)]
+struct Arguments {
+    /// The module to write
+    #[arg(short, value_name = "M.sfi")]
+    output: PathBuf,
+    /// Objects and archives, rewritten or not
+    #[arg(value_name = "INPUT", required_unless_present = "libraries")]
+    paths: Vec<PathBuf>,
+    /// Link libNAME.a
+    #[arg(short, value_name = "NAME")]
+    libraries: Vec<String>,
+    /// Look for libraries here first
+    #[arg(short = 'L', value_name = "DIR")]
+    directories: Vec<PathBuf>,
+    /// Let the host use this symbol [default: the inputs' global functions, unless there is a main]
+    #[arg(long = "export", value_name = "SYMBOL")]
+    exports: Vec<String>,
+    /// A function that the host will supply
+    #[arg(long = "import", value_name = "SYMBOL")]
+    imports: Vec<String>,
+    /// Link every member of the archives that follow
+    #[arg(long, action = ArgAction::Append, num_args = 0, default_missing_value = "true")]
+    whole_archive: Vec<bool>,
+    /// End --whole-archive
+    #[arg(long, action = ArgAction::Append, num_args = 0, default_missing_value = "false")]
+    no_whole_archive: Vec<bool>,
+    /// Remember whether --whole-archive is on
+    #[arg(long, hide = true, action = ArgAction::Append, num_args = 0, default_missing_value = "true")]
+    push_state: Vec<bool>,
+    /// Go back to what --push-state remembered
+    #[arg(long, hide = true, action = ArgAction::Append, num_args = 0, default_missing_value = "true")]
+    pop_state: Vec<bool>,
+    /// Link the archive member that defines this symbol, even if nothing uses it
+    #[arg(short = 'u', value_name = "SYMBOL")]
+    wanted: Vec<String>,
+    /// Also write a rule for Make or Ninja that lists every file that was read
+    #[arg(long, value_name = "FILE")]
+    depfile: Option<PathBuf>,
+    /// Make a symbol that nothing defines a fault when it is used, and not an error now
+    #[arg(long)]
+    allow_undefined: bool,
+    #[command(flatten)]
+    policy: Policy,
+}
+
+const EXAMPLES: &str = "Examples:
+  sfi-link -o app.sfi app.o -lz -lm
+  sfi-link -o z.sfi -lz --export compress --export uncompress
+  sfi-link -o plugin.sfi plugin.o --import host_log
+  sfi-link -o png.sfi $(pkg-config --static --libs libpng) --depfile png.sfi.d
+  sfi-link -o big.sfi @objects.txt --whole-archive libplugins.a --no-whole-archive -lstdc++";
+
+fn main() -> ExitCode {
+    output::conclude("sfi-link", run())
+}
+
+fn run() -> Result<()> {
+    let mut sources = Vec::new();
+    let words = foreign::translate(response::expand(std::env::args_os().skip(1).collect(), &mut sources)?)?;
+    let matches = Arguments::command().no_binary_name(true).get_matches_from(words);
+    let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+
+    output::progress::show();
+    let linked = link::link(&Request {
+        inputs: inputs(arguments.paths, arguments.libraries, &matches)?,
+        library_directories: arguments.directories,
+        exports: arguments.exports,
+        imports: arguments.imports,
+        wanted: arguments.wanted,
+        allow_undefined: arguments.allow_undefined,
+        policy: arguments.policy,
+    })?;
+
+    sources.extend(linked.sources);
+    sources.push(std::env::current_exe().context("cannot find the running program")?);
+    output::ensure_distinct(&arguments.output, &sources)?;
+    // The rule goes first: a new module beside an old rule would pass for up to date when it is not.
+    if let Some(path) = &arguments.depfile {
+        ensure!(*path != arguments.output, "{}: it cannot be both the module and the depfile", path.display());
+        output::ensure_distinct(path, &sources)?;
+        output::write_atomically(path, &depfile::text(&arguments.output, &sources)?)?;
+    }
+    output::write_atomically(&arguments.output, &linked.module)
+}
+
+enum Step {
+    Add(Source),
+    SetWhole(bool),
+    Push,
+    Pop,
+}
+
+/// Paths, libraries and switches count in the order that they were given.
+fn inputs(paths: Vec<PathBuf>, libraries: Vec<String>, matches: &ArgMatches) -> Result<Vec<Input>> {
+    let positions = |name| matches.indices_of(name).into_iter().flatten();
+    let mut steps = BTreeMap::new();
+    steps.extend(positions("paths").zip(paths.into_iter().map(Source::Path).map(Step::Add)));
+    steps.extend(positions("libraries").zip(libraries.into_iter().map(Source::Library).map(Step::Add)));
+    steps.extend(positions("whole_archive").map(|position| (position, Step::SetWhole(true))));
+    steps.extend(positions("no_whole_archive").map(|position| (position, Step::SetWhole(false))));
+    steps.extend(positions("push_state").map(|position| (position, Step::Push)));
+    steps.extend(positions("pop_state").map(|position| (position, Step::Pop)));
+
+    let (mut inputs, mut is_whole, mut pushed) = (Vec::new(), false, Vec::new());
+    for step in steps.into_values() {
+        match step {
+            Step::Add(source) => inputs.push(Input { source, is_whole }),
+            Step::SetWhole(setting) => is_whole = setting,
+            Step::Push => pushed.push(is_whole),
+            Step::Pop => is_whole = pushed.pop().context("--pop-state has no --push-state before it")?,
+        }
+    }
+    Ok(inputs)
+}
