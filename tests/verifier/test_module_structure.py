@@ -171,7 +171,7 @@ CASES = {
         "two policies": lambda: notes(module_note(protect=1)),
         "mode": lambda: Module(notes=module_note(mode=2)),
         "protection": lambda: Module(notes=module_note(protect=2)),
-        "threads": lambda: Module(notes=module_note(threads=1)),
+        "threads": lambda: Module(notes=module_note(threads=2)),
         "kind": lambda: Module(notes=module_note(kind=2)),
         "a long policy": lambda: Module(notes=note(1, b"\1" + bytes(11))),
         "an unknown type": lambda: notes(note(4, b"")),

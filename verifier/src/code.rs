@@ -4,8 +4,10 @@ use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Register};
 
 use crate::forms::{Facts, MemoryUse, Prefixes, VectorRegisters};
 use crate::guards::{Step, Window};
-use crate::layout::{GATE_AREA_SIZE, GATE_SIZE, JUMP_TABLE_OFFSET, LEGAL_TARGET, PAGE_SIZE};
+use crate::layout::{GATE_AREA_SIZE, GATE_SIZE, JUMP_TABLE_OFFSET, LEGAL_TARGET, PAGE_SIZE, RETURN_GATE, RETURN_SITE};
+use crate::notes::Claim;
 use crate::operand::{Shape, is_in_reach};
+use crate::private::PrivateUse;
 use crate::report::Report;
 use crate::{Protect, Rule, Segment};
 
@@ -23,10 +25,13 @@ pub(crate) struct TargetMap {
 }
 
 impl TargetMap {
-    fn with_jump_table(code: Segment<'_>) -> Self {
+    fn with_jump_table(code: Segment<'_>, threads: bool) -> Self {
         let mut bytes = vec![0; GATE_AREA_SIZE as usize + code.bytes.len()];
         for entry in (JUMP_TABLE_OFFSET..GATE_AREA_SIZE).step_by(GATE_SIZE as usize) {
             bytes[entry as usize] = LEGAL_TARGET;
+        }
+        if threads {
+            bytes[(JUMP_TABLE_OFFSET + RETURN_GATE * GATE_SIZE) as usize] = RETURN_SITE;
         }
         Self { start: (code.offset - GATE_AREA_SIZE).into(), bytes }
     }
@@ -36,7 +41,7 @@ impl TargetMap {
     }
 
     pub fn contains(&self, offset: u64) -> bool {
-        self.bytes.get(offset.wrapping_sub(self.start) as usize) == Some(&LEGAL_TARGET)
+        self.bytes.get(offset.wrapping_sub(self.start) as usize).is_some_and(|&byte| byte != 0)
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -44,14 +49,16 @@ impl TargetMap {
     }
 }
 
-pub(crate) fn check(code: Segment<'_>, protect: Protect, report: &mut Report) -> Findings {
+pub(crate) fn check(code: Segment<'_>, claim: Claim, report: &mut Report) -> Findings {
     let mut pass = Pass {
-        protect,
+        protect: claim.protect,
+        threads: claim.threads,
         report,
         window: Window::default(),
-        targets: TargetMap::with_jump_table(code),
+        targets: TargetMap::with_jump_table(code, claim.threads),
         direct_branches: Vec::new(),
         untried_stack_change: None,
+        open_hop: None,
         first_lazy_page: None,
     };
     let mut seen = Facts::NONE;
@@ -71,6 +78,7 @@ pub(crate) fn check(code: Segment<'_>, protect: Protect, report: &mut Report) ->
         seen = seen.with(facts);
     }
 
+    pass.require_hop_closed();
     for (source, target) in pass.direct_branches {
         if !pass.targets.contains(target.into()) {
             let message = "the target is not a jump table entry or an instruction outside a guard";
@@ -82,6 +90,7 @@ pub(crate) fn check(code: Segment<'_>, protect: Protect, report: &mut Report) ->
 
 struct Pass<'a> {
     protect: Protect,
+    threads: bool,
     report: &'a mut Report,
     window: Window,
     targets: TargetMap,
@@ -89,6 +98,8 @@ struct Pass<'a> {
     direct_branches: Vec<(u32, u32)>,
     /// Where `%rsp` last changed by a constant, if the stack has not been touched since.
     untried_stack_change: Option<u64>,
+    /// Where `%rsp` last went to the host's stack, if that has not turned out to be in a return guard.
+    open_hop: Option<u64>,
     first_lazy_page: Option<u32>,
 }
 
@@ -113,10 +124,19 @@ impl Pass<'_> {
         if !prefixes.are_plain(facts, memory_use.is_some()) {
             self.refuse(Rule::Prefix, "a prefix is repeated, redundant, conflicting or misplaced");
         }
-        if let Some(memory_use) = memory_use {
+        let private_use = if self.threads { PrivateUse::of(self.window.back(0)) } else { None };
+        if let Some(memory_use) = memory_use.filter(|_| private_use.is_none()) {
             self.check_memory_operand(memory_use);
         }
-        self.check_stack(facts);
+        match private_use {
+            Some(PrivateUse::SavesStack) => self.require_stack_tried(),
+            Some(PrivateUse::RestoresStack) => self.targets.set(offset, RETURN_SITE),
+            Some(PrivateUse::Hops) => {
+                self.require_hop_closed();
+                self.open_hop = Some(offset);
+            }
+            _ => self.check_stack(facts),
+        }
         if facts.has(Facts::DIRECT) {
             // A target that does not fit in 32 bits is kept as one that is never legal.
             let target = u32::try_from(self.current().near_branch64()).unwrap_or(0);
@@ -145,10 +165,11 @@ impl Pass<'_> {
 
     fn check_indirect_branch(&mut self) {
         if matches!(self.current().code(), Code::Retnq | Code::Retnq_imm16) {
-            let guard = self.window.return_guard();
+            let guard = if self.threads { self.window.hop_guard() } else { self.window.return_guard() };
+            self.open_hop.take_if(|_| guard.is_some());
             self.seal(guard, Rule::UnguardedReturn, "the return address was not just checked and stored");
         } else {
-            let guard = self.window.branch_guard();
+            let guard = self.window.branch_guard(self.threads);
             self.seal(guard, Rule::UnguardedBranch, "the target was not just checked");
         }
     }
@@ -193,6 +214,16 @@ impl Pass<'_> {
         if let Some(change) = self.untried_stack_change.take() {
             let message = "the stack is not touched between this and the next branch or change to %rsp";
             self.report.instruction(Rule::StackTouch, change, message);
+        }
+    }
+
+    fn require_hop_closed(&mut self) {
+        if let Some(hop) = self.open_hop.take() {
+            self.report.instruction(
+                Rule::StackPointer,
+                hop,
+                "this takes %rsp to the host's stack, outside a return guard",
+            );
         }
     }
 

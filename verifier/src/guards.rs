@@ -5,21 +5,28 @@
 
 use iced_x86::{Code, Instruction, Register};
 
-use crate::layout::{BASE_SLOT, MAP_DISTANCE, TARGET_SLOT};
+use crate::layout::{BASE_SLOT, MAP_DISTANCE, RETURN_SITE, TARGET_SLOT, private};
 use crate::operand::Shape;
+use crate::private::PrivateUse;
 
 /// How many instructions may give back borrowed registers and flags.
 const MAX_RESTORES: usize = 6;
 
 const WINDOW: usize = 16;
 
-// The longest guard is a target check of four, a store, the restores and the branch.
-const _: () = assert!(4 + 1 + MAX_RESTORES < WINDOW);
+// The longest guard is a target check of four, a hop of three, the restores and the return.
+const _: () = assert!(4 + 3 + MAX_RESTORES < WINDOW);
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Step {
     pub instruction: Instruction,
     pub shape: Shape,
+}
+
+#[derive(Clone, Copy)]
+enum Wanted {
+    AnyTarget,
+    ReturnSite,
 }
 
 /// The last few instructions. Before the start of the code they are invalid, and match nothing.
@@ -85,11 +92,12 @@ impl Window {
     /// CHECK R;  jmp *R   or   call *R
     /// CHECK R;  mov R,TARGET;  RESTORE;  jmp *TARGET   or   call *TARGET
     /// ```
-    pub fn branch_guard(&self) -> Option<usize> {
+    pub fn branch_guard(&self, threads: bool) -> Option<usize> {
         let branch = self.back(0);
+        let (shape, slot) = if threads { (Shape::Private, private::TARGET) } else { (Shape::Rip, TARGET_SLOT) };
         match branch.shape {
-            Shape::Absent => self.target_check(1, branch.instruction.op0_register()),
-            _ if branch.names(Shape::Rip, TARGET_SLOT.into()) => self.stored_target(Shape::Rip, TARGET_SLOT.into()),
+            Shape::Absent => self.target_check(1, branch.instruction.op0_register(), Wanted::AnyTarget),
+            _ if branch.names(shape, slot.into()) => self.stored_target(shape, slot.into()),
             _ => None,
         }
     }
@@ -102,32 +110,61 @@ impl Window {
     }
 
     /// ```text
+    /// CHECK R, for a return site
+    /// mov %rsp,SAVED_STACK
+    /// mov HOP_STACK,%rsp
+    /// push R
+    /// RESTORE;  ret
+    /// ```
+    pub fn hop_guard(&self) -> Option<usize> {
+        let restores = self.restores();
+        let push = &self.back(restores + 1).instruction;
+        let matches = self.back(0).instruction.code() == Code::Retnq
+            && push.code() == Code::Push_r64
+            && PrivateUse::of(self.back(restores + 2)) == Some(PrivateUse::Hops)
+            && PrivateUse::of(self.back(restores + 3)) == Some(PrivateUse::SavesStack);
+        self.target_check(restores + 4, push.op0_register(), Wanted::ReturnSite).filter(|_| matches)
+    }
+
+    /// The length of `RESTORE`. No restore reads `%rsp`, writes memory or, having passed the ordinary
+    /// checks, writes `%rsp`.
+    fn restores(&self) -> usize {
+        (1..=MAX_RESTORES).take_while(|&distance| self.back(distance).restores()).count()
+    }
+
+    /// ```text
     /// CHECK R;  mov R,slot;  RESTORE
     /// ```
-    ///
-    /// No restore writes memory or, having passed the ordinary checks, `%rsp`.
     fn stored_target(&self, shape: Shape, displacement: u64) -> Option<usize> {
-        let restores = (1..=MAX_RESTORES).take_while(|&distance| self.back(distance).restores()).count();
+        let restores = self.restores();
         let store = self.back(restores + 1);
         if store.instruction.code() != Code::Mov_rm64_r64 || !store.names(shape, displacement) {
             return None;
         }
-        self.target_check(restores + 2, store.instruction.op1_register())
+        self.target_check(restores + 2, store.instruction.op1_register(), Wanted::AnyTarget)
     }
 
     /// `CHECK R`, whose last instruction is `end` back:
     ///
     /// ```text
     /// mov r/m32,R32   or   lea m,R32
-    /// cmp X,%gs:-MAP_DISTANCE(R32)
-    /// jbe miss
+    /// cmp X,%gs:-MAP_DISTANCE(R32)       for a return site, X is $RETURN_SITE
+    /// jbe miss                           and this is jne
     /// add BASE,R
     /// ```
-    fn target_check(&self, end: usize, register: Register) -> Option<usize> {
+    fn target_check(&self, end: usize, register: Register, wanted: Wanted) -> Option<usize> {
         let start = end + 3;
+        let (compare, jump) = (&self.back(end + 2).instruction, self.back(end + 1).instruction.code());
+        let rejects_others = match wanted {
+            Wanted::AnyTarget => matches!(jump, Code::Jbe_rel8_64 | Code::Jbe_rel32_64),
+            Wanted::ReturnSite => {
+                (compare.code(), compare.immediate8()) == (Code::Cmp_rm8_imm8, RETURN_SITE)
+                    && matches!(jump, Code::Jne_rel8_64 | Code::Jne_rel32_64)
+            }
+        };
         let matches = self.back(start).truncates(register)
             && self.back(end + 2).compares_map_byte_of(register)
-            && matches!(self.back(end + 1).instruction.code(), Code::Jbe_rel8_64 | Code::Jbe_rel32_64)
+            && rejects_others
             && self.back(end).adds_base_to(register);
         matches.then_some(start)
     }
@@ -142,6 +179,13 @@ fn address(instruction: &Instruction) -> (Register, Register, u32, u64) {
 impl Step {
     fn names(&self, shape: Shape, displacement: u64) -> bool {
         self.shape == shape && self.instruction.memory_displacement64() == displacement
+    }
+
+    pub fn names_private_spill(&self) -> bool {
+        let offset = self.instruction.memory_displacement64();
+        self.shape == Shape::Private
+            && (private::SPILL.start.into()..private::SPILL.end.into()).contains(&offset)
+            && offset.is_multiple_of(8)
     }
 
     /// These forms always write their destination, so always clear its upper half.
@@ -168,7 +212,9 @@ impl Step {
 
     fn restores(&self) -> bool {
         match self.instruction.code() {
-            Code::Mov_r64_rm64 | Code::Mov_r32_rm32 | Code::Mov_r16_rm16 | Code::Mov_r8_rm8 => self.shape == Shape::Rip,
+            Code::Mov_r64_rm64 | Code::Mov_r32_rm32 | Code::Mov_r16_rm16 | Code::Mov_r8_rm8 => {
+                self.shape == Shape::Rip || self.names_private_spill()
+            }
             Code::Add_AL_imm8 | Code::Add_rm8_imm8 => self.instruction.op0_register() == Register::AL,
             Code::Sahf => true,
             _ => false,

@@ -42,7 +42,7 @@ pub fn verify(bytes: Vec<u8>, weakest: Protect) -> Result<VerifiedImage, Rejecti
         return Err(report.into_rejection());
     }
 
-    let findings = code::check(code.segment(&bytes), claim.protect, &mut report);
+    let findings = code::check(code.segment(&bytes), claim, &mut report);
     let entry = elf.header.e_entry(LE).saturating_add(IMAGE_START.into());
     report.require(findings.targets.contains(entry), Rule::EntryPoint, "the entry point is not a legal target");
     for export in &notes.exports {
@@ -182,6 +182,11 @@ impl VerifiedImage {
     /// The protection that was verified.
     pub fn protect(&self) -> Protect {
         self.claim.protect
+    }
+
+    /// Whether the code passed the stricter rules, which hold while other threads write the domain.
+    pub fn has_threads(&self) -> bool {
+        self.claim.threads
     }
 
     pub fn kind(&self) -> Kind {

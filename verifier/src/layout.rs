@@ -33,8 +33,11 @@ pub const BASE_SLOT: u32 = IMAGE_START - MAP_DISTANCE - PAGE_SIZE;
 /// The target map's byte for an address lies this far below it.
 pub const MAP_DISTANCE: u32 = 256 << 20;
 
-/// The target map's byte for a legal target. Every other byte is zero.
+/// The target map's byte for a legal target. That of any other address is zero.
 pub const LEGAL_TARGET: u8 = 0xff;
+
+/// With threads, the byte for a legal target that a return may go to, as it restores `%rsp`.
+pub const RETURN_SITE: u8 = 1;
 
 /// Where a module's virtual address 0 is placed.
 pub const IMAGE_START: u32 = 0x1100_0000;
@@ -45,8 +48,23 @@ pub const CODE_LIMIT: u32 = IMAGE_START + MAP_DISTANCE;
 /// The whole image, zero-filled data included, must end by here.
 pub const IMAGE_LIMIT: u32 = 0x5000_0000;
 
-/// The thread pointer: `%fs:X` in the original code is `%gs:THREAD_POINTER+X`.
+/// The first thread's thread pointer. Without threads, `%fs:X` in the original code is `%gs:THREAD_POINTER+X`.
 pub const THREAD_POINTER: u32 = 0x5800_0000;
+
+/// With threads, the words that no other thread can reach, as offsets from the *host's* `%fs`. They
+/// lie in a field of glibc's `tcbhead_t`, from 0x80 to 0x280, that it keeps only for its size.
+pub mod private {
+    /// The thread pointer, as an address in the domain. A module may read it.
+    pub const THREAD_POINTER: u32 = 0x1e8;
+    /// The top of free space on the host's stack, where a return finds its address.
+    pub const HOP_STACK: u32 = 0x1f0;
+    /// The module's `%rsp` during a return. It is always in the domain.
+    pub const SAVED_STACK: u32 = 0x1f8;
+    /// What the spill page is without threads. A module may read and write it.
+    pub const SPILL: std::ops::Range<u32> = 0x200..0x280;
+    /// The word of those where a checked branch target may wait.
+    pub const TARGET: u32 = SPILL.end - 8;
+}
 
 /// The size of the gate area, which the loader fills and which ends where the module's code starts.
 pub const GATE_AREA_SIZE: u32 = 64 << 10;

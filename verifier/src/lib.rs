@@ -36,8 +36,13 @@
 //! it to the domain, where only the mapped range is executable. So a guard runs whole or not at
 //! all, and control stays on decoded instructions until it leaves through the jump table.
 //!
+//! *Threads* (`private`). A module that claims them may take no checked value back from the domain's
+//! memory. It has a few words at `%fs` that only its own thread can reach, and returns through the
+//! host's stack. That suspends (2) from the end of a return guard to the *return site*, whose one
+//! instruction restores it.
+//!
 //! The rest is the loader's: it maps what [`VerifiedImage`] describes and nothing else executable,
-//! keeps the guard zones empty, and lets nothing else write the domain while it runs.
+//! keeps the guard zones empty, and lets nothing else write a domain without threads while it runs.
 //! `docs/security.md` has the whole argument, and `docs/format.md` the grammar.
 
 #![forbid(unsafe_code)]
@@ -52,6 +57,7 @@ pub mod limits;
 mod notes;
 mod operand;
 mod policy;
+mod private;
 mod rejection;
 mod report;
 mod rules;

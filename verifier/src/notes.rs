@@ -16,6 +16,7 @@ use crate::{Export, ExportKind, Kind, Mode, Protect, Rule};
 pub(crate) struct Claim {
     pub mode: Mode,
     pub protect: Protect,
+    pub threads: bool,
     pub kind: Kind,
 }
 
@@ -103,11 +104,15 @@ impl Notes {
 }
 
 fn claim(description: &[u8]) -> Option<Claim> {
-    const NO_THREADS: u8 = 0;
-    let &[_, _, _, _, mode, protect, NO_THREADS, kind] = description else {
+    let &[_, _, _, _, mode, protect, threads @ (0 | 1), kind] = description else {
         return None;
     };
-    Some(Claim { mode: Mode::from_byte(mode)?, protect: Protect::from_byte(protect)?, kind: Kind::from_byte(kind)? })
+    Some(Claim {
+        mode: Mode::from_byte(mode)?,
+        protect: Protect::from_byte(protect)?,
+        threads: threads == 1,
+        kind: Kind::from_byte(kind)?,
+    })
 }
 
 fn export(description: &[u8], position: usize) -> Option<Export> {

@@ -18,7 +18,9 @@ pub(crate) enum Shape {
     Stack,
     /// Any other with no segment, no address-size prefix and no `%rip`. It needs a guard.
     Flat,
-    /// Relative to `%fs`, the host's thread pointer.
+    /// `%fs:constant`: a fixed place in the host thread's control block.
+    Private,
+    /// Any other relative to `%fs`.
     Fs,
     /// Anything else.
     Wild,
@@ -36,6 +38,7 @@ impl Shape {
             (Register::None, false) if base == Register::RIP && displacement < DOMAIN_SIZE => Self::Rip,
             (Register::None, false) if base == Register::RSP && !has_index && is_in_reach(displacement) => Self::Stack,
             (Register::None, false) if base != Register::RIP => Self::Flat,
+            (Register::FS, false) if base == Register::None && !has_index => Self::Private,
             (Register::FS, _) => Self::Fs,
             _ => Self::Wild,
         }

@@ -15,9 +15,16 @@ use sfi_verifier::{Protect, Rejection, VerifiedImage, Violation, escape, read_mo
 /// The version of the `--json` output.
 const JSON_VERSION: u32 = 1;
 
+const AFTER_HELP: &str = "\
+Examples:
+  sfi-verify z.sfi
+  sfi-verify z.sfi --protect writes --json
+
+Exit status: 0 accepted, 1 rejected, 2 not a module.";
+
 /// Checks that a module stays inside its fault domain.
 #[derive(Parser)]
-#[command(name = "sfi-verify", version, after_help = "Exit status: 0 accepted, 1 rejected, 2 not a module.")]
+#[command(name = "sfi-verify", version, after_help = AFTER_HELP)]
 struct Options {
     /// The module, as made by sfi-link
     module: PathBuf,
@@ -59,10 +66,11 @@ fn print(file: &str, verdict: &Verdict) -> io::Result<()> {
     match verdict {
         Verdict::Accepted(image) => writeln!(
             out,
-            "{file}: accepted: a {} with {} bytes of code, --protect {} (it claims --mode {})",
+            "{file}: accepted: a {} with {} bytes of code, --protect {}{} (it claims --mode {})",
             image.kind(),
             image.code().memory_size,
             image.protect(),
+            if image.has_threads() { " --threads" } else { "" },
             image.mode(),
         ),
         Verdict::Rejected(violations) => {
@@ -85,6 +93,7 @@ fn to_json(file: &str, verdict: &Verdict) -> Value {
             "verdict": "accepted",
             "violations": [],
             "protect": image.protect().to_string(),
+            "threads": image.has_threads(),
             "claimed_mode": image.mode().to_string(),
             "kind": image.kind().to_string(),
             "code_size": image.code().memory_size,

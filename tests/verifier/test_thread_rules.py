@@ -1,0 +1,136 @@
+"""The rules for modules with threads: each guard as it should be, then with one detail wrong."""
+
+import pytest
+from assembler import assemble
+from handmade import CODE, SYMBOLS, Module, broken_rules, module_note
+
+CASES = []
+
+
+def cases(rules, *sources, threads=1):
+    name = rules or "accepted"
+    CASES.extend(pytest.param(it, threads, rules, id=f"{name}: {it} ({threads})") for it in sources)
+
+
+def private(form, offset, prefixes="64"):
+    """An instruction on `fs:[offset]`, as bytes: Keystone picks other encodings."""
+    return f"{prefixes} {form} 25 {(offset % 2**32).to_bytes(4, 'little').hex()} ="
+
+
+LOAD, STORE, LOAD_RSP, STORE_RSP = "48 8b 04", "48 89 04", "48 8b 24", "48 89 24"
+TP, HOP_STACK, SAVED, SPILL, TARGET = 0x1E8, 0x1F0, 0x1F8, 0x200, 0x278
+
+SITE = private(LOAD_RSP, SAVED)
+SAVE = private(STORE_RSP, SAVED)
+HOP = private(LOAD_RSP, HOP_STACK)
+RESTORE = f"{private('8b 04', SPILL)}; add al, 0x7f; sahf; {private('4c 8b 1c', SPILL + 8)}"
+
+COMPARE = "cmp byte ptr gs:[eax - 0x10000000], 1"
+ADD_BASE = "add rax, [rip + @BASE]"
+STEPS = ["mov eax, eax", COMPARE, "jne @miss", ADD_BASE, SAVE, HOP, "push rax", "ret"]
+RETURN = f"{'; '.join(STEPS)}; miss:; ud2"
+CHECK = f"mov eax, eax; {COMPARE}; jbe @miss; {ADD_BASE}"
+
+
+def returns(old, *news):
+    assert RETURN.count(old) == 1
+    return [RETURN.replace(old, new) for new in news]
+
+
+# The private words.
+
+DATA = [
+    private(LOAD, TP),
+    *(private(form, at) for form in [LOAD, STORE, "8b 04", "89 04"] for at in [SPILL, TARGET]),
+]
+cases("", *DATA, SAVE, SITE, f"call @a; {SITE}; a:", f"jmp @a; a:; {SITE}")
+cases("unguarded-read", private(LOAD, TP), private(LOAD, SPILL), threads=0)
+cases("unguarded-write", private(STORE, SPILL), SAVE, threads=0)
+cases("stack-pointer unguarded-read", SITE, HOP, threads=0)
+
+OUTSIDE = [0, 0x28, TP - 8, SPILL - 1, SPILL + 4, TARGET + 1, TARGET + 4, TARGET + 8, -8]
+cases(
+    "unguarded-read",
+    *(private(LOAD, at) for at in [*OUTSIDE, HOP_STACK, SAVED, TP + 4]),
+    private("8b 04", HOP_STACK),
+    private(LOAD, SPILL, "64 67"),
+    private("48 03 04", SPILL),
+    private("0f 10 04", TARGET),
+    private("ff 34", HOP_STACK),
+    "mov rax, fs:[rbx + 0x200]",
+    "mov rax, fs:[rbx*8 + 0x200]",
+    "64 48 a1 00 02 00 00 00 00 00 00 =",
+)
+cases(
+    "unguarded-write",
+    *(private(STORE, at) for at in [*OUTSIDE, TP, HOP_STACK, SAVED]),
+    private(STORE_RSP, HOP_STACK),
+    private("89 24", SAVED),
+    private("48 01 24", SAVED),
+    private("0f 11 04", TARGET),
+    private("8f 04", SPILL),
+    private(STORE, SPILL, "64 67"),
+    "mov fs:[rbx + 0x200], rax",
+)
+cases("stack-pointer", private(LOAD_RSP, SPILL), private(LOAD_RSP, TP))
+cases("stack-pointer unguarded-read", private("8b 24", SAVED), private("48 03 24", SAVED))
+cases("stack-touch", f"sub rsp, 8; {SAVE}; push rax")
+
+# Returns.
+
+cases("", RETURN, f"pop rax; {RETURN}", *returns("push rax", f"push rax; {RESTORE}"))
+cases("stack-pointer", HOP, f"{HOP}; {SITE}", f"{HOP}; {RETURN}", f"{RETURN}; {HOP}")
+cases(
+    "stack-pointer unguarded-return",
+    *returns("mov eax, eax", "nop", "mov rax, rax", "mov ebx, ebx"),
+    *returns(COMPARE, *(COMPARE[:-1] + other for other in ["0", "2", "0xff", "bl"])),
+    *returns(COMPARE, COMPARE.replace("eax", "ebx"), COMPARE.replace("byte", "word")),
+    *returns("jne @miss", "jbe @miss", "je @miss", "jb @miss", "nop"),
+    *returns(ADD_BASE, "nop", f"{ADD_BASE}; inc rax"),
+    *returns(SAVE, "nop", f"{SAVE}; nop", private(STORE_RSP, SPILL)),
+    *returns("push rax", "push rbx", "push 0", "nop", "push rax; push rax", "mov [rsp], rax"),
+    # Each of these would show the host's stack, or its address.
+    *returns("push rax", "mov rbx, rsp; push rax", "push rax; mov rbx, rsp"),
+    *returns("push rax", "push rax; mov rbx, [rsp + 8]", f"push rax; {SAVE}"),
+    *returns("push rax", f"push rax; {private(STORE_RSP, SPILL)}"),
+    # This would take the address from the module's stack.
+    *returns("push rax", f"push rax; {SITE}"),
+    *returns("; ret;", "; ret 8;"),
+)
+cases("unguarded-return", *returns(HOP, "nop", SITE))
+cases("stack-pointer", *returns("push rax", f"push rax; {private(LOAD_RSP, SPILL)}"))
+for step in STEPS[1:]:
+    [entered] = returns(f"; {step};", f"; inside:; {step};")
+    cases("branch-target", f"{entered}; jmp @inside")
+
+# No checked target may wait in the domain's memory.
+
+THROUGH_STACK = f"{CHECK}; mov [rsp], rax; ret; miss:; ud2"
+THROUGH_PAGE = f"{CHECK}; mov [rip + @TARGET], rax; jmp qword ptr [rip + @TARGET]; miss:; ud2"
+cases("", THROUGH_STACK, THROUGH_PAGE, threads=0)
+cases("unguarded-return", THROUGH_STACK, THROUGH_STACK.replace("jbe", "jne"))
+cases("unguarded-branch", THROUGH_PAGE)
+
+
+def through_private(stored, branch, between="sahf"):
+    return f"{CHECK}; {private(STORE, stored)}; {between}; {branch}; miss:; ud2"
+
+
+JUMP, CALL = private("ff 24", TARGET), private("ff 14", TARGET)
+cases("", f"{CHECK}; jmp rax; miss:; ud2", through_private(TARGET, JUMP, RESTORE))
+cases("", through_private(TARGET, CALL))
+cases(
+    "unguarded-branch",
+    JUMP,
+    f"{CHECK}; jmp rax; miss:; ud2".replace("jbe", "jne"),
+    through_private(SPILL, JUMP),
+    through_private(TARGET, JUMP, private("48 89 1c", TARGET)),
+    through_private(TARGET, JUMP, SITE),
+)
+cases("unguarded-branch unguarded-read", through_private(SPILL, private("ff 24", SPILL)))
+
+
+@pytest.mark.parametrize(("source", "threads", "rules"), CASES)
+def test_code(tmp_path, source, threads, rules):
+    code, _ = assemble(source, CODE, SYMBOLS)
+    assert broken_rules(tmp_path, Module(code, module_note(threads=threads))) == rules
