@@ -1,7 +1,7 @@
 //! What rewritten code calls on. `link/runtime.s` and the linker script define these.
 
-use iced_x86::Register;
-use sfi_verifier::layout::{BASE_SLOT, SPILL_PAGE, TARGET_SLOT};
+use iced_x86::{MemoryOperand, Register};
+use sfi_verifier::layout::{BASE_SLOT, CPUID_SYSCALL, MAP_DISTANCE, RETURN_SITE, SPILL_PAGE, TARGET_SLOT, private};
 
 use crate::operation::{Reference, Target};
 
@@ -43,7 +43,10 @@ impl Runtime {
     }
 }
 
-/// A place in the spill page. Nothing stays there past the end of one guarded instruction.
+/// With threads, vectors go this far below `%rsp`, past the red zone. They would be slow to scrub from the private words.
+pub const VECTORS_BELOW_STACK: i64 = 256;
+
+/// A place in the spill page or, with threads, one that belongs to the thread. Nothing stays there past the end of one guarded instruction.
 #[derive(Clone, Copy, Debug)]
 pub enum Slot {
     Register(Register),
@@ -70,7 +73,47 @@ impl Slot {
         i64::from(SPILL_PAGE + offset) - i64::from(BASE_SLOT)
     }
 
-    pub fn reference(self) -> Reference {
-        Reference::relative(Target::Runtime(Runtime::Base), self.distance())
+    /// Where it is, and the reference for that operand's displacement.
+    pub fn operand(self, threads: bool) -> (MemoryOperand, Option<Reference>) {
+        let word = match self {
+            _ if !threads => {
+                let reference = Reference::relative(Target::Runtime(Runtime::Base), self.distance());
+                return (MemoryOperand::with_base(Register::RIP), Some(reference));
+            }
+            Self::Vector(offset) => {
+                return (MemoryOperand::with_base_displ(Register::RSP, i64::from(offset) - VECTORS_BELOW_STACK), None);
+            }
+            // No guard saves a register above %r11.
+            Self::Register(register) => private::SPILL.start + register.number() as u32 * 8,
+            Self::Flags => private::TARGET - 16,
+            Self::Accumulator => private::TARGET - 8,
+            Self::Target => private::TARGET,
+        };
+        (private_word(word), None)
     }
+}
+
+pub fn private_word(offset: u32) -> MemoryOperand {
+    MemoryOperand::with_base_displ_size_bcst_seg(Register::None, offset.into(), 8, false, Register::FS)
+}
+
+/// What `link/runtime.s` names. A slot is a displacement: from the base slot, or with threads as in its operand.
+pub fn constants(threads: bool) -> impl Iterator<Item = (&'static str, i64)> {
+    let numbers = [
+        ("THREADS", threads.into()),
+        ("MAP_DISTANCE", MAP_DISTANCE),
+        ("CPUID_SYSCALL", CPUID_SYSCALL),
+        ("RETURN_SITE", RETURN_SITE.into()),
+        ("SAVED_STACK", private::SAVED_STACK),
+        ("HOP_STACK", private::HOP_STACK),
+    ];
+    let slots = [
+        ("R11_SLOT", Slot::Register(Register::R11)),
+        ("FLAGS_SLOT", Slot::Flags),
+        ("RAX_SLOT", Slot::Accumulator),
+        ("TARGET_SLOT", Slot::Target),
+        ("OWN_SLOTS", Slot::Vector(0)),
+    ];
+    let place = |slot: Slot| if threads { slot.operand(true).0.displacement } else { slot.distance() };
+    numbers.map(|(name, value)| (name, value.into())).into_iter().chain(slots.map(|(name, slot)| (name, place(slot))))
 }

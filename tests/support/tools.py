@@ -22,14 +22,15 @@ HANG_SECONDS = 600
 class Policy:
     mode: str = "sandbox"
     protect: str = "all"
+    threads: bool = False
 
     def __str__(self):
-        return f"{self.mode}-{self.protect}"
+        return f"{self.mode}-{self.protect}" + "-threads" * self.threads
 
     @property
     def build_flags(self):
         """For sfi-rewrite and sfi-link."""
-        return ["--mode", self.mode, "--protect", self.protect]
+        return ["--mode", self.mode, "--protect", self.protect, *["--threads"] * self.threads]
 
     @property
     def host_flags(self):

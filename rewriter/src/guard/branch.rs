@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use iced_x86::{Code, Instruction, OpKind, Register};
 use object::elf;
-use sfi_verifier::layout::MAP_DISTANCE;
+use sfi_verifier::layout::{MAP_DISTANCE, RETURN_SITE};
 
-use super::emitter::{from_rip, in_domain, memory_at, with_memory_of};
+use super::emitter::{in_domain, memory_at, with_memory_of};
 use super::{SectionGuard, Trap, plain, trap};
 use crate::assembler::{Destination, Jump};
 use crate::lift::{Flow, Role};
@@ -18,9 +18,17 @@ const ADDRESS_SIZE_PREFIX: u8 = 0x67;
 
 /// Which of `%r11` and the flags a guard has put aside.
 #[derive(Clone, Copy)]
-struct Saved {
-    r11: bool,
+pub(super) struct Saved {
+    pub r11: bool,
     flags: bool,
+}
+
+/// Which legal targets pass a check. Without threads there are no return sites.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Wanted {
+    Any,
+    ReturnSite,
+    NoReturnSite,
 }
 
 impl SectionGuard<'_> {
@@ -28,6 +36,7 @@ impl SectionGuard<'_> {
         let node = self.node();
         let destination = self.destination()?;
         let form = node.operation.instruction.code().op_code();
+        self.prepare_for_return_site()?;
         match node.flow {
             Flow::Call if node.role == Role::CallForAddress => {
                 let address = self.out.borrow(self.live_before())?;
@@ -37,7 +46,10 @@ impl SectionGuard<'_> {
                 self.out.repay_all()?;
                 self.out.code.jump(Jump::Always, destination);
             }
-            Flow::Call => self.out.code.call(destination),
+            Flow::Call => {
+                self.out.code.call(destination);
+                self.end_call()?;
+            }
             Flow::Jump => self.out.code.jump(Jump::Always, destination),
             _ if node.operation.instruction.is_jcc_short_or_near() => {
                 self.out.code.jump(Jump::If(form.op_code() as u8 & 0xf), destination);
@@ -73,18 +85,19 @@ impl SectionGuard<'_> {
         let operation = plain(self.node().operation);
         self.match_target(&operation)?;
         let live = self.liveness.at_destination(self.id);
+        let wanted = if self.may_jump_to_return_site() { Wanted::NoReturnSite } else { Wanted::Any };
         let operand = operation.instruction.op0_register();
         let in_place = operand.is_gpr64() && operand != Register::RSP;
         let register = if in_place { Some(operand) } else { self.out.dead(live) };
         if let Some(register) = register.filter(|_| !live.meets(Registers::FLAGS)) {
             self.out.take(register, false)?;
             self.load_target(&operation, register)?;
-            self.check_target(register, Destination::Linked(Runtime::MissJump(register).reference()))?;
+            self.check_target(register, wanted, Destination::Linked(Runtime::MissJump(register).reference()))?;
             return self.out.put(Instruction::with1(Code::Jmp_rm64, register)?);
         }
         let saved = self.put_aside(live | Registers::R11)?;
         self.load_target(&operation, Register::R11)?;
-        self.check_target(Register::R11, Destination::Linked(Runtime::MissJumpSaved.reference()))?;
+        self.check_target(Register::R11, wanted, Destination::Linked(Runtime::MissJumpSaved.reference()))?;
         self.branch_through_slot(Code::Jmp_rm64, saved)
     }
 
@@ -100,12 +113,13 @@ impl SectionGuard<'_> {
         let retry = self.out.code.new_label();
         self.out.zero_extend(Register::R11, Register::R11)?;
         let stub = self.cold_translation(retry);
-        self.check_target(Register::R11, stub)?;
+        self.check_target(Register::R11, Wanted::NoReturnSite, stub)?;
         if saved.r11 || saved.flags {
-            self.branch_through_slot(Code::Call_rm64, saved)
+            self.branch_through_slot(Code::Call_rm64, saved)?;
         } else {
-            self.out.put(Instruction::with1(Code::Call_rm64, Register::R11)?)
+            self.out.put(Instruction::with1(Code::Call_rm64, Register::R11)?)?;
         }
+        self.end_call()
     }
 
     pub(super) fn function_return(&mut self) -> Result<()> {
@@ -125,6 +139,9 @@ impl SectionGuard<'_> {
             return Ok(());
         }
         let saved = self.put_aside(live)?;
+        if self.policy.threads {
+            return self.hop(saved, instruction.try_immediate(0).unwrap_or(0) as i64);
+        }
         self.load_target(&operation, Register::R11)?;
         let miss = match instruction.code() {
             // The shared slow paths would not pop the arguments.
@@ -132,7 +149,7 @@ impl SectionGuard<'_> {
             _ if is_plain => Destination::Linked(Runtime::MissReturn.reference()),
             _ => Destination::Linked(Runtime::MissReturnSaved.reference()),
         };
-        self.check_target(Register::R11, miss)?;
+        self.check_target(Register::R11, Wanted::Any, miss)?;
         // Writing all eight bytes lets the processor forward them to the `ret`.
         self.out.put(Instruction::with2(Code::Mov_rm64_r64, top, Register::R11)?)?;
         self.take_back(saved)?;
@@ -148,7 +165,7 @@ impl SectionGuard<'_> {
         Ok(saved)
     }
 
-    fn take_back(&mut self, saved: Saved) -> Result<()> {
+    pub(super) fn take_back(&mut self, saved: Saved) -> Result<()> {
         if saved.flags {
             self.out.restore_flags_and_rax()?;
         }
@@ -158,7 +175,7 @@ impl SectionGuard<'_> {
     fn branch_through_slot(&mut self, code: Code, saved: Saved) -> Result<()> {
         self.out.store(Code::Mov_rm64_r64, Slot::Target, Register::R11)?;
         self.take_back(saved)?;
-        self.out.put(from_rip(Instruction::with1(code, memory_at(Register::RIP))?, Slot::Target.reference()))
+        self.out.with_slot(Slot::Target, |memory| Instruction::with1(code, memory))
     }
 
     /// Ends with an instruction that leaves the target's low half, alone, in `register`.
@@ -184,15 +201,18 @@ impl SectionGuard<'_> {
         self.without_absolute_displacement(load, self.live_before(), free)
     }
 
-    fn check_target(&mut self, register: Register, miss: Destination) -> Result<()> {
+    pub(super) fn check_target(&mut self, register: Register, wanted: Wanted, miss: Destination) -> Result<()> {
         let entry = in_domain(part(register, 4), MAP_DISTANCE.wrapping_neg());
         self.out.put(match miss {
+            _ if self.policy.threads && wanted != Wanted::Any => {
+                Instruction::with2(Code::Cmp_rm8_imm8, entry, u32::from(RETURN_SITE))?
+            }
             // A comparison with a register fuses with its jump. It also fails a legal target when
             // %spl is 0xff, but the shared slow paths check again.
             Destination::Linked(_) => Instruction::with2(Code::Cmp_rm8_r8, entry, Register::SPL)?,
             Destination::Label(_) => Instruction::with2(Code::Cmp_rm8_imm8, entry, 0)?,
         })?;
-        self.out.code.jump(Jump::IF_NOT_ABOVE, miss);
+        self.out.code.jump(if wanted == Wanted::ReturnSite { Jump::IF_NOT_ZERO } else { Jump::IF_NOT_ABOVE }, miss);
         self.out.add_base(register)
     }
 }

@@ -40,9 +40,9 @@ impl SectionGuard<'_> {
         self.cold_stub(operations, self.label(self.id))
     }
 
-    /// Runs in place of the instruction in hand.
-    pub(super) fn cold_alternative(&mut self, instruction: Operation, after: Label) -> Destination {
-        self.cold_stub(vec![instruction], after)
+    /// Runs in place of what comes before `after`.
+    pub(super) fn cold_alternative(&mut self, operations: Vec<Operation>, after: Label) -> Destination {
+        self.cold_stub(operations, after)
     }
 
     fn cold_stub(&mut self, operations: Vec<Operation>, back: Label) -> Destination {
@@ -63,6 +63,7 @@ impl SectionGuard<'_> {
             self.out.code.bind(stub.start);
             if stub.operations.is_empty() {
                 self.out.code.call(Destination::Linked(Runtime::Translate.reference()));
+                self.return_site()?;
             }
             stub.operations.iter().try_for_each(|&operation| self.out.put(operation))?;
             self.out.code.jump(Jump::Always, Destination::Label(stub.back));

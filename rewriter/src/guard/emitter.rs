@@ -1,7 +1,7 @@
 //! Writes the instructions of one guard, and lends it registers and flags.
 
 use anyhow::{Context, Result};
-use iced_x86::{Code, Instruction, MemoryOperand, Register};
+use iced_x86::{Code, IcedError, Instruction, MemoryOperand, Register};
 
 use crate::assembler::{Assembler, Position};
 use crate::operation::{Operation, Reference};
@@ -22,6 +22,7 @@ const SPILLABLE: [Register; 9] = {
 
 pub struct Emitter {
     pub code: Assembler,
+    threads: bool,
     /// Each with whether it was saved.
     loans: Vec<(Register, bool)>,
     /// Not to be saved and lent, because the instruction in hand uses them.
@@ -32,8 +33,8 @@ pub struct Emitter {
 }
 
 impl Emitter {
-    pub fn new(code: Assembler) -> Self {
-        Self { code, loans: Vec::new(), operands: Registers::NONE, done: None, has_lent: false }
+    pub fn new(code: Assembler, threads: bool) -> Self {
+        Self { code, threads, loans: Vec::new(), operands: Registers::NONE, done: None, has_lent: false }
     }
 
     pub fn begin(&mut self, effects: Effects) {
@@ -73,8 +74,22 @@ impl Emitter {
         self.put(from_rip(Instruction::with2(code, register, memory_at(Register::RIP))?, reference))
     }
 
+    /// The instruction that `make` builds around the slot's operand.
+    pub fn with_slot(
+        &mut self,
+        slot: Slot,
+        make: impl FnOnce(MemoryOperand) -> Result<Instruction, IcedError>,
+    ) -> Result<()> {
+        let (memory, displacement) = slot.operand(self.threads);
+        self.put(Operation { instruction: make(memory)?, displacement, immediate: None })
+    }
+
     pub fn store(&mut self, code: Code, slot: Slot, register: Register) -> Result<()> {
-        self.put(from_rip(Instruction::with2(code, memory_at(Register::RIP), register)?, slot.reference()))
+        self.with_slot(slot, |memory| Instruction::with2(code, memory, register))
+    }
+
+    pub fn fetch(&mut self, code: Code, register: Register, slot: Slot) -> Result<()> {
+        self.with_slot(slot, |memory| Instruction::with2(code, register, memory))
     }
 
     pub fn zero_extend(&mut self, destination: Register, source: Register) -> Result<()> {
@@ -143,7 +158,7 @@ impl Emitter {
     }
 
     pub fn restore(&mut self, register: Register) -> Result<()> {
-        self.load(Code::Mov_r64_rm64, register, Slot::Register(register).reference())
+        self.fetch(Code::Mov_r64_rm64, register, Slot::Register(register))
     }
 
     /// `pushf` would write in the red zone, and `popf` is forbidden.
@@ -152,7 +167,7 @@ impl Emitter {
         self.put(Instruction::with(Code::Lahf))?;
         self.put(Instruction::with1(Code::Seto_rm8, Register::AL)?)?;
         self.store(Code::Mov_rm32_r32, Slot::Flags, Register::EAX)?;
-        self.load(Code::Mov_r64_rm64, Register::RAX, Slot::Accumulator.reference())
+        self.fetch(Code::Mov_r64_rm64, Register::RAX, Slot::Accumulator)
     }
 
     pub fn restore_flags(&mut self) -> Result<()> {
@@ -163,9 +178,9 @@ impl Emitter {
     /// Makes no store, so it may come between a check and its branch. `%rax` gets the value that it
     /// had when the flags were saved.
     pub fn restore_flags_and_rax(&mut self) -> Result<()> {
-        self.load(Code::Mov_r32_rm32, Register::EAX, Slot::Flags.reference())?;
+        self.fetch(Code::Mov_r32_rm32, Register::EAX, Slot::Flags)?;
         self.set_flags_from_ax()?;
-        self.load(Code::Mov_r64_rm64, Register::RAX, Slot::Accumulator.reference())
+        self.fetch(Code::Mov_r64_rm64, Register::RAX, Slot::Accumulator)
     }
 
     /// Sets the overflow flag from `%al`, which is 0 or 1, and the others from `%ah`.

@@ -10,7 +10,6 @@ use sfi_verifier::Mode;
 use sfi_verifier::forms::{self, MemoryUse};
 
 use super::SectionGuard;
-use crate::operation::Operation;
 use crate::registers::Registers;
 
 /// In a loop the prologue is over, so one of these that is dead has been saved. Unwind tables may use
@@ -39,19 +38,8 @@ impl SectionGuard<'_> {
             && !live.meets(Registers::FLAGS);
         let scratch = self.out.dead(live).or_else(|| PRESERVED.into_iter().find(|&register| !live.has(register)));
         match scratch.filter(|_| may_check && self.chains.feeds_itself(self.id)) {
-            Some(scratch) => self.checked_load(operation, scratch),
+            Some(scratch) => self.checked_access(operation, scratch, None),
             None => self.access(operation),
         }
-    }
-
-    fn checked_load(&mut self, operation: Operation, scratch: Register) -> Result<()> {
-        self.out.take(scratch, false)?;
-        let after = self.out.code.new_label();
-        let masked = self.masked(operation)?;
-        let stub = self.cold_alternative(masked, after);
-        self.jump_if_outside(&operation, scratch, stub)?;
-        self.out.put(operation)?;
-        self.out.code.bind(after);
-        Ok(())
     }
 }

@@ -117,7 +117,7 @@ impl SectionGuard<'_> {
             4 => (Code::Movsxd_r64_rm32, Code::Mov_r32_rm32, Code::Mov_rm32_r32),
             _ => (Code::Mov_r64_rm64, Code::Mov_r64_rm64, Code::Mov_rm64_r64),
         };
-        let (address, word) = (self.out.borrow(live)?, self.out.borrow(live)?);
+        let (address, word) = (self.borrow_beside_rax()?, self.borrow_beside_rax()?);
         let keeps_flags = self.live_before().meets(Registers::FLAGS);
         if keeps_flags {
             self.out.save_flags()?;
@@ -139,6 +139,9 @@ impl SectionGuard<'_> {
         if self.needs_check(write.as_ref().unwrap_or(&read)) {
             self.match_access(write.as_ref().unwrap_or(&read))?;
         }
+        if let Some(write) = write.filter(|_| self.policy.threads && original.instruction.has_lock_prefix()) {
+            return self.change_bit_atomically(&original.instruction, read, write, keeps_flags);
+        }
         let read = self.masked(read)?;
         self.out.put(read)?;
         self.out.registers(original.instruction.code(), word, bit)?;
@@ -147,5 +150,43 @@ impl SectionGuard<'_> {
             self.out.put(write)?;
         }
         self.out.repay_all()
+    }
+
+    /// Repeats until no other thread has changed the word in between. Any flags to keep are in their slot.
+    fn change_bit_atomically(
+        &mut self,
+        original: &Instruction,
+        mut read: Operation,
+        mut exchange: Operation,
+        keeps_flags: bool,
+    ) -> Result<()> {
+        let new = exchange.instruction.op1_register();
+        let (test, compare_exchange) = match new.size() {
+            2 => (Code::Bt_rm16_r16, Code::Cmpxchg_rm16_r16),
+            4 => (Code::Bt_rm32_r32, Code::Cmpxchg_rm32_r32),
+            _ => (Code::Bt_rm64_r64, Code::Cmpxchg_rm64_r64),
+        };
+        let (old, bit) = (part(Register::RAX, new.size()), self.borrow_beside_rax()?);
+        self.out.registers(Code::Mov_r64_rm64, bit, original.op1_register().full_register())?;
+        self.out.take(Register::RAX, true)?;
+        read.instruction.set_op0_register(old);
+        exchange.instruction.set_code(compare_exchange);
+        exchange.instruction.set_has_lock_prefix(true);
+        let (read, exchange) = (self.masked(read)?, self.masked(exchange)?);
+        self.out.put(read)?;
+        let retry = self.out.code.new_label();
+        self.out.registers(Code::Mov_r64_rm64, new.full_register(), Register::RAX)?;
+        self.out.registers(original.code(), new, part(bit, new.size()))?;
+        self.out.put(exchange)?;
+        self.out.code.jump(Jump::IF_NOT_ZERO, Destination::Label(retry));
+        if keeps_flags {
+            self.out.restore_flags()?;
+        }
+        self.out.registers(test, old, part(bit, new.size()))?;
+        self.out.repay_all()
+    }
+
+    fn borrow_beside_rax(&mut self) -> Result<Register> {
+        self.out.borrow_among(self.live_throughout(), |register| register != Register::RAX)
     }
 }

@@ -5,9 +5,8 @@
 use anyhow::Result;
 use iced_x86::{Code, Instruction, MemoryOperand, Mnemonic, OpKind, Register};
 use sfi_verifier::Mode;
-use sfi_verifier::forms::{self, MemoryUse};
 
-use super::emitter::{from_rip, memory_at, memory_of, with_memory_of};
+use super::emitter::{memory_at, memory_of, with_memory_of};
 use super::{SectionGuard, Trap, trap};
 use crate::anchors::Anchors;
 use crate::assembler::{Destination, Jump, Label};
@@ -32,7 +31,7 @@ impl SectionGuard<'_> {
         if is_hint(instruction) {
             return Ok(());
         }
-        let access = if forms::memory_use(instruction) == MemoryUse::Read { Trap::Read } else { Trap::Write };
+        let access = Trap::of_access(instruction);
         self.keeping_flags(|this| {
             if instruction.memory_index().is_vector_register() {
                 return this.match_lanes(operation, access);
@@ -104,18 +103,26 @@ impl SectionGuard<'_> {
     }
 
     /// Traps unless the address of the memory operand is in the domain. Changes the flags.
+    ///
+    /// The loader goes on past the trap of an access to a shared region, whose pointers may be another domain's.
     pub(super) fn match_address(&mut self, operation: &Operation, cause: Trap, live: Registers) -> Result<()> {
-        self.count(Guard::Match);
         let loans = self.out.loan_count();
         let scratch = self.out.borrow(live)?;
-        let report = Operation {
-            instruction: trap(cause, memory_of(&operation.instruction))?,
-            displacement: operation.displacement,
-            immediate: None,
+        let report = self.report(operation, cause)?;
+        let passed = self.out.code.new_label();
+        let stub = match cause {
+            Trap::Read | Trap::Write => self.cold_alternative(vec![report], passed),
+            _ => self.cold_trap(vec![report]),
         };
-        let stub = self.cold_trap(vec![report]);
         self.jump_if_outside(operation, scratch, stub)?;
+        self.out.code.bind(passed);
         self.out.repay_down_to(loans)
+    }
+
+    pub(super) fn report(&mut self, operation: &Operation, cause: Trap) -> Result<Operation> {
+        self.count(Guard::Match);
+        let instruction = trap(cause, memory_of(&operation.instruction))?;
+        Ok(Operation { instruction, displacement: operation.displacement, immediate: None })
     }
 
     pub(super) fn jump_if_outside(
@@ -141,7 +148,6 @@ impl SectionGuard<'_> {
         let instruction = &operation.instruction;
         let is_wide = |register: Register| register.is_gpr64() || register == Register::None;
         !self.live_before().meets(Registers::FLAGS)
-            && self.out.dead(self.live_before()).is_some()
             && instruction.memory_base().is_gpr64()
             && is_wide(instruction.memory_index())
             && operation.displacement.is_none()
@@ -196,13 +202,12 @@ impl SectionGuard<'_> {
                 self.out.immediate(Code::Test_rm32_imm32, part(index, 4), 1 << lane)?;
             } else {
                 let sign = Slot::Vector(MASK_SLOT + ((lane + 1) * element_size - 1) as u32);
-                let test = Instruction::with2(Code::Test_rm8_imm8, memory_at(Register::RIP), 0x80)?;
-                self.out.put(from_rip(test, sign.reference()))?;
+                self.out.with_slot(sign, |memory| Instruction::with2(Code::Test_rm8_imm8, memory, 0x80))?;
             }
             let skip = self.out.code.new_label();
             self.out.code.jump(Jump::IF_ZERO, Destination::Label(skip));
             let load = if index_size == 8 { Code::Mov_r64_rm64 } else { Code::Movsxd_r64_rm32 };
-            self.out.load(load, index, Slot::Vector((lane * index_size) as u32).reference())?;
+            self.out.fetch(load, index, Slot::Vector((lane * index_size) as u32))?;
             let address =
                 Instruction::with2(Code::Lea_r64_m, index, MemoryOperand { index, ..memory_of(instruction) })?;
             self.match_address(&Operation { instruction: address, ..*operation }, access, live)?;

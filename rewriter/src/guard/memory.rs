@@ -1,40 +1,51 @@
 //! Guards on loads and stores.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use iced_x86::{Code, Instruction, MemoryOperand, OpKind, Register};
 use sfi_verifier::forms::{self, MemoryUse};
-use sfi_verifier::layout::{BASE_SLOT, STACK_REACH, THREAD_POINTER};
+use sfi_verifier::layout::STACK_REACH;
 use sfi_verifier::{Mode, Protect};
 
-use super::emitter::{from_rip, memory_at};
 use super::{SectionGuard, Trap, plain};
 use crate::assembler::{Destination, Jump};
-use crate::operation::{Operation, Reference, Target};
+use crate::operation::Operation;
 use crate::registers::{Registers, is_repeated, part};
 use crate::report::Guard;
-use crate::runtime::Runtime;
 
 impl SectionGuard<'_> {
     /// Writes an instruction that is no branch, guarded. It may leave registers on loan.
     pub(super) fn access(&mut self, operation: Operation) -> Result<()> {
         let Some(operation) = self.position_independent(operation, self.live_throughout())? else { return Ok(()) };
-        let operation = self.confined(operation)?;
+        if self.needs_check(&operation) {
+            if let Some(scratch) = self.out.dead(self.live_before()).filter(|_| self.is_check_enough(&operation)) {
+                let report = self.report(&operation, Trap::of_access(&operation.instruction))?;
+                return self.checked_access(operation, scratch, Some(report));
+            }
+            self.match_access(&operation)?;
+        }
+        let operation = self.sandboxed(operation)?;
         self.out.put(operation)?;
         self.out.mark_done();
         Ok(())
     }
 
-    /// Checks the memory operand if the policy asks, and gives it a shape that the verifier accepts.
-    pub(super) fn confined(&mut self, operation: Operation) -> Result<Operation> {
-        if self.needs_check(&operation) {
-            let is_enough = self.is_check_enough(&operation);
-            self.match_access(&operation)?;
-            if is_enough {
-                self.count_access(&operation.instruction);
-                return Ok(operation);
-            }
-        }
-        self.sandboxed(operation)
+    /// Keeps the operand as it is, after a check. A stray address goes to `report`, then to a masked copy.
+    pub(super) fn checked_access(
+        &mut self,
+        operation: Operation,
+        scratch: Register,
+        report: Option<Operation>,
+    ) -> Result<()> {
+        let loans = self.out.loan_count();
+        self.out.take(scratch, false)?;
+        let after = self.out.code.new_label();
+        let masked = self.masked(operation)?;
+        let stub = self.cold_alternative(report.into_iter().chain([masked]).collect(), after);
+        self.jump_if_outside(&operation, scratch, stub)?;
+        self.out.put(operation)?;
+        self.out.code.bind(after);
+        self.out.mark_done();
+        self.out.repay_down_to(loans)
     }
 
     fn count_access(&mut self, instruction: &Instruction) {
@@ -61,31 +72,16 @@ impl SectionGuard<'_> {
 
     /// `disp(base,index)` becomes `%gs:disp(base32,index32)`.
     pub(super) fn masked(&mut self, mut operation: Operation) -> Result<Operation> {
-        let instruction = &mut operation.instruction;
-        ensure!(!instruction.is_ip_rel_memory_operand(), "a %fs operand relative to %rip");
-        let mut displacement = instruction.memory_displacement32();
-        if instruction.segment_prefix() == Register::FS {
-            self.count(Guard::ThreadLocal);
-            let is_fixed = instruction.memory_base() == Register::None && instruction.memory_index() == Register::None;
-            match &mut operation.displacement {
-                // The thread block does not move, so it is at a known distance from the code.
-                None if is_fixed
-                    && operation.immediate.is_none()
-                    && (displacement as i32).unsigned_abs() < STACK_REACH =>
-                {
-                    let distance = i64::from(displacement.wrapping_add(THREAD_POINTER) - BASE_SLOT);
-                    instruction.set_segment_prefix(Register::None);
-                    instruction.set_memory_base(Register::RIP);
-                    instruction.set_memory_index_scale(1);
-                    instruction.set_memory_displ_size(8);
-                    return Ok(from_rip(*instruction, Reference::relative(Target::Runtime(Runtime::Base), distance)));
-                }
-                Some(reference) => reference.addend = reference.addend.wrapping_add(THREAD_POINTER.into()),
-                None => displacement = displacement.wrapping_add(THREAD_POINTER),
+        if operation.instruction.segment_prefix() == Register::FS {
+            operation = self.without_thread_segment(operation)?;
+            if operation.instruction.segment_prefix() != Register::GS {
+                return Ok(operation);
             }
         } else {
-            self.count_access(instruction);
+            self.count_access(&operation.instruction);
         }
+        let instruction = &mut operation.instruction;
+        let displacement = instruction.memory_displacement32();
         let narrow = |register: Register| if register.is_gpr64() { part(register, 4) } else { register };
         let size = match instruction.memory_displ_size() {
             _ if instruction.memory_base() == Register::None || operation.displacement.is_some() => 4,
@@ -172,19 +168,6 @@ impl SectionGuard<'_> {
         self.out.repay_down_to(loans)?;
         self.out.code.bind(skip);
         Ok(())
-    }
-
-    /// `%rax = thread pointer + %rdi`.
-    pub(super) fn thread_local_address(&mut self) -> Result<()> {
-        self.read_thread_pointer(Register::RAX)?;
-        self.out.memory(Code::Lea_r64_m, Register::RAX, MemoryOperand::with_base_index(Register::RAX, Register::RDI))
-    }
-
-    /// The ABI has the thread block begin with its own address.
-    pub(super) fn read_thread_pointer(&mut self, register: Register) -> Result<()> {
-        let first_word = MemoryOperand { segment_prefix: Register::FS, ..memory_at(Register::None) };
-        let load = self.sandboxed(Instruction::with2(Code::Mov_r64_rm64, register, first_word)?.into())?;
-        self.out.put(load)
     }
 }
 

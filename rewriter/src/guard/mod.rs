@@ -7,11 +7,13 @@ mod chains;
 mod cold;
 mod emitter;
 mod folding;
+mod hop;
 mod loads;
 mod lowered;
 mod matching;
 mod memory;
 mod stack;
+mod thread_local;
 
 use anyhow::{Context, Result};
 use iced_x86::{Code, Instruction, Register};
@@ -46,11 +48,17 @@ pub struct Guarded {
 /// What a `ud1` reports, as its register operand.
 #[derive(Clone, Copy, Debug)]
 enum Trap {
-    Read = Register::R8D as isize,
-    Write,
-    Branch,
+    Branch = Register::R10D as isize,
     Forbidden,
     StackPointer,
+    Read,
+    Write,
+}
+
+impl Trap {
+    fn of_access(instruction: &Instruction) -> Self {
+        if forms::memory_use(instruction) == forms::MemoryUse::Read { Self::Read } else { Self::Write }
+    }
 }
 
 struct SectionGuard<'a> {
@@ -84,7 +92,7 @@ pub fn guard(
     policy: Policy,
 ) -> Result<Guarded> {
     // Label n is the section's nth instruction, and the one after those is its end.
-    let out = Emitter::new(Assembler::new(section.nodes.len() + 1));
+    let out = Emitter::new(Assembler::new(section.nodes.len() + 1), policy.threads);
     let (cold, tally) = (Vec::new(), Tally::default());
     SectionGuard {
         object,
@@ -120,6 +128,9 @@ impl<'a> SectionGuard<'a> {
             }
             if self.node().starts_function {
                 self.has_returned = false;
+            }
+            if self.starts_with_return_site(id) {
+                self.return_site()?;
             }
             if !placement.is_dropped {
                 self.instruction_or_trap()?;
@@ -274,7 +285,7 @@ impl<'a> SectionGuard<'a> {
 }
 
 fn trap(cause: Trap, address: iced_x86::MemoryOperand) -> Result<Instruction> {
-    let register = Register::R8D + (cause as u32 - Trap::Read as u32);
+    let register = Register::R10D + (cause as u32 - Trap::Branch as u32);
     Ok(Instruction::with2(Code::Ud1_r32_rm32, register, address)?)
 }
 

@@ -20,6 +20,10 @@ pub const NOTE_SECTION: &str = ".note.sfi";
 const SERVICES: [(&str, &str); 4] =
     [("__sfi_malloc", "malloc"), ("__sfi_free", "free"), ("__sfi_fflush", "fflush"), ("__sfi_call", "__sfi_call")];
 
+/// What it needs besides of a module with threads, to give each host thread a stack and thread-local storage.
+const THREAD_SERVICES: [(&str, &str); 2] =
+    [("__sfi_pthread_create", "pthread_create"), ("__sfi_pthread_detach", "pthread_detach")];
+
 const JMP_REL32: u8 = 0xe9;
 const INT3: u8 = 0xcc;
 
@@ -80,7 +84,7 @@ impl Interface {
             sh_addralign: 4,
             ..Section::new(NOTE_SECTION.as_bytes(), elf::SHF_ALLOC, Vec::new())
         };
-        let facts = [policy.mode as u8, policy.protect as u8, 0, self.kind as u8];
+        let facts = [policy.mode as u8, policy.protect as u8, policy.threads.into(), self.kind as u8];
         add_note(&mut notes, NOTE_MODULE, &[FORMAT_VERSION.to_le_bytes(), facts].concat());
 
         let jump_table = global(&mut object, "__sfi_jump_table");
@@ -104,7 +108,8 @@ impl Interface {
         for name in &self.imports {
             add_note(&mut notes, NOTE_IMPORT, &[name.as_bytes(), &[0]].concat());
         }
-        for (name, definition) in self.exports.iter().map(|name| (name.as_str(), name.as_str())).chain(SERVICES) {
+        let services = SERVICES.into_iter().chain(THREAD_SERVICES.into_iter().filter(|_| policy.threads));
+        for (name, definition) in self.exports.iter().map(|name| (name.as_str(), name.as_str())).chain(services) {
             let gate = gates.iter().find(|(import, _)| *import == definition);
             let symbol = gate.map_or_else(|| global(&mut object, definition), |&(_, symbol)| symbol);
             // `patch` fills in the kind, once it can see where the symbol is.

@@ -8,12 +8,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use iced_x86::Register;
 use sfi_verifier::layout;
 
 use super::toolchain::{BINUTILS, run};
 use super::{Details, patch};
-use crate::runtime::Slot;
 
 /// As many as stay inside the guard zone.
 const MISSING_ADDRESSES: usize = 1 << 16;
@@ -29,6 +27,7 @@ pub struct Operand {
 
 #[derive(Clone, Copy)]
 pub struct Options {
+    pub threads: bool,
     pub allow_undefined: bool,
     pub allow_duplicates: bool,
 }
@@ -74,17 +73,8 @@ impl Linker {
     }
 
     fn assemble_runtime(&self, stubs: u64) -> Result<()> {
-        let constants = [
-            ("STUBS", stubs as i64),
-            ("STUB_SIZE", patch::STUB_SIZE as i64),
-            ("MAP_DISTANCE", layout::MAP_DISTANCE.into()),
-            ("CPUID_SYSCALL", layout::CPUID_SYSCALL.into()),
-            ("R11_SLOT", Slot::Register(Register::R11).distance()),
-            ("FLAGS_SLOT", Slot::Flags.distance()),
-            ("RAX_SLOT", Slot::Accumulator.distance()),
-            ("TARGET_SLOT", Slot::Target.distance()),
-            ("OWN_SLOTS", Slot::Vector(0).distance()),
-        ];
+        let sizes = [("STUBS", stubs as i64), ("STUB_SIZE", patch::STUB_SIZE as i64)];
+        let constants = sizes.into_iter().chain(crate::runtime::constants(self.options.threads));
         let mut command = Command::new("as");
         command.current_dir(&self.directory).args(["--64", "-mx86-used-note=no", "-o", "runtime.o", "runtime.s"]);
         command.args(constants.map(|(name, value)| format!("--defsym=.L{name}={value}")));

@@ -108,6 +108,7 @@ pub fn link(request: &Request) -> Result<Linked> {
 
     let cache = Cache::open()?;
     let options = linker::Options {
+        threads: request.policy.threads,
         allow_undefined: request.allow_undefined,
         // The start-up files and the parts of the C library overlap when all of one is linked.
         allow_duplicates: units.iter().any(|unit| unit.is_runtime && unit.is_whole),

@@ -17,6 +17,35 @@
         .size \name, . - \name
 .endm
 
+# `put` and `get` reach the guards' slots, and `own` the memory that cpuid's stand-in uses.
+.if .LTHREADS
+.macro put register, slot
+        mov \register, %fs:.L\slot\()_SLOT
+.endm
+.macro get slot, register
+        mov %fs:.L\slot\()_SLOT, \register
+.endm
+.macro own before, offset, after=
+        \before .LOWN_SLOTS+\offset(%rsp) \after
+.endm
+.macro jump_to_target
+        jmp *%fs:.LTARGET_SLOT
+.endm
+.else
+.macro put register, slot
+        mov \register, __sfi_base+.L\slot\()_SLOT(%rip)
+.endm
+.macro get slot, register
+        mov __sfi_base+.L\slot\()_SLOT(%rip), \register
+.endm
+.macro own before, offset, after=
+        \before __sfi_base+.LOWN_SLOTS+\offset(%rip) \after
+.endm
+.macro jump_to_target
+        jmp *__sfi_base+.LTARGET_SLOT(%rip)
+.endm
+.endif
+
 # Follows an instruction that writes %r11d. `least=%spl` is quicker, but `miss` must then check again.
 .macro check miss, least=$0
         cmpb \least, %gs:-.LMAP_DISTANCE(%r11d)
@@ -24,10 +53,32 @@
         add __sfi_base(%rip), %r11
 .endm
 
+# With threads, all of a return guard but the `ret`. It pops the address before it can miss.
+.macro hop miss
+        pop %r11
+        .cfi_def_cfa_offset 0
+        .cfi_register rip, r11
+        mov %r11d, %r11d
+        .cfi_undefined rip
+        cmpb $.LRETURN_SITE, %gs:-.LMAP_DISTANCE(%r11d)
+        jne \miss
+        add __sfi_base(%rip), %r11
+        mov %rsp, %fs:.LSAVED_STACK
+        mov %fs:.LHOP_STACK, %rsp
+        push %r11
+.endm
+
+# A jump that lands on a return site must find %rsp as it is.
+.macro prepare_for_return_site
+.if .LTHREADS
+        mov %rsp, %fs:.LSAVED_STACK
+.endif
+.endm
+
 # Turns the address of a kept original instruction, in %r11d, into that of the rewritten one, and checks it.
 # Any other address is checked as it is.
 .macro translate
-        mov %r11d, __sfi_base+.LTARGET_SLOT(%rip)
+        put %r11d, TARGET
         sub __sfi_kept(%rip), %r11d
         cmp __sfi_kept+4(%rip), %r11d
         jae 7f
@@ -39,22 +90,22 @@
 .endm
 
 .macro trap_untranslated
-7:      mov __sfi_base+.LTARGET_SLOT(%rip), %r11d
+7:      get TARGET, %r11d
         jmp 8b
-9:      mov __sfi_base+.LTARGET_SLOT(%rip), %r11d
+9:      get TARGET, %r11d
         add __sfi_base(%rip), %r11
         ud1 (%r11), %r10d
 .endm
 
 .macro restore_flags
-        mov __sfi_base+.LFLAGS_SLOT(%rip), %eax
+        get FLAGS, %eax
         add $0x7f, %al
         sahf
-        mov __sfi_base+.LRAX_SLOT(%rip), %rax
+        get RAX, %rax
 .endm
 
 .macro restore_r11
-        mov __sfi_base+.LR11_SLOT(%rip), %r11
+        get R11, %r11
 .endm
 
         .section .rodata
@@ -67,13 +118,36 @@ __sfi_kept:
 
         .text
 
+.if .LTHREADS
+
+# A call of a return site goes past its one instruction.
 function __sfi_translate
         translate
-        mov %r11, __sfi_base+.LTARGET_SLOT(%rip)
+        cmpb $.LRETURN_SITE, %gs:-.LMAP_DISTANCE(%r11d)
+        jne 1f
+        add $9, %r11
+1:      put %r11, TARGET
+        hop 9f
+        get TARGET, %r11
+        ret
+        trap_untranslated
+end __sfi_translate
+
+        .p2align 6, 0xcc
+function __sfi_return
+        hop __sfi_miss_jump_r11
+        ret
+end __sfi_return
+
+.else
+
+function __sfi_translate
+        translate
+        put %r11, TARGET
         mov (%rsp), %r11d
         check 9f
         mov %r11, (%rsp)
-        mov __sfi_base+.LTARGET_SLOT(%rip), %r11
+        get TARGET, %r11
         ret
         trap_untranslated
 end __sfi_translate
@@ -95,7 +169,7 @@ end __sfi_miss_return
 
 # If the guard saved no flags then they are dead, and any will do.
 function __sfi_miss_return_saved
-        mov %rax, __sfi_base+.LRAX_SLOT(%rip)
+        put %rax, RAX
         translate
         mov %r11, (%rsp)
         restore_flags
@@ -104,15 +178,18 @@ function __sfi_miss_return_saved
         trap_untranslated
 end __sfi_miss_return_saved
 
+.endif
+
 # A jump may come from the middle of any frame, so a backtrace cannot go on from these.
 function __sfi_miss_jump_saved
         .cfi_undefined rip
-        mov %rax, __sfi_base+.LRAX_SLOT(%rip)
+        prepare_for_return_site
+        put %rax, RAX
         translate
-        mov %r11, __sfi_base+.LTARGET_SLOT(%rip)
+        put %r11, TARGET
         restore_flags
         restore_r11
-        jmp *__sfi_base+.LTARGET_SLOT(%rip)
+        jump_to_target
         trap_untranslated
 end __sfi_miss_jump_saved
 
@@ -120,13 +197,14 @@ end __sfi_miss_jump_saved
 .macro miss_jump register, low
 function __sfi_miss_jump_\register
         .cfi_undefined rip
+        prepare_for_return_site
         add __sfi_base(%rip), %\register
-        mov %r11, __sfi_base+.LR11_SLOT(%rip)
+        put %r11, R11
         mov %\low, %r11d
         translate
-        mov %r11, __sfi_base+.LTARGET_SLOT(%rip)
+        put %r11, TARGET
         restore_r11
-        jmp *__sfi_base+.LTARGET_SLOT(%rip)
+        jump_to_target
         trap_untranslated
 end __sfi_miss_jump_\register
 .endm
@@ -149,34 +227,39 @@ end __sfi_call
 function __sfi_cpuid
         .cfi_def_cfa_offset 0
         .cfi_register rip, rbx
-        mov %r11, __sfi_base+.LOWN_SLOTS+16(%rip)
-        mov %rdi, __sfi_base+.LOWN_SLOTS+24(%rip)
-        mov %rsi, __sfi_base+.LOWN_SLOTS+32(%rip)
+        own "mov %r11,", 16
+        own "mov %rdi,", 24
+        own "mov %rsi,", 32
         mov %eax, %edi
         mov %ecx, %esi
         lahf
         seto %al
-        mov %eax, __sfi_base+.LFLAGS_SLOT(%rip)
-        lea __sfi_base+.LOWN_SLOTS(%rip), %rdx
+        own "mov %eax,", 40
+        own lea, 0, ", %rdx"
         mov $.LCPUID_SYSCALL, %eax
         lea 1f(%rip), %rcx
         jmp __sfi_syscall
-1:      mov __sfi_base+.LOWN_SLOTS+24(%rip), %rdi
-        mov __sfi_base+.LOWN_SLOTS+32(%rip), %rsi
-        mov __sfi_base+.LOWN_SLOTS+8(%rip), %ecx
-        mov __sfi_base+.LOWN_SLOTS+12(%rip), %edx
+1:      own mov, 24, ", %rdi"
+        own mov, 32, ", %rsi"
+        own mov, 8, ", %ecx"
+        own mov, 12, ", %edx"
+        # Restores can load only from the guards' slots.
+        own mov, 40, ", %eax"
+        put %eax, FLAGS
+        own mov, 0, ", %eax"
+        put %rax, RAX
+        own mov, 16, ", %r11"
+        put %r11, R11
         mov %ebx, %r11d
-        check 9f
-        mov %r11, __sfi_base+.LTARGET_SLOT(%rip)
-        mov __sfi_base+.LFLAGS_SLOT(%rip), %eax
-        add $0x7f, %al
-        sahf
-        mov __sfi_base+.LOWN_SLOTS(%rip), %eax
-        mov __sfi_base+.LOWN_SLOTS+16(%rip), %r11
-        mov __sfi_base+.LOWN_SLOTS+4(%rip), %ebx
         .cfi_undefined rip
-        jmp *__sfi_base+.LTARGET_SLOT(%rip)
-9:      ud1 (%rbx), %r10d
+        own mov, 4, ", %ebx"
+        mov %r11d, %r11d
+        check 9f
+        put %r11, TARGET
+        restore_flags
+        restore_r11
+        jump_to_target
+9:      ud1 (%r11), %r10d
 end __sfi_cpuid
 
 # The guarded form of each PLT entry. sfi-link points the first instruction at the entry's GOT slot.
