@@ -17,7 +17,7 @@ from sfi._errors import (
     TooDeep,
 )
 from sfi._load import load
-from sfi._native import Module, Syscall, claim_signals
+from sfi._native import Module, Syscall, __version__, claim_signals
 
 __all__ = [
     "Arguments",
@@ -39,6 +39,7 @@ __all__ = [
     "Syscall",
     "Timeout",
     "TooDeep",
+    "__version__",
     "claim_signals",
     "load",
 ]

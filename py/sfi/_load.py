@@ -19,6 +19,7 @@ def load(
     exports: Sequence[str] = (),
     mode: Literal["sandbox", "match"] = "sandbox",
     protect: Literal["all", "writes"] = "all",
+    threads: bool = False,
     **options: Any,
 ) -> Any:
     """Put a library in a new domain. The header's functions and constants are its attributes.
@@ -29,6 +30,7 @@ def load(
     flags: `-I` and `-D` options for the headers.
     marshalling: a TOML file of directions, lengths and ownership.
     exports: symbols to export besides the header's own, such as `fopen`.
+    threads: lets the library start threads, and several of the host's be inside it at once.
     options: those of `Domain`.
     """
     from sfi_stubs.load import Request, load
@@ -47,5 +49,6 @@ def load(
         imports=sorted(options.get("imports") or ()),
         mode=mode,
         protect=protect,
+        threads=threads,
     )
     return load(request, options)

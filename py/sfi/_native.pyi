@@ -6,6 +6,8 @@ from typing_extensions import Self
 
 _Integer: TypeAlias = Literal["bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"]
 
+__version__: str
+
 def claim_signals() -> None:
     """Call this after installing a handler, or enabling `faulthandler`, while domains exist."""
 

@@ -29,4 +29,8 @@ fn claim_signals() -> PyResult<()> {
 mod _native {
     #[pymodule_export]
     use crate::{claim_signals, domain::Domain, module::Module, syscall::Syscall};
+
+    #[pymodule_export]
+    #[allow(non_upper_case_globals)]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
 }

@@ -5,6 +5,7 @@ register, U the high half, N nothing but padding. Three stand alone: M memory, X
 C a complex one. The run-time support of each language hands out registers from these.
 """
 
+import functools
 from collections.abc import Iterator
 
 from sfi_stubs.model import (
@@ -23,6 +24,7 @@ from sfi_stubs.model import (
 INTEGER_REGISTERS = 6
 SSE_REGISTERS = 8
 LARGEST_BY_VALUE = 1 << 16
+X87_COUNTS = {"X": 1, "C": 2}
 
 _X87_UP = "Y"
 
@@ -80,6 +82,7 @@ def _classify(type: Type, bit: int) -> list[str]:
     return [found[0], "S"] if found[1] == "U" and found[0] != "S" else found
 
 
+@functools.lru_cache(maxsize=4096)
 def classes(type: Type) -> str:
     if isinstance(type, Record) and type.kind == "complex" and type.size == 32:
         return "C"
@@ -87,6 +90,35 @@ def classes(type: Type) -> str:
         return "M"
     found = _classify(type, 0)
     return found[0] if found[0] in "MX" else "".join(found[: -(-type.size // 8)])
+
+
+class Cursor:
+    """Hands out registers and stack, to arguments or to results."""
+
+    def __init__(self) -> None:
+        self._integers = self._vectors = self._stack = 0
+
+    def next(self, type: Type) -> list[tuple[str, int]] | int:
+        """For each eightbyte, its class and its number among the halves of that class's registers.
+
+        Or else the offset on the stack.
+        """
+        letters = classes(type)
+        if (
+            letters in ("M", "X", "C")
+            or self._integers + letters.count("I") > INTEGER_REGISTERS
+            or self._vectors + letters.count("S") > SSE_REGISTERS
+        ):
+            offset = self._stack + -self._stack % max(type.align, 8)
+            self._stack = offset + type.size
+            return offset
+        places = []
+        for letter in letters:
+            self._integers += letter == "I"
+            self._vectors += letter == "S"
+            half = 2 * self._vectors - 1 - (letter == "S")
+            places.append((letter, self._integers - 1 if letter == "I" else half))
+        return places
 
 
 def data_bits(type: Type) -> int:

@@ -1,5 +1,6 @@
 """From a library's archives and headers to a module and its Python stubs."""
 
+import contextlib
 import shutil
 import subprocess
 import tempfile
@@ -7,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sfi import StubError
-from sfi_stubs.load import MODULE, STUBS, Request, linker
+from sfi_stubs.load import MODULE, STUBS, Request, tool
 from sfi_stubs.marshalling import Rules, read_rules
 from sfi_stubs.printers import python
 from sfi_stubs.readers import fit
@@ -77,7 +78,7 @@ def _link(
             f"--import={each}" for each in request.imports
         ]
         _run(
-            linker(),
+            tool("sfi-link"),
             "-o",
             module,
             *inputs,
@@ -86,8 +87,15 @@ def _link(
             request.mode,
             "--protect",
             request.protect,
+            *["--threads"] * request.threads,
         )
     return sources
+
+
+def trim_cache() -> None:
+    """A cache that stays too large is no reason to fail."""
+    with contextlib.suppress(OSError):
+        subprocess.run([tool("sfi-cache"), "trim"], capture_output=True, check=False)
 
 
 def build(request: Request, folder: Path) -> list[Path]:

@@ -4,9 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from sfi import StubError
+from sfi import StubError, __version__
+from sfi_stubs import links
 from sfi_stubs.marshalling import Rules, read_rules
 from sfi_stubs.model import Interface
+from sfi_stubs.outputs import make_rule, write_files, write_whole
 from sfi_stubs.printers import c, cxx, python, rust
 from sfi_stubs.readers import NOT_EXPORTED, fit
 from sfi_stubs.readers.clang_source import Headers
@@ -16,10 +18,11 @@ from sfi_stubs.readers.header import glue_source, read_headers
 from sfi_stubs.text import identifier, is_identifier, printable
 
 NAMES_IN_A_NOTE = 8
-EXAMPLES = """examples:
+EXAMPLES = """Examples:
   sfi-stubs z.sfi --header zlib.h --lang c -o stubs
   sfi-stubs jpeg.sfi --header jpeglib.h --lang c++ -o stubs
-  sfi-stubs plugin.sfi --lang rust -o src        (from the module's DWARF)"""
+  sfi-stubs plugin.sfi --lang rust -o src        (from the module's DWARF)
+  sfi-stubs z.sfi --header zlib.h --marshalling zlib.toml --lang links -o stubs"""
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
+    add("--version", action="version", version=f"%(prog)s {__version__}")
     add("module", type=Path, metavar="M.sfi")
     add(
         "--header",
@@ -41,8 +45,9 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--lang",
         required=True,
-        choices=["c", "c++", "rust", "python", "glue"],
-        help="glue is C that wraps macros and inline functions, to link into the module",
+        choices=["c", "c++", "rust", "python", "glue", "links"],
+        help="glue is C that wraps macros and inline functions, to link into the module;"
+        " links describes the functions for calls from other domains",
     )
     add("-o", dest="folder", type=Path, required=True, metavar="DIR")
     add("--name", help="of the files, and the prefix or namespace (default: the module's)")
@@ -60,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME",
         help="fail unless this gets a stub",
     )
+    add("--depfile", type=Path, metavar="FILE", help="write a Make rule of the files read")
     add("-I", action="append", default=[], metavar="DIR", help="look for headers here")
     add("-D", action="append", default=[], metavar="NAME[=VALUE]", help="define a macro")
     return parser
@@ -87,7 +93,20 @@ def _report(module: Path, interface: Interface, required: list[str]) -> None:
         print(printable(note), file=sys.stderr)
 
 
-def _generate(given: argparse.Namespace) -> dict[str, str]:
+def _links(module: Path, interface: Interface, required: list[str]) -> str:
+    described = links.describe(interface)
+    kept = [each for each in interface.functions if each.symbol in described.functions]
+    if described.refused and not kept and not required:
+        name, reason = next(iter(described.refused.items()))
+        raise StubError(
+            f"{module}: another domain can call none of its functions; {name}: {reason}"
+        )
+    _report(module, Interface(kept, left_out=interface.left_out | described.refused), required)
+    return "".join(f"{line}\n" for line in described.lines())
+
+
+def _generate(given: argparse.Namespace, sources: list[Path]) -> dict[str, str]:
+    """The main file comes first. The headers that were read are added to `sources`."""
     name = given.name or identifier(given.module.stem)
     headers = Headers(
         given.header, [*(f"-I{it}" for it in given.I), *(f"-D{it}" for it in given.D)]
@@ -96,12 +115,15 @@ def _generate(given: argparse.Namespace) -> dict[str, str]:
     exports = read_exports(given.module)
     if given.header:
         declared = read_headers(headers, exports.symbols, rules.macros)
+        sources += declared.files
         if given.lang == "glue":
             return {f"{name}_glue.c": glue_source(declared, exports.symbols)[0]}
         found = declared.interface
     else:
         found = read_dwarf(given.module, exports, str(given.module))
     interface = fit(found, exports, rules)
+    if given.lang == "links":
+        return {f"{name}_links.json": _links(given.module, interface, given.require)}
     _report(given.module, interface, given.require)
     is_native = given.backend == "none"
     match given.lang:
@@ -124,10 +146,10 @@ def main() -> int:
     if given.lang == "glue" and not given.header:
         parser.error("glue needs --header")
     try:
-        files = _generate(given)
-        given.folder.mkdir(parents=True, exist_ok=True)
-        for name, text in files.items():
-            (given.folder / name).write_text(text, encoding="utf-8")
+        sources = [*filter(None, [given.module, given.marshalling])]
+        written = write_files(given.folder, _generate(given, sources))
+        if given.depfile:
+            write_whole(given.depfile, make_rule(written, sources))
     except RecursionError:
         print("sfi-stubs: the declarations nest too deeply", file=sys.stderr)
         return 1

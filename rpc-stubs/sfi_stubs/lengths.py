@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from sfi_stubs import model
-from sfi_stubs.model import Int, Parameter, Pointer, Signature, Void
+from sfi_stubs.model import Int, Parameter, Pointer, Signature, Type, Void
 
 _LENGTH = "(len|length|size|sz|capacity|count|bytes?)"
 
@@ -14,6 +14,19 @@ class Bound(NamedTuple):
     step: int
     slack: int
     """A length may count the zero after text."""
+
+
+def is_counter(type: Type) -> bool:
+    """Whether it may be a length, or a place for one."""
+    type = type.target if isinstance(type, Pointer) and not type.const else type
+    return isinstance(type, Int) and type.size >= 4
+
+
+def has_counter_before(signature: Signature, index: int) -> bool:
+    return any(
+        it.type == model.ULONG or (is_counter(it.type) and re.search("(?i)len|size", it.name))
+        for it in signature.parameters[:index][-1:]
+    )
 
 
 def _counts(parameter: Parameter) -> bool:

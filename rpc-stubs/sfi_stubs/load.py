@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import functools
 import hashlib
 import importlib.util
@@ -11,7 +13,7 @@ import shutil
 import sysconfig
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -38,15 +40,16 @@ class Request:
     imports: Sequence[str]
     mode: str
     protect: Literal["all", "writes"]
+    threads: bool
 
     @property
     def is_module(self) -> bool:
         return len(self.inputs) == 1 and self.inputs[0].endswith(".sfi")
 
 
-def linker() -> str:
-    beside = shutil.which("sfi-link", path=sysconfig.get_path("scripts"))
-    return beside or shutil.which("sfi-link") or "sfi-link"
+def tool(name: str) -> str:
+    beside = shutil.which(name, path=sysconfig.get_path("scripts"))
+    return beside or shutil.which(name) or name
 
 
 def _cache() -> Path:
@@ -84,14 +87,32 @@ def _current(receipt: Path) -> Path | None:
     return folder if is_whole and is_fresh else None
 
 
-def _built(request: Request) -> Path:
-    entry = _cache() / _key(request)
+@contextlib.contextmanager
+def _in_use(entry: Path) -> Iterator[None]:
+    """`sfi-cache` removes the entries that were used longest ago, but none that is locked."""
+    while True:
+        entry.mkdir(parents=True, exist_ok=True)
+        try:
+            descriptor = os.open(entry, os.O_RDONLY)
+        except FileNotFoundError:
+            continue
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            if os.fstat(descriptor).st_nlink:
+                with contextlib.suppress(OSError):
+                    os.utime(descriptor)
+                yield
+                return
+        finally:
+            os.close(descriptor)
+
+
+def _built(request: Request, entry: Path) -> Path:
     if folder := _current(entry / RECEIPT):
         return folder
     # The tools take longer to import than a cached library takes to load.
-    from sfi_stubs.build import build
+    from sfi_stubs.build import build, trim_cache
 
-    entry.mkdir(parents=True, exist_ok=True)
     # Another process may be building too, so only what is long finished goes.
     for stale in entry.glob("*/"):
         if (stamp := _stamp(str(stale))) and stamp[2] < time.time_ns() - _HOUR:
@@ -102,10 +123,11 @@ def _built(request: Request) -> Path:
     except BaseException:
         shutil.rmtree(folder)
         raise
-    sources += [Path(linker()), *Path(__file__).parent.rglob("*.py")]
+    sources += [Path(tool("sfi-link")), *Path(__file__).parent.rglob("*.py")]
     stamps = {str(path.absolute()): _stamp(str(path)) for path in sources}
     (folder / RECEIPT).write_text(json.dumps({"folder": folder.name, "sources": stamps}))
     (folder / RECEIPT).replace(entry / RECEIPT)
+    trim_cache()
     return folder
 
 
@@ -119,5 +141,7 @@ def _opened(folder: Path, protect: Literal["all", "writes"]) -> tuple[type[Libra
 
 
 def load(request: Request, options: dict[str, Any]) -> Library:
-    library, module = _opened(_built(request), request.protect)
+    entry = _cache() / _key(request)
+    with _in_use(entry):
+        library, module = _opened(_built(request, entry), request.protect)
     return library(module, **options)

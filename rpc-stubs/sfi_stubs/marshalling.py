@@ -1,6 +1,5 @@
 """What to copy for each pointer: what can be inferred, and the TOML file that says the rest."""
 
-import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -8,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from sfi import StubError
-from sfi_stubs.lengths import likely_bounds
+from sfi_stubs.lengths import has_counter_before, is_counter, likely_bounds
 from sfi_stubs.model import (
     CHAR,
     STRING,
     UCHAR,
-    ULONG,
+    Function,
     Int,
     Interface,
     Pointer,
@@ -30,9 +29,12 @@ else:
     import tomli as tomllib
 
 VERSION = 1
-_PARAMETER_KEYS = {"direction": (str,), "string": (bool,), "length": (int, str), "kept": (bool,)}
-_CALLBACK_KEYS = {"string": (bool,), "length": (int, str)}
-_RESULT_KEYS = _CALLBACK_KEYS | {"free": (str,)}
+_TABLES = ("functions", "callbacks", "structs", "macros")
+_CALLBACK_KEYS: dict[str, tuple[type, ...]] = {"string": (bool,), "length": (int, str)}
+_RESULT_KEYS = _CALLBACK_KEYS | {"link": (str,), "free": (str,)}
+_POINTER_KEYS = _CALLBACK_KEYS | {"link": (str,), "direction": (str,)}
+_PARAMETER_KEYS = _POINTER_KEYS | {"kept": (bool,), "ends": (bool,)}
+_FIELD_KEYS = _POINTER_KEYS | {"advances": (bool,), "used_by": (list,)}
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Rules:
     path: Path | None = None
     functions: dict[str, Any] = field(default_factory=dict)
     callbacks: dict[str, Any] = field(default_factory=dict)
+    structs: dict[str, Any] = field(default_factory=dict)
     macros: dict[str, str] = field(default_factory=dict)
 
 
@@ -54,19 +57,14 @@ def read_rules(path: Path) -> Rules:
     if type(version) is not int or version != VERSION:
         raise StubError(f"{path}: it must start with `version = {VERSION}`")
     for name, table in tables.items():
-        if name not in ("functions", "callbacks", "macros") or not isinstance(table, dict):
-            raise StubError(f"{path}: `{name}` is not a table `functions`, `callbacks` or `macros`")
+        if name not in _TABLES or not isinstance(table, dict):
+            raise StubError(f"{path}: `{name}` is not a table, or not one of {[*_TABLES]}")
         for key, value in table.items():
-            if not isinstance(value, str if name == "macros" else dict):
+            is_handle = (name, value) == ("structs", "handle")
+            if not is_handle and not isinstance(value, str if name == "macros" else dict):
                 wanted = "a string of C parameters" if name == "macros" else "a table"
                 raise StubError(f"{path}: {name}.{key}: it must be {wanted}")
     return Rules(path, **tables)
-
-
-def _is_counter(type: Type) -> bool:
-    """Whether it may be a length, or a place for one."""
-    type = type.target if isinstance(type, Pointer) and not type.const else type
-    return isinstance(type, Int) and type.size >= 4
 
 
 def _infer(signature: Signature) -> None:
@@ -77,19 +75,14 @@ def _infer(signature: Signature) -> None:
         # Beside what may be its length, it may be bytes with no end.
         after = [it for it in types[index + 1 :] if it not in (STRING, Pointer(CHAR))][:1]
         counted = (
-            index in bounds
-            or any(map(_is_counter, after))
-            or any(
-                it.type == ULONG or (_is_counter(it.type) and re.search("(?i)len|size", it.name))
-                for it in signature.parameters[:index][-1:]
-            )
+            index in bounds or any(map(is_counter, after)) or has_counter_before(signature, index)
         )
         string = each.type == STRING and not counted and each.transfer.length is None
         transfer = replace(
             each.transfer, direction="in" if each.type.const else None, string=string
         )
         signature.parameters[index] = replace(each, transfer=transfer)
-    gives_length = any(isinstance(each, Pointer) and _is_counter(each) for each in types)
+    gives_length = any(isinstance(each, Pointer) and is_counter(each) for each in types)
     signature.returned = Transfer(string=signature.result == STRING and not gives_length)
 
 
@@ -104,6 +97,14 @@ def _checked(
             raise StubError(
                 f"`{key}` must be {kinds}" if kinds else f"`{key}` is not one of {[*keys]}"
             )
+    is_field, is_result = keys is _FIELD_KEYS, keys is _RESULT_KEYS
+    links = ["handle", "shared", "argument" if is_result else "null", *["private"] * is_field]
+    if rule.get("link", "handle") not in links:
+        raise StubError(f"`link` is one of {links}")
+    if rule.get("link") == "private":
+        if len(rule) > 1:
+            raise StubError("a private field takes no other key")
+        return Transfer(link="private")
     if not isinstance(pointer, Pointer):
         raise StubError("it is not a pointer")
     target = pointer.target
@@ -115,11 +116,14 @@ def _checked(
     copied = transfer.string or transfer.length is not None
     if transfer.direction not in (None, "in", "out", "inout"):
         raise StubError('`direction` is "in", "out" or "inout"')
-    if pointer.const and transfer.direction in ("out", "inout"):
+    is_message = is_field and transfer.string and transfer.direction == "out"
+    if pointer.const and transfer.direction in ("out", "inout") and not is_message:
         raise StubError("it points to const, so it can only be input")
     if transfer.string and (transfer.length is not None or target not in (CHAR, UCHAR)):
         raise StubError("a string is a pointer to char, with no `length`")
-    if transfer.string and transfer.direction in ("out", "inout"):
+    if transfer.advances and not isinstance(transfer.length, str):
+        raise StubError("a field that `advances` needs another field as its `length`")
+    if transfer.string and transfer.direction in ("out", "inout") and not is_message:
         raise StubError("a string is input; for output, give a `length`")
     if copied and transfer.kept:
         raise StubError("a pointer that the library keeps cannot be to a copy")
@@ -179,6 +183,49 @@ def _apply(signature: Signature, rules: dict[str, Any], is_callback: bool) -> No
         raise StubError(f"{name}: {error}") from None
 
 
+def _field_rule(
+    record: Record, name: str, rule: object, functions: Mapping[str, Function]
+) -> Transfer:
+    members = {each.name: each for each in record.members() if each.width is None}
+    if name not in members:
+        raise StubError(f"no such field; there are {[*members]}")
+    transfer = _checked(rule, _FIELD_KEYS, members[name].type, Transfer())
+    if isinstance(transfer.length, str):
+        counter = members[transfer.length].type if transfer.length in members else None
+        if not isinstance(counter, Int) or counter.size > 8:
+            raise StubError(f"its length, `{transfer.length}`, is not an integer field")
+    elif not 0 <= (transfer.length or 0) < 1 << 32:
+        raise StubError(f"a length of {transfer.length} does not fit a domain")
+    if transfer.used_by is None:
+        return transfer
+    for user in transfer.used_by:
+        if not isinstance(user, str) or user not in functions:
+            raise StubError(f"`used_by` names {user!r}, which has no stub")
+    return replace(transfer, used_by=[functions[each].symbol for each in transfer.used_by])
+
+
+def _apply_structs(interface: Interface, rules: Rules) -> None:
+    records = {each.name: each for each in interface.types() if isinstance(each, Record)}
+    functions = {each.name: each for each in interface.functions}
+    for name, entry in rules.structs.items():
+        record = interface.typedefs.get(name, records.get(name))
+        record = record.target if isinstance(record, Pointer) else record
+        if not isinstance(record, Record):
+            raise StubError(f"{rules.path}: structs.{name}: no such struct is declared")
+        if entry == "handle":
+            interface.handles.add(record)
+            continue
+        known = interface.fields.setdefault(record, {})
+        for member, rule in entry.items():
+            try:
+                known[member] = _field_rule(record, member, rule, functions)
+            except StubError as error:
+                raise StubError(f"{rules.path}: structs.{name}.{member}: {error}") from None
+        for member, each in known.items():
+            if known.get(str(each.length), each).link == "private" and each.length is not None:
+                raise StubError(f"{rules.path}: structs.{name}.{member}: its length is private")
+
+
 def annotate(interface: Interface, rules: Rules, exported: set[str]) -> None:
     """Sets the `Transfer` of every pointer. A macro follows the rules of the function that it calls."""
     callbacks = [each for each in interface.types() if isinstance(each, Signature)]
@@ -189,6 +236,7 @@ def annotate(interface: Interface, rules: Rules, exported: set[str]) -> None:
         if name not in interface.macros:
             raise StubError(f"{rules.path}: macros.{name}: no such macro expands with these types")
 
+    _apply_structs(interface, rules)
     by_name = {each.name: each for each in interface.functions}
     by_symbol: dict[str, list[Signature]] = {}
     for each in interface.functions:

@@ -111,6 +111,14 @@ class Transfer:
     """Whether the library uses the pointer after the call."""
     free: str | None = None
     """For a result: the function that frees it."""
+    link: Literal["handle", "shared", "null", "private", "argument"] | None = None
+    """How it passes between two domains, if not as a copy."""
+    ends: bool = False
+    """Whether the call is the last use of a handle, or of a struct with private fields."""
+    advances: bool = False
+    """For a field: whether the library moves it past what it has read or written."""
+    used_by: list[str] | None = field(default=None, hash=False)
+    """For a field: the only functions that use the memory behind it."""
 
 
 @dataclass(frozen=True)
@@ -182,6 +190,9 @@ class Interface:
     """Why each of these names has no stub."""
     macros: set[str] = field(default_factory=set)
     """The function-like macros that could be expanded, whether the module has them or not."""
+    fields: dict[Record, dict[str, Transfer]] = field(default_factory=dict)
+    handles: set[Record] = field(default_factory=set)
+    """These two say how structs pass between domains."""
 
     def names(self) -> list[str]:
         functions, variables = (
@@ -235,6 +246,8 @@ def _parts(type: Type) -> list[Type]:
 def holds_pointers(type: Type) -> bool:
     return isinstance(type, Pointer) or any(map(holds_pointers, dict.fromkeys(_parts(type))))
 
+
+GLUE_PREFIX = "sfi_glue_"
 
 VOID = Void()
 BOOL = Int("_Bool", 1, False)

@@ -6,10 +6,16 @@ import sys
 import warnings
 from pathlib import Path
 
+from sfi import __version__
 from sfi.inspect.inputs import load
 from sfi.inspect.listing import listings
 from sfi.inspect.records import BadInput
 from sfi.inspect.summary import summary
+
+EXAMPLES = """Examples:
+  sfi-inspect z.sfi                 the guards in a module, and what they add to its size
+  sfi-inspect libz.a                the same for an archive that is yet to be rewritten
+  sfi-inspect z.sfi -f adler32      one function, before and after"""
 
 
 def printable(line: str) -> str:
@@ -36,7 +42,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         prog="sfi-inspect",
         description="Show what the rewriter did, or would do, to an object, an archive or a module.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     parser.add_argument("file", type=Path, metavar="FILE")
     parser.add_argument(
         "-f", "--function", metavar="SYMBOL", help="list a function before and after, side by side"

@@ -2,9 +2,8 @@
 
 from sfi_stubs import abi
 from sfi_stubs.marshalling import Rules, annotate
-from sfi_stubs.model import Interface
+from sfi_stubs.model import GLUE_PREFIX, Interface
 from sfi_stubs.readers.exports import Exports
-from sfi_stubs.readers.macros import GLUE_PREFIX
 
 NOT_EXPORTED = "the module does not export it"
 NO_GLUE = "it is a macro or an inline function, and the module has no glue for it"

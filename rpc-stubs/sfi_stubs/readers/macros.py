@@ -11,11 +11,10 @@ from typing import cast
 
 from clang.cindex import Cursor
 
-from sfi_stubs.model import STRING, Constant, Float, Function, Int, Pointer
+from sfi_stubs.model import GLUE_PREFIX, STRING, Constant, Float, Function, Int, Pointer
 from sfi_stubs.readers.clang_source import Headers, evaluate, is_function_like, unwrapped
 from sfi_stubs.readers.clang_types import Types, is_kind, kind_of
 
-GLUE_PREFIX = "sfi_glue_"
 _PROBE = "sfi_probe_"
 _PARAMETER = "sfi_"
 _LENIENT = ["-Wno-int-conversion", "-Wno-incompatible-function-pointer-types"]

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from sfi import Arguments, General, Results
 from sfi_stubs import abi, model
+from sfi_stubs.abi import X87_COUNTS, classes
 from sfi_stubs.model import Signature, Void
 from sfi_stubs.runtime import values
 from sfi_stubs.runtime.calls import fetch, length_of
-from sfi_stubs.runtime.frames import X87_COUNTS, Incoming, Outgoing, classes
+from sfi_stubs.runtime.frames import Incoming, Outgoing
 from sfi_stubs.runtime.memory import Memory
 
 if TYPE_CHECKING:

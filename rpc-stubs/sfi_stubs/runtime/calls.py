@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sfi import BadRange
 from sfi_stubs import abi, model
+from sfi_stubs.abi import X87_COUNTS, classes
 from sfi_stubs.lengths import likely_bounds
 from sfi_stubs.model import Function, Int, Parameter, Record, Signature, Transfer, Type, Void
 from sfi_stubs.runtime import values
 from sfi_stubs.runtime.copies import GUARD, check_guard, may_keep
-from sfi_stubs.runtime.frames import X87_COUNTS, Incoming, Outgoing, classes
+from sfi_stubs.runtime.frames import Incoming, Outgoing
 from sfi_stubs.runtime.memory import Allocation, Copy, Memory, checked, located
 from sfi_stubs.runtime.numbers import in_range
 from sfi_stubs.runtime.values import Place, Reference

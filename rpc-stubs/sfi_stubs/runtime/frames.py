@@ -1,14 +1,9 @@
 """Hands out registers and stack, from each value's classes."""
 
-import functools
-
 from sfi import Arguments, Results
 from sfi_stubs import abi
 from sfi_stubs.model import Int, Type
 from sfi_stubs.runtime.memory import Memory
-
-classes = functools.cache(abi.classes)
-X87_COUNTS = {"X": 1, "C": 2}
 
 
 class Frame:
@@ -18,29 +13,7 @@ class Frame:
         self.integer: list[int] = []
         self.sse = b""
         self.stack = b""
-        self._integers = self._vectors = self._stack = 0
-
-    def _next(self, type: Type) -> list[tuple[str, int]] | int:
-        """For each eightbyte, its class and its number among the halves of that class's registers.
-
-        Or else the offset on the stack.
-        """
-        letters = classes(type)
-        if (
-            letters in ("M", "X", "C")
-            or self._integers + letters.count("I") > abi.INTEGER_REGISTERS
-            or self._vectors + letters.count("S") > abi.SSE_REGISTERS
-        ):
-            offset = self._stack + -self._stack % max(type.align, 8)
-            self._stack = offset + type.size
-            return offset
-        places = []
-        for letter in letters:
-            self._integers += letter == "I"
-            self._vectors += letter == "S"
-            half = 2 * self._vectors - 1 - (letter == "S")
-            places.append((letter, self._integers - 1 if letter == "I" else half))
-        return places
+        self._cursor = abi.Cursor()
 
 
 class Outgoing(Frame):
@@ -48,7 +21,7 @@ class Outgoing(Frame):
         # Clang's code counts on its caller to extend a narrow integer.
         is_negative = isinstance(type, Int) and type.signed and data[-1] >= 0x80
         data = bytes(data) + (b"\xff" if is_negative else b"\0") * (-len(data) % 8)
-        places = self._next(type)
+        places = self._cursor.next(type)
         if isinstance(places, int):
             self.stack = self.stack.ljust(places, b"\0") + data
             return
@@ -68,7 +41,7 @@ class Incoming(Frame):
         self.address = registers.stack if isinstance(registers, Arguments) else 0
 
     def take(self, type: Type) -> bytes:
-        places = self._next(type)
+        places = self._cursor.next(type)
         if isinstance(places, int):
             return self.memory.read(self.address + places, type.size)
         data = b""
