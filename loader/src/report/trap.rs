@@ -84,8 +84,8 @@ impl Trap {
         };
         let address = instruction.virtual_address(1, 0, value).filter(|_| is_memory)?;
         Some(match instruction.op0_register() {
-            Register::R8D => Cause::at(FaultKind::OutsideDomain, address).by(Access::Read),
-            Register::R9D => Cause::at(FaultKind::OutsideDomain, address).by(Access::Write),
+            Register::R8D | Register::R13D => Cause::at(FaultKind::OutsideDomain, address).by(Access::Read),
+            Register::R9D | Register::R14D => Cause::at(FaultKind::OutsideDomain, address).by(Access::Write),
             Register::R10D => Cause::at(FaultKind::WildBranch, address),
             Register::R12D => Cause::at(FaultKind::WildStackPointer, address),
             _ => return None,

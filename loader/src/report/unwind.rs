@@ -58,10 +58,16 @@ fn code_address(guest: &Guest, address: u64) -> Option<u64> {
 
 /// The instruction that an out-of-line part of a guard serves.
 fn site(guest: &Guest, mut at: u64) -> Option<u64> {
+    // A stub that stands in for an access goes back to after it, which may be the next instruction.
+    let first = decode(&guest.memory, at);
+    let stands_in = match first.mnemonic() {
+        Mnemonic::Ud1 => [iced_x86::Register::R13D, iced_x86::Register::R14D].contains(&first.op0_register()),
+        _ => first.segment_prefix() == iced_x86::Register::GS,
+    };
     for _ in 0..LONGEST_COLD_PATH {
         let instruction = decode(&guest.memory, at);
         if instruction.mnemonic() == Mnemonic::Jmp && instruction.op0_kind() == OpKind::NearBranch64 {
-            return code_address(guest, instruction.near_branch_target());
+            return code_address(guest, instruction.near_branch_target().wrapping_sub(stands_in.into()));
         }
         at = instruction.next_ip();
     }
