@@ -9,7 +9,7 @@ use sfi_verifier::ExportKind;
 use crate::arbiter::Arbiter;
 use crate::callbacks::Callbacks;
 use crate::host::supervision::Canceller;
-use crate::report::{Cause, Trap};
+use crate::report::{Cause, Trap, debugger};
 use crate::x86::float::FloatState;
 use crate::x86::gates::{HANDLERS, Handlers};
 use crate::x86::registers::Registers;
@@ -57,6 +57,8 @@ pub struct Guest<Unsized: ?Sized = [()]> {
     pub(crate) stack_pointer: u64,
     pub(crate) callbacks: Callbacks,
     pub(crate) handlers: Handlers,
+    /// Dropped before the memory, while a debugger can still take its breakpoints out.
+    _announcement: debugger::Announcement,
     pub(crate) memory: Box<Memory>,
     pub(crate) float: FloatState,
     /// Calls since the lazy pages became executable.
@@ -117,6 +119,7 @@ impl Guest {
             stack_pointer: 0,
             callbacks,
             handlers: HANDLERS,
+            _announcement: debugger::Announcement::new(module, memory.base()),
             memory,
             float: FloatState::default(),
             float_calls: 0,
@@ -242,6 +245,10 @@ impl Guest {
             self.flags &= !flag::FLOAT_LIVE;
             self.float = FloatState::default();
             self.float_calls = 0;
+        }
+        if debugger::is_attached() {
+            // It would stop at the fault that wakes the state.
+            self.wake_float_state().map_err(Error::system("protect a domain's code"))?;
         }
         Ok(())
     }

@@ -52,6 +52,7 @@ pub use config::{Config, Grant};
 pub use domain::Domain;
 pub use error::{Error, HostError};
 pub use guest::Guest;
+pub use host::interrupt::interrupt;
 pub use host::signals::{claim_signals, keep_signals};
 pub use host::supervision::Canceller;
 pub use memory::{Memory, Pinned};

@@ -15,7 +15,8 @@ use sfi_verifier::{ExportKind, Kind, Protect, VerifiedImage, escape};
 
 use crate::Error;
 use crate::arbiter::above_streams;
-use crate::report::Symbols;
+use crate::report::debugger::Description;
+use crate::report::{Symbols, profiler};
 use crate::x86::gates::GateArea;
 
 /// Reading a hole in the sealed file takes memory that no domain's limit counts, so there are few.
@@ -36,6 +37,7 @@ pub(crate) struct Loaded {
     /// The first break that puts the thread pointer in its place, once known. Zero before.
     pub first_break: AtomicU32,
     pub symbols: OnceLock<Symbols>,
+    pub description: Description,
     exports: HashMap<String, (ExportKind, u32)>,
 }
 
@@ -60,18 +62,20 @@ impl Module {
     pub fn open_accepting(path: impl AsRef<Path>, weakest: Protect) -> Result<Self, Error> {
         let path = path.as_ref();
         let bytes = sfi_verifier::read_module(path).map_err(|source| Error::File { path: path.into(), source })?;
-        Self::from_bytes(path.as_os_str().as_encoded_bytes(), bytes, weakest)
+        let name = path.as_os_str().as_encoded_bytes();
+        Self::load(name, verify(name, bytes, weakest)?, Some(path))
     }
 
     /// Verifies a module in memory. `name` is for messages.
     pub fn from_bytes(name: impl AsRef<[u8]>, bytes: Vec<u8>, weakest: Protect) -> Result<Self, Error> {
-        match sfi_verifier::verify(bytes, weakest) {
-            Ok(image) => Self::from_image(name, image),
-            Err(rejection) => Err(Error::Rejected { name: escape(name), rejection }),
-        }
+        Self::from_image(&name, verify(name.as_ref(), bytes, weakest)?)
     }
 
     pub fn from_image(name: impl AsRef<[u8]>, image: VerifiedImage) -> Result<Self, Error> {
+        Self::load(name.as_ref(), image, None)
+    }
+
+    fn load(name: &[u8], image: VerifiedImage, path: Option<&Path>) -> Result<Self, Error> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         if image.gate_area() - IMAGE_START - image.read_only().bytes.len() as u32 > MOST_ZEROS {
             let message = format!("{}: over {MOST_ZEROS} empty bytes lie before the module's code", escape(name));
@@ -82,7 +86,8 @@ impl Module {
         Ok(Self(Arc::new(Loaded {
             id: NEXT_ID.fetch_add(1, Relaxed),
             name: escape(name),
-            sealed: seal(&image, &gate_code).map_err(Error::system("store the module's code"))?,
+            sealed: store(&image, &gate_code)?,
+            description: Description::new(&image, &gates, path).map_err(Error::system("store the module's symbols"))?,
             gates,
             first_break: AtomicU32::new(0),
             symbols: OnceLock::new(),
@@ -149,10 +154,29 @@ fn mapped_end(image: &VerifiedImage) -> u32 {
     (start + data.bytes.len() as u32).min(CODE_LIMIT)
 }
 
-/// The file is sparse: only pages that hold something take memory.
-fn seal(image: &VerifiedImage, gate_code: &[u8]) -> io::Result<File> {
+fn verify(name: &[u8], bytes: Vec<u8>, weakest: Protect) -> Result<VerifiedImage, Error> {
+    sfi_verifier::verify(bytes, weakest).map_err(|rejection| Error::Rejected { name: escape(name), rejection })
+}
+
+/// Makes the file that domains map, which nothing can write afterwards.
+fn store(image: &VerifiedImage, gate_code: &[u8]) -> Result<File, Error> {
+    let fill = |file: &File| lay_out(file, image, gate_code);
+    match profiler::is_wanted() {
+        true => profiler::nameless_file(image, fill).map_err(Error::system("store the module's code for perf")),
+        false => sealed_file(fill).map_err(Error::system("store the module's code")),
+    }
+}
+
+fn sealed_file(fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<File> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let file = File::from(above_streams(rustix::fs::memfd_create("sfi-module", flags)?)?);
+    fill(&file)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// The file is sparse: only pages that hold something take memory.
+fn lay_out(file: &File, image: &VerifiedImage, gate_code: &[u8]) -> io::Result<()> {
     let image_size = image.code().offset + image.code().memory_size - IMAGE_START;
     for (offset, bytes) in [
         (image.gate_area() + image_size, image.target_map()),
@@ -162,10 +186,7 @@ fn seal(image: &VerifiedImage, gate_code: &[u8]) -> io::Result<File> {
     ] {
         file.write_all_at(bytes, (offset - IMAGE_START).into())?;
     }
-    file.set_len((image_size + mapped_end(image) - IMAGE_START).into())?;
-    let seals = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL;
-    rustix::fs::fcntl_add_seals(&file, seals)?;
-    Ok(file)
+    file.set_len((image_size + mapped_end(image) - IMAGE_START).into())
 }
 
 impl fmt::Debug for Module {

@@ -22,7 +22,7 @@ const RIP: usize = REG_RIP as usize;
 /// # Safety
 ///
 /// `machine` must be what the signal interrupted.
-unsafe fn interrupted<'a>(machine: &mcontext_t) -> Option<&'a mut Guest> {
+pub(super) unsafe fn interrupted<'a>(machine: &mcontext_t) -> Option<&'a mut Guest> {
     let core = Thread::current().guests().next()?;
     // SAFETY: the call keeps its guest alive, and no Rust code is using it while the domain runs.
     unsafe { ((*core).base >> 32 == machine.gregs[RIP] as u64 >> 32).then(|| &mut *core as _) }

@@ -3,7 +3,8 @@
 pub mod barrier;
 mod handler;
 mod interpose;
-mod registry;
+pub mod interrupt;
+pub mod registry;
 pub mod signals;
 pub mod supervision;
 pub mod thread;

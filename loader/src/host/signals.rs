@@ -264,8 +264,10 @@ pub fn change_mask(how: c_int, mask: u64) -> u64 {
     old
 }
 
-pub(super) fn any_blocked() -> bool {
-    change_mask(libc::SIG_BLOCK, 0) & CLAIMED_MASK != 0
+/// Whether this thread blocks any signal that the loader needs, and any besides the nudge.
+pub(super) fn any_blocked() -> (bool, bool) {
+    let blocked = change_mask(libc::SIG_BLOCK, 0) & CLAIMED_MASK;
+    (blocked != 0, blocked & !bit(NUDGE) != 0)
 }
 
 /// glibc's own two, without which `setuid` and `pthread_cancel` in other threads would hang.

@@ -146,6 +146,9 @@ pub fn checkpoint() -> Result<(), Halt> {
 fn take_stock(thread: &Thread) -> Result<(), Halt> {
     let watch = &thread.watch;
     watch.attention.store(false, SeqCst);
+    if watch.interrupted.swap(false, SeqCst) {
+        return Err(Cause::new(FaultKind::Cancelled).into());
+    }
     // SAFETY: a supervision is listed only during its call.
     let Some(terms) = (unsafe { thread.supervision.get().as_ref() }) else {
         return Ok(());

@@ -48,6 +48,8 @@ pub struct Thread {
     doubted: Cell<bool>,
     /// Whether the thread was last seen to block a signal that the loader needs.
     pub(super) blocks_signals: Cell<bool>,
+    /// The same, less the nudge, which a quick call can do without. PostgreSQL blocks that one.
+    blocks_faults: Cell<bool>,
     pub(super) supervision: Cell<*const Supervision>,
     pub loan: Cell<*const Loan>,
     pub watch: Watch,
@@ -165,8 +167,10 @@ impl Thread {
         self.stack_floor.set(self.stack_end.get() + reserve);
         self.stack_span.set(self.stack_size.get() - reserve);
         // A call in progress may have unblocked them for its duration.
-        let is_hidden = self.blocks_signals.get() && !self.gates.frame.get().is_null();
-        self.blocks_signals.set(is_hidden || signals::any_blocked());
+        let is_in_a_call = !self.gates.frame.get().is_null();
+        let (signals, faults) = signals::any_blocked();
+        self.blocks_signals.set(signals || is_in_a_call && self.blocks_signals.get());
+        self.blocks_faults.set(faults || is_in_a_call && self.blocks_faults.get());
         self.allow_quick_calls(self.supervision.get().is_null());
         Ok(())
     }
@@ -180,7 +184,7 @@ impl Thread {
 
     #[inline]
     pub(super) fn allow_quick_calls(&self, allow: bool) {
-        let allow = allow && !self.blocks_signals.get();
+        let allow = allow && !self.blocks_faults.get();
         (self.quick_span).set(if allow { self.stack_span.get() } else { 0 });
     }
 

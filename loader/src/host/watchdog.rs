@@ -34,6 +34,8 @@ pub struct Watch {
     pub(super) deadline: AtomicU64,
     pub(super) polls: AtomicBool,
     pub(super) cancelled: AtomicBool,
+    /// Left by `interrupt`, for the next checkpoint.
+    pub(super) interrupted: AtomicBool,
     /// False while the host's own code runs, whose system calls a signal could disturb.
     pub(super) interruptible: AtomicBool,
     /// Asks the thread to take stock at its next gate.

@@ -1,6 +1,10 @@
-//! What a fault was, and where. Symbols, DWARF and unwind tables are hostile input, read only here.
+//! What a fault was, and where, and what debuggers and profilers are told.
+//!
+//! Symbols, DWARF and unwind tables are hostile input, read only here.
 
+pub(crate) mod debugger;
 mod lines;
+pub(crate) mod profiler;
 mod symbols;
 mod trap;
 mod unwind;
@@ -16,6 +20,9 @@ pub(crate) use trap::Trap;
 use crate::guest::Halt;
 use crate::x86::registers::Registers;
 use crate::{Guest, Module};
+
+/// What debuggers and profilers call the gate area.
+const GATE_NAME: &str = "sfi_gate";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -138,6 +138,9 @@ pub const HANDLERS: Handlers = Handlers { on_syscall: crate::crossing::on_syscal
 pub struct GateArea {
     pub enter_integers: u32,
     pub enter_general: u32,
+    /// Where the code for imports and for system calls starts, for a debugger's unwind rules.
+    pub import: u32,
+    pub syscall: u32,
     jump_table: u32,
     /// Each probe of `%gs`, and where to go on if it faults.
     pub probes: [[u32; 2]; 2],
@@ -194,6 +197,8 @@ impl GateArea {
         let gates = Self {
             enter_integers: image.gate_area() + start + page.enter_integers,
             enter_general: image.gate_area() + start + page.enter_general,
+            import: image.gate_area() + start + page.import,
+            syscall: image.gate_area() + start + page.syscall,
             jump_table: image.gate_area() + JUMP_TABLE_OFFSET,
             probes: page.probes.map(|pair| pair.map(|offset| image.gate_area() + start + offset)),
         };
@@ -231,6 +236,11 @@ pub struct Destination {
     pub r11: u64,
     pub stack_pointer: u64,
 }
+
+/// For a debugger: what `cross!` leaves above its [`Frame`], from the lowest address up, and the bytes
+/// of code from its `call` to the end of its last `pop`.
+pub const SAVED_ABOVE_FRAME: [gimli::Register; 2] = [gimli::X86_64::RBP, gimli::X86_64::RBX];
+pub const POPPING_LENGTH: usize = 16;
 
 /// Pushes a [`Frame`] and calls the gate. The module may change every register but `%rsp`.
 macro_rules! cross {

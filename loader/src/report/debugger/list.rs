@@ -1,0 +1,133 @@
+//! The list of symbol files that a debugger reads, as GDB's manual lays it out.
+
+use std::arch::{global_asm, naked_asm};
+use std::ffi::{c_int, c_void};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU32};
+
+use super::elf::EMPTY;
+use crate::host::registry;
+
+const REGISTER: u32 = 1;
+const UNREGISTER: u32 = 2;
+
+#[repr(C)]
+struct Entry {
+    next: AtomicPtr<Entry>,
+    previous: AtomicPtr<Entry>,
+    file: AtomicPtr<u8>,
+    size: usize,
+}
+
+#[repr(C)]
+struct Descriptor {
+    version: u32,
+    action: AtomicU32,
+    relevant: AtomicPtr<Entry>,
+    first: AtomicPtr<Entry>,
+}
+
+/// Another JIT in the process may bind to this descriptor, and use it under a lock of its own. Its
+/// entries then go before this one, which is never freed, and ours after it.
+static HEAD: Entry = Entry {
+    next: AtomicPtr::new(ptr::null_mut()),
+    previous: AtomicPtr::new(ptr::null_mut()),
+    file: AtomicPtr::new(EMPTY.as_ptr().cast_mut()),
+    size: EMPTY.len(),
+};
+
+#[unsafe(export_name = "__jit_debug_descriptor")]
+static DESCRIPTOR: Descriptor = Descriptor {
+    version: 1,
+    action: AtomicU32::new(0),
+    relevant: AtomicPtr::new(ptr::null_mut()),
+    first: AtomicPtr::new((&raw const HEAD).cast_mut()),
+};
+
+/// A debugger keeps a breakpoint here.
+#[unsafe(naked)]
+#[unsafe(export_name = "__jit_debug_register_code")]
+extern "sysv64" fn tell_debugger() {
+    naked_asm!(".cfi_startproc", "ret", ".cfi_endproc")
+}
+
+// GDB wants both exported, but the loader must reach its own and not another JIT's.
+global_asm!(".protected __jit_debug_descriptor, __jit_debug_register_code");
+
+/// Whether a debugger that reads the list is attached. It makes no system call.
+pub fn is_attached() -> bool {
+    const INT3: u8 = 0xcc;
+    // SAFETY: code is readable.
+    unsafe { (tell_debugger as *const u8).read_volatile() == INT3 }
+}
+
+/// A symbol file, which is in the list until this is dropped.
+pub struct Listed {
+    entry: NonNull<Entry>,
+    _file: Vec<u8>,
+}
+
+// SAFETY: the entry is used only under the registry's lock.
+unsafe impl Send for Listed {}
+// SAFETY: as above.
+unsafe impl Sync for Listed {}
+
+impl Listed {
+    pub fn new(mut file: Vec<u8>) -> Self {
+        let lock = registry::lock();
+        let next = HEAD.next.load(Relaxed);
+        let entry = NonNull::from(Box::leak(Box::new(Entry {
+            next: AtomicPtr::new(next),
+            previous: AtomicPtr::new((&raw const HEAD).cast_mut()),
+            file: AtomicPtr::new(file.as_mut_ptr()),
+            size: file.len(),
+        })));
+        // SAFETY: listed entries are alive while the lock is held.
+        if let Some(next) = unsafe { next.as_ref() } {
+            next.previous.store(entry.as_ptr(), Relaxed);
+        }
+        HEAD.next.store(entry.as_ptr(), Release);
+        publish(REGISTER, entry, &lock);
+        Self { entry, _file: file }
+    }
+}
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        let lock = registry::lock();
+        // SAFETY: listed entries are alive while the lock is held, and ours came from a `Box`.
+        unsafe {
+            let entry = self.entry.as_ref();
+            let (previous, next) = (entry.previous.load(Relaxed), entry.next.load(Relaxed));
+            (*previous).next.store(next, Relaxed);
+            if let Some(next) = next.as_ref() {
+                next.previous.store(previous, Relaxed);
+            }
+            publish(UNREGISTER, self.entry, &lock);
+            drop(Box::from_raw(self.entry.as_ptr()));
+        }
+    }
+}
+
+fn publish(action: u32, entry: NonNull<Entry>, _: &registry::Watches) {
+    DESCRIPTOR.relevant.store(entry.as_ptr(), Relaxed);
+    DESCRIPTOR.action.store(action, Relaxed);
+    tell_debugger();
+}
+
+/// This thread's block of the first object that has thread-local data. It is as far from `%fs` in
+/// every thread, and GDB looks there for the thread-local data of a file that is no shared library.
+pub fn first_tls_block() -> usize {
+    unsafe extern "C" fn visit(object: *mut libc::dl_phdr_info, _: usize, block: *mut c_void) -> c_int {
+        // SAFETY: the C library describes an object, and passes on the pointer from below.
+        unsafe {
+            block.cast::<usize>().write((*object).dlpi_tls_data.addr());
+            ((*object).dlpi_tls_modid == 1).into()
+        }
+    }
+    let mut block = 0usize;
+    // SAFETY: `visit` writes only `block`.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut block).cast()) };
+    block
+}
