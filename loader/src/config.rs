@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::arbiter::{Directory, MAX_DESCRIPTORS, above_streams};
-use crate::{Error, HostError, HostFunction, Memory, Syscall, Trace, Verdict};
+use crate::table::Layer;
+use crate::{Entries, Error, HostError, HostFunction, Memory, Region, Syscall, Trace, Verdict, Wrapper};
 
-type Hook = dyn Fn(&Syscall, &mut Memory) -> Verdict + Send + Sync;
-type Tracer = dyn Fn(&Trace) -> Result<(), HostError> + Send + Sync;
 pub(crate) type Poll = dyn Fn() -> Result<(), HostError> + Send + Sync;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +22,11 @@ pub enum Grant {
 /// Limits and grants. The default gives a domain 1 GiB of memory, clocks and random bytes.
 #[derive(Clone)]
 pub struct Config {
+    /// The same in two configurations only if one is an unchanged clone, or both are the default.
+    pub(crate) stamp: u64,
+    /// Already escaped.
+    pub(crate) name: Option<String>,
+    pub(crate) thread_limit: usize,
     pub(crate) memory_limit: u64,
     pub(crate) mapping_limit: usize,
     pub(crate) timeout: Option<Duration>,
@@ -33,14 +38,19 @@ pub struct Config {
     pub(crate) descriptors: Vec<(usize, Arc<OwnedFd>)>,
     pub(crate) directories: Vec<Arc<Directory>>,
     pub(crate) imports: HashMap<String, HostFunction>,
-    pub(crate) hooks: Vec<Arc<Hook>>,
-    pub(crate) tracer: Option<Arc<Tracer>>,
+    pub(crate) regions: Vec<(Region, Grant)>,
+    /// Innermost first. The tracer goes outside them all.
+    pub(crate) layers: Vec<Layer>,
+    pub(crate) tracer: Option<Layer>,
     pub(crate) poll: Option<Arc<Poll>>,
 }
 
 impl Default for Config {
     fn default() -> Self {
         Self {
+            stamp: 0,
+            name: None,
+            thread_limit: 256,
             memory_limit: 1 << 30,
             mapping_limit: 1024,
             timeout: None,
@@ -52,7 +62,8 @@ impl Default for Config {
             descriptors: Vec::new(),
             directories: Vec::new(),
             imports: HashMap::new(),
-            hooks: Vec::new(),
+            regions: Vec::new(),
+            layers: Vec::new(),
             tracer: None,
             poll: None,
         }
@@ -64,22 +75,41 @@ impl Config {
         Self::default()
     }
 
+    fn changed(&mut self) -> &mut Self {
+        static NEXT_STAMP: AtomicU64 = AtomicU64::new(1);
+        self.stamp = NEXT_STAMP.fetch_add(1, Relaxed);
+        self
+    }
+
+    /// What errors call the domain, in place of its module's name.
+    pub fn name(&mut self, name: &str) -> &mut Self {
+        self.name = Some(sfi_verifier::escape(name));
+        self.changed()
+    }
+
+    /// Bounds the threads of a module that was built with `--threads`: its first, those that it starts,
+    /// and one for each further host thread that has called it. The default is 256.
+    pub fn thread_limit(&mut self, count: usize) -> &mut Self {
+        self.thread_limit = count;
+        self.changed()
+    }
+
     /// Bounds the module's data and heap. The stack's 8 MiB come on top.
     pub fn memory_limit(&mut self, bytes: u64) -> &mut Self {
         self.memory_limit = bytes;
-        self
+        self.changed()
     }
 
     /// Bounds the separate runs of pages that a domain may have, as the process has only so many.
     pub fn mapping_limit(&mut self, count: usize) -> &mut Self {
         self.mapping_limit = count;
-        self
+        self.changed()
     }
 
     /// Bounds the elapsed time of start-up, and of each call with all that is nested in it.
     pub fn timeout(&mut self, limit: Duration) -> &mut Self {
         self.timeout = Some(limit);
-        self
+        self.changed()
     }
 
     /// Holds the host's signals back during each call, at the cost of two system calls.
@@ -87,7 +117,7 @@ impl Config {
     /// This is for hosts that may install a handler without `SA_ONSTACK` at any time.
     pub fn block_signals(&mut self) -> &mut Self {
         self.block_signals = true;
-        self
+        self.changed()
     }
 
     /// Puts the domain in the first 4 GiB, where its loads are quicker. Only one can be there.
@@ -95,13 +125,13 @@ impl Config {
     /// A host's own null or truncated pointer may then land in the module's memory, and not fault.
     pub fn at_address_zero(&mut self) -> &mut Self {
         self.at_address_zero = true;
-        self
+        self.changed()
     }
 
     /// Adds to `argv`, whose first element is the program's name.
     pub fn argument(&mut self, argument: impl Into<Vec<u8>>) -> &mut Self {
         self.arguments.push(argument.into());
-        self
+        self.changed()
     }
 
     /// Sets an environment variable.
@@ -115,13 +145,13 @@ impl Config {
         let start = [name, b"="].concat();
         self.environment.retain(|entry| !entry.starts_with(&start));
         self.environment.push([&start, value].concat());
-        Ok(self)
+        Ok(self.changed())
     }
 
     /// Grants the host's standard input, output and error.
     pub fn standard_streams(&mut self) -> &mut Self {
         self.streams = true;
-        self
+        self.changed()
     }
 
     /// Grants an open file, pipe or socket as the domain's descriptor `number`.
@@ -132,7 +162,7 @@ impl Config {
         crate::arbiter::refuse_procfs(&file).map_err(|_| Error::invalid("a descriptor in procfs cannot be granted"))?;
         let file = above_streams(file).map_err(Error::system("duplicate a descriptor"))?;
         self.descriptors.push((number as usize, Arc::new(file)));
-        Ok(self)
+        Ok(self.changed())
     }
 
     /// Grants a directory and all beneath it, under the name that it has for the host.
@@ -140,32 +170,57 @@ impl Config {
         let path = path.as_ref();
         let directory = Directory::open(path, grant).map_err(|source| Error::File { path: path.into(), source })?;
         self.directories.push(Arc::new(directory));
-        Ok(self)
+        Ok(self.changed())
     }
 
     /// Supplies an import. One that the module does not ask for is ignored.
     pub fn import(&mut self, name: impl Into<String>, function: HostFunction) -> &mut Self {
         self.imports.insert(name.into(), function);
-        self
+        self.changed()
     }
 
-    /// Shows each system call to `hook` before the arbiter. Later hooks go first.
+    /// Maps a region, as [`Guest::share`](crate::Guest::share) does, before start-up.
+    pub fn share(&mut self, region: &Region, grant: Grant) -> &mut Self {
+        self.regions.push((region.clone(), grant));
+        self.changed()
+    }
+
+    /// Puts a wrapper round some entries, outside earlier ones. An import that the module lacks is ignored.
+    pub fn wrap(&mut self, entries: Entries, wrapper: Wrapper) -> &mut Self {
+        self.layers.push(Layer { entries, wrapper });
+        self.changed()
+    }
+
+    /// Wraps the system calls in a function that sees each before the arbiter. Later hooks go first.
     pub fn hook(&mut self, hook: impl Fn(&Syscall, &mut Memory) -> Verdict + Send + Sync + 'static) -> &mut Self {
-        self.hooks.push(Arc::new(hook));
-        self
+        let wrapper = Wrapper::new(move |call| {
+            match call.syscall().map_or(Verdict::Pass, |syscall| hook(&syscall, call.guest().memory_mut())) {
+                Verdict::Pass => call.proceed()?,
+                Verdict::Refuse(errno) => call.refuse(errno),
+                Verdict::Answer(value) => call.answer(value),
+                Verdict::Stop(error) => return Err(error),
+            }
+            Ok(())
+        });
+        self.wrap(Entries::Syscalls, wrapper)
     }
 
-    /// Shows each system call to `tracer` afterwards, with its result and the reason for a refusal.
-    /// An error from it ends the call.
+    /// Wraps the system calls, outside the other wrappers here, in a function that sees each with its
+    /// result and the reason for a refusal. An error from it ends the call.
     pub fn trace(&mut self, tracer: impl Fn(&Trace) -> Result<(), HostError> + Send + Sync + 'static) -> &mut Self {
-        self.tracer = Some(Arc::new(tracer));
-        self
+        let wrapper = Wrapper::new(move |call| {
+            let outcome = call.proceed();
+            call.trace().as_ref().map(&tracer).transpose()?;
+            Ok(outcome?)
+        });
+        self.tracer = Some(Layer { entries: Entries::Syscalls, wrapper });
+        self.changed()
     }
 
     /// Pauses a long call every few milliseconds to run `poll` on the calling thread.
     /// An error from it ends the call.
     pub fn poll(&mut self, poll: impl Fn() -> Result<(), HostError> + Send + Sync + 'static) -> &mut Self {
         self.poll = Some(Arc::new(poll));
-        self
+        self.changed()
     }
 }

@@ -8,10 +8,11 @@ use crate::guest::{Core, Halt, flag};
 use crate::host::signals::MaskForCall;
 use crate::host::supervision::{self, Supervision};
 use crate::host::thread::Thread;
+use crate::host::waiting::Interruption;
 use crate::report::{Cause, FaultKind};
 use crate::x86::gates::{self, Destination, Resume, SyscallFrame};
 use crate::x86::registers::{R11, RCX, RSP, Registers};
-use crate::{Arguments, Error, Function, Guest, Results, arbiter};
+use crate::{Arguments, Error, Function, Guest, RegionLock, Results, arbiter};
 
 /// After this many calls the lazy pages are shut again, so that one `printf` does not slow every
 /// later call. Opening them costs about as much as swapping the state for fifty.
@@ -88,7 +89,9 @@ impl Guest {
             return Err(Error::NeedsReset);
         }
         let stack_pointer = self.stack_pointer.wrapping_sub(stack.len() as u64) & !63;
-        self.memory.write(stack_pointer, stack)?;
+        if !stack.is_empty() {
+            self.memory.write(stack_pointer, stack)?;
+        }
         let gate = self.memory.address(self.module.0.gates.enter_general);
         let to = self.destination(function, gate, stack_pointer);
         // SAFETY: `is_quick` or `carefully` checks the function and the thread.
@@ -160,29 +163,45 @@ impl Guest {
         }
         let thread = Thread::current();
         thread.admit()?;
-        let mask = MaskForCall::set(thread, &self.config);
-        let supervision = Supervision::new(thread, &self.config, self.canceller.as_ref());
+        let mask = MaskForCall::set(thread, &self.config, self.config.timeout.is_some() || self.has_timed_callee);
+        let supervision = Supervision::new(thread, self);
         let was_careful = self.flags & flag::CAREFUL;
         // SAFETY: nothing replaces the configuration or the canceller during a call.
         let result = unsafe {
             supervision.during(thread, || {
+                let _turns = if self.has(flag::SHARING) { self.await_turns()? } else { Vec::new() };
                 self.flags |= flag::CAREFUL;
                 self.enter_float_state();
                 let result = cross(self.core());
                 self.leave_float_state(x87);
                 self.flags = self.flags & !flag::CAREFUL | was_careful;
-                result
+                Some(result)
             })
         }?;
         drop(mask);
         if self.has(flag::STOPPED | flag::FLOAT_LIVE) {
             self.settle()?;
         }
-        Ok(result)
+        result.ok_or(Error::Busy)
+    }
+
+    /// None if the domain has stopped while it waited, or would wait for ever.
+    fn await_turns(&mut self) -> Option<Vec<RegionLock>> {
+        self.memory.end_views();
+        let turns = self.memory.map(|map| {
+            map.regions_to_lock().map(|region| region.lock_unless(supervision::checkpoint)).collect::<Result<_, _>>()
+        });
+        turns
+            .map_err(|why| {
+                if let Interruption::Halt(halt) = why {
+                    self.halt(halt, &Registers::default())
+                }
+            })
+            .ok()
     }
 
     #[cold]
-    fn settle_after_quick_call(&mut self, x87: &mut [[u64; 2]]) -> Result<(), Error> {
+    pub(crate) fn settle_after_quick_call(&mut self, x87: &mut [[u64; 2]]) -> Result<(), Error> {
         self.leave_float_state(x87);
         self.settle()
     }
@@ -225,12 +244,21 @@ impl Guest {
                 registers.general[RSP] = self.stack_pointer;
             }
             self.flags &= !(flag::PAUSED | flag::STARTING);
-            supervision::checkpoint()?;
-            return Ok(Resume::AtRip);
+            // It may be between the store of a checked address and the branch, and a poll is the host's code.
+            self.memory.map(|map| map.set_paused(true));
+            let outcome = supervision::checkpoint();
+            self.memory.map(|map| map.set_paused(false));
+            return outcome.map(|()| Resume::AtRip);
         }
         registers.rip = registers.general[RCX];
         arbiter::serve(self, registers)?;
+        if self.has(flag::SHARING) {
+            self.memory.end_views();
+        }
         supervision::checkpoint()?;
+        if self.needs_reset() {
+            return Ok(Resume::Never);
+        }
         let resume = registers.rip as u32;
         if !self.module.image().is_target(resume) {
             return Err(Cause::at(FaultKind::WildBranch, registers.rip).into());

@@ -8,7 +8,7 @@ use sfi_verifier::layout::STACK_TOP;
 
 use crate::guest::flag;
 use crate::host::thread::Thread;
-use crate::memory::{STACK_BOTTOM, Seeds, Snapshot};
+use crate::memory::{Map, STACK_BOTTOM, Seeds, Snapshot};
 use crate::{Config, Error, Guest, Module, claim_signals, keep_signals};
 
 /// One instance of a library module, in its own 4 GiB. Dropping it frees everything.
@@ -58,10 +58,10 @@ impl Domain {
     ///
     /// The first reset runs start-up again and keeps a copy of the result, which later ones restore
     /// with a new stack canary, pointer guard and `malloc` key. There is no copy if start-up calls the
-    /// host, uses files, clocks or other randomness, sets a floating-point mode, or takes more than 16 MiB.
+    /// host, can see a shared region, uses files, clocks or other randomness, sets a floating-point mode, or takes more than 16 MiB.
     pub fn reset(&mut self) -> Result<(), Error> {
         let guest = &mut *self.guest;
-        if guest.memory.is_pinned(&(0..u32::MAX)) {
+        if guest.memory.map(|map| map.is_pinned(&(0..u32::MAX))) {
             return Err(Error::invalid("the host still holds a view of the domain's memory"));
         }
         keep_signals()?;
@@ -83,7 +83,7 @@ impl Domain {
             }
             History::Unrepeatable => restart(guest, seeds)?,
             History::Snapshot(snapshot) => {
-                guest.memory.restore(snapshot, seeds)?;
+                guest.memory.map_mut(|map| map.restore(snapshot, seeds))?;
                 guest.stack_pointer = guest.memory.address(snapshot.stack_pointer);
             }
         }
@@ -101,16 +101,17 @@ fn start_library(guest: &mut Guest, seeds: Seeds) -> Result<(), Error> {
 }
 
 fn restart(guest: &mut Guest, seeds: Seeds) -> Result<(), Error> {
-    guest.memory.wipe().map_err(Error::system("clear a domain"))?;
+    guest.memory.map_mut(Map::wipe).map_err(Error::system("clear a domain"))?;
     start_library(guest, seeds)
 }
 
 /// Of a domain that has just started, if its memory holds all that start-up did.
 fn snapshot(guest: &mut Guest) -> Option<Snapshot> {
-    if guest.has_met_host || guest.float.has_own_modes() {
+    if guest.has_met_host || guest.has(flag::SHARING) || guest.float.has_own_modes() {
         return None;
     }
-    guest.memory.snapshot(guest.stack_pointer as u32)
+    let stack_pointer = guest.stack_pointer as u32;
+    guest.memory.map_mut(|map| map.snapshot(stack_pointer))
 }
 
 fn require(module: &Module, kind: Kind, otherwise: &str) -> Result<(), Error> {
@@ -145,6 +146,6 @@ impl DerefMut for Domain {
 
 impl fmt::Debug for Domain {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Domain({} at {:#x})", self.module.name(), self.base)
+        write!(f, "Domain({} at {:#x})", self.name(), self.base)
     }
 }

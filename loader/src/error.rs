@@ -24,6 +24,9 @@ pub enum Error {
     /// A host function ended the call, and the domain needs a reset.
     #[error("a host function ended the call: {0}")]
     Host(Arc<dyn std::error::Error + Send + Sync>),
+    /// A call from one domain to another could not be made, and the caller needs a reset.
+    #[error("{caller} could not call {callee}: {source}")]
+    Link { caller: String, callee: String, source: Arc<Error> },
     #[error("an earlier call did not return, so the domain must be reset")]
     NeedsReset,
     #[error("the domain is busy with another call")]
@@ -34,6 +37,12 @@ pub enum Error {
     TooDeep,
     #[error("{module}: no exported {what} is named `{}`", escape(name))]
     NoSuchExport { module: String, what: &'static str, name: String },
+    #[error("{module}: no import is named `{}`", escape(name))]
+    NoSuchImport { module: String, name: String },
+    #[error("all {0} of the pool's domains are in use")]
+    PoolFull(usize),
+    #[error("the domain is at its limit of {0} threads")]
+    TooManyThreads(usize),
     #[error("{module}: the host supplies nothing for the import `{}`", escape(name))]
     MissingImport { module: String, name: String },
     #[error("the {length} bytes at {address:#x} are not all {wanted} memory of the domain")]
@@ -64,6 +73,26 @@ impl Error {
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         Self::Invalid(message.into())
+    }
+
+    /// What is behind an [`Error::Link`]. Any other error is its own root.
+    pub fn root(&self) -> &Self {
+        match self {
+            Self::Link { source, .. } => source.root(),
+            _ => self,
+        }
+    }
+
+    /// A copy, for the errors that pass unchanged through each call that they end.
+    pub(crate) fn passed_on(&self) -> Option<Self> {
+        Some(match self {
+            Self::Fault(fault) => Self::Fault(fault.clone()),
+            Self::Host(error) => Self::Host(error.clone()),
+            Self::Link { caller, callee, source } => {
+                Self::Link { caller: caller.clone(), callee: callee.clone(), source: source.clone() }
+            }
+            _ => return None,
+        })
     }
 
     pub fn fault(&self) -> Option<&Fault> {

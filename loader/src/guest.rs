@@ -1,15 +1,17 @@
 //! The inside of a domain, as its owner and its host functions see it.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::marker::PhantomData;
-use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, OnceLock};
 
 use sfi_verifier::ExportKind;
 
 use crate::arbiter::Arbiter;
-use crate::callbacks::Callbacks;
 use crate::host::supervision::Canceller;
 use crate::report::{Cause, Trap, debugger};
+use crate::table::{Slots, Table};
 use crate::x86::float::FloatState;
 use crate::x86::gates::{HANDLERS, Handlers};
 use crate::x86::registers::Registers;
@@ -21,7 +23,7 @@ pub(crate) mod flag {
     pub const STOPPED: u8 = 1;
     /// The lazy pages are executable, so crossings swap the floating-point state.
     pub const FLOAT_LIVE: u8 = 2;
-    /// Each call has a time limit, a poll, a canceller or a signal mask.
+    /// Each call has a time limit, a poll or a canceller, or may reach a domain with a time limit.
     pub const SUPERVISED: u8 = 4;
     /// A call that did not take the quick way is in progress.
     pub const CAREFUL: u8 = 8;
@@ -29,6 +31,10 @@ pub(crate) mod flag {
     pub const PAUSED: u8 = 16;
     /// The pause is the one before the module's first instruction.
     pub const STARTING: u8 = 32;
+    /// Others can write some of its memory, so a call may have to wait its turn, and ends views.
+    pub const SHARING: u8 = 64;
+    /// Each call sets the signal mask.
+    pub const MASKED: u8 = 128;
 }
 
 /// Calls into a domain, and its memory. A [`Domain`](crate::Domain) dereferences to this, and a
@@ -55,7 +61,15 @@ pub struct Guest<Unsized: ?Sized = [()]> {
     pub(crate) enter_integers: u64,
     /// The next call uses the stack below this. The module chose it.
     pub(crate) stack_pointer: u64,
-    pub(crate) callbacks: Callbacks,
+    pub(crate) slots: Slots,
+    /// Not zero while the innermost direct call from another domain has terms to keep.
+    pub(crate) direct_deadline: Cell<u64>,
+    /// The canceller's, or null.
+    pub(crate) cancel_word: *const AtomicUsize,
+    pub(crate) has_timed_callee: bool,
+    pub(crate) table: Arc<Table>,
+    /// What the stubs between domains keep, until the next reset.
+    pub(crate) marshalling: Arc<OnceLock<Box<dyn Any + Send + Sync>>>,
     pub(crate) handlers: Handlers,
     /// Dropped before the memory, while a debugger can still take its breakpoints out.
     _announcement: debugger::Announcement,
@@ -90,8 +104,8 @@ pub(crate) enum Halt {
 }
 
 enum Stop {
-    Fault(Arc<Fault>),
-    Host(Arc<dyn std::error::Error + Send + Sync>),
+    /// One that can be [passed on](Error::passed_on).
+    Error(Error),
     Panic(Box<dyn Any + Send>),
 }
 
@@ -106,18 +120,21 @@ pub(crate) fn random<const N: usize>() -> Result<[u8; N], Error> {
 impl Guest {
     /// A domain that has not started.
     pub(crate) fn new(module: &Module, config: &Config) -> Result<Box<Self>, Error> {
-        let callbacks = Callbacks::new(module, config)?;
         let memory = Memory::new(module, config)?;
-        let supervised = config.timeout.is_some() || config.poll.is_some() || config.block_signals;
-        Ok(Box::new(Core {
+        let mut guest: Box<Self> = Box::new(Core {
             base: memory.base(),
-            flags: flag::STOPPED | if supervised { flag::SUPERVISED } else { 0 },
+            flags: flag::STOPPED,
             secret: u64::from_le_bytes(random()?),
             code: [module.code().start, module.code().end],
             module_id: module.0.id,
             enter_integers: memory.address(module.0.gates.enter_integers),
             stack_pointer: 0,
-            callbacks,
+            slots: Slots::default(),
+            direct_deadline: Cell::new(0),
+            cancel_word: std::ptr::null(),
+            has_timed_callee: false,
+            table: Arc::default(),
+            marshalling: Arc::default(),
             handlers: HANDLERS,
             _announcement: debugger::Announcement::new(module, memory.base()),
             memory,
@@ -133,7 +150,27 @@ impl Guest {
             has_met_host: false,
             _unsendable: PhantomData,
             _unsized: [],
-        }))
+        });
+        guest.configure()?;
+        Ok(guest)
+    }
+
+    /// Makes the table, the regions and the terms of calls what the configuration says, and no more.
+    pub(crate) fn configure(&mut self) -> Result<(), Error> {
+        let config = self.config.clone();
+        self.memory.end_views();
+        self.memory.map_mut(|map| map.close_windows())?;
+        (self.canceller, self.cancel_word, self.has_timed_callee) = (None, std::ptr::null(), false);
+        self.flags &= !(flag::SUPERVISED | flag::SHARING);
+        self.flags |= if config.timeout.is_some() || config.poll.is_some() { flag::SUPERVISED } else { 0 };
+        self.flags |= if config.block_signals { flag::MASKED } else { 0 };
+        self.fill_table(&config)?;
+        config.regions.iter().try_for_each(|(region, grant)| self.share(region, *grant).map(drop))
+    }
+
+    /// What errors call the domain. It is escaped.
+    pub fn name(&self) -> &str {
+        self.config.name.as_deref().unwrap_or(self.module.name())
     }
 
     pub fn module(&self) -> &Module {
@@ -164,7 +201,7 @@ impl Guest {
     pub fn allocate(&mut self, size: usize) -> Result<u64, Error> {
         match self.call(self.module.function("__sfi_malloc")?, [size as u64])? {
             0 => Err(Error::OutOfMemory(size)),
-            address => self.memory.view_mut(address, size).map(|_| address),
+            address => self.memory.check_range(address, size, true).map(|_| address),
         }
     }
 
@@ -184,7 +221,9 @@ impl Guest {
     /// A handle with which another thread can end this domain's later calls.
     pub fn canceller(&mut self) -> Canceller {
         self.flags |= flag::SUPERVISED;
-        self.canceller.get_or_insert_with(Canceller::new).clone()
+        let canceller = self.canceller.get_or_insert_with(Canceller::new).clone();
+        self.cancel_word = canceller.word();
+        canceller
     }
 
     #[inline]
@@ -198,12 +237,11 @@ impl Guest {
         self.stop = Some(match halt {
             Halt::Panic(payload) => Stop::Panic(payload),
             _ if self.stop.is_some() => return,
-            Halt::Fault(cause) => Stop::Fault(Arc::new(Fault::new(self, cause, registers))),
-            Halt::Host(error) => match error.downcast_ref() {
-                // Another domain's fault, passed on by the host function that called it.
-                Some(Error::Fault(fault)) => Stop::Fault(fault.clone()),
-                _ => Stop::Host(error.into()),
-            },
+            Halt::Fault(cause) => Stop::Error(Error::Fault(Arc::new(Fault::new(self, cause, registers)))),
+            // It may be what ended a nested call.
+            Halt::Host(error) => Stop::Error(
+                error.downcast_ref().and_then(Error::passed_on).unwrap_or_else(|| Error::Host(error.into())),
+            ),
         });
     }
 
@@ -215,8 +253,7 @@ impl Guest {
         let error = match self.stop.take_if(|stop| matches!(stop, Stop::Panic(_))) {
             Some(Stop::Panic(payload)) => std::panic::resume_unwind(payload),
             _ => match &self.stop {
-                Some(Stop::Fault(fault)) => Error::Fault(fault.clone()),
-                Some(Stop::Host(error)) => Error::Host(error.clone()),
+                Some(Stop::Error(error)) => error.passed_on().unwrap_or(Error::NeedsReset),
                 _ => Error::NeedsReset,
             },
         };
@@ -232,9 +269,20 @@ impl Guest {
         self.flags = self.flags & !flag::PAUSED | flag::STOPPED;
         self.stop = None;
         self.has_met_host = false;
-        self.callbacks.remove_all();
+        self.remove_callbacks();
+        self.marshalling = Arc::default();
+        self.memory.end_views();
         self.arbiter = Arbiter::new(&self.config);
         self.put_float_state_to_sleep()
+    }
+
+    /// Makes the lazy pages executable. It is safe in a signal handler.
+    pub(crate) fn wake_float_state(&mut self) -> rustix::io::Result<()> {
+        if !self.has(flag::FLOAT_LIVE) {
+            self.memory.set_executable(self.module.lazy_code(), true)?;
+            self.flags |= flag::FLOAT_LIVE;
+        }
+        Ok(())
     }
 
     /// Makes the lazy pages unexecutable. No call of this domain may be in progress.

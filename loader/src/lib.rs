@@ -14,9 +14,10 @@
 //! | module | job |
 //! |---|---|
 //! | `module`, `config` | what a domain is made from |
-//! | `domain`, `start`, `shared` | a domain's life, and sharing one between threads |
-//! | `guest`, `crossing`, `callbacks` | calls in and out |
-//! | `memory` | the address space, checked views of it, and snapshots |
+//! | `domain`, `start`, `shared`, `pool` | a domain's life, sharing one between threads, and keeping many |
+//! | `guest`, `crossing` | calls in |
+//! | `table` | calls out: host functions, links to other domains, and wrappers |
+//! | `memory` | the address space, checked views of it, shared regions and snapshots |
 //! | `arbiter` | system calls |
 //! | `host` | the host's threads and signals, and time limits |
 //! | `report` | what a fault was, and where |
@@ -27,8 +28,6 @@
 #![deny(unsafe_code, clippy::undocumented_unsafe_blocks)]
 
 mod arbiter;
-#[allow(unsafe_code)]
-mod callbacks;
 mod config;
 #[allow(unsafe_code)]
 mod crossing;
@@ -39,15 +38,16 @@ mod guest;
 mod host;
 mod memory;
 mod module;
+mod pool;
 mod report;
 #[allow(unsafe_code)]
 mod shared;
 mod start;
+mod table;
 #[allow(unsafe_code)]
 mod x86;
 
 pub use arbiter::{Syscall, Trace, Verdict};
-pub use callbacks::HostFunction;
 pub use config::{Config, Grant};
 pub use domain::Domain;
 pub use error::{Error, HostError};
@@ -55,9 +55,11 @@ pub use guest::Guest;
 pub use host::interrupt::interrupt;
 pub use host::signals::{claim_signals, keep_signals};
 pub use host::supervision::Canceller;
-pub use memory::{Memory, Pinned};
+pub use memory::{Memory, Pinned, Region, RegionLock};
 pub use module::{Function, Module};
+pub use pool::{Lease, Pool};
 pub use report::{Access, Fault, FaultKind, Frame};
 pub use sfi_verifier::{Kind, Protect, Rejection};
 pub use shared::{Entered, SharedDomain};
+pub use table::{Crossing, Entries, Entry, HostFunction, Signature, Wrapper};
 pub use x86::registers::{Arguments, Results};

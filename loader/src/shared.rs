@@ -14,6 +14,7 @@ use crate::crossing::padded;
 use crate::guest::Core;
 use crate::host::barrier;
 use crate::host::thread::Thread;
+use crate::host::waiting::{self, Holders, Interruption};
 use crate::{Arguments, Domain, Error, Function, Guest, Module};
 
 const STREAK_FOR_BIAS: u32 = 256;
@@ -21,23 +22,25 @@ const STREAK_FOR_BIAS: u32 = 256;
 pub struct SharedDomain {
     core: *mut Core,
     /// The favourite, while it has the bias. Otherwise zero.
-    biased_to: AtomicUsize,
-    /// Only the favourite writes this.
-    favourite_inside: AtomicBool,
-    locked: AtomicBool,
+    pub(crate) biased_to: AtomicUsize,
+    /// The favourite while it is inside, which only it writes, and whoever has the lock proper.
+    pub(crate) holders: Holders,
     closed: AtomicBool,
     /// It never changes once chosen: an old favourite could wake and write `favourite_inside`.
     favourite: Cell<usize>,
     /// The last thread to lock, and how often in a row.
     streak: Cell<(usize, u32)>,
     module: Module,
+    name: String,
+    base: u64,
+    has_time_limit: bool,
     domain: UnsafeCell<Option<Domain>>,
 }
 
 // SAFETY: a `Guest` is tied to a thread only during a call, which borrows its `Domain`.
 unsafe impl Send for Domain {}
 
-// SAFETY: a `Domain` is `Send`. The cells are used only under `locked`, and the domain only
+// SAFETY: a `Domain` is `Send`. The cells are used only under the lock, and the domain only
 // through an `Entered`.
 unsafe impl Send for SharedDomain {}
 // SAFETY: as above.
@@ -46,14 +49,19 @@ unsafe impl Sync for SharedDomain {}
 /// Exclusive use of a [`SharedDomain`] by this thread.
 pub struct Entered<'a> {
     core: *mut Core,
-    held: &'a AtomicBool,
+    held: &'a AtomicUsize,
     _domain: PhantomData<&'a mut Domain>,
 }
 
 /// A host function's `&mut Guest`, put where [`SharedDomain::enter`] can find it.
+///
+/// The import gate makes one for each direct call.
+#[repr(C)]
 pub struct Loan {
     core: *mut Core,
-    taken: AtomicBool,
+    taken: AtomicUsize,
+    /// How many lie outside it, back to the nearest that a gate made.
+    pub depth: u32,
     outer: *const Loan,
 }
 
@@ -62,18 +70,57 @@ impl SharedDomain {
         Self {
             core: domain.core(),
             biased_to: AtomicUsize::new(0),
-            favourite_inside: AtomicBool::new(false),
-            locked: AtomicBool::new(false),
+            holders: Holders::default(),
             closed: AtomicBool::new(false),
             favourite: Cell::new(0),
             streak: Cell::new((0, 0)),
             module: domain.module.clone(),
+            name: domain.name().into(),
+            base: domain.base,
+            has_time_limit: domain.config.timeout.is_some(),
             domain: UnsafeCell::new(Some(domain)),
         }
     }
 
     pub fn module(&self) -> &Module {
         &self.module
+    }
+
+    /// See [`Guest::name`].
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The domain's first address.
+    pub fn base(&self) -> u64 {
+        self.base
+    }
+
+    pub(crate) fn core_address(&self) -> usize {
+        self.core.expose_provenance()
+    }
+
+    pub(crate) fn has_time_limit(&self) -> bool {
+        self.has_time_limit
+    }
+
+    #[inline(always)]
+    fn favourite_inside(&self) -> &AtomicUsize {
+        &self.holders[0]
+    }
+
+    /// Like [`enter`](Self::enter), but it waits for whoever is inside.
+    #[inline]
+    pub(crate) fn enter_unless(&self, stop: waiting::Check) -> Result<Result<Entered<'_>, Error>, Interruption> {
+        let attempt = || Some(self.enter()).filter(|outcome| !matches!(outcome, Err(Error::Busy)));
+        attempt().map_or_else(|| waiting::wait(&self.holders, attempt, stop), Ok)
+    }
+
+    /// # Safety
+    ///
+    /// The import gate must have entered on this thread, and not left.
+    pub(crate) unsafe fn resume_as_favourite(&self) -> Entered<'_> {
+        Entered::new(self.core, self.favourite_inside())
     }
 
     /// Fails with [`Error::Busy`] if anyone is inside, unless this thread has [lent](Self::lend) it.
@@ -110,13 +157,13 @@ impl SharedDomain {
     #[inline(always)]
     fn enter_as_favourite(&self) -> Option<Entered<'_>> {
         let me = Thread::id();
-        if self.biased_to.load(Relaxed) == me && !self.favourite_inside.load(Relaxed) {
-            self.favourite_inside.store(true, Relaxed);
+        if self.biased_to.load(Relaxed) == me && self.favourite_inside().load(Relaxed) == 0 {
+            self.favourite_inside().store(me, Relaxed);
             compiler_fence(SeqCst);
             if self.biased_to.load(Acquire) == me {
-                return Some(Entered::new(self.core, &self.favourite_inside));
+                return Some(Entered::new(self.core, self.favourite_inside()));
             }
-            self.favourite_inside.store(false, Release);
+            self.favourite_inside().store(0, Release);
         }
         None
     }
@@ -128,8 +175,8 @@ impl SharedDomain {
         while let Some(found) = loan {
             // After `close`, another domain may have the same address.
             if found.core == self.core && !self.closed.load(Acquire) {
-                let free = !found.taken.load(Relaxed);
-                found.taken.store(true, Relaxed);
+                let free = found.taken.load(Relaxed) == 0;
+                found.taken.store(1, Relaxed);
                 return free.then(|| Entered::new(found.core, &found.taken));
             }
             // SAFETY: as above.
@@ -139,11 +186,10 @@ impl SharedDomain {
     }
 
     fn lock(&self) -> Option<Entered<'_>> {
-        if self.locked.swap(true, Acquire) {
-            return None;
-        }
-        let entered = Entered::new(self.core, &self.locked);
-        let (me, favourite) = (Thread::id(), self.biased_to.load(Relaxed));
+        let (me, locked) = (Thread::id(), &self.holders[1]);
+        locked.compare_exchange(0, me, Acquire, Relaxed).ok()?;
+        let entered = Entered::new(self.core, locked);
+        let favourite = self.biased_to.load(Relaxed);
         if favourite != 0 && favourite != me {
             self.biased_to.store(0, SeqCst);
             if !barrier::on_all_threads() {
@@ -151,7 +197,7 @@ impl SharedDomain {
                 return None;
             }
         }
-        if self.favourite_inside.load(Acquire) {
+        if self.favourite_inside().load(Acquire) != 0 {
             return None;
         }
         let (last, count) = self.streak.get();
@@ -160,19 +206,32 @@ impl SharedDomain {
         let may_be_favourite = [0, me].contains(&self.favourite.get());
         if favourite == me || count == STREAK_FOR_BIAS && may_be_favourite && barrier::on_all_threads() {
             self.favourite.set(me);
-            self.favourite_inside.store(true, Relaxed);
+            self.favourite_inside().store(me, Relaxed);
             self.biased_to.store(me, Release);
-            return Some(Entered::new(self.core, &self.favourite_inside));
+            return Some(Entered::new(self.core, self.favourite_inside()));
         }
         Some(entered)
     }
 
     /// See [`Domain::reset`]. A loan is not enough for this.
     pub fn reset(&self) -> Result<(), Error> {
+        self.with_domain(Domain::reset)
+    }
+
+    pub(crate) fn reset_if_stopped(&self) -> Result<(), Error> {
+        self.with_domain(|domain| if domain.needs_reset() { domain.reset() } else { Ok(()) })
+    }
+
+    /// Leaves nothing of the domain's last user.
+    pub(crate) fn renew(&self) -> Result<(), Error> {
+        self.with_domain(|domain| domain.configure().and_then(|()| domain.reset()))
+    }
+
+    fn with_domain(&self, body: impl FnOnce(&mut Domain) -> Result<(), Error>) -> Result<(), Error> {
         let _entered = self.lock().ok_or_else(|| self.refusal())?;
         // SAFETY: the lock is ours, and not by a loan, so no call is in progress.
         let domain = unsafe { &mut *self.domain.get() };
-        domain.as_mut().ok_or(Error::Closed)?.reset()
+        body(domain.as_mut().ok_or(Error::Closed)?)
     }
 
     /// Frees the domain now, although this value lives on. Later entries fail.
@@ -201,22 +260,29 @@ impl SharedDomain {
             #[inline]
             fn drop(&mut self) {
                 Thread::current().loan.set(self.0.outer);
-                if self.0.taken.load(Relaxed) {
-                    eprintln!("sfi: an `Entered` outlived the loan that it came from");
-                    std::process::abort();
-                }
+                SharedDomain::end_loan(self.0.taken.load(Relaxed) != 0);
             }
         }
-        let loan = Loan { core: guest.core(), taken: AtomicBool::new(false), outer: Thread::current().loan.get() };
-        Thread::current().loan.set(&loan);
+        let thread = Thread::current();
+        let (depth, outer) = (thread.loan_depth() + 1, thread.loan.get());
+        let loan = Loan { core: guest.core(), taken: AtomicUsize::new(0), depth, outer };
+        thread.loan.set(&loan);
         let _listed = Listed(&loan);
         body()
+    }
+
+    #[inline]
+    pub(crate) fn end_loan(is_taken: bool) {
+        if is_taken {
+            eprintln!("sfi: an `Entered` outlived the loan that it came from");
+            std::process::abort();
+        }
     }
 }
 
 impl<'a> Entered<'a> {
     #[inline(always)]
-    fn new(core: *mut Core, held: &'a AtomicBool) -> Self {
+    fn new(core: *mut Core, held: &'a AtomicUsize) -> Self {
         Self { core, held, _domain: PhantomData }
     }
 }
@@ -224,7 +290,7 @@ impl<'a> Entered<'a> {
 impl Drop for Entered<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.held.store(false, Release);
+        self.held.store(0, Release);
     }
 }
 

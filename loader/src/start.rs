@@ -7,7 +7,7 @@ use object::{LittleEndian as LE, elf};
 use sfi_verifier::layout::{IMAGE_LIMIT, PAGE_SIZE, STACK_TOP, THREAD_POINTER};
 
 use crate::arbiter::{MisplacedThreadPointer, USER};
-use crate::memory::{STACK_SIZE, Seeds};
+use crate::memory::{Map, STACK_SIZE, Seeds};
 use crate::x86::cpuid;
 use crate::{Error, Guest, Kind, Module};
 
@@ -30,7 +30,7 @@ impl Guest {
             return self.explain(outcome);
         }
         self.forget()?;
-        (self.memory.wipe()).map_err(Error::system("clear a domain"))?;
+        self.memory.map_mut(Map::wipe).map_err(Error::system("clear a domain"))?;
         let outcome = self.start_with_break(first_break as u32, seeds);
         if misplacement(&outcome).is_none() {
             self.module.0.first_break.store(first_break as u32, Relaxed);
@@ -46,14 +46,14 @@ impl Guest {
     }
 
     fn start_with_break(&mut self, first_break: u32, seeds: Seeds) -> Result<u64, Error> {
-        self.memory.load_data(&self.module, first_break)?;
+        self.memory.map_mut(|map| map.load_data(&self.module, first_break))?;
         let Seeds([random @ .., first_word]) = seeds;
         let stack = self.write_initial_stack(random)?;
-        self.memory.shortage = None;
+        self.memory.map_mut(|map| map.shortage = None);
         self.arbiter.first_random_word = Some(first_word);
         let outcome = self.run_from_entry(stack);
         self.arbiter.first_random_word = None;
-        outcome.map_err(|error| match self.memory.shortage {
+        outcome.map_err(|error| match self.memory.map(|map| map.shortage) {
             // The C library's own account of this is an exit with status 127.
             Some(errno) if self.module.kind() == Kind::Library => Error::system("start a domain")(errno),
             _ => error,

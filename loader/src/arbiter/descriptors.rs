@@ -205,7 +205,7 @@ impl Call<'_> {
         if !config.streams && config.descriptors.is_empty() && config.directories.is_empty() {
             return Err(refusal(Errno::MFILE, "a domain that was granted no file gets no pipe"));
         }
-        self.memory.view_mut(address, 8)?;
+        self.memory.check_range(address, 8, true)?;
         let table = &mut self.state.descriptors;
         table.free_number(table.free_number(0)? + 1)?;
         let nonblocking = PipeFlags::from_bits_retain(flags as u32) & PipeFlags::NONBLOCK;
@@ -224,7 +224,7 @@ impl Call<'_> {
 
     pub(super) fn getdents(&mut self, number: u64, address: u64, length: u64) -> Outcome {
         let file = self.file(number)?;
-        kernel::read_directory(file.fd(), self.memory.view_mut(address, length as u32 as usize)?)
+        kernel::read_directory(file.fd(), &self.memory.hold(address, length as u32 as usize, true)?)
     }
 
     pub(super) fn ftruncate(&mut self, number: u64, length: u64) -> Outcome {
@@ -244,9 +244,11 @@ impl Call<'_> {
     /// Waits for events on the domain's descriptors, and returns those that came to each.
     fn await_events(&mut self, wanted: &[(i32, i16)], mut limit: Option<Duration>) -> Outcome<Vec<i16>> {
         let mut is_invalid = vec![false; wanted.len()];
+        // The files stay open meanwhile, whatever another thread closes.
+        let open: Vec<_> = wanted.iter().map(|&(number, _)| self.file(number as u64).ok()).collect();
         let mut files = Vec::new();
-        for (&(number, events), is_invalid) in wanted.iter().zip(&mut is_invalid) {
-            let fd = self.file(number as u64).map_or(-1, |file| file.fd().as_raw_fd());
+        for ((&(number, events), file), is_invalid) in wanted.iter().zip(&open).zip(&mut is_invalid) {
+            let fd = file.as_ref().map_or(-1, |file| file.fd().as_raw_fd());
             *is_invalid = fd < 0 && number >= 0;
             limit = if *is_invalid { Some(Duration::ZERO) } else { limit };
             files.push(pollfd { fd, events, revents: 0 });
@@ -261,8 +263,8 @@ impl Call<'_> {
         if count > MAX_DESCRIPTORS {
             return Err(Errno::INVAL.into());
         }
-        let (entries, _) = self.memory.view(address, count * 8)?.as_chunks();
-        let words = entries.iter().map(|&entry| u64::from_le_bytes(entry));
+        let entries = self.memory.read_vec(address, count * 8)?;
+        let words = entries.as_chunks().0.iter().map(|&entry| u64::from_le_bytes(entry));
         let wanted: Vec<_> = words.map(|word| (word as i32, (word >> 32) as i16)).collect();
         let events = self.await_events(&wanted, limit)?;
         for (index, events) in (0..).zip(&events) {
@@ -277,11 +279,13 @@ impl Call<'_> {
         const READY: [i16; 3] = [POLLIN | POLLHUP | POLLERR, POLLOUT | POLLERR, POLLPRI];
         let count = usize::try_from(count as i32).map_err(|_| Errno::INVAL)?.min(FD_SETSIZE);
         let size = |address| if address == 0 { 0 } else { count.div_ceil(64) * 8 };
-        let mut members = Vec::new();
+        let (mut members, mut copies) = (Vec::new(), Vec::new());
         for (set, address) in sets.into_iter().enumerate() {
-            let bits = self.memory.view_mut(address, size(address))?;
+            self.memory.check_range(address, size(address), true)?;
+            let bits = self.memory.read_vec(address, size(address))?;
             let has = |number: &usize| bits.get(number / 8).is_some_and(|byte| byte >> (number % 8) & 1 != 0);
             members.extend((0..count).filter(has).map(|number| (set, number)));
+            copies.push(bits);
         }
         let wanted: Vec<_> = members.iter().map(|&(set, number)| (number as i32, ASKED[set])).collect();
         let events = self.await_events(&wanted, limit)?;
@@ -291,11 +295,12 @@ impl Call<'_> {
         let mut ready = 0;
         for ((set, number), events) in members.into_iter().zip(events) {
             if events & READY[set] == 0 {
-                self.memory.view_mut(sets[set], size(sets[set]))?[number / 8] &= !(1 << (number % 8));
+                copies[set][number / 8] &= !(1 << (number % 8));
             } else {
                 ready += 1;
             }
         }
+        sets.into_iter().zip(copies).try_for_each(|(address, bits)| self.memory.write(address, &bits))?;
         Ok(ready)
     }
 }

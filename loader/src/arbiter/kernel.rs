@@ -4,7 +4,6 @@
 
 use std::arch::global_asm;
 use std::ffi::{CStr, c_long};
-use std::io::IoSlice;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
 use std::time::Duration;
@@ -12,9 +11,9 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use super::{Failure, Outcome, above_streams};
-use crate::Memory;
 use crate::host::signals::{bit, change_mask};
 use crate::host::supervision::checkpoint;
+use crate::{Memory, Pinned};
 
 pub const SYSCALL_LENGTH: i64 = 2;
 pub const STAT_SIZE: usize = size_of::<libc::stat>();
@@ -80,28 +79,36 @@ pub(super) fn stream(number: usize) -> BorrowedFd<'static> {
     unsafe { BorrowedFd::borrow_raw(number as i32) }
 }
 
+/// A `struct iovec`.
+fn vector(buffer: &Pinned) -> [u64; 2] {
+    [buffer.as_ptr().expose_provenance() as u64, buffer.as_ptr().len() as u64]
+}
+
+fn hold(memory: &Memory, spans: &[(u64, u64)], writable: bool) -> Outcome<Vec<Pinned>> {
+    spans.iter().map(|&(address, length)| Ok(memory.hold(address, length as usize, writable)?)).collect()
+}
+
 /// `spans` are addresses and lengths in the domain. With no `offset`, it reads at the file's own.
 pub(super) fn read(file: BorrowedFd, memory: &mut Memory, spans: &[(u64, u64)], offset: Option<u64>) -> Outcome {
-    let vectors =
-        spans.iter().map(|&(address, length)| Ok([target(memory.view_mut(address, length as usize)?), length]));
-    let vectors = vectors.collect::<Outcome<Vec<_>>>()?;
+    let buffers = hold(memory, spans, true)?;
+    let vectors: Vec<_> = buffers.iter().map(vector).collect();
     let number = if offset.is_some() { libc::SYS_preadv } else { libc::SYS_readv };
     let (count, offset) = (vectors.len() as u64, offset.unwrap_or(0));
-    // SAFETY: each vector is a writable view, and `memory` stays borrowed.
+    // SAFETY: each vector is writable and held, and `memory` stays borrowed.
     unsafe { syscall(number, [raw(file), source(&vectors[..]), count, offset]) }
 }
 
 /// No signal of the host's concerns the domain, so one that cuts the write short does not end it.
 pub(super) fn write(file: BorrowedFd, memory: &Memory, spans: &[(u64, u64)], offset: Option<u64>) -> Outcome {
-    let vectors = (spans.iter()).map(|&(address, length)| Ok(IoSlice::new(memory.view(address, length as usize)?)));
-    let mut vectors = vectors.collect::<Outcome<Vec<_>>>()?;
-    let (mut rest, mut done, total) = (&mut vectors[..], 0, spans.iter().map(|span| span.1).sum());
+    let buffers = hold(memory, spans, false)?;
+    let mut rest: Vec<_> = buffers.iter().map(vector).collect();
+    let (mut done, total) = (0, spans.iter().map(|span| span.1).sum());
     let number = if offset.is_some() { libc::SYS_pwritev } else { libc::SYS_writev };
     without_signals(total, move || {
         loop {
             let at = offset.unwrap_or(0).saturating_add(done);
-            // SAFETY: an `IoSlice` is a `struct iovec`, and each is a readable view.
-            let count = match unsafe { syscall(number, [raw(file), source(rest), rest.len() as u64, at]) } {
+            // SAFETY: each vector is readable and held.
+            let count = match unsafe { syscall(number, [raw(file), source(&rest[..]), rest.len() as u64, at]) } {
                 Err(Failure::Errno(..)) if done != 0 => 0,
                 outcome => outcome?,
             };
@@ -109,7 +116,11 @@ pub(super) fn write(file: BorrowedFd, memory: &Memory, spans: &[(u64, u64)], off
             if count == 0 || done == total {
                 return Ok(done);
             }
-            IoSlice::advance_slices(&mut rest, count as usize);
+            let mut written = count;
+            for [start, length] in &mut rest {
+                let step = written.min(*length);
+                (*start, *length, written) = (*start + step, *length - step, written - step);
+            }
             checkpoint()?;
         }
     })
@@ -169,10 +180,10 @@ pub(super) fn set_times(file: BorrowedFd, times: Option<&[u64; 4]>) -> Outcome {
     unsafe { syscall(libc::SYS_utimensat, [raw(file), source(c""), times, flags]) }
 }
 
-pub(super) fn read_directory(file: BorrowedFd, buffer: &mut [u8]) -> Outcome {
-    let length = buffer.len() as u64;
+pub(super) fn read_directory(file: BorrowedFd, buffer: &Pinned) -> Outcome {
+    let [start, length] = vector(buffer);
     // SAFETY: it writes at most `length` bytes.
-    unsafe { syscall(libc::SYS_getdents64, [raw(file), target(buffer), length]) }
+    unsafe { syscall(libc::SYS_getdents64, [raw(file), start, length]) }
 }
 
 pub(super) fn seek(file: BorrowedFd, offset: u64, whence: u64) -> Outcome {
@@ -218,15 +229,14 @@ pub(super) fn poll(files: &mut [libc::pollfd], limit: Option<Duration>) -> Outco
 }
 
 /// Fills all of the buffer, whatever signals the host gets.
-pub(super) fn random(buffer: &mut [u8]) -> Outcome {
-    let mut done = 0;
-    while done < buffer.len() {
+pub(super) fn random(buffer: &Pinned) -> Outcome {
+    let (mut done, [start, length]) = (0, vector(buffer));
+    while done < length {
         checkpoint()?;
-        let rest = &mut buffer[done..];
         // SAFETY: it writes at most that many bytes.
-        done += unsafe { syscall(libc::SYS_getrandom, [target(rest), rest.len() as u64]) }? as usize;
+        done += unsafe { syscall(libc::SYS_getrandom, [start + done, length - done]) }?;
     }
-    Ok(done as u64)
+    Ok(done)
 }
 
 /// A clock's time, or its resolution.

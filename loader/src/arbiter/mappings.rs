@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use sfi_verifier::layout::PAGE_SIZE;
 
 use super::{Call, Failure, NO_NEW_CODE, Outcome, kernel, refusal};
-use crate::memory::{Placement, Protection};
+use crate::memory::{Map, Placement, Protection};
 
 fn explain(errno: Errno) -> Failure {
     match errno {
@@ -17,18 +17,115 @@ fn explain(errno: Errno) -> Failure {
     }
 }
 
-impl Call<'_> {
+/// The domain's mappings, which no other thread can change meanwhile.
+pub(super) struct Mapper<'a>(&'a mut Map);
+
+impl Mapper<'_> {
     fn pages(&self, address: u64, length: u64) -> Outcome<Range<u32>> {
         if !address.is_multiple_of(PAGE_SIZE.into()) {
             return Err(Errno::INVAL.into());
         }
-        (self.memory.heap_pages(address, length))
-            .ok_or_else(|| refusal(Errno::NOMEM, "only the domain's data and heap can be changed"))
+        (self.0.heap_pages(address, length))
+            .ok_or_else(|| refusal(Errno::NOMEM, "only the domain's own data and heap can be changed"))
     }
 
     fn mapped_pages(&self, address: u64, length: u64) -> Outcome<Range<u32>> {
         let pages = self.pages(address, length)?;
-        if self.memory.is_mapped(pages.clone()) { Ok(pages) } else { Err(Errno::NOMEM.into()) }
+        if self.0.is_mapped(pages.clone()) { Ok(pages) } else { Err(Errno::NOMEM.into()) }
+    }
+
+    fn change(&mut self, pages: Range<u32>, protection: Option<Protection>) -> Outcome {
+        self.0.change(pages, protection).map_err(explain)?;
+        Ok(0)
+    }
+
+    fn place(&self, length: u64, placement: Placement) -> Outcome<Range<u32>> {
+        (self.0.place(length, placement))
+            .ok_or_else(|| refusal(Errno::NOMEM, "the domain has no such room in its 4 GiB"))
+    }
+
+    pub(super) fn brk(&mut self, address: u64) -> u64 {
+        // A failure shows as a break that has not moved.
+        let _ = self.0.set_break(address);
+        self.0.program_break()
+    }
+
+    fn claim(&mut self, address: u64, length: u64, flags: c_int, protection: Protection) -> Outcome<Range<u32>> {
+        let is_free = |pages: &Range<u32>| self.0.is_free(pages.clone());
+        let pages = if flags & (MAP_FIXED | MAP_FIXED_NOREPLACE) != 0 {
+            let pages = self.pages(address, length)?;
+            if flags & MAP_FIXED_NOREPLACE != 0 && !is_free(&pages) {
+                return Err(Errno::EXIST.into());
+            }
+            self.change(pages.clone(), None)?;
+            pages
+        } else {
+            match self.0.heap_pages(address, length).filter(is_free) {
+                Some(hinted) => hinted,
+                None => self.place(length, Placement::Anywhere)?,
+            }
+        };
+        self.change(pages.clone(), Some(protection)).map(|_| pages)
+    }
+
+    pub(super) fn munmap(&mut self, address: u64, length: u64) -> Outcome {
+        if length == 0 {
+            return Err(Errno::INVAL.into());
+        }
+        self.change(self.pages(address, length)?, None)
+    }
+
+    pub(super) fn mprotect(&mut self, address: u64, length: u64, protection: Protection) -> Outcome {
+        let pages = self.mapped_pages(address, length)?;
+        if protection == Protection::None && self.0.protection(pages.clone()) == Some(Protection::Reserved) {
+            return Ok(0);
+        }
+        self.change(pages, Some(protection))
+    }
+
+    pub(super) fn mremap(&mut self, address: u64, old_length: u64, length: u64, flags: u64) -> Outcome {
+        if flags & !(MREMAP_MAYMOVE as u64) != 0 || old_length == 0 || length == 0 {
+            return Err(Errno::INVAL.into());
+        }
+        let old = self.pages(address, old_length)?;
+        let protection = self.0.protection(old.clone()).ok_or(Errno::FAULT)?;
+        match self.0.heap_pages(address, length) {
+            Some(new) if new.end <= old.end => self.change(new.end..old.end, None)?,
+            _ if self.0.has_file_copy(old.clone()) => {
+                return Err(refusal(Errno::NOMEM, "a mapped file is copied, so cannot grow"));
+            }
+            Some(new) if self.0.is_free(old.end..new.end) => self.change(old.end..new.end, Some(protection))?,
+            _ if flags != 0 && protection == Protection::Write => {
+                let new = self.place(length, Placement::ToGrow)?;
+                self.0.relocate(old, new.clone()).map_err(explain)?;
+                return Ok(self.0.address(new.start));
+            }
+            _ => return Err(Errno::NOMEM.into()),
+        };
+        Ok(address)
+    }
+
+    pub(super) fn madvise(&mut self, address: u64, length: u64, advice: u64) -> Outcome {
+        match advice as c_int {
+            MADV_DONTNEED | MADV_FREE => {
+                let pages = self.mapped_pages(address, length)?;
+                if self.0.has_file_copy(pages.clone()) {
+                    return Err(refusal(Errno::INVAL, "a mapped file is copied, so cannot be read in again"));
+                }
+                self.0.zero_pages(pages).map_err(explain)?;
+                Ok(0)
+            }
+            MADV_NORMAL | MADV_RANDOM | MADV_SEQUENTIAL | MADV_WILLNEED | MADV_COLD => Ok(0),
+            MADV_HUGEPAGE | MADV_NOHUGEPAGE | MADV_DONTDUMP | MADV_DODUMP => Ok(0),
+            // MADV_WIPEONFORK too: a module that relied on it would miss the host's forks.
+            _ => Err(refusal(Errno::INVAL, "the arbiter does not take this advice")),
+        }
+    }
+}
+
+impl Call<'_> {
+    pub(super) fn mapping<T>(&mut self, body: impl FnOnce(&mut Mapper) -> T) -> T {
+        self.memory.map_mut(|map| body(&mut Mapper(map)))
     }
 
     fn protection(&mut self, bits: u64) -> Outcome<Protection> {
@@ -45,20 +142,9 @@ impl Call<'_> {
         }
     }
 
-    fn change(&mut self, pages: Range<u32>, protection: Option<Protection>) -> Outcome {
-        self.memory.change(pages, protection).map_err(explain)?;
-        Ok(0)
-    }
-
-    fn place(&self, length: u64, placement: Placement) -> Outcome<Range<u32>> {
-        (self.memory.place(length, placement))
-            .ok_or_else(|| refusal(Errno::NOMEM, "the domain has no such room in its 4 GiB"))
-    }
-
-    pub(super) fn brk(&mut self, address: u64) -> u64 {
-        // A failure shows as a break that has not moved.
-        let _ = self.memory.set_break(address);
-        self.memory.program_break()
+    pub(super) fn mprotect(&mut self, address: u64, length: u64, protection: u64) -> Outcome {
+        let protection = self.protection(protection)?;
+        self.mapping(|map| map.mprotect(address, length, protection))
     }
 
     pub(super) fn mmap(
@@ -88,97 +174,32 @@ impl Call<'_> {
             }
         }
 
-        let is_free = |pages: &Range<u32>| self.memory.is_free(pages.clone());
-        let pages = if flags & (MAP_FIXED | MAP_FIXED_NOREPLACE) != 0 {
-            let pages = self.pages(address, length)?;
-            if flags & MAP_FIXED_NOREPLACE != 0 && !is_free(&pages) {
-                return Err(Errno::EXIST.into());
-            }
-            self.change(pages.clone(), None)?;
-            pages
-        } else {
-            match self.memory.heap_pages(address, length).filter(is_free) {
-                Some(hinted) => hinted,
-                None => self.place(length, Placement::Anywhere)?,
-            }
+        let first = match protection {
+            _ if file.is_some() => Protection::Write,
+            Protection::None => Protection::Reserved,
+            _ => protection,
         };
+        let pages = self.mapping(|map| map.claim(address, length, flags, first))?;
         let start = self.memory.address(pages.start);
-        let Some(file) = file else {
-            let untouched = if protection == Protection::None { Protection::Reserved } else { protection };
-            return self.change(pages, Some(untouched)).map(|_| start);
-        };
-        self.change(pages.clone(), Some(Protection::Write))?;
+        let Some(file) = file else { return Ok(start) };
         self.state.is_unrepeatable = true;
         let mut done = 0;
         let copied = loop {
             let rest = [(start + done, pages.len() as u64 - done)];
             match kernel::read(file.fd(), self.memory, &rest, Some(offset.saturating_add(done))) {
                 Ok(0) => {
-                    let noted = self.memory.note_file_copy(pages.clone()).map_err(explain);
-                    break noted.and_then(|()| self.change(pages.clone(), Some(protection)));
+                    break self.mapping(|map| {
+                        map.0.note_file_copy(pages.clone()).map_err(explain)?;
+                        map.change(pages.clone(), Some(protection))
+                    });
                 }
                 Ok(count) => done += count,
                 Err(failure) => break Err(failure),
             }
         };
         if copied.is_err() {
-            self.change(pages, None)?;
+            self.mapping(|map| map.change(pages, None))?;
         }
         copied.map(|_| start)
-    }
-
-    pub(super) fn munmap(&mut self, address: u64, length: u64) -> Outcome {
-        if length == 0 {
-            return Err(Errno::INVAL.into());
-        }
-        self.change(self.pages(address, length)?, None)
-    }
-
-    pub(super) fn mprotect(&mut self, address: u64, length: u64, protection: u64) -> Outcome {
-        let protection = self.protection(protection)?;
-        let pages = self.mapped_pages(address, length)?;
-        if protection == Protection::None && self.memory.protection(pages.clone()) == Some(Protection::Reserved) {
-            return Ok(0);
-        }
-        self.change(pages, Some(protection))
-    }
-
-    pub(super) fn mremap(&mut self, address: u64, old_length: u64, length: u64, flags: u64) -> Outcome {
-        if flags & !(MREMAP_MAYMOVE as u64) != 0 || old_length == 0 || length == 0 {
-            return Err(Errno::INVAL.into());
-        }
-        let old = self.pages(address, old_length)?;
-        let protection = self.memory.protection(old.clone()).ok_or(Errno::FAULT)?;
-        match self.memory.heap_pages(address, length) {
-            Some(new) if new.end <= old.end => self.change(new.end..old.end, None)?,
-            _ if self.memory.has_file_copy(old.clone()) => {
-                return Err(refusal(Errno::NOMEM, "a mapped file is copied, so cannot grow"));
-            }
-            Some(new) if self.memory.is_free(old.end..new.end) => self.change(old.end..new.end, Some(protection))?,
-            _ if flags != 0 && protection == Protection::Write => {
-                let new = self.place(length, Placement::ToGrow)?;
-                self.memory.relocate(old, new.clone()).map_err(explain)?;
-                return Ok(self.memory.address(new.start));
-            }
-            _ => return Err(Errno::NOMEM.into()),
-        };
-        Ok(address)
-    }
-
-    pub(super) fn madvise(&mut self, address: u64, length: u64, advice: u64) -> Outcome {
-        match advice as c_int {
-            MADV_DONTNEED | MADV_FREE => {
-                let pages = self.mapped_pages(address, length)?;
-                if self.memory.has_file_copy(pages.clone()) {
-                    return Err(refusal(Errno::INVAL, "a mapped file is copied, so cannot be read in again"));
-                }
-                self.memory.zero_pages(pages).map_err(explain)?;
-                Ok(0)
-            }
-            MADV_NORMAL | MADV_RANDOM | MADV_SEQUENTIAL | MADV_WILLNEED | MADV_COLD => Ok(0),
-            MADV_HUGEPAGE | MADV_NOHUGEPAGE | MADV_DONTDUMP | MADV_DODUMP => Ok(0),
-            // MADV_WIPEONFORK too: a module that relied on it would miss the host's forks.
-            _ => Err(refusal(Errno::INVAL, "the arbiter does not take this advice")),
-        }
     }
 }

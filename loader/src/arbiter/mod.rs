@@ -1,6 +1,7 @@
 //! The arbiter: what a domain's system calls mean. One that is not named here is refused.
 //!
-//! The domain is stopped throughout and nothing else may write it, so what is checked is what is used.
+//! Others may write the domain's memory meanwhile. So whatever is checked is copied out first, and only
+//! buffers whose content does not matter go to the kernel in place.
 
 mod descriptors;
 mod directories;
@@ -24,9 +25,8 @@ pub use process::{MisplacedThreadPointer, USER};
 pub use trace::Trace;
 
 use crate::guest::Halt;
-use crate::host::supervision::as_host;
 use crate::x86::registers::{RAX, Registers, SYSCALL_ARGUMENTS};
-use crate::{Config, Error, Guest, HostError, Memory};
+use crate::{Config, Error, Guest, HostError, Memory, Module};
 
 pub const NO_NEW_CODE: &str = "making code at run time is not possible in a domain";
 
@@ -51,7 +51,7 @@ pub enum Verdict {
     Stop(HostError),
 }
 
-enum Failure {
+pub enum Failure {
     /// With the reason, if the refusal is the arbiter's and not the kernel's.
     Errno(Errno, Option<&'static str>),
     Halt(Halt),
@@ -112,8 +112,22 @@ struct Call<'a> {
     state: &'a mut Arbiter,
     memory: &'a mut Memory,
     config: &'a Config,
+    module: &'a Module,
     /// Whether start-up could run again with nobody the wiser.
     is_early: bool,
+}
+
+impl<'a> Call<'a> {
+    fn new(guest: &'a mut Guest) -> Self {
+        let is_early = !guest.has_met_host;
+        Self {
+            state: &mut guest.arbiter,
+            memory: &mut guest.memory,
+            config: &guest.config,
+            module: &guest.module,
+            is_early,
+        }
+    }
 }
 
 /// Serves the system call in `registers`, and leaves in them the result and where to go on.
@@ -123,56 +137,39 @@ pub fn serve(guest: &mut Guest, registers: &mut Registers) -> Result<(), Halt> {
         number: (registers.general[RAX] as u32).into(),
         arguments: SYSCALL_ARGUMENTS.map(|register| registers.general[register]),
     };
-    let mut call = Call {
-        state: &mut guest.arbiter,
-        memory: &mut guest.memory,
-        config: &guest.config,
-        is_early: !guest.has_met_host,
-    };
     if syscall.number == CPUID_SYSCALL.into() {
-        registers.general[RAX] = returned(call.cpuid(syscall.arguments))?;
+        registers.general[RAX] = returned(Call::new(guest).cpuid(syscall.arguments))?;
         return Ok(());
     }
-    let outcome = match call.ask_hooks(&syscall) {
-        Verdict::Pass if syscall.number == SYS_rt_sigreturn as u64 => call.sigreturn(registers),
-        Verdict::Pass => call.dispatch(syscall),
-        Verdict::Refuse(errno) => {
-            let errno = Errno::from_raw_os_error(errno.clamp(1, 4095));
-            Err(refusal(errno, "the host's hook refused it"))
-        }
-        Verdict::Answer(result) => {
-            call.state.is_unrepeatable = true;
-            Ok(result)
-        }
-        Verdict::Stop(error) => Err(Halt::Host(error).into()),
-    };
-    guest.has_met_host |= call.state.is_unrepeatable || !Call::is_repeatable(syscall.number);
-    if let Some(tracer) = &call.config.tracer {
-        as_host(|| tracer(&Trace::new(syscall, &outcome, call.memory))).map_err(Halt::Host)?;
-    }
-    registers.general[RAX] = returned(outcome)?;
-    call.deliver_signal(&guest.module, registers)
+    registers.general[RAX] = guest.syscall_through_wrappers(syscall, registers)?;
+    Call::new(guest).deliver_signal(registers)
 }
 
-fn returned(outcome: Outcome) -> Result<u64, Halt> {
+/// Applies the arbiter's own rules.
+pub fn perform(guest: &mut Guest, syscall: Syscall, registers: &mut Registers) -> Outcome {
+    let mut call = Call::new(guest);
+    let outcome = match syscall.number as c_long {
+        libc::SYS_rt_sigreturn => call.sigreturn(registers),
+        _ => call.dispatch(syscall),
+    };
+    guest.has_met_host |= call.state.is_unrepeatable || !Call::is_repeatable(syscall.number);
+    outcome
+}
+
+pub fn negated(errno: Errno) -> u64 {
+    -i64::from(errno.raw_os_error()) as u64
+}
+
+pub fn returned(outcome: Outcome) -> Result<u64, Halt> {
     match outcome {
         Ok(result) => Ok(result),
-        Err(Failure::Errno(errno, _)) => Ok(-i64::from(errno.raw_os_error()) as u64),
+        Err(Failure::Errno(errno, _)) => Ok(negated(errno)),
         Err(Failure::Halt(halt)) => Err(halt),
     }
 }
 
 #[allow(non_upper_case_globals)]
 impl Call<'_> {
-    fn ask_hooks(&mut self, syscall: &Syscall) -> Verdict {
-        let mut hooks = self.config.hooks.iter().rev();
-        let decided = hooks.find_map(|hook| match as_host(|| hook(syscall, self.memory)) {
-            Verdict::Pass => None,
-            verdict => Some(verdict),
-        });
-        decided.unwrap_or(Verdict::Pass)
-    }
-
     /// Whether a copy of the domain's memory holds all that this call did, and may be reused.
     fn is_repeatable(number: u64) -> bool {
         let memory = [SYS_brk, SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise];
@@ -186,12 +183,12 @@ impl Call<'_> {
         const NOFOLLOW: u64 = AT_SYMLINK_NOFOLLOW as u64;
         let [a, b, c, d, e, f] = syscall.arguments;
         match syscall.number as c_long {
-            SYS_brk => Ok(self.brk(a)),
+            SYS_brk => Ok(self.mapping(|map| map.brk(a))),
             SYS_mmap => self.mmap(a, b, c, d, e, f),
-            SYS_munmap => self.munmap(a, b),
+            SYS_munmap => self.mapping(|map| map.munmap(a, b)),
             SYS_mprotect => self.mprotect(a, b, c),
-            SYS_mremap => self.mremap(a, b, c, d),
-            SYS_madvise => self.madvise(a, b, c),
+            SYS_mremap => self.mapping(|map| map.mremap(a, b, c, d)),
+            SYS_madvise => self.mapping(|map| map.madvise(a, b, c)),
             SYS_msync | SYS_mlock | SYS_munlock => Ok(0),
 
             SYS_read => self.read(a, &[(b, c)], None),
@@ -298,20 +295,18 @@ impl Call<'_> {
     }
 
     fn words<const N: usize>(&self, address: u64) -> Outcome<[u64; N]> {
-        let (words, _) = self.memory.view(address, N * 8)?.as_chunks();
-        Ok(std::array::from_fn(|index| u64::from_le_bytes(words[index])))
+        let mut words = [[0; 8]; N];
+        self.memory.read_into(address, words.as_flattened_mut())?;
+        Ok(words.map(u64::from_le_bytes))
     }
 
-    fn put_words(&mut self, address: u64, words: &[u64]) -> Outcome {
-        let (places, _) = self.memory.view_mut(address, words.len() * 8)?.as_chunks_mut();
-        for (place, word) in places.iter_mut().zip(words) {
-            *place = word.to_le_bytes();
-        }
+    fn put_words<const N: usize>(&mut self, address: u64, words: &[u64; N]) -> Outcome {
+        self.memory.write(address, words.map(u64::to_le_bytes).as_flattened())?;
         Ok(0)
     }
 
     /// For results that the caller may decline with a null pointer.
-    fn offer_words(&mut self, address: u64, words: &[u64]) -> Outcome {
+    fn offer_words<const N: usize>(&mut self, address: u64, words: &[u64; N]) -> Outcome {
         if address == 0 { Ok(0) } else { self.put_words(address, words) }
     }
 }

@@ -54,9 +54,9 @@ impl<'a> Call<'a> {
     }
 
     fn text(&self, address: u64) -> Outcome<PathBuf> {
-        match self.memory.c_string(address, PATH_MAX as usize) {
+        match self.memory.read_string(address, PATH_MAX as usize) {
             Ok(text) => Ok(OsStr::from_bytes(text.to_bytes()).into()),
-            Err(_) if self.memory.view(address, PATH_MAX as usize).is_ok() => Err(Errno::NAMETOOLONG.into()),
+            Err(_) if self.memory.read_vec(address, PATH_MAX as usize).is_ok() => Err(Errno::NAMETOOLONG.into()),
             Err(error) => Err(error.into()),
         }
     }

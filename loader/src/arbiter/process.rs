@@ -6,7 +6,7 @@ use sfi_verifier::layout::THREAD_POINTER;
 
 use super::{Call, Failure, MAX_DESCRIPTORS, Outcome, kernel, refusal};
 use crate::guest::Halt;
-use crate::memory::STACK_SIZE;
+use crate::memory::{Map, STACK_SIZE};
 use crate::report::{Cause, FaultKind};
 use crate::x86::cpuid;
 
@@ -59,7 +59,7 @@ impl Call<'_> {
             return self.put_words(address, &[word]).map(|_| length);
         }
         self.state.is_unrepeatable = true;
-        kernel::random(self.memory.view_mut(address, length as usize)?)
+        kernel::random(&self.memory.hold(address, length as usize, true)?)
     }
 
     pub(super) fn prlimit(&mut self, resource: u64, new: u64, old: u64) -> Outcome {
@@ -69,7 +69,7 @@ impl Call<'_> {
         let limit = match resource as u32 {
             RLIMIT_STACK => STACK_SIZE.into(),
             RLIMIT_NOFILE => MAX_DESCRIPTORS as u64,
-            RLIMIT_DATA => self.memory.limit(),
+            RLIMIT_DATA => self.memory.map(Map::limit),
             RLIMIT_CORE => 0,
             0..=RLIMIT_RTTIME => RLIM_INFINITY,
             _ => return Err(Errno::INVAL.into()),
@@ -94,10 +94,10 @@ impl Call<'_> {
 
     pub(super) fn sysinfo(&mut self, address: u64) -> Outcome {
         use std::mem::offset_of;
-        let total = self.memory.limit().min(1 << 32);
+        let total = self.memory.map(Map::limit).min(1 << 32);
         let mut words = [0; size_of::<sysinfo>() / 8];
         words[offset_of!(sysinfo, totalram) / 8] = total;
-        words[offset_of!(sysinfo, freeram) / 8] = total.saturating_sub(self.memory.bytes_in_use());
+        words[offset_of!(sysinfo, freeram) / 8] = total.saturating_sub(self.memory.map(Map::bytes_in_use));
         words[offset_of!(sysinfo, procs) / 8] = 1;
         words[offset_of!(sysinfo, mem_unit) / 8] = 1;
         self.put_words(address, &words)
@@ -105,11 +105,11 @@ impl Call<'_> {
 
     pub(super) fn uname(&mut self, address: u64) -> Outcome {
         let fields = ["Linux", "sfi", "5.9.0", "#1", "x86_64", "(none)"];
-        let name = self.memory.view_mut(address, size_of::<utsname>())?;
-        name.fill(0);
+        let mut name = [0; size_of::<utsname>()];
         for (place, field) in name.chunks_mut(size_of::<utsname>() / fields.len()).zip(fields) {
             place[..field.len()].copy_from_slice(field.as_bytes());
         }
+        self.memory.write(address, &name)?;
         Ok(0)
     }
 }

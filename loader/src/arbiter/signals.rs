@@ -8,7 +8,6 @@ use libc::*;
 use rustix::io::Errno;
 
 use super::{Call, Outcome, process, refusal};
-use crate::Module;
 use crate::guest::Halt;
 use crate::host::signals::bit;
 use crate::report::{Cause, FaultKind};
@@ -106,7 +105,7 @@ impl Call<'_> {
     ///
     /// A handler's frame has no vector registers. They are dead across the C library's functions
     /// that can get here.
-    pub(super) fn deliver_signal(&mut self, module: &Module, registers: &mut Registers) -> Result<(), Halt> {
+    pub(super) fn deliver_signal(&mut self, registers: &mut Registers) -> Result<(), Halt> {
         loop {
             let signals = &mut self.state.signals;
             let due = signals.pending & !signals.blocked;
@@ -121,20 +120,19 @@ impl Call<'_> {
                 SIG_IGN => {}
                 SIG_DFL if HARMLESS.contains(&signal) => {}
                 SIG_DFL => return Err(Cause::numbered(kind, signal as u8).into()),
-                _ => return self.enter_handler(module, registers, signal, action),
+                _ => return self.enter_handler(registers, signal, action),
             }
         }
     }
 
     fn enter_handler(
         &mut self,
-        module: &Module,
         registers: &mut Registers,
         signal: c_int,
         [handler, flags, restorer, mask]: [u64; 4],
     ) -> Result<(), Halt> {
         let has = |flag: c_int| flags as c_int & flag != 0;
-        let function = module.function_at(handler).map_err(|error| Halt::Host(error.into()))?;
+        let function = self.module.function_at(handler).map_err(|error| Halt::Host(error.into()))?;
         let mut frame = [0; FRAME_WORDS];
         frame[0] = restorer;
         for (register, index) in registers.general.into_iter().zip(CONTEXT_INDEXES) {

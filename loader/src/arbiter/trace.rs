@@ -4,7 +4,7 @@ use std::{fmt, io};
 
 use sfi_verifier::escape;
 
-use super::{Failure, MisplacedThreadPointer, Outcome, Syscall, names};
+use super::{MisplacedThreadPointer, Syscall, names};
 use crate::Memory;
 use crate::guest::Halt;
 
@@ -25,14 +25,19 @@ pub struct Trace<'a> {
 }
 
 impl<'a> Trace<'a> {
-    pub(super) fn new(syscall: Syscall, outcome: &Outcome, memory: &'a Memory) -> Self {
-        let (result, reason) = match *outcome {
-            Ok(result) => (Some(Ok(result)), None),
-            Err(Failure::Errno(errno, reason)) => (Some(Err(errno.raw_os_error())), reason),
-            Err(Failure::Halt(Halt::Host(ref error))) if error.is::<MisplacedThreadPointer>() => {
+    pub(crate) fn new(
+        syscall: Syscall,
+        outcome: Result<u64, Option<&Halt>>,
+        reason: Option<&'static str>,
+        memory: &'a Memory,
+    ) -> Self {
+        let (result, reason) = match outcome {
+            Ok(value) if (-4095..0).contains(&(value as i64)) => (Some(Err(-(value as i32))), reason),
+            Ok(value) => (Some(Ok(value)), None),
+            Err(Some(Halt::Host(error))) if error.is::<MisplacedThreadPointer>() => {
                 (None, Some("start-up begins again if it can, with the first break moved"))
             }
-            Err(Failure::Halt(_)) => (None, None),
+            Err(_) => (None, None),
         };
         Self { syscall, result, reason, memory }
     }
@@ -46,7 +51,7 @@ impl fmt::Display for Trace<'_> {
             'd' => (value as i32).to_string(),
             'u' => value.to_string(),
             'o' => format!("0{:o}", value as u32),
-            's' if let Ok(path) = self.memory.c_string(value, libc::PATH_MAX as usize) => {
+            's' if let Ok(path) = self.memory.read_string(value, libc::PATH_MAX as usize) => {
                 format!("\"{}\"", escape(path.to_bytes()).replace('"', "\\\""))
             }
             _ => format!("{value:#x}"),

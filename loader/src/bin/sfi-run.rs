@@ -20,7 +20,11 @@ const OWN_FAILURE: u8 = 125;
     name = "sfi-run",
     version,
     after_help = "The exit status is the program's; or 128 plus the signal's number after a fault, \
-                  124 after a time limit, and 125 if the program could not be run."
+                  124 after a time limit, and 125 if the program could not be run.\n\n\
+                  Examples:\n  \
+                  sfi-run app.sfi --verbose\n  \
+                  sfi-run --timeout 5 --dir data:ro app.sfi data/input.txt\n  \
+                  sfi-run --trace app.sfi"
 )]
 struct Options {
     /// The weakest protection to accept

@@ -13,6 +13,7 @@ use crate::Guest;
 use crate::arbiter::kernel;
 use crate::guest::flag;
 use crate::report::Trap;
+use crate::x86::matching;
 use crate::x86::registers::{CONTEXT_INDEXES, Registers};
 
 const RIP: usize = REG_RIP as usize;
@@ -70,10 +71,27 @@ pub unsafe fn on_fault(info: &siginfo_t, machine: &mut mcontext_t) -> bool {
         guest.float.enter_in(state);
         return true;
     }
+    if info.si_signo == libc::SIGILL
+        && let Some(next) = resumption(guest, &trap.registers)
+    {
+        machine.gregs[RIP] = next as i64;
+        return true;
+    }
     guest.trap = Some(trap);
     guest.flags |= flag::STOPPED;
     send_to_gate(guest, machine, RETURN_GATE);
     true
+}
+
+/// Where to go on, if segment matching has trapped an access to a shared region through another
+/// sharer's pointer. What follows such a trap makes the access with a mask.
+fn resumption(guest: &Guest, registers: &Registers) -> Option<u64> {
+    let (rip, image) = (registers.rip as u32, guest.module.image());
+    let bytes = image.code().bytes.get(rip.checked_sub(image.code().offset)? as usize..)?;
+    let (address, length) =
+        guest.has(flag::SHARING).then(|| matching::resumable_trap(bytes, guest.base, registers))??;
+    // The thread was in the module's code, so it does not hold the map's lock itself.
+    (guest.memory.is_shared(address) && image.is_target(rip + length)).then(|| guest.memory.address(rip + length))
 }
 
 /// # Safety

@@ -8,4 +8,5 @@ pub mod registry;
 pub mod signals;
 pub mod supervision;
 pub mod thread;
+pub mod waiting;
 mod watchdog;

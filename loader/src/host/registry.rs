@@ -5,11 +5,19 @@ use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use super::thread::Thread;
 use super::watchdog::{self, Watch};
+use crate::memory::region;
 
 /// The threads that have entered a domain. Each takes itself out before it ends.
 pub type Watches = MutexGuard<'static, Vec<&'static Watch>>;
 
 static WATCHES: Mutex<Vec<&'static Watch>> = Mutex::new(Vec::new());
+
+#[derive(Clone, Copy)]
+pub enum Fork {
+    Before,
+    InParent,
+    InChild,
+}
 
 thread_local! {
     static HELD_FOR_FORK: Cell<Option<std::mem::ManuallyDrop<Watches>>> = const { Cell::new(None) };
@@ -26,6 +34,7 @@ pub fn lock() -> Watches {
 
 extern "C" fn before_fork() {
     let watches = WATCHES.lock().unwrap_or_else(PoisonError::into_inner);
+    region::at_fork(Fork::Before, &watches);
     HELD_FOR_FORK.set(Some(std::mem::ManuallyDrop::new(watches)));
 }
 
@@ -34,7 +43,9 @@ fn held_for_fork() -> Option<Watches> {
 }
 
 extern "C" fn in_parent() {
-    drop(held_for_fork());
+    if let Some(watches) = held_for_fork() {
+        region::at_fork(Fork::InParent, &watches);
+    }
 }
 
 /// Only the thread that forked lives on, under a new id, and the watchdog is gone.
@@ -42,6 +53,7 @@ extern "C" fn in_child() {
     let own = &Thread::current().watch;
     if let Some(mut watches) = held_for_fork() {
         watches.retain(|&watch| std::ptr::eq(watch, own));
+        region::at_fork(Fork::InChild, &watches);
     }
     own.adopt();
     watchdog::forget();

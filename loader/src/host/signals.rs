@@ -285,10 +285,10 @@ pub struct MaskForCall(Option<u64>);
 
 impl MaskForCall {
     #[inline]
-    pub fn set(thread: &Thread, config: &Config) -> Self {
+    pub fn set(thread: &Thread, config: &Config, has_time_limit: bool) -> Self {
         Self(if config.block_signals {
             Some(change_mask(libc::SIG_SETMASK, !(CLAIMED_MASK | NEVER_BLOCKED)))
-        } else if config.timeout.is_some() || thread.blocks_signals.get() {
+        } else if has_time_limit || thread.blocks_signals.get() {
             Some(change_mask(libc::SIG_UNBLOCK, CLAIMED_MASK)).filter(|old| old & CLAIMED_MASK != 0)
         } else {
             None

@@ -8,15 +8,19 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicUsize, compiler_fence};
+use std::time::Duration;
 
 use super::thread::Thread;
 use super::{registry, watchdog};
 use crate::config::Poll;
-use crate::guest::Halt;
+use crate::guest::{Core, Halt};
 use crate::report::{Cause, FaultKind};
-use crate::{Config, Error};
+use crate::{Error, Guest};
 
 const CANCELLED: usize = 1;
+
+/// The deadline of a direct call, until somebody reads the clock for it.
+pub const UNSTAMPED: u64 = 1;
 
 /// Ends a domain's call from another thread.
 #[derive(Clone, Debug)]
@@ -28,6 +32,10 @@ pub struct Canceller {
 impl Canceller {
     pub(crate) fn new() -> Self {
         Self { call: Arc::default() }
+    }
+
+    pub(crate) fn word(&self) -> *const AtomicUsize {
+        Arc::as_ptr(&self.call)
     }
 
     /// Asks for the call in progress to end, and says whether there was one. It does not wait.
@@ -53,24 +61,28 @@ pub struct Supervision {
     /// Zero for none.
     deadline: u64,
     poll: Option<*const Poll>,
+    /// Whether to take stock at every tick: for the poll, or for direct calls with terms of their own.
+    ticks: bool,
     call: *const AtomicUsize,
     outer: *const Supervision,
 }
 
 impl Supervision {
     #[inline]
-    pub fn new(thread: &Thread, config: &Config, canceller: Option<&Canceller>) -> Self {
+    pub fn new(thread: &Thread, guest: &Guest) -> Self {
+        let config = &guest.config;
         // SAFETY: a supervision is listed only during its call.
         let outer = unsafe { thread.supervision.get().as_ref() };
         let inherited = outer.map_or(0, |outer| outer.deadline);
         let deadline = config.timeout.map_or(inherited, |limit| {
-            let own = watchdog::now().saturating_add(limit.as_nanos().try_into().unwrap_or(u64::MAX));
+            let own = deadline_after(limit);
             if inherited == 0 { own } else { own.min(inherited) }
         });
         Self {
             deadline,
             poll: (config.poll.as_ref().map(Arc::as_ptr)).or_else(|| outer?.poll),
-            call: canceller.map_or(ptr::null(), |canceller| Arc::as_ptr(&canceller.call)),
+            ticks: config.poll.is_some() || guest.has_timed_callee || outer.is_some_and(|outer| outer.ticks),
+            call: guest.cancel_word,
             outer: thread.supervision.get(),
         }
     }
@@ -87,7 +99,7 @@ impl Supervision {
             thread.supervision.set(terms.map_or(ptr::null(), ptr::from_ref));
             thread.allow_quick_calls(terms.is_none());
             watch.deadline.store(terms.map_or(0, |terms| terms.deadline), Relaxed);
-            watch.polls.store(terms.is_some_and(|terms| terms.poll.is_some()), Relaxed);
+            watch.polls.store(terms.is_some_and(|terms| terms.ticks), Relaxed);
             if outer.is_none() {
                 watch.calls.store(watch.calls.load(Relaxed) + 1, Release);
             }
@@ -116,7 +128,7 @@ impl Supervision {
 
     #[inline]
     fn needs_watchdog(&self) -> bool {
-        self.deadline != 0 || self.poll.is_some()
+        self.deadline != 0 || self.ticks
     }
 
     fn is_cancelled(&self) -> bool {
@@ -126,12 +138,26 @@ impl Supervision {
     }
 }
 
-/// Runs the host's code from within a gate, safe from nudges.
-pub fn as_host<T>(body: impl FnOnce() -> T) -> T {
+fn deadline_after(limit: Duration) -> u64 {
+    watchdog::now().saturating_add(limit.as_nanos().try_into().unwrap_or(u64::MAX))
+}
+
+/// A direct call from another domain makes no `Supervision`, and reads no clock. Its time runs from
+/// the first tick or host function. This gives its deadline, or zero.
+pub fn direct_deadline(guest: &Guest) -> u64 {
+    if guest.direct_deadline.get() == UNSTAMPED {
+        guest.direct_deadline.set(guest.config.timeout.map_or(u64::MAX, deadline_after));
+    }
+    guest.direct_deadline.get()
+}
+
+/// Runs the host's code from within a gate, safe from nudges, or the arbiter from within the host's code.
+pub fn interruptible<T>(is_interruptible: bool, body: impl FnOnce() -> T) -> T {
     let watch = &Thread::current().watch;
-    watch.set_interruptible(false);
+    let was = watch.interruptible.load(Relaxed);
+    watch.set_interruptible(is_interruptible);
     let result = body();
-    watch.set_interruptible(true);
+    watch.set_interruptible(was);
     result
 }
 
@@ -142,32 +168,56 @@ pub fn checkpoint() -> Result<(), Halt> {
     if thread.watch.attention.load(Relaxed) { take_stock(thread) } else { Ok(()) }
 }
 
-#[cold]
-fn take_stock(thread: &Thread) -> Result<(), Halt> {
-    let watch = &thread.watch;
-    watch.attention.store(false, SeqCst);
-    if watch.interrupted.swap(false, SeqCst) {
-        return Err(Cause::new(FaultKind::Cancelled).into());
-    }
+/// The guests of the direct calls in progress, innermost first.
+fn directly_called(thread: &Thread) -> impl Iterator<Item = &Guest> {
+    // SAFETY: the guests of calls in progress are alive, and stopped at a gate.
+    let guests = thread.guests().map(|core: *mut Core| -> &Guest { unsafe { &*core } });
+    guests.filter(|guest| guest.direct_deadline.get() != 0)
+}
+
+/// Like [`checkpoint`], but it runs no poll.
+pub fn limits() -> Result<(), Halt> {
+    let thread = Thread::current();
     // SAFETY: a supervision is listed only during its call.
     let Some(terms) = (unsafe { thread.supervision.get().as_ref() }) else {
         return Ok(());
     };
-    watch.cancelled.store(false, SeqCst);
-    let is_cancelled = terms.is_cancelled();
-    if is_cancelled || (1..=watchdog::now()).contains(&terms.deadline) {
-        // An outer call may have to end as well.
-        watch.cancelled.fetch_or(is_cancelled, SeqCst);
-        watch.ask_attention();
-        let kind = if is_cancelled { FaultKind::Cancelled } else { FaultKind::Timeout };
-        return Err(Cause::new(kind).into());
+    thread.watch.cancelled.store(false, SeqCst);
+    let now = watchdog::now();
+    let (mut is_cancelled, mut is_late) = (terms.is_cancelled(), (1..=now).contains(&terms.deadline));
+    for guest in directly_called(thread) {
+        is_cancelled |= guest.canceller.as_ref().is_some_and(|it| it.call.load(SeqCst) & CANCELLED != 0);
+        is_late |= direct_deadline(guest) <= now;
     }
+    if is_cancelled || is_late {
+        // An outer call may have to end as well.
+        thread.watch.cancelled.fetch_or(is_cancelled, SeqCst);
+        thread.watch.ask_attention();
+        return Err(Cause::new(if is_cancelled { FaultKind::Cancelled } else { FaultKind::Timeout }).into());
+    }
+    Ok(())
+}
+
+#[cold]
+fn take_stock(thread: &Thread) -> Result<(), Halt> {
+    thread.watch.attention.store(false, SeqCst);
+    if thread.watch.interrupted.swap(false, SeqCst) {
+        return Err(Cause::new(FaultKind::Cancelled).into());
+    }
+    limits()?;
+    // SAFETY: as in `limits`.
+    let Some(terms) = (unsafe { thread.supervision.get().as_ref() }) else {
+        return Ok(());
+    };
     if terms.needs_watchdog() {
         watchdog::ensure_running().map_err(|error| Halt::Host(error.into()))?;
     }
+    let own = directly_called(thread).find_map(|guest| guest.config.poll.as_ref().map(Arc::as_ptr));
     // SAFETY: the configuration outlives the call.
-    match terms.poll.map(|poll| unsafe { &*poll }) {
-        Some(poll) => as_host(|| catch_unwind(AssertUnwindSafe(poll))).map_err(Halt::Panic)?.map_err(Halt::Host),
+    match own.or(terms.poll).map(|poll| unsafe { &*poll }) {
+        Some(poll) => {
+            interruptible(false, || catch_unwind(AssertUnwindSafe(poll))).map_err(Halt::Panic)?.map_err(Halt::Host)
+        }
         None => Ok(()),
     }
 }

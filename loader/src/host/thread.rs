@@ -34,10 +34,10 @@ const DEEPEST_ON_UNKNOWN_STACK: usize = 16;
 pub struct Thread {
     gates: GateState,
     /// A call may start when `%rsp` is at most `stack_span` above this.
-    stack_floor: Cell<usize>,
+    pub stack_floor: Cell<usize>,
     /// `stack_span`, or zero while every call must be a careful one.
     quick_span: Cell<usize>,
-    stack_span: Cell<usize>,
+    pub stack_span: Cell<usize>,
     stack_end: Cell<usize>,
     stack_size: Cell<usize>,
     signal_stack: Cell<(usize, usize)>,
@@ -120,6 +120,12 @@ impl Thread {
         frames.map(|frame| frame.guest)
     }
 
+    #[inline]
+    pub fn loan_depth(&self) -> u32 {
+        // SAFETY: a loan is listed only while it lives.
+        unsafe { self.loan.get().as_ref() }.map_or(0, |loan| loan.depth)
+    }
+
     /// Decides whether a careful call may start here.
     #[inline]
     pub fn admit(&'static self) -> Result<(), Error> {
@@ -134,10 +140,8 @@ impl Thread {
         if !self.prepared.get() || self.doubted.get() {
             self.prepare()?;
         }
-        let (here, (signal_stack, size)) = (stack_pointer(), self.signal_stack.get());
-        // SAFETY: the guests of calls in progress are alive.
-        let is_in = |guest: *mut Core| unsafe { (*guest).base } >> 32 == here as u64 >> 32;
-        if here.wrapping_sub(signal_stack) < size || self.guests().any(is_in) {
+        let here = stack_pointer();
+        if self.is_in_signal_handler() {
             return Err(Error::invalid("a signal handler cannot call into a domain"));
         }
         let is_known = here.wrapping_sub(self.stack_floor.get()) < self.stack_span.get();
@@ -147,6 +151,14 @@ impl Thread {
             return Err(Error::TooDeep);
         }
         Ok(())
+    }
+
+    /// It can tell only on a prepared thread.
+    pub fn is_in_signal_handler(&self) -> bool {
+        let (here, (signal_stack, size)) = (stack_pointer(), self.signal_stack.get());
+        // SAFETY: the guests of calls in progress are alive.
+        let is_in = |guest: *mut Core| unsafe { (*guest).base } >> 32 == here as u64 >> 32;
+        here.wrapping_sub(signal_stack) < size || self.guests().next().is_some_and(is_in)
     }
 
     /// Readies the thread for calls, or checks again what the host may have changed since.

@@ -3,11 +3,13 @@
 //! It starts with the first supervised call, and ends after a second without one.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
+use super::thread::Thread;
+use super::waiting::Holders;
 use super::{barrier, registry, signals};
 use crate::Error;
 
@@ -27,12 +29,17 @@ pub fn now() -> u64 {
 /// The part of a thread's state that other threads use.
 pub struct Watch {
     thread_id: AtomicI32,
+    /// Its [`Thread::id`].
+    pub(super) id: AtomicUsize,
+    /// The lock that it is waiting for, if any.
+    pub(super) waits_for: AtomicPtr<Holders>,
     /// Goes up as an outermost supervised call starts and as it ends, so it is odd during one.
     pub(super) calls: AtomicU64,
     calls_at_last_tick: AtomicU64,
     /// Zero for none.
     pub(super) deadline: AtomicU64,
-    pub(super) polls: AtomicBool,
+    /// Whether the call wants a nudge at every tick.
+    pub polls: AtomicBool,
     pub(super) cancelled: AtomicBool,
     /// Left by `interrupt`, for the next checkpoint.
     pub(super) interrupted: AtomicBool,
@@ -47,6 +54,7 @@ impl Watch {
     pub(super) fn adopt(&self) {
         let id = rustix::thread::gettid().as_raw_nonzero().get();
         self.thread_id.store(id, Relaxed);
+        self.id.store(Thread::id(), Relaxed);
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use rustix::io::Errno;
 use sfi_verifier::layout::PAGE_SIZE;
 
 use super::regions::Regions;
-use super::{Memory, Protection, page_end, page_start};
+use super::{Map, Protection, page_end, page_start};
 
 /// Kept free above the module's data, so that running off its end faults.
 const GAP_AFTER_DATA: u32 = 1 << 20;
@@ -18,30 +18,31 @@ pub enum Placement {
     ToGrow,
 }
 
-impl Memory {
+impl Map {
     /// The whole pages that cover a range in the heap area.
-    pub(crate) fn heap_pages(&self, address: u64, length: u64) -> Option<Range<u32>> {
-        let start = self.offset(address)?;
+    pub fn heap_pages(&self, address: u64, length: u64) -> Option<Range<u32>> {
+        let start = self.space.offset(address)?;
         let length = u32::try_from(length).ok()?;
         let end = start.checked_add(length.checked_next_multiple_of(PAGE_SIZE)?)?;
-        (start % PAGE_SIZE == 0 && start >= self.heap_area.start && end <= self.heap_area.end).then_some(start..end)
+        let is_inside = start % PAGE_SIZE == 0 && start >= self.heap_area.start && end <= self.heap_area.end;
+        Some(start..end).filter(|pages| is_inside && !self.has_window_in(pages))
     }
 
-    pub(crate) fn is_free(&self, pages: Range<u32>) -> bool {
-        self.regions.within(pages).next().is_none()
+    pub fn is_free(&self, pages: Range<u32>) -> bool {
+        !self.has_window_in(&pages) && self.regions.within(pages).next().is_none()
     }
 
-    pub(crate) fn is_mapped(&self, pages: Range<u32>) -> bool {
+    pub fn is_mapped(&self, pages: Range<u32>) -> bool {
         self.regions.reach(pages.clone(), Protection::Reserved) == pages.end
     }
 
     /// The protection of pages that all have the same.
-    pub(crate) fn protection(&self, pages: Range<u32>) -> Option<Protection> {
+    pub fn protection(&self, pages: Range<u32>) -> Option<Protection> {
         let region = self.regions.within(pages.clone()).next()?;
         (region.pages == pages).then_some(region.protection)
     }
 
-    pub(crate) fn note_file_copy(&mut self, pages: Range<u32>) -> Result<(), Errno> {
+    pub fn note_file_copy(&mut self, pages: Range<u32>) -> Result<(), Errno> {
         if self.file_copies.len() >= self.region_limit {
             return Err(Errno::NOMEM);
         }
@@ -49,7 +50,7 @@ impl Memory {
         Ok(())
     }
 
-    pub(crate) fn has_file_copy(&self, pages: Range<u32>) -> bool {
+    pub fn has_file_copy(&self, pages: Range<u32>) -> bool {
         self.file_copies.within(pages).next().is_some()
     }
 
@@ -59,17 +60,17 @@ impl Memory {
         held.map(|region| region.pages.len() as u64).sum()
     }
 
-    pub(crate) fn bytes_in_use(&self) -> u64 {
+    pub fn bytes_in_use(&self) -> u64 {
         self.charge(&self.regions)
     }
 
     /// Maps, protects or unmaps pages of the heap area. Pages that stay mapped keep their content.
-    pub(crate) fn change(&mut self, pages: Range<u32>, protection: Option<Protection>) -> Result<(), Errno> {
+    pub fn change(&mut self, pages: Range<u32>, protection: Option<Protection>) -> Result<(), Errno> {
         assert!(self.heap_area.start <= pages.start && pages.end <= self.heap_area.end);
         if pages.is_empty() {
             return Ok(());
         }
-        if self.is_pinned(&pages) {
+        if self.is_pinned(&pages) || self.has_window_in(&pages) {
             return Err(Errno::BUSY);
         }
         let mut after = self.regions.clone();
@@ -108,7 +109,7 @@ impl Memory {
     }
 
     /// Makes mapped pages read as zeros.
-    pub(crate) fn zero_pages(&mut self, pages: Range<u32>) -> Result<(), Errno> {
+    pub fn zero_pages(&mut self, pages: Range<u32>) -> Result<(), Errno> {
         if self.is_pinned(&pages) {
             return Err(Errno::BUSY);
         }
@@ -119,11 +120,11 @@ impl Memory {
 
     /// Finds free pages. Those under the first break go first, from the top: they join the break's
     /// own mapping, and leave it room to grow.
-    pub(crate) fn place(&self, length: u64, placement: Placement) -> Option<Range<u32>> {
+    pub fn place(&self, length: u64, placement: Placement) -> Option<Range<u32>> {
         let length = (u32::try_from(length).ok()?).checked_next_multiple_of(PAGE_SIZE)?;
         let first_break = page_start(self.break_span.start);
         let fitting = |range| {
-            let holes = self.regions.holes(range).into_iter();
+            let holes = self.regions.holes(range).into_iter().flat_map(|hole| self.between_windows(hole));
             holes.filter(|hole| hole.len() >= length as usize)
         };
         let data_end = (self.regions).reach(self.heap_area.clone(), Protection::Reserved);
@@ -139,7 +140,7 @@ impl Memory {
     }
 
     /// Moves pages to free ones, which may be more. The limit counts only the larger of the two.
-    pub(crate) fn relocate(&mut self, from: Range<u32>, to: Range<u32>) -> Result<(), Errno> {
+    pub fn relocate(&mut self, from: Range<u32>, to: Range<u32>) -> Result<(), Errno> {
         if self.is_pinned(&from) {
             return Err(Errno::BUSY);
         }
@@ -150,7 +151,7 @@ impl Memory {
         mapped?;
         let length = from.len().min(to.len());
         self.space.populate(to.start..to.start + length as u32);
-        let copied = self.copy_within(self.address(from.start), self.address(to.start), length);
+        let copied = self.copy_within(from.start, to.start, length as u32);
         let moved = (copied.map_err(|_| Errno::FAULT)).and_then(|()| self.change(from, None));
         if moved.is_err() {
             self.change(to, None)?;
@@ -158,12 +159,12 @@ impl Memory {
         moved
     }
 
-    pub(crate) fn program_break(&self) -> u64 {
+    pub fn program_break(&self) -> u64 {
         self.address(self.break_span.end)
     }
 
-    pub(crate) fn set_break(&mut self, address: u64) -> Result<(), Errno> {
-        let wanted = (self.offset(address))
+    pub fn set_break(&mut self, address: u64) -> Result<(), Errno> {
+        let wanted = (self.space.offset(address))
             .filter(|wanted| (self.break_span.start..=self.heap_area.end).contains(wanted))
             .ok_or(Errno::NOMEM)?;
         let first = self.break_span.start;

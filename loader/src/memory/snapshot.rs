@@ -6,7 +6,7 @@ use sfi_verifier::layout::PAGE_SIZE;
 
 use super::regions::Regions;
 use super::seeds::{Dependence, Seeds};
-use super::{Memory, Protection, STACK_PAGES, page_start};
+use super::{Map, Protection, STACK_PAGES, page_start};
 use crate::Error;
 
 /// Past this, reading every page would cost more than starting again.
@@ -66,16 +66,15 @@ impl Snapshot {
     }
 }
 
-impl Memory {
+impl Map {
     /// Copies what is live when the stack is in use from `stack_pointer` up.
-    pub(crate) fn snapshot(&mut self, stack_pointer: u32) -> Option<Snapshot> {
+    pub fn snapshot(&mut self, stack_pointer: u32) -> Option<Snapshot> {
         if self.bytes_in_use() > LARGEST {
             return None;
         }
         let live_stack = page_start(stack_pointer) - NEAR_PAGES as u32 * PAGE_SIZE;
         let live_stack = live_stack.max(STACK_PAGES.start)..STACK_PAGES.end;
-        let dead = (stack_pointer - live_stack.start) as usize;
-        self.view_mut(self.address(live_stack.start), dead).ok()?.fill(0);
+        self.bytes_mut(live_stack.start..stack_pointer).ok()?.fill(0);
         let mut runs =
             vec![Run { pages: STACK_PAGES.start..live_stack.start, writable: true, content: Content::Discarded }];
         self.add_runs(&mut runs, live_stack, true)?;
@@ -96,7 +95,7 @@ impl Memory {
 
     fn add_runs(&self, runs: &mut Vec<Run>, pages: Range<u32>, writable: bool) -> Option<()> {
         const PAGE: usize = PAGE_SIZE as usize;
-        let mut bytes = self.view(self.address(pages.start), pages.len()).ok()?;
+        let mut bytes = self.bytes(pages.clone()).ok()?;
         let used: Vec<_> = bytes.chunks(PAGE).map(|page| page != [0; PAGE]).collect();
         let kinds: Vec<_> = (0..used.len())
             .map(|page| {
@@ -122,7 +121,7 @@ impl Memory {
         Some(())
     }
 
-    pub(crate) fn restore(&mut self, snapshot: &Snapshot, seeds: Seeds) -> Result<(), Error> {
+    pub fn restore(&mut self, snapshot: &Snapshot, seeds: Seeds) -> Result<(), Error> {
         let failed = Error::system("reset a domain");
         let rebuild = self.rearranged;
         let heap = || snapshot.regions.within(self.heap_area.clone());
@@ -138,18 +137,16 @@ impl Memory {
             }
         }
         for run in snapshot.runs.iter().filter(|run| rebuild || run.writable) {
-            let address = self.address(run.pages.start);
             match &run.content {
-                Content::Bytes(bytes) => self.write(address, bytes)?,
+                Content::Bytes(bytes) => self.put(run.pages.start, bytes)?,
                 _ if rebuild => {}
-                Content::Cleared => self.view_mut(address, run.pages.len())?.fill(0),
+                Content::Cleared => self.bytes_mut(run.pages.clone())?.fill(0),
                 Content::Discarded => self.space.discard(run.pages.clone()).map_err(&failed)?,
             }
         }
         for &(offset, dependence) in &snapshot.seeded {
-            let address = self.address(offset);
-            let word = u64::from_le_bytes(self.read(address)?) ^ dependence.change(seeds);
-            self.write(address, &word.to_le_bytes())?;
+            let word = self.bytes_mut(offset..offset + 8)?;
+            word.iter_mut().zip(dependence.change(seeds).to_le_bytes()).for_each(|(byte, change)| *byte ^= change);
         }
         for region in rebuilt {
             if region.protection == Protection::Read {

@@ -8,8 +8,10 @@ use std::fs::File;
 use std::ops::Range;
 
 use rustix::io::{Errno, Result};
-use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MsyncFlags, ProtFlags};
 use sfi_verifier::layout::{DOMAIN_SIZE, GUARD_ZONE, PAGE_SIZE};
+
+use super::Protection;
 
 /// Enough for an aligned domain and its outer guard zones, wherever it starts. The slack stays
 /// reserved, so that the kernel can merge it with a neighbour's into one mapping.
@@ -57,6 +59,11 @@ impl Space {
         std::ptr::with_exposed_provenance_mut(self.base + offset as usize)
     }
 
+    #[inline]
+    pub fn offset(&self, address: u64) -> Option<u32> {
+        address.wrapping_sub(self.base()).try_into().ok()
+    }
+
     fn at(&self, pages: &Range<u32>) -> *mut c_void {
         self.pointer(pages.start).cast()
     }
@@ -69,8 +76,21 @@ impl Space {
     }
 
     pub(super) fn protect(&self, pages: Range<u32>, flags: MprotectFlags) -> Result<()> {
-        // SAFETY: the pages are ours. `Memory` changes them only when it has lent none out.
+        // SAFETY: the pages are ours. `Map` changes them only when it has lent none out.
         unsafe { mm::mprotect(self.at(&pages), pages.len(), flags) }
+    }
+
+    /// For verified code and gates only. It is safe in a signal handler.
+    pub(super) fn set_executable(&self, code: Range<u32>, executable: bool) -> Result<()> {
+        let mut flags = MprotectFlags::READ;
+        flags.set(MprotectFlags::EXEC, executable);
+        self.protect(code, flags)
+    }
+
+    /// Takes a window out.
+    pub(super) fn reserve_again(&self, pages: Range<u32>) -> Result<()> {
+        // SAFETY: the pages are ours, and the host's views of a window are into its own mapping.
+        unsafe { replace(self.base(), pages, None) }
     }
 
     /// Frees anonymous pages, which read as zeros afterwards.
@@ -98,6 +118,53 @@ impl Drop for Space {
         // SAFETY: the range is ours, and every view of it borrowed or shared this value.
         // It fails only when the range is all inside one larger mapping, and so holds no memory.
         let _ = unsafe { mm::munmap(start, self.reserved.len()) };
+    }
+}
+
+/// Puts part of a file, shared, or else nothing accessible, in place of some pages.
+///
+/// # Safety
+///
+/// The pages must be mapped, and the caller's to replace.
+pub unsafe fn replace(base: u64, pages: Range<u32>, file: Option<(&File, u64, Protection)>) -> Result<()> {
+    let (at, length) = (std::ptr::with_exposed_provenance_mut(base as usize + pages.start as usize), pages.len());
+    // SAFETY: passed on.
+    unsafe {
+        let outcome = match file {
+            Some((file, offset, protection)) => {
+                let access = ProtFlags::from_bits_retain(protection.flags().bits());
+                mm::mmap(at, length, access, MapFlags::SHARED | MapFlags::FIXED, file, offset)
+            }
+            None => {
+                let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
+                mm::mmap_anonymous(at, length, ProtFlags::empty(), flags)
+            }
+        };
+        // Only a kernel that is out of memory fails half-way. The host's own data could land in the hole.
+        if outcome.is_err() && mm::msync(at, length, MsyncFlags::ASYNC).is_err() {
+            eprintln!("sfi: the kernel left a hole in a domain");
+            std::process::abort();
+        }
+        outcome.map(drop)
+    }
+}
+
+/// Maps all of a file for the host, at an address whose low half is `pages.start`.
+pub fn map_at_offset(file: &File, pages: Range<u32>) -> Result<usize> {
+    let (length, flags) = (DOMAIN_SIZE as usize + pages.len(), MapFlags::PRIVATE | MapFlags::NORESERVE);
+    // SAFETY: a new mapping, of which all but the file's part is then given back.
+    unsafe {
+        let room = mm::mmap_anonymous(std::ptr::null_mut(), length, ProtFlags::empty(), flags)?;
+        let before = pages.start.wrapping_sub(room.addr() as u32) as usize;
+        let address = room.expose_provenance() + before;
+        let base = address as u64 - u64::from(pages.start);
+        if let Err(errno) = replace(base, pages.clone(), Some((file, 0, Protection::Write))) {
+            let _ = mm::munmap(room, length);
+            return Err(errno);
+        }
+        let _ = mm::munmap(room, before);
+        let _ = mm::munmap(room.byte_add(before + pages.len()), DOMAIN_SIZE as usize - before);
+        Ok(address)
     }
 }
 

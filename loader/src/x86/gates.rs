@@ -11,10 +11,14 @@ use sfi_verifier::{VectorRegisters, VerifiedImage};
 
 use super::cpuid;
 use super::registers::{Arguments, Registers, Results};
-use crate::Error;
 use crate::guest::{Core, flag};
+use crate::host::supervision::UNSTAMPED;
 use crate::host::thread::Thread;
 use crate::memory::STACK_BOTTOM;
+use crate::shared::Loan;
+use crate::table::function::Slot;
+use crate::table::link::{self, Stub};
+use crate::{Error, SharedDomain};
 
 /// What the gates keep for each thread. It comes first in `sfi_thread`, and starts as zeros.
 #[repr(C)]
@@ -42,6 +46,9 @@ pub struct ImportFrame {
     /// The module's `%rsp`, where its return address should be.
     pub stack_pointer: u64,
     pub results: std::mem::MaybeUninit<Results>,
+    /// Of the jump table entry.
+    pub number: usize,
+    _padding: u64,
 }
 
 /// What the system call gate builds below the [`Frame`]. From `rip` on, it is what `iretq` takes.
@@ -59,7 +66,7 @@ pub enum Resume {
     AtRip = 2,
 }
 
-/// Stands for the offset from `%fs` of the thread's [`GateState`].
+/// Stands for the offset from `%fs` of the thread's [`Thread`].
 const PLACEHOLDER: i32 = 0x7a5b_3c00;
 
 /// x87, SSE, AVX and the three parts of AVX-512, which end by `XSAVE_SIZE` in the standard format.
@@ -68,6 +75,7 @@ const XSAVE_SIZE: u32 = 2688;
 
 // The gates call Rust with the stack aligned: a frame lies at 8 modulo 16.
 const _: () = assert!(size_of::<ImportFrame>() % 16 == 8 && size_of::<SyscallFrame>() == 168);
+const _: () = assert!(size_of::<Slot>() == 32 && size_of::<Loan>() == 32 && size_of::<Thread>() <= 256);
 
 global_asm!(
     include_str!("gates.s"),
@@ -79,10 +87,46 @@ global_asm!(
     GUEST_BASE = const offset_of!(Core, base),
     GUEST_FLAGS = const offset_of!(Core, flags),
     GUEST_CODE = const offset_of!(Core, code),
-    GUEST_TABLE = const offset_of!(Core, callbacks.entries_address),
-    GUEST_TABLE_LENGTH = const offset_of!(Core, callbacks.entry_count),
+    GUEST_TABLE = const offset_of!(Core, slots.address),
+    GUEST_TABLE_LENGTH = const offset_of!(Core, slots.count),
     GUEST_ON_SYSCALL = const offset_of!(Core, handlers.on_syscall),
     GUEST_ON_CPUID = const offset_of!(Core, handlers.on_cpuid),
+    GUEST_ON_DIRECT_RETURN = const offset_of!(Core, handlers.on_direct_return),
+    GUEST_STACK = const offset_of!(Core, stack_pointer),
+    GUEST_DEADLINE = const offset_of!(Core, direct_deadline),
+    GUEST_CANCEL_WORD = const offset_of!(Core, cancel_word),
+    GUEST_HAS_MET_HOST = const offset_of!(Core, has_met_host),
+    STACK_FLOOR = const PLACEHOLDER + offset_of!(Thread, stack_floor) as i32,
+    STACK_SPAN = const PLACEHOLDER + offset_of!(Thread, stack_span) as i32,
+    LOAN = const PLACEHOLDER + offset_of!(Thread, loan) as i32,
+    WATCH = const PLACEHOLDER + offset_of!(Thread, watch) as i32,
+    TICKS = const PLACEHOLDER + offset_of!(Thread, watch.polls) as i32,
+    SLOT_CLOSURE = const offset_of!(Slot, closure_address),
+    SLOT_STUB = const offset_of!(Slot, stub_address),
+    STUB_INTEGERS = const offset_of!(Stub, masks.integers),
+    STUB_VECTORS = const offset_of!(Stub, masks.vectors),
+    STUB_VECTOR_COUNT = const offset_of!(Stub, masks.vector_count),
+    STUB_INTEGER_RESULTS = const offset_of!(Stub, masks.integer_results),
+    STUB_VECTOR_RESULTS = const offset_of!(Stub, masks.vector_results),
+    STUB_CONSTANT = const offset_of!(Stub, constant),
+    STUB_LOCK = const offset_of!(Stub, lock_address),
+    STUB_CORE = const offset_of!(Stub, core_address),
+    STUB_GATE = const offset_of!(Stub, gate),
+    STUB_TARGET = const offset_of!(Stub, target),
+    STUB_R11 = const offset_of!(Stub, r11),
+    STUB_EXTRAS = const offset_of!(Stub, extras),
+    PREPENDS = const link::PREPENDS,
+    HAS_VECTORS = const link::HAS_VECTORS,
+    DECLINES = const link::DECLINES,
+    LOCK_BIAS = const offset_of!(SharedDomain, biased_to),
+    LOCK_INSIDE = const offset_of!(SharedDomain, holders),
+    UNSTAMPED = const UNSTAMPED,
+    SUPERVISED = const flag::SUPERVISED,
+    CAREFUL = const flag::CAREFUL,
+    UNSETTLED = const flag::STOPPED | flag::FLOAT_LIVE,
+    IMPORT_NUMBER = const offset_of!(ImportFrame, number),
+    RESULTS_X87_COUNT = const offset_of!(ImportFrame, results) + offset_of!(Results, x87_count),
+    RESULTS_X87 = const offset_of!(ImportFrame, results) + offset_of!(Results, x87),
     FLOAT_LIVE = const flag::FLOAT_LIVE,
     NOT_QUICK = const flag::PAUSED,
     IMPORT_FRAME_SIZE = const size_of::<ImportFrame>(),
@@ -124,14 +168,19 @@ unsafe extern "sysv64" {
     fn sfi_quick_cpuid();
 }
 
-/// The host's functions that the system call gate calls.
+/// The host's functions that the gates call.
 #[repr(C)]
 pub struct Handlers {
     on_syscall: unsafe extern "sysv64" fn(*mut Core, &mut SyscallFrame) -> Resume,
     on_cpuid: unsafe extern "sysv64" fn(),
+    on_direct_return: unsafe extern "sysv64" fn(*mut Core, &mut ImportFrame, &Stub, bool) -> bool,
 }
 
-pub const HANDLERS: Handlers = Handlers { on_syscall: crate::crossing::on_syscall, on_cpuid: sfi_quick_cpuid };
+pub const HANDLERS: Handlers = Handlers {
+    on_syscall: crate::crossing::on_syscall,
+    on_cpuid: sfi_quick_cpuid,
+    on_direct_return: link::on_direct_return,
+};
 
 /// Places in a module's gate area, as offsets in a domain.
 #[derive(Clone, Copy)]

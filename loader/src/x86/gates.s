@@ -1,7 +1,7 @@
 # The loader's page of a gate area. It is position-independent, holds no host address and no legal
 # target, and is copied to end where the jump table starts, so that `\name\()_end` is the return gate.
 #
-# Operands on %fs are fields of `GateState`, whose offsets gates.rs fills in. %fs:{FRAME} is the
+# Operands on %fs are fields of `Thread`, whose offsets gates.rs fills in. %fs:{FRAME} is the
 # innermost call's frame on the host's stack.
 # Code here that runs on the module's stack may fault, which counts as a fault of the module.
 
@@ -34,6 +34,23 @@
   .irp register, \registers
     xor %\register, %\register
   .endr
+.endm
+
+# Both apply masks from a `Stub`.
+.macro MASK_INTEGERS
+  .set .Lat, 0
+  .irp register, rdi,rsi,rdx,rcx,r8,r9
+    and {STUB_INTEGERS} + .Lat(%rbx), %\register
+    .set .Lat, .Lat + 8
+  .endr
+.endm
+
+.macro MASK_VECTOR level, n, mask:vararg
+  .if \level == 0
+    pand \mask, %xmm\n
+  .else
+    vpand \mask, %xmm\n, %xmm\n
+  .endif
 .endm
 
 # Makes %gs \base, and leaves a secret in \scratch. `rdgsbase` would take a third of the time of a call.
@@ -157,7 +174,7 @@
 
 .Lwild_return\@:
   ud1 (%r11), %r10d
-  FIX_GS \name\()_import, %rcx, %rax
+  FIX_GS \name\()_import, %rcx, %rsi
 
 # From gate number %r11d. Builds an `ImportFrame`.
   .balign 64, 0xcc
@@ -166,33 +183,38 @@
   mov %fs:{FRAME}, %rsp
   sub ${IMPORT_FRAME_SIZE}, %rsp
   mov %r10, {IMPORT_STACK}(%rsp)
+  mov %r11, {IMPORT_NUMBER}(%rsp)
+  movzbl %al, %eax
+  mov %rax, {ARGUMENTS_SSE_COUNT}(%rsp)
+  mov {IMPORT_FRAME_SIZE} + {FRAME_GUEST}(%rsp), %r10
+  cmp {GUEST_TABLE_LENGTH}(%r10), %r11
+  jae .Lunlisted\@
+.Llisted\@:
+  shl $5, %r11
+  add {GUEST_TABLE}(%r10), %r11
+  mov {SLOT_STUB}(%r11), %rax
+  test %rax, %rax
+  jnz .Lstub\@
+.Lhost\@:
   .set .Lat, 0
   .irp register, rdi,rsi,rdx,rcx,r8,r9
     mov %\register, .Lat(%rsp)
     .set .Lat, .Lat + 8
   .endr
-  movzbl %al, %eax
-  mov %rax, {ARGUMENTS_SSE_COUNT}(%rsp)
   .irp n, 0,1,2,3,4,5,6,7
     movups %xmm\n, {ARGUMENTS_SSE} + 16 * \n(%rsp)
   .endr
-  mov {IMPORT_FRAME_SIZE} + {FRAME_GUEST}(%rsp), %rdi
-  testb ${FLOAT_LIVE}, {GUEST_FLAGS}(%rdi)
+  testb ${FLOAT_LIVE}, {GUEST_FLAGS}(%r10)
   jnz .Lclear_direction\@
 .Ldirection_clear\@:
-  cmp {GUEST_TABLE_LENGTH}(%rdi), %r11
-  jae .Lunbound\@
-.Lbound\@:
-  shl $4, %r11
-  add {GUEST_TABLE}(%rdi), %r11
+  mov %r10, %rdi
   mov %rsp, %rsi
-  mov 8(%r11), %rdx
+  mov {SLOT_CLOSURE}(%r11), %rdx
   call *(%r11)
+.Lserved\@:
   test %al, %al
   jz \name\()_end
   mov {IMPORT_FRAME_SIZE} + {FRAME_GUEST}(%rsp), %rdi
-  mov {GUEST_BASE}(%rdi), %rcx
-  CHECK_GS \name\()_import, %rdi, %rcx, %rax
   mov {RESULTS_INTEGER}(%rsp), %rax
   mov {RESULTS_INTEGER} + 8(%rsp), %rdx
   .irp n, 0,1
@@ -202,6 +224,10 @@
       vmovups {RESULTS_SSE} + 16 * \n(%rsp), %xmm\n
     .endif
   .endr
+# Every kind of entry ends here, so the caller cannot tell them apart. %rdi is its `Core`.
+.Lreturn\@:
+  mov {GUEST_BASE}(%rdi), %rcx
+  CHECK_GS \name\()_import, %rdi, %rcx, %rsi
   ZERO_SSE \level, 2,3,4,5,6,7
   ZERO esi, edi, r8d, r9d, r10d
   ZERO_HIGH_VECTORS \level, %esi
@@ -215,9 +241,161 @@
 .Lclear_direction\@:
   cld
   jmp .Ldirection_clear\@
-.Lunbound\@:
+.Lunlisted\@:
   ZERO r11d
-  jmp .Lbound\@
+  jmp .Llisted\@
+
+.Lconstant\@:
+  mov {STUB_CONSTANT}(%rax), %rax
+  ZERO edx
+  ZERO_SSE \level, 0,1
+  mov %r10, %rdi
+  jmp .Lreturn\@
+
+# A direct call to another domain. %r10 is the caller's `Core`, and %rax the `Stub`. Until it has the
+# callee's lock it changes no argument, so that it can leave any case to the slot's function.
+  .balign 16, 0xcc
+.Lstub\@:
+  testb ${UNSETTLED}, {GUEST_FLAGS}(%r10)
+  jnz .Lhost\@
+  movb $1, {GUEST_HAS_MET_HOST}(%r10)
+  cmpq $0, {STUB_LOCK}(%rax)
+  je .Lconstant\@
+  .irp register, rbx,rbp,r12,r13,r14,r15
+    push %\register
+  .endr
+  mov %rax, %rbx
+  mov %rsp, %rax
+  sub %fs:{STACK_FLOOR}, %rax
+  cmp %fs:{STACK_SPAN}, %rax
+  jae .Ldecline\@
+  mov {STUB_LOCK}(%rbx), %rbp         # as `SharedDomain::enter_as_favourite` does
+  mov %fs:0, %r12
+  cmp {LOCK_BIAS}(%rbp), %r12
+  jne .Ldecline\@
+  cmpq $0, {LOCK_INSIDE}(%rbp)
+  jne .Ldecline\@
+  mov %r12, {LOCK_INSIDE}(%rbp)
+  cmp {LOCK_BIAS}(%rbp), %r12
+  jne .Lunlock_and_decline\@
+  mov {STUB_CORE}(%rbx), %r15
+  movzbl {GUEST_FLAGS}(%r15), %eax
+  or {GUEST_FLAGS}(%r10), %al
+  or {STUB_EXTRAS}(%rbx), %al
+  jnz .Lwith_terms\@
+  MASK_INTEGERS
+.Lcross\@:
+  push %rbx
+  push %fs:{LOAN}                     # a `Loan` of the caller, for a cycle to find
+  push $0
+  push $0
+  push %r10
+  mov %rsp, %fs:{LOAN}
+  push %r15                           # a `Frame`
+  push %fs:{FRAME}
+  mov {GUEST_BASE}(%r15), %r13
+  mov {GUEST_STACK}(%r15), %r12d
+  and $-16, %r12d
+  add %r13, %r12
+  mov {STUB_TARGET}(%rbx), %r10
+  mov {STUB_R11}(%rbx), %r11
+  mov {STUB_GATE}(%rbx), %r14
+  call *%r14
+  mov (%rsp), %rcx
+  mov %rcx, %fs:{FRAME}
+  mov 8(%rsp), %r9                    # the callee
+  mov 16(%rsp), %rdi                  # the caller
+  mov 24(%rsp), %rcx                  # whether the loan is still taken
+  mov 40(%rsp), %rsi
+  mov %rsi, %fs:{LOAN}
+  mov 48(%rsp), %r8                   # the stub
+  add $56, %rsp
+  .irp register, r15,r14,r13,r12,rbp,rbx
+    pop %\register
+  .endr
+  and {STUB_INTEGER_RESULTS}(%r8), %rax
+  and {STUB_INTEGER_RESULTS} + 8(%r8), %rdx
+  MASK_VECTOR \level, 0, {STUB_VECTOR_RESULTS}(%r8)
+  MASK_VECTOR \level, 1, {STUB_VECTOR_RESULTS} + 16(%r8)
+  movzbl {GUEST_FLAGS}(%r9), %esi
+  or {GUEST_FLAGS}(%rdi), %sil
+  or %cl, %sil
+  jnz .Lafter_terms\@
+.Lunlock\@:
+  mov {STUB_LOCK}(%r8), %rsi
+  movq $0, {LOCK_INSIDE}(%rsi)
+  jmp .Lreturn\@
+
+# The callee's time limit, poll and canceller are served by the ticks of the call that is in progress.
+.Lwith_terms\@:
+  testb ${DECLINES}, {STUB_EXTRAS}(%rbx)
+  jnz .Lunlock_and_decline\@
+  movzbl {GUEST_FLAGS}(%r15), %eax
+  test %eax, %eax
+  jz 1f
+  cmp ${SUPERVISED}, %eax
+  jne .Lunlock_and_decline\@
+  cmpb $0, %fs:{TICKS}
+  je .Lunlock_and_decline\@
+  movq ${UNSTAMPED}, {GUEST_DEADLINE}(%r15)
+  mov {GUEST_CANCEL_WORD}(%r15), %rax
+  test %rax, %rax
+  jz 1f
+  lea {WATCH}(%r12), %r12
+  mov %r12, (%rax)
+1:
+  orb ${CAREFUL}, {GUEST_FLAGS}(%r15)
+  MASK_INTEGERS
+  cmpb $0, {STUB_EXTRAS}(%rbx)
+  je .Lcross\@
+  testb ${PREPENDS}, {STUB_EXTRAS}(%rbx)
+  jz 1f
+  mov %r8, %r9
+  mov %rcx, %r8
+  mov %rdx, %rcx
+  mov %rsi, %rdx
+  mov %rdi, %rsi
+  mov {STUB_CONSTANT}(%rbx), %rdi
+1:
+  testb ${HAS_VECTORS}, {STUB_EXTRAS}(%rbx)
+  jz .Lcross\@
+  .irp n, 0,1,2,3,4,5,6,7
+    MASK_VECTOR \level, \n, {STUB_VECTORS} + 16 * \n(%rbx)
+  .endr
+  mov {STUB_VECTOR_COUNT}(%rbx), %rax
+  jmp .Lcross\@
+
+.Lafter_terms\@:
+  andb $~{CAREFUL}, {GUEST_FLAGS}(%r9)
+  movq $0, {GUEST_DEADLINE}(%r9)
+  mov {GUEST_CANCEL_WORD}(%r9), %r10
+  test %r10, %r10
+  jz 1f
+  movq $0, (%r10)
+1:
+  and ${UNSETTLED}, %esi
+  or %ecx, %esi
+  jz .Lunlock\@
+  cld
+  mov %rax, {RESULTS_INTEGER}(%rsp)
+  mov %rdx, {RESULTS_INTEGER} + 8(%rsp)
+  movups %xmm0, {RESULTS_SSE}(%rsp)
+  movups %xmm1, {RESULTS_SSE} + 16(%rsp)
+  .irp at, {RESULTS_X87}, {RESULTS_X87}+8, {RESULTS_X87}+16, {RESULTS_X87}+24, {RESULTS_X87_COUNT}
+    movq $0, \at(%rsp)
+  .endr
+  mov %rsp, %rsi
+  mov %r8, %rdx
+  call *{GUEST_ON_DIRECT_RETURN}(%rdi)
+  jmp .Lserved\@
+
+.Lunlock_and_decline\@:
+  movq $0, {LOCK_INSIDE}(%rbp)
+.Ldecline\@:
+  .irp register, r15,r14,r13,r12,rbp,rbx
+    pop %\register
+  .endr
+  jmp .Lhost\@
 
   FIX_GS \name\()_enter, %r13, %rbx
 

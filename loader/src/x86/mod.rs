@@ -3,4 +3,5 @@
 pub mod cpuid;
 pub mod float;
 pub mod gates;
+pub mod matching;
 pub mod registers;

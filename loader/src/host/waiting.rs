@@ -1,0 +1,67 @@
+//! Waiting for a domain or a region that another thread has, without ever waiting in a circle.
+//!
+//! Whoever lets go does so with one plain store, so those who wait have to look again and again.
+
+use std::ptr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::registry;
+use super::thread::Thread;
+use crate::guest::Halt;
+
+const YIELDS: u32 = 64;
+const LONGEST_SLEEP: Duration = Duration::from_micros(500);
+
+/// The first of these that is not zero is the [id](Thread::id) of the thread that has a lock.
+pub type Holders = [AtomicUsize; 2];
+
+/// Decides whether to go on waiting.
+pub type Check = fn() -> Result<(), Halt>;
+
+pub enum Interruption {
+    Deadlock,
+    Halt(Halt),
+}
+
+pub fn wait<T>(holders: &Holders, mut attempt: impl FnMut() -> Option<T>, check: Check) -> Result<T, Interruption> {
+    struct Listed(&'static Thread);
+    impl Drop for Listed {
+        fn drop(&mut self) {
+            let _watches = registry::lock();
+            self.0.watch.waits_for.store(ptr::null_mut(), Relaxed);
+        }
+    }
+    let thread = Thread::current();
+    // A signal handler may have interrupted the holder, or the registry's.
+    thread.admit().map_err(|_| Interruption::Deadlock)?;
+    let _listed = Listed(thread);
+    for round in 0u32.. {
+        if let Some(prize) = attempt() {
+            return Ok(prize);
+        }
+        check().map_err(Interruption::Halt)?;
+        match round.checked_sub(YIELDS) {
+            None => std::thread::yield_now(),
+            Some(_) if closes_circle(thread, holders) => break,
+            Some(sleeps) => std::thread::sleep(Duration::from_micros(sleeps.into()).min(LONGEST_SLEEP)),
+        }
+    }
+    Err(Interruption::Deadlock)
+}
+
+/// Otherwise it lists the thread as waiting.
+fn closes_circle(thread: &Thread, holders: &Holders) -> bool {
+    let watches = registry::lock();
+    let holder_of = |holders: &Holders| holders.iter().map(|id| id.load(Relaxed)).find(|&id| id != 0);
+    let awaited_by = |id: &usize| {
+        let watch = watches.iter().find(|watch| watch.id.load(Relaxed) == *id)?;
+        // SAFETY: a thread takes itself off the list, under the same lock, before it stops waiting.
+        holder_of(unsafe { watch.waits_for.load(Relaxed).as_ref() }?)
+    };
+    let mut chain = std::iter::successors(holder_of(holders), awaited_by).take(watches.len() + 1);
+    let is_circle = chain.any(|id| id == Thread::id());
+    thread.watch.waits_for.store(if is_circle { ptr::null_mut() } else { ptr::from_ref(holders).cast_mut() }, Relaxed);
+    is_circle
+}

@@ -1,0 +1,145 @@
+//! The record of a domain's mappings, and its fixed part.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, Weak};
+
+use rustix::io::Errno;
+use rustix::mm::MprotectFlags;
+use sfi_verifier::layout::{BASE_SLOT, IMAGE_START, MAP_DISTANCE, PAGE_SIZE, STACK_TOP};
+
+use super::regions::Regions;
+use super::space::{self, Space};
+use super::windows::Window;
+use super::{HEAP_END, MAP_START, Protection, STACK_BOTTOM, STACK_PAGES, page_end};
+use crate::{Config, Error, Module};
+
+pub struct Map {
+    pub(super) space: Arc<Space>,
+    /// The domain's own pages, which no window is among.
+    pub(super) regions: Regions,
+    /// The pages that were filled from a file. Their protection here means nothing.
+    pub(super) file_copies: Regions,
+    /// In order of offset.
+    pub(super) windows: Vec<Window>,
+    pub(super) heap_area: Range<u32>,
+    /// From the first break to the present one.
+    pub(super) break_span: Range<u32>,
+    pub(super) byte_limit: u64,
+    pub(super) region_limit: usize,
+    pub(super) pins: Mutex<Vec<Weak<Range<u32>>>>,
+    pub(super) has_threads: bool,
+    /// Whether the heap area's mappings may differ from the last snapshot's.
+    pub(super) rearranged: bool,
+    /// The kernel's last refusal of something that was within the domain's limits.
+    pub shortage: Option<Errno>,
+}
+
+impl Map {
+    /// Maps the fixed part of a new domain.
+    pub fn new(module: &Module, config: &Config) -> Result<Self, Error> {
+        if space::read_implies_exec() {
+            return Err(Error::invalid(
+                "this process runs with READ_IMPLIES_EXEC, which would make a domain's data executable",
+            ));
+        }
+        let space = match if config.at_address_zero { Space::reserve_at_zero() } else { Space::reserve() } {
+            Err(Errno::EXIST) => {
+                return Err(Error::invalid(
+                    "address 0 is taken: by another domain, or by a host that is not position-independent",
+                ));
+            }
+            space => space.map_err(Error::system("reserve a domain"))?,
+        };
+        let mut memory = Self {
+            space: Arc::new(space),
+            regions: Regions::default(),
+            file_copies: Regions::default(),
+            heap_area: module.image().data().offset..HEAP_END,
+            break_span: 0..0,
+            byte_limit: config.memory_limit,
+            region_limit: config.mapping_limit,
+            windows: Vec::new(),
+            pins: Mutex::default(),
+            has_threads: false,
+            rearranged: true,
+            shortage: None,
+        };
+        let failed = Error::system("map a domain");
+        let (space, base) = (memory.space.clone(), memory.space.base());
+        let (image, lazy) = (IMAGE_START..module.code().end, module.lazy_code());
+        (space.map_sealed(image.clone(), &module.0.sealed, 0)).map_err(&failed)?;
+        // Past the map's byte for the last data from the module's file, this runs off the end of the file and faults.
+        (space.map_sealed(MAP_START..IMAGE_START, &module.0.sealed, image.end - image.start)).map_err(&failed)?;
+        (space.set_executable(module.image().gate_area()..lazy.start, true)).map_err(&failed)?;
+
+        let pages = STACK_BOTTOM..MAP_START;
+        (space.protect(pages.clone(), Protection::Write.flags())).map_err(&failed)?;
+        space.populate(STACK_TOP - PAGE_SIZE..MAP_START);
+        memory.regions.set(pages, Some(Protection::Write));
+        memory.put(BASE_SLOT, &base.to_le_bytes())?;
+        (space.protect(BASE_SLOT..MAP_START, Protection::Read.flags())).map_err(&failed)?;
+        (memory.regions).set(BASE_SLOT..image.end - MAP_DISTANCE, Some(Protection::Read));
+        (memory.regions).set(image, Some(Protection::Read));
+        memory.unite_heap_area().map_err(&failed)?;
+        Ok(memory)
+    }
+
+    /// The kernel never joins mappings that were first written while apart, as each then has its own
+    /// `anon_vma`. A module could so use up the process's mappings while staying under its own limit.
+    /// A page that is written and then rejoins the empty heap area gives all of it one.
+    fn unite_heap_area(&mut self) -> Result<(), Errno> {
+        let page = self.heap_area.start..self.heap_area.start + PAGE_SIZE;
+        self.space.protect(page.clone(), Protection::Write.flags())?;
+        self.regions.set(page.clone(), Some(Protection::Write));
+        let written = self.put(page.start, &[0]);
+        self.regions.set(page.clone(), None);
+        written.map_err(|_| Errno::FAULT)?;
+        self.space.protect(page, MprotectFlags::empty())
+    }
+
+    #[inline]
+    pub fn address(&self, offset: u32) -> u64 {
+        self.space.base() + u64::from(offset)
+    }
+
+    pub fn limit(&self) -> u64 {
+        self.byte_limit
+    }
+
+    /// The parts of a range that no window covers.
+    pub(super) fn between_windows(&self, range: Range<u32>) -> Vec<Range<u32>> {
+        let mut covered = Regions::default();
+        self.windows.iter().for_each(|window| covered.set(window.pages.clone(), Some(Protection::Read)));
+        covered.holes(range)
+    }
+
+    /// Gives an empty heap area the module's data and a first break.
+    pub fn load_data(&mut self, module: &Module, first_break: u32) -> Result<(), Error> {
+        let data = module.image().data();
+        let pages = data.offset..page_end(data.offset + data.memory_size);
+        if pages.len() as u64 > self.byte_limit {
+            return Err(Error::invalid(format!(
+                "{}: its {} bytes of data are over the memory limit",
+                module.name(),
+                pages.len()
+            )));
+        }
+        (self.change(pages, Some(Protection::Write))).map_err(Error::system("map a domain"))?;
+        (self.space).populate(data.offset..page_end(data.offset + data.bytes.len() as u32));
+        self.break_span = first_break..first_break;
+        self.put(data.offset, data.bytes)
+    }
+
+    /// Zeroes the stack and empties the heap area, whatever the record says is there.
+    pub fn wipe(&mut self) -> Result<(), Errno> {
+        self.rearranged = true;
+        self.regions.set(self.heap_area.clone(), None);
+        self.file_copies = Regions::default();
+        self.space.discard(STACK_PAGES)?;
+        for pages in self.between_windows(self.heap_area.clone()) {
+            self.space.discard(pages.clone())?;
+            self.space.protect(pages, MprotectFlags::empty())?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,155 @@
+//! What a jump table entry can lead to, and the host's side of the import gate.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
+use std::sync::Arc;
+
+use super::link::Stub;
+use crate::guest::{Core, Halt, flag};
+use crate::host::supervision;
+use crate::host::thread::Thread;
+use crate::x86::gates::ImportFrame;
+use crate::x86::registers::{RSP, Registers};
+use crate::{Arguments, Guest, HostError, Results};
+
+type Closure = dyn Fn(&mut Guest, &Arguments, u64, &mut Results) -> Result<(), HostError> + Send + Sync;
+
+/// One entry, as the import gate reads it.
+#[derive(Clone, Copy)]
+#[repr(C, align(32))]
+pub struct Slot {
+    /// False means that the call is over.
+    pub run: unsafe extern "sysv64" fn(*mut Core, &mut ImportFrame, usize) -> bool,
+    pub closure_address: usize,
+    /// Of a [`Stub`] with which the gate can usually do without `run`, or zero.
+    pub stub_address: usize,
+}
+
+pub(super) const LOOK_UP: Slot = Slot { run: look_up, closure_address: 0, stub_address: 0 };
+
+/// What an entry of a domain's jump table leads to: the host's code, a [constant](Self::constant), or
+/// [another domain](Self::link). Its arguments are the module's to choose: trust none.
+///
+/// An error or a panic ends the domain's call, and comes out of the host's call into the domain.
+#[derive(Clone)]
+pub struct HostFunction {
+    slot: Slot,
+    pub(super) closure: Arc<Closure>,
+    pub(super) stub: Option<Arc<Stub>>,
+}
+
+impl HostFunction {
+    /// For up to six integers or pointers, and a result in `%rax`.
+    pub fn new<F>(function: F) -> Self
+    where
+        F: Fn(&mut Guest, [u64; 6]) -> Result<u64, HostError> + Send + Sync + 'static,
+    {
+        Self::general(move |guest, arguments, _, results| {
+            results.integer[0] = function(guest, arguments.integer)?;
+            Ok(())
+        })
+    }
+
+    /// For any System V signature. It is given the argument registers, the address of the stack
+    /// arguments, and result registers that start as zeros.
+    pub fn general<F>(function: F) -> Self
+    where
+        F: Fn(&mut Guest, &Arguments, u64, &mut Results) -> Result<(), HostError> + Send + Sync + 'static,
+    {
+        let closure = Arc::new(function);
+        let slot = Slot { run: run::<F>, closure_address: Arc::as_ptr(&closure).expose_provenance(), stub_address: 0 };
+        Self { slot, closure, stub: None }
+    }
+
+    pub(super) fn slot(&self) -> Slot {
+        Slot { stub_address: self.stub.as_ref().map_or(0, |stub| Arc::as_ptr(stub).expose_provenance()), ..self.slot }
+    }
+}
+
+unsafe extern "sysv64" fn run<F>(core: *mut Core, frame: &mut ImportFrame, closure: usize) -> bool
+where
+    F: Fn(&mut Guest, &Arguments, u64, &mut Results) -> Result<(), HostError>,
+{
+    // SAFETY: the call in progress lent its `&mut Guest` to the gate. `Slots` keeps the
+    // closure alive until no call is in progress.
+    let (guest, function): (&mut Guest, &F) = unsafe { (&mut *core, &*ptr::with_exposed_provenance(closure)) };
+    guest.serve_import(frame, |guest, arguments, stack, results| {
+        function(guest, arguments, stack, results).map_err(Halt::Host)
+    })
+}
+
+unsafe extern "sysv64" fn look_up(core: *mut Core, frame: &mut ImportFrame, _: usize) -> bool {
+    // SAFETY: as in `run`.
+    let (guest, number): (&mut Guest, _) = (unsafe { &mut *core }, frame.number);
+    guest.serve_import(frame, |guest, arguments, stack, results| {
+        *results = guest.call_through_wrappers(number, arguments, stack)?;
+        Ok(())
+    })
+}
+
+impl Guest {
+    /// Says whether the domain goes on.
+    #[inline(always)]
+    pub(super) fn serve_import(
+        &mut self,
+        frame: &mut ImportFrame,
+        body: impl FnOnce(&mut Guest, &Arguments, u64, &mut Results) -> Result<(), Halt>,
+    ) -> bool {
+        if self.flags != 0 {
+            self.before_host_function();
+        }
+        let outer = std::mem::replace(&mut self.stack_pointer, frame.stack_pointer);
+        let stack = frame.stack_pointer.wrapping_add(8);
+        let results = frame.results.write(Results::default());
+        let outcome = catch_unwind(AssertUnwindSafe(|| body(self, &frame.arguments, stack, results)));
+        self.stack_pointer = outer;
+        match outcome {
+            Ok(Ok(())) if self.flags == 0 && results.x87_count == 0 => true,
+            Ok(Ok(())) => self.after_host_function(frame.stack_pointer, Ok(results)),
+            Ok(Err(halt)) => self.after_host_function(frame.stack_pointer, Err(halt)),
+            Err(payload) => self.after_host_function(frame.stack_pointer, Err(Halt::Panic(payload))),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn before_host_function(&mut self) {
+        self.has_met_host = true;
+        self.leave_float_state(&mut []);
+        supervision::direct_deadline(self);
+        Thread::current().watch.set_interruptible(false);
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn after_host_function(&mut self, stack_pointer: u64, outcome: Result<&Results, Halt>) -> bool {
+        Thread::current().watch.set_interruptible(true);
+        if self.has(flag::SHARING) {
+            self.memory.end_views();
+        }
+        let outcome = outcome.and_then(|results| {
+            supervision::checkpoint()?;
+            if results.x87_count != 0 {
+                self.wake_float_state().map_err(|errno| Halt::Host(errno.into()))?;
+            }
+            Ok(results)
+        });
+        match outcome {
+            Ok(results) if !self.needs_reset() => {
+                self.enter_float_state();
+                if results.x87_count != 0 {
+                    self.float.push(results);
+                }
+                return true;
+            }
+            Ok(_) => {}
+            Err(halt) => {
+                let mut registers = Registers::default();
+                registers.general[RSP] = stack_pointer;
+                self.halt(halt, &registers);
+            }
+        }
+        self.enter_float_state();
+        false
+    }
+}
