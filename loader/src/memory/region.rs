@@ -191,11 +191,19 @@ impl Region {
         })
     }
 
+    /// At a gate a domain has no checked address in memory. Anywhere else it may, so a pause or a
+    /// signal handler does not count.
+    pub(super) fn is_locked_here(&self) -> bool {
+        let turn = &self.0.turn;
+        turn.holders[0].load(Relaxed) == Thread::id()
+            && turn.pauses.load(Relaxed) == 0
+            && !Thread::current().is_in_signal_handler()
+    }
+
     pub(super) fn try_lock(&self) -> Result<RegionLock, Error> {
         let (turn, me) = (&self.0.turn, Thread::id());
         let is_ours = match turn.holders[0].load(Relaxed) {
-            // At a gate a domain has no checked address in memory. Anywhere else it may.
-            holder if holder == me => turn.pauses.load(Relaxed) == 0 && !Thread::current().is_in_signal_handler(),
+            holder if holder == me => self.is_locked_here(),
             _ if ![0, me].contains(&turn.next.load(Relaxed)) => false,
             _ => turn.holders[0].compare_exchange(0, me, Acquire, Relaxed).is_ok(),
         };

@@ -149,6 +149,11 @@ impl Map {
     fn pin(&self, address: u64, length: usize, least: Protection, is_borrowed: bool) -> Result<Pinned, Error> {
         let place = self.check(address, length, least)?;
         let keeps = match place.window {
+            // The address is often the module's choice, and other sharers run when they please.
+            Some(_) if !is_borrowed => return Err(Error::invalid("a shared region cannot be pinned through a domain")),
+            Some(window) if least == Protection::Write && !self.has_threads && !window.region.is_locked_here() => {
+                return Err(Error::Busy);
+            }
             Some(window) => Keeps::Region(window.region.clone()),
             None if length == 0 || is_borrowed && !self.has_threads => Keeps::Nothing,
             None => {
@@ -318,7 +323,8 @@ impl Memory {
     }
 
     /// The bytes themselves, even where others can write them. They stay mapped until this thread
-    /// next runs the domain. [`Pinned`] says when they may be written.
+    /// next runs the domain. [`Pinned`] says when they may be written. A writable view of a
+    /// shared region needs this thread to have its turn, as a host function has, or its [lock](Region::lock).
     pub fn raw_view(&mut self, address: u64, length: usize, writable: bool) -> Result<*mut u8, Error> {
         let held = self.hold(address, length, writable)?;
         let pointer = held.as_ptr().cast();
