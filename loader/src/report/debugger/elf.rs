@@ -29,7 +29,7 @@ impl<'a> Section<'a> {
 }
 
 /// The last section holds the names of all.
-fn header(table_offset: u64, section_count: u16) -> FileHeader64<LE> {
+fn header(entry: u64, table_offset: u64, section_count: u16) -> FileHeader64<LE> {
     FileHeader64 {
         e_ident: elf::Ident {
             magic: elf::ELFMAG,
@@ -43,7 +43,7 @@ fn header(table_offset: u64, section_count: u16) -> FileHeader64<LE> {
         e_type: U16::new(LE, elf::ET_EXEC),
         e_machine: U16::new(LE, elf::EM_X86_64),
         e_version: U32::new(LE, elf::EV_CURRENT.0.into()),
-        e_entry: U64::default(),
+        e_entry: U64::new(LE, entry),
         e_phoff: U64::default(),
         e_shoff: U64::new(LE, table_offset),
         e_flags: U32::default(),
@@ -57,7 +57,7 @@ fn header(table_offset: u64, section_count: u16) -> FileHeader64<LE> {
 }
 
 /// The sections are numbered from 1. A symbol table's strings must be the next section.
-pub fn file(sections: Vec<Section>) -> Vec<u8> {
+pub fn file(entry: u64, sections: Vec<Section>) -> Vec<u8> {
     const NAMES: &[u8] = b".shstrtab";
     let mut names = vec![0];
     for name in sections.iter().map(|section| section.name).chain([NAMES]) {
@@ -86,10 +86,18 @@ pub fn file(sections: Vec<Section>) -> Vec<u8> {
         bytes.extend(section.data);
         bytes.resize(bytes.len().next_multiple_of(8), 0);
     }
-    let header = header(bytes.len() as u64, sections.len() as u16 + 2);
+    let header = header(entry, bytes.len() as u64, sections.len() as u16 + 2);
     bytes[..HEADER_SIZE].copy_from_slice(bytes_of(&header));
     bytes.extend(table);
     bytes
+}
+
+/// Makes the first section of what [`file`] gave lie at another offset.
+pub fn move_first_section(file: &mut [u8], offset: usize) -> Option<()> {
+    let table = object::from_bytes::<FileHeader64<LE>>(file).ok()?.0.e_shoff.get(LE) as usize;
+    let (sections, _) = object::slice_from_bytes_mut::<SectionHeader64<LE>>(&mut file[table..], 2).ok()?;
+    sections[1].sh_offset.set(LE, offset as u64);
+    Some(())
 }
 
 /// The symbol table entry of a global function.

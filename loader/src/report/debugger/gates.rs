@@ -39,19 +39,24 @@ pub fn file(image: &VerifiedImage, area: &GateArea, base: u64) -> Result<Vec<u8>
     unwind_table(image, area, base).write_debug_frame(&mut dwarf.debug_frame)?;
     let symbols = [Default::default(), elf::function(1, 1, address, size)];
     let flags = SHF_ALLOC | SHF_EXECINSTR;
-    Ok(elf::file(vec![
-        Section { kind: SHT_NOBITS, flags, address, size, ..Section::holding(b".text", &[]) },
-        Section { kind: SHT_SYMTAB, ..Section::holding(b".symtab", bytes_of_slice(&symbols)) },
-        Section { kind: SHT_STRTAB, ..Section::holding(b".strtab", SYMBOL_NAMES) },
-        Section::holding(b".debug_abbrev", dwarf.debug_abbrev.slice()),
-        Section::holding(b".debug_info", dwarf.debug_info.slice()),
-        Section::holding(b".debug_frame", dwarf.debug_frame.slice()),
-    ]))
+    Ok(elf::file(
+        address,
+        vec![
+            Section { kind: SHT_NOBITS, flags, address, size, ..Section::holding(b".text", &[]) },
+            Section { kind: SHT_SYMTAB, ..Section::holding(b".symtab", bytes_of_slice(&symbols)) },
+            Section { kind: SHT_STRTAB, ..Section::holding(b".strtab", SYMBOL_NAMES) },
+            Section::holding(b".debug_abbrev", dwarf.debug_abbrev.slice()),
+            Section::holding(b".debug_info", dwarf.debug_info.slice()),
+            Section::holding(b".debug_frame", dwarf.debug_frame.slice()),
+        ],
+    ))
 }
 
 fn function(address: u64, size: u64) -> DwarfUnit {
     let mut dwarf = DwarfUnit::new(ENCODING);
     let root = dwarf.unit.root();
+    // GDB 13 heeds the unwind rules at a `ret` only in what it takes for a recent GCC's code.
+    dwarf.unit.get_mut(root).set(gimli::DW_AT_producer, AttributeValue::String("GNU C 5.0".into()));
     for id in [root, dwarf.unit.add(root, gimli::DW_TAG_subprogram)] {
         let entry = dwarf.unit.get_mut(id);
         entry.set(gimli::DW_AT_name, AttributeValue::String(GATE_NAME.into()));

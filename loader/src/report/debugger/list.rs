@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
 use super::elf::EMPTY;
-use crate::host::registry;
+use crate::host::registry::Watches;
 
 const REGISTER: u32 = 1;
 const UNREGISTER: u32 = 2;
@@ -62,11 +62,8 @@ pub fn is_attached() -> bool {
     unsafe { (tell_debugger as *const u8).read_volatile() == INT3 }
 }
 
-/// A symbol file, which is in the list until this is dropped.
-pub struct Listed {
-    entry: NonNull<Entry>,
-    _file: Vec<u8>,
-}
+/// A symbol file's place in the list.
+pub struct Listed(NonNull<Entry>);
 
 // SAFETY: the entry is used only under the registry's lock.
 unsafe impl Send for Listed {}
@@ -74,13 +71,13 @@ unsafe impl Send for Listed {}
 unsafe impl Sync for Listed {}
 
 impl Listed {
-    pub fn new(mut file: Vec<u8>) -> Self {
-        let lock = registry::lock();
+    /// Only a debugger reads `file`, which should stay as it is until [`remove`](Self::remove).
+    pub fn new(file: &[u8], lock: &Watches) -> Self {
         let next = HEAD.next.load(Relaxed);
         let entry = NonNull::from(Box::leak(Box::new(Entry {
             next: AtomicPtr::new(next),
             previous: AtomicPtr::new((&raw const HEAD).cast_mut()),
-            file: AtomicPtr::new(file.as_mut_ptr()),
+            file: AtomicPtr::new(file.as_ptr().cast_mut()),
             size: file.len(),
         })));
         // SAFETY: listed entries are alive while the lock is held.
@@ -88,29 +85,26 @@ impl Listed {
             next.previous.store(entry.as_ptr(), Relaxed);
         }
         HEAD.next.store(entry.as_ptr(), Release);
-        publish(REGISTER, entry, &lock);
-        Self { entry, _file: file }
+        publish(REGISTER, entry, lock);
+        Self(entry)
     }
-}
 
-impl Drop for Listed {
-    fn drop(&mut self) {
-        let lock = registry::lock();
+    pub fn remove(self, lock: &Watches) {
         // SAFETY: listed entries are alive while the lock is held, and ours came from a `Box`.
         unsafe {
-            let entry = self.entry.as_ref();
+            let entry = self.0.as_ref();
             let (previous, next) = (entry.previous.load(Relaxed), entry.next.load(Relaxed));
             (*previous).next.store(next, Relaxed);
             if let Some(next) = next.as_ref() {
                 next.previous.store(previous, Relaxed);
             }
-            publish(UNREGISTER, self.entry, &lock);
-            drop(Box::from_raw(self.entry.as_ptr()));
+            publish(UNREGISTER, self.0, lock);
+            drop(Box::from_raw(self.0.as_ptr()));
         }
     }
 }
 
-fn publish(action: u32, entry: NonNull<Entry>, _: &registry::Watches) {
+fn publish(action: u32, entry: NonNull<Entry>, _: &Watches) {
     DESCRIPTOR.relevant.store(entry.as_ptr(), Relaxed);
     DESCRIPTOR.action.store(action, Relaxed);
     tell_debugger();

@@ -1,21 +1,24 @@
 //! Telling a debugger about each domain, through GDB's JIT interface.
 //!
 //! A domain has two small ELF files in a list that the debugger reads. One gives the addresses of the
-//! module's sections and the path of its file, so the host never reads the DWARF. The other
+//! module's sections, its unwind tables and the path of its file, so the host never reads the DWARF. The other
 //! describes the gates. They are listed even with no debugger there, as one may attach later.
 
 pub(super) mod elf;
 mod gates;
 #[allow(unsafe_code)]
 mod list;
+mod shelf;
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use object::LittleEndian as LE;
-use object::elf::{SHF_ALLOC, SHT_NOBITS};
+use object::elf::{SHF_ALLOC, SHT_NOBITS, SHT_PROGBITS};
 use object::read::elf::{ElfFile64, FileHeader, SectionHeader};
 use rustix::fs::MemfdFlags;
 use sfi_verifier::VerifiedImage;
@@ -24,29 +27,63 @@ use sfi_verifier::layout::IMAGE_START;
 use self::elf::Section;
 use self::list::Listed;
 pub use self::list::is_attached;
+use self::shelf::{Shelves, Slot};
 use crate::Module;
 use crate::arbiter::above_streams;
+use crate::host::registry;
 use crate::x86::gates::GateArea;
 
 /// Bounds what a module's section table adds to each domain. A real one has about 40 short names.
 const MOST_SECTIONS: usize = 256;
 const LONGEST_SECTION_NAME: usize = 64;
 
+const UNWIND_TABLES: &[u8] = b".eh_frame";
+
 /// What a debugger is told about any domain of one module.
 pub struct Description {
-    files: [Template; 2],
+    gates: Template,
+    module: Template,
+    /// In the module's file.
+    unwind_tables: Range<usize>,
+    /// Locked only under the registry's lock, so never during a fork.
+    shelves: Mutex<Shelves>,
     /// Stands in for the file of a module that has none.
     _copy: Option<File>,
 }
 
 /// Keeps a domain in the debugger's list.
 pub struct Announcement {
-    _files: [Listed; 2],
+    module: Module,
+    slot: Slot,
+    files: Option<[Listed; 2]>,
 }
 
 impl Announcement {
     pub fn new(module: &Module, base: u64) -> Self {
-        Self { _files: module.0.description.files.each_ref().map(|file| Listed::new(file.at(base))) }
+        let description = &module.0.description;
+        let tables = &module.image().bytes()[description.unwind_tables.clone()];
+        let lock = registry::lock();
+        let mut shelves = description.shelves.lock().unwrap_or_else(PoisonError::into_inner);
+        let (slot, room) = shelves.take(description.gates.len() + description.module.len(), tables);
+        let (gates, rest) = room.split_at_mut(description.gates.len());
+        description.gates.fill(gates, base);
+        description.module.fill(rest, base);
+        if !tables.is_empty() {
+            elf::move_first_section(rest, rest.len() - tables.len());
+        }
+        Self { module: module.clone(), slot, files: Some([gates, rest].map(|file| Listed::new(file, &lock))) }
+    }
+}
+
+impl Drop for Announcement {
+    fn drop(&mut self) {
+        let lock = registry::lock();
+        self.files.take().into_iter().flatten().for_each(|file| file.remove(&lock));
+        if is_attached() {
+            // GDB takes its breakpoints out of a file that has gone only when another comes.
+            Listed::new(&elf::EMPTY, &lock).remove(&lock);
+        }
+        self.module.0.description.shelves.lock().unwrap_or_else(PoisonError::into_inner).give_back(self.slot);
     }
 }
 
@@ -62,11 +99,14 @@ impl Description {
             }
         };
         let link = debug_link(&path, image.bytes());
-        let files = [
-            Template::new(|base| Ok(module_file(image, &link, base)))?,
-            Template::new(|base| gates::file(image, area, base).map_err(io::Error::other))?,
-        ];
-        Ok(Self { files, _copy: copy })
+        let (sections, unwind_tables) = loaded_sections(image).unwrap_or_default();
+        Ok(Self {
+            gates: Template::new(|base| gates::file(image, area, base).map_err(io::Error::other))?,
+            module: Template::new(|base| Ok(module_file(image, &sections, &link, base)))?,
+            unwind_tables,
+            shelves: Mutex::default(),
+            _copy: copy,
+        })
     }
 }
 
@@ -78,32 +118,40 @@ fn debug_link(path: &Path, contents: &[u8]) -> Vec<u8> {
     link
 }
 
-/// GDB moves each section of a linked file to where the one of the same name is here.
-fn module_file(image: &VerifiedImage, link: &[u8], base: u64) -> Vec<u8> {
-    let mut sections = vec![Section::holding(b".gnu_debuglink", link)];
-    sections.extend(loaded_sections(image, base + u64::from(IMAGE_START)).unwrap_or_default());
-    elf::file(sections)
+/// GDB moves each section of a linked file to where the one of the same name is here. For the
+/// symbol table to serve, the two must be of one size and equally far from the entry point.
+fn module_file(image: &VerifiedImage, loaded: &[Section], link: &[u8], base: u64) -> Vec<u8> {
+    let start = base + u64::from(IMAGE_START);
+    let loaded = loaded.iter().map(|section| Section { address: start + section.address, ..*section });
+    elf::file(base + u64::from(image.entry()), loaded.chain([Section::holding(b".gnu_debuglink", link)]).collect())
 }
 
-fn loaded_sections(image: &VerifiedImage, start: u64) -> Option<Vec<Section<'_>>> {
+/// With no contents. The unwind tables come first, if there are any, and their place in the file is given too.
+fn loaded_sections(image: &VerifiedImage) -> Option<(Vec<Section<'_>>, Range<usize>)> {
     let bytes = image.bytes();
     let file = ElfFile64::<LE>::parse(bytes).ok()?;
     let table = file.elf_section_table();
     let names = table.iter().nth(file.elf_header().shstrndx(LE, bytes).ok()? as usize)?.data(LE, bytes).ok()?;
     let image_size = u64::from(image.data().offset + image.data().memory_size - IMAGE_START);
-    let sections = table.iter().filter_map(|section| {
-        let (flags, address, size) = (section.sh_flags(LE), section.sh_addr(LE), section.sh_size(LE));
-        let name = names.get(section.sh_name(LE) as usize..)?;
+    let loaded = table.iter().filter_map(|header| {
+        let (flags, address, size) = (header.sh_flags(LE), header.sh_addr(LE), header.sh_size(LE));
+        let name = names.get(header.sh_name(LE) as usize..)?;
         let name = &name[..name.iter().take(LONGEST_SECTION_NAME).position(|&byte| byte == 0)?];
-        (flags.contains(SHF_ALLOC) && address.checked_add(size)? <= image_size).then(|| Section {
-            kind: SHT_NOBITS,
-            flags,
-            address: start + address,
-            size,
-            ..Section::holding(name, &[])
-        })
+        let section = Section { name, kind: SHT_NOBITS, flags, address, size, data: &[] };
+        (flags.contains(SHF_ALLOC) && address.checked_add(size)? <= image_size).then_some((section, header))
     });
-    Some(sections.take(MOST_SECTIONS).collect())
+    let (mut sections, mut unwind_tables) = (Vec::new(), 0..0);
+    for (section, header) in loaded.take(MOST_SECTIONS) {
+        match header.data(LE, bytes) {
+            Ok(data @ [_, ..]) if section.name == UNWIND_TABLES && unwind_tables.is_empty() => {
+                let start = header.sh_offset(LE) as usize;
+                unwind_tables = start..start + data.len();
+                sections.insert(0, Section { kind: SHT_PROGBITS, ..section });
+            }
+            _ => sections.push(section),
+        }
+    }
+    Some((sections, unwind_tables))
 }
 
 /// A file for a domain at address 0, and the bytes in it that are the upper halves of addresses.
@@ -119,11 +167,14 @@ impl Template {
         Ok(Self { upper_halves: differences.step_by(size_of::<u32>()).collect(), bytes })
     }
 
-    fn at(&self, base: u64) -> Vec<u8> {
-        let mut bytes = self.bytes.clone();
+    fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn fill(&self, bytes: &mut [u8], base: u64) {
+        bytes[..self.len()].copy_from_slice(&self.bytes);
         for &at in &self.upper_halves {
             bytes[at..at + size_of::<u32>()].copy_from_slice(&((base >> 32) as u32).to_le_bytes());
         }
-        bytes
     }
 }
