@@ -33,7 +33,7 @@ impl Anchors {
         for section in &program.sections {
             // A computed jump in kept code may land on any of its instructions.
             let jumps = |node: &Node| node.is_reached && node.flow == Flow::IndirectJump;
-            let is_open = section.doubt.is_some() && program.nodes_of(section).iter().any(jumps);
+            let is_open = section.is_open && program.nodes_of(section).iter().any(jumps);
             let is_entry = |&id: &NodeId| is_open || program[id].is_root || program[id].is_address_taken;
             pending.extend(section.nodes.clone().rev().filter(is_entry).map(|id| (id, State::default())));
         }

@@ -7,6 +7,7 @@
 //!
 //! That table has four bytes for each original byte, and four times the alignment. The linker joins
 //! both kinds of section in the same order, so the whole module's lookup is one multiplication.
+//! A shared object's image holds the original bytes of all its code, and has a table of its own.
 
 use std::collections::BTreeMap;
 
@@ -19,15 +20,21 @@ use crate::offsets::OffsetMaps;
 pub const BYTES_SECTION: &str = ".sfi.kept";
 pub const FORWARD_SECTION: &str = ".sfi.forward";
 
+const IMAGE_FORWARD_SECTION: &str = ".sfi.image.forward";
+/// For each image, three 64-bit words: where its original code starts, how long that is, and where its table is.
+pub const RANGES_SECTION: &str = ".sfi.ranges";
+
 /// An entry is the distance from itself to the rewritten instruction, or zero.
 pub const ENTRY_SIZE: u64 = 4;
 
-/// The copy of each code section that has one.
-pub type Copies = BTreeMap<SectionId, SectionId>;
+/// Where the original bytes start, for each code section whose bytes are kept.
+pub type Copies = BTreeMap<SectionId, Place>;
 
 pub fn copy_sections(object: &mut Object, program: &Program) -> Copies {
     let mut copies = Copies::new();
     for code in program.sections.iter().filter(|section| section.doubt.is_some()) {
+        let in_image = object.image.as_ref().and_then(|image| Some((image.section, image.piece(code.id)?)));
+        let in_image = in_image.map(|(section, piece)| Place { section, offset: piece.addresses.start as i64 });
         let original = &object[code.id];
         let is_data = |relocation: &&Relocation| {
             let place = Place { section: code.id, offset: relocation.offset as i64 };
@@ -44,20 +51,29 @@ pub fn copy_sections(object: &mut Object, program: &Program) -> Copies {
                 _ => !program.is_operand(place, |_| true),
             }
         };
+        let relocations: Vec<Relocation> = original.relocations.iter().filter(is_data).copied().collect();
+        if let Some(start) = in_image {
+            let moved = relocations.into_iter().map(|it| Relocation { offset: it.offset + start.offset as u64, ..it });
+            object[start.section].relocations.extend(moved);
+            copies.insert(code.id, start);
+            continue;
+        }
         let copy = Section {
             sh_addralign: original.sh_addralign,
             data: original.data.clone(),
-            relocations: original.relocations.iter().filter(is_data).copied().collect(),
+            relocations,
             group: original.group,
             ..Section::new(BYTES_SECTION.as_bytes(), elf::SHF_ALLOC, Vec::new())
         };
-        copies.insert(code.id, object.add_section(copy));
+        copies.insert(code.id, Place { section: object.add_section(copy), offset: 0 });
     }
     copies
 }
 
-pub fn add_forwarding_tables(object: &mut Object, copies: &Copies, maps: &OffsetMaps) {
-    for (&code, &copy) in copies {
+pub fn add_forwarding_tables(object: &mut Object, program: &Program, copies: &Copies, maps: &OffsetMaps) {
+    let image = object.image.as_ref().map(|image| image.section);
+    add_table_for_image(object, program, maps);
+    for (&code, copy) in copies.iter().filter(|(_, copy)| Some(copy.section) != image) {
         let symbol = object.section_symbol(code);
         let entries = maps[&code].instructions.iter().map(|moved| Relocation {
             offset: u64::from(moved.old) * ENTRY_SIZE,
@@ -65,7 +81,7 @@ pub fn add_forwarding_tables(object: &mut Object, copies: &Copies, maps: &Offset
             symbol,
             addend: moved.start.0.into(),
         });
-        let copy = &object[copy];
+        let copy = &object[copy.section];
         let zeros = vec![0; copy.data.len() * ENTRY_SIZE as usize];
         object.add_section(Section {
             sh_addralign: copy.sh_addralign * ENTRY_SIZE,
@@ -74,4 +90,36 @@ pub fn add_forwarding_tables(object: &mut Object, copies: &Copies, maps: &Offset
             ..Section::new(FORWARD_SECTION.as_bytes(), elf::SHF_ALLOC, zeros)
         });
     }
+}
+
+/// A distance with no relocation may lead to any piece. In one that is lifted exactly, guards may rely on
+/// the instructions before them, so only its labels get entries. A branch to any other place is a fault.
+fn add_table_for_image(object: &mut Object, program: &Program, maps: &OffsetMaps) {
+    let Some(image) = &object.image else { return };
+    let start = image.pieces.first().map_or(0, |piece| piece.addresses.start);
+    let size = image.pieces.last().map_or(0, |piece| piece.addresses.end) - start;
+    let mut entries = Vec::new();
+    for code in &program.sections {
+        let Some(piece) = image.piece(code.id) else { continue };
+        let instructions = program.nodes_of(code).iter().zip(&maps[&code.id].instructions);
+        let targets = instructions.filter(|(node, _)| code.is_open || node.is_label || node.is_address_taken);
+        entries.extend(targets.map(|(_, moved)| Relocation {
+            offset: (piece.addresses.start - start + u64::from(moved.old)) * ENTRY_SIZE,
+            r_type: elf::R_X86_64_PC32,
+            symbol: code.symbol,
+            addend: moved.start.0.into(),
+        }));
+    }
+    let image = image.symbol;
+    let zeros = vec![0; (size * ENTRY_SIZE) as usize];
+    let table = object.add_section(Section {
+        sh_addralign: ENTRY_SIZE,
+        relocations: entries,
+        ..Section::new(IMAGE_FORWARD_SECTION.as_bytes(), elf::SHF_ALLOC, zeros)
+    });
+    let address = |offset, symbol, addend| Relocation { offset, r_type: elf::R_X86_64_64, symbol, addend };
+    let relocations = vec![address(0, image, start as i64), address(16, object.section_symbol(table), 0)];
+    let record = [0, size, 0].into_iter().flat_map(u64::to_le_bytes).collect();
+    object
+        .add_section(Section { relocations, ..Section::new(RANGES_SECTION.as_bytes(), elf::SectionFlags(0), record) });
 }

@@ -5,7 +5,7 @@
 //!
 //! | layer | modules |
 //! |---|---|
-//! | files | [`input`] tells objects from archives and scripts, `elf` reads and writes objects |
+//! | files | [`input`] tells objects from archives and scripts, `elf` reads and writes objects, `shared` makes one of a shared object |
 //! | one object | `passes` lists the steps in order |
 //! | analysis | `lift`, `liveness`, `anchors` |
 //! | new code | `guard`, `assembler` |
@@ -35,13 +35,14 @@ mod registers;
 mod relink;
 mod report;
 mod runtime;
+mod shared;
 mod unwind;
 
 use std::path::Path;
 
 pub use policy::Policy;
 
-/// Rewrites an object or an archive. `name` is for messages, and for finding the files that it names.
+/// Rewrites an object, an archive or a shared object. `name` is for messages, and for finding the files that it names.
 pub fn rewrite(name: &str, bytes: &[u8], policy: Policy) -> anyhow::Result<Vec<u8>> {
     let file = input::File { path: Path::new(name).into(), bytes: bytes.to_vec() };
     input::rewrite(&file.expand(&[])?.files, policy, &needs::Needs::default())

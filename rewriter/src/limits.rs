@@ -10,6 +10,12 @@ pub const ALIGNMENT: u64 = 2 << 20;
 /// The code in one object. A module's code cannot be larger either.
 pub const CODE_SIZE: u64 = sfi_verifier::layout::MAP_DISTANCE as u64;
 
+/// A shared object in memory. A module cannot be larger either.
+pub const IMAGE_SIZE: u64 = (sfi_verifier::layout::IMAGE_LIMIT - sfi_verifier::layout::IMAGE_START) as u64;
+
+/// The shared objects in one link.
+pub const LIBRARIES: usize = 1024;
+
 /// The linker scripts that one input may lead to.
 pub const SCRIPTS: usize = 16;
 

@@ -12,20 +12,20 @@ use crate::needs::Needs;
 use crate::offsets::OffsetMaps;
 use crate::policy::{self, Policy};
 use crate::unwind::Frames;
-use crate::{debug, kept, lift, liveness, prune, relink, report};
+use crate::{debug, kept, lift, liveness, prune, relink, report, shared};
 
 /// `asked` is what other objects need of this one's functions.
 pub fn rewrite_object<'data>(bytes: &'data [u8], policy: Policy, asked: &Needs) -> Result<Cow<'data, [u8]>> {
-    let object = Object::read(bytes)?;
+    let object = shared::read_any(bytes)?;
     if !policy.is_applied_to(&object)? {
         return Ok(run(object, bytes, policy, asked)?.into());
     }
     let Some(name) = asked.first_concerning(&object) else { return Ok(bytes.into()) };
     let again = || -> Result<Vec<u8>> {
         let original = policy::original(&object).context("it does not hold its original")?;
-        let as_before = run(Object::read(original)?, original, policy, &Needs::default())?;
+        let as_before = run(shared::read_any(original)?, original, policy, &Needs::default())?;
         ensure!(as_before == bytes, "it has changed since it was rewritten");
-        run(Object::read(original)?, original, policy, asked)
+        run(shared::read_any(original)?, original, policy, asked)
     };
     let context =
         || format!("another object's use of {name} needs this one rewritten again; link its original instead");
@@ -64,9 +64,10 @@ fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, ask
     frames.rewrite(&mut object, &maps, &cold)?;
     relink::allow_run_time_relocation(&mut object)?;
 
-    kept::add_forwarding_tables(&mut object, &copies, &maps);
+    kept::add_forwarding_tables(&mut object, &program, &copies, &maps);
     report.attach(&mut object);
     needs.attach(&mut object);
+    shared::label_symbols(&mut object);
     policy.stamp(&mut object, bytes);
     object.write()
 }

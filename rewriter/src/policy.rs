@@ -41,7 +41,9 @@ impl Policy {
     pub(crate) fn stamp<'data>(self, object: &mut Object<'data>, original: &'data [u8]) {
         let stamp = format!("{FORMAT_VERSION} {self}\0");
         object.add_section(Section::new(STAMP_SECTION, elf::SectionFlags(0), stamp.into_bytes()));
-        if object.sections.iter().any(|section| section.is_code() && !section.data.is_empty()) {
+        if crate::shared::is_shared(original)
+            || object.sections.iter().any(|section| section.is_code() && !section.data.is_empty())
+        {
             object.add_section(Section {
                 data: original.into(),
                 ..Section::new(ORIGINAL_SECTION, elf::SHF_EXCLUDE, Vec::new())

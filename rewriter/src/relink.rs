@@ -13,7 +13,6 @@ use crate::lift::Program;
 use crate::offsets::OffsetMaps;
 use crate::operation::Target;
 use crate::runtime::Runtime;
-use crate::unwind::is_eh_frame;
 
 /// The linker script puts this last, where the loader can tell when a domain first runs it.
 const LAZY_STATE_SECTION: &[u8] = b".sfi.x87";
@@ -41,7 +40,7 @@ pub fn install(
     let mut relinker = Relinker { object, maps, copies, runtime: BTreeMap::new() };
     for id in relinker.object.section_ids() {
         let section = &relinker.object[id];
-        if !section.is_code() && !is_eh_frame(section) && !crate::debug::is_debug(section) {
+        if !section.is_code() && !crate::debug::is_debug(section) {
             relinker.retarget_data(id, program);
         }
     }
@@ -143,7 +142,7 @@ impl Relinker<'_, '_> {
         let is_section = symbol.st_type == elf::STT_SECTION;
         let value = symbol.value as i64;
         match self.copies.get(&section) {
-            Some(&copy) if is_section => (self.object.section_symbol(copy), addend),
+            Some(&copy) if is_section => (self.object.section_symbol(copy.section), addend.wrapping_add(copy.offset)),
             Some(_) => (id, addend),
             None if is_got_entry(r_type) => (id, addend),
             None => {
@@ -179,7 +178,7 @@ impl Relinker<'_, '_> {
                     ..moved
                 });
             }
-            symbol.section = Some(copy);
+            (symbol.section, symbol.value) = (Some(copy.section), symbol.value.wrapping_add_signed(copy.offset));
         }
         self.object.symbols.extend(twins);
     }

@@ -52,7 +52,9 @@ static int decode(const unsigned char *file, unsigned long size, J_DCT_METHOD me
 }
 
 int main(void) {
+#ifndef SHARED
     CHECK(jsimd_can_rgb_ycc() && jsimd_can_idct_islow() && jsimd_can_huff_encode_one_block());
+#endif
     unsigned char *pixels = sample_rgb();
     for (J_DCT_METHOD method = JDCT_ISLOW; method <= JDCT_FLOAT; method++) {
         unsigned char *file = NULL;

@@ -96,7 +96,9 @@ int main(void) {
     ciphers();
     p256();
     rsa();
+#ifndef SHARED
     // PCLMUL, SSSE3, AES and AVX; then AVX2, BMI2, AVX-512, ADX and SHA.
     SHOW(OPENSSL_ia32cap_P[1] & 0x12000202);
     SHOW(OPENSSL_ia32cap_P[2] & 0x20090120);
+#endif
 }

@@ -24,8 +24,10 @@ static void round_trip(int application, int bit_rate) {
 }
 
 int main(void) {
+#ifndef SHARED
     CHECK(opus_select_arch() > 0);
     SHOW(opus_select_arch());
+#endif
     round_trip(OPUS_APPLICATION_VOIP, 12000);
     round_trip(OPUS_APPLICATION_AUDIO, 96000);
 }

@@ -34,6 +34,8 @@ static void round_trip(vpx_codec_iface_t *encoding, vpx_codec_iface_t *decoding)
 int main(void) {
     round_trip(vpx_codec_vp9_cx(), vpx_codec_vp9_dx());
     round_trip(vpx_codec_vp8_cx(), vpx_codec_vp8_dx());
+#ifndef SHARED
     CHECK(vpx_convolve8 != vpx_convolve8_c);
     SHOW(vpx_convolve8 == vpx_convolve8_sse2);
+#endif
 }

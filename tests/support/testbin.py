@@ -127,4 +127,6 @@ class Case:
 
 
 def programs():
-    return [Program(path) for path in sorted(TESTBINS.rglob("*")) if path.suffix in SUFFIXES]
+    """All but those in shared/, whose libraries have no archive."""
+    paths = [path for path in sorted(TESTBINS.rglob("*")) if path.parent.name != "shared"]
+    return [Program(path) for path in paths if path.suffix in SUFFIXES]

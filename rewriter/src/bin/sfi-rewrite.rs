@@ -6,13 +6,13 @@ use clap::Parser;
 use sfi_rewriter::input::{self, Expansion, File};
 use sfi_rewriter::{Policy, output};
 
-/// Inserts software fault isolation guards into an x86-64 object or static archive
+/// Inserts software fault isolation guards into an x86-64 object, static archive or shared object
 #[derive(Parser)]
 #[command(name = "sfi-rewrite", version, after_help = EXAMPLES)]
 struct Arguments {
-    /// An object (lib.o) or archive (libz.a)
+    /// An object (lib.o), archive (libz.a) or shared object (libz.so.1)
     input: PathBuf,
-    /// Where to write [default: lib.sfi.o or libz.sfi.a, beside the input]
+    /// Where to write [default: lib.sfi.o, libz.sfi.a or libz.sfi.so.1, beside the input]
     #[arg(short, value_name = "OUT")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -22,6 +22,7 @@ struct Arguments {
 const EXAMPLES: &str = "Examples:
   sfi-rewrite app.o
   sfi-rewrite /usr/lib/x86_64-linux-gnu/libz.a -o libz.sfi.a
+  sfi-rewrite vendor/libshape.so
   sfi-rewrite --mode match decoder.o";
 
 fn main() -> ExitCode {
@@ -37,5 +38,8 @@ fn run(arguments: Arguments) -> Result<()> {
 }
 
 fn default_output(input: &Path) -> PathBuf {
+    if let Some((stem, version)) = input.file_name().and_then(|name| name.to_str()?.split_once(".so.")) {
+        return input.with_file_name(format!("{stem}.sfi.so.{version}"));
+    }
     input.with_extension("").with_added_extension("sfi").with_added_extension(input.extension().unwrap_or_default())
 }

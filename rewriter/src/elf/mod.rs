@@ -13,7 +13,7 @@ use std::ops::{Index, IndexMut};
 
 use object::elf;
 
-pub use read::BITCODE_ADVICE;
+pub use read::{BITCODE_ADVICE, EXECUTABLE, SHARED_MEMBER};
 pub use splice::{Splice, Spliced};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -34,6 +34,8 @@ pub struct Object<'data> {
     pub sections: Vec<Section<'data>>,
     pub symbols: Vec<Symbol<'data>>,
     section_symbols: HashMap<SectionId, SymbolId>,
+    /// Only while a shared object is being rewritten.
+    pub image: Option<crate::shared::Image>,
 }
 
 #[derive(Clone, Default)]
@@ -85,6 +87,7 @@ impl<'data> Object<'data> {
             sections: vec![Section::default()],
             symbols: vec![Symbol::default()],
             section_symbols: HashMap::new(),
+            image: None,
         }
     }
 

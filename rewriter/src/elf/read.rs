@@ -14,6 +14,9 @@ const ONLY_BITCODE: &[u8] = b"__gnu_lto_slim";
 
 pub const BITCODE_ADVICE: &str = "LTO bitcode with no machine code; build it with -ffat-lto-objects or without -flto";
 
+pub const EXECUTABLE: &str = "an executable, not a relocatable object, archive or shared object";
+pub const SHARED_MEMBER: &str = "a shared object, which cannot be a member of an archive";
+
 type File<'data> = ElfFile64<'data, LE>;
 
 impl<'data> Object<'data> {
@@ -25,6 +28,7 @@ impl<'data> Object<'data> {
             sections: read_sections(&file, bytes.len())?,
             symbols: read_symbols(&file, bytes.len())?,
             section_symbols: HashMap::new(),
+            image: None,
         };
         for (index, symbol) in object.symbols.iter().enumerate() {
             ensure!(*symbol.name != *ONLY_BITCODE, BITCODE_ADVICE);
@@ -96,9 +100,8 @@ fn check_identity(bytes: &[u8]) -> Result<()> {
     );
     match ident.e_type(LE) {
         elf::ET_REL => Ok(()),
-        elf::ET_DYN | elf::ET_EXEC => {
-            bail!("a shared object or executable, not a relocatable object or static archive")
-        }
+        elf::ET_DYN => bail!(SHARED_MEMBER),
+        elf::ET_EXEC => bail!(EXECUTABLE),
         _ => bail!("not a relocatable object"),
     }
 }

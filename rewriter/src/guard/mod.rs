@@ -173,7 +173,7 @@ impl<'a> SectionGuard<'a> {
         let node = self.node();
         // A guard may have changed a dead register, and kept code may be entered anywhere.
         let is_straight = matches!(node.flow, Flow::Next | Flow::Branch) && node.next == Some(self.id + 1);
-        if is_straight && node.role == Role::Original && !self.out.has_lent && self.section.doubt.is_none() {
+        if is_straight && node.role == Role::Original && !self.out.has_lent && !self.section.is_open {
             self.folder.learn(self.id, node);
         } else {
             self.folder.forget();

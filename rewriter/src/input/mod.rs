@@ -1,4 +1,4 @@
-//! Input files as people have them: objects, archives, thin archives, and linker scripts that name those.
+//! Input files as people have them: objects, archives, thin archives, shared objects, and linker scripts that name those.
 
 mod archive;
 mod script;
@@ -18,6 +18,10 @@ use crate::needs::Needs;
 use crate::output::progress;
 use crate::passes::rewrite_object;
 use crate::policy::Policy;
+
+/// Their shared forms work only with the dynamic linker, so a module always takes the archives.
+pub const GLIBC_LIBRARIES: [&str; 10] =
+    ["c", "m", "mvec", "dl", "rt", "pthread", "util", "anl", "resolv", "BrokenLocale"];
 
 pub struct File {
     pub path: PathBuf,
@@ -78,6 +82,10 @@ impl File {
             Ok(bytes)
         };
         Ok(Self { path: path.into(), bytes: read().with_context(|| path.display().to_string())? })
+    }
+
+    pub fn is_shared(&self) -> bool {
+        crate::shared::is_shared(&self.bytes)
     }
 
     pub fn is_archive(&self) -> bool {
@@ -160,6 +168,9 @@ impl Member<'_> {
 
     fn rewrite(&self, policy: Policy, asked: &Needs) -> Result<Cow<'_, [u8]>> {
         match format_of(&self.bytes) {
+            Format::Elf if self.name.is_some() && crate::shared::is_shared(&self.bytes) => {
+                Err(anyhow::anyhow!(crate::elf::SHARED_MEMBER))
+            }
             Format::Elf => rewrite_object(&self.bytes, policy, asked),
             Format::Bitcode => Err(anyhow::anyhow!(BITCODE_ADVICE)),
             // Linkers pass over what is not an object, such as a Rust crate's metadata.
@@ -169,8 +180,14 @@ impl Member<'_> {
     }
 }
 
-/// Gives an object for an object, and one archive for anything else.
+/// Gives an object for an object or a shared object, and one archive for anything else.
 pub fn rewrite(files: &[File], policy: Policy, asked: &Needs) -> Result<Vec<u8>> {
+    if let Some(shared) = files.iter().find(|file| files.len() > 1 && file.is_shared()) {
+        bail!(
+            "a linker script names {} among other files; rewrite each, or give sfi-link the script",
+            shared.path.display()
+        );
+    }
     let mut members = Vec::new();
     for file in files {
         members.extend(file.members()?);
@@ -190,11 +207,19 @@ pub fn find(name: &Path, directories: &[PathBuf]) -> Option<PathBuf> {
     directories.iter().map(|directory| directory.join(name)).find(|path| path.is_file())
 }
 
-/// What `-lname` and `-l:name` mean in a static link.
+/// What `-lname` and `-l:name` mean: the archive, wherever it is in the path, and otherwise the shared object.
 pub fn find_library(name: &str, directories: &[PathBuf]) -> Result<PathBuf> {
     let file = name.strip_prefix(':').map_or_else(|| format!("lib{name}.a"), String::from);
-    find(file.as_ref(), directories).with_context(|| match find(format!("lib{name}.so").as_ref(), directories) {
-        Some(shared) => format!("cannot find -l{name}: there is {}, but no static {file}; install the package that has it", shared.display()),
-        None => format!("cannot find -l{name}: no {file} in the library path; install its development package, or name its folder with -L"),
-    })
+    match (find(file.as_ref(), directories), find(format!("lib{name}.so").as_ref(), directories)) {
+        (Some(archive), _) => Ok(archive),
+        (None, Some(shared)) if !GLIBC_LIBRARIES.contains(&name) => Ok(shared),
+        (None, Some(shared)) => bail!(
+            "cannot find -l{name}: there is {}, but no static {file}; install the package that has it",
+            shared.display()
+        ),
+        (None, None) => bail!(
+            "cannot find -l{name}: no {file}{} in the library path; install its development package, or name its folder with -L",
+            if name.starts_with(':') { String::new() } else { format!(" or lib{name}.so") }
+        ),
+    }
 }

@@ -1,29 +1,35 @@
 //! Decodes one instruction, and makes every address in it symbolic.
 
 use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register,
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, MemoryOperand, Mnemonic, OpKind,
+    Register,
 };
 use object::elf;
 
-use super::{Flow, Node, Role};
-use crate::elf::{Relocation, Section, SymbolId, field_size, is_pc_relative};
+use super::{CodeSection, Flow, Node, Role};
+use crate::elf::{Object, Relocation, Section, SymbolId, field_size, is_pc_relative};
 use crate::operation::{Reference, Target};
 use crate::registers::Effects;
+use crate::shared::{Image, Piece};
 
 const OUTSIDE_LIMIT: i64 = 1 << 20;
 
 pub struct SectionDecoder<'a> {
     section: &'a Section<'a>,
     symbol: SymbolId,
+    /// For a piece of a shared object.
+    origin: Option<(&'a Image, &'a Piece)>,
     decoder: Decoder<'a>,
     /// Those at or after the decoder's position.
     relocations: &'a [Relocation],
 }
 
 impl<'a> SectionDecoder<'a> {
-    pub fn new(section: &'a Section<'a>, symbol: SymbolId) -> Self {
+    pub fn new(object: &'a Object<'a>, code: &CodeSection) -> Self {
+        let section = &object[code.id];
+        let origin = object.image.as_ref().and_then(|image| Some((image, image.piece(code.id)?)));
         let decoder = Decoder::new(64, &section.data, DecoderOptions::NONE);
-        Self { section, symbol, decoder, relocations: &section.relocations }
+        Self { section, symbol: code.symbol, origin, decoder, relocations: &section.relocations }
     }
 
     pub fn decode(&mut self, offset: u32, factory: &mut InstructionInfoFactory) -> Node {
@@ -51,15 +57,25 @@ impl<'a> SectionDecoder<'a> {
             is_root: false,
             starts_function: false,
             is_address_taken: false,
+            is_dead_end: false,
         };
         if instruction.is_invalid() {
             node.length = 1;
             return node;
         }
-        if node.flow.is_direct() {
-            node.operation.displacement = Some(self.here(instruction.near_branch_target()));
-        } else if instruction.is_ip_rel_memory_operand() && node.role == Role::Original {
-            node.operation.displacement = Some(self.here(instruction.ip_rel_memory_address()));
+        let resolved = match node.flow.is_direct() {
+            true => Some(instruction.near_branch_target()),
+            false if node.role == Role::Original && instruction.is_ip_rel_memory_operand() => {
+                Some(instruction.ip_rel_memory_address())
+            }
+            false => None,
+        };
+        node.operation.displacement = resolved.map(|offset| self.reference(&node, offset));
+        if node.flow == Flow::IndirectCall && self.is_descriptor_call(offset) {
+            let offset = MemoryOperand::with_base_displ(Register::RAX, 8);
+            let load = Instruction::with2(Code::Mov_r64_rm64, Register::RAX, offset);
+            node.operation = load.expect("the operands fit the form").into();
+            (node.role, node.flow) = (Role::Replaced, Flow::Next);
         }
         for relocation in relocations {
             if self.attach(&mut node, relocation).is_none() {
@@ -69,7 +85,7 @@ impl<'a> SectionDecoder<'a> {
                 return node;
             }
         }
-        if relocations.is_empty() && node.operation.displacement.is_some_and(|it| self.is_far_outside(it.addend)) {
+        if relocations.is_empty() && resolved.is_some_and(|offset| self.is_far_outside(offset)) {
             (node.role, node.flow, node.operation) = (Role::Undecodable, Flow::Stop, instruction.into());
             return node;
         }
@@ -80,14 +96,25 @@ impl<'a> SectionDecoder<'a> {
         node
     }
 
-    /// The assembler resolved this reference itself, so it is to the same section.
-    fn here(&self, offset: u64) -> Reference {
-        Reference::relative(Target::Symbol(self.symbol), offset as i64)
+    /// The assembler resolved this reference itself, so it is to the same section. Or the linker did.
+    fn reference(&self, node: &Node, offset: u64) -> Reference {
+        let Some((image, piece)) = self.origin else {
+            return Reference::relative(Target::Symbol(self.symbol), offset as i64);
+        };
+        image.reference(&node.operation.instruction, piece.addresses.start.wrapping_add(offset), node.flow.is_direct())
+    }
+
+    /// A descriptor's second word is the variable's offset, which is all that its function returns.
+    fn is_descriptor_call(&self, offset: u32) -> bool {
+        self.origin
+            .is_some_and(|(image, piece)| image.descriptor_calls.contains(&(piece.addresses.start + u64::from(offset))))
     }
 
     /// Real code may point a little before a table. Only data that is read as code points this far.
-    fn is_far_outside(&self, offset: i64) -> bool {
-        !(-OUTSIDE_LIMIT..self.section.data.len() as i64 + OUTSIDE_LIMIT).contains(&offset)
+    fn is_far_outside(&self, offset: u64) -> bool {
+        let alone = (0, self.section.data.len() as u64);
+        let (start, size) = self.origin.map_or(alone, |(image, piece)| (piece.addresses.start, image.size));
+        !(-OUTSIDE_LIMIT..size as i64 + OUTSIDE_LIMIT).contains(&(start.wrapping_add(offset) as i64))
     }
 
     fn attach(&self, node: &mut Node, relocation: &Relocation) -> Option<()> {

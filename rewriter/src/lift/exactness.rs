@@ -36,6 +36,8 @@ pub enum Doubt {
     UnexplainedOffset,
     Overlap,
     Unreached,
+    Undescribed,
+    LargeModel,
 }
 
 impl Doubt {
@@ -52,6 +54,8 @@ impl Doubt {
             Self::UnexplainedOffset => "a relative reference to it is in no known jump table",
             Self::Overlap => "its instructions overlap or cannot be decoded",
             Self::Unreached => "it has bytes that nothing reaches",
+            Self::Undescribed => "it has bytes that may be data, and no unwind entry or symbol says",
+            Self::LargeModel => "the large code model finds its functions by their distance from the GOT",
         }
     }
 }
@@ -59,10 +63,15 @@ impl Doubt {
 struct Judge<'a> {
     object: &'a Object<'a>,
     program: &'a mut Program,
+    /// The families with a branch or a case that no known table explains.
+    unexplained: HashSet<u32>,
 }
 
 pub fn judge(object: &Object, bodies: &Bodies, program: &mut Program, asked: &Needs) -> Result<()> {
-    let mut judge = Judge { object, program };
+    let mut judge = Judge { object, program, unexplained: HashSet::new() };
+    for &(place, doubt) in object.image.iter().flat_map(|image| &image.doubts) {
+        judge.doubt(place, doubt);
+    }
     judge.symbols(asked);
     let pointers = judge.pointers_in_data(bodies);
     let addresses = judge.references_in_code(&pointers);
@@ -72,6 +81,7 @@ pub fn judge(object: &Object, bodies: &Bodies, program: &mut Program, asked: &Ne
     for index in 0..judge.program.sections.len() {
         judge.coverage(index)?;
     }
+    judge.open_sections();
     Ok(())
 }
 
@@ -80,6 +90,15 @@ impl<'a> Judge<'a> {
         if let Some(index) = self.program.section_index(place.section) {
             self.program.sections[index].doubt.get_or_insert((doubt, place.offset));
         }
+    }
+
+    fn family(&self, section: SectionId) -> Option<u32> {
+        Some(self.program.sections[self.program.section_index(section)?].family)
+    }
+
+    /// How far arithmetic on an address may reach. A shared object no longer shows which functions shared a section.
+    fn neighbourhood(&self, section: SectionId) -> Option<u32> {
+        if self.object.image.is_some() { self.family(section) } else { Some(section.0) }
     }
 
     /// A label after the last instruction counts: compilers put cases that cannot happen there.
@@ -193,7 +212,7 @@ impl<'a> Judge<'a> {
         let functions: Vec<NodeId> = program.node_ids().filter(|&id| program[id].starts_function).collect();
         let function_of = |id: NodeId| functions.partition_point(|&start| start <= id);
 
-        let mut with_unknown_table = HashSet::new();
+        let mut with_unknown_table = BTreeMap::new();
         let mut with_arithmetic: BTreeMap<SectionId, Place> = BTreeMap::new();
         for (id, explanation) in explained {
             let is_switch = self.program[id].flow == Flow::IndirectJump
@@ -206,7 +225,7 @@ impl<'a> Judge<'a> {
                 let place = self.program.place_of(id);
                 with_arithmetic.entry(place.section).or_insert(place);
             } else if explanation.uses_unknown_table {
-                with_unknown_table.insert(function_of(id));
+                with_unknown_table.insert(function_of(id), self.program.place_of(id));
             } else if is_switch && !explanation.tables.is_empty() {
                 self.program.switches.push((id, explanation.tables.into_iter().collect()));
             }
@@ -214,16 +233,25 @@ impl<'a> Judge<'a> {
         for &place in with_arithmetic.values() {
             self.doubt(place, Doubt::ComputedBranch);
         }
+        let computing: HashSet<_> = with_arithmetic.keys().map(|&section| self.neighbourhood(section)).collect();
+        let mut with_table = HashSet::new();
         for &(id, place) in addresses {
-            if with_arithmetic.contains_key(&self.program.place_of(id).section) {
+            if computing.contains(&self.neighbourhood(self.program.place_of(id).section)) {
                 self.doubt(place, Doubt::ComputedBranch);
             }
             // The table's address went through the stack, or came from far away.
             if let Ok(table) = self.program.tables.binary_search_by_key(&place, |table| table.start)
-                && with_unknown_table.contains(&function_of(id))
+                && with_unknown_table.contains_key(&function_of(id))
             {
+                with_table.insert(function_of(id));
                 self.program.tables[table].is_confirmed = true;
                 self.program.tables[table].has_unknown_jump = true;
+            }
+        }
+        if self.object.image.is_some() {
+            // A table that was not found has no relocations to give it away, and leads to the original bytes.
+            for (_, &place) in with_unknown_table.iter().filter(|(function, _)| !with_table.contains(function)) {
+                self.doubt(place, Doubt::UnexplainedOffset);
             }
         }
     }
@@ -233,7 +261,8 @@ impl<'a> Judge<'a> {
             let is_sound = self.program.tables[index].cases().all(|case| self.is_label(case));
             self.program.tables[index].is_confirmed &= is_sound;
         }
-        let mut is_any_unexplained = self.program.tables.iter().any(|table| !table.is_confirmed);
+        let unconfirmed = self.program.tables.iter().filter(|table| !table.is_confirmed).flat_map(super::Table::cases);
+        self.unexplained = unconfirmed.filter_map(|case| self.family(case.section)).collect();
         for (at, relocation) in self.data_relocations() {
             let Some(place) = self.object.place(relocation.symbol, relocation.addend) else { continue };
             // `function - .` means the same wherever the function goes.
@@ -244,15 +273,34 @@ impl<'a> Judge<'a> {
                 && self.program.table_at(at).is_none()
             {
                 self.doubt(place, Doubt::UnexplainedOffset);
-                is_any_unexplained |= !self.object[at.section].is_code();
+                let family = self.family(place.section).filter(|_| !self.object[at.section].is_code());
+                self.unexplained.extend(family);
             }
         }
-        if is_any_unexplained {
-            // Any of the jumps could be the one that uses it, as when its table has a hole.
-            self.program.switches.clear();
-            for table in &mut self.program.tables {
-                table.has_unknown_jump = true;
-            }
+    }
+
+    /// Settles where computed branches may land.
+    fn open_sections(&mut self) {
+        let mut computing = HashSet::new();
+        for section in self.program.sections.iter().filter(|_| self.object.image.is_some()) {
+            // In a shared object, bytes that nothing reaches may be the cases after a hole in a table.
+            self.unexplained.extend(section.doubt.map(|_| section.family));
+            let jumps =
+                |id: NodeId| self.program[id].flow == Flow::IndirectJump || self.program.target_register(id).is_some();
+            computing.extend((section.doubt.is_some() && section.nodes.clone().any(jumps)).then_some(section.family));
+        }
+        for section in &mut self.program.sections {
+            section.is_open = section.doubt.is_some() || computing.contains(&section.family);
+        }
+        // Any of the family's jumps could be the one that uses an unexplained offset, as when its table has a hole.
+        let is_unexplained = |section: SectionId| self.family(section).is_some_and(|it| self.unexplained.contains(&it));
+        let tables: Vec<bool> =
+            self.program.tables.iter().map(|it| it.cases().any(|case| is_unexplained(case.section))).collect();
+        let switches =
+            self.program.switches.iter().filter(|(jump, _)| !is_unexplained(self.program.place_of(*jump).section));
+        self.program.switches = switches.cloned().collect();
+        for (table, is_unexplained) in self.program.tables.iter_mut().zip(tables) {
+            table.has_unknown_jump |= is_unexplained;
         }
     }
 

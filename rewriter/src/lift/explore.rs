@@ -59,9 +59,8 @@ struct Explorer<'a> {
 /// Fills in the nodes: from the roots, then from addresses that are taken, then in every gap.
 pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program) {
     let sections = program.sections.iter().map(|code| {
-        let section = &object[code.id];
-        let size = section.data.len();
-        (SectionDecoder::new(section, code.symbol), vec![Byte::Unseen; size], Vec::with_capacity(size / 4))
+        let size = object[code.id].data.len();
+        (SectionDecoder::new(object, code), vec![Byte::Unseen; size], Vec::with_capacity(size / 4))
     });
     let mut explorer = Explorer {
         object,

@@ -6,6 +6,7 @@ mod decode;
 mod exactness;
 mod explore;
 mod graph;
+mod returns;
 mod tables;
 mod tls;
 mod trace;
@@ -55,6 +56,8 @@ pub struct Node {
     pub is_root: bool,
     pub starts_function: bool,
     pub is_address_taken: bool,
+    /// A call whose callee is seen never to return.
+    pub is_dead_end: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,6 +97,11 @@ pub struct CodeSection {
     pub nodes: Range<NodeId>,
     /// Why, and first where, the original bytes have to be kept.
     pub doubt: Option<(Doubt, i64)>,
+    /// A computed branch may land on any of its instructions. That is so of all that are kept, and of
+    /// the other parts of a shared object's function.
+    pub is_open: bool,
+    /// A jump to an unknown label stays among the sections with the same number: all those of a relocatable object.
+    pub family: u32,
 }
 
 pub struct Program {
@@ -118,7 +126,8 @@ pub fn lift(object: &mut Object, frames: &Frames, asked: &Needs) -> Result<Progr
             text(&object[id].name)
         );
         let symbol = object.section_symbol(id);
-        sections.push(CodeSection { id, symbol, nodes: 0..0, doubt: None });
+        let family = object.image.as_ref().and_then(|image| image.piece(id)).map_or(0, |piece| piece.family + 1);
+        sections.push(CodeSection { id, symbol, nodes: 0..0, doubt: None, is_open: false, family });
     }
     let tables = tables::find(object);
     let mut program = Program { nodes: Vec::new(), sections, tables, switches: Vec::new() };
@@ -127,6 +136,9 @@ pub fn lift(object: &mut Object, frames: &Frames, asked: &Needs) -> Result<Progr
     tls::lower(object, &mut program);
     weak::make_absolute(object, &mut program);
     graph::connect(object, &roots, &mut program);
+    if object.image.is_some() {
+        returns::mark_dead_ends(&mut program);
+    }
     exactness::judge(object, &bodies::Bodies::find(object, frames), &mut program, asked)?;
     Ok(program)
 }

@@ -15,7 +15,7 @@ const LONGEST_SEQUENCE: usize = 4;
 pub fn lower(object: &Object, program: &mut Program) {
     let mut factory = InstructionInfoFactory::new();
     for section in &program.sections {
-        if object[section.id].relocations.is_empty() {
+        if object[section.id].relocations.is_empty() && object.image.is_none() {
             continue;
         }
         let nodes = &mut program.nodes[section.nodes.start as usize..section.nodes.end as usize];

@@ -43,7 +43,7 @@ impl<'a> Tracer<'a> {
             let node = &program[id];
             let target = node.target.filter(|_| !node.flow.is_call());
             // Padding that nothing reaches leads nowhere.
-            [node.next, target]
+            [node.next.filter(|_| !node.is_dead_end), target]
                 .into_iter()
                 .flatten()
                 .filter(move |&to| node.is_reached || !program[to].is_reached)

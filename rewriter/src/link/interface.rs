@@ -10,9 +10,11 @@ use sfi_verifier::layout::{
     RETURN_GATE,
 };
 
+use super::libraries::Libraries;
 use super::{Request, Unit};
 use crate::elf::{Object, Relocation, Section, Symbol, SymbolId};
 use crate::policy::Policy;
+use crate::shared;
 
 pub const NOTE_SECTION: &str = ".note.sfi";
 
@@ -35,10 +37,18 @@ pub struct Interface {
 }
 
 impl Interface {
-    pub fn choose(request: &Request, units: &[Unit]) -> Result<Self> {
+    pub fn choose(request: &Request, units: &[Unit], libraries: &Libraries) -> Result<Self> {
         let mut functions = BTreeSet::new();
         let mut has_main = false;
-        for unit in units.iter().filter(|unit| !unit.is_runtime) {
+        for (index, unit) in units.iter().enumerate().filter(|(_, unit)| unit.is_named && !unit.is_runtime) {
+            if let Some(library) = libraries.of_unit(index) {
+                let names = shared::public_functions(&libraries.all[library].bytes);
+                let names = names.with_context(|| unit.file.path.display().to_string())?;
+                has_main |= names.contains(&&b"main"[..]);
+                let public = names.into_iter().filter(|name| !is_rust(name));
+                functions.extend(public.filter_map(|name| String::from_utf8(name.to_vec()).ok()));
+                continue;
+            }
             let is_optional = unit.file.is_archive() && !unit.is_whole;
             // Such an archive can change nothing that is decided here, and may be large.
             if is_optional && (has_main || !request.exports.is_empty()) {
@@ -128,15 +138,16 @@ fn is_public_function(object: &Object, symbol: &Symbol) -> bool {
     let is_in_code = symbol.section.is_some_and(|section| {
         object[section].is_code() || *object[section].name == *crate::kept::BYTES_SECTION.as_bytes()
     });
-    // Rust's standard library travels inside each staticlib. Its names end in a hash, or start with `_R`.
-    let is_rust = symbol.name.starts_with(b"_R")
-        || symbol.name.starts_with(b"_ZN")
-            && symbol.name.len() > 20
-            && symbol.name[symbol.name.len() - 20..].starts_with(b"17h");
     is_in_code
         && symbol.st_type != elf::STT_OBJECT
-        && !is_rust
+        && !is_rust(&symbol.name)
         && matches!(symbol.st_other.visibility(), elf::STV_DEFAULT | elf::STV_PROTECTED)
+}
+
+/// Rust's standard library travels inside each staticlib. Its names end in a hash, or start with `_R`.
+fn is_rust(name: &[u8]) -> bool {
+    name.starts_with(b"_R")
+        || name.starts_with(b"_ZN") && name.len() > 20 && name[name.len() - 20..].starts_with(b"17h")
 }
 
 fn global(object: &mut Object, name: &str) -> SymbolId {

@@ -12,6 +12,7 @@ use sfi_verifier::layout;
 
 use super::toolchain::{BINUTILS, run};
 use super::{Details, patch};
+use crate::shared::{FINI_SECTION, INIT_SECTION};
 
 /// As many as stay inside the guard zone.
 const MISSING_ADDRESSES: usize = 1 << 16;
@@ -25,11 +26,21 @@ pub struct Operand {
     pub is_whole: bool,
 }
 
-#[derive(Clone, Copy)]
 pub struct Options {
+    /// How many shared objects are linked.
+    pub libraries: usize,
+    /// Whose constructors run before the program's, in order.
+    pub starters: Vec<Starter>,
     pub threads: bool,
     pub allow_undefined: bool,
     pub allow_duplicates: bool,
+}
+
+pub enum Starter {
+    /// A shared object, by its number.
+    Library(usize),
+    /// The file name of an archive that stands in for one.
+    Archive(String),
 }
 
 pub struct Linker {
@@ -73,7 +84,11 @@ impl Linker {
     }
 
     fn assemble_runtime(&self, stubs: u64) -> Result<()> {
-        let sizes = [("STUBS", stubs as i64), ("STUB_SIZE", patch::STUB_SIZE as i64)];
+        let sizes = [
+            ("STUBS", stubs as i64),
+            ("STUB_SIZE", patch::STUB_SIZE as i64),
+            ("LIBRARIES", self.options.libraries as i64),
+        ];
         let constants = sizes.into_iter().chain(crate::runtime::constants(self.options.threads));
         let mut command = Command::new("as");
         command.current_dir(&self.directory).args(["--64", "-mx86-used-note=no", "-o", "runtime.o", "runtime.s"]);
@@ -94,6 +109,16 @@ impl Linker {
         let mut script = include_str!("module.ld").to_string();
         for (name, value) in constants {
             script = script.replace(&format!("@{name}@"), &format!("{value:#x}"));
+        }
+        for (name, list, array) in [("INIT", INIT_SECTION, ".init_array"), ("FINI", FINI_SECTION, ".fini_array")] {
+            let statement = |starter: &Starter| match starter {
+                Starter::Library(number) => format!("KEEP(*({list}.{number}))\n"),
+                Starter::Archive(file) => {
+                    format!("KEEP(*/{file}:*(SORT_BY_INIT_PRIORITY({array}.*))) KEEP(*/{file}:*({array}))\n")
+                }
+            };
+            let statements: String = self.options.starters.iter().map(statement).collect();
+            script = script.replace(&format!("@LIBRARIES_{name}@"), &statements);
         }
         // Each gets an address of its own, so that a fault can name it.
         for (index, name) in self.missing.iter().filter(|name| !name.contains('"')).enumerate() {

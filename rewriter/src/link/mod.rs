@@ -1,15 +1,17 @@
-//! Links objects and archives, rewritten or not, into a verified module.
+//! Links objects, archives and shared objects, rewritten or not, into a verified module.
 
+mod binding;
 pub mod cache;
 pub mod embed;
 mod interface;
+mod libraries;
 mod linker;
 mod patch;
 mod toolchain;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rayon::prelude::*;
 
 use crate::input::{self, File};
@@ -17,8 +19,10 @@ use crate::needs::Needs;
 use crate::output::progress;
 use crate::policy::Policy;
 
+use binding::Bindings;
 use cache::Cache;
 use interface::Interface;
+use libraries::Libraries;
 use linker::{Linker, Operand};
 use patch::Patched;
 use toolchain::Toolchain;
@@ -49,6 +53,8 @@ const USUAL_STUBS: u64 = 128;
 pub struct Request {
     pub inputs: Vec<Input>,
     pub library_directories: Vec<PathBuf>,
+    /// More places to look for what shared objects need.
+    pub run_directories: Vec<PathBuf>,
     pub exports: Vec<String>,
     pub imports: Vec<String>,
     /// Symbols whose archive members are linked even if nothing uses them.
@@ -91,23 +97,30 @@ impl std::fmt::Display for Details {
 
 impl std::error::Error for Details {}
 
-/// One object or archive of the link.
+/// One object, archive or shared object of the link.
 struct Unit {
     file: File,
     is_whole: bool,
     /// Part of a language's runtime, not of what the user asked to sandbox.
     is_runtime: bool,
+    /// The user named it. Otherwise a shared object needs it.
+    is_named: bool,
 }
 
 pub fn link(request: &Request) -> Result<Linked> {
     let toolchain = Toolchain::find()?;
     let directories = [&request.library_directories[..], &toolchain.library_directories].concat();
     let mut sources = Vec::new();
-    let units = gather(request, &toolchain, &directories, &mut sources)?;
-    let interface = Interface::choose(request, &units)?;
+    let mut libraries = Libraries::new(request, &toolchain.library_directories);
+    let units = gather(request, &toolchain, &directories, &mut libraries, &mut sources)?;
+    let interface = Interface::choose(request, &units, &libraries)?;
+    let bindings = Bindings::new(&libraries.all, &units, request)?;
+    let linked = (0..units.len()).filter_map(|unit| Some((unit, libraries.of_unit(unit)?))).collect::<Vec<_>>();
 
     let cache = Cache::open()?;
     let options = linker::Options {
+        libraries: linked.len(),
+        starters: libraries.starters(),
         threads: request.policy.threads,
         allow_undefined: request.allow_undefined,
         // The start-up files and the parts of the C library overlap when all of one is linked.
@@ -118,13 +131,19 @@ pub fn link(request: &Request) -> Result<Linked> {
     let mut stubs = USUAL_STUBS;
     // Once, unless the linked objects turn out to need more of each other or of the runtime.
     let module = loop {
-        let operands = rewrite_units(&units, &asked, request.policy, &cache, &linker)?;
+        let mut operands = rewrite_units(&units, &asked, request.policy, &cache, &linker)?;
+        for &(unit, library) in &linked {
+            let operand = &mut operands[unit];
+            let bound = bindings.apply(library, &File::read(&operand.path)?.bytes);
+            let bound = bound.with_context(|| operand.original.display().to_string())?;
+            operand.path = linker.stage(unit, &operand.original, &bound)?;
+        }
         progress::stage("linking");
         let image = linker.run(&operands, stubs)?;
         let before = asked.clone();
         patch::add_needs(&image, &mut asked)?;
         if asked == before {
-            match patch::finish(image, stubs)? {
+            match patch::finish(image, stubs, linked.len())? {
                 Patched::Module(module) => break module,
                 Patched::NeedsStubs(count) => stubs = count,
             }
@@ -143,23 +162,18 @@ fn gather(
     request: &Request,
     toolchain: &Toolchain,
     directories: &[PathBuf],
+    libraries: &mut Libraries,
     sources: &mut Vec<PathBuf>,
 ) -> Result<Vec<Unit>> {
     let mut units: Vec<Unit> = Vec::new();
-    let mut add = |path: &Path, is_whole: bool, is_runtime: bool| -> Result<()> {
+    let read = |path: &Path, is_whole: bool, is_runtime: bool, sources: &mut Vec<PathBuf>| {
         let expansion = File::read(path)?.expand(directories)?;
         sources.extend(expansion.sources);
-        for file in expansion.files {
-            // All archives are searched as one group, so once is enough.
-            match units.iter_mut().find(|unit| file.is_archive() && unit.file.path == file.path) {
-                Some(unit) => unit.is_whole |= is_whole,
-                None => units.push(Unit { file, is_whole, is_runtime }),
-            }
-        }
-        Ok(())
+        anyhow::Ok(expansion.files.into_iter().map(move |file| Unit { file, is_whole, is_runtime, is_named: true }))
     };
+    let mut named = Vec::new();
     for path in &toolchain.first_files {
-        add(path, false, true)?;
+        named.extend(read(path, false, true, sources)?);
     }
     for input in &request.inputs {
         let path = match &input.source {
@@ -168,11 +182,18 @@ fn gather(
             Source::Library(name) if name == "gcc_s" => continue,
             Source::Library(name) => input::find_library(name, directories)?,
         };
-        let name = path.file_name().and_then(|name| name.to_str()?.strip_prefix("lib")?.strip_suffix(".a"));
-        add(&path, input.is_whole, name.is_some_and(|name| RUNTIME_LIBRARIES.contains(&name)))?;
+        let name = path.file_name().and_then(|name| name.to_str()?.strip_prefix("lib"));
+        let name = name.and_then(|name| name.strip_suffix(".a").or(name.split_once(".so").map(|(stem, _)| stem)));
+        named.extend(read(&path, input.is_whole, name.is_some_and(|name| RUNTIME_LIBRARIES.contains(&name)), sources)?);
     }
+    for unit in named {
+        libraries.add(unit, &mut units, sources)?;
+    }
+    libraries.follow(&mut units, sources)?;
     for path in &toolchain.last_files {
-        add(path, false, true)?;
+        for unit in read(path, false, true, sources)? {
+            libraries.add(unit, &mut units, sources)?;
+        }
     }
     Ok(units)
 }
@@ -189,7 +210,8 @@ fn rewrite_units(
     let asked_of = |unit: &Unit| if unit.is_runtime { &of_runtime } else { asked };
     let rewrite = |unit: &Unit| input::rewrite(std::slice::from_ref(&unit.file), policy, asked_of(unit));
     // A thin archive's bytes do not change when its members do.
-    let is_library = |unit: &Unit| unit.is_runtime || unit.file.is_archive() && !unit.file.is_thin();
+    let is_library =
+        |unit: &Unit| unit.is_runtime || unit.file.is_shared() || unit.file.is_archive() && !unit.file.is_thin();
 
     let stage = |(index, unit): (usize, &Unit)| {
         (!is_library(unit)).then(|| linker.stage(index, &unit.file.path, &rewrite(unit)?))

@@ -28,6 +28,7 @@ SECTIONS
   .rodata : { *(.rodata .rodata.* .rodata1 .lrodata .lrodata.* .gnu.linkonce.r.*) }
   .sfi.kept : ONLY_IF_RO { *(.sfi.kept) }
   .sfi.forward : { *(.sfi.forward) }
+  .sfi.image.forward : { *(.sfi.image.forward) }
   .eh_frame_hdr : { *(.eh_frame_hdr) } :constants :unwind
   .eh_frame : ONLY_IF_RO { KEEP(*(.eh_frame)) } :constants
   .gcc_except_table : { *(.gcc_except_table .gcc_except_table.*) } :constants
@@ -63,6 +64,7 @@ SECTIONS
   .init_array :
   {
     PROVIDE_HIDDEN(__init_array_start = .);
+    @LIBRARIES_INIT@
     KEEP(*(SORT_BY_INIT_PRIORITY(.init_array.*) SORT_BY_INIT_PRIORITY(.ctors.*)))
     KEEP(*(.init_array .ctors))
     PROVIDE_HIDDEN(__init_array_end = .);
@@ -70,6 +72,7 @@ SECTIONS
   .fini_array :
   {
     PROVIDE_HIDDEN(__fini_array_start = .);
+    @LIBRARIES_FINI@
     KEEP(*(SORT_BY_INIT_PRIORITY(.fini_array.*) SORT_BY_INIT_PRIORITY(.dtors.*)))
     KEEP(*(.fini_array .dtors))
     PROVIDE_HIDDEN(__fini_array_end = .);
@@ -81,6 +84,7 @@ SECTIONS
   .got : { *(.got) *(.igot) } :data
   .got.plt : { *(.got.plt) *(.igot.plt) } :data
   .data : { *(.data .data.* .data1 .ldata .ldata.* .gnu.linkonce.d.*) }
+  .sfi.image : { *(.sfi.image .sfi.image.zeros) }
   _edata = .;
   PROVIDE(edata = .);
   . = .;

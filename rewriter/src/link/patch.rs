@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, OpKind};
 use object::read::elf::{ElfFile64, ProgramHeader, SectionHeader};
 use object::{LittleEndian as LE, Object, ObjectSection, ObjectSymbol, SymbolKind, elf};
 use sfi_verifier::layout::{GATE_AREA_SIZE, IMAGE_START, NOTE_EXPORT};
 
 use super::interface::NOTE_SECTION;
-use crate::kept::{BYTES_SECTION, ENTRY_SIZE, FORWARD_SECTION};
+use crate::kept::{BYTES_SECTION, ENTRY_SIZE, FORWARD_SECTION, RANGES_SECTION};
 use crate::needs::{self, Needs};
 
 pub const STUB_SIZE: u64 = 32;
@@ -35,8 +35,8 @@ pub enum Patched {
 struct Image<'data> {
     file: ElfFile64<'data, LE>,
     code: Range<u64>,
-    kept: Range<u64>,
-    forward: u64,
+    /// Each range of original bytes, with its forwarding table: the objects' kept sections, then each shared object's code.
+    kept: Vec<(Range<u64>, u64)>,
     /// Each is a file offset and its new bytes.
     edits: Vec<(usize, Vec<u8>)>,
 }
@@ -55,7 +55,7 @@ pub fn add_needs(bytes: &[u8], needs: &mut Needs) -> Result<()> {
     Ok(())
 }
 
-pub fn finish(mut bytes: Vec<u8>, room: u64) -> Result<Patched> {
+pub fn finish(mut bytes: Vec<u8>, room: u64, libraries: usize) -> Result<Patched> {
     let mut image = Image::parse(&bytes)?;
     let plt = image.plt_jumps()?;
     let mut stubs = Stubs { first: image.symbol("__sfi_stubs")?, by_target: HashMap::new(), strays: Vec::new() };
@@ -69,12 +69,14 @@ pub fn finish(mut bytes: Vec<u8>, room: u64) -> Result<Patched> {
     }
     image.fill_stubs(&plt, &stubs)?;
     image.complete_exports()?;
-    let facts = [
-        image.kept.start + u64::from(IMAGE_START),
-        image.kept.end - image.kept.start,
-        image.forward + u64::from(IMAGE_START),
-    ];
-    image.write(image.symbol("__sfi_kept")?, facts.iter().flat_map(|&fact| (fact as u32).to_le_bytes()).collect())?;
+    ensure!(
+        image.kept.len() == 1 + libraries,
+        "a rewritten shared object must be an input of its own, not part of another"
+    );
+    let facts = image.kept.iter().flat_map(|(bytes, table)| {
+        [bytes.start as u32 + IMAGE_START, (bytes.end - bytes.start) as u32, *table as u32 + IMAGE_START]
+    });
+    image.write(image.symbol("__sfi_kept")?, facts.flat_map(u32::to_le_bytes).collect())?;
 
     for (offset, new) in image.edits {
         bytes[offset..][..new.len()].copy_from_slice(&new);
@@ -104,9 +106,13 @@ impl<'data> Image<'data> {
             .find(|it| it.p_type(LE) == elf::PT_LOAD && it.p_flags(LE).contains(elf::PF_X))
             .context("the module has no code")?;
         let code = code.p_vaddr(LE)..code.p_vaddr(LE) + code.p_filesz(LE);
-        let mut image = Self { file, code, kept: 0..0, forward: 0, edits: Vec::new() };
-        image.kept = image.section(BYTES_SECTION);
-        image.forward = image.section(FORWARD_SECTION).start;
+        let mut image = Self { file, code, kept: Vec::new(), edits: Vec::new() };
+        image.kept.push((image.section(BYTES_SECTION), image.section(FORWARD_SECTION).start));
+        let records = image.file.section_by_name(RANGES_SECTION).map_or(Ok(&[][..]), |it| it.data())?;
+        for &[start, size, table] in records.as_chunks::<8>().0.as_chunks::<3>().0 {
+            let [start, size, table] = [start, size, table].map(u64::from_le_bytes);
+            image.kept.push((start..start.saturating_add(size), table));
+        }
         Ok(image)
     }
 
@@ -201,9 +207,14 @@ impl<'data> Image<'data> {
         Ok(())
     }
 
+    fn kept_at(&self, address: u64) -> Option<&(Range<u64>, u64)> {
+        self.kept.iter().find(|(bytes, _)| bytes.contains(&address))
+    }
+
     /// The rewritten instruction for an address in the kept bytes.
     fn forwarded(&self, address: u64) -> Option<u64> {
-        let entry = self.forward + self.kept.contains(&address).then(|| address - self.kept.start)? * ENTRY_SIZE;
+        let (bytes, table) = self.kept_at(address)?;
+        let entry = table + (address - bytes.start) * ENTRY_SIZE;
         let distance = i32::from_le_bytes(self.read(entry..entry + ENTRY_SIZE).ok()?.try_into().ok()?);
         (distance != 0).then(|| entry.wrapping_add_signed(distance.into()))
     }
@@ -242,7 +253,7 @@ impl<'data> Image<'data> {
         let mut notes =
             section.elf_section_header().notes(LE, self.file.data())?.context("the module lacks its notes")?;
         let variables =
-            self.file.symbols().filter(|it| it.kind() == SymbolKind::Data && self.kept.contains(&it.address()));
+            self.file.symbols().filter(|it| it.kind() == SymbolKind::Data && self.kept_at(it.address()).is_some());
         let variables: Vec<&[u8]> = variables.filter_map(|it| it.name_bytes().ok()).collect();
         while let Some(note) = notes.next()? {
             let (NOTE_EXPORT, [a, b, c, d, _, _, _, _, name @ .., 0]) = (note.n_type(LE).0, note.desc()) else {

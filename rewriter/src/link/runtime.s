@@ -75,22 +75,33 @@
 .endif
 .endm
 
+.macro look_up elsewhere
+        sub __sfi_kept+12*.Lrange(%rip), %r11d
+        cmp __sfi_kept+12*.Lrange+4(%rip), %r11d
+        jae \elsewhere
+        shl $2, %r11d
+        add __sfi_kept+12*.Lrange+8(%rip), %r11d
+        add %gs:(%r11d), %r11d
+.endm
+
 # Turns the address of a kept original instruction, in %r11d, into that of the rewritten one, and checks it.
 # Any other address is checked as it is.
 .macro translate
         put %r11d, TARGET
-        sub __sfi_kept(%rip), %r11d
-        cmp __sfi_kept+4(%rip), %r11d
-        jae 7f
-        shl $2, %r11d
-        add __sfi_kept+8(%rip), %r11d
-        add %gs:(%r11d), %r11d
+        .set .Lrange, 0
+        look_up 7f
 8:      mov %r11d, %r11d
         check 9f
 .endm
 
 .macro trap_untranslated
 7:      get TARGET, %r11d
+.rept .LLIBRARIES
+        .set .Lrange, .Lrange + 1
+        look_up 6f
+        jmp 8b
+6:      get TARGET, %r11d
+.endr
         jmp 8b
 9:      get TARGET, %r11d
         add __sfi_base(%rip), %r11
@@ -112,9 +123,10 @@
         .p2align 2
         .globl __sfi_kept
         .hidden __sfi_kept
-# The offset and size of the kept bytes, and the offset of their forwarding table. sfi-link fills these in.
+# The offset and size of the kept bytes, and the offset of their forwarding table. The same follows for
+# each shared object. sfi-link fills these in.
 __sfi_kept:
-        .long 0, 0, 0
+        .fill 3 * (1 + .LLIBRARIES), 4, 0
 
         .text
 

@@ -1,10 +1,12 @@
 //! The flow graph for liveness: the program's nodes, and hubs that stand for sets of destinations.
 
+use std::collections::{BTreeSet, HashMap, HashSet};
+
 use iced_x86::Mnemonic;
 use object::elf;
 
 use crate::elf::{Object, SymbolId};
-use crate::lift::{Flow, Node, NodeId, Program, Role};
+use crate::lift::{CodeSection, Flow, Node, NodeId, Program, Role};
 use crate::operation::Target;
 use crate::registers::Registers;
 
@@ -35,30 +37,67 @@ pub struct Graph {
     pub edges: Vec<(NodeId, NodeId)>,
 }
 
+/// The vertices that stand for the destinations of a section's indirect branches.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Hubs {
+    /// Code in another object, or any function whose address is taken.
+    functions: NodeId,
+    /// That, or any such label.
+    labels: NodeId,
+    /// That, or any kept instruction.
+    anywhere: NodeId,
+    /// Its functions are not among those of the rest.
+    is_apart: bool,
+}
+
+impl Hubs {
+    /// A shared object was many objects, and one oddity must not slow them all. So labels belong to their family.
+    /// A family that is not plain compiled code is like another object, but for the functions that it names itself.
+    fn for_sections(object: &Object, program: &Program, next: &mut NodeId) -> Vec<Self> {
+        let mut new_hub = || std::mem::replace(next, *next + 1);
+        let piece = |section: &CodeSection| object.image.as_ref()?.piece(section.id);
+        let is_odd = |section: &&CodeSection| piece(section).is_some_and(|it| section.is_open || !it.is_described);
+        let odd: HashSet<u32> = program.sections.iter().filter(is_odd).map(|section| section.family).collect();
+        let common = new_hub();
+        let mut families = HashMap::new();
+        let hubs = program.sections.iter().map(|section| {
+            *families.entry(section.family).or_insert_with(|| {
+                let is_apart = odd.contains(&section.family);
+                let functions = if is_apart { new_hub() } else { common };
+                Self { functions, labels: new_hub(), anywhere: new_hub(), is_apart }
+            })
+        });
+        hubs.collect()
+    }
+}
+
 impl Graph {
     /// `carried` lists branches, in order, with what must get through them to another object.
     pub fn new(object: &Object, program: &Program, paths: Paths, carried: &[(NodeId, Registers)]) -> Self {
         let count = program.nodes.len() as NodeId;
-        // Code in another object; that or any function; that or any label; that or any kept instruction.
-        let [outside, functions, labels, anywhere] = [count, count + 1, count + 2, count + 3];
-        // A tail call may come back to this function's caller with nothing changed.
-        let (back, first_table) = (count + 4, count + 5);
-        let mut vertices = vec![Vertex::default(); first_table as usize + program.tables.len()];
+        // Code in another object. A tail call may come `back` to this function's caller with nothing changed.
+        let [outside, back, first_table] = [count, count + 1, count + 2];
+        let mut next_hub = first_table + program.tables.len() as NodeId;
+        let hubs = Hubs::for_sections(object, program, &mut next_hub);
+        let mut vertices = vec![Vertex::default(); next_hub as usize];
         let mut edges = Vec::with_capacity(program.nodes.len() * 5 / 4);
         let is_possible = paths == Paths::Possible;
         vertices[outside as usize] =
             Vertex { reads: Registers::CONVENTIONAL, returns: !is_possible, ..Vertex::default() };
-        vertices[anywhere as usize].reads = Registers::ASSUMED;
         vertices[back as usize].returns = true;
-        edges.extend([(functions, outside), (labels, functions), (labels, back), (anywhere, labels)]);
+        for Hubs { functions, labels, anywhere, .. } in hubs.iter().copied().collect::<BTreeSet<_>>() {
+            vertices[anywhere as usize].reads = Registers::ASSUMED;
+            edges.extend([(functions, outside), (labels, functions), (labels, back), (anywhere, labels)]);
+        }
 
         for (table, hub) in program.tables.iter().zip(first_table..) {
             edges.extend(table.cases().filter_map(|case| Some((hub, program.node_at(case)?))));
             edges.extend(table.entries.contains(&None).then_some((hub, outside)));
-            edges.extend((table.has_unknown_jump && is_possible).then_some((labels, hub)));
+            let owner = table.cases().find_map(|case| program.section_index(case.section));
+            edges.extend(owner.filter(|_| table.has_unknown_jump && is_possible).map(|it| (hubs[it].labels, hub)));
         }
-        for section in &program.sections {
-            let is_kept = section.doubt.is_some() && is_possible;
+        for (section, &Hubs { functions, labels, anywhere, is_apart }) in program.sections.iter().zip(&hubs) {
+            let is_kept = section.is_open && is_possible;
             let unknown = if is_kept { anywhere } else { labels };
             for id in section.nodes.clone() {
                 let node = &program[id];
@@ -75,12 +114,13 @@ impl Graph {
                 let unread = if may_leave { unread_scratch(program, section.nodes.start, id) } else { Registers::NONE };
                 vertex.passes = if is_possible { unread } else { Registers::NONE };
 
-                let is_cut = node.flow.is_call()
-                    && program.following(node).is_none_or(|next| match paths {
-                        Paths::Possible => next.starts_function && node.target.is_none(),
-                        // A label straight after a call is how compiled code goes on when the call does not return.
-                        Paths::Evident => next.is_label && unread.is_empty(),
-                    });
+                let is_cut = node.is_dead_end
+                    || node.flow.is_call()
+                        && program.following(node).is_none_or(|next| match paths {
+                            Paths::Possible => next.starts_function && node.target.is_none(),
+                            // A label straight after a call is how compiled code goes on when the call does not return.
+                            Paths::Evident => next.is_label && unread.is_empty(),
+                        });
                 if node.flow.falls_through() && (is_possible || !is_cut) {
                     edges.push((id, node.next.filter(|_| !is_cut).unwrap_or(outside)));
                 }
@@ -106,6 +146,10 @@ impl Graph {
                         edges.extend(program.sets_return_address(id).map(|_| (id, unknown)));
                         edges.extend(is_kept.then_some((anywhere, id)));
                     }
+                }
+                if is_apart && is_possible && !node.flow.is_direct() {
+                    let taken = node.operation.displacement.and_then(|it| program.node_at(it.place(object)?));
+                    edges.extend(taken.map(|function| (functions, function)));
                 }
                 let is_lost = !node.is_reached && (id == section.nodes.start || program[id - 1].next != Some(id));
                 if is_possible && (node.is_address_taken || is_lost && is_kept && !node.is_filler()) {

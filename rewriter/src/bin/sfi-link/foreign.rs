@@ -33,7 +33,8 @@ const COMPILER: &Table = &[
     (&["static", "static-pie", "static-libgcc", "static-libstdc++", "pie", "no-pie", "rdynamic"], Absent, Nothing),
     (&["m64", "fPIC", "fpic", "fPIE", "fpie", "fexceptions", "pipe", "g"], Absent, Nothing),
     (&["O", "std=", "march=", "mtune=", "fstack-protector", "fuse-ld=", "fvisibility"], Prefix, Nothing),
-    (&["R", "I", "D", "isystem"], Required, Nothing),
+    (&["R"], Required, Ours("--rpath-link")),
+    (&["I", "D", "isystem"], Required, Nothing),
 ];
 
 const LINKER: &Table = &[
@@ -46,7 +47,8 @@ const LINKER: &Table = &[
     (&["E", "export-dynamic", "Bstatic", "Bdynamic", "Bsymbolic", "Bsymbolic-functions"], Absent, Nothing),
     (&["enable-new-dtags", "disable-new-dtags", "gc-sections", "no-gc-sections", "eh-frame-hdr"], Absent, Nothing),
     (&["O", "build-id", "sort-common"], Prefix, Nothing),
-    (&["rpath-link", "rpath", "R", "z", "hash-style", "exclude-libs"], Required, Nothing),
+    (&["rpath-link", "rpath", "R"], Required, Ours("--rpath-link")),
+    (&["z", "hash-style", "exclude-libs"], Required, Nothing),
     (&["undefined", "u"], Required, Ours("-u")),
     (&["library-path", "L"], Required, Ours("-L")),
     (&["library", "l"], Required, Ours("-l")),
@@ -124,7 +126,8 @@ mod tests {
     fn keeps_what_matters_in_order() {
         for (given, meant) in [
             ("-L/a -pthread -Wl,-E -Wl,--export-dynamic -l:libb.a", "-L/a -lpthread -l:libb.a"),
-            ("-Wl,-rpath -Wl,/a -R/b -R /c -Wl,-rpath=/d,-rpath-link,/e -Wl,-z,relro,-znow a.o", "a.o"),
+            ("-Wl,-rpath -Wl,/a -R/b -Wl,-z,relro,-znow a.o", "--rpath-link /a --rpath-link /b a.o"),
+            ("-R /c -Wl,-rpath=/d,-rpath-link,/e", "--rpath-link /c --rpath-link /d --rpath-link /e"),
             (
                 "-Wl,--whole-archive,-la,b.a -lc -Xlinker -no-whole-archive",
                 "--whole-archive -l a b.a -lc --no-whole-archive",

@@ -11,7 +11,7 @@ use clap::{ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser};
 use sfi_rewriter::link::{self, Input, Request, Source};
 use sfi_rewriter::{Policy, output};
 
-/// Links objects and archives, with the C library, into a verified module
+/// Links objects, archives and shared objects, with the C library, into a verified module
 ///
 /// Whatever is not yet rewritten is rewritten first. Libraries are cached: see sfi-cache.
 /// @FILE stands for the arguments in FILE. The output of `pkg-config --static --libs` may be given as it is.
@@ -21,15 +21,18 @@ struct Arguments {
     /// The module to write
     #[arg(short, value_name = "M.sfi")]
     output: PathBuf,
-    /// Objects and archives, rewritten or not
+    /// Objects, archives and shared objects, rewritten or not
     #[arg(value_name = "INPUT", required_unless_present = "libraries")]
     paths: Vec<PathBuf>,
-    /// Link libNAME.a
+    /// Link libNAME.a, or libNAME.so if there is no archive
     #[arg(short, value_name = "NAME")]
     libraries: Vec<String>,
     /// Look for libraries here first
     #[arg(short = 'L', value_name = "DIR")]
     directories: Vec<PathBuf>,
+    /// Look here too for the libraries that shared objects need
+    #[arg(long = "rpath-link", value_name = "DIR", value_delimiter = ':')]
+    run_directories: Vec<PathBuf>,
     /// Let the host use this symbol [default: the inputs' global functions, unless there is a main]
     #[arg(long = "export", value_name = "SYMBOL")]
     exports: Vec<String>,
@@ -64,6 +67,7 @@ struct Arguments {
 const EXAMPLES: &str = "Examples:
   sfi-link -o app.sfi app.o -lz -lm
   sfi-link -o z.sfi -lz --export compress --export uncompress
+  sfi-link -o shape.sfi shape.o vendor/libshape.so -lharfbuzz
   sfi-link -o plugin.sfi plugin.o --import host_log
   sfi-link -o png.sfi $(pkg-config --static --libs libpng) --depfile png.sfi.d
   sfi-link -o big.sfi @objects.txt --whole-archive libplugins.a --no-whole-archive -lstdc++";
@@ -82,6 +86,7 @@ fn run() -> Result<()> {
     let linked = link::link(&Request {
         inputs: inputs(arguments.paths, arguments.libraries, &matches)?,
         library_directories: arguments.directories,
+        run_directories: arguments.run_directories,
         exports: arguments.exports,
         imports: arguments.imports,
         wanted: arguments.wanted,

@@ -1,0 +1,236 @@
+//! Finds the shared objects that others need, as the dynamic linker would.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use object::elf;
+
+use super::linker::Starter;
+use super::{Request, Unit};
+use crate::elf::text;
+use crate::input::{self, File, GLIBC_LIBRARIES};
+use crate::limits;
+use crate::shared::{self, SharedFile};
+
+/// Their static forms end every link.
+const ALWAYS_LINKED: [&str; 3] = ["libc", "ld-linux-x86-64", "libgcc_s"];
+
+/// The compiler's runtimes. The system's own copy gives way to its archive, if that is installed.
+const COMPILER_LIBRARIES: [&str; 3] = ["stdc++", "gomp", "atomic"];
+
+const C_LIBRARY: &[u8] = b"libc.so.6";
+
+pub struct Library {
+    pub path: PathBuf,
+    /// Its `DT_SONAME`, or else its file's name.
+    pub name: Vec<u8>,
+    /// The shared object itself, even if the input was rewritten.
+    pub bytes: Vec<u8>,
+    pub role: Role,
+    /// The indexes of the libraries that it needs.
+    pub needs: Vec<usize>,
+    /// The `DT_RPATH` of those that led to it.
+    inherited: Vec<PathBuf>,
+}
+
+#[derive(PartialEq)]
+pub enum Role {
+    /// It is this unit of the link.
+    Linked(usize),
+    /// An archive stands in for it, and it only tells which names and versions that has.
+    Replaced(Option<PathBuf>),
+}
+
+/// In the order in which the dynamic linker would search them.
+pub struct Libraries<'a> {
+    pub all: Vec<Library>,
+    request: &'a Request,
+    system: &'a [PathBuf],
+}
+
+impl<'a> Libraries<'a> {
+    pub fn new(request: &'a Request, system: &'a [PathBuf]) -> Self {
+        Self { all: Vec::new(), request, system }
+    }
+
+    /// Adds a file to the link, unless it is a library that is there already or has a static stand-in.
+    pub fn add(&mut self, unit: Unit, units: &mut Vec<Unit>, sources: &mut Vec<PathBuf>) -> Result<Option<usize>> {
+        let path = unit.file.path.clone();
+        let Some(bytes) = shared::original(&unit.file.bytes) else {
+            // All archives are searched as one group, so once is enough.
+            match units.iter_mut().find(|known| unit.file.is_archive() && known.file.path == path) {
+                Some(known) => known.is_whole |= unit.is_whole,
+                None => units.push(unit),
+            }
+            return Ok(None);
+        };
+        let soname = SharedFile::parse(&bytes).and_then(|file| file.string_of(elf::DT_SONAME));
+        let soname = soname.with_context(|| path.display().to_string())?;
+        let name = soname.unwrap_or(path.file_name().unwrap_or_default().as_bytes()).to_vec();
+        let is_same = |known: &Library| soname.is_some() && known.name == name || is_same_file(&known.path, &path);
+        if let Some(known) = self.all.iter().position(is_same) {
+            return Ok(Some(known));
+        }
+        ensure!(self.all.len() < limits::LIBRARIES, "more than {} shared objects", limits::LIBRARIES);
+        let role = self.role(&name, &unit, units)?;
+        match &role {
+            Role::Linked(_) => units.push(unit),
+            Role::Replaced(Some(archive)) if units.iter().all(|known| known.file.path != *archive) => {
+                let expansion = File::read(archive)?.expand(self.system)?;
+                sources.extend(expansion.sources);
+                for file in expansion.files.into_iter().filter(File::is_archive) {
+                    self.add(Unit { file, is_whole: false, is_runtime: true, is_named: false }, units, sources)?;
+                }
+            }
+            Role::Replaced(_) => {}
+        }
+        self.all.push(Library { path, name, bytes, role, needs: Vec::new(), inherited: Vec::new() });
+        Ok(Some(self.all.len() - 1))
+    }
+
+    fn role(&self, name: &[u8], unit: &Unit, units: &[Unit]) -> Result<Role> {
+        let name = text(name);
+        let stem = name.split_once(".so").map_or("", |(stem, _)| stem);
+        let short = stem.strip_prefix("lib").unwrap_or_default();
+        if ALWAYS_LINKED.contains(&stem) {
+            return Ok(Role::Replaced(None));
+        }
+        if GLIBC_LIBRARIES.contains(&short) {
+            return Ok(Role::Replaced(Some(input::find_library(short, self.system)?)));
+        }
+        let is_twin = |archive: &Path| is_same_file(&archive.with_extension("so"), &unit.file.path);
+        let installed =
+            input::find(format!("{stem}.a").as_ref(), self.system).filter(|_| COMPILER_LIBRARIES.contains(&short));
+        // Two copies of one library would each have their own variables.
+        let named = units.iter().filter(|it| !unit.is_named && it.file.is_archive()).map(|it| it.file.path.clone());
+        let archive = named.chain(installed).find(|archive| is_twin(archive));
+        Ok(archive.map_or(Role::Linked(units.len()), |archive| Role::Replaced(Some(archive))))
+    }
+
+    /// The number of the library that this unit of the link is.
+    pub fn of_unit(&self, unit: usize) -> Option<usize> {
+        self.all.iter().position(|library| library.role == Role::Linked(unit))
+    }
+
+    /// Adds all that the libraries so far need, breadth first.
+    pub fn follow(&mut self, units: &mut Vec<Unit>, sources: &mut Vec<PathBuf>) -> Result<()> {
+        if !self.all.is_empty() {
+            self.need(C_LIBRARY, &[], units, sources)?;
+        }
+        let mut next = 0;
+        while next < self.all.len() {
+            let path = self.all[next].path.clone();
+            self.follow_one(next, units, sources).with_context(|| path.display().to_string())?;
+            next += 1;
+        }
+        Ok(())
+    }
+
+    fn follow_one(&mut self, index: usize, units: &mut Vec<Unit>, sources: &mut Vec<PathBuf>) -> Result<()> {
+        let library = &self.all[index];
+        let file = SharedFile::parse(&library.bytes)?;
+        let origin = library.path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
+        let folders = |tag| Ok::<_, anyhow::Error>(file.string_of(tag)?.map(|list| expand_list(list, origin)));
+        let runpath = folders(elf::DT_RUNPATH)?;
+        let own_rpath = folders(elf::DT_RPATH)?.filter(|_| runpath.is_none());
+        let mut rpath = [own_rpath.unwrap_or_default(), library.inherited.clone()].concat();
+        rpath.truncate(limits::LIBRARIES);
+        let from_environment = std::env::var_os("LD_LIBRARY_PATH").filter(|list| !list.is_empty());
+        let search = [
+            if runpath.is_none() { rpath.clone() } else { Vec::new() },
+            from_environment.iter().flat_map(std::env::split_paths).collect(),
+            runpath.unwrap_or_default(),
+            self.request.library_directories.clone(),
+            self.request.run_directories.clone(),
+            vec![origin.into()],
+        ];
+        let names: Vec<Vec<u8>> = file.needed()?.into_iter().map(|name| expand(name, origin)).collect();
+        let search = search.concat();
+        for name in names {
+            let known = self.all.len();
+            let Some(needed) = self.need(&name, &search, units, sources)? else { continue };
+            self.all[index].needs.push(needed);
+            if needed >= known {
+                self.all[needed].inherited = rpath.clone();
+            }
+        }
+        Ok(())
+    }
+
+    fn need(
+        &mut self,
+        name: &[u8],
+        search: &[PathBuf],
+        units: &mut Vec<Unit>,
+        sources: &mut Vec<PathBuf>,
+    ) -> Result<Option<usize>> {
+        if let Some(known) = self.all.iter().position(|library| library.name == name) {
+            return Ok(Some(known));
+        }
+        let relative = Path::new(OsStr::from_bytes(name));
+        // What the static C library has is what the system's shared one has, whatever else is about.
+        let stem = text(name).split(".so").next().unwrap_or_default().to_string();
+        let is_system =
+            ALWAYS_LINKED.contains(&&*stem) || stem.strip_prefix("lib").is_some_and(|it| GLIBC_LIBRARIES.contains(&it));
+        let folders = search.iter().filter(|_| !is_system).chain(self.system);
+        let as_given = name.contains(&b'/').then(|| relative.to_path_buf());
+        let candidates = as_given.into_iter().chain(folders.map(|folder| folder.join(relative)));
+        for path in candidates.filter(|path| path.is_file()) {
+            let file = File::read(&path)?;
+            // The dynamic linker too passes over a library for another architecture.
+            if shared::original(&file.bytes).is_some() {
+                sources.push(path);
+                return self.add(Unit { file, is_whole: false, is_runtime: false, is_named: false }, units, sources);
+            }
+        }
+        ensure!(
+            self.request.allow_undefined,
+            "cannot find {}, which it needs; install it, or name its folder with -L",
+            text(name)
+        );
+        Ok(None)
+    }
+
+    /// Each library after those that it needs, in the order of glibc's depth-first sort.
+    pub fn starters(&self) -> Vec<Starter> {
+        let mut order = Vec::new();
+        let mut seen = HashSet::new();
+        let mut pending: Vec<(usize, bool)> = (0..self.all.len()).map(|index| (index, false)).collect();
+        while let Some((index, is_ready)) = pending.pop() {
+            if is_ready {
+                order.extend(match &self.all[index].role {
+                    Role::Linked(_) => Some(Starter::Library(index)),
+                    Role::Replaced(archive) => archive.as_deref().and_then(as_pattern).map(Starter::Archive),
+                });
+            } else if seen.insert(index) {
+                pending.push((index, true));
+                pending.extend(self.all[index].needs.iter().rev().map(|&needed| (needed, false)));
+            }
+        }
+        order
+    }
+}
+
+/// The file's name as a linker script can have it.
+fn as_pattern(archive: &Path) -> Option<String> {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-+".contains(&byte);
+    Some(archive.file_name()?.as_bytes().iter().map(|&byte| if is_plain(byte) { byte as char } else { '?' }).collect())
+}
+
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    matches!((one.canonicalize(), other.canonicalize()), (Ok(one), Ok(other)) if one == other)
+}
+
+fn expand_list(list: &[u8], origin: &Path) -> Vec<PathBuf> {
+    let folders = list.split(|&byte| byte == b':').take(limits::LIBRARIES);
+    folders.map(|folder| OsStr::from_bytes(&expand(folder, origin)).into()).collect()
+}
+
+/// Replaces `$ORIGIN`, which is the library's own folder.
+fn expand(path: &[u8], origin: &Path) -> Vec<u8> {
+    let rest = [&b"$ORIGIN"[..], b"${ORIGIN}"].into_iter().find_map(|name| path.strip_prefix(name));
+    rest.map_or_else(|| path.to_vec(), |rest| [origin.as_os_str().as_bytes(), rest].concat())
+}

@@ -1,0 +1,99 @@
+//! Finds the tables of distances to code, whose relocations the linker has used up.
+//!
+//! A jump table gets them back. If no jump is then seen to use it, its cases are kept, and the
+//! relocations yield the bytes that were there. So a wrong guess costs only speed.
+
+use std::collections::{BTreeMap, HashSet};
+
+use object::elf;
+
+use super::file::SharedFile;
+use super::pieces::{Plan, Start};
+use super::survey::Survey;
+
+/// Each table's address, with its cases.
+pub type Tables = BTreeMap<u64, Vec<u64>>;
+
+/// `named` are all the addresses that anything refers to, in order.
+pub fn jump_tables(file: &SharedFile, memory: &[u8], plan: &mut Plan, survey: &Survey, named: &[u64]) -> Tables {
+    let family_at = |plan: &mut Plan, address| plan.piece_at(address).map(|piece| plan.family(piece));
+    let dispatching: HashSet<u32> = survey.dispatches.iter().filter_map(|&jump| family_at(plan, jump)).collect();
+    // Each candidate, with a piece that takes its address.
+    let mut users = BTreeMap::new();
+    for &(from, start) in &survey.taken {
+        let is_constant = file.segment_at(start).is_some_and(|it| !it.flags.contains(elf::PF_W));
+        if is_constant
+            && plan.piece_at(start).is_none()
+            && let Some(user) = plan.piece_at(from)
+            && dispatching.contains(&plan.family(user))
+            && case(memory, plan, user, start, start).is_some()
+        {
+            users.insert(start, user);
+        }
+    }
+    let mut tables = Tables::new();
+    let mut end = memory.len() as u64;
+    for (&start, &user) in users.iter().rev() {
+        let mut cases = Vec::new();
+        let mut has_own_case = false;
+        for at in (start..end.saturating_sub(3)).step_by(4) {
+            let Some((case, is_own)) = case(memory, plan, user, start, at) else { break };
+            // Other data may start here. But code also points a little before an array, and so into a table.
+            if !is_own && at != start && named.binary_search(&at).is_ok() {
+                break;
+            }
+            has_own_case |= is_own;
+            cases.push(case);
+        }
+        // Even one that is no table ends the walk of the one before, which keeps the time linear.
+        end = start;
+        if has_own_case {
+            tables.insert(start, cases);
+        }
+    }
+    for (start, cases) in &tables {
+        for &case in cases {
+            let piece = plan.piece_at(case).unwrap_or(users[start]);
+            plan.relate(users[start], piece);
+        }
+    }
+    tables
+}
+
+/// Where the word at `at` leads as an entry, if that could be a case, and whether it is in the user's family.
+fn case(memory: &[u8], plan: &mut Plan, user: usize, table: u64, at: u64) -> Option<(u64, bool)> {
+    let case = table.wrapping_add_signed(word(memory, at)?);
+    // A case that cannot happen may be a label after the last instruction.
+    let Some(piece) = plan.piece_at(case) else {
+        return plan.piece_at(case.checked_sub(1)?).map(|_| (case, false));
+    };
+    let is_own = plan.family(piece) == plan.family(user);
+    match plan.starts[case as usize] {
+        Start::None => None,
+        Start::Inner => is_own.then_some((case, true)),
+        Start::Block => Some((case, is_own)),
+    }
+}
+
+/// The functions that other tables reach, from the table's start or from each entry. A program gets
+/// their original addresses that way, so it must get no other.
+pub fn functions_at_a_distance(memory: &[u8], plan: &Plan, tables: &Tables, named: &[u64]) -> Vec<u64> {
+    let mut functions = Vec::new();
+    for is_from_entry in [false, true] {
+        let mut walked = 0;
+        for &start in named.iter().filter(|start| !tables.contains_key(start)) {
+            for at in (start.max(walked)..).step_by(4) {
+                let base = if is_from_entry { at } else { start };
+                let target = word(memory, at).filter(|&it| it != 0).map(|it| base.wrapping_add_signed(it));
+                let Some(function) = target.filter(|&it| plan.is_function(it)) else { break };
+                functions.push(function);
+                walked = at + 4;
+            }
+        }
+    }
+    functions
+}
+
+fn word(memory: &[u8], address: u64) -> Option<i64> {
+    Some(i32::from_le_bytes(*memory.get(address as usize..)?.first_chunk()?).into())
+}
