@@ -1,8 +1,8 @@
 //! What is particular to the Rust API. `tests/loader/` tests the rest, from Python and C.
 
+mod common;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
-use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Barrier, LazyLock};
 
@@ -10,22 +10,7 @@ use sfi_loader::{
     Arguments, Config, Domain, Error, FaultKind, Function, HostFunction, Module, Protect, SharedDomain, Verdict,
 };
 
-static MODULE: LazyLock<Module> = LazyLock::new(|| build("library", "-lm"));
-
-fn build(name: &str, option: &str) -> Module {
-    let work = Path::new(env!("CARGO_TARGET_TMPDIR"));
-    let source = format!("{}/../tests/loader/guest/{name}.c", env!("CARGO_MANIFEST_DIR"));
-    let (object, module) = (format!("{name}.o"), format!("{name}.sfi"));
-    let beside = Path::new(env!("CARGO_BIN_EXE_sfi-run")).with_file_name("sfi-link");
-    let linker = if beside.exists() { beside } else { "sfi-link".into() };
-    for command in [
-        Command::new("gcc").args(["-O2", "-c", &source, "-o", &object]),
-        Command::new(linker).args(["-o", &module, &object, option]),
-    ] {
-        assert!(command.current_dir(work).status().expect("the tool is built or on PATH").success());
-    }
-    Module::open(work.join(module)).unwrap()
-}
+static MODULE: LazyLock<Module> = LazyLock::new(|| common::build("library", "library", &["-lm"]));
 
 fn function(name: &str) -> Function {
     MODULE.function(name).unwrap()
@@ -108,7 +93,7 @@ fn a_poll_runs_during_a_long_call_and_can_end_it() {
 fn another_domain_s_exit_is_not_the_program_s() {
     let mut config = Config::new();
     config.import("host_value", HostFunction::new(|_, _| Ok(domain().call(function("exits"), [0])?)));
-    let error = Domain::run(&build("client", "--import=host_value"), &config).unwrap_err();
+    let error = Domain::run(&common::build("client", "client", &["--import=host_value"]), &config).unwrap_err();
     assert_eq!(error.fault().unwrap().module().name(), MODULE.name());
 }
 

@@ -105,8 +105,9 @@ impl HostFunction {
             Some(None) => self,
             Some(Some(link)) => {
                 let mut signature = link.signature.clone();
-                signature.constants.iter_mut().for_each(|(position, _)| *position += 1);
-                signature.constants.insert(0, (0, value));
+                let leading = signature.constants.iter().enumerate().take_while(|(index, it)| it.0 == *index).count();
+                signature.constants[leading..].iter_mut().for_each(|(position, _)| *position += 1);
+                signature.constants.insert(leading, (leading, value));
                 Self::from_link(Link { callee: link.callee.clone(), signature, ..**link })
             }
             None => Self::general(move |guest, arguments, stack, results| {

@@ -1,0 +1,24 @@
+//! Builds the modules in `tests/loader/guest/`.
+
+use std::path::Path;
+use std::process::Command;
+
+use sfi_loader::Module;
+
+/// `name` is the module's, and must differ between options.
+pub fn build(source: &str, name: &str, options: &[&str]) -> Module {
+    let work = Path::new(env!("CARGO_TARGET_TMPDIR")).join(env!("CARGO_CRATE_NAME"));
+    std::fs::create_dir_all(&work).unwrap();
+    let source = format!("{}/../tests/loader/guest/{source}.c", env!("CARGO_MANIFEST_DIR"));
+    let (object, module) = (format!("{name}.o"), format!("{name}.sfi"));
+    let beside = Path::new(env!("CARGO_BIN_EXE_sfi-run")).with_file_name("sfi-link");
+    let linker = if beside.exists() { beside } else { "sfi-link".into() };
+    for command in [
+// Code that shares a section with x87 code would never take the quick ways.
+        Command::new("gcc").args(["-O2", "-ffunction-sections", "-c", &source, "-o", &object]),
+        Command::new(linker).args(["-o", &module, &object]).args(options),
+    ] {
+        assert!(command.current_dir(&work).status().expect("the tool is built or on PATH").success());
+    }
+    Module::open(work.join(module)).unwrap()
+}

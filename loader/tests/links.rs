@@ -1,0 +1,320 @@
+//! Calls between domains, their tables, wrappers and pools.
+
+mod common;
+#[path = "common/peers.rs"]
+mod peers;
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Barrier, Mutex};
+use std::time::{Duration, Instant};
+
+use peers::*;
+use sfi_loader::{Entries, Entry, Error, FaultKind, Grant, HostFunction, Pool, Region, Signature, Wrapper};
+
+/// Runs a test on the loader's own way between domains, on the gate's, and on the gate's under a time limit.
+fn each_way(test: impl Fn(&Peer, &Peer)) {
+    for (is_warm, has_limit) in [(false, false), (true, false), (true, true)] {
+        let mut config = config();
+        if has_limit {
+            config.timeout(Duration::from_secs(60));
+        }
+        let [client, server] = ["client", "server"].map(|name| peer_of(&PEER, config.name(name)));
+        if is_warm {
+            warm(&server);
+        }
+        test(&client, &server);
+        client.close().unwrap();
+    }
+}
+
+fn integers(count: usize) -> Signature {
+    Signature::integers(count)
+}
+
+fn needs_reset(peer: &Peer) -> bool {
+    peer.enter().unwrap().needs_reset()
+}
+
+#[test]
+fn only_what_the_signature_names_crosses() {
+    each_way(|client, server| {
+        bind(client, link(server, "add", &integers(2)));
+        assert_eq!(call(client, "ask", &[40, 2]).unwrap(), 43);
+        bind(client, link(server, "add", &Signature { integers: vec![4], ..integers(0) }));
+        assert_eq!(call(client, "ask", &[1 << 32 | 5, 2]).unwrap(), 6);
+        bind(client, link(server, "add", &Signature { integer_results: vec![4], ..integers(2) }));
+        assert_eq!(call(client, "ask", &[1 << 32, 2]).unwrap(), 3);
+    });
+}
+
+#[test]
+fn neither_side_sees_the_other_s_registers() {
+    each_way(|client, server| {
+        bind(client, link(server, "seen", &integers(1)));
+        assert_eq!(call(client, "leak", &[0x1234_5678_9abc]).unwrap(), 0);
+        // The probe does notice what is let through: two more registers in, and one more out.
+        bind(client, link(server, "seen", &Signature { integer_results: vec![8, 8], ..integers(3) }));
+        assert_eq!(call(client, "leak", &[0x1234_5678_9abc]).unwrap(), 3);
+    });
+}
+
+#[test]
+fn vectors_and_x87_results_cross() {
+    each_way(|client, server| {
+        let scale = link(server, "scale", &Signature { vectors: vec![8], vector_results: vec![8], ..integers(1) });
+        let third = link(server, "third", &Signature { x87_results: 1, ..integers(1) });
+        let [scale, third] = [scale, third].map(|to| client.enter().unwrap().add_callback(to).unwrap());
+        assert_eq!(call(client, "apply_scale", &[scale]).unwrap(), 10);
+        assert_eq!(call(client, "apply_third", &[third]).unwrap(), 1_000_000_000_000_000_000);
+    });
+}
+
+#[test]
+fn a_callee_may_wake_its_floating_point_state() {
+    each_way(|client, server| {
+        bind(client, link(server, "use_x87", &integers(1)));
+        assert_eq!(call(client, "ask_often", &[5000, 8]).unwrap(), 20_000);
+    });
+}
+
+#[test]
+fn constants_go_where_the_caller_cannot_put_anything() {
+    each_way(|client, server| {
+        let weighed = |to| {
+            bind(client, to);
+            call(client, "ask", &[1, 2, 3, 4, 5, 6]).unwrap() - 1
+        };
+        assert_eq!(weighed(link(server, "add", &integers(1)).with_constant(70)), 71);
+        assert_eq!(weighed(link(server, "weigh", &integers(6)).with_constant(9)), 6_543_219);
+assert_eq!(weighed(link(server, "weigh", &integers(5)).with_constant(9).with_constant(8)), 5_432_189);
+        let signature = Signature { constants: vec![(1, 8), (6, 9)], ..integers(5) };
+        assert_eq!(weighed(link(server, "weigh", &signature)), 9_543_281);
+        assert_eq!(weighed(HostFunction::new(|_, [a, b, ..]| Ok(10 * a + b)).with_constant(7)), 71);
+        assert_eq!(weighed(HostFunction::constant(12)), 12);
+        let gap = Signature { constants: vec![(3, 0)], ..integers(1) };
+        assert!(HostFunction::link(server, PEER.function("add").unwrap(), &gap).is_err());
+    });
+}
+
+#[test]
+fn a_fault_names_its_domain_and_spares_those_outside_the_call() {
+    each_way(|client, server| {
+        let (other, spare) = (peer("other"), peer("spare"));
+        bind(client, link(server, "divide", &integers(2)));
+        bind(&other, link(server, "divide", &integers(2)));
+        call(&other, "keep", &[77]).unwrap();
+        let error = call(client, "ask", &[1, 0]).unwrap_err();
+        let fault = error.fault().unwrap();
+        assert_eq!((fault.kind(), fault.base()), (FaultKind::DivisionByZero, server.base()));
+        assert!(error.to_string().starts_with("server: "), "{error}");
+        assert_eq!([client, server, &other].map(needs_reset), [true, true, false]);
+
+        bind(&other, link(&spare, "divide", &integers(2)));
+        assert_eq!(call(&other, "ask", &[6, 2]).unwrap(), 4);
+        assert_eq!(call(&other, "keep", &[0]).unwrap(), 77);
+
+        client.reset().unwrap();
+        let error = call(client, "ask", &[6, 2]).unwrap_err();
+        assert!(matches!(error.root(), Error::NeedsReset));
+        assert!(error.to_string().starts_with("client could not call server"));
+        [client, server].iter().for_each(|peer| peer.reset().unwrap());
+        assert_eq!(call(client, "ask", &[6, 2]).unwrap(), 4);
+        server.close().unwrap();
+        assert!(matches!(call(client, "ask", &[6, 2]).unwrap_err().root(), Error::Closed));
+    });
+}
+
+#[test]
+fn either_side_s_time_limit_ends_the_call() {
+    for (is_warm, limited) in [(false, 0), (false, 1), (true, 0), (true, 1)] {
+        let [client, server] = [0, 1].map(|index| match index == limited {
+            true => peer_of(&PEER, config().timeout(Duration::from_millis(200))),
+            false => peer("patient"),
+        });
+        bind(&client, link(&server, "spin", &integers(0)));
+        if is_warm {
+            warm(&server);
+        }
+        let start = Instant::now();
+        let error = call(&client, "ask", &[]).unwrap_err();
+        assert!(start.elapsed() >= Duration::from_millis(200));
+        assert_eq!(error.fault().map(|fault| (fault.kind(), fault.base())), Some((FaultKind::Timeout, server.base())));
+    }
+}
+
+#[test]
+fn a_callee_s_time_limit_is_for_each_of_its_calls() {
+    let (client, server) = (peer("client"), peer_of(&PEER, config().timeout(Duration::from_millis(200))));
+    bind(&client, link(&server, "add", &integers(2)));
+    let mut count = 1 << 20;
+    while {
+        let start = Instant::now();
+        assert_eq!(call(&client, "ask_often", &[count, 1, 1]).unwrap(), 2 * count);
+        start.elapsed() < Duration::from_millis(300)
+    } {
+        count *= 2;
+    }
+}
+
+#[test]
+fn a_callee_can_be_cancelled() {
+    each_way(|client, server| {
+        let canceller = server.enter().unwrap().canceller();
+        bind(client, link(server, "spin", &integers(0)));
+        std::thread::scope(|scope| {
+            scope.spawn(|| while !canceller.cancel() {});
+            assert_eq!(call(client, "ask", &[]).unwrap_err().fault().unwrap().kind(), FaultKind::Cancelled);
+        });
+        assert!(!canceller.cancel());
+    });
+}
+
+#[test]
+fn cycles_work_and_endless_ones_are_an_error_on_any_stack() {
+    let _ = &*PEER;
+    for size in [64 << 10, 256 << 10, 8 << 20, 1 << 30] {
+        let test = || {
+            each_way(|client, server| {
+                bind(client, link(server, "count_down", &integers(1)));
+                bind(server, link(client, "count_down", &integers(1)));
+                assert_eq!(call(client, "count_down", &[7]).unwrap(), 7);
+                assert!(matches!(call(client, "count_down", &[u64::MAX]).unwrap_err().root(), Error::TooDeep));
+                [client, server].iter().for_each(|peer| peer.reset().unwrap());
+                bind(client, link(client, "count_down", &integers(1)));
+                assert_eq!(call(client, "count_down", &[7]).unwrap(), 7);
+            })
+        };
+        std::thread::Builder::new().stack_size(size).spawn(test).unwrap().join().unwrap();
+    }
+}
+
+#[test]
+fn clients_on_several_threads_take_turns_at_one_server() {
+    let server = peer("server");
+    std::thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| {
+                let client = peer("client");
+                bind(&client, link(&server, "add", &integers(2)));
+                assert_eq!(call(&client, "ask_often", &[20_000, 1, 2]).unwrap(), 60_000);
+            });
+        }
+    });
+}
+
+#[test]
+fn two_threads_that_wait_for_each_other_get_an_error() {
+    let (peers, barrier) = ([peer("one"), peer("two")], Arc::new(Barrier::new(2)));
+    let meet = Wrapper::new(move |_| Ok(_ = barrier.wait()));
+    for (from, to) in [(0, 1), (1, 0)] {
+        bind(&peers[from], link(&peers[to], "nothing", &integers(0)));
+        peers[from].enter().unwrap().wrap(Entries::Imports, meet.clone()).unwrap();
+    }
+    let outcomes = std::thread::scope(|scope| {
+        peers.each_ref().map(|peer| scope.spawn(|| call(peer, "ask", &[]))).map(|thread| thread.join().unwrap())
+    });
+    assert!(outcomes.iter().any(|outcome| outcome.as_ref().is_err_and(|error| matches!(error.root(), Error::Busy))));
+}
+
+#[test]
+fn wrappers_stack_over_every_kind_of_entry() {
+    each_way(|client, server| {
+        let log = Arc::new(Mutex::new(Vec::new()));
+        let logger = |label: &'static str| {
+            let log = log.clone();
+            Wrapper::new(move |call| {
+                call.proceed()?;
+                let name = call.name().unwrap_or("callback");
+                log.lock().unwrap().push(format!("{label} {name} {}", call.results.integer[0]));
+                Ok(())
+            })
+        };
+        let (inner, outer) = (logger("inner"), logger("outer"));
+        bind(client, link(server, "add", &integers(2)));
+        let mut guest = client.enter().unwrap();
+        let pointer = guest.add_callback(HostFunction::constant(5)).unwrap();
+        guest.wrap(Entries::Import("next".into()), inner.clone()).unwrap();
+        guest.wrap(Entries::All, outer.clone()).unwrap();
+        assert!(matches!(guest.wrap(Entries::Import("none".into()), inner.clone()), Err(Error::NoSuchImport { .. })));
+        drop(guest);
+        let run = || {
+            assert_eq!(call(client, "ask", &[1, 2]).unwrap(), 4);
+            assert_eq!(call(client, "apply", &[pointer]).unwrap(), 6);
+            assert_eq!(call(client, "process_id", &[]).unwrap(), 2);
+            std::mem::take(&mut *log.lock().unwrap())
+        };
+        assert_eq!(run(), ["inner next 3", "outer next 3", "outer callback 5", "outer getpid 2"]);
+        assert!(client.enter().unwrap().unwrap(&outer));
+        assert_eq!(run(), ["inner next 3"]);
+
+        bind(client, link(server, "seen", &integers(1)));
+        assert_eq!(call(client, "leak", &[0x1234_5678_9abc]).unwrap(), 0);
+    });
+}
+
+#[test]
+fn a_wrapper_refuses_redirects_and_recovers() {
+    let (client, server) = (peer("client"), peer("server"));
+    let wrap = |entries, wrapper| client.enter().unwrap().wrap(entries, wrapper).unwrap();
+    let getpid = Entries::Syscall(libc::SYS_getpid as u64);
+    let elsewhere = link(&server, "add", &integers(0)).with_constant(30).with_constant(3);
+    wrap(getpid.clone(), Wrapper::new(move |call| Ok(call.redirect(&elsewhere)?)));
+    assert_eq!(call(&client, "process_id", &[]).unwrap(), 33);
+    wrap(getpid, Wrapper::new(|call| Ok(call.refuse(libc::EPERM))));
+    assert_eq!(call(&client, "process_id", &[]).unwrap() as i32, -libc::EPERM);
+
+    bind(&client, link(&server, "divide", &integers(2)));
+    let forgiving = Wrapper::new(|call| {
+        assert_eq!(call.entry(), Entry::Import("next"));
+        call.arguments.integer[0] *= 10;
+        if call.proceed().is_err() {
+            call.answer(99);
+        }
+        Ok(())
+    });
+    wrap(Entries::Imports, forgiving);
+    assert_eq!(call(&client, "ask", &[6, 2]).unwrap(), 31);
+    assert_eq!(call(&client, "ask", &[6, 0]).unwrap(), 100);
+    assert_eq!([&client, &server].map(needs_reset), [false, true]);
+}
+
+#[test]
+fn a_pool_keeps_a_domain_for_each_key_and_hands_none_on_dirty() {
+    let (pool, config, region) = (Pool::new(2), config(), Region::new(1).unwrap());
+    let get = |origin: &str| pool.get(&PEER, origin.as_bytes(), &config);
+    let swap = |origin, value| call(&get(origin).unwrap(), "keep", &[value]).unwrap();
+    assert_eq!([swap("a", 1), swap("b", 2), swap("a", 3)], [0, 0, 1]);
+
+    let (old, calls) = (get("b").unwrap(), Arc::new(AtomicU64::new(0)));
+    let counted = calls.clone();
+    bind(&old, HostFunction::constant(50));
+    old.enter().unwrap().wrap(Entries::All, Wrapper::new(move |_| Ok(_ = counted.fetch_add(1, Relaxed)))).unwrap();
+    let (base, shared) = (old.base(), old.enter().unwrap().share(&region, Grant::Writable).unwrap());
+    let held = get("a").unwrap();
+    assert!(matches!(get("c"), Err(Error::PoolFull(2))));
+    drop(old);
+
+    let new = get("c").unwrap();
+    assert_eq!((new.base(), pool.len()), (base, 2));
+    assert_eq!([call(&new, "keep", &[0]).unwrap(), call(&new, "ask", &[]).unwrap(), calls.load(Relaxed)], [0, 1, 0]);
+    assert!(call(&new, "load", &[shared]).is_err());
+    drop(new);
+    assert_eq!(swap("c", 0), 0, "a domain that stopped is reset");
+
+    let stale = get("c").unwrap().clone();
+    assert_eq!(swap("d", 0), 0);
+    assert!(matches!(stale.enter(), Err(Error::Closed)));
+    assert!(!pool.evict(&PEER, b"a") && pool.evict(&PEER, b"d"));
+    assert_eq!(call(&held, "keep", &[0]).unwrap(), 3);
+    assert!(pool.get(&PEER, b"e", &sfi_loader::Config::new()).is_err());
+    assert_eq!(pool.len(), 1);
+}
+
+#[test]
+fn a_pool_reuses_no_domain_that_was_configured_otherwise() {
+    let pool = Pool::new(1);
+    for value in [1, 2] {
+        let lease = pool.get(&PEER, &[value], config().import("next", HostFunction::constant(value.into()))).unwrap();
+        assert_eq!(call(&lease, "ask", &[]).unwrap(), u64::from(value) + 1);
+    }
+}
