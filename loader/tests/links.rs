@@ -1,14 +1,12 @@
 //! Calls between domains, their tables, wrappers and pools.
 
 mod common;
-#[path = "common/peers.rs"]
-mod peers;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Barrier, Mutex};
 use std::time::{Duration, Instant};
 
-use peers::*;
+use common::peers::*;
 use sfi_loader::{Entries, Entry, Error, FaultKind, Grant, HostFunction, Pool, Region, Signature, Wrapper};
 
 /// Runs a test on the loader's own way between domains, on the gate's, and on the gate's under a time limit.
@@ -86,7 +84,7 @@ fn constants_go_where_the_caller_cannot_put_anything() {
         };
         assert_eq!(weighed(link(server, "add", &integers(1)).with_constant(70)), 71);
         assert_eq!(weighed(link(server, "weigh", &integers(6)).with_constant(9)), 6_543_219);
-assert_eq!(weighed(link(server, "weigh", &integers(5)).with_constant(9).with_constant(8)), 5_432_189);
+        assert_eq!(weighed(link(server, "weigh", &integers(5)).with_constant(9).with_constant(8)), 5_432_189);
         let signature = Signature { constants: vec![(1, 8), (6, 9)], ..integers(5) };
         assert_eq!(weighed(link(server, "weigh", &signature)), 9_543_281);
         assert_eq!(weighed(HostFunction::new(|_, [a, b, ..]| Ok(10 * a + b)).with_constant(7)), 71);

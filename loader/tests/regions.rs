@@ -1,14 +1,12 @@
 //! Shared memory, and the rule that it lets nobody race a return.
 
 mod common;
-#[path = "common/peers.rs"]
-mod peers;
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
-use peers::*;
+use common::peers::*;
 use sfi_loader::{Error, FaultKind, Grant, HostFunction, Module, Region, Signature};
 
 const PAGE: usize = 4096;

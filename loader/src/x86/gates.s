@@ -285,6 +285,7 @@
   jnz .Lwith_terms\@
   MASK_INTEGERS
 .Lcross\@:
+  push %rbx                           # twice, for alignment
   push %rbx
   push %fs:{LOAN}                     # a `Loan` of the caller, for a cycle to find
   push $0
@@ -309,7 +310,7 @@
   mov 40(%rsp), %rsi
   mov %rsi, %fs:{LOAN}
   mov 48(%rsp), %r8                   # the stub
-  add $56, %rsp
+  add $64, %rsp
   .irp register, r15,r14,r13,r12,rbp,rbx
     pop %\register
   .endr

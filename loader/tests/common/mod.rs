@@ -1,5 +1,9 @@
 //! Builds the modules in `tests/loader/guest/`.
 
+#![allow(dead_code, reason = "each test program uses a part")]
+
+pub mod peers;
+
 use std::path::Path;
 use std::process::Command;
 
@@ -14,7 +18,7 @@ pub fn build(source: &str, name: &str, options: &[&str]) -> Module {
     let beside = Path::new(env!("CARGO_BIN_EXE_sfi-run")).with_file_name("sfi-link");
     let linker = if beside.exists() { beside } else { "sfi-link".into() };
     for command in [
-// Code that shares a section with x87 code would never take the quick ways.
+        // Code that shares a section with x87 code would never take the quick ways.
         Command::new("gcc").args(["-O2", "-ffunction-sections", "-c", &source, "-o", &object]),
         Command::new(linker).args(["-o", &module, &object]).args(options),
     ] {
