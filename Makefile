@@ -8,6 +8,8 @@ export SFI_CACHE_DIR ?= $(CURDIR)/build/cache
 CRATES := --release --locked --workspace --exclude sfi-python
 PIP := "$(VENV)/bin/pip" --quiet --disable-pip-version-check
 PYTEST := "$(VENV)/bin/pytest" --numprocesses auto --dist worksteal
+# Clippy links nothing, and naming a libFuzzer saves compiling one.
+NO_LIBFUZZER := CUSTOM_LIBFUZZER_PATH=/dev/null/libfuzzer.a
 
 .PHONY: demo test test-long csmith bench lint install setup setup-test
 .NOTPARALLEL:
@@ -31,6 +33,9 @@ bench: setup-test install
 lint: setup-test
 	env cargo fmt --all --check
 	env cargo clippy --locked --workspace --all-targets -- -D warnings
+	env cargo fmt --manifest-path fuzz/Cargo.toml --check
+	env $(NO_LIBFUZZER) cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
+	env rustfmt --edition 2024 --check $$(find examples/builds -name '*.rs')
 	"$(VENV)/bin/ruff" check
 	"$(VENV)/bin/ruff" format --check
 	"$(VENV)/bin/mypy"

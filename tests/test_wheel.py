@@ -3,13 +3,22 @@
 import re
 import shutil
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
 
 from support import ROOT, TESTBINS, compile_file, compile_text, link_native, run, run_native
 
-EXECUTABLES = ["sfi-rewrite", "sfi-link", "sfi-verify", "sfi-run"]
+EXECUTABLES = [
+    "sfi-rewrite",
+    "sfi-link",
+    "sfi-verify",
+    "sfi-run",
+    "sfi-embed",
+    "sfi-config",
+    "sfi-cache",
+]
 
 
 def pytest_generate_tests(metafunc):
@@ -69,20 +78,45 @@ def test_the_python_package_calls_a_module(prefix, installed, tmp_path):
     assert installed("python", "-c", "import sfi; print(sfi.__file__)").startswith(str(prefix))
 
 
+def test_the_python_package_loads_zlib(installed):
+    script = "import sfi; print(sfi.load('-lz', header='zlib.h').crc32(0, b'a', 1))"
+    assert installed("python", "-c", script) == f"{zlib.crc32(b'a')}\n"
+
+
 @pytest.mark.parametrize("linkage", ["shared", "static"])
 def test_a_c_host_builds_with_pkg_config(linkage, installed, tmp_path):
     compile_text(tmp_path / "add.c", "long add(long a, long b) { return a + b; }")
     installed("sfi-link", "-o", "add.sfi", "add.o")
     shutil.copy(Path(__file__).with_name("wheel_host.c"), tmp_path)
 
-    static = ["--static"] if linkage == "static" else []
-    flags = installed("pkg-config", "--cflags", "--libs", *static, "sfi").split()
-    if static:
-        flags[flags.index("-lsfi")] = "-l:libsfi.a"
+    package = "sfi-static" if linkage == "static" else "sfi"
+    flags = installed("pkg-config", "--cflags", "--libs", package).split()
     installed("gcc", "-Wall", "-Werror", "-o", "host", "wheel_host.c", *flags)
 
     assert installed("./host", "add.sfi") == "42\n"
     assert ("libsfi.so.0" in installed("readelf", "--dynamic", "host")) == (linkage == "shared")
+
+
+@pytest.mark.parametrize("place", ["pkg-config-dir", "cmake-dir", "makefile", "crates"])
+def test_what_builds_need_is_installed(place, prefix, installed):
+    found = Path(installed("sfi-config", f"--{place}").strip().replace("\\ ", " "))
+    assert found.is_relative_to(prefix.resolve())
+    assert found.is_file() or any(found.iterdir())
+
+
+def test_a_machine_without_fsgsbase_is_told_why(prefix, installed, tmp_path):
+    """The kernel reports the feature in AT_HWCAP2, which this hides."""
+    (tmp_path / "hide.c").write_text("""
+        #include <sys/auxv.h>
+        unsigned long __getauxval(unsigned long);
+        unsigned long getauxval(unsigned long type) { return type == AT_HWCAP2 ? 0 : __getauxval(type); }
+    """)
+    installed("gcc", "-shared", "-fPIC", "-o", "hide.so", "hide.c")
+    compile_text(tmp_path / "nothing.c", "int main(void) { return 0; }")
+    installed("sfi-link", "-o", "nothing.sfi", "nothing.o")
+    hidden = {"LD_PRELOAD": "./hide.so"}
+    done = run(prefix / "bin/sfi-run", "nothing.sfi", cwd=tmp_path, env=hidden, status=125)
+    assert re.fullmatch(r"sfi-run: .*Linux 5\.9.*FSGSBASE.*\n", done.stderr)
 
 
 def test_the_demo(tmp_path):

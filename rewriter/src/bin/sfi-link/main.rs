@@ -57,6 +57,9 @@ struct Arguments {
     /// Also write a rule for Make or Ninja that lists every file that was read
     #[arg(long, value_name = "FILE")]
     depfile: Option<PathBuf>,
+    /// The target of that rule [default: the module]
+    #[arg(long, value_name = "TARGET", requires = "depfile")]
+    depfile_target: Option<PathBuf>,
     /// Make a symbol that nothing defines a fault when it is used, and not an error now
     #[arg(long)]
     allow_undefined: bool,
@@ -101,7 +104,8 @@ fn run() -> Result<()> {
     if let Some(path) = &arguments.depfile {
         ensure!(*path != arguments.output, "{}: it cannot be both the module and the depfile", path.display());
         output::ensure_distinct(path, &sources)?;
-        output::write_atomically(path, &depfile::text(&arguments.output, &sources)?)?;
+        let target = arguments.depfile_target.as_ref().unwrap_or(&arguments.output);
+        output::write_atomically(path, &depfile::text(target, &sources)?)?;
     }
     output::write_atomically(&arguments.output, &linked.module)
 }

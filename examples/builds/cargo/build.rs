@@ -1,0 +1,3 @@
+fn main() {
+    sfi_build::Sandbox::new("z").library("z").header("zlib.h").build();
+}

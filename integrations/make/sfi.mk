@@ -1,0 +1,59 @@
+# Rules for GNU Make that build modules, their stubs and their embedded forms. The manual is docs/builds.md.
+#
+#   include $(shell sfi-config --makefile)
+#   decoder.sfi: decoder.o
+#   decoder.sfi: SFI_LDLIBS = -lz
+#   host.o: decoder_stubs.h
+
+sfi_pkg_config = $(shell PKG_CONFIG_PATH="$$(sfi-config --pkg-config-dir)" pkg-config $1)
+SFI_HOST_CFLAGS := $(call sfi_pkg_config,--cflags sfi)
+SFI_HOST_LIBS := $(call sfi_pkg_config,--libs sfi)
+SFI_HOST_STATIC_LIBS := $(call sfi_pkg_config,--libs sfi-static)
+
+SFI_HEADERS ?= $(*F).h
+SFI_DEPS ?= .sfi-deps
+
+sfi_record = $(SFI_DEPS)/$(subst /,+,$@)
+
+%.sfi.o: %.o
+	sfi-rewrite $(SFI_POLICY) $< -o $@
+
+%.sfi.a: %.a
+	sfi-rewrite $(SFI_POLICY) $< -o $@
+
+# The module's own prerequisites are its inputs. All else that the last link read, such as system libraries, are
+# prerequisites of a stamp, which keeps them out of $^.
+%.sfi: %.sfi.stamp
+	@mkdir -p $(SFI_DEPS) && touch $<
+	sfi-link $(SFI_POLICY) $(SFI_LDFLAGS) -o $@ $(filter-out $<,$^) $(SFI_LDLIBS) --depfile $(sfi_record).d --depfile-target $<
+
+%.sfi.stamp:
+	@mkdir -p $(@D) && touch $@
+
+define sfi_stubs
+@mkdir -p $(SFI_DEPS)
+sfi-stubs $< --lang $1 -o $(@D) $(addprefix --header ,$(SFI_HEADERS)) $(filter -I% -D%,$(CPPFLAGS)) $(SFI_STUBFLAGS) --depfile $(sfi_record).d
+endef
+
+%_stubs.h: %.sfi
+	$(call sfi_stubs,c)
+
+%_stubs.hpp: %.sfi
+	$(call sfi_stubs,c++)
+
+%_stubs.rs: %.sfi
+	$(call sfi_stubs,rust)
+
+%_stubs.py: %.sfi
+	$(call sfi_stubs,python)
+
+%_module.o %_module.h: %.sfi
+	sfi-embed $< -o $(@D)
+
+# Make deletes what only a chain of pattern rules led to. The tools never leave half a file.
+.PRECIOUS: %.sfi %.sfi.stamp
+
+# These rules must not become the default goal.
+sfi_goal := $(.DEFAULT_GOAL)
+-include $(wildcard $(SFI_DEPS)/*.d)
+.DEFAULT_GOAL := $(sfi_goal)

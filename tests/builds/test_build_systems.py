@@ -1,0 +1,181 @@
+"""The examples build outside the checkout, and build again just when they should."""
+
+import re
+import zlib
+
+import pytest
+from installation import cargo
+
+from support import compile_text, run
+
+TEXT = "a" * 100
+SIZE = len(zlib.compress(TEXT.encode()))
+
+
+def edit(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new))
+
+
+def times(project):
+    built = (path for path in project.rglob("*") if re.search(r"host$|\.(sfi|o|h|hpp)$", path.name))
+    return {path: path.stat().st_mtime_ns for path in built}
+
+
+def check_rebuilds(project, build, host):
+    assert host() == f"{SIZE} bytes\n"
+    before = times(project)
+    build()
+    assert times(project) == before
+
+    edit(project / "squeeze.c", "return size;", "return size + 1000;")
+    build()
+    assert host() == f"{SIZE + 1000} bytes\n"
+
+
+def write_files(project, files):
+    for name, text in files.items():
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_text(text)
+
+
+def test_the_make_example(example, project, do):
+    example("make")
+    do("make", "-j4")
+    check_rebuilds(project, lambda: do("make"), lambda: do("./host", TEXT))
+
+
+def test_make_follows_what_no_rule_names(project, do):
+    """A library that -l finds, a header that another includes, and an input that is dropped."""
+    makefile = """include $(shell sfi-config --makefile)
+all: out/n_stubs.py
+out/n.sfi: n.sfi.o spare.o
+out/n.sfi: SFI_LDLIBS = -L. -lbase
+"""
+    files = {
+        "Makefile": makefile,
+        "n.c": "int base(void); int n(void) { return base(); }",
+        "spare.c": "int spare(void) { return 0; }",
+        "n.h": '#include "inner.h"',
+        "inner.h": "int n(void);",
+    }
+    write_files(project, files)
+
+    def build_with_base(value):
+        base = compile_text(project / "base.c", f"int base(void) {{ return {value}; }}")
+        run("ar", "rc", project / "libbase.a", base)
+        do("make")
+        script = "import n_stubs; print(n_stubs.Library('out/n.sfi').n())"
+        return do("env", "PYTHONPATH=out", "python", "-c", script)
+
+    assert build_with_base(1) == "1\n"
+    do("make", "--question")
+    edit(project / "inner.h", "int n", "unsigned n")
+    assert "sfi-stubs" in do("make")
+    edit(project / "Makefile", " spare.o", "")
+    assert build_with_base(-1) == f"{2**32 - 1}\n"
+    assert " spare\n" not in do("nm", "out/n.sfi")
+
+
+def test_the_cmake_example(example, project, do):
+    example("cmake")
+    do("cmake", "-B", "build", "-G", "Ninja")
+    do("cmake", "--build", "build")
+    check_rebuilds(project, lambda: do("cmake", "--build", "build"), lambda: do("build/host", TEXT))
+
+
+LAYERED = {
+    "CMakeLists.txt": """
+        cmake_minimum_required(VERSION 3.21)
+        project(layered C CXX)
+        find_package(sfi 0.1 REQUIRED)
+        add_subdirectory(parts)
+        add_executable(host host.c)
+        target_link_libraries(host PRIVATE boxed)
+        target_compile_definitions(host PRIVATE MODULE="$<TARGET_FILE:boxed_module>")
+        install(TARGETS boxed_module DESTINATION modules)
+    """,
+    "parts/CMakeLists.txt": """
+        find_package(Threads REQUIRED)
+        add_library(inner STATIC inner.cc)
+        target_link_libraries(inner PRIVATE Threads::Threads)
+        add_library(outer OBJECT outer.c)
+        target_link_libraries(outer PRIVATE inner)
+        target_include_directories(outer PUBLIC "a b")
+        target_compile_definitions(outer PUBLIC "NUMBER=unsigned long")
+        sfi_add_sandbox(boxed LIBRARIES outer NAME o HEADERS outer.h MARSHALLING outer.toml
+                        EXPORTS total MODE match LINK_OPTIONS -u malloc -u free)
+    """,
+    "parts/inner.cc": """
+        #include <stdexcept>
+        extern "C" int inner(int n) try { throw std::runtime_error(""); } catch (...) { return n; }
+    """,
+    "parts/outer.c": """
+        int inner(int);
+        NUMBER total(const int *items, int count) { return count ? inner(*items) + total(items + 1, count - 1) : 0; }
+    """,
+    "parts/a b/outer.h": '#include "offset.h"\nNUMBER total(const int *items, int count);\n',
+    "parts/a b/offset.h": "#define OFFSET 100\n",
+    "parts/outer.toml": 'version = 1\nfunctions.total.items = { length = "count" }\n',
+    "host.c": """
+        #include <stdio.h>
+        #include "o_stubs.h"
+        int main(void) {
+          o_library library;
+          unsigned long sum;
+          if (o_library_open(&library, MODULE, NULL) || o_total(&library, (int[]){40, 2}, 2, &sum)) return 1;
+          printf("%lu\\n", sum + o_OFFSET);
+        }
+    """,
+}
+
+
+@pytest.mark.parametrize("generator", ["Unix Makefiles", "Ninja Multi-Config"])
+def test_cmake_follows_a_targets_dependencies(generator, project, do):
+    write_files(project, LAYERED)
+    do("cmake", "-B", "build", "-G", generator, "-DCMAKE_BUILD_TYPE=Debug")
+
+    def build_and_run():
+        do("cmake", "--build", "build", "--parallel", "4")
+        return do("build/Debug/host" if "Multi" in generator else "build/host")
+
+    assert build_and_run() == "142\n"
+    edit(project / "parts/a b/offset.h", "100", "200")
+    assert build_and_run() == "242\n"
+    edit(project / "parts/inner.cc", "return n;", "return -n + 21;")
+    assert build_and_run() == "200\n"
+    do("cmake", "--install", "build", "--config", "Debug", "--prefix", "staged")
+    assert "match" in do("sfi-verify", "staged/modules/o.sfi")
+
+
+def test_cmake_names_a_mistake(project, do):
+    text = "cmake_minimum_required(VERSION 3.21)\nproject(p NONE)\nfind_package(sfi REQUIRED)\n"
+    write_files(project, {"CMakeLists.txt": text + "sfi_add_sandbox(boxed z)"})
+    assert "sfi_add_sandbox(boxed): cannot make sense of z" in do("cmake", "-B", "build", status=1)
+
+
+def test_the_pkg_config_example(example, project, do):
+    example("pkg-config")
+    assert do("./build.sh") == ""
+    (project / "png.sfi").unlink()
+    assert do("./host") == f"libpng {do('pkg-config', '--modversion', 'libpng')}"
+    assert not re.search("libsfi|libpng", do("readelf", "--dynamic", "host"))
+    assert re.search(r"GNU_STACK.* RW ", do("readelf", "--wide", "--segments", "host"))
+
+
+def test_the_cargo_example(example, project):
+    example("cargo")
+    first = cargo(project, "run", "hello, world")
+    assert first.stdout == f"{zlib.crc32(b'hello, world'):08x}\n"
+    assert "warning" not in first.stderr
+    assert "Compiling" not in cargo(project, "build").stderr
+
+    def checksum_with(value):
+        compile_text(project / "own z.c", f"long crc32_z(void) {{ return {value}; }}")
+        return cargo(project, "run", "x").stdout
+
+    edit(project / "build.rs", '.library("z")', '.input("own z.o")')
+    assert "sfi-link: ./own z.o: No such file" in cargo(project, "build", status=101).stderr
+    assert checksum_with(1) == "00000001\n"
+    assert checksum_with(2) == "00000002\n"
