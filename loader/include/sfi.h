@@ -32,8 +32,12 @@ typedef enum sfi_status {
   SFI_OUT_OF_MEMORY = 10, /* in the domain */
   SFI_TOO_DEEP = 11,
   SFI_SYSTEM_ERROR = 12,
-  SFI_INVALID = 13
+  SFI_INVALID = 13,
+  SFI_POOL_FULL = 14,
+  SFI_TOO_MANY_THREADS = 15
 } sfi_status;
+
+const char *sfi_status_name(sfi_status status); /* such as "SFI_FAULT" */
 
 typedef struct sfi_frame {
   uint64_t address;     /* in the module, as objdump shows it */
@@ -53,6 +57,7 @@ typedef struct sfi_fault {
   const sfi_frame *frames; /* innermost first */
   size_t frame_count;
   const char *report; /* all of this as text, on several lines */
+  const char *domain; /* the name of the one that stopped, which may be a linked one */
 } sfi_fault;
 
 /* These describe the calling thread's last failure, and stay valid until its next. */
@@ -75,6 +80,7 @@ sfi_status sfi_module_from_bytes(const char *name, const void *bytes, size_t siz
                                  sfi_protect weakest, sfi_module **module);
 void sfi_module_free(sfi_module *module); /* may be null */
 sfi_status sfi_module_function(const sfi_module *module, const char *name, sfi_function *function);
+bool sfi_module_has_threads(const sfi_module *module); /* whether it was built with --threads */
 /* For a function pointer that came out of a domain. */
 sfi_status sfi_module_function_at(const sfi_module *module, uint64_t pointer,
                                   sfi_function *function);
@@ -104,7 +110,8 @@ typedef struct sfi_results {
 
 /* An import or a callback. `stack` is the address of its stack arguments, and `results` starts as
  * zeros. It may use `domain`, even to call it. Any status but SFI_OK ends the domain's call. It must
- * return: no longjmp or exception may leave it. */
+ * return: no longjmp or exception may leave it. With --threads it may run on many threads at once,
+ * the domain's own among them. */
 typedef sfi_status (*sfi_host_function)(sfi_domain *domain, void *data,
                                         const sfi_arguments *arguments, uint64_t stack,
                                         sfi_results *results);
@@ -138,9 +145,14 @@ typedef void (*sfi_tracer)(void *data, const char *line);
 typedef struct sfi_config sfi_config;
 
 sfi_config *sfi_config_new(void);
+sfi_config *sfi_config_clone(const sfi_config *config);
 void sfi_config_free(sfi_config *config); /* may be null */
+/* What errors call the domain. The default is the module's name. */
+void sfi_config_name(sfi_config *config, const char *name);
 void sfi_config_memory_limit(sfi_config *config, uint64_t bytes);
 void sfi_config_mapping_limit(sfi_config *config, size_t count);
+/* With --threads: the module's own, and each of the host's that has called it. The default is 256. */
+void sfi_config_thread_limit(sfi_config *config, size_t count);
 sfi_status sfi_config_timeout(sfi_config *config, double seconds); /* for each call */
 /* Holds the host's signals back during each call. */
 void sfi_config_block_signals(sfi_config *config);
@@ -156,15 +168,20 @@ void sfi_config_import(sfi_config *config, const char *name, sfi_host_function f
                        void *data);
 void sfi_config_hook(sfi_config *config, sfi_hook hook, void *data); /* later hooks go first */
 void sfi_config_trace(sfi_config *config, sfi_tracer tracer, void *data);
+/* Runs every few milliseconds of a long call, on its thread. Any status but SFI_OK ends the call. */
+void sfi_config_poll(sfi_config *config, sfi_status (*poll)(void *data), void *data);
 
-/* Domains. Any thread may use one, but a second gets SFI_BUSY while the first is inside. */
+/* Domains. Any thread may use one. Unless its module was built with --threads, a second gets
+ * SFI_BUSY while the first is inside. */
 
 /* `config` may be null. */
 sfi_status sfi_domain_new(const sfi_module *module, const sfi_config *config, sfi_domain **domain);
-/* Frees nothing if it returns SFI_BUSY. `domain` may be null. */
+/* Frees nothing if it returns SFI_BUSY. Links to it then fail. `domain` may be null. */
 sfi_status sfi_domain_free(sfi_domain *domain);
 sfi_status sfi_domain_reset(sfi_domain *domain);
-/* Runs a program module to its end. It can have no imports. `config` may be null. */
+/* A link that fails stops its caller, whatever the status. This tells. */
+bool sfi_needs_reset(sfi_domain *domain);
+/* Runs a program module to its end. It can have no imports or wrappers. `config` may be null. */
 sfi_status sfi_run(const sfi_module *module, const sfi_config *config, int *exit_status);
 
 /* Calls with any number of integers or pointers. `result` may be null, as may `arguments` if empty. */
@@ -184,15 +201,147 @@ sfi_status sfi_base(sfi_domain *domain, uint64_t *address);
 sfi_status sfi_variable(sfi_domain *domain, const char *name, uint64_t *address);
 /* The module's own malloc, free and fflush(NULL). */
 sfi_status sfi_allocate(sfi_domain *domain, size_t size, uint64_t *address);
+sfi_status sfi_allocate_copy(sfi_domain *domain, const void *bytes, size_t size, uint64_t *address);
 sfi_status sfi_free(sfi_domain *domain, uint64_t address);
 sfi_status sfi_flush(sfi_domain *domain);
 
 sfi_status sfi_read(sfi_domain *domain, uint64_t address, void *bytes, size_t size);
 sfi_status sfi_write(sfi_domain *domain, uint64_t address, const void *bytes, size_t size);
-/* These two give pointers that are good only until the domain next runs, or is reset or freed. */
+/* These two give pointers that are good only until this thread next runs the domain, or it is reset
+ * or freed. With --threads, or in a region, the bytes of a view may change at any moment: sfi_read
+ * what you mean to check. A string's do not. */
 sfi_status sfi_view(sfi_domain *domain, uint64_t address, size_t size, bool writable, void **view);
 /* The string must end within `limit` bytes. */
 sfi_status sfi_view_string(sfi_domain *domain, uint64_t address, size_t limit, const char **view);
+
+/* A writable view that is good until sfi_unpin, so it is checked once and not for each call. Meanwhile
+ * the domain cannot unmap it or be reset. Nothing may write through it while the domain runs. */
+typedef struct sfi_pinned sfi_pinned;
+sfi_status sfi_pin(sfi_domain *domain, uint64_t address, size_t size, sfi_pinned **pin, void **view);
+void sfi_unpin(sfi_pinned *pin); /* may be null */
+
+/* Targets: whatever an entry of a domain's table can lead to. The manual is docs/domains.md.
+ * Each use copies the target, so it may be freed afterwards. */
+
+typedef struct sfi_target sfi_target;
+
+/* The bytes that count in each register, and 0 for one that is not used. Nothing else crosses. */
+typedef struct sfi_signature {
+  uint8_t integers[6], vectors[8];
+  uint8_t integer_results[2], vector_results[2], x87_results;
+  size_t stack; /* the size of the stack arguments */
+} sfi_signature;
+
+sfi_target *sfi_target_new(sfi_host_function function, void *data);
+/* Answers every call with `value`, from the gate itself. */
+sfi_target *sfi_target_constant(uint64_t value);
+/* Calls another domain. Pointers cross as they are. `signature` is what the caller passes; null
+ * means six integers and a result. */
+sfi_status sfi_target_link(sfi_domain *callee, const sfi_function *function,
+                           const sfi_signature *signature, sfi_target **target);
+/* Adds a first argument, after any earlier constants, that the caller can neither see nor forge. */
+sfi_status sfi_target_with_constant(sfi_target *target, uint64_t value);
+void sfi_target_free(sfi_target *target); /* may be null */
+
+void sfi_config_bind(sfi_config *config, const char *name, const sfi_target *target);
+/* Changes an import. Its wrappers stay, and a reset does not undo it. */
+sfi_status sfi_rebind(sfi_domain *domain, const char *name, const sfi_target *target);
+/* sfi_add_callback for any target. */
+sfi_status sfi_add_target(sfi_domain *domain, const sfi_target *target, uint64_t *pointer);
+
+/* What `sfi-stubs --lang links` writes. Its links copy pointer arguments from domain to domain. */
+
+typedef struct sfi_description sfi_description;
+
+sfi_status sfi_description_parse(const char *text, size_t size, sfi_description **description);
+void sfi_description_free(sfi_description *description); /* may be null */
+sfi_status sfi_description_link(const sfi_description *description, sfi_domain *callee,
+                                const char *name, sfi_target **target);
+/* Binds each import of `caller` that is a function of the library. */
+sfi_status sfi_description_link_all(const sfi_description *description, sfi_domain *callee,
+                                    const sfi_module *caller, sfi_config *config);
+
+/* Wrappers see calls out of a domain, whatever their signatures. Later ones go outside earlier ones. */
+
+typedef enum sfi_entries { SFI_ALL = 0, SFI_IMPORTS = 1, SFI_CALLBACKS = 2, SFI_SYSCALLS = 3 } sfi_entries;
+
+/* It lasts until the wrapper returns, and cannot be copied. */
+typedef struct sfi_crossing {
+  sfi_entries kind;
+  const char *name;        /* of an import (the module's text) or a system call, or null */
+  uint64_t number;         /* a system call's, or a callback's pointer */
+  sfi_arguments arguments; /* as they will be passed on */
+  uint64_t stack;
+  sfi_results results; /* what the domain will get */
+} sfi_crossing;
+
+/* Unless it calls one of the next four or sets `results`, the call is passed on afterwards. It is
+ * otherwise like a host function. If it returns SFI_OK after a callee failed, the caller goes on. */
+typedef sfi_status (*sfi_wrapper_function)(sfi_domain *domain, void *data, sfi_crossing *crossing);
+
+sfi_status sfi_crossing_proceed(sfi_crossing *crossing);
+sfi_status sfi_crossing_redirect(sfi_crossing *crossing, const sfi_target *target);
+sfi_status sfi_crossing_answer(sfi_crossing *crossing, uint64_t value);
+sfi_status sfi_crossing_refuse(sfi_crossing *crossing, int errno_value);
+/* For a system call that has proceeded, the line that sfi-run --trace prints. Otherwise null. */
+const char *sfi_crossing_trace(sfi_crossing *crossing);
+
+typedef struct sfi_wrapper sfi_wrapper;
+
+/* `name` chooses one import or system call, and null all of the kind. `wrapper` may be null. */
+sfi_status sfi_config_wrap(sfi_config *config, sfi_entries entries, const char *name,
+                           sfi_wrapper_function function, void *data);
+sfi_status sfi_wrap(sfi_domain *domain, sfi_entries entries, const char *name,
+                    sfi_wrapper_function function, void *data, sfi_wrapper **wrapper);
+sfi_status sfi_unwrap(sfi_domain *domain, const sfi_wrapper *wrapper);
+void sfi_wrapper_free(sfi_wrapper *wrapper); /* frees only the handle; may be null */
+
+/* Regions: memory at the same offset in several domains. One lasts while any domain has it. */
+
+typedef struct sfi_region sfi_region;
+typedef struct sfi_turn sfi_turn;
+
+sfi_status sfi_region_new(size_t size, sfi_region **region);
+sfi_status sfi_region_at(uint32_t offset, size_t size, sfi_region **region);
+void sfi_region_free(sfi_region *region); /* may be null */
+uint32_t sfi_region_offset(const sfi_region *region);
+size_t sfi_region_size(const sfi_region *region);
+/* The host's mapping. An address in it serves as a pointer in each domain that has the region. */
+const void *sfi_region_view(const sfi_region *region);
+/* Finds the `size` bytes that any sharer's pointer names. */
+sfi_status sfi_region_locate(const sfi_region *region, uint64_t pointer, size_t size, size_t *index);
+sfi_status sfi_region_read(const sfi_region *region, size_t index, void *bytes, size_t size);
+sfi_status sfi_region_write(const sfi_region *region, size_t index, const void *bytes, size_t size);
+/* Keeps other threads out of the domains that can write the region. Write through `view` only until
+ * the same thread unlocks it. */
+sfi_status sfi_region_lock(const sfi_region *region, sfi_turn **turn, void **view);
+void sfi_region_unlock(sfi_turn *turn); /* may be null */
+
+void sfi_config_share(sfi_config *config, const sfi_region *region, bool writable);
+/* A reset does not undo it. `address` may be null. */
+sfi_status sfi_share(sfi_domain *domain, const sfi_region *region, bool writable, uint64_t *address);
+sfi_status sfi_unshare(sfi_domain *domain, const sfi_region *region);
+/* Maps whole pages of a region only while `body` runs, and returns its status. */
+sfi_status sfi_lend(sfi_domain *domain, const sfi_region *region, size_t start, size_t size,
+                    bool writable, sfi_status (*body)(sfi_domain *domain, void *data, uint64_t address),
+                    void *data);
+
+/* Pools keep a domain for each module and origin. Many threads may use one. */
+
+typedef struct sfi_pool sfi_pool;
+typedef struct sfi_lease sfi_lease;
+
+sfi_pool *sfi_pool_new(size_t limit, const sfi_config *config); /* `config` may be null */
+void sfi_pool_free(sfi_pool *pool);                             /* may be null; leases stay good */
+/* The key's domain as it was left, or reset if it had stopped or been another key's. */
+sfi_status sfi_pool_get(sfi_pool *pool, const sfi_module *module, const void *origin, size_t size,
+                        sfi_lease **lease);
+/* Says whether the key had a domain with no lease. */
+bool sfi_pool_evict(sfi_pool *pool, const sfi_module *module, const void *origin, size_t size);
+size_t sfi_pool_len(const sfi_pool *pool);
+/* Use it only until the lease is freed, and do not free it. */
+sfi_domain *sfi_lease_domain(const sfi_lease *lease);
+void sfi_lease_free(sfi_lease *lease); /* may be null */
 
 /* Cancelling from another thread. Make the canceller before the call. It may outlive the domain. */
 
@@ -202,6 +351,11 @@ sfi_status sfi_canceller_new(sfi_domain *domain, sfi_canceller **canceller);
 void sfi_canceller_free(sfi_canceller *canceller); /* may be null */
 /* Says whether a call was in progress. It does not wait, and is not for signal handlers. */
 bool sfi_cancel(const sfi_canceller *canceller);
+
+/* For a signal handler with SA_SIGINFO, whose third argument is `context`: ends the call that the
+ * signal interrupted, with SFI_CANCELLED. It needs no canceller, so calls stay as quick as ever. False
+ * if the thread was neither in a module's code nor blocked for one: try again at a later signal. */
+bool sfi_interrupt(void *context);
 
 /* Call this after installing a signal handler while domains exist, if it was not by sigaction or
  * signal, or if this library came by dlopen. Making a domain does it too. */

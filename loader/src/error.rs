@@ -84,7 +84,7 @@ impl Error {
     }
 
     /// A copy, for the errors that pass unchanged through each call that they end.
-    pub(crate) fn passed_on(&self) -> Option<Self> {
+    pub fn passed_on(&self) -> Option<Self> {
         Some(match self {
             Self::Fault(fault) => Self::Fault(fault.clone()),
             Self::Host(error) => Self::Host(error.clone()),

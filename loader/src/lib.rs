@@ -17,6 +17,7 @@
 //! | `domain`, `start`, `shared`, `pool` | a domain's life, sharing one between threads, and keeping many |
 //! | `guest`, `crossing` | calls in |
 //! | `table` | calls out: host functions, links to other domains, and wrappers |
+//! | `marshal`, `lent` | pointers in calls between domains; a crossing for other languages |
 //! | `memory` | the address space, checked views of it, shared regions and snapshots |
 //! | `arbiter` | system calls |
 //! | `host` | the host's threads and signals, and time limits |
@@ -36,6 +37,9 @@ mod error;
 mod guest;
 #[allow(unsafe_code)]
 mod host;
+#[allow(unsafe_code)]
+mod lent;
+mod marshal;
 mod memory;
 mod module;
 mod pool;
@@ -55,6 +59,8 @@ pub use guest::Guest;
 pub use host::interrupt::interrupt;
 pub use host::signals::{claim_signals, keep_signals};
 pub use host::supervision::Canceller;
+pub use lent::LentCrossing;
+pub use marshal::{Description, Scratch};
 pub use memory::{Memory, Pinned, Region, RegionLock};
 pub use module::{Function, Module};
 pub use pool::{Lease, Pool};

@@ -59,7 +59,7 @@ pub struct Entered<'a> {
 #[repr(C)]
 pub struct Loan {
     core: *mut Core,
-    taken: AtomicUsize,
+    pub(crate) taken: AtomicUsize,
     /// How many lie outside it, back to the nearest that a gate made.
     pub depth: u32,
     outer: *const Loan,

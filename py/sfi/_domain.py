@@ -2,73 +2,88 @@
 
 from __future__ import annotations
 
-import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from sfi import _native
+from sfi._errors import Error, Fault
+from sfi._targets import HostFunction, Results, describe
 
 if TYPE_CHECKING:
     from _typeshed import FileDescriptorLike, StrPath
     from typing_extensions import Self
 
-_INTEGER_REGISTERS = 6
+T = TypeVar("T")
+Grant: TypeAlias = Literal["ro", "rw"]
+Wrapper: TypeAlias = Callable[[_native.Crossing], object]
+
 _WRITABLE = {"ro": False, "rw": True}
-
-
-class Arguments(NamedTuple):
-    """What a `General` host function was called with."""
-
-    integer: Sequence[int]
-    """%rdi, %rsi, %rdx, %rcx, %r8 and %r9, unsigned."""
-    sse: bytes
-    """%xmm0 to %xmm7, 16 bytes each."""
-    sse_count: int
-    """%al, which matters to a variadic function."""
-    stack: int
-    """The address of the stack arguments."""
-
-
-class Results(NamedTuple):
-    """The result registers."""
-
-    integer: Sequence[int] = ()
-    """%rax and %rdx."""
-    sse: bytes = b""
-    """%xmm0 and %xmm1, 16 bytes each."""
-    x87: bytes = b""
-    """%st(0) and %st(1), 16 bytes each, if they hold results."""
-
-
-@dataclass(frozen=True)
-class General:
-    """Marks a host function that takes and returns registers, for any System V signature."""
-
-    function: Callable[[Arguments], Results]
-
-
-HostFunction = Callable[..., int | None] | General
-
-
-def _describe(function: HostFunction) -> tuple[Callable[..., object], int | None]:
-    """Say how many integers the function takes: those that it requires, or all the registers."""
-    if isinstance(function, General):
-        return lambda *registers: function.function(Arguments(*registers)), None
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # another domain's function, for one
-        return function, _INTEGER_REGISTERS
-    required = sum(p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
-    takes_any = any(p.kind == p.VAR_POSITIONAL for p in parameters)
-    return function, max(required, _INTEGER_REGISTERS) if takes_any else required
 
 
 def _is_writable(mode: str) -> bool:
     if mode not in _WRITABLE:
-        raise ValueError(f'a directory is granted "ro" or "rw", not {mode!r}')
+        raise ValueError(f'a directory or a region is granted "ro" or "rw", not {mode!r}')
     return _WRITABLE[mode]
+
+
+def _selection(chosen: bool | Iterable[T] | None) -> Sequence[T | str] | None:
+    """None stands for all of the kind."""
+    if chosen is None or isinstance(chosen, bool):
+        return None if chosen else []
+    return [chosen] if isinstance(chosen, str) else [*dict.fromkeys(chosen)]
+
+
+def native_options(
+    *,
+    name: str | None = None,
+    timeout: float | None = None,
+    memory: int | None = None,
+    mapping_limit: int | None = None,
+    thread_limit: int | None = None,
+    imports: Mapping[str, HostFunction] | None = None,
+    wrappers: Sequence[Wrapper] = (),
+    share: Mapping[_native.Region, Grant] | None = None,
+    stdio: bool = False,
+    descriptors: Mapping[int, FileDescriptorLike] | None = None,
+    directories: Mapping[StrPath, Grant] | None = None,
+    arguments: Sequence[StrPath] = (),
+    env: Mapping[str, str] | None = None,
+    hook: Callable[[_native.Syscall], int | None] | None = None,
+    trace: Callable[[str], object] | None = None,
+    block_signals: bool = False,
+    at_address_zero: bool = False,
+) -> dict[str, object]:
+    return {
+        "name": name,
+        "timeout": timeout,
+        "memory": memory,
+        "mapping_limit": mapping_limit,
+        "thread_limit": thread_limit,
+        "imports": {key: describe(function) for key, function in (imports or {}).items()},
+        "wrappers": wrappers,
+        "share": [(region, _is_writable(mode)) for region, mode in (share or {}).items()],
+        "stdio": stdio,
+        "descriptors": [
+            (number, file if isinstance(file, int) else file.fileno())
+            for number, file in (descriptors or {}).items()
+        ],
+        "directories": [(path, _is_writable(mode)) for path, mode in (directories or {}).items()],
+        "arguments": [*map(os.fsencode, arguments)],
+        "env": [(os.fsencode(key), os.fsencode(value)) for key, value in (env or {}).items()],
+        "hook": hook,
+        "trace": trace,
+        "block_signals": block_signals,
+        "at_address_zero": at_address_zero,
+    }
+
+
+_OPTIONS = frozenset(native_options())
+
+
+def run(module: _native.Module, *arguments: StrPath, **options: Any) -> int:
+    """Run a program module to its end, with the options of `Domain`, and return its exit status."""
+    return _native.run(module, native_options(arguments=[module.name, *arguments], **options))
 
 
 class Domain(_native.Domain):
@@ -76,9 +91,15 @@ class Domain(_native.Domain):
 
     By default it has 1 GiB of memory, clocks and random bytes.
 
+    name: what errors call it. The default is the module's.
     timeout: seconds, for start-up and for each call.
     memory: the limit on its data and heap, in bytes.
-    imports: a host function for each of the module's imports. See `add_callback`.
+    mapping_limit: the limit on its separate runs of pages.
+    thread_limit: the limit on its threads, the host's included, if the module has `--threads`.
+    imports: for each of the module's imports, a host function (see `add_callback`), another
+        domain's function, or a `constant`.
+    wrappers: each sees every call out of the domain, from start-up on. See `wrap`.
+    share: regions to map, each "ro" or "rw".
     stdio: grants standard input, output and error.
     descriptors: grants duplicates of open files, by the number that the domain is to use.
     directories: grants directories, each "ro" or "rw", under the host's names for them.
@@ -91,42 +112,43 @@ class Domain(_native.Domain):
         pointer in the host may then land in the module's memory.
     """
 
+    _targets: dict[str | int, HostFunction]
+    """What each import and callback leads to, so that a linked domain stays alive."""
+    _wrappers: dict[Wrapper, Wrapper]
+    """Each `object.method` is a new object, so the first of those that are equal stands for all."""
+
     def __new__(
         cls,
         module: _native.Module,
         *,
+        name: str | None = None,
         timeout: float | None = None,
         memory: int | None = None,
+        mapping_limit: int | None = None,
+        thread_limit: int | None = None,
         imports: Mapping[str, HostFunction] | None = None,
+        wrappers: Sequence[Wrapper] = (),
+        share: Mapping[_native.Region, Grant] | None = None,
         stdio: bool = False,
         descriptors: Mapping[int, FileDescriptorLike] | None = None,
-        directories: Mapping[StrPath, Literal["ro", "rw"]] | None = None,
+        directories: Mapping[StrPath, Grant] | None = None,
         env: Mapping[str, str] | None = None,
         hook: Callable[[_native.Syscall], int | None] | None = None,
         trace: Callable[[str], object] | None = None,
         block_signals: bool = False,
         at_address_zero: bool = False,
     ) -> Self:
-        options = {
-            "timeout": timeout,
-            "memory": memory,
-            "imports": {name: _describe(function) for name, function in (imports or {}).items()},
-            "stdio": stdio,
-            "descriptors": [
-                (number, file if isinstance(file, int) else file.fileno())
-                for number, file in (descriptors or {}).items()
-            ],
-            "directories": [
-                (path, _is_writable(mode)) for path, mode in (directories or {}).items()
-            ],
-            "env": [(os.fsencode(name), os.fsencode(value)) for name, value in (env or {}).items()],
-            "hook": hook,
-            "trace": trace,
-            "block_signals": block_signals,
-            "at_address_zero": at_address_zero,
-        }
-        domain = super().__new__(cls, module, options)
+        options = {key: value for key, value in locals().items() if key in _OPTIONS}
+        domain = super().__new__(cls, (module, native_options(**options)))
+        domain._targets = {key: each for key, each in (imports or {}).items()}
+        domain._wrappers = {each: each for each in wrappers}
         domain.reset()
+        return domain
+
+    @classmethod
+    def _leased(cls, lease: _native.Lease) -> Self:
+        domain = super().__new__(cls, lease)
+        domain._targets, domain._wrappers = {}, {}
         return domain
 
     def call_with(
@@ -150,7 +172,69 @@ class Domain(_native.Domain):
         A plain callable gets a signed 64-bit integer for each parameter that it requires. It may
         use this domain, even to call it. An exception ends the domain's call, and comes out of it.
         """
-        return self._add_callback(_describe(function))
+        pointer = self._add_callback(describe(function))
+        self._targets[pointer] = function
+        return pointer
+
+    def remove_callback(self, pointer: int) -> None:
+        """Take back a pointer from `add_callback`. Calling it is then a fault."""
+        super().remove_callback(pointer)
+        self._targets.pop(pointer, None)
+
+    def rebind(self, name: str, function: HostFunction) -> None:
+        """Make an import lead somewhere else. Its wrappers stay, and a reset does not undo it."""
+        self._rebind(name, describe(function))
+        self._targets[name] = function
+
+    def wrap(
+        self,
+        wrapper: Wrapper,
+        *,
+        imports: bool | Iterable[str] | None = None,
+        callbacks: bool | None = None,
+        syscalls: bool | Iterable[str | int] | None = None,
+    ) -> None:
+        """Show calls out of the domain to `wrapper`: all of them, or those that the options choose.
+
+        Unless it answers, refuses, redirects or passes on the `Crossing`, the call goes on
+        afterwards. Later wrappers go outside earlier ones. An exception ends the domain's call.
+        """
+        if imports is None and callbacks is None and syscalls is None:
+            imports = callbacks = syscalls = True
+        chosen = _selection(imports), bool(callbacks), _selection(syscalls)
+        self._wrap(self._wrappers.setdefault(wrapper, wrapper), chosen)
+
+    def unwrap(self, wrapper: Wrapper) -> bool:
+        """Take a wrapper off every entry, and say whether it was on any."""
+        return self._unwrap(self._wrappers.pop(wrapper, wrapper))
+
+    def share(self, region: _native.Region, grant: Grant) -> int:
+        """Map a region until `unshare`, even across a reset, and return its address here."""
+        return self._share(region, _is_writable(grant))
+
+    def lend(
+        self,
+        region: _native.Region,
+        grant: Grant,
+        body: Callable[[int], T],
+        *,
+        start: int = 0,
+        size: int | None = None,
+    ) -> T:
+        """Map whole pages of a region while `body` runs, which is given their address."""
+        end = region.size if size is None else start + size
+        return self._lend(region, (start, end), _is_writable(grant), body)
+
+    def reset(self) -> None:
+        """Return the domain to its just-started state."""
+        callbacks = [key for key in self._targets if isinstance(key, int)]
+        removed = [self._targets.pop(key) for key in callbacks]
+        try:
+            super().reset()
+        except Error as error:
+            if not isinstance(error, Fault):
+                self._targets.update(zip(callbacks, removed, strict=True))
+            raise
 
     def __enter__(self) -> Self:
         return self

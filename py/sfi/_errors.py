@@ -32,6 +32,8 @@ class Rejected(Error):
 class Fault(Error):
     """The domain stopped before the call returned, and refuses calls until it is reset."""
 
+    domain: str | None = None
+    """The name of the domain that stopped, which may be one that the call went on to."""
     kind: str = "fault"
     """Such as "wild access", "stack overflow", "division by zero", "abort" or "exit"."""
     access: str | None = None
@@ -60,6 +62,14 @@ class NeedsReset(Fault):
 
 class Busy(Error):
     """Another call is in the domain."""
+
+
+class PoolFull(Error):
+    """All of the pool's domains are leased."""
+
+
+class TooManyThreads(Error):
+    """The domain is at its limit, so this thread cannot enter it."""
 
 
 class TooDeep(Error, RecursionError):

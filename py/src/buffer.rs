@@ -1,60 +1,135 @@
 //! Python's buffer protocol, in both directions.
 
-use std::ffi::c_int;
-use std::mem::MaybeUninit;
+use std::ffi::{CStr, c_int};
+use std::marker::PhantomData;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use sfi_loader::{Error, Memory, Pinned};
+use pyo3::types::{PyBytes, PyMemoryView};
+use sfi_loader::{Error, Grant, Memory, Pinned, Region};
 
-/// What a `memoryview` of a domain refers to.
+/// What a `memoryview` of a domain or a region refers to.
+pub enum Mapped {
+    Domain(Pinned),
+    Region(Region, Grant),
+}
+
 #[pyclass(frozen, module = "sfi")]
-pub struct DomainBuffer(pub Pinned);
+struct DomainBuffer(Mapped);
+
+impl Mapped {
+    pub fn into_view(self, py: Python<'_>) -> PyResult<Bound<'_, PyMemoryView>> {
+        PyMemoryView::from(Bound::new(py, DomainBuffer(self))?.as_any())
+    }
+}
 
 #[pymethods]
 impl DomainBuffer {
     unsafe fn __getbuffer__(this: Bound<Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
-        let bytes = this.get().0.as_ptr();
-        let length = bytes.len() as isize;
+        let (bytes, grant) = match &this.get().0 {
+            Mapped::Domain(pinned) => (pinned.as_ptr(), Grant::Writable),
+            Mapped::Region(region, grant) => (region.as_ptr(), *grant),
+        };
+        let (length, is_read_only) = (bytes.len() as isize, (grant == Grant::ReadOnly).into());
         // SAFETY: the view keeps this object alive, and so the memory mapped.
-        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), bytes.cast(), length, 0, flags) } {
+        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), bytes.cast(), length, is_read_only, flags) } {
             0 => Ok(()),
             _ => Err(PyErr::fetch(this.py())),
         }
     }
 }
 
+/// Copies bytes out of a domain, once.
+pub fn read<'py>(py: Python<'py>, memory: &Memory, address: u64, size: usize) -> Result<Bound<'py, PyBytes>, Error> {
+    memory.check_range(address, size, false)?;
+    // SAFETY: the result is a new reference or an error. Nobody else has it until it is filled in.
+    unsafe {
+        let made = Bound::from_owned_ptr_or_err(py, ffi::PyBytes_FromStringAndSize(std::ptr::null(), size as isize));
+        let made = made.map_err(|error| Error::Host(std::sync::Arc::new(error)))?;
+        memory.read_into(address, std::slice::from_raw_parts_mut(ffi::PyBytes_AsString(made.as_ptr()).cast(), size))?;
+        Ok(made.cast_into_unchecked())
+    }
+}
+
+pub fn string<'py>(py: Python<'py>, memory: &Memory, address: u64, limit: usize) -> Result<Bound<'py, PyBytes>, Error> {
+    Ok(PyBytes::new(py, memory.read_string(address, limit)?.as_bytes()))
+}
+
 /// The bytes of any contiguous buffer, whatever the type of its elements.
-pub struct Source<'py>(Box<MaybeUninit<ffi::Py_buffer>>, std::marker::PhantomData<Python<'py>>);
+pub struct Source<'py>(Box<ffi::Py_buffer>, PhantomData<Python<'py>>);
 
 impl<'py> FromPyObject<'_, 'py> for Source<'py> {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let mut view = Box::new_uninit();
-        // SAFETY: it fills in `view`.
-        match unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), view.as_mut_ptr(), ffi::PyBUF_SIMPLE) } {
-            0 => Ok(Self(view, std::marker::PhantomData)),
-            _ => Err(PyErr::fetch(object.py())),
-        }
+        Self::get(&object, ffi::PyBUF_SIMPLE)
     }
 }
 
-impl Source<'_> {
-    pub fn copy_to(&self, memory: &mut Memory, address: u64) -> Result<(), Error> {
-        // SAFETY: the view is filled in and held. It may be a view of this very memory.
-        unsafe {
-            let view = self.0.assume_init_ref();
-            let to = memory.view_mut(address, view.len as usize)?;
-            std::ptr::copy(view.buf.cast(), to.as_mut_ptr(), to.len());
+impl<'py> Source<'py> {
+    fn get(object: &Bound<'py, PyAny>, flags: c_int) -> PyResult<Self> {
+        let mut view = Box::new(ffi::Py_buffer::new());
+        // SAFETY: it fills in `view`.
+        match unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &raw mut *view, flags) } {
+            0 => Ok(Self(view, PhantomData)),
+            _ => Err(PyErr::fetch(object.py())),
         }
-        Ok(())
+    }
+
+    pub fn is_offered_by(object: &Bound<PyAny>) -> bool {
+        // SAFETY: it only looks at the object's type.
+        unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) != 0 }
+    }
+
+    /// One that knows its [`element`](Self::element).
+    pub fn typed(object: &Bound<'py, PyAny>) -> Option<Self> {
+        Self::get(object, ffi::PyBUF_C_CONTIGUOUS | ffi::PyBUF_FORMAT).ok()
+    }
+
+    /// The `struct` module's code and the size, if the elements are plain and in this machine's order.
+    pub fn element(&self) -> Option<(u8, usize)> {
+        // SAFETY: a format is null or a string, which lasts while the buffer is held.
+        let format = if self.0.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(self.0.format) } };
+        match (format.to_bytes(), self.0.itemsize as usize) {
+            // ctypes calls a union a byte, whatever is in it.
+            (&[b'B'], 2..) => None,
+            (&[code] | &[b'@' | b'=' | b'<', code], size) => Some((code, size)),
+            _ => None,
+        }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.0.buf as u64
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.0.readonly == 0
+    }
+
+    /// Use it before any Python code runs.
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the buffer is held and contiguous. An empty one may have no address.
+        if self.0.len == 0 {
+            &[]
+        } else {
+            unsafe { std::slice::from_raw_parts(self.0.buf.cast(), self.0.len as usize) }
+        }
+    }
+
+    /// Overwrites the first `size` bytes of a writable buffer that is outside the domain.
+    pub fn fill_from(&mut self, memory: &Memory, address: u64, size: usize) -> Result<(), Error> {
+        assert!(self.is_writable() && size <= self.0.len as usize);
+        if size == 0 {
+            return Ok(());
+        }
+        // SAFETY: as in `bytes`, and just checked.
+        memory.read_into(address, unsafe { std::slice::from_raw_parts_mut(self.0.buf.cast(), size) })
     }
 }
 
 impl Drop for Source<'_> {
     fn drop(&mut self) {
         // SAFETY: the view is filled in, and the lifetime shows that the lock is held.
-        unsafe { ffi::PyBuffer_Release(self.0.as_mut_ptr()) };
+        unsafe { ffi::PyBuffer_Release(&raw mut *self.0) };
     }
 }

@@ -1,102 +1,61 @@
 //! The base class of `sfi.Domain`.
 
-use std::collections::HashMap;
-use std::os::fd::{FromRawFd, OwnedFd};
-use std::path::PathBuf;
-use std::time::Duration;
+use std::sync::Arc;
 
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
 use pyo3::{PyTraverseError, PyVisit};
-use sfi_loader::{Arguments, Canceller, Config, Error, Grant, Guest, SharedDomain};
+use sfi_loader::{Arguments, Canceller, Error, Guest, SharedDomain};
 
-use crate::buffer::{DomainBuffer, Source};
+use crate::buffer::{Mapped, Source, read, string};
 use crate::errors::raise;
 use crate::host::{Described, Held};
 use crate::module::Module;
+use crate::options::Options;
+use crate::pool::{Lease, Pool};
+use crate::region::{Region, grant};
 use crate::values::{Word, integers, vector_bytes, vectors};
-use crate::{function, gil, syscall};
+use crate::wrapper::Chosen;
+use crate::{function, gil};
 
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-struct Options {
-    timeout: Option<f64>,
-    memory: Option<u64>,
-    imports: HashMap<String, Described>,
-    stdio: bool,
-    /// The domain's number for each, and the host's.
-    descriptors: Vec<(u32, i32)>,
-    directories: Vec<(PathBuf, bool)>,
-    env: Vec<(Vec<u8>, Vec<u8>)>,
-    hook: Option<Py<PyAny>>,
-    trace: Option<Py<PyAny>>,
-    block_signals: bool,
-    at_address_zero: bool,
-}
-
-impl Options {
-    fn into_config(self, py: Python, held: &Held) -> PyResult<Config> {
-        let mut config = Config::new();
-        config.poll(gil::poll);
-        if let Some(seconds) = self.timeout {
-            let limit = Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero());
-            config.timeout(limit.ok_or_else(|| PyValueError::new_err("`timeout` must be positive"))?);
-        }
-        if let Some(bytes) = self.memory {
-            config.memory_limit(bytes);
-        }
-        for (name, callable) in self.imports {
-            config.import(name, held.bind(callable));
-        }
-        if self.stdio {
-            config.standard_streams();
-        }
-        for (number, host) in self.descriptors {
-            let duplicate = py.import("os")?.call_method1("dup", (host,))?.extract()?;
-            #[allow(unsafe_code)]
-            // SAFETY: the duplicate is new, so it is ours.
-            let file = unsafe { OwnedFd::from_raw_fd(duplicate) };
-            config.descriptor(number, file).map_err(raise)?;
-        }
-        for (path, writable) in self.directories {
-            let grant = if writable { Grant::Writable } else { Grant::ReadOnly };
-            config.directory(path, grant).map_err(raise)?;
-        }
-        for (name, value) in self.env {
-            config.env(&name, &value).map_err(raise)?;
-        }
-        if let Some(hook) = self.hook.map(|hook| held.keep(hook)) {
-            config.hook(move |call, memory| syscall::ask(&hook, *call, memory));
-        }
-        if let Some(tracer) = self.trace.map(|tracer| held.keep(tracer)) {
-            config.trace(move |trace| gil::in_python(|py| gil::call(tracer.bind(py), (trace.to_string(),)).map(drop)));
-        }
-        if self.block_signals {
-            config.block_signals();
-        }
-        if self.at_address_zero {
-            config.at_address_zero();
-        }
-        Ok(config)
-    }
+/// Runs a program module to its end, and returns its exit status.
+#[pyfunction]
+pub fn run(py: Python, module: &Module, options: Options) -> PyResult<u8> {
+    let config = options.into_config(py, &Held::default())?;
+    py.detach(|| sfi_loader::Domain::run(&module.0, &config)).map_err(raise)
 }
 
 /// An export's name, or a function pointer.
 #[derive(FromPyObject)]
-enum Target {
+pub enum Target {
     Name(String),
     Pointer(Word),
 }
 
 #[pyclass(frozen, subclass, module = "sfi._native")]
 pub struct Domain {
-    pub shared: SharedDomain,
-    canceller: Canceller,
+    pub shared: Arc<SharedDomain>,
+    /// None only if another lease's call was in the domain when this was made.
+    canceller: Option<Canceller>,
     held: Held,
+    /// If the domain is a pool's, it outlives this object.
+    pool: Option<Py<Pool>>,
     /// The domain's first address.
     #[pyo3(get)]
-    base: u64,
+    pub base: u64,
+}
+
+#[derive(FromPyObject)]
+#[allow(clippy::large_enum_variant)]
+enum Origin<'py> {
+    Module(Bound<'py, Module>, Options),
+    Lease(Bound<'py, Lease>),
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        self.__clear__();
+    }
 }
 
 impl Domain {
@@ -109,7 +68,15 @@ impl Domain {
         self.with(|guest| gil::hold(py, || body(guest)).0)
     }
 
-    fn find(&self, target: Target) -> PyResult<sfi_loader::Function> {
+    /// For what waits until the domain's own threads have ended, which may need the interpreter first.
+    fn joining(&self, py: Python, body: fn(&SharedDomain) -> Result<(), Error>) -> PyResult<()> {
+        let (shared, has_threads) = (&*self.shared, self.shared.module().image().has_threads());
+        let outcome = if has_threads { py.detach(|| body(shared)) } else { gil::hold(py, || body(shared)).0 };
+        self.held.tidy(py);
+        outcome.map_err(raise)
+    }
+
+    pub fn find(&self, target: Target) -> PyResult<sfi_loader::Function> {
         let module = self.shared.module();
         let found = match target {
             Target::Name(name) => module.function(&name),
@@ -123,11 +90,28 @@ impl Domain {
 impl Domain {
     /// It is not started until the first `reset`.
     #[new]
-    fn new(py: Python, module: &Module, options: Options) -> PyResult<Self> {
+    fn new(py: Python, origin: Origin) -> PyResult<Self> {
         let held = Held::default();
-        let config = options.into_config(py, &held)?;
-        let mut domain = sfi_loader::Domain::unstarted(&module.0, &config).map_err(raise)?;
-        Ok(Self { canceller: domain.canceller(), base: domain.base(), shared: SharedDomain::new(domain), held })
+        let (shared, pool) = match origin {
+            Origin::Module(module, options) => {
+                let domain = sfi_loader::Domain::unstarted(&module.get().0, &options.into_config(py, &held)?);
+                (Arc::new(SharedDomain::new(domain.map_err(raise)?)), None)
+            }
+            Origin::Lease(lease) => (lease.get().domain()?, Some(lease.get().pool.clone_ref(py))),
+        };
+        let canceller = shared.enter().map(|mut guest| guest.canceller()).ok();
+        Ok(Self { canceller, base: shared.base(), shared, held, pool })
+    }
+
+    /// What errors call the domain.
+    #[getter]
+    fn name(&self) -> &str {
+        self.shared.name()
+    }
+
+    #[getter]
+    fn module(&self) -> Module {
+        Module(self.shared.module().clone())
     }
 
     /// Returns a callable for an export's name, or for a function pointer from the domain.
@@ -167,6 +151,40 @@ impl Domain {
         self.with(|guest| guest.remove_callback(pointer.0))
     }
 
+    fn _rebind(&self, import: &str, to: Described) -> PyResult<()> {
+        self.with(|guest| guest.rebind(import, self.held.bind(to)))
+    }
+
+    fn _wrap(&self, wrapper: Py<PyAny>, chosen: Chosen) -> PyResult<()> {
+        let all = chosen.entries(self.shared.module()).map_err(raise)?;
+        let wrapper = self.held.wrapper(wrapper);
+        self.with(|guest| all.into_iter().try_for_each(|entries| guest.wrap(entries, wrapper.clone())))
+    }
+
+    fn _unwrap(&self, wrapper: &Bound<PyAny>) -> PyResult<bool> {
+        self.with(|guest| Ok(self.held.take_wrapper(wrapper).is_some_and(|wrapper| guest.unwrap(&wrapper))))
+    }
+
+    fn _share(&self, region: &Region, writable: bool) -> PyResult<u64> {
+        self.with(|guest| guest.share(&region.0, grant(writable)))
+    }
+
+    /// Takes a region out of the domain.
+    fn unshare(&self, region: &Region) -> PyResult<()> {
+        self.with(|guest| guest.unshare(&region.0))
+    }
+
+    fn _lend<'py>(
+        &self,
+        region: &Region,
+        bytes: (usize, usize),
+        writable: bool,
+        body: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let call = |guest: &mut Guest, address| SharedDomain::lend(guest, || gil::call(body, (address,)));
+        self.with(|guest| guest.lend(&region.0, bytes.0..bytes.1, grant(writable), call))?
+    }
+
     /// Returns the address of an exported variable.
     fn variable(&self, name: &str) -> PyResult<u64> {
         self.with(|guest| guest.variable(name))
@@ -189,18 +207,18 @@ impl Domain {
 
     /// Copies bytes out of the domain.
     fn read<'py>(&self, py: Python<'py>, address: Word, size: usize) -> PyResult<Bound<'py, PyBytes>> {
-        self.with(|guest| Ok(PyBytes::new(py, guest.memory().view(address.0, size)?)))
+        self.with(|guest| read(py, guest.memory(), address.0, size))
     }
 
     /// Copies out a C string, which must end within `limit` bytes.
     #[pyo3(signature = (address, limit = usize::MAX))]
     fn string<'py>(&self, py: Python<'py>, address: Word, limit: usize) -> PyResult<Bound<'py, PyBytes>> {
-        self.with(|guest| Ok(PyBytes::new(py, guest.memory().c_string(address.0, limit)?.to_bytes())))
+        self.with(|guest| string(py, guest.memory(), address.0, limit))
     }
 
     /// Copies a contiguous buffer into the domain.
     fn write(&self, address: Word, data: Source) -> PyResult<()> {
-        self.with(|guest| data.copy_to(guest.memory_mut(), address.0))
+        self.with(|guest| guest.memory_mut().write(address.0, data.bytes()))
     }
 
     /// Returns writable memory of the domain with no copy. It stays mapped while the view lives.
@@ -208,7 +226,7 @@ impl Domain {
     /// No other thread may write to it while the domain runs.
     fn view<'py>(&self, py: Python<'py>, address: Word, size: usize) -> PyResult<Bound<'py, PyMemoryView>> {
         let pinned = self.with(|guest| guest.memory_mut().pin(address.0, size))?;
-        PyMemoryView::from(Bound::new(py, DomainBuffer(pinned))?.as_any())
+        Mapped::Domain(pinned).into_view(py)
     }
 
     #[getter]
@@ -218,25 +236,32 @@ impl Domain {
 
     /// Returns the domain to its just-started state.
     fn reset(&self, py: Python) -> PyResult<()> {
-        gil::hold(py, || self.shared.reset()).0.map_err(raise)
+        self.joining(py, SharedDomain::reset)
     }
 
     /// Ends the call in progress, from any thread, and says whether there was one.
-    fn cancel(&self) -> bool {
-        self.canceller.cancel()
+    fn cancel(&self) -> PyResult<bool> {
+        self.canceller.as_ref().map(Canceller::cancel).ok_or_else(|| raise(Error::Busy))
     }
 
     /// Frees the domain now.
-    fn close(&self) -> PyResult<()> {
-        self.shared.close().map_err(raise)
+    fn close(&self, py: Python) -> PyResult<()> {
+        self.joining(py, SharedDomain::close).map(|()| self.held.forget_wrappers())
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
-        self.held.traverse(&visit)
+        self.pool.as_ref().map_or_else(|| self.held.traverse(&visit), |pool| visit.call(pool))
     }
 
     fn __clear__(&self) {
         // It cannot be busy, as a call would keep it reachable.
-        let _ = self.shared.close();
+        match self.pool {
+            Some(_) => {}
+            // Its threads may be parked for good in a host function, so they cannot be waited for.
+            None if gil::is_ending() && self.shared.module().image().has_threads() => {
+                std::mem::forget(self.shared.clone())
+            }
+            None => _ = Python::attach(|py| self.close(py)),
+        }
     }
 }

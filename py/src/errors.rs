@@ -12,7 +12,7 @@ pub fn raise(error: Error) -> PyErr {
 }
 
 fn exception(py: Python, error: &Error) -> PyResult<PyErr> {
-    let name = match error {
+    let name = match error.root() {
         Error::Host(cause) if let Some(raised) = cause.downcast_ref::<PyErr>() => {
             return Ok(raised.clone_ref(py));
         }
@@ -25,7 +25,9 @@ fn exception(py: Python, error: &Error) -> PyResult<PyErr> {
         Error::NeedsReset => "NeedsReset",
         Error::Busy => "Busy",
         Error::TooDeep => "TooDeep",
-        Error::NoSuchExport { .. } | Error::MissingImport { .. } => "NotFound",
+        Error::PoolFull(_) => "PoolFull",
+        Error::TooManyThreads(_) => "TooManyThreads",
+        Error::NoSuchExport { .. } | Error::NoSuchImport { .. } | Error::MissingImport { .. } => "NotFound",
         Error::BadRange { .. } => "BadRange",
         Error::OutOfMemory(_) => "OutOfMemory",
         _ => "Error",
@@ -51,6 +53,7 @@ fn fault_exception(py: Python, fault: &Fault) -> PyResult<PyErr> {
         gil::call(&errors.getattr("Frame")?, (frame.address, function, offset, file, line))
     });
     let exception = gil::call(&errors.getattr(name)?, (format!("{fault:#}"),))?;
+    exception.setattr("domain", fault.module().name())?;
     exception.setattr("kind", fault.kind().name())?;
     exception.setattr("access", fault.access().map(|access| access.name()))?;
     exception.setattr("address", fault.address())?;

@@ -4,39 +4,46 @@
 use std::ops::RangeInclusive;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
 use pyo3::exceptions::{PyOverflowError, PySystemError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit, ffi};
-use sfi_loader::{Arguments, Error, Guest};
+use sfi_loader::{Arguments, Error, Guest, HostFunction, Signature};
 
 use crate::domain::Domain;
 use crate::errors::raise;
-use crate::gil;
-use crate::values::Integer;
-
-/// A call as short as this lets the next few of the same function keep the interpreter's lock.
-const SHORT: Duration = Duration::from_micros(3);
-const CALLS_ON_TRUST: u32 = 127;
+use crate::gil::Pace;
+use crate::link::Link;
+use crate::values::{Integer, Word};
 
 const ANY_WORD: RangeInclusive<i128> = i64::MIN as i128..=u64::MAX as i128;
 
 #[pyclass(frozen, module = "sfi")]
-struct Function {
+pub struct Function {
     domain: Py<Domain>,
     function: sfi_loader::Function,
     /// None for `void`.
     returns: Option<Integer>,
     /// Each argument's range. With none, it takes any number of signed or unsigned words.
     takes: Option<Vec<RangeInclusive<i128>>>,
-    trusted_calls: AtomicU32,
+    pace: Pace,
 }
 
 #[pymethods]
 impl Function {
+    /// For another domain's table. With no `takes`, all six integer registers pass.
+    fn link(&self, constants: Vec<Word>) -> PyResult<Link> {
+        let size = |range: &RangeInclusive<i128>| if range.end() - range.start() <= u32::MAX.into() { 4 } else { 8 };
+        let count = self.takes.as_ref().map_or(6, Vec::len).checked_sub(constants.len());
+        let count = count.ok_or_else(|| PyTypeError::new_err("there are more constants than arguments"))?;
+        let mut signature = Signature::integers(count);
+        let given = self.takes.iter().flatten().skip(constants.len());
+        signature.integers.iter_mut().zip(given).for_each(|(to, range)| *to = size(range));
+        signature.constants = constants.iter().map(|word| word.0).enumerate().collect();
+        signature.integer_results = self.returns.iter().map(|integer| integer.size() as u8).collect();
+        HostFunction::link(&self.domain.get().shared, self.function, &signature).map(Link::from).map_err(raise)
+    }
+
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
         visit.call(&self.domain)
     }
@@ -64,7 +71,7 @@ pub fn new<'py>(
     let returns = (returns != "void").then(|| Integer::parse(returns)).transpose()?;
     let ranges = |names: Vec<String>| names.iter().map(|name| Integer::parse(name).map(Integer::range)).collect();
     let takes = takes.map(ranges).transpose()?;
-    let function = Function { domain: domain.unbind(), function, returns, takes, trusted_calls: AtomicU32::new(0) };
+    let function = Function { domain: domain.unbind(), function, returns, takes, pace: Pace::default() };
     let (function, definition) = (Bound::new(py, function)?, ptr::from_ref(&DEFINITION.0));
     // SAFETY: the definition is static, and the result is a new reference or an error.
     unsafe {
@@ -97,12 +104,7 @@ unsafe extern "C" fn call(
         };
         let function = this.get();
         let rax = function.call(py, count as usize, word)?;
-        Ok(match function.returns {
-            Some(Integer::Signed(bits)) => ffi::PyLong_FromLong((rax << (64 - bits)) as i64 >> (64 - bits)),
-            Some(Integer::Unsigned(bits)) => ffi::PyLong_FromUnsignedLong(rax << (64 - bits) >> (64 - bits)),
-            Some(Integer::Bool) => ffi::PyBool_FromLong((rax as u8).into()),
-            None => py.None().into_ptr(),
-        })
+        Ok(function.returns.map_or_else(|| py.None().into_ptr(), |integer| integer.to_python(py, rax).into_ptr()))
     };
     let outcome = catch_unwind(AssertUnwindSafe(body));
     let outcome = outcome.unwrap_or_else(|_| Err(PySystemError::new_err("the loader panicked")));
@@ -145,20 +147,8 @@ impl Function {
     #[inline(always)]
     fn run(&self, py: Python, body: impl FnOnce(&mut Guest) -> Result<u64, Error>) -> PyResult<u64> {
         let mut guest = self.domain.get().shared.enter().map_err(raise)?;
-        let trusted_calls = self.trusted_calls.load(Relaxed);
-        let (result, trusted_calls) = if trusted_calls > 0 {
-            let (result, was_long) = gil::hold(py, || body(&mut guest));
-            (result, if was_long { 0 } else { trusted_calls - 1 })
-        } else {
-            // `faulthandler` is often enabled late. A call that is not on trust can afford to look.
-            sfi_loader::keep_signals().map_err(raise)?;
-            gil::without(py, || {
-                let start = Instant::now();
-                (body(&mut guest), if start.elapsed() < SHORT { CALLS_ON_TRUST } else { 0 })
-            })
-        };
+        let result = self.pace.run(py, || body(&mut guest));
         drop(guest);
-        self.trusted_calls.store(trusted_calls, Relaxed);
         result.map_err(raise)
     }
 }

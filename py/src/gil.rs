@@ -5,11 +5,17 @@
 
 use std::cell::Cell;
 use std::ptr;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
-use pyo3::ffi::{PyEval_RestoreThread, PyEval_SaveThread, PyObject, PyThreadState};
+use pyo3::ffi::{PyEval_RestoreThread, PyEval_SaveThread, PyGILState_Check, PyObject, PyThreadState};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use sfi_loader::HostError;
+use sfi_loader::{Error, HostError};
+
+/// A call as short as this lets the next few of the same function keep the interpreter's lock.
+const SHORT: Duration = Duration::from_micros(3);
+const CALLS_ON_TRUST: u32 = 127;
 
 /// Taking the lock may mean waiting for another thread, so not every poll looks for Ctrl-C.
 const POLLS_BETWEEN_SIGNAL_CHECKS: u32 = 4;
@@ -21,8 +27,9 @@ thread_local! {
 }
 
 fn release() {
-    if RELEASED.get().is_null() {
-        // SAFETY: this is within `hold`, whose caller had the lock, and nothing has let it go.
+    // A domain's own threads never had the lock.
+    if RELEASED.get().is_null() && is_held() {
+        // SAFETY: this is within `hold`, and this thread has the lock.
         RELEASED.set(unsafe { PyEval_SaveThread() });
     }
 }
@@ -63,6 +70,30 @@ pub fn without<T>(py: Python, body: impl FnOnce() -> T) -> T {
     hold(py, released).0
 }
 
+/// How many more of one function's calls may keep the lock.
+#[derive(Default)]
+pub struct Pace(AtomicU32);
+
+impl Pace {
+    #[inline(always)]
+    pub fn run<T>(&self, py: Python, body: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+        let trusted_calls = self.0.load(Relaxed);
+        let (result, trusted_calls) = if trusted_calls > 0 {
+            let (result, was_long) = hold(py, body);
+            (result, if was_long { 0 } else { trusted_calls - 1 })
+        } else {
+            // `faulthandler` is often enabled late. A call that is not on trust can afford to look.
+            sfi_loader::keep_signals()?;
+            without(py, || {
+                let start = Instant::now();
+                (body(), if start.elapsed() < SHORT { CALLS_ON_TRUST } else { 0 })
+            })
+        };
+        self.0.store(trusted_calls, Relaxed);
+        result
+    }
+}
+
 unsafe extern "C-unwind" {
     /// PyO3 declares such functions as never unwinding, so no guard around its calls would run.
     fn PyObject_CallObject(callable: *mut PyObject, arguments: *mut PyObject) -> *mut PyObject;
@@ -100,6 +131,17 @@ pub fn in_python<T>(body: impl FnOnce(Python) -> PyResult<T>) -> Result<T, HostE
         release();
     }
     Ok(result)
+}
+
+pub fn is_held() -> bool {
+    // SAFETY: it may be called at any time.
+    unsafe { PyGILState_Check() == 1 }
+}
+
+/// Whether the interpreter has begun to shut down.
+pub fn is_ending() -> bool {
+    // SAFETY: it may be called at any time.
+    unsafe { pyo3::ffi::Py_IsInitialized() == 0 }
 }
 
 pub fn poll() -> Result<(), HostError> {

@@ -11,10 +11,16 @@ mod function;
 #[allow(unsafe_code)]
 mod gil;
 mod host;
+mod link;
 mod module;
+mod options;
+mod pool;
+mod region;
+mod stub;
 #[allow(unsafe_code)]
 mod syscall;
 mod values;
+mod wrapper;
 
 use pyo3::prelude::*;
 
@@ -28,7 +34,18 @@ fn claim_signals() -> PyResult<()> {
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
-    use crate::{claim_signals, domain::Domain, module::Module, syscall::Syscall};
+    use crate::{
+        claim_signals,
+        domain::{Domain, run},
+        function::Function,
+        link::{Description, Link},
+        module::Module,
+        pool::{Lease, Pool},
+        region::{Region, RegionLock},
+        stub::Stub,
+        syscall::Syscall,
+        wrapper::Crossing,
+    };
 
     #[pymodule_export]
     #[allow(non_upper_case_globals)]

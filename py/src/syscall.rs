@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 use sfi_loader::{Error, Memory, Verdict};
 
-use crate::buffer::Source;
+use crate::buffer::{Source, read, string};
 use crate::errors::raise;
 use crate::gil::{self, in_python};
 use crate::values::Word;
@@ -72,15 +72,15 @@ impl Syscall {
     }
 
     fn read<'py>(&self, py: Python<'py>, address: Word, size: usize) -> PyResult<Bound<'py, PyBytes>> {
-        self.with_memory(|memory| Ok(PyBytes::new(py, memory.view(address.0, size)?)))
+        self.with_memory(|memory| read(py, memory, address.0, size))
     }
 
     #[pyo3(signature = (address, limit = usize::MAX))]
     fn string<'py>(&self, py: Python<'py>, address: Word, limit: usize) -> PyResult<Bound<'py, PyBytes>> {
-        self.with_memory(|memory| Ok(PyBytes::new(py, memory.c_string(address.0, limit)?.to_bytes())))
+        self.with_memory(|memory| string(py, memory, address.0, limit))
     }
 
     fn write(&self, address: Word, data: Source) -> PyResult<()> {
-        self.with_memory(|memory| data.copy_to(memory, address.0))
+        self.with_memory(|memory| memory.write(address.0, data.bytes()))
     }
 }

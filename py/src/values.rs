@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyInt};
 
 /// 64 bits, from a signed or an unsigned integer.
 #[derive(Clone, Copy)]
@@ -60,6 +61,24 @@ impl Integer {
         found.ok_or_else(|| PyValueError::new_err(format!("{name:?} is not i8 to i64, u8 to u64, or bool")))
     }
 
+    pub fn size(self) -> usize {
+        match self {
+            Self::Signed(bits) | Self::Unsigned(bits) => bits as usize / 8,
+            Self::Bool => 1,
+        }
+    }
+
+    /// Only as much of the word counts as the type has.
+    #[inline]
+    pub fn to_python(self, py: Python<'_>, word: u64) -> Bound<'_, PyAny> {
+        match self {
+            Self::Signed(bits) => PyInt::new(py, (word << (64 - bits)) as i64 >> (64 - bits)).into_any(),
+            Self::Unsigned(bits) => PyInt::new(py, word << (64 - bits) >> (64 - bits)).into_any(),
+            Self::Bool => PyBool::new(py, word as u8 != 0).to_owned().into_any(),
+        }
+    }
+
+    #[inline]
     pub fn range(self) -> RangeInclusive<i128> {
         match self {
             Self::Signed(bits) => -(1 << (bits - 1))..=(1 << (bits - 1)) - 1,

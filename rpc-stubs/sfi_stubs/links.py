@@ -288,7 +288,7 @@ class _Describer:
             passes: Json | str = {"buffer": room | {"align": result.align}}
             pointers.append({"name": "its result", "at": given.put(model.ULONG), "passes": passes})
             returned.put(model.ULONG)
-            described["result"] = "argument"
+            described |= {"result": "argument", "has_hidden_pointer": True}
         elif letters in abi.X87_COUNTS:
             described["x87_results"] = abi.X87_COUNTS[letters]
         elif not isinstance(result, Void):

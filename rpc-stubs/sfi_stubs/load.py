@@ -144,4 +144,4 @@ def load(request: Request, options: dict[str, Any]) -> Library:
     entry = _cache() / _key(request)
     with _in_use(entry):
         library, module = _opened(_built(request, entry), request.protect)
-    return library(module, **options)
+    return library(module, **{"name": " ".join(request.inputs), **options})

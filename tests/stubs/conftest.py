@@ -31,3 +31,27 @@ def kit_stubs(kit, tmp_path):
         )
 
     return make
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    """Two versions of a server, and a client that imports its functions and `extra`."""
+    folder, source = tmp_path_factory.mktemp("pair"), HERE / "library"
+    servers = [
+        compile_file(source / "store.c", folder / f"{name}.o", "-O2", f"-DVERSION={version}")
+        for version, name in enumerate(["store", "newer"], 1)
+    ]
+    client = compile_file(source / "shop.c", folder / "shop.o", "-O2", "-w")
+    defined, used = (
+        set(run("nm", option, "--format=just-symbols", path).stdout.split())
+        for option, path in (("--defined-only", servers[0]), ("--undefined-only", client))
+    )
+    imports = [f"--import={name}" for name in [*sorted(defined & used), "extra"]]
+    store, newer = (link_module(each.with_suffix(".sfi"), each) for each in servers)
+    return SimpleNamespace(
+        store=store,
+        newer=newer,
+        shop=link_module(folder / "shop.sfi", client, *imports),
+        store_options=["--header", source / "store.h", "--marshalling", source / "store.toml"],
+        source=source,
+    )

@@ -4,17 +4,23 @@ use std::ffi::{CString, c_char, c_int, c_uint};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use sfi_loader::{Config, Error, Grant, Memory, Syscall, Verdict};
+use sfi_loader::{Config, Entries, Error, Grant, Memory, Syscall, Verdict};
 
-use crate::domain::{CFunction, view};
 use crate::status::{Status, attempt};
+use crate::target::{CFunction, Target};
+use crate::wrapper::CWrapper;
 use crate::{Data, Text};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct CConfig {
     pub config: Config,
-    /// Bound when there is a domain, because each is passed its domain's handle.
-    pub imports: Vec<(String, CFunction, Data)>,
+    /// These two are bound when there is a domain, because each is passed its domain's handle.
+    pub imports: Vec<(String, Target)>,
+    pub wrappers: Vec<(Entries, CWrapper, Data)>,
+}
+
+pub fn grant(writable: bool) -> Grant {
+    if writable { Grant::Writable } else { Grant::ReadOnly }
 }
 
 type Hook = extern "C" fn(Data, &Syscall, &mut &mut Memory, &mut u64) -> c_int;
@@ -22,6 +28,11 @@ type Hook = extern "C" fn(Data, &Syscall, &mut &mut Memory, &mut u64) -> c_int;
 #[unsafe(no_mangle)]
 pub extern "C" fn sfi_config_new() -> Box<CConfig> {
     Box::default()
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_config_clone(this: &CConfig) -> Box<CConfig> {
+    Box::new(this.clone())
 }
 
 #[unsafe(no_mangle)]
@@ -35,6 +46,24 @@ pub extern "C" fn sfi_config_memory_limit(this: &mut CConfig, bytes: u64) {
 #[unsafe(no_mangle)]
 pub extern "C" fn sfi_config_mapping_limit(this: &mut CConfig, count: usize) {
     this.config.mapping_limit(count);
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_config_thread_limit(this: &mut CConfig, count: usize) {
+    this.config.thread_limit(count);
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_config_name(this: &mut CConfig, name: Text) {
+    this.config.name(&name.name());
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_config_poll(this: &mut CConfig, poll: extern "C" fn(Data) -> Status, data: Data) {
+    this.config.poll(move || match poll(data) {
+        Status::OK => Ok(()),
+        status => Err(status.into()),
+    });
 }
 
 #[unsafe(no_mangle)]
@@ -85,13 +114,12 @@ pub unsafe extern "C" fn sfi_config_descriptor(this: &mut CConfig, number: c_uin
 
 #[unsafe(no_mangle)]
 pub extern "C" fn sfi_config_directory(this: &mut CConfig, path: Text, writable: bool) -> Status {
-    let grant = if writable { Grant::Writable } else { Grant::ReadOnly };
-    attempt(|| this.config.directory(path.path(), grant).map(drop))
+    attempt(|| this.config.directory(path.path(), grant(writable)).map(drop))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn sfi_config_import(this: &mut CConfig, name: Text, function: CFunction, data: Data) {
-    this.imports.push((name.name().into(), function, data));
+    this.imports.push((name.name().into(), Target::host(function, data)));
 }
 
 #[unsafe(no_mangle)]
@@ -109,7 +137,7 @@ pub extern "C" fn sfi_config_hook(this: &mut CConfig, hook: Hook, data: Data) {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn sfi_memory_view(memory: &mut &mut Memory, address: u64, size: usize, writable: bool) -> *mut u8 {
-    view(memory, address, size, writable).unwrap_or_default()
+    memory.raw_view(address, size, writable).unwrap_or_default()
 }
 
 #[unsafe(no_mangle)]

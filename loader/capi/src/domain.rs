@@ -1,60 +1,82 @@
-//! `sfi_domain`, and calls in both directions.
+//! `sfi_domain`, and calls into it.
 
-use std::ffi::{c_char, c_int};
-use std::ptr;
+use std::ffi::c_int;
+use std::ops::Deref;
+use std::sync::Arc;
 
-use sfi_loader::{
-    Arguments, Canceller, Config, Domain, Error, Function, HostFunction, Memory, Module, Results, SharedDomain,
-    claim_signals,
-};
+use sfi_loader::{Arguments, Canceller, Config, Domain, Error, Function, Module, Results, SharedDomain, claim_signals};
 
 use crate::config::CConfig;
 use crate::status::{Status, attempt, produce};
-use crate::{Data, Out, Text, array};
+use crate::{Data, Out, Text, array, wrapper};
 
-pub type CFunction = extern "C" fn(Data, Data, &Arguments, u64, &mut Results) -> Status;
+/// `sfi_domain *`: the content of an `Arc`, which C promises is alive whenever it passes this.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Handle(*const SharedDomain);
 
-#[cold]
-fn failure(status: Status) -> sfi_loader::HostError {
-    status.into()
-}
+// SAFETY: a `SharedDomain` is `Send` and `Sync`.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
 
-fn bind(domain: *const SharedDomain, function: CFunction, data: Data) -> HostFunction {
-    let domain = Data(domain.cast_mut().cast());
-    HostFunction::general(move |guest, arguments, stack, results| {
-        match SharedDomain::lend(guest, || function(domain, data, arguments, stack, results)) {
-            Status::OK => Ok(()),
-            status => Err(failure(status)),
-        }
-    })
-}
+impl Handle {
+    /// For a host function that will never be called.
+    pub const NONE: Self = Self(std::ptr::null());
 
-#[unsafe(no_mangle)]
-pub extern "C" fn sfi_domain_new(module: &Module, config: Option<&CConfig>, domain: Out<Box<SharedDomain>>) -> Status {
-    produce(domain, || {
-        let place = Box::new_uninit();
-        let mut bound = config.map_or_else(Config::new, |given| given.config.clone());
-        for (name, function, data) in config.iter().flat_map(|given| &given.imports) {
-            bound.import(name, bind(place.as_ptr(), *function, *data));
-        }
-        let domain = Box::write(place, SharedDomain::new(Domain::unstarted(module, &bound)?));
-        domain.reset()?;
-        Ok(domain)
-    })
-}
+    pub fn of(domain: &Arc<SharedDomain>) -> Self {
+        Self(Arc::as_ptr(domain))
+    }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn sfi_domain_free(domain: *mut SharedDomain) -> Status {
-    attempt(|| {
-        // SAFETY: it is null or from `sfi_domain_new`, and once it is closed nobody is inside.
+    pub fn share(self) -> Arc<SharedDomain> {
+        // SAFETY: the caller's promise.
         unsafe {
-            if let Some(shared) = domain.as_ref() {
-                shared.close()?;
-                drop(Box::from_raw(domain));
-            }
+            Arc::increment_strong_count(self.0);
+            Arc::from_raw(self.0)
         }
-        Ok(())
-    })
+    }
+}
+
+impl Deref for Handle {
+    type Target = SharedDomain;
+
+    #[inline(always)]
+    fn deref(&self) -> &SharedDomain {
+        // SAFETY: the caller's promise.
+        unsafe { &*self.0 }
+    }
+}
+
+/// Host functions are passed the handle, so its address is settled before they are bound.
+pub fn start(module: &Module, given: &CConfig) -> Result<Arc<SharedDomain>, Error> {
+    let mut place = Arc::<SharedDomain>::new_uninit();
+    let (handle, mut config) = (Handle(Arc::as_ptr(&place).cast()), given.config.clone());
+    for (name, target) in &given.imports {
+        config.import(name, target.bind(handle)?);
+    }
+    for (entries, function, data) in &given.wrappers {
+        config.wrap(entries.clone(), wrapper::bind(handle, *function, *data));
+    }
+    let domain = SharedDomain::new(Domain::unstarted(module, &config)?);
+    Arc::get_mut(&mut place).expect("it is new").write(domain);
+    // SAFETY: just written.
+    let domain = unsafe { place.assume_init() };
+    domain.reset().inspect_err(|_| _ = domain.close())?;
+    Ok(domain)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_domain_new(module: &Module, config: Option<&CConfig>, domain: Out<Handle>) -> Status {
+    produce(domain, || Ok(Handle(Arc::into_raw(start(module, config.unwrap_or(&CConfig::default()))?))))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sfi_domain_free(domain: Handle) -> Status {
+    if domain.0.is_null() {
+        return Status::OK;
+    }
+    // SAFETY: it is from `sfi_domain_new`. Links to it have counts of their own.
+    attempt(|| domain.close().map(|()| drop(unsafe { Arc::from_raw(domain.0) })))
 }
 
 #[unsafe(no_mangle)]
@@ -64,9 +86,13 @@ pub extern "C" fn sfi_domain_reset(domain: &SharedDomain) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn sfi_run(module: &Module, config: Option<&CConfig>, exit_status: Out<c_int>) -> Status {
-    let default = Config::new();
-    let config = config.map_or(&default, |given| &given.config);
-    produce(exit_status, || Domain::run(module, config).map(c_int::from))
+    let config = match config {
+        Some(given) if !given.wrappers.is_empty() => {
+            Err(Error::Invalid("a program has no sfi_domain to give a wrapper; use a hook or a tracer".into()))
+        }
+        _ => Ok(config.map_or_else(Config::new, |given| given.config.clone())),
+    };
+    produce(exit_status, || Domain::run(module, &config?).map(c_int::from))
 }
 
 #[unsafe(no_mangle)]
@@ -103,23 +129,13 @@ pub unsafe extern "C" fn sfi_call_with(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_add_callback(
-    domain: &SharedDomain,
-    function: CFunction,
-    data: Data,
-    pointer: Out<u64>,
-) -> Status {
-    produce(pointer, || domain.enter()?.add_callback(bind(domain, function, data)))
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn sfi_remove_callback(domain: &SharedDomain, pointer: u64) -> Status {
-    attempt(|| domain.enter()?.remove_callback(pointer))
-}
-
-#[unsafe(no_mangle)]
 pub extern "C" fn sfi_base(domain: &SharedDomain, address: Out<u64>) -> Status {
-    produce(address, || Ok(domain.enter()?.base()))
+    produce(address, || Ok(domain.base()))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_needs_reset(domain: &SharedDomain) -> bool {
+    domain.enter().is_ok_and(|guest| guest.needs_reset())
 }
 
 #[unsafe(no_mangle)]
@@ -142,56 +158,6 @@ pub extern "C" fn sfi_flush(domain: &SharedDomain) -> Status {
     attempt(|| domain.enter()?.flush())
 }
 
-pub fn view(memory: &mut Memory, address: u64, size: usize, writable: bool) -> Result<*mut u8, Error> {
-    Ok(match writable {
-        true => memory.view_mut(address, size)?.as_mut_ptr(),
-        false => memory.view(address, size)?.as_ptr().cast_mut(),
-    })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn sfi_read(domain: &SharedDomain, address: u64, bytes: *mut u8, size: usize) -> Status {
-    attempt(|| {
-        let mut guest = domain.enter()?;
-        let from = view(guest.memory_mut(), address, size, false)?;
-        // SAFETY: the view is checked, and the other end is the caller's promise.
-        unsafe { ptr::copy(from, bytes, size) };
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn sfi_write(domain: &SharedDomain, address: u64, bytes: *const u8, size: usize) -> Status {
-    attempt(|| {
-        let mut guest = domain.enter()?;
-        let to = view(guest.memory_mut(), address, size, true)?;
-        // SAFETY: as in `sfi_read`.
-        unsafe { ptr::copy(bytes, to, size) };
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn sfi_view(
-    domain: &SharedDomain,
-    address: u64,
-    size: usize,
-    writable: bool,
-    out: Out<*mut u8>,
-) -> Status {
-    produce(out, || view(domain.enter()?.memory_mut(), address, size, writable))
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn sfi_view_string(
-    domain: &SharedDomain,
-    address: u64,
-    limit: usize,
-    out: Out<*const c_char>,
-) -> Status {
-    produce(out, || Ok(domain.enter()?.memory().c_string(address, limit)?.as_ptr()))
-}
-
 #[unsafe(no_mangle)]
 pub extern "C" fn sfi_canceller_new(domain: &SharedDomain, canceller: Out<Box<Canceller>>) -> Status {
     produce(canceller, || Ok(Box::new(domain.enter()?.canceller())))
@@ -203,6 +169,12 @@ pub extern "C" fn sfi_canceller_free(_: Option<Box<Canceller>>) {}
 #[unsafe(no_mangle)]
 pub extern "C" fn sfi_cancel(canceller: &Canceller) -> bool {
     canceller.cancel()
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sfi_interrupt(context: Data) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { sfi_loader::interrupt(context.0) }
 }
 
 #[unsafe(no_mangle)]

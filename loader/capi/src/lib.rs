@@ -7,8 +7,13 @@
 
 mod config;
 mod domain;
+mod memory;
 mod module;
+mod pool;
+mod region;
 mod status;
+mod target;
+mod wrapper;
 
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
@@ -22,6 +27,11 @@ type Out<'a, T> = &'a mut MaybeUninit<T>;
 pub struct Text(*const c_char);
 
 impl Text {
+    /// For one that may be null.
+    fn given(self) -> Option<Self> {
+        (!self.0.is_null()).then_some(self)
+    }
+
     fn bytes(&self) -> &[u8] {
         // SAFETY: only C makes one, and promises a string.
         unsafe { CStr::from_ptr(self.0) }.to_bytes()
@@ -50,4 +60,9 @@ unsafe impl Sync for Data {}
 unsafe fn array<'a, T>(start: *const T, count: usize) -> &'a [T] {
     // SAFETY: the caller's promise.
     if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } }
+}
+
+unsafe fn array_mut<'a, T>(start: *mut T, count: usize) -> &'a mut [T] {
+    // SAFETY: the caller's promise.
+    if count == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(start, count) } }
 }

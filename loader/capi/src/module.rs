@@ -42,3 +42,8 @@ pub extern "C" fn sfi_module_function(module: &Module, name: Text, function: Out
 pub extern "C" fn sfi_module_function_at(module: &Module, pointer: u64, function: Out<Function>) -> Status {
     produce(function, || module.function_at(pointer))
 }
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_module_has_threads(module: &Module) -> bool {
+    module.image().has_threads()
+}

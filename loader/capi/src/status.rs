@@ -1,7 +1,7 @@
 //! Errors as statuses, and each thread's last one as text.
 
 use std::cell::RefCell;
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::ptr;
 
 use sfi_loader::{Error, FaultKind};
@@ -18,7 +18,7 @@ impl Status {
     pub const OK: Self = Self(0);
 
     fn of(error: &Error) -> Self {
-        Self(match error {
+        Self(match error.root() {
             Error::Fault(fault) => match fault.kind() {
                 FaultKind::Timeout => 2,
                 FaultKind::Cancelled => 3,
@@ -28,11 +28,13 @@ impl Status {
             Error::NeedsReset => 5,
             Error::Busy => 6,
             Error::Rejected { .. } => 7,
-            Error::NoSuchExport { .. } | Error::MissingImport { .. } => 8,
+            Error::NoSuchExport { .. } | Error::NoSuchImport { .. } | Error::MissingImport { .. } => 8,
             Error::BadRange { .. } => 9,
             Error::OutOfMemory(_) => 10,
             Error::TooDeep => 11,
             Error::File { .. } | Error::System { .. } => 12,
+            Error::PoolFull(_) => 14,
+            Error::TooManyThreads(_) => 15,
             _ => 13,
         })
     }
@@ -58,6 +60,7 @@ pub struct Fault {
     frames: *const Frame,
     frame_count: usize,
     report: *const c_char,
+    domain: *const c_char,
 }
 
 /// Owns the strings that C has been shown.
@@ -87,7 +90,7 @@ thread_local! {
 
 #[cold]
 #[inline(never)]
-fn fail(error: Error) -> Status {
+pub fn fail(error: Error) -> Status {
     let status = Status::of(&error);
     let last = Last { error, strings: Strings::default(), message: None, frames: Vec::new(), fault: None };
     // In a thread's last destructors, the status has to do.
@@ -107,6 +110,29 @@ pub fn produce<T>(out: Out<T>, body: impl FnOnce() -> Result<T, Error>) -> Statu
 
 fn with_last<T>(body: impl FnOnce(&mut Last) -> Option<T>) -> Option<T> {
     LAST.try_with(|last| body(last.borrow_mut().as_mut()?)).ok()?
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_status_name(status: Status) -> *const c_char {
+    const NAMES: [&CStr; 16] = [
+        c"SFI_OK",
+        c"SFI_FAULT",
+        c"SFI_TIMEOUT",
+        c"SFI_CANCELLED",
+        c"SFI_HOST_ERROR",
+        c"SFI_NEEDS_RESET",
+        c"SFI_BUSY",
+        c"SFI_REJECTED",
+        c"SFI_NOT_FOUND",
+        c"SFI_BAD_RANGE",
+        c"SFI_OUT_OF_MEMORY",
+        c"SFI_TOO_DEEP",
+        c"SFI_SYSTEM_ERROR",
+        c"SFI_INVALID",
+        c"SFI_POOL_FULL",
+        c"SFI_TOO_MANY_THREADS",
+    ];
+    NAMES.get(status.0 as usize).unwrap_or(&c"an unknown status").as_ptr()
 }
 
 #[unsafe(no_mangle)]
@@ -142,6 +168,7 @@ pub extern "C" fn sfi_last_fault() -> *const Fault {
                 frames: last.frames.as_ptr(),
                 frame_count: last.frames.len(),
                 report: strings.keep(Some(format!("{fault:#}"))),
+                domain: strings.keep(Some(fault.module().name())),
             }
         })))
     });

@@ -53,7 +53,7 @@ unsafe fn syscall<const N: usize>(number: c_long, arguments: [u64; N]) -> Outcom
     loop {
         // SAFETY: passed on.
         match unsafe { sfi_syscall(a, b, c, d, e, f, number) } {
-            result if result == (-libc::EINTR).into() => checkpoint()?,
+            result if result == i64::from(-libc::EINTR) => checkpoint()?,
             result @ -4095..0 => return Err(Errno::from_raw_os_error(-result as i32).into()),
             result => return Ok(result as u64),
         }

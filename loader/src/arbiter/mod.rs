@@ -137,7 +137,7 @@ pub fn serve(guest: &mut Guest, registers: &mut Registers) -> Result<(), Halt> {
         number: (registers.general[RAX] as u32).into(),
         arguments: SYSCALL_ARGUMENTS.map(|register| registers.general[register]),
     };
-    if syscall.number == CPUID_SYSCALL.into() {
+    if syscall.number == u64::from(CPUID_SYSCALL) {
         registers.general[RAX] = returned(Call::new(guest).cpuid(syscall.arguments))?;
         return Ok(());
     }

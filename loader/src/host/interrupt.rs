@@ -24,7 +24,7 @@ pub unsafe fn interrupt(context: *mut c_void) -> bool {
     // From each of these places the next step is a checkpoint, so the request cannot outlive the call.
     let is_blocked = match rip.wrapping_sub(kernel::interruptible_instruction()) as i64 {
         0 => true,
-        kernel::SYSCALL_LENGTH => machine.gregs[REG_RAX as usize] == (-libc::EINTR).into(),
+        kernel::SYSCALL_LENGTH => machine.gregs[REG_RAX as usize] == i64::from(-libc::EINTR),
         _ => false,
     };
     // SAFETY: as above.

@@ -2,7 +2,6 @@
 
 use std::ffi::CStr;
 
-use crate::value::{decode_all, encode_all};
 use crate::{Interface, Owned, Ptr, Result, Sandbox, Tainted, Value, invalid};
 
 pub enum Source<'a, T> {
@@ -89,7 +88,7 @@ impl<I: Interface> Sandbox<'_, I> {
         match given.source() {
             Source::Inside(ptr) => {
                 if let (Some(count), 1..) = (count, ptr.0) {
-                    self.view(ptr.0, count.saturating_mul(T::SIZE))?;
+                    self.machine.check(ptr.0, count.saturating_mul(T::SIZE), false)?;
                 }
                 Ok(Lent { ptr, count: 0, copy: None })
             }
@@ -99,7 +98,7 @@ impl<I: Interface> Sandbox<'_, I> {
                 };
                 let copy = self.allocate::<T>(values.len() as u64 + 1)?;
                 if is_input {
-                    encode_all(values, self.view_mut(copy.ptr().0, values.len() * T::SIZE)?);
+                    self.write_slice(&copy, values)?;
                 }
                 Ok(Lent { ptr: copy.ptr(), count: values.len(), copy: Some(copy) })
             }
@@ -115,7 +114,7 @@ impl<I: Interface> Sandbox<'_, I> {
 
     pub fn copy_back<T: Value>(&self, lent: &Lent<T>, given: &mut impl Output<T>) -> Result<()> {
         if lent.copy.is_some() {
-            let values = decode_all(self.view(lent.ptr.0, lent.count * T::SIZE)?);
+            let values = self.read_slice(lent.ptr, lent.count as u64)?.0;
             given.destination().iter_mut().zip(values).for_each(|(to, value)| *to = value);
         }
         Ok(())

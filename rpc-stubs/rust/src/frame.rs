@@ -143,7 +143,7 @@ pub struct Incoming {
 impl Incoming {
     pub fn take<T: Value>(&mut self, sandbox: &Sandbox<impl Interface>) -> Result<T::Out> {
         let value = match self.at.stack_slot::<T>() {
-            Some(offset) => T::decode(sandbox.view(self.stack.saturating_add(offset as u64), T::SIZE)?),
+            Some(offset) => sandbox.machine.read(self.stack.saturating_add(offset as u64), T::SIZE, T::decode)?,
             None => self.at.take(&mut self.registers.integer, &mut self.registers.sse),
         };
         Ok(value.out())

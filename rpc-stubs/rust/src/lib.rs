@@ -4,14 +4,17 @@
 //! |---|---|
 //! | `value`, `tainted`, `pointer` | what crosses, and how little can be done with what comes out |
 //! | `library`, `sandbox` | a library's life, and its memory and callbacks |
+//! | `links` | calls from other domains, and shared memory |
 //! | `frame`, `argument` | registers and stack, and the copies behind pointer arguments |
-//! | `native` | `--backend none` |
+//! | `machine`, `native` | where a library runs: a domain, or with `--backend none` this program |
 
 #![deny(unsafe_code, clippy::undocumented_unsafe_blocks)]
 
 mod argument;
 mod frame;
 mod library;
+mod links;
+mod machine;
 #[allow(unsafe_code)]
 mod native;
 mod pointer;
@@ -25,7 +28,9 @@ pub use library::{Builder, Callback, Interface, Library, Owned};
 pub use native::Linked;
 pub use pointer::{Bits, Field, Ptr};
 pub use sandbox::{Sandbox, Target};
-pub use sfi_loader::{Config, Error, HostError, Module};
+pub use sfi_loader::{
+    Config, Crossing, Entries, Entry, Error, Grant, HostError, HostFunction, Module, Pool, Region, Wrapper,
+};
 pub use tainted::Tainted;
 pub use value::{Give, LongDouble, Record, Value};
 

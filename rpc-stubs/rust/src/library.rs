@@ -4,10 +4,11 @@ use std::any::Any;
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use sfi_loader::{Domain, Function, HostFunction};
+use sfi_loader::{Domain, Function, HostFunction, Lease, Pool, SharedDomain};
 
+use crate::machine::Machine;
 use crate::native::{Linked, Native};
-use crate::sandbox::{Machine, serve};
+use crate::sandbox::serve;
 use crate::{Config, Give, HostError, Incoming, Module, Ptr, Result, Sandbox, Tainted, Value};
 
 /// What generated code says of its library.
@@ -15,6 +16,8 @@ pub trait Interface: Sized + 'static {
     /// The jump table.
     const FUNCTIONS: &'static [&'static str];
     const VARIABLES: &'static [&'static str];
+    /// How the functions pass between domains.
+    const LINKS: &'static str;
 
     /// With `--backend none`, where those are in this program.
     fn linked() -> Option<Linked> {
@@ -36,17 +39,28 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 pub(crate) struct Shared {
     pub table: Vec<Function>,
-    /// A reset replaces it, so that earlier handles free nothing.
-    pub bin: Mutex<Arc<Bin>>,
+    /// With the tenant that it is for. A reset makes a new one, so that earlier handles free nothing.
+    bin: Mutex<(u64, Arc<Bin>)>,
+}
+
+impl Shared {
+    pub fn bin_for(&self, tenant: u64) -> Arc<Bin> {
+        let mut current = lock(&self.bin);
+        if current.0 != tenant {
+            *current = (tenant, Arc::default());
+        }
+        current.1.clone()
+    }
 }
 
 enum Place {
-    Domain(Domain),
+    Domain(Arc<SharedDomain>),
+    Leased(Lease),
     Native(Native),
 }
 
 /// A library in a domain of its own.
-pub struct Library<I> {
+pub struct Library<I: Interface> {
     place: Place,
     shared: Arc<Shared>,
     interface: PhantomData<fn() -> I>,
@@ -54,8 +68,8 @@ pub struct Library<I> {
 
 /// A library that has yet to be given its imports.
 pub struct Builder<I> {
-    module: Option<Module>,
-    config: Config,
+    pub(crate) module: Option<Module>,
+    pub(crate) config: Config,
     shared: Arc<Shared>,
     interface: PhantomData<fn() -> I>,
 }
@@ -73,8 +87,15 @@ impl<I: Interface> Library<I> {
 
     /// What the stubs take.
     pub fn enter(&mut self) -> Sandbox<'_, I> {
-        let machine = match &mut self.place {
+        self.enter_shared()
+    }
+
+    /// The same, for many threads. Unless the module was built with `--threads`, a step that
+    /// overlaps another thread's fails with [`Error::Busy`](crate::Error::Busy).
+    pub fn enter_shared(&self) -> Sandbox<'_, I> {
+        let machine = match &self.place {
             Place::Domain(domain) => Machine::Domain(domain),
+            Place::Leased(lease) => Machine::Domain(lease),
             Place::Native(native) => Machine::Native(native.clone()),
         };
         Sandbox::new(machine, &self.shared)
@@ -82,19 +103,29 @@ impl<I: Interface> Library<I> {
 
     /// Starts the library afresh. Earlier pointers, allocations and callbacks no longer mean anything.
     pub fn reset(&mut self) -> Result<()> {
-        *lock(&self.shared.bin) = Arc::default();
-        match &mut self.place {
-            Place::Domain(domain) => return domain.reset(),
-            Place::Native(native) => native.reset(),
+        if let Place::Native(native) = &self.place {
+            *lock(&self.shared.bin) = Default::default();
+            native.reset();
         }
-        Ok(())
+        self.shared_domain().map_or(Ok(()), |domain| domain.reset())
+    }
+
+    pub(crate) fn shared_domain(&self) -> Option<&Arc<SharedDomain>> {
+        match &self.place {
+            Place::Domain(domain) => Some(domain),
+            Place::Leased(lease) => Some(lease),
+            Place::Native(_) => None,
+        }
     }
 }
 
-impl<I> Drop for Library<I> {
+impl<I: Interface> Drop for Library<I> {
     fn drop(&mut self) {
-        if let Place::Native(native) = &self.place {
-            native.reset();
+        match &self.place {
+            // Links may form a cycle. If one is in use just now, the domain lasts as long as they do.
+            Place::Domain(domain) => _ = domain.close(),
+            Place::Leased(_) => self.enter().tidy(),
+            Place::Native(native) => native.reset(),
         }
     }
 }
@@ -114,14 +145,24 @@ impl<I: Interface> Builder<I> {
     ) {
         let shared = self.shared.clone();
         let host = HostFunction::general(move |guest, arguments, stack, results| {
-            serve(Sandbox::new(Machine::Domain(guest), &shared), &function, arguments, stack, results)
+            serve(Sandbox::new(Machine::Guest(guest), &shared), &function, arguments, stack, results)
         });
         self.config.import(name, host);
     }
 
+    /// Leases the pool's domain for `origin`, until the library is dropped. Keep one builder for all leases.
+    pub fn lease(&self, pool: &Pool, origin: &[u8]) -> Result<Library<I>> {
+        let place = match (&self.module, I::linked()) {
+            (Some(module), _) => Place::Leased(pool.get(module, origin, &self.config)?),
+            (None, linked) => Place::Native(Native::new(linked.unwrap_or_default())),
+        };
+        let shared = Arc::new(Shared { table: self.shared.table.clone(), bin: Mutex::default() });
+        Ok(Library { place, shared, interface: PhantomData })
+    }
+
     pub fn start(self) -> Result<Library<I>> {
         let place = match (&self.module, I::linked()) {
-            (Some(module), _) => Place::Domain(Domain::new(module, &self.config)?),
+            (Some(module), _) => Place::Domain(Arc::new(SharedDomain::new(Domain::new(module, &self.config)?))),
             (None, linked) => Place::Native(Native::new(linked.unwrap_or_default())),
         };
         Ok(Library { place, shared: self.shared, interface: PhantomData })

@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 use sfi_loader::{Arguments, Results};
 
 use crate::library::lock;
-use crate::sandbox::Machine;
+use crate::machine::Machine;
 use crate::{Error, HostError, Result, Target, invalid};
 
 global_asm!(include_str!("../../sfi_stubs/support/sfi_native.s"), options(att_syntax, raw));
@@ -137,9 +137,10 @@ impl Native {
         NonNull::new(malloc(size.max(1))).map(|it| it.expose_provenance().get() as u64).ok_or(Error::OutOfMemory(size))
     }
 
-    pub fn free(&self, address: u64) {
+    pub fn free(&self, address: u64) -> Result<()> {
         // SAFETY: it came from `allocate`, and its one handle is gone.
-        unsafe { free(ptr::with_exposed_provenance_mut(address as usize)) }
+        unsafe { free(ptr::with_exposed_provenance_mut(address as usize)) };
+        Ok(())
     }
 
     pub fn call(&self, target: Target, arguments: &Arguments, stack: &[u8], x87_count: usize) -> Result<Results> {
@@ -181,10 +182,11 @@ impl Native {
         invalid("all the thunks for callbacks are in use")
     }
 
-    pub fn remove_callback(&self, pointer: u64) {
+    pub fn remove_callback(&self, pointer: u64) -> Result<()> {
         let index = (pointer as usize - thunks()) / THUNK_SIZE;
         lock(&CALLBACKS).get_or_insert_default().remove(&(index + 1));
         sfi_native_table[index].data.store(0, SeqCst);
+        Ok(())
     }
 
     /// The library's own state stays as it is.

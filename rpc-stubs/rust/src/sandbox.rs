@@ -7,18 +7,13 @@ use sfi_loader::{Arguments, Guest, HostFunction, Results};
 
 use crate::frame::{Cursor, Outgoing, get_result, set_result, widen, x87_count};
 use crate::library::{Claim, Garbage, Shared, lock};
-use crate::native::Native;
+use crate::machine::Machine;
 use crate::value::{decode_all, encode_all};
 use crate::{
     Bits, Callback, Give, HostError, Incoming, Interface, Owned, Passed, Ptr, Result, Tainted, Value, invalid,
 };
 
 const MALLOC_ALIGNMENT: usize = 16;
-
-pub(crate) enum Machine<'a> {
-    Domain(&'a mut Guest),
-    Native(Native),
-}
 
 /// An entry of the jump table, or a function pointer from the domain.
 #[doc(hidden)]
@@ -30,8 +25,8 @@ pub enum Target {
 
 /// A library, as its owner and its callbacks see it. Each accessor copies, and checks its range.
 pub struct Sandbox<'a, I> {
-    machine: Machine<'a>,
-    shared: &'a Arc<Shared>,
+    pub(crate) machine: Machine<'a>,
+    pub(crate) shared: &'a Arc<Shared>,
     interface: PhantomData<fn() -> I>,
 }
 
@@ -47,7 +42,7 @@ pub(crate) fn serve<I: Interface, R: Value>(
     let result = function(&mut sandbox, &mut incoming)?.0;
     if R::CLASSES == b"M" {
         results.integer[0] = registers.integer[0];
-        result.encode(sandbox.view_mut(registers.integer[0], R::SIZE)?);
+        sandbox.machine.write(registers.integer[0], R::SIZE, |bytes| result.encode(bytes))?;
     } else {
         set_result(results, &result);
     }
@@ -59,33 +54,25 @@ impl<'a, I: Interface> Sandbox<'a, I> {
         Self { machine, shared, interface: PhantomData }
     }
 
-    pub(crate) fn view(&self, address: u64, size: usize) -> Result<&[u8]> {
-        match &self.machine {
-            Machine::Domain(guest) => guest.memory().view(address, size),
-            Machine::Native(native) => native.view(address, size),
-        }
-    }
-
-    pub(crate) fn view_mut(&mut self, address: u64, size: usize) -> Result<&mut [u8]> {
-        match &mut self.machine {
-            Machine::Domain(guest) => guest.memory_mut().view_mut(address, size),
-            Machine::Native(native) => native.view_mut(address, size),
-        }
-    }
-
     /// Gives back what dropped handles held, and makes a claim on nothing yet.
     fn collect(&mut self) -> Result<Claim> {
-        let bin = lock(&self.shared.bin).clone();
+        let tenant = self.machine.look(|guest| Ok(guest.tenant()), |_| Ok(0))?;
+        let bin = self.shared.bin_for(tenant);
         let garbage = std::mem::take(&mut *lock(&bin));
         for each in garbage {
-            match (&mut self.machine, each) {
-                (Machine::Domain(guest), Garbage::Block(address)) => guest.free(address)?,
-                (Machine::Domain(guest), Garbage::Gate(pointer)) => guest.remove_callback(pointer)?,
-                (Machine::Native(native), Garbage::Block(address)) => native.free(address),
-                (Machine::Native(native), Garbage::Gate(pointer)) => native.remove_callback(pointer),
+            match each {
+                Garbage::Block(block) => self.machine.act(|guest| guest.free(block), |it| it.free(block))?,
+                Garbage::Gate(pointer) => {
+                    self.machine.act(|guest| guest.remove_callback(pointer), |it| it.remove_callback(pointer))?
+                }
             }
         }
         Ok(Claim(Arc::downgrade(&bin), None))
+    }
+
+    /// For a domain that goes on without this library.
+    pub(crate) fn tidy(&mut self) {
+        let _ = self.collect();
     }
 
     pub fn allocate<T: Value>(&mut self, count: impl Give<u64>) -> Result<Owned<T>> {
@@ -94,13 +81,14 @@ impl<'a, I: Interface> Sandbox<'a, I> {
             return invalid("a length does not fit a domain");
         };
         let (mut claim, slack) = (self.collect()?, if T::ALIGN > MALLOC_ALIGNMENT { T::ALIGN - 1 } else { 0 });
-        let block = match &mut self.machine {
-            Machine::Domain(guest) => guest.allocate((size + slack).max(1))?,
-            Machine::Native(native) => native.allocate(size + slack)?,
-        };
+        let room = (size + slack).max(1);
+        let block = self.machine.act(|guest| guest.allocate(room), |native| native.allocate(room))?;
         claim.1 = Some(Garbage::Block(block));
         let address = block.next_multiple_of(slack as u64 + 1);
-        self.view_mut(address, size)?.fill(0);
+        self.machine.act(
+            |guest| guest.memory_mut().fill(address, size, 0),
+            |it| it.view_mut(address, size).map(|it| it.fill(0)),
+        )?;
         Ok(Owned { ptr: Ptr::from_address(address), claim })
     }
 
@@ -112,7 +100,7 @@ impl<'a, I: Interface> Sandbox<'a, I> {
     }
 
     pub fn read<T: Value>(&self, from: impl Give<Ptr<T>>) -> Result<T::Out> {
-        Ok(T::decode(self.view(from.give().0.0, T::SIZE)?).out())
+        Ok(self.machine.read(from.give().0.0, T::SIZE, T::decode)?.out())
     }
 
     pub fn write<T: Value>(&mut self, to: impl Give<Ptr<T>>, value: impl Give<T>) -> Result<()> {
@@ -121,31 +109,33 @@ impl<'a, I: Interface> Sandbox<'a, I> {
 
     pub fn read_slice<T: Value>(&self, from: impl Give<Ptr<T>>, count: impl Give<u64>) -> Result<Tainted<Vec<T>>> {
         let size = (count.give().0 as usize).saturating_mul(T::SIZE);
-        Ok(Tainted(decode_all(self.view(from.give().0.0, size)?).collect()))
+        self.machine.read(from.give().0.0, size, |bytes| Tainted(decode_all(bytes).collect()))
     }
 
     pub fn write_slice<T: Value>(&mut self, to: impl Give<Ptr<T>>, values: &[T]) -> Result<()> {
-        encode_all(values, self.view_mut(to.give().0.0, values.len() * T::SIZE)?);
-        Ok(())
+        self.machine.write(to.give().0.0, values.len() * T::SIZE, |bytes| encode_all(values, bytes))
     }
 
     /// The string must end within `limit` bytes.
     pub fn read_string(&self, from: Ptr<u8>, limit: usize) -> Result<Tainted<Vec<u8>>> {
-        Ok(Tainted(match &self.machine {
-            Machine::Domain(guest) => guest.memory().c_string(from.0, limit)?.to_bytes().to_vec(),
-            Machine::Native(native) => native.string(from.0, limit)?.to_vec(),
-        }))
+        let domain = |guest: &Guest| Ok(guest.memory().read_string(from.0, limit)?.into_bytes());
+        self.machine.look(domain, |native| Ok(native.string(from.0, limit)?.to_vec())).map(Tainted)
     }
 
     pub fn read_bits<S, T: Value>(&self, record: Ptr<S>, field: Bits<S, T>) -> Result<T::Out> {
         let range = field.bytes();
-        Ok(field.extract(self.view(record.after::<u8>(range.start as u64).0, range.len())?).out())
+        Ok(self
+            .machine
+            .read(record.after::<u8>(range.start as u64).0, range.len(), |bytes| field.extract(bytes))?
+            .out())
     }
 
     pub fn write_bits<S, T: Value>(&mut self, record: Ptr<S>, field: Bits<S, T>, value: impl Give<T>) -> Result<()> {
         let range = field.bytes();
-        field.insert(self.view_mut(record.after::<u8>(range.start as u64).0, range.len())?, value.give().0);
-        Ok(())
+        let first = record.after::<u8>(range.start as u64);
+        let mut bytes = self.read_slice(first, range.len() as u64)?.0;
+        field.insert(&mut bytes, value.give().0);
+        self.write_slice(first, &bytes)
     }
 }
 
@@ -164,10 +154,14 @@ impl<I: Interface> Sandbox<'_, I> {
     /// The call stub for up to six integers and pointers.
     #[inline]
     pub fn call_words<R: Value, const N: usize>(&mut self, index: usize, words: [u64; N]) -> Result<R::Out> {
-        match &mut self.machine {
-            Machine::Domain(guest) => Ok(R::decode(&guest.call(self.shared.table[index], words)?.to_le_bytes()).out()),
-            Machine::Native(_) => self.call::<R>(Target::Export(index), &words.each_ref().map(|it| it as _), &[]),
-        }
+        let result = match &mut self.machine {
+            Machine::Domain(domain) => domain.call(&self.shared.table[index], &words)?,
+            Machine::Guest(guest) => guest.call(self.shared.table[index], words)?,
+            Machine::Native(_) => {
+                return self.call::<R>(Target::Export(index), &words.each_ref().map(|it| it as _), &[]);
+            }
+        };
+        Ok(R::decode(&result.to_le_bytes()).out())
     }
 
     pub fn call<R: Value>(&mut self, target: Target, fixed: &[&dyn Passed], extra: &[&dyn Passed]) -> Result<R::Out> {
@@ -176,24 +170,21 @@ impl<I: Interface> Sandbox<'_, I> {
         frame.registers.integer[0] = room.as_ref().map_or(0, |room| room.ptr.0);
         fixed.iter().for_each(|each| each.put(&mut frame, false));
         extra.iter().for_each(|each| each.put(&mut frame, true));
-        let results = match &mut self.machine {
-            Machine::Domain(guest) => {
-                let function = match target {
-                    Target::Export(index) => self.shared.table[index],
-                    Target::Pointer(pointer) => guest.module().function_at(pointer.0)?,
-                };
-                guest.call_with(function, &frame.registers, &frame.stack, x87_count::<R>())?
-            }
-            Machine::Native(native) => native.call(target, &frame.registers, &frame.stack, x87_count::<R>())?,
+        let domain = |guest: &mut Guest| {
+            let function = match target {
+                Target::Export(index) => self.shared.table[index],
+                Target::Pointer(pointer) => guest.module().function_at(pointer.0)?,
+            };
+            guest.call_with(function, &frame.registers, &frame.stack, x87_count::<R>())
         };
+        let results =
+            self.machine.act(domain, |it| it.call(target, &frame.registers, &frame.stack, x87_count::<R>()))?;
         room.map_or_else(|| Ok(get_result::<R>(results).out()), |room| self.read::<R>(&room))
     }
 
     pub fn variable<T>(&self, index: usize) -> Result<Ptr<T>> {
-        Ok(Ptr::from_address(match &self.machine {
-            Machine::Domain(guest) => guest.variable(I::VARIABLES[index])?,
-            Machine::Native(native) => native.variable(index),
-        }))
+        let found = self.machine.look(|guest| guest.variable(I::VARIABLES[index]), |native| Ok(native.variable(index)));
+        found.map(Ptr::from_address)
     }
 
     /// Copies out a result, a string if it has no size, and then has the library free it if it should.
@@ -225,14 +216,12 @@ impl<I: Interface> Sandbox<'_, I> {
             let function = weak.upgrade().ok_or("the library used a callback that has been dropped")?;
             serve(Sandbox::new(machine, &shared), &*function, arguments, stack, results)
         };
-        let pointer = match &mut self.machine {
-            Machine::Domain(guest) => {
-                guest.add_callback(HostFunction::general(move |guest, arguments, stack, results| {
-                    run(Machine::Domain(guest), arguments, stack, results)
-                }))?
-            }
-            Machine::Native(native) => native.add_callback(Arc::new(run))?,
-        };
+        let run = Arc::new(run);
+        let in_domain = run.clone();
+        let host = HostFunction::general(move |guest, arguments, stack, results| {
+            in_domain(Machine::Guest(guest), arguments, stack, results)
+        });
+        let pointer = self.machine.act(|guest| guest.add_callback(host), |native| native.add_callback(run))?;
         claim.1 = Some(Garbage::Gate(pointer));
         Ok(Callback { ptr: Ptr::from_address(pointer), _function: function, _claim: claim })
     }

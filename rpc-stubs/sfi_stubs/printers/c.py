@@ -21,7 +21,19 @@ class _Printer:
             [
                 *C_KEYWORDS,
                 self.library,
-                *(f"{self.library}_{it}" for it in ("open", "attach", "close")),
+                *(
+                    f"{self.library}_{it}"
+                    for it in (
+                        "open",
+                        "from_bytes",
+                        "attach",
+                        "close",
+                        "start",
+                        "link",
+                        "link_all",
+                        "describe",
+                    )
+                ),
             ]
         )
         # The library's own names come first, so that they are never the ones to change.
@@ -244,13 +256,48 @@ static inline sfi_status {library}_close({library} *library) {{
   return SFI_OK;
 }}
 
-// Verifies the module, and starts it in a new domain. `config` may be null.
-static inline sfi_status {library}_open({library} *library, const char *path, const sfi_config *config) {{
-  memset(library, 0, sizeof *library);
-  sfi_status status = sfi_module_open(path, SFI_PROTECT_ALL, &library->module);
+// Starts the module that the library has been given, unless `status` is a failure.
+static inline sfi_status {library}_start({library} *library, sfi_status status, const sfi_config *config) {{
   SFI_THEN(status, {library}_attach(library, library->module, NULL));
   SFI_THEN(status, sfi_domain_new(library->module, config, &library->domain));
   if (status != SFI_OK) {library}_close(library);
+  return status;
+}}
+
+// Verifies the module, and starts it in a new domain. `config` may be null.
+static inline sfi_status {library}_open({library} *library, const char *path, const sfi_config *config) {{
+  memset(library, 0, sizeof *library);
+  return {library}_start(library, sfi_module_open(path, SFI_PROTECT_ALL, &library->module), config);
+}}
+
+// The same for a module in memory.
+static inline sfi_status {library}_from_bytes({library} *library, const void *bytes, size_t size, const sfi_config *config) {{
+  memset(library, 0, sizeof *library);
+  sfi_status status = sfi_module_from_bytes("{self.prefix}.sfi", bytes, size, SFI_PROTECT_ALL, &library->module);
+  return {library}_start(library, status, config);
+}}
+
+// How the functions pass between domains. The caller frees it.
+static inline sfi_status {library}_describe(sfi_description **description) {{
+  static const char text[] ={common.c_links(self.interface)};
+  return sfi_description_parse(text, sizeof text - 1, description);
+}}
+
+// Makes a target through which another domain calls the function `name`.
+static inline sfi_status {library}_link(const {library} *library, const char *name, sfi_target **target) {{
+  sfi_description *description = NULL;
+  sfi_status status = {library}_describe(&description);
+  SFI_THEN(status, sfi_description_link(description, library->domain, name, target));
+  sfi_description_free(description);
+  return status;
+}}
+
+// Binds each import of `caller` that is one of the library's functions.
+static inline sfi_status {library}_link_all(const {library} *library, const sfi_module *caller, sfi_config *config) {{
+  sfi_description *description = NULL;
+  sfi_status status = {library}_describe(&description);
+  SFI_THEN(status, sfi_description_link_all(description, library->domain, caller, config));
+  sfi_description_free(description);
   return status;
 }}"""
 

@@ -163,15 +163,19 @@ class CTypes:
     def accessors(self, library: str) -> Iterator[str]:
         yield "\n// For each pointer type P: P_new allocates zeroed elements, and P_view and P_edit check"
         yield "// a range and give a host pointer to it, which is good until the domain next runs."
+        yield "// P_read copies elements out, so that no other thread can change them once they are checked."
         for target, pointer in self.pointers.items():
             if not is_sized(target):
                 continue
             shape = self.element_shape(target)
-            new, view, edit = (
-                self.scope.claim(f"{pointer}_{verb}") for verb in ("new", "view", "edit")
+            new, view, edit, read = (
+                self.scope.claim(f"{pointer}_{verb}") for verb in ("new", "view", "edit", "read")
             )
             yield f"static inline sfi_status {new}(const {library} *library, uint64_t count, {pointer} *made) {{"
             yield f"  return sfi_new_array(library->domain, count, {shape}, &made->address);\n}}"
+            taken = f"{pointer} pointer, uint64_t count, {self.declare(target, '*host')}"
+            yield f"static inline sfi_status {read}(const {library} *library, {taken}) {{"
+            yield f"  return sfi_read(library->domain, pointer.address, host, sfi_size_of(count, ({shape})->size));\n}}"
             for name, const in ((view, "const "), (edit, "")):
                 taken = (
                     f"{pointer} pointer, uint64_t count, {const}{self.declare(target, '**host')}"

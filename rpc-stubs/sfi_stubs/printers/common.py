@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from importlib import resources
 
-from sfi_stubs import abi, model
+from sfi_stubs import abi, links, model
 from sfi_stubs.model import Int, Interface, Parameter, Pointer, Record, Signature, Type, Void
 from sfi_stubs.text import comment
 
@@ -64,6 +64,12 @@ def c_string(data: bytes) -> str:
         + "".join(chr(it) if it in plain or bytes([it]).isalnum() else f"\\{it:03o}" for it in data)
         + '"'
     )
+
+
+def c_links(interface: Interface) -> str:
+    """The description for calls from other domains, as a string literal over many lines."""
+    quoted = (c_string(line.encode()) for line in links.describe(interface).lines())
+    return "".join("\n      " + each.replace("\\042", '\\"') for each in quoted)
 
 
 def c_number(type: Type, value: float) -> str:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import fields
 
-from sfi_stubs import model
+from sfi_stubs import links, model
 from sfi_stubs.model import (
     Array,
     Constant,
@@ -29,7 +29,7 @@ CLASS = "Library"
 _SCALARS = {value: name for name, value in vars(model).items() if isinstance(value, Int | Float)}
 _BUILTINS = ("bool", "bytes", "complex", "float", "int", "property")
 _RESERVED = [*keyword.kwlist, "_m", "_rt", "_t", "_b", "_cached", "_sfi_place"]
-_LIBRARY = ["sfi", "_sfi_types", "_sfi_imports", "_sfi_bind", "_sfi_maker"]
+_LIBRARY = ["sfi", "_sfi_types", "_sfi_imports", "_sfi_links", "_sfi_bind", "_sfi_maker"]
 
 
 def _public(name: str) -> str:
@@ -204,6 +204,9 @@ class _Printer:
         yield "    }"
         imports = (f"{each.name!a}: {self.type(each.signature)}" for each in interface.imports)
         yield f"    _sfi_imports: _t.ClassVar = {{{', '.join(imports)}}}\n"
+        yield "    _sfi_links: _t.ClassVar = ("
+        yield from (f"        {line!a}" for line in links.describe(interface).lines())
+        yield "    )\n"
         for constant in interface.constants:
             yield from self.constant(scope.claim(_public(constant.name)), constant)
         for each in interface.variables:

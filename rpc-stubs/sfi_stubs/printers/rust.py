@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from sfi_stubs import abi, model
+from sfi_stubs import abi, links, model
 from sfi_stubs.model import (
     Array,
     Constant,
@@ -287,6 +287,12 @@ class _Printer:
             yield f"    const {title}: &'static [&'static str] = &["
             yield from (f'        "{comment(symbol)}",' for symbol in symbols)
             yield "    ];"
+        # Each line is printable ASCII, so only these two characters need escaping.
+        described = links.describe(interface).lines()
+        escaped = (each.replace("\\", "\\\\").replace('"', '\\"') for each in described)
+        yield "    const LINKS: &'static str = \"\\"
+        yield from (f"        {each}\\" for each in escaped)
+        yield '    ";'
         if self.is_native:
             yield from self.linked()
         yield "}\n"

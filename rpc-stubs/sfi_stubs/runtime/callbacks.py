@@ -96,10 +96,12 @@ class Callback:
         if self._pointers is None or session is not self._session:
             raise ValueError("this callback is closed, or is another domain's")
         key = session.memory, signature
-        if key not in self._pointers:
-            host = host_function(session, self._function, signature)
-            self._pointers[key] = session.domain.add_callback(host)
-        return self._pointers[key]
+        pointers = self._pointers
+        if key not in pointers:
+            made = session.domain.add_callback(host_function(session, self._function, signature))
+            if pointers.setdefault(key, made) != made:  # another thread was first
+                session.domain.remove_callback(made)
+        return pointers[key]
 
     def close(self) -> None:
         pointers, self._pointers = self._pointers or {}, None

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from sfi import BadRange
+from sfi import BadRange, _native
 from sfi_stubs import abi, model
 from sfi_stubs.abi import X87_COUNTS, classes
 from sfi_stubs.lengths import likely_bounds
 from sfi_stubs.model import Function, Int, Parameter, Record, Signature, Transfer, Type, Void
 from sfi_stubs.runtime import values
-from sfi_stubs.runtime.copies import GUARD, check_guard, may_keep
+from sfi_stubs.runtime.copies import GUARD, may_keep
 from sfi_stubs.runtime.frames import Incoming, Outgoing
 from sfi_stubs.runtime.memory import Allocation, Copy, Memory, checked, located
 from sfi_stubs.runtime.numbers import in_range
@@ -119,7 +119,7 @@ class Call:
                 copy = session.zeroed(room, target.align)
             else:
                 if self.stub.may_keep and transfer.kept is None and count is None:
-                    copy = session.retained.room(value, room, target.align)
+                    copy = self.stub.retain(value, room, target.align)
                 else:
                     copy = self.memory.allocate(room, target.align)
                 values.copy_in(copy, view, size)
@@ -135,8 +135,11 @@ class Call:
         self.memory.write(end, GUARD)
         self.owners.append(copy)
         if parameter.transfer.direction != "in":
-            name = self.stub.naming(parameter)
-            self.afterwards.append(lambda: check_guard(self.memory.read(end, len(GUARD)), name))
+            self.afterwards.append(lambda: self._check_guard(parameter, end))
+
+    def _check_guard(self, parameter: Parameter, address: int) -> None:
+        if self.memory.read(address, len(GUARD)) != GUARD:
+            self.stub.refuse_overrun(parameter)
 
     def _copy_out(self, parameter: Parameter, address: int, size: int, view: memoryview) -> None:
         pointer = address.to_bytes(8, "little")
@@ -145,8 +148,7 @@ class Call:
         )
         if view.readonly:
             if self.memory.read(address, size) != view.tobytes()[:size]:
-                name = self.stub.naming(parameter)
-                raise TypeError(f"{name}: the library wrote to it, so it needs a writable buffer")
+                self.stub.refuse_write(parameter)
         elif is_held and self.memory.read(address, size) == view.tobytes()[:size]:
             raise TypeError(
                 f"{self.stub.naming(parameter)}: the library kept it for later, so it needs"
@@ -211,8 +213,27 @@ class Stub:
         if abi.is_all_words(signature):
             self.by_words = session.domain.function(target, returns="u64")
 
-    def naming(self, parameter: Parameter) -> str:
-        return f"{self.function.name}: argument {parameter.name}"
+    def naming(self, parameter: Parameter | int) -> str:
+        found = self.signature.parameters[parameter] if isinstance(parameter, int) else parameter
+        return f"{self.function.name}: argument {found.name}"
+
+    def refuse_overrun(self, parameter: Parameter | int) -> NoReturn:
+        name = self.naming(parameter)
+        raise BadRange(f"{name}: it is too short, and the library wrote past its end; reset it")
+
+    def refuse_write(self, parameter: Parameter | int) -> NoReturn:
+        name = self.naming(parameter)
+        raise TypeError(f"{name}: the library wrote to it, so it needs a writable buffer")
+
+    def retain(self, original: object, size: int, align: int) -> Allocation:
+        return self.session.retained.room(original, size, align)
+
+    def _sfi_link(self, constants: list[int]) -> _native.Link:
+        """`sfi.Domain` looks for this, to bind an import with no detour through Python."""
+        name = self.function.name
+        if self.function.order is not None or not isinstance(self.target, str):
+            raise TypeError(f"another domain cannot call {name}: it is a macro or a pointer")
+        return self.session.description._link(self.session.domain, self.target, constants)
 
     def _check_bounds(self, call: Call, given: list[Any]) -> None:
         parameters = self.signature.parameters

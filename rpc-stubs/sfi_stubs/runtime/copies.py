@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
+import threading
 
-from sfi import BadRange, OutOfMemory
+from sfi import OutOfMemory
 from sfi_stubs.model import Pointer, Record, Signature, Void
 from sfi_stubs.runtime.memory import Allocation, Memory
 
@@ -13,11 +14,6 @@ GUARD = b"\0" + bytes(range(0xE1, 0xF0))
 
 _SWEEP_AFTER = 4 << 20
 _LEAST_WEIGHT = 1 << 10
-
-
-def check_guard(found: bytes, name: str) -> None:
-    if found != GUARD:
-        raise BadRange(f"{name}: it is too short, and the library wrote past its end; reset it")
 
 
 def may_keep(signature: Signature) -> bool:
@@ -44,11 +40,17 @@ class Retained:
         self._orphans: list[Allocation] = []
         """They get until the next sweep, as a temporary is often used by the calls that follow."""
         self._allowance = _SWEEP_AFTER
+        self._lock = threading.RLock()
 
     def room(self, original: object, size: int, align: int) -> Allocation:
+        entry = self._entries.get(id(original))
+        if entry is not None and entry[1].size == size and entry[1].address % align == 0:
+            return entry[1]
+        with self._lock:
+            return self._add(original, size, align)
+
+    def _add(self, original: object, size: int, align: int) -> Allocation:
         if (entry := self._entries.get(id(original))) is not None:
-            if entry[1].size == size and entry[1].address % align == 0:
-                return entry[1]
             nobody = object()
             self._entries[id(nobody)] = nobody, entry[1]
         self._allowance -= size + _LEAST_WEIGHT
@@ -62,6 +64,9 @@ class Retained:
             copy = self._memory.allocate(size, align)
         self._entries[id(original)] = original, copy
         return copy
+
+    def release(self) -> None:
+        self._entries, self._orphans = {}, []
 
     def _sweep(self) -> None:
         alone = _references((object(), None))

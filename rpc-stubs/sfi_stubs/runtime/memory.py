@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from typing import TYPE_CHECKING, Any
 
@@ -19,20 +20,26 @@ class Memory:
 
     def __init__(self, session: Session, domain: Domain) -> None:
         self.session = session
-        self.is_live = True
         self.kept: dict[int, Allocation] = {}
         """What pointers in the library's own memory refer to, by the address of the pointer."""
         self.held: set[Allocation] = set()
         """What the library may use until the next reset."""
         self.garbage: list[int] = []
-        self.spare: list[int] = []
-        """Blocks for small copies, which no call is using."""
-        self._domain = domain
+        self._domain: Domain | None = domain
+
+    @property
+    def is_live(self) -> bool:
+        return self._domain is not None
+
+    def end(self) -> None:
+        self._domain = None
 
     @property
     def domain(self) -> Domain:
-        if not self.is_live:
-            raise BadRange("this points into the domain as it was before a reset")
+        if self._domain is None:
+            raise BadRange(
+                "this points into the domain as it was before a reset, or in a past lease"
+            )
         return self._domain
 
     def read(self, address: int, size: int) -> bytes:
@@ -48,15 +55,16 @@ class Memory:
         holder.sfi_memory, holder.sfi_owner = self, owner
         return memoryview(holder).cast("B") if size else memoryview(bytearray())
 
-    def malloc(self, size: int) -> int:
-        domain = self.domain
-        while self.garbage:
-            domain.free(self.garbage.pop())
-        return domain.allocate(size)
+    def collect(self) -> None:
+        # Another thread may take the last block first.
+        with contextlib.suppress(IndexError):
+            while self.garbage:
+                self.domain.free(self.garbage.pop())
 
     def allocate(self, size: int, align: int = 1) -> Allocation:
         slack = align if align > _MALLOC_ALIGNMENT else 0
-        block = self.malloc(checked(0, max(size, 1) + slack)[1])
+        self.collect()
+        block = self.domain.allocate(checked(0, max(size, 1) + slack)[1])
         return Allocation(self, block, block + (-block % align if slack else 0), size)
 
 

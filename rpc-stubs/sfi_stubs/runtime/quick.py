@@ -3,135 +3,132 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from sfi import _native
 from sfi_stubs import abi, model
-from sfi_stubs.model import Function, Int, Pointer, Type, Void
+from sfi_stubs.model import Float, Function, Int, Pointer, Record, Type, Void
 from sfi_stubs.runtime.calls import Stub
-from sfi_stubs.runtime.copies import GUARD, check_guard
-from sfi_stubs.runtime.numbers import decode_number
-from sfi_stubs.runtime.values import Reference
+from sfi_stubs.runtime.copies import GUARD
+from sfi_stubs.runtime.values import FLOAT_FORMATS, INTEGER_FORMATS
 
 if TYPE_CHECKING:
     from sfi_stubs.runtime.session import Session
 
-_SPARE_SIZE = 1 << 16
-_SMALL = _SPARE_SIZE - len(GUARD)
+_MOST_PARAMETERS = abi.INTEGER_REGISTERS + abi.SSE_REGISTERS
+_BYTE_FORMATS = "Bbc"
+
+
+class QuickLength(NamedTuple):
+    position: int | None
+    """Of the parameter that counts. With none, the count is 1."""
+    step: int
+    slack: int
+    is_exact: bool
+    """Whether just so much is copied. Otherwise it only has to fit."""
+
+
+class QuickPointer(NamedTuple):
+    """What the native stub may do with a pointer argument."""
+
+    target: Type
+    step: int
+    align: int
+    formats: str
+    """The `struct` codes of the buffers that it takes."""
+    is_any_size: bool
+    """Whether their elements may differ in size from the target."""
+    cell: str | None
+    """The type of the one integer in a list, if it takes such a list."""
+    is_string: bool
+    is_input: bool
+    is_output: bool
+    must_be_writable: bool
+    is_kept: bool
+    is_retained: bool
+    length: QuickLength | None
 
 
 def _code(type: Type) -> Any:
     if isinstance(type, Int):
         return "bool" if type == model.BOOL else f"{'i' if type.signed else 'u'}{type.size * 8}"
-    return "void" if isinstance(type, Void) else "u64"
+    return None if isinstance(type, Void) else f"f{type.size * 8}"
 
 
-def _copied_kinds(general: Stub, index: int, target: Type) -> tuple[type, ...]:
-    transfer = general.signature.parameters[index].transfer
-    if transfer.kept or not isinstance(target, Int | Void) or target.size > 1:
-        return ()
-    if transfer.direction == "in" or transfer.string:
-        return bytes, bytearray
-    is_setter = isinstance(general.signature.result, Void) and transfer.kept is None
-    return () if is_setter or transfer.direction == "out" else (bytearray,)
+def _is_number(type: Type) -> bool:
+    return isinstance(type, Int | Float) and type.size <= 8
 
 
-def _is_cell(general: Stub, index: int, target: Type, value: object) -> bool:
-    """Whether it is a list of one plain integer for the library to update, such as a length."""
-    transfer = general.signature.parameters[index].transfer
-    if type(value) is not list or len(value) != 1 or type(value[0]) is not int:
-        return False
-    is_alone = transfer.direction is None and not transfer.kept and index not in general.bounds
-    return is_alone and isinstance(target, Int) and target.size >= 4 and 0 <= value[0] < 1 << 31
+def _formats(target: Type) -> str:
+    if target in (model.VOID, model.CHAR, model.UCHAR):
+        return _BYTE_FORMATS + INTEGER_FORMATS + FLOAT_FORMATS
+    if isinstance(target, Int):
+        return _BYTE_FORMATS + INTEGER_FORMATS
+    return FLOAT_FORMATS if isinstance(target, Float) else ""
 
 
-def _with_pointers(general: Stub, native: Callable[..., Any]) -> Callable[..., Any]:
-    """Serves None, small bytes and bytearrays, lists of one integer, and pointers of just the right type."""
-    session, parameters = general.session, general.signature.parameters
-    count, write, read = len(parameters), session.domain.write, session.domain.read
-    pointers = [
-        (index, each.type.target, _copied_kinds(general, index, each.type.target))
-        for index, each in enumerate(parameters)
-        if isinstance(each.type, Pointer)
-    ]
-    bounds = [general.bounds.get(index) for index in range(count)]
-    integers = {index: target for index, target, _ in pointers if isinstance(target, Int)}
-    is_kept = [each.transfer.kept for each in parameters]
-    is_retained = [general.may_keep and each is None for each in is_kept]
-    outputs = [
-        None if each.transfer.direction == "in" or each.transfer.string else general.naming(each)
-        for each in parameters
-    ]
-
-    def call(*arguments: Any) -> Any:
-        if len(arguments) != count:
-            return general(*arguments)
-        memory, given = session.memory, [*arguments]
-        to_copy: tuple[int, ...] = ()
-        for index, target, kinds in pointers:
-            value = given[index]
-            if type(value) in kinds:
-                size, bound = len(value), bounds[index]
-                told = arguments[bound[0]] if bound else 0
-                if type(told) is list and len(told) == 1:
-                    told = told[0]
-                if type(told) is not int or told > size:
-                    return general(*arguments)
-                if size > _SMALL or (to_copy and id(value) in map(id, arguments[:index])):
-                    return general(*arguments)
-                to_copy += (index,)
-            elif value is None:
-                given[index] = 0
-            elif isinstance(value, Reference) and not is_kept[index]:
-                place = value._sfi_place
-                if place.memory is not memory or place.type is not target or place.address < 0:
-                    return general(*arguments)
-                given[index] = place.usable()
-            elif _is_cell(general, index, target, value):
-                given[index] = value[0].to_bytes(target.size, "little")
-                to_copy += (index,)
-            else:
-                return general(*arguments)
-        spare, blocks = memory.spare, []
-        try:
-            for index in to_copy:
-                data = given[index] + GUARD
-                if is_retained[index] and type(arguments[index]) is not list:
-                    block = session.retained.room(given[index], len(data), 1).address
-                else:
-                    blocks.append(block := spare.pop() if spare else memory.malloc(_SPARE_SIZE))
-                write(block, data)
-                given[index] = block
-            result = native(*given)
-            for index in to_copy:
-                if name := outputs[index]:
-                    value = arguments[index]
-                    size = integers[index].size if type(value) is list else len(value)
-                    data = read(given[index], size + len(GUARD))
-                    check_guard(data[size:], name)
-                    data = data[:size]
-                    value[:] = (
-                        [decode_number(integers[index], data)] if type(value) is list else data
-                    )
-            return result
-        finally:
-            spare += blocks
-
-    return call
+def _pointer(general: Stub, index: int, target: Type) -> QuickPointer:
+    signature, step = general.signature, target.size or 1
+    transfer, length = signature.parameters[index].transfer, None
+    if isinstance(transfer.length, str):
+        length = QuickLength(signature.position(transfer.length), step, 0, True)
+    elif transfer.length is not None:
+        length = QuickLength(None, transfer.length * step, 0, True)
+    elif index in general.bounds:
+        length = QuickLength(*general.bounds[index], False)
+    is_output = transfer.direction != "in" and not transfer.string
+    # The general stub looks for such a buffer in each struct afterwards.
+    may_be_stored = (
+        is_output
+        and transfer.kept is None
+        and isinstance(signature.result, Void)
+        and any(
+            isinstance(each.type, Pointer) and isinstance(each.type.target, Record)
+            for each in signature.parameters
+        )
+    )
+    is_single = transfer.length in (None, 1) and not transfer.string
+    return QuickPointer(
+        target=target,
+        step=step,
+        align=target.align,
+        formats="" if may_be_stored else _formats(target),
+        is_any_size=target in (model.VOID, model.CHAR, model.UCHAR),
+        cell=_code(target)
+        if is_single and isinstance(target, Int) and _is_number(target)
+        else None,
+        is_string=transfer.string,
+        is_input=transfer.direction != "out",
+        is_output=is_output,
+        must_be_writable=transfer.direction in ("out", "inout"),
+        is_kept=bool(transfer.kept),
+        is_retained=general.may_keep and transfer.kept is None and transfer.length is None,
+        length=length,
+    )
 
 
 def bind(session: Session, function: Function, target: str | int) -> Callable[..., Any]:
-    """With nothing but integers, the stub is the native module's own, which checks their ranges."""
+    """With nothing but integers, the stub is `Domain.function`, which checks their ranges."""
     signature = function.signature
     if obstacle := abi.obstacle(signature):
         raise TypeError(f"{function.name}: {obstacle}")
-    general, parameters = Stub(session, function, target), signature.parameters
-    has_lengths = any(each.transfer.length is not None for each in parameters)
-    is_plain = (
-        function.order is None and not has_lengths and not isinstance(signature.result, Pointer)
-    )
-    if not (is_plain and abi.is_all_words(signature)):
+    general, result = Stub(session, function, target), signature.result
+    types = [each.type for each in signature.parameters]
+    if (
+        function.order is not None
+        or signature.variadic
+        or not (_is_number(result) or isinstance(result, Void))
+        or not all(_is_number(each) or isinstance(each, Pointer) for each in types)
+    ):
         return general
-    takes = [_code(each.type) for each in parameters]
-    native = session.domain.function(target, returns=_code(signature.result), takes=takes)
-    has_pointers = any(isinstance(each.type, Pointer) for each in parameters)
-    return _with_pointers(general, native) if has_pointers else native
+    if all(isinstance(each, Int | Void) for each in (result, *types)):
+        returns: Any = _code(result) or "void"
+        return session.domain.function(target, returns=returns, takes=[*map(_code, types)])
+    floats = sum(isinstance(each, Float) for each in types)
+    if len(types) > _MOST_PARAMETERS or floats > abi.SSE_REGISTERS:
+        return general
+    parameters = [
+        _pointer(general, index, each.target) if isinstance(each, Pointer) else _code(each)
+        for index, each in enumerate(types)
+    ]
+    return _native.Stub(general, session.domain, target, parameters, _code(result), GUARD)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 
-from sfi import Domain, Error, Fault, Module, NotFound
+from sfi import Description, Domain, Error, Fault, Module, NotFound, Pool
+from sfi._targets import HostFunction, as_link
 from sfi_stubs import model
 from sfi_stubs.model import Function, Signature, Type, Void
 from sfi_stubs.runtime import values
@@ -46,20 +49,61 @@ class Session:
     memory: Memory
     retained: Retained
 
-    def __init__(self, library: Library, module: Module, options: dict[str, Any]) -> None:
+    def __init__(self, library: Library, source: Module | Domain, options: dict[str, Any]) -> None:
+        self._class = type(library)
         self._types = _TYPES | library._sfi_types
         self._callbacks: dict[object, Callback] = {}
+        if isinstance(source, Domain):
+            self._restart(source, lambda: None)
+            return
         session = self
 
         class TrackedDomain(Domain):
             def reset(self) -> None:
                 session._restart(self, super().reset)
 
-        imports = dict(options.pop("imports", None) or {})
-        for name, signature in library._sfi_imports.items():
-            if callable(imports.get(name)):
-                imports[name] = host_function(self, imports[name], signature)
-        TrackedDomain(module, imports=imports, **options)
+        imports = options.pop("imports", None) or {}
+        typed = {name: self._typed(name, function) for name, function in imports.items()}
+        TrackedDomain(source, imports=typed, **options)
+
+    def _typed(self, name: str, function: HostFunction) -> HostFunction:
+        """Gives a Python callable the types that the header declares for the import."""
+        signature = self._class._sfi_imports.get(name)
+        if signature is None or not callable(function) or as_link(function) is not None:
+            return function
+        return host_function(self, function, signature)
+
+    @functools.cached_property
+    def description(self) -> Description:
+        """How the library's functions pass between domains."""
+        if not self._class._sfi_links:
+            raise Error("these stubs describe no calls between domains; run sfi-stubs again")
+        return Description(self._class._sfi_links)
+
+    def rebind(self, name: str, function: HostFunction) -> None:
+        """Makes an import lead to a callable, typed from the header, or to another domain."""
+        self.domain.rebind(name, self._typed(name, function))
+
+    @contextlib.contextmanager
+    def lease(self, pool: Pool, origin: str | bytes) -> Iterator[Any]:
+        """The same library in the pool's domain for `origin`. Its pointers end with the block."""
+        with pool.get(self.domain.module, origin) as domain:
+            library = self._class(domain)
+            try:
+                yield library
+            finally:
+                library.sfi._leave()
+                # So that nothing refers to the domain, and the pool can use it again.
+                vars(library).clear()
+
+    def _leave(self) -> None:
+        with contextlib.suppress(Error):
+            for callback in self._callbacks.values():
+                callback.close()
+            self.retained.release()
+            self.memory.collect()
+        self.memory.end()
+        del self.domain
 
     def _restart(self, domain: Domain, reset: Callable[[], None]) -> None:
         # The module's start-up code may call an import, which needs the new memory.
@@ -74,7 +118,7 @@ class Session:
             raise
         finally:
             if earlier is not None and self.memory is fresh:
-                earlier[0].is_live = False
+                earlier[0].end()
                 self._callbacks.clear()
 
     def reset(self) -> None:
@@ -82,12 +126,15 @@ class Session:
 
         It fails while a `buffer` or a `view` is alive, so release those first.
         """
-        self.domain.reset()
+        if type(self.domain) is Domain:  # a pool's, which tells nobody of a reset
+            self._restart(self.domain, self.domain.reset)
+        else:
+            self.domain.reset()
 
     def close(self) -> None:
         """Frees the domain now."""
         self.domain.close()
-        self.memory.is_live = False
+        self.memory.end()
 
     def new(self, type: str, content: object = 1) -> Any:
         """Allocates a number of zeroed elements, or a copy of a sequence or a buffer."""
@@ -199,9 +246,13 @@ class Library:
     sfi: Session
     _sfi_types: ClassVar[dict[str, Type]] = {}
     _sfi_imports: ClassVar[dict[str, Signature]] = {}
+    _sfi_links: ClassVar[str] = ""
 
-    def __init__(self, module: Module | StrPath, **options: Any) -> None:
-        self.sfi = Session(self, module if isinstance(module, Module) else Module(module), options)
+    def __init__(self, module: Module | Domain | StrPath, **options: Any) -> None:
+        if isinstance(module, Domain) and options:
+            raise TypeError("a domain that exists takes no options")
+        source = module if isinstance(module, Module | Domain) else Module(module)
+        self.sfi = Session(self, source, options)
 
     def __enter__(self) -> Self:
         return self

@@ -22,6 +22,8 @@ T = TypeVar("T")
 Got = TypeVar("Got")
 Given = TypeVar("Given")
 
+INTEGER_FORMATS, FLOAT_FORMATS = "?hHiIlLqQnN", "fdg"
+
 _classes: dict[Record, type[Struct]] = {}
 
 
@@ -275,7 +277,7 @@ def as_buffer(target: Type, value: Any) -> memoryview | None:
     elif code in ("B", "b", "c"):
         fits = target.size == 1 or not hasattr(value, "dtype")
     else:
-        codes = "fdg" if isinstance(target, Float) else "?hHiIlLqQnN"
+        codes = FLOAT_FORMATS if isinstance(target, Float) else INTEGER_FORMATS
         fits = len(code) == 1 and code in codes and view.itemsize == target.size
     if not fits or (isinstance(value, str) and target.size > 1):
         raise TypeError(f"a buffer of {view.format!r} cannot stand for {describe(target)}")

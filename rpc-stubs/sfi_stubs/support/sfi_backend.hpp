@@ -5,6 +5,7 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <mutex>
 
 #include "sfi_tainted.hpp"
 
@@ -21,7 +22,8 @@ namespace detail {
 class backend;
 using host_function = std::function<void(backend &, const sfi_arguments &, std::uint64_t, sfi_results &)>;
 
-// A backend owns these, so that one that is running, or that could not be removed, never dangles.
+// A backend owns these, and uses them again but never frees them, as a thread of the library may be
+// on its way into one that has just been closed.
 struct gate {
   backend *owner;
   std::shared_ptr<host_function> function;
@@ -53,27 +55,76 @@ class backend {
   virtual bool close_gate(std::uint64_t pointer) noexcept = 0;
   virtual void reset() = 0;
 
-  std::list<gate> gates;
+  gate &add_gate(host_function function) {
+    auto shared = std::make_shared<host_function>(std::move(function));
+    std::lock_guard lock(mutex_);
+    if (spare_.empty()) return gates_.emplace_back(gate{this, std::move(shared), 0});
+    gate &entry = *spare_.back();
+    spare_.pop_back();
+    entry.function = std::move(shared), entry.pointer = 0, entry.predates_reset = false;
+    return entry;
+  }
+  void remove_gate(gate &entry) noexcept {
+    bool is_closed = !entry.pointer || close_gate(entry.pointer);
+    std::shared_ptr<host_function> dropped;
+    std::lock_guard lock(mutex_);
+    dropped.swap(entry.function);
+    if (is_closed) entry.pointer = 0, spare_.push_back(&entry);
+  }
+  // The start-up code may call an import that makes a callback, whose gate outlasts the reset.
+  void before_reset() {
+    std::lock_guard lock(mutex_);
+    for (gate &entry : gates_) entry.predates_reset = entry.pointer || entry.function;
+    thrown_ = nullptr;
+  }
+  void after_reset() {
+    for (gate &entry : gates_)
+      if (std::exchange(entry.predates_reset, false)) entry.pointer = 0, remove_gate(entry);
+  }
 
- protected:
   // No exception leaves this. The call into the library ends, and throws it again.
-  static bool serve(gate &entry, const sfi_arguments &arguments, std::uint64_t stack, sfi_results &results) noexcept {
-    backend &self = *entry.owner;
+  template <class F> bool attempt(F body) noexcept {
     try {
-      auto function = entry.function;
-      if (!function) throw error(SFI_HOST_ERROR, "the library used a callback that has been dropped");
-      (*function)(self, arguments, stack, results);
+      body();
       return true;
     } catch (...) {
-      self.thrown_ = std::current_exception();
+      thrown_here() = std::current_exception();
+      std::lock_guard lock(mutex_);
+      if (!thrown_) thrown_ = thrown_here();
       return false;
     }
   }
+
+ protected:
+  static bool serve(gate &entry, const sfi_arguments &arguments, std::uint64_t stack, sfi_results &results) noexcept {
+    backend &self = *entry.owner;
+    return self.attempt([&] {
+      std::unique_lock lock(self.mutex_);
+      auto function = entry.function;
+      lock.unlock();
+      if (!function) throw error(SFI_HOST_ERROR, "the library used a callback that has been dropped");
+      (*function)(self, arguments, stack, results);
+    });
+  }
   void rethrow() {
-    if (thrown_) std::rethrow_exception(std::exchange(thrown_, nullptr));
+    std::unique_lock lock(mutex_);
+    std::exception_ptr any = std::exchange(thrown_, nullptr), own = std::exchange(thrown_here(), nullptr);
+    lock.unlock();
+    if (own || any) std::rethrow_exception(own ? own : any);
   }
 
+  std::list<gate> gates_;
+
  private:
+  // It may be from a callback of another library, which this one called.
+  static std::exception_ptr &thrown_here() {
+    static thread_local std::exception_ptr thrown;
+    return thrown;
+  }
+
+  std::mutex mutex_;
+  std::vector<gate *> spare_;
+  // It may be from one of the library's own threads.
   std::exception_ptr thrown_;
 };
 
@@ -81,11 +132,13 @@ class backend {
 
 // How to open a library.
 struct options {
-  // Limits and grants, or null. Imports are added to it, so use it for one library only.
-  sfi_config *config = nullptr;
+  // Limits and grants, or null.
+  const sfi_config *config = nullptr;
   sfi_protect weakest = SFI_PROTECT_ALL;
   // Each is made by the function of its name in the library's `imports` namespace.
   std::vector<std::pair<std::string, detail::host_function>> imports;
+  // Each binds imports to another domain, and comes from that library's `link_all()`.
+  std::vector<std::function<void(const sfi_module *, sfi_config *)>> links;
 };
 
 }  // namespace sfi

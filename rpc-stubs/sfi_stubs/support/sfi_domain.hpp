@@ -1,33 +1,70 @@
 // The backend that runs the library in a fault domain.
 #pragma once
 
+#include <string_view>
+
 #include "sfi_backend.hpp"
 
 namespace sfi::detail {
 
+inline void check(sfi_status status) {
+  if (status != SFI_OK) throw error(status, sfi_last_error());
+}
+
+// What generated code says of its library.
+struct interface {
+  std::vector<const char *> functions, variables;
+  std::string_view links;
+};
+
 class domain_backend final : public backend {
  public:
-  domain_backend(const std::string &path, const options &given, const std::vector<const char *> &functions,
-                 std::vector<const char *> variables)
-      : variables_(std::move(variables)) {
-    sfi_module *module = nullptr;
-    check(sfi_module_open(path.c_str(), given.weakest, &module));
-    module_.reset(module);
-    for (const char *name : functions) check(sfi_module_function(module, name, &table_.emplace_back()));
-
-    std::unique_ptr<sfi_config, void (*)(sfi_config *)> own(sfi_config_new(), sfi_config_free);
-    sfi_config *config = given.config ? given.config : own.get();
-    for (const auto &[name, function] : given.imports) {
-      imports_.push_back({this, std::make_shared<host_function>(function), 0});
-      sfi_config_import(config, name.c_str(), enter, &imports_.back());
-    }
+  // Starts a new domain.
+  domain_backend(std::shared_ptr<sfi_module> module, const options &given, interface described)
+      : domain_backend(std::move(module), nullptr, nullptr, std::move(described)) {
+    std::unique_ptr<sfi_config, void (*)(sfi_config *)> config(
+        given.config ? sfi_config_clone(given.config) : sfi_config_new(), sfi_config_free);
+    for (const auto &link : given.links) link(module_.get(), config.get());
+    for (const auto &[name, function] : given.imports)
+      sfi_config_import(config.get(), name.c_str(), enter, &add_import(function));
     sfi_domain *domain = nullptr;
-    check(sfi_domain_new(module, config, &domain));
-    domain_ = domain;
+    check(sfi_domain_new(module_.get(), config.get(), &domain));
+    if (!domain_) domain_ = domain;
+    is_owner_ = true;
+  }
+  // Uses a domain for as long as `lease` keeps it.
+  domain_backend(std::shared_ptr<sfi_module> module, sfi_domain *domain, std::shared_ptr<void> lease, interface described)
+      : module_(std::move(module)), described_(std::move(described)), lease_(std::move(lease)), domain_(domain) {
+    for (const char *name : described_.functions) check(sfi_module_function(module_.get(), name, &table_.emplace_back()));
   }
   ~domain_backend() override {
     // A call in progress would go on to use what is being destroyed.
-    if (sfi_domain_free(domain_) != SFI_OK) std::terminate();
+    if (is_owner_ && sfi_domain_free(domain_) != SFI_OK) std::terminate();
+    if (!lease_) return;
+    for (gate &entry : gates_)
+      if (entry.pointer) close_gate(entry.pointer);
+  }
+
+  sfi_domain *domain() const { return domain_; }
+  std::string_view links() const { return described_.links; }
+  // Keeps what the domain's table refers to, which a pool's domain would outlive.
+  template <class T> T &keep(T value) {
+    if (lease_) throw error(SFI_INVALID, "a pool's domain takes host functions and wrappers from the pool's configuration");
+    auto kept = std::make_shared<T>(std::move(value));
+    std::lock_guard lock(kept_mutex_);
+    kept_.push_back(kept);
+    return *kept;
+  }
+  gate &add_import(host_function function) { return keep(gate{this, std::make_shared<host_function>(std::move(function)), 0}); }
+  static sfi_status enter(sfi_domain *domain, void *data, const sfi_arguments *arguments, std::uint64_t stack,
+                          sfi_results *results) noexcept {
+    gate &entry = *static_cast<gate *>(data);
+    // An import may be called before sfi_domain_new has returned.
+    if (auto &self = *static_cast<domain_backend *>(entry.owner); !self.domain_) self.domain_ = domain;
+    return serve(entry, *arguments, stack, *results) ? SFI_OK : SFI_HOST_ERROR;
+  }
+  void check(sfi_status status) {
+    if (status != SFI_OK) fail(status);
   }
 
   std::uint64_t call(std::size_t index, const std::uint64_t *words, std::size_t count) override {
@@ -58,7 +95,7 @@ class domain_backend final : public backend {
   }
   std::uint64_t variable(std::size_t index) override {
     std::uint64_t address;
-    check(sfi_variable(domain_, variables_[index], &address));
+    check(sfi_variable(domain_, described_.variables[index], &address));
     return address;
   }
   std::uint64_t allocate(std::size_t size) override {
@@ -76,26 +113,19 @@ class domain_backend final : public backend {
   void reset() override { check(sfi_domain_reset(domain_)); }
 
  private:
-  static sfi_status enter(sfi_domain *domain, void *data, const sfi_arguments *arguments, std::uint64_t stack,
-                          sfi_results *results) noexcept {
-    gate &entry = *static_cast<gate *>(data);
-    // An import may be called before sfi_domain_new has returned.
-    static_cast<domain_backend *>(entry.owner)->domain_ = domain;
-    return serve(entry, *arguments, stack, *results) ? SFI_OK : SFI_HOST_ERROR;
-  }
-  void check(sfi_status status) {
-    if (status != SFI_OK) fail(status);
-  }
   [[noreturn, gnu::cold, gnu::noinline]] void fail(sfi_status status) {
     if (status == SFI_HOST_ERROR) rethrow();
     throw error(status, sfi_last_error());
   }
 
-  std::unique_ptr<sfi_module, void (*)(sfi_module *)> module_{nullptr, sfi_module_free};
+  std::shared_ptr<sfi_module> module_;
+  interface described_;
   std::vector<sfi_function> table_;
-  std::vector<const char *> variables_;
-  std::list<gate> imports_;
-  sfi_domain *domain_ = nullptr;
+  std::mutex kept_mutex_;
+  std::vector<std::shared_ptr<void>> kept_;
+  std::shared_ptr<void> lease_;
+  sfi_domain *domain_;
+  bool is_owner_ = false;
 };
 
 }  // namespace sfi::detail

@@ -119,13 +119,13 @@ class native_backend final : public backend {
     return innermost()->call->frame;
   }
   void close_gates() {
-    for (gate &each : gates)
+    for (gate &each : gates_)
       if (each.pointer) close_gate(std::exchange(each.pointer, 0));
   }
 
   std::vector<void (*)()> functions_;
   std::vector<void *> variables_;
-  bool stopped_ = false;
+  std::atomic<bool> stopped_{false};
 };
 
 }  // namespace sfi::detail

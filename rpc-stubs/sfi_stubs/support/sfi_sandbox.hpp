@@ -146,8 +146,8 @@ template <class T, bool IsString = false> class argument {
   detail::scratch copy_;
 };
 
-// One thread at a time may use it and its handles. A function of the library hides a member of the
-// same name, which is then `library.sandbox::read(...)`.
+// Many threads may use it at once if its module was built with --threads, but none during a reset.
+// A function of the library hides a member of the same name, which is then `library.sandbox::read(...)`.
 class sandbox {
  public:
   explicit sandbox(std::unique_ptr<detail::backend> backend) : backend_(std::move(backend)) {}
@@ -195,18 +195,14 @@ class sandbox {
   // Its C type follows from its parameters, which are tainted, and its result.
   template <class F> auto callback(F function) {
     using Signature = typename detail::signature_of<decltype(std::function(function))>::type;
-    auto wrapped = std::make_shared<detail::host_function>(detail::stub_for<Signature>::wrap(std::move(function)));
-    auto entry = backend_->gates.insert(backend_->gates.end(), {backend_.get(), std::move(wrapped), 0});
+    detail::gate *entry = &backend_->add_gate(detail::stub_for<Signature>::wrap(std::move(function)));
     try {
       entry->pointer = backend_->open_gate(*entry);
     } catch (...) {
-      backend_->gates.erase(entry);
+      backend_->remove_gate(*entry);
       throw;
     }
-    auto release = [entry](detail::backend &owner) {
-      auto dropped = std::move(entry->function);
-      if (owner.close_gate(entry->pointer)) owner.gates.erase(entry);
-    };
+    auto release = [entry](detail::backend &owner) { owner.remove_gate(*entry); };
     return sfi::callback<Signature>(detail::at_address<Signature>(entry->pointer), epoch_, release);
   }
 
@@ -218,8 +214,7 @@ class sandbox {
 
   // Starts the library afresh. Earlier handles are then empty.
   void reset() {
-    // The start-up code may call an import that makes a callback, whose gate the domain then has.
-    for (auto &entry : backend_->gates) entry.predates_reset = true;
+    backend_->before_reset();
     try {
       backend_->reset();
     } catch (const error &failure) {
@@ -253,7 +248,7 @@ class sandbox {
  private:
   void forget() {
     epoch_ = std::make_shared<detail::backend *>(backend_.get());
-    backend_->gates.remove_if([](const detail::gate &entry) { return entry.predates_reset; });
+    backend_->after_reset();
   }
   template <class T> unsigned char *view(tainted<T *> pointer, std::size_t size, bool writable) {
     return backend_->view(pointer.address().unsafe_unverified(), size, writable);

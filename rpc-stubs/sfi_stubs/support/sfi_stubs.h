@@ -104,7 +104,8 @@ static inline sfi_status sfi_copy_out(sfi_domain *domain, const sfi_copy *copy) 
 /* Returns the first failure. A domain that has stopped is not asked: its reset frees all. */
 static inline sfi_status sfi_free_copies(sfi_status status, sfi_domain *domain,
                                          const sfi_copy *copies, size_t count) {
-  for (size_t index = 0; index < count && (status == SFI_OK || status > SFI_BUSY); index++) {
+  if (status != SFI_OK && (status <= SFI_BUSY || sfi_needs_reset(domain))) return status;
+  for (size_t index = 0; index < count; index++) {
     sfi_status freed = copies[index].block ? sfi_free(domain, copies[index].block) : SFI_OK;
     SFI_THEN(status, freed);
   }

@@ -1,0 +1,50 @@
+//! `sfi_pool` and `sfi_lease`.
+
+use sfi_loader::{Lease, Module, Pool};
+
+use crate::config::CConfig;
+use crate::domain::{Handle, start};
+use crate::status::{Status, produce};
+use crate::{Out, array};
+
+pub struct CPool(Pool, CConfig);
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_pool_new(limit: usize, config: Option<&CConfig>) -> Box<CPool> {
+    Box::new(CPool(Pool::new(limit), config.cloned().unwrap_or_default()))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_pool_free(_: Option<Box<CPool>>) {}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sfi_pool_get(
+    pool: &CPool,
+    module: &Module,
+    origin: *const u8,
+    size: usize,
+    lease: Out<Box<Lease>>,
+) -> Status {
+    // SAFETY: the caller's promise.
+    let origin = unsafe { array(origin, size) };
+    produce(lease, || pool.0.get_with(module, origin, || start(module, &pool.1)).map(Box::new))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sfi_pool_evict(pool: &CPool, module: &Module, origin: *const u8, size: usize) -> bool {
+    // SAFETY: the caller's promise.
+    pool.0.evict(module, unsafe { array(origin, size) })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_pool_len(pool: &CPool) -> usize {
+    pool.0.len()
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_lease_domain(lease: &Lease) -> Handle {
+    Handle::of(lease)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_lease_free(_: Option<Box<Lease>>) {}

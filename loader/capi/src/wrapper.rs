@@ -1,0 +1,158 @@
+//! `sfi_wrapper` and `sfi_crossing`.
+
+use std::ffi::{CString, c_char, c_int, c_uint};
+use std::ptr;
+
+use sfi_loader::{Arguments, Crossing, Entries, Entry, Error, LentCrossing, Results, Wrapper};
+
+use crate::config::CConfig;
+use crate::domain::Handle;
+use crate::status::{self, Status, attempt};
+use crate::target::Target;
+use crate::{Data, Out, Text};
+
+pub type CWrapper = extern "C" fn(Handle, Data, *mut CCrossing) -> Status;
+
+/// `sfi_crossing`, and then what C does not see.
+#[repr(C)]
+pub struct CCrossing {
+    entries: c_uint,
+    name: *const c_char,
+    number: u64,
+    arguments: Arguments,
+    stack: u64,
+    results: Results,
+    lent: LentCrossing,
+    domain: Handle,
+    /// Why passing the call on last failed.
+    failure: Option<(Status, Error)>,
+    line: CString,
+}
+
+const ALL: c_uint = 0;
+const IMPORTS: c_uint = 1;
+const CALLBACKS: c_uint = 2;
+const SYSCALLS: c_uint = 3;
+
+fn entries(kind: c_uint, name: Text) -> Result<Entries, Error> {
+    match (kind, name.given()) {
+        (ALL, None) => Ok(Entries::All),
+        (IMPORTS, None) => Ok(Entries::Imports),
+        (CALLBACKS, None) => Ok(Entries::Callbacks),
+        (SYSCALLS, None) => Ok(Entries::Syscalls),
+        (IMPORTS, Some(name)) => Ok(Entries::Import(name.name().into())),
+        (SYSCALLS, Some(name)) => Entries::syscall_named(&name.name()),
+        _ => Err(Error::Invalid("it needs an sfi_entries, with a name only for an import or a system call".into())),
+    }
+}
+
+pub fn bind(domain: Handle, function: CWrapper, data: Data) -> Wrapper {
+    Wrapper::new(move |crossing| {
+        let name = crossing.name().and_then(|name| CString::new(name).ok());
+        let (entries, number) = match crossing.entry() {
+            Entry::Import(_) => (IMPORTS, 0),
+            Entry::Callback(pointer) => (CALLBACKS, pointer),
+            Entry::Syscall(number) => (SYSCALLS, number),
+        };
+        let (arguments, stack, results) = (crossing.arguments, crossing.stack, crossing.results);
+        let (status, shown) = crossing.lend(|lent| {
+            let (name, lent) = (name.as_deref().map_or(ptr::null(), |name| name.as_ptr()), lent.clone());
+            let (failure, line) = (None, CString::default());
+            let mut shown = CCrossing { entries, name, number, arguments, stack, results, lent, domain, failure, line };
+            (function(domain, data, &raw mut shown), shown)
+        });
+        (crossing.arguments, crossing.results) = (shown.arguments, shown.results);
+        match shown.failure {
+            _ if status == Status::OK => Ok(()),
+            Some((passed_on, error)) if passed_on == status => Err(error.into()),
+            _ => Err(status.into()),
+        }
+    })
+}
+
+impl CCrossing {
+    fn with(&mut self, body: impl FnOnce(&mut Crossing) -> Result<(), Error>) -> Status {
+        let outcome = self.lent.with(|crossing| {
+            (crossing.arguments, crossing.results) = (self.arguments, self.results);
+            let outcome = body(crossing);
+            self.results = crossing.results;
+            outcome
+        });
+        let Err(error) = outcome else { return Status::OK };
+        let status = status::fail(error.passed_on().unwrap_or_else(|| Error::Invalid(error.to_string())));
+        self.failure = Some((status, error));
+        status
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_crossing_proceed(crossing: &mut CCrossing) -> Status {
+    crossing.with(|crossing| crossing.proceed())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_crossing_redirect(crossing: &mut CCrossing, target: &Target) -> Status {
+    let domain = crossing.domain;
+    crossing.with(|crossing| crossing.redirect(&target.bind(domain)?))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_crossing_answer(crossing: &mut CCrossing, value: u64) -> Status {
+    crossing.with(|crossing| {
+        crossing.answer(value);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_crossing_refuse(crossing: &mut CCrossing, errno: c_int) -> Status {
+    crossing.with(|crossing| {
+        crossing.refuse(errno);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_crossing_trace(crossing: &mut CCrossing) -> *const c_char {
+    let line = crossing.lent.with(|crossing| Ok(crossing.trace().map(|trace| trace.to_string())));
+    let Some(line) = line.ok().flatten().and_then(|line| CString::new(line).ok()) else { return ptr::null() };
+    crossing.line = line;
+    crossing.line.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_config_wrap(
+    config: &mut CConfig,
+    kind: c_uint,
+    name: Text,
+    function: CWrapper,
+    data: Data,
+) -> Status {
+    attempt(|| entries(kind, name).map(|entries| config.wrappers.push((entries, function, data))))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_wrap(
+    domain: Handle,
+    kind: c_uint,
+    name: Text,
+    function: CWrapper,
+    data: Data,
+    made: Option<Out<Box<Wrapper>>>,
+) -> Status {
+    attempt(|| {
+        let wrapper = bind(domain, function, data);
+        domain.enter()?.wrap(entries(kind, name)?, wrapper.clone())?;
+        made.map(|made| made.write(Box::new(wrapper)));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_unwrap(domain: Handle, wrapper: &Wrapper) -> Status {
+    let absent = || Error::Invalid("the wrapper is on none of this domain's entries".into());
+    attempt(|| domain.enter()?.unwrap(wrapper).then_some(()).ok_or_else(absent))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_wrapper_free(_: Option<Box<Wrapper>>) {}

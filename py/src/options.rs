@@ -1,0 +1,102 @@
+//! The keyword arguments of `sfi.Domain`, once `sfi._domain` has put them in order.
+
+use std::collections::HashMap;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use sfi_loader::{Config, Entries};
+
+use crate::errors::raise;
+use crate::host::{Described, Held};
+use crate::region::{Region, grant};
+use crate::{gil, syscall};
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Options {
+    name: Option<String>,
+    timeout: Option<f64>,
+    memory: Option<u64>,
+    mapping_limit: Option<usize>,
+    thread_limit: Option<usize>,
+    arguments: Vec<Vec<u8>>,
+    share: Vec<(Py<Region>, bool)>,
+    wrappers: Vec<Py<PyAny>>,
+    imports: HashMap<String, Described>,
+    stdio: bool,
+    /// The domain's number for each, and the host's.
+    descriptors: Vec<(u32, i32)>,
+    directories: Vec<(PathBuf, bool)>,
+    env: Vec<(Vec<u8>, Vec<u8>)>,
+    hook: Option<Py<PyAny>>,
+    trace: Option<Py<PyAny>>,
+    block_signals: bool,
+    at_address_zero: bool,
+}
+
+impl Options {
+    pub fn into_config(self, py: Python, held: &Held) -> PyResult<Config> {
+        let mut config = Config::new();
+        config.poll(gil::poll);
+        if let Some(seconds) = self.timeout {
+            let limit = Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero());
+            config.timeout(limit.ok_or_else(|| PyValueError::new_err("`timeout` must be positive"))?);
+        }
+        if let Some(bytes) = self.memory {
+            config.memory_limit(bytes);
+        }
+        if let Some(count) = self.mapping_limit {
+            config.mapping_limit(count);
+        }
+        if let Some(count) = self.thread_limit {
+            config.thread_limit(count);
+        }
+        if let Some(name) = self.name {
+            config.name(&name);
+        }
+        for argument in self.arguments {
+            config.argument(argument);
+        }
+        for (name, described) in self.imports {
+            config.import(name, held.bind(described));
+        }
+        for (region, writable) in self.share {
+            config.share(&region.get().0, grant(writable));
+        }
+        if self.stdio {
+            config.standard_streams();
+        }
+        for (number, host) in self.descriptors {
+            let duplicate = py.import("os")?.call_method1("dup", (host,))?.extract()?;
+            #[allow(unsafe_code)]
+            // SAFETY: the duplicate is new, so it is ours.
+            let file = unsafe { OwnedFd::from_raw_fd(duplicate) };
+            config.descriptor(number, file).map_err(raise)?;
+        }
+        for (path, writable) in self.directories {
+            config.directory(path, grant(writable)).map_err(raise)?;
+        }
+        for (name, value) in self.env {
+            config.env(&name, &value).map_err(raise)?;
+        }
+        if let Some(hook) = self.hook.map(|hook| held.keep(hook)) {
+            config.hook(move |call, memory| syscall::ask(&hook, *call, memory));
+        }
+        if let Some(tracer) = self.trace.map(|tracer| held.keep(tracer)) {
+            config.trace(move |trace| gil::in_python(|py| gil::call(tracer.bind(py), (trace.to_string(),)).map(drop)));
+        }
+        for wrapper in self.wrappers {
+            config.wrap(Entries::All, held.wrapper(wrapper));
+        }
+        if self.block_signals {
+            config.block_signals();
+        }
+        if self.at_address_zero {
+            config.at_address_zero();
+        }
+        Ok(config)
+    }
+}
