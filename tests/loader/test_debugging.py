@@ -1,6 +1,7 @@
 """The real gdb and perf, on hosts that do nothing for them."""
 
 import contextlib
+import random
 import re
 import shlex
 import shutil
@@ -109,7 +110,14 @@ def test_a_backtrace_from_a_system_call(host, guest):
     commands = ["break nap", "run", "break on_system_call", "continue", "bt"]
     output = debug([host, guest, "hook"], *commands)
     names = OWN | {"on_system_call", "sleep"}
-    assert callers(output, names) == "on_system_call sfi_gate sleep nap sfi_gate main".split()
+    assert callers(output, names) == [
+        "on_system_call",
+        "sfi_gate",
+        "sleep",
+        "nap",
+        "sfi_gate",
+        "main",
+    ]
 
 
 def test_finish_leaves_the_domain(host, guest):
@@ -228,6 +236,24 @@ def with_comment_as_script(module, script):
         struct.pack_into("<QQ", data, table + 64 * index + 24, len(data), len(contents))
         data += contents
     return data
+
+
+def test_a_damaged_section_table_does_no_harm(host, guest, tmp_path):
+    original, chooser = guest.read_bytes(), random.Random(1)
+    [table] = struct.unpack_from("<Q", original, 40)
+    outcomes = []
+    for _ in range(30):
+        data = bytearray(original)
+        for _ in range(6):
+            value = chooser.choice([0, 1, 8, 0xFFFF, 2**31, 2**32 - 1, len(data) - 1])
+            struct.pack_into("<I", data, chooser.randrange(table, len(data), 4), value)
+        (tmp_path / "damaged.sfi").write_bytes(data)
+        environment = {"SFI_PERF": 1, "TMPDIR": tmp_path}
+        done = run(host, tmp_path / "damaged.sfi", "plain", env=environment, status=None)
+        assert done.stderr == ""
+        assert done.stdout == "result 25\n" or "rejected" in done.stdout
+        outcomes.append(done.returncode)
+    assert outcomes.count(0) >= 3
 
 
 def profile(folder, *command):

@@ -148,6 +148,7 @@ pub struct Frame {
 pub struct Fault {
     cause: Cause,
     module: Module,
+    domain: String,
     base: u64,
     /// Innermost first. For callers, the last byte of the call.
     addresses: Vec<u64>,
@@ -163,6 +164,7 @@ impl Fault {
         Self {
             cause,
             module: guest.module.clone(),
+            domain: guest.name().into(),
             base: guest.base,
             addresses: if is_end { Vec::new() } else { unwind::walk(guest, registers) },
             made_code: guest.arbiter.was_refused_code()
@@ -186,6 +188,11 @@ impl Fault {
 
     pub fn module(&self) -> &Module {
         &self.module
+    }
+
+    /// The name of the domain that stopped, already escaped.
+    pub fn domain(&self) -> &str {
+        &self.domain
     }
 
     /// The base of the domain that stopped.
@@ -240,7 +247,7 @@ impl fmt::Display for Frame {
 
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.module.name(), self.kind().name())?;
+        write!(f, "{}: {}", self.domain, self.kind().name())?;
         match (self.kind(), self.access(), self.address()) {
             (FaultKind::Exit, ..) => write!(f, " with status {}", self.cause.number)?,
             (FaultKind::Signal, ..) => write!(f, " {}", self.cause.number)?,

@@ -18,12 +18,16 @@ use sfi_verifier::layout::{FIRST_IMPORT_GATE, GATE_AREA_SIZE, RETURN_GATE, SYSCA
 
 use super::elf::{self, Section};
 use super::list::first_tls_block;
+use crate::guest::Core;
 use crate::host::thread::Thread;
 use crate::report::GATE_NAME;
 use crate::x86::gates::{self, Frame, GateArea, ImportFrame, SyscallFrame};
 use crate::x86::registers::{DWARF_NUMBERS, RSP, Registers};
 
 const ENCODING: Encoding = Encoding { format: Format::Dwarf32, version: 4, address_size: 8 };
+/// Just below its `ImportFrame`, in this order.
+const PUSHED_BY_DIRECT_CALL: [Register; 6] =
+    [X86_64::RBX, X86_64::RBP, X86_64::R12, X86_64::R13, X86_64::R14, X86_64::R15];
 /// The top 16 bits of a `%r11` that holds a frame.
 const TAG: u64 = 0x5f1f;
 const TAG_SHIFT: u64 = 48;
@@ -89,20 +93,39 @@ fn unwind_table(image: &VerifiedImage, area: &GateArea, base: u64) -> FrameTable
     table
 }
 
-/// The caller is shown as it will be once it has popped its `Frame`, as its own rules know nothing of that.
+/// A caller in the host is shown as it will be once it has popped its `Frame`, as its own rules know
+/// nothing of that. A direct call's caller is the import gate of another domain.
 fn way_in(base: u64) -> Vec<Rule> {
     let size = size_of::<Frame>() + 8 * gates::SAVED_ABOVE_FRAME.len();
-    let field = |offset: usize| Value::default().minus(size - offset).load();
+    // Each takes the canonical frame address from the stack.
+    let field = |value: Value, offset: usize| value.minus(size - offset).load();
+    let outer = |value| field(value, offset_of!(Frame, outer));
+    let by_caller = |direct: &dyn Fn(Value) -> Value, host: &dyn Fn(Value) -> Value| {
+        let is_elsewhere = |value: Value| {
+            let caller = outer(value.op(gimli::DW_OP_dup)).plus(offset_of!(Frame, guest)).load();
+            let caller_base = caller.plus(offset_of!(Core, base)).load();
+            field(caller_base.op(gimli::DW_OP_over), 0).differs_in_upper_half()
+        };
+        let has_outer = outer(Value::default().op(gimli::DW_OP_dup));
+        has_outer.choose(|value| value.constant(1), is_elsewhere).choose(direct, host).0
+    };
+
     let frame = Value::default().by_stack(base, Value::frame, |host| host.register(X86_64::RSP));
-    let outer = field(offset_of!(Frame, outer)).constant(TAG << TAG_SHIFT).op(gimli::DW_OP_or);
+    let return_address = by_caller(&|value| field(value, 0), &|value| field(value, 0).plus(gates::POPPING_LENGTH));
     let mut rules = vec![
         Rule::CfaExpression(frame.plus(size).0),
-        Rule::ValExpression(X86_64::RA, field(0).plus(gates::POPPING_LENGTH).0),
-        Rule::ValExpression(X86_64::R11, outer.0),
-        Rule::Offset(X86_64::R15, offset_of!(Frame, guest) as i32 - size as i32),
+        Rule::ValExpression(X86_64::RA, return_address),
+        Rule::ValExpression(X86_64::R11, outer(Value::default()).constant(TAG << TAG_SHIFT).op(gimli::DW_OP_or).0),
     ];
-    let slots = gates::SAVED_ABOVE_FRAME.iter().rev().zip(1..);
-    rules.extend(slots.map(|(&register, slot)| Rule::Offset(register, -8 * slot)));
+    for (register, slot) in PUSHED_BY_DIRECT_CALL.into_iter().zip(1..) {
+        let direct = |value| outer(value).minus(size_of::<ImportFrame>() + 8 * slot).load();
+        let host = |value: Value| match gates::SAVED_ABOVE_FRAME.iter().position(|&saved| saved == register) {
+            Some(index) => field(value, size_of::<Frame>() + 8 * index),
+            None if register == X86_64::R15 => field(value, offset_of!(Frame, guest)),
+            None => value.register(register),
+        };
+        rules.push(Rule::ValExpression(register, by_caller(&direct, &host)));
+    }
     rules
 }
 
@@ -166,6 +189,11 @@ impl Value {
         self.constant(amount as u64).op(gimli::DW_OP_minus)
     }
 
+    /// Compares the two values on top.
+    fn differs_in_upper_half(self) -> Self {
+        self.op(gimli::DW_OP_xor).constant(32).op(gimli::DW_OP_shr)
+    }
+
     /// Pops a condition.
     fn choose(mut self, if_zero: impl FnOnce(Self) -> Self, otherwise: impl FnOnce(Self) -> Self) -> Self {
         let branch = self.0.op_bra();
@@ -180,7 +208,7 @@ impl Value {
     /// Chooses by whose stack the gate is on.
     fn by_stack(mut self, base: u64, domain: impl FnOnce(Self) -> Self, host: impl FnOnce(Self) -> Self) -> Self {
         self.0.op_addr(Address::Constant(base));
-        self.register(X86_64::RSP).op(gimli::DW_OP_xor).constant(32).op(gimli::DW_OP_shr).choose(domain, host)
+        self.register(X86_64::RSP).differs_in_upper_half().choose(domain, host)
     }
 
     /// The `Frame` of the call that is being unwound. GDB 13 has no DWARF number for the base of `%fs`.
