@@ -19,11 +19,19 @@ Figures = dict[str, float]
 # The title, the hosts' name for the figure, and the same two for its baseline.
 CROSSINGS = [
     ("call from C", "c call", "plain indirect call", "c plain call"),
+    ("call from C, inline", "c inline call", "plain indirect call", "c plain call"),
     ("call from C++ stubs", "c++ call", "plain indirect call", "c plain call"),
     ("call from Rust", "rust call", "plain indirect call", "rust plain call"),
     ("call from Python", "python call", "ctypes call", "python plain call"),
+    ("sfi.load, one integer", "python integer", "ctypes", "plain python integer"),
+    ("sfi.load, 16 bytes in", "python bytes", "ctypes", "plain python bytes"),
+    ("sfi.load, numpy array in and out", "python array", "ctypes", "plain python array"),
     ("callback to C", "c callback", "plain indirect call", "c plain call"),
     ("callback to Rust", "rust callback", "plain indirect call", "rust plain call"),
+    ("domain to domain", "link", "pipe round trip", "pipe"),
+    ("domain to domain, with a constant", "link with a constant", "pipe round trip", "pipe"),
+    ("domain to domain, wrapped in C", "wrapped link", "pipe round trip", "pipe"),
+    ("constant answer", "constant", "pipe round trip", "pipe"),
     ("pipe round trip", "pipe", "plain indirect call", "c plain call"),
 ]
 WITH_A_SIZE = [
@@ -31,12 +39,14 @@ WITH_A_SIZE = [
     ("4 KiB in and out, C++ stubs", "c++ buffer", "two copies", "c plain buffer"),
     ("4 KiB in and out, Rust", "rust buffer", "two copies", "c plain buffer"),
     ("4 KiB in and out, Python", "python buffer", "ctypes", "python plain buffer"),
+    ("4 KiB in and out, domain to domain", "link buffer", "two copies", "c plain buffer"),
     ("new domain", "new domain", "fork and wait", "fork"),
     ("reset after using 4 KiB", "reset", "fork and wait", "fork"),
     ("pwrite of 4 KiB", "write", "native", "plain write"),
     ("mmap, fill and munmap 4 KiB", "map", "native", "plain map"),
 ]
 WITHOUT_A_SIZE = [
+    ("sfi.load, cached", "python load", "fork and wait", "fork"),
     ("open and close", "open", "native", "plain open"),
     ("clock_gettime", "clock", "native (vDSO)", "plain clock"),
 ]
@@ -94,9 +104,13 @@ class Hosts:
         self.modules = {scale: build_guest(shop, scale) for scale in (1, 10)}
         module = self.modules[1]
         guest = module.with_suffix(".o")
-        run("sfi-stubs", module, "--header", HOSTS / "guest.h", "--lang=c++", "-o", shop.folder)
+        stubs: list[Word] = ["sfi-stubs", module, "--header", HOSTS / "guest.h", "-o", shop.folder]
+        run(*stubs, "--lang=c++")
+        run(*stubs, "--lang=c", "--marshalling", HOSTS / "guest.toml")
         commands: list[Sequence[Word]] = [
             [build_host(shop, "crossings.c", guest)],
+            [build_host(shop, "inline_call.c", guest)],
+            [build_host(shop, "links.c", f"-I{shop.folder}")],
             [build_host(shop, "system_calls.c", guest)],
             [build_host(shop, "stubs.cc", "-std=c++17", f"-I{shop.folder}", compiler="c++")],
             [tool(RUST_HOST)],

@@ -74,15 +74,17 @@ def program_table(overheads: Overheads) -> Table:
     return table
 
 
+def ratio(time: float, baseline: float) -> str:
+    return f"{time / baseline:.2f}" if time * 10 >= baseline else f"1/{baseline / time:.0f}"
+
+
 def timing_table(title: str, timings: Sequence[Timing]) -> Table:
     has_sizes = any(timing.tenfold for timing in timings)
     columns = ["time", "baseline", "its time", "ratio"]
     table = new_table(title, "", columns + ["at 10x", "growth", "its growth"] * has_sizes)
     for row in timings:
         cells = [row.title, duration(row.time), row.baseline_title]
-        cells += (
-            [duration(row.baseline), f"{row.time / row.baseline:.2f}"] if row.baseline else ["", ""]
-        )
+        cells += [duration(row.baseline), ratio(row.time, row.baseline)] if row.baseline else ["", ""]
         if row.tenfold:
             cells += [duration(row.tenfold), f"{row.tenfold / row.time:.1f}x"]
         if row.baseline and row.baseline_tenfold:

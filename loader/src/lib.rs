@@ -68,4 +68,6 @@ pub use report::{Access, Fault, FaultKind, Frame};
 pub use sfi_verifier::{Kind, Protect, Rejection};
 pub use shared::{Entered, SharedDomain};
 pub use table::{Crossing, Entries, Entry, HostFunction, Signature, Wrapper};
+#[doc(hidden)]
+pub use x86::inline_call::take_inline_failure;
 pub use x86::registers::{Arguments, Results};

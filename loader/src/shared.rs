@@ -20,7 +20,7 @@ use crate::{Arguments, Domain, Error, Function, Guest, Module};
 const STREAK_FOR_BIAS: u32 = 256;
 
 pub struct SharedDomain {
-    core: *mut Core,
+    pub(crate) core: *mut Core,
     /// The favourite, while it has the bias. Otherwise zero.
     pub(crate) biased_to: AtomicUsize,
     /// The favourite while it is inside, which only it writes, and whoever has the lock proper.

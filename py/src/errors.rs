@@ -53,7 +53,7 @@ fn fault_exception(py: Python, fault: &Fault) -> PyResult<PyErr> {
         gil::call(&errors.getattr("Frame")?, (frame.address, function, offset, file, line))
     });
     let exception = gil::call(&errors.getattr(name)?, (format!("{fault:#}"),))?;
-    exception.setattr("domain", fault.module().name())?;
+    exception.setattr("domain", fault.domain())?;
     exception.setattr("kind", fault.kind().name())?;
     exception.setattr("access", fault.access().map(|access| access.name()))?;
     exception.setattr("address", fault.address())?;

@@ -16,6 +16,14 @@ void call_back(long (*function)(void), long count) {
     while (count--) function();
 }
 
+long identity(long value) { return value; }
+
+long last(const void *bytes, long size) { return ((const char *)bytes)[size - 1]; }
+
+void call_stamp(long (*function)(unsigned char *, long), unsigned char *bytes, long size, long count) {
+    while (count--) function(bytes, size);
+}
+
 long stamp(unsigned char *bytes, long size) { return ++bytes[size - 1]; }
 
 long dirty(long pages) { return (long)memset(malloc(pages * 4096), 1, pages * 4096); }

@@ -3,6 +3,9 @@
 
 long empty(void);
 void call_back(long (*function)(void), long count);
+long identity(long value);
+long last(const void *bytes, long size);
+void call_stamp(long (*function)(unsigned char *, long), unsigned char *bytes, long size, long count);
 long stamp(unsigned char *bytes, long size);
 long dirty(long pages);
 long work(long steps, long seed);

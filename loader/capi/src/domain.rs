@@ -7,7 +7,7 @@ use std::sync::Arc;
 use sfi_loader::{Arguments, Canceller, Config, Domain, Error, Function, Module, Results, SharedDomain, claim_signals};
 
 use crate::config::CConfig;
-use crate::status::{Status, attempt, produce};
+use crate::status::{Status, attempt, fail, produce};
 use crate::{Data, Out, Text, array, wrapper};
 
 /// `sfi_domain *`: the content of an `Arc`, which C promises is alive whenever it passes this.
@@ -111,6 +111,18 @@ pub unsafe extern "C" fn sfi_call(
         }
         Ok(())
     })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sfi_call_slowly(
+    domain: &SharedDomain,
+    function: &Function,
+    arguments: *const u64,
+    count: usize,
+    result: Option<Out<u64>>,
+) -> Status {
+    // SAFETY: passed on.
+    sfi_loader::take_inline_failure().map_or_else(|| unsafe { sfi_call(domain, function, arguments, count, result) }, fail)
 }
 
 #[unsafe(no_mangle)]

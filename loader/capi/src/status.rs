@@ -168,7 +168,7 @@ pub extern "C" fn sfi_last_fault() -> *const Fault {
                 frames: last.frames.as_ptr(),
                 frame_count: last.frames.len(),
                 report: strings.keep(Some(format!("{fault:#}"))),
-                domain: strings.keep(Some(fault.module().name())),
+                domain: strings.keep(Some(fault.domain())),
             }
         })))
     });

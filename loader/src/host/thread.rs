@@ -36,7 +36,7 @@ pub struct Thread {
     /// A call may start when `%rsp` is at most `stack_span` above this.
     pub stack_floor: Cell<usize>,
     /// `stack_span`, or zero while every call must be a careful one.
-    quick_span: Cell<usize>,
+    pub quick_span: Cell<usize>,
     pub stack_span: Cell<usize>,
     stack_end: Cell<usize>,
     stack_size: Cell<usize>,

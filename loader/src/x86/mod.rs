@@ -3,5 +3,6 @@
 pub mod cpuid;
 pub mod float;
 pub mod gates;
+pub mod inline_call;
 pub mod matching;
 pub mod registers;
