@@ -23,7 +23,7 @@ EXECUTABLES = [
 
 def pytest_generate_tests(metafunc):
     """`make test` has run `pip install .` into this environment. The other roads compile again."""
-    roads = ["folder", "git", "sdist"] if metafunc.config.getoption("long") else ["folder"]
+    roads = ["folder", "wheel", "git", "sdist"] if metafunc.config.getoption("long") else ["folder"]
     if "prefix" in metafunc.fixturenames:
         metafunc.parametrize("prefix", roads, indirect=True, scope="module")
 
@@ -34,6 +34,9 @@ def prefix(request, tmp_path_factory):
         return Path(sys.prefix)
     folder = tmp_path_factory.mktemp(request.param)
     source = f"git+file://{ROOT}"
+    if request.param == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", folder, ROOT, timeout=3600)
+        [source] = folder.glob("*.whl")
     if request.param == "sdist":
         script = "import sys, wheel_backend; wheel_backend.build_sdist(sys.argv[1])"
         run(sys.executable, "-c", script, folder, cwd=ROOT, env={"PYTHONPATH": "scripts"})

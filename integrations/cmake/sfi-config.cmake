@@ -32,7 +32,7 @@ set(CMAKE_SFI_LINKER_WRAPPER_FLAG_SEP "," CACHE INTERNAL "")
 
 function(sfi_add_sandbox target)
   cmake_parse_arguments(PARSE_ARGV 1 arg
-    "EMBED;STATIC_LOADER"
+    "EMBED;GLUE;STATIC_LOADER"
     "NAME;LANGUAGE;MARSHALLING;MODE;PROTECT"
     "LIBRARIES;HEADERS;EXPORTS;IMPORTS;LINK_OPTIONS;STUB_OPTIONS")
   if(arg_UNPARSED_ARGUMENTS OR arg_KEYWORDS_MISSING_VALUES)
@@ -41,6 +41,9 @@ function(sfi_add_sandbox target)
   endif()
   if(NOT DEFINED arg_LIBRARIES)
     message(FATAL_ERROR "sfi_add_sandbox(${target}): LIBRARIES must name what to sandbox")
+  endif()
+  if(arg_GLUE AND (DEFINED arg_EXPORTS OR NOT DEFINED arg_HEADERS OR NOT CMAKE_C_COMPILER_LOADED))
+    message(FATAL_ERROR "sfi_add_sandbox(${target}): GLUE needs HEADERS and the C language, and excludes EXPORTS")
   endif()
   if(NOT DEFINED arg_NAME)
     list(GET arg_LIBRARIES 0 first)
@@ -60,8 +63,22 @@ function(sfi_add_sandbox target)
     string(APPEND folder "/$<CONFIG>")
   endif()
   set(module "${target}_module")
-  _sfi_add_module()
-  _sfi_add_stubs(stubs)
+  _sfi_add_module("${module}" "${arg_NAME}")
+  if(arg_GLUE)
+    # Which macros can have glue depends on what the library defines, and only a link tells that.
+    set(glue "${folder}/${arg_NAME}_glue.c")
+    _sfi_add_module("${target}_unglued" "${arg_NAME}_unglued")
+    _sfi_add_stubs("${glue}" "${target}_unglued" glue)
+    target_sources("${module}" PRIVATE "${glue}")
+    set_target_properties("${module}" PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  endif()
+  if(arg_LANGUAGE STREQUAL "CXX")
+    set(stubs "${folder}/${arg_NAME}_stubs.hpp")
+    _sfi_add_stubs("${stubs}" "${module}" c++)
+  else()
+    set(stubs "${folder}/${arg_NAME}_stubs.h")
+    _sfi_add_stubs("${stubs}" "${module}" c)
+  endif()
 
   if(arg_EMBED)
     set(embedded "${folder}/${arg_NAME}_module.o" "${folder}/${arg_NAME}_module.h")
@@ -87,7 +104,7 @@ endfunction()
 
 # These two read the variables of sfi_add_sandbox.
 
-function(_sfi_add_module)
+function(_sfi_add_module module name)
   list(TRANSFORM arg_EXPORTS PREPEND "--export=")
   list(TRANSFORM arg_IMPORTS PREPEND "--import=")
   list(TRANSFORM arg_MODE PREPEND "--mode=")
@@ -104,7 +121,7 @@ function(_sfi_add_module)
   # Each of these replaces what the directory has set for its ordinary executables.
   set_target_properties("${module}" PROPERTIES
     LINKER_LANGUAGE SFI
-    OUTPUT_NAME "${arg_NAME}"
+    OUTPUT_NAME "${name}"
     SUFFIX .sfi
     RUNTIME_OUTPUT_DIRECTORY "${folder}"
     LINK_LIBRARIES ""
@@ -116,14 +133,8 @@ function(_sfi_add_module)
   target_link_libraries("${module}" PRIVATE ${arg_LIBRARIES})
 endfunction()
 
-function(_sfi_add_stubs result)
-  if(arg_LANGUAGE STREQUAL "CXX")
-    set(options --lang c++)
-    set(stubs "${folder}/${arg_NAME}_stubs.hpp")
-  else()
-    set(options --lang c)
-    set(stubs "${folder}/${arg_NAME}_stubs.h")
-  endif()
+function(_sfi_add_stubs stubs module language)
+  set(options --lang "${language}")
   foreach(header IN LISTS arg_HEADERS)
     if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/${header}")
       set(header "${CMAKE_CURRENT_SOURCE_DIR}/${header}")
@@ -145,5 +156,4 @@ function(_sfi_add_stubs result)
     DEPENDS "${module}" ${arg_MARSHALLING}
     DEPFILE "${stubs}.d"
     COMMAND_EXPAND_LISTS VERBATIM)
-  set("${result}" "${stubs}" PARENT_SCOPE)
 endfunction()

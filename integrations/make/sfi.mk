@@ -22,8 +22,10 @@ sfi_record = $(SFI_DEPS)/$(subst /,+,$@)
 	sfi-rewrite $(SFI_POLICY) $< -o $@
 
 # The module's own prerequisites are its inputs. All else that the last link read, such as system libraries, are
-# prerequisites of a stamp, which keeps them out of $^.
-%.sfi: %.sfi.stamp
+# prerequisites of a stamp, which keeps them out of $^. With no inputs the rule must not match, or Make would go through
+# it to replace a hand-written auth_module.h.
+.SECONDEXPANSION:
+%.sfi: $$(if $$^,$$@.stamp,$$@.has-no-inputs)
 	@mkdir -p $(SFI_DEPS) && touch $<
 	sfi-link $(SFI_POLICY) $(SFI_LDFLAGS) -o $@ $(filter-out $<,$^) $(SFI_LDLIBS) --depfile $(sfi_record).d --depfile-target $<
 
@@ -47,11 +49,14 @@ endef
 %_stubs.py: %.sfi
 	$(call sfi_stubs,python)
 
+%_glue.c: %.sfi
+	$(call sfi_stubs,glue)
+
 %_module.o %_module.h: %.sfi
 	sfi-embed $< -o $(@D)
 
 # Make deletes what only a chain of pattern rules led to. The tools never leave half a file.
-.PRECIOUS: %.sfi %.sfi.stamp
+.PRECIOUS: %.sfi %.sfi.stamp %_glue.c
 
 # These rules must not become the default goal.
 sfi_goal := $(.DEFAULT_GOAL)

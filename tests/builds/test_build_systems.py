@@ -78,6 +78,18 @@ out/n.sfi: SFI_LDLIBS = -L. -lbase
     assert " spare\n" not in do("nm", "out/n.sfi")
 
 
+def test_make_leaves_hand_written_files_of_the_same_names(project, do):
+    files = {
+        "Makefile": "include $(shell sfi-config --makefile)\nown_module.o: own_module.h own_stubs.h",
+        "own_module.c": "int own;",
+        "own_module.h": "",
+        "own_stubs.h": "",
+    }
+    write_files(project, files)
+    assert "sfi-" not in do("make")
+    assert (project / "own_module.o").exists()
+
+
 def test_the_cmake_example(example, project, do):
     example("cmake")
     do("cmake", "-B", "build", "-G", "Ninja")
@@ -149,6 +161,47 @@ def test_cmake_follows_a_targets_dependencies(generator, project, do):
     assert "match" in do("sfi-verify", "staged/modules/o.sfi")
 
 
+GLUED = {
+    "twice.h": "int base(void);\nstatic inline int twice(int n) { return 2 * n + base(); }\n",
+    "twice.c": "int base(void) { return 2; }",
+    "host.c": """
+        #include "twice_module.h"
+        #include "twice_stubs.h"
+        int main(void) {
+          twice_library library;
+          int result;
+          if (twice_library_from_bytes(&library, twice_module_bytes, twice_module_size, NULL)) return 1;
+          return twice_twice(&library, 20, &result) ? 1 : result;
+        }
+    """,
+    "CMakeLists.txt": """
+        cmake_minimum_required(VERSION 3.21)
+        project(glued C)
+        find_package(sfi REQUIRED)
+        add_library(twice STATIC twice.c)
+        sfi_add_sandbox(boxed LIBRARIES twice HEADERS twice.h GLUE EMBED STATIC_LOADER)
+        add_executable(host host.c)
+        target_link_libraries(host PRIVATE boxed)
+    """,
+    "Makefile": """include $(shell sfi-config --makefile)
+SFI_HEADERS = twice.h
+host: host.c twice_module.o twice_stubs.h
+\t$(CC) -o $@ host.c twice_module.o $(SFI_HOST_CFLAGS) $(SFI_HOST_STATIC_LIBS)
+plain.sfi: twice.o
+twice.sfi: twice.o plain_glue.o
+""",
+}
+
+
+@pytest.mark.parametrize("build", ["make", "cmake -B out && cmake --build out && mv out/host ."])
+def test_glue_and_the_static_loader(build, project, do):
+    write_files(project, GLUED)
+    do("sh", "-c", build)
+    do("./host", status=42)
+    assert "sfi-link" not in do("sh", "-c", build.removesuffix(" && mv out/host ."))
+    assert "libsfi" not in do("readelf", "--dynamic", "host")
+
+
 def test_cmake_names_a_mistake(project, do):
     text = "cmake_minimum_required(VERSION 3.21)\nproject(p NONE)\nfind_package(sfi REQUIRED)\n"
     write_files(project, {"CMakeLists.txt": text + "sfi_add_sandbox(boxed z)"})
@@ -172,10 +225,15 @@ def test_the_cargo_example(example, project):
     assert "Compiling" not in cargo(project, "build").stderr
 
     def checksum_with(value):
-        compile_text(project / "own z.c", f"long crc32_z(void) {{ return {value}; }}")
+        compile_text(project / "own z.c", f"long base(void) {{ return {value}; }}")
         return cargo(project, "run", "x").stdout
 
-    edit(project / "build.rs", '.library("z")', '.input("own z.o")')
+    (project / "own z.h").write_text("""
+        long base(void);
+        static inline unsigned long crc32_z(long sum, const unsigned char *bytes, unsigned long size) { return base(); }
+    """)
+    edit(project / "build.rs", '.library("z")', '.input("own z.o").glue()')
+    edit(project / "build.rs", "zlib.h", "own z.h")
     assert "sfi-link: ./own z.o: No such file" in cargo(project, "build", status=101).stderr
     assert checksum_with(1) == "00000001\n"
     assert checksum_with(2) == "00000002\n"

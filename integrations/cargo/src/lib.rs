@@ -13,18 +13,28 @@ mod tools;
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 /// What to put in a module, and how to describe it to the host. Paths are relative to the package.
 pub struct Sandbox {
     name: String,
     link_arguments: Vec<OsString>,
     stub_arguments: Vec<OsString>,
+    /// `-I` and `-D`.
+    header_flags: Vec<OsString>,
+    has_glue: bool,
 }
 
 impl Sandbox {
     /// `name` is an identifier, for the files and the Rust module.
     pub fn new(name: &str) -> Self {
-        Self { name: name.into(), link_arguments: Vec::new(), stub_arguments: Vec::new() }
+        Self {
+            name: name.into(),
+            link_arguments: Vec::new(),
+            stub_arguments: Vec::new(),
+            header_flags: Vec::new(),
+            has_glue: false,
+        }
     }
 
     /// An object or a library, by its path.
@@ -58,12 +68,20 @@ impl Sandbox {
 
     /// As `-I`.
     pub fn include(&mut self, folder: impl AsRef<Path>) -> &mut Self {
-        self.stub_args([Path::new("-I"), folder.as_ref()])
+        self.header_flags.extend(["-I".into(), folder.as_ref().into()]);
+        self
     }
 
     /// As `-D`: `NAME` or `NAME=VALUE`.
     pub fn define(&mut self, definition: &str) -> &mut Self {
-        self.stub_args(["-D", definition])
+        self.header_flags.extend(["-D".into(), definition.into()]);
+        self
+    }
+
+    /// Gives stubs to the headers' macros and inline functions too, unless `export` is used.
+    pub fn glue(&mut self) -> &mut Self {
+        self.has_glue = true;
+        self
     }
 
     pub fn marshalling(&mut self, path: impl AsRef<Path>) -> &mut Self {
@@ -87,19 +105,28 @@ impl Sandbox {
     pub fn try_build(&self) -> Result<PathBuf, String> {
         let name = &self.name;
         let folder = PathBuf::from(std::env::var_os("OUT_DIR").ok_or("OUT_DIR is not set; call this from build.rs")?);
-        let (module, stubs) = (folder.join(format!("{name}.sfi")), folder.join(format!("{name}_stubs.rs")));
+        let [module, stubs, glue, glue_object] =
+            [".sfi", "_stubs.rs", "_glue.c", "_glue.o"].map(|suffix| folder.join(format!("{name}{suffix}")));
+        let link = |more: &[&Path]| {
+            let mut linker = tools::find("sfi-link")?;
+            tools::run_and_watch(linker.arg("-o").arg(&module).args(more).args(&self.link_arguments), &module)
+        };
+        let generate = |language: &str, output: &Path| {
+            let mut generator = tools::find("sfi-stubs")?;
+            generator.arg(&module).args(["--lang", language, "--name", name, "-o"]).arg(&folder);
+            tools::run_and_watch(generator.args(&self.header_flags).args(&self.stub_arguments), output)
+        };
 
-        let linking = [OsStr::new("-o"), module.as_ref()];
-        tools::run("sfi-link", &linking, &self.link_arguments, &module)?;
-        let stubbing = [
-            module.as_os_str(),
-            "--lang=rust".as_ref(),
-            "--name".as_ref(),
-            name.as_ref(),
-            "-o".as_ref(),
-            folder.as_ref(),
-        ];
-        tools::run("sfi-stubs", &stubbing, &self.stub_arguments, &stubs)?;
+        link(&[])?;
+        if self.has_glue {
+            generate("glue", &glue)?;
+            let mut compiler = Command::new("cc");
+            tools::run(
+                compiler.args(["-c", "-O2", "-fPIE"]).args(&self.header_flags).arg(&glue).arg("-o").arg(&glue_object),
+            )?;
+            link(&[&glue_object])?;
+        }
+        generate("rust", &stubs)?;
 
         // The stubs start with attributes of their own, which `include!` would refuse.
         let source = format!(include_str!("module.rs.in"), name = name, stubs = stubs, module = module);

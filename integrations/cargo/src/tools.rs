@@ -1,21 +1,27 @@
 //! Finds and runs the tools, and tells Cargo what they read.
 
-use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-pub fn run(tool: &str, ours: &[&OsStr], users: &[OsString], output: &Path) -> Result<(), String> {
-    let program = find(tool);
-    let version = printed_by(Command::new(&program).arg("--version"))?;
+/// This crate is installed in `share/sfi/crates/sfi-build`. A copy of it relies on `PATH`.
+pub fn find(tool: &str) -> Result<Command, String> {
+    let installed = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../../bin").join(tool);
+    let program = if installed.with_file_name("sfi-config").is_file() { installed } else { tool.into() };
+    let version = run(Command::new(&program).arg("--version"))
+        .map_err(|error| format!("{error}; install the sfi wheel, and put its tools in PATH"))?;
     // Stubs are written for the crates of their own release.
     if version.split_whitespace().last() != Some(VERSION) {
         return Err(format!("found {}, but these crates are {VERSION}; see `sfi-config --crates`", version.trim()));
     }
-    let depfile = output.with_added_extension("d");
-    printed_by(Command::new(&program).args(ours).arg("--depfile").arg(&depfile).args(users))?;
+    Ok(Command::new(program))
+}
 
+/// Has Cargo run the build script again when a file that the tool read has changed.
+pub fn run_and_watch(tool: &mut Command, output: &Path) -> Result<(), String> {
+    let depfile = output.with_added_extension("d");
+    run(tool.arg("--depfile").arg(&depfile))?;
     let rule = std::fs::read_to_string(&depfile).map_err(|error| format!("{}: {error}", depfile.display()))?;
     // What the build script itself wrote is always newer than the script's start.
     let is_generated = |source: &String| output.parent().is_some_and(|folder| Path::new(source).starts_with(folder));
@@ -25,20 +31,10 @@ pub fn run(tool: &str, ours: &[&OsStr], users: &[OsString], output: &Path) -> Re
     Ok(())
 }
 
-/// This crate is installed in `share/sfi/crates/sfi-build`. A copy of it relies on `PATH`.
-fn find(tool: &str) -> PathBuf {
-    let installed = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../../bin").join(tool);
-    let is_in_place = installed.with_file_name("sfi-config").is_file();
-    if is_in_place { installed } else { tool.into() }
-}
-
-fn printed_by(command: &mut Command) -> Result<String, String> {
-    let output = command.output().map_err(|error| {
-        format!(
-            "cannot run {}: {error}; install the sfi wheel, and add its tools to PATH",
-            command.get_program().display()
-        )
-    })?;
+/// Returns what it printed.
+pub fn run(command: &mut Command) -> Result<String, String> {
+    let output =
+        command.output().map_err(|error| format!("cannot run {}: {error}", command.get_program().display()))?;
     match output.status.success() {
         true => Ok(String::from_utf8_lossy(&output.stdout).into()),
         false => Err(String::from_utf8_lossy(&output.stderr).trim_end().into()),

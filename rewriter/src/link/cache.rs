@@ -21,6 +21,7 @@ use crate::policy::Policy;
 
 const USUAL_LIMIT: u64 = 1 << 30;
 const KEY_DIGITS: usize = 32;
+const ATTEMPTS: usize = 100;
 
 /// The folder, and how large it may grow.
 pub struct Store {
@@ -111,10 +112,10 @@ fn is_still_there(folder: &fs::File) -> io::Result<bool> {
 
 /// Makes the folder if need be. It stays for as long as the result is open.
 fn hold(folder: &Path) -> io::Result<fs::File> {
-    loop {
-        fs::create_dir_all(folder)?;
-        let handle = match fs::File::open(folder) {
-            Err(error) if error.kind() == ErrorKind::NotFound => continue,
+    for _ in 0..ATTEMPTS {
+        let handle = match fs::create_dir_all(folder).and_then(|()| fs::File::open(folder)) {
+            // It went away between two steps.
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AlreadyExists) => continue,
             handle => handle?,
         };
         handle.lock_shared()?;
@@ -124,6 +125,7 @@ fn hold(folder: &Path) -> io::Result<fs::File> {
             return Ok(handle);
         }
     }
+    Err(io::Error::other(format!("{} is not a folder that stays", folder.display())))
 }
 
 /// One link's use of the store.
