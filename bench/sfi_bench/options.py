@@ -7,11 +7,15 @@ import shlex
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
+from sfi import __version__
 from sfi_bench.sides import POLICIES
 from sfi_bench.suite import SCALES, choose_libraries
 from sfi_bench.workshop import Word
 
 PARTS = ["suite", "peers", "hosts", "tools"]
+EXAMPLES = """examples:
+  sfi-bench -k zlib,lua.calls --policies sandbox
+  sfi-bench parse.o -lexpat --function parse_all"""
 
 
 def some_of(choices: Collection[str]) -> Callable[[str], list[str]]:
@@ -47,8 +51,12 @@ def identifier(text: str) -> str:
 
 def parse_options(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="sfi-bench", description="Measure what fault isolation costs, against native code."
+        prog="sfi-bench",
+        description="Measure what fault isolation costs, against native code.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
 
     add = parser.add_argument_group("what to measure").add_argument
     add("--parts", type=some_of(PARTS), help=f"some of {','.join(PARTS)}")
