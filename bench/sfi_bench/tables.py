@@ -84,7 +84,9 @@ def timing_table(title: str, timings: Sequence[Timing]) -> Table:
     table = new_table(title, "", columns + ["at 10x", "growth", "its growth"] * has_sizes)
     for row in timings:
         cells = [row.title, duration(row.time), row.baseline_title]
-        cells += [duration(row.baseline), ratio(row.time, row.baseline)] if row.baseline else ["", ""]
+        cells += (
+            [duration(row.baseline), ratio(row.time, row.baseline)] if row.baseline else ["", ""]
+        )
         if row.tenfold:
             cells += [duration(row.tenfold), f"{row.tenfold / row.time:.1f}x"]
         if row.baseline and row.baseline_tenfold:

@@ -3,12 +3,23 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from _typeshed import StrPath
+
+
+def _as_input(path: str) -> list[str]:
+    """As with ctypes, a shared object may go by its name alone."""
+    if not re.fullmatch(r"[^/]+\.so(\.[^/]*)?", path) or Path(path).exists():
+        return [path]
+    folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
+    found = (each for folder in folders if (each := Path(folder, path)).is_file())
+    return [str(next(found, f"-l:{path}"))]
 
 
 def load(
@@ -24,8 +35,8 @@ def load(
 ) -> Any:
     """Put a library in a new domain. The header's functions and constants are its attributes.
 
-    inputs: objects, archives, `-l` and `-L` options, or one module. A string that starts with `-`
-        may hold several.
+    inputs: objects, archives, shared objects, `-l` and `-L` options, or one module. A string that
+        starts with `-` may hold several. A name such as "libz.so.1" is searched for.
     header: paths, or names to search for. With none, the inputs' DWARF is read.
     flags: `-I` and `-D` options for the headers.
     marshalling: a TOML file of directions, lengths and ownership.
@@ -38,7 +49,7 @@ def load(
     words = []
     for each in inputs:
         is_option = isinstance(each, str) and each.startswith("-")
-        words += shlex.split(os.fspath(each)) if is_option else [os.fspath(each)]
+        words += shlex.split(os.fspath(each)) if is_option else _as_input(os.fspath(each))
     headers = [header] if isinstance(header, str | os.PathLike) else header
     request = Request(
         inputs=words,

@@ -10,6 +10,7 @@ from pathlib import Path
 from sfi import StubError
 from sfi_stubs.load import MODULE, STUBS, Request, tool
 from sfi_stubs.marshalling import Rules, read_rules
+from sfi_stubs.outputs import read_make_rule
 from sfi_stubs.printers import python
 from sfi_stubs.readers import fit
 from sfi_stubs.readers.clang_source import Headers
@@ -28,68 +29,49 @@ def _run(*command: str | Path) -> str:
     return done.stdout
 
 
-def _survey(
-    inputs: Iterable[str], symbols: Iterable[str], work: Path
-) -> tuple[set[str], list[Path]]:
-    """Asks the linker which of `symbols` the inputs or the C library define, and which files it read."""
-    wanted, merged = work / "wanted", work / "merged.o"
-    wanted.write_text("".join(f"-u {each}\n" for each in symbols))
-    flags = ["-r", "-static", "-nostdlib", "-Wl,--trace,--strip-debug,-z,muldefs", f"-Wl,@{wanted}"]
-    trace = _run("gcc", *flags, "-o", merged, *inputs, "-lc")
-    listed = _run("nm", "--extern-only", "--defined-only", "--format=posix", merged)
-    files = [path for line in trace.splitlines() if (path := Path(line)).is_file()]
-    return {line.split()[0] for line in listed.splitlines()}, files
+def _sfi_link(request: Request, module: Path, options: Iterable[str], work: Path) -> list[Path]:
+    """Returns the files that it read."""
+    imports = (f"--import={each}" for each in request.imports)
+    policy = ["--mode", request.mode, "--protect", request.protect]
+    rule = ["--depfile", str(work / "rule"), "--depfile-target=it"]
+    command = [tool("sfi-link"), "-o", str(module), *options, *request.inputs, *imports]
+    _run(*command, *policy, *["--threads"] * request.threads, *rule)
+    paths = read_make_rule((work / "rule").read_bytes())
+    return [each for each in paths if work not in each.parents]
 
 
-def _link(
-    request: Request, headers: Headers, declared: Declared | None, module: Path
-) -> list[Path]:
-    inputs, exports = list(request.inputs), list(request.exports)
-    needs = (
-        {symbol for each in declared.glue.values() for symbol in each.needs} if declared else set()
-    )
-    own = declared.own - set(request.imports) if declared else set()
+def _survey(request: Request, symbols: Iterable[str], work: Path) -> set[str]:
+    """Finds which of `symbols` the inputs or the C library define, by linking all that they can."""
+    module = work / "survey.sfi"
+    _sfi_link(request, module, ["--export=malloc", *(f"-u{each}" for each in symbols)], work)
+    listed = _run("nm", "--extern-only", "--defined-only", "--format=posix", module)
+    return {line.split()[0] for line in listed.splitlines()}
+
+
+def _exports_and_glue(request: Request, declared: Declared, work: Path) -> list[str]:
+    """The options of sfi-link for what the headers declare."""
+    needs = {symbol for each in declared.glue.values() for symbol in each.needs}
+    own = declared.own - set(request.imports)
+    defined = _survey(request, sorted(own | needs), work)
+    if not own & defined and not request.exports:
+        header = declared.headers.names[-1]
+        raise StubError(f"{' '.join(request.inputs)} defines nothing that {header} declares")
+    source, wrappers = glue_source(declared, defined)
+    options = [f"--export={each}" for each in [*sorted(own & defined), *wrappers]]
+    if wrappers:
+        (work / "glue.c").write_text(source)
+        flags = ["-c", "-O2", "-fPIE", "-w", *request.flags]
+        _run("gcc", *flags, work / "glue.c", "-o", work / "glue.o")
+        options.append(str(work / "glue.o"))
+    return options
+
+
+def _link(request: Request, declared: Declared | None, module: Path) -> list[Path]:
     with tempfile.TemporaryDirectory() as folder:
-        work = Path(folder)
-        defined, sources = _survey(inputs, sorted(own | needs), work)
+        options = [f"--export={each}" for each in request.exports]
         if declared is not None:
-            if not own & defined and not exports:
-                raise StubError(
-                    f"{' '.join(inputs)} defines nothing that {headers.names[-1]} declares"
-                )
-            exports += sorted(own & defined)
-            source, wrappers = glue_source(declared, defined | set(request.imports))
-            if wrappers:
-                (work / "glue.c").write_text(source)
-                _run(
-                    "gcc",
-                    "-c",
-                    "-O2",
-                    "-fPIE",
-                    "-w",
-                    *request.flags,
-                    work / "glue.c",
-                    "-o",
-                    work / "glue.o",
-                )
-                inputs.insert(0, str(work / "glue.o"))
-                exports += wrappers
-        options = [f"--export={each}" for each in exports] + [
-            f"--import={each}" for each in request.imports
-        ]
-        _run(
-            tool("sfi-link"),
-            "-o",
-            module,
-            *inputs,
-            *options,
-            "--mode",
-            request.mode,
-            "--protect",
-            request.protect,
-            *["--threads"] * request.threads,
-        )
-    return sources
+            options += _exports_and_glue(request, declared, Path(folder))
+        return _sfi_link(request, module, options, Path(folder))
 
 
 def trim_cache() -> None:
@@ -110,7 +92,7 @@ def build(request: Request, folder: Path) -> list[Path]:
         shutil.copyfile(sources[-1], module)
     declared = read_headers(headers, wanted, rules.macros) if headers.names else None
     if not request.is_module:
-        sources += _link(request, headers, declared, module)
+        sources += _link(request, declared, module)
     exports = read_exports(module)
     found = (
         declared.interface if declared else read_dwarf(module, exports, " ".join(request.inputs))

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from sfi_stubs.runtime import Library
 
 CACHE_VERSION = 1
+_SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "LD_LIBRARY_PATH")
 _HOUR = 3600 * 10**9
 MODULE, STUBS, RECEIPT = "library.sfi", "library_stubs.py", "receipt.json"
 
@@ -70,7 +71,7 @@ def _key(request: Request) -> str:
     words = [*request.inputs, *request.headers, *request.flags, request.marshalling or ""]
     folders = [word[2:] for word in words if word.startswith(("-I", "-L"))]
     is_relative = any(it and not os.path.isabs(it) and _stamp(it) for it in words + folders)  # noqa: PTH117
-    searched = [os.environ.get(name) for name in ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH")]
+    searched = [*map(os.environ.get, _SEARCH_PATHS)]
     described = repr((CACHE_VERSION, request, is_relative and Path.cwd(), searched, __file__))
     return hashlib.sha256(described.encode(errors="surrogatepass")).hexdigest()[:32]
 
@@ -123,7 +124,7 @@ def _built(request: Request, entry: Path) -> Path:
     except BaseException:
         shutil.rmtree(folder)
         raise
-    sources += [Path(tool("sfi-link")), *Path(__file__).parent.rglob("*.py")]
+    sources += Path(__file__).parent.rglob("*.py")
     stamps = {str(path.absolute()): _stamp(str(path)) for path in sources}
     (folder / RECEIPT).write_text(json.dumps({"folder": folder.name, "sources": stamps}))
     (folder / RECEIPT).replace(entry / RECEIPT)

@@ -1,4 +1,4 @@
-"""Writes files as build systems need them."""
+"""Files as build systems need them: written whole, and with Make rules of their sources."""
 
 import os
 import re
@@ -44,3 +44,10 @@ def make_rule(target: Path, sources: Iterable[Path]) -> bytes:
     names = [*map(_escaped, dict.fromkeys(sources))]
     rule = _escaped(target) + b": " + b" \\\n ".join(names) + b"\n"
     return rule + b"".join(name + b":\n" for name in names)
+
+
+def read_make_rule(text: bytes) -> list[Path]:
+    """The sources in the first rule, as sfi-link writes it."""
+    rule = text.replace(b"\\\n", b"").partition(b"\n")[0]
+    words = re.findall(rb"(?:\\.|[^ \\])+", rule)[1:]
+    return [Path(os.fsdecode(re.sub(rb"\\(.)|\$(\$)", rb"\1\2", each))) for each in words]

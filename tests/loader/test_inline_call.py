@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import run
+from support import build_module, run
 
 HOSTS = Path(__file__).with_name("hosts")
 
@@ -39,6 +39,13 @@ TEST(values_survive) {
 """
 
 
+@pytest.fixture(scope="module")
+def divider(tmp_path_factory):
+    """It has no x87 code, which would send every call the slow way."""
+    source = tmp_path_factory.mktemp("divider") / "divider.c"
+    return build_module(source, "long divide(long a, long b) { return a / b; }")
+
+
 @pytest.fixture
 def build(tmp_path, pkg_config_environment):
     flags = run("pkg-config", "--cflags", "--libs", "sfi", env=pkg_config_environment).stdout
@@ -60,7 +67,7 @@ def test_the_c_hosts_pass_with_it(build, name, guest_path, tmp_path):
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "gcc -O0", "gcc -march=native -masm=intel", "clang"])
-def test_the_caller_s_values_survive(build, compiler, guest_path, tmp_path):
+def test_the_caller_s_values_survive(build, compiler, divider, tmp_path):
     (source := tmp_path / "busy.c").write_text(BUSY_CALLER)
     host = build(source, *compiler.split(), "-Wl,--wrap=sfi_call_slowly")
-    run(host, guest_path, "values_survive")
+    run(host, divider, "values_survive")

@@ -1,6 +1,7 @@
 """What `sfi.load` does about lengths and lifetimes when no marshalling file states them."""
 
 import ctypes
+import sys
 
 import numpy as np
 import pytest
@@ -93,6 +94,21 @@ def test_mistakes_are_errors(load, mistake):
     error, message = MISTAKES[mistake]
     with load() as lib, pytest.raises(error, match=message):
         eval(mistake, globals(), {"lib": lib})
+
+
+def test_the_commonest_arguments_need_no_python_code(load):
+    lib, events = load(), []
+    numbers, out, cell = np.arange(4, dtype=np.int32), bytearray(4), [1]
+    pack, add_up, squeeze, stamp = lib.pack, lib.add_up, lib.squeeze, lib.stamp
+    inside, pointer = lib.sfi.buffer(8), lib.sfi.new("int", [5])
+    sys.setprofile(lambda frame, event, _: event == "call" and events.append(frame))
+    try:
+        results = [pack(b"abcd", out, 3, 4), add_up(numbers, 4), add_up(numbers[1:3], 2)]
+        results += [squeeze(out, cell), stamp(inside), add_up(pointer, 1), add_up(None, 0)]
+    finally:
+        sys.setprofile(None)
+    assert (results, events) == ([3, 6, 3, 1, 0, 5, 0], [])
+    assert (out, inside) == (b"abc\0", b"12345678")
 
 
 def test_right_calls_are_not_refused(load):

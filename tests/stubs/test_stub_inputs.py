@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import os
 import random
 import shutil
 
@@ -11,6 +12,7 @@ from stub_tools import WARNINGS, generate, pkg_config, rust_flags
 
 import sfi
 from sfi_stubs.marshalling import Rules, read_rules
+from sfi_stubs.outputs import read_make_rule
 from sfi_stubs.printers import c, cxx, python, rust
 from sfi_stubs.readers import fit
 from sfi_stubs.readers.clang_source import Headers
@@ -164,3 +166,22 @@ def test_damaged_dwarf_is_refused_or_still_prints(kit, tmp_path, request):
             ast.parse(*python.files(interface, "k").values())
             printed += 1
     assert printed
+
+
+def test_a_depfile_names_what_was_read_and_support_headers_keep_their_dates(kit, tmp_path):
+    (header := tmp_path / "my kit.h").write_text(f'#include "{kit.header}"')
+    command = ["sfi-stubs", kit.module, "--header", header, "--marshalling", kit.rules, "--lang=c"]
+    run(*command, "-o", "out", "--depfile", "rule", cwd=tmp_path)
+    first = {each.name: each.stat().st_mtime_ns for each in (tmp_path / "out").iterdir()}
+    assert {kit.module, kit.rules, kit.header, header} <= {
+        *read_make_rule((tmp_path / "rule").read_bytes())
+    }
+    (tmp_path / "Makefile").write_text("out/kit_stubs.h:\n\ttrue\ninclude rule\n")
+    run("make", "-q", cwd=tmp_path)
+    os.utime(header, ns=(0, first["kit_stubs.h"] + 1))
+    run("make", "-q", cwd=tmp_path, status=1)
+    run(*command, "-o", "out", cwd=tmp_path)
+    changed = [
+        name for name, time in first.items() if (tmp_path / "out" / name).stat().st_mtime_ns != time
+    ]
+    assert changed == ["kit_stubs.h"]

@@ -59,6 +59,29 @@ def test_the_cache_serves_until_a_source_changes(tmp_path, monkeypatch):
     assert sfi.load("one.o", header="one.h").one() == 3
 
 
+def test_shared_objects_load_and_the_cache_follows_what_they_need(tmp_path, monkeypatch):
+    (folder := tmp_path / "a $b#").mkdir()
+    monkeypatch.chdir(folder)
+
+    def shared(name, source, *more):
+        compiled = compile_text(folder / f"{name}.c", source, "-fPIC")
+        run("gcc", "-shared", compiled, "-o", f"lib{name}.so", *more, cwd=folder)
+
+    (header := folder / "top.h").write_text(
+        "int top(void), absent(void);\n#define TWICE() top() * 2"
+    )
+    shared("base", "int base(void) { return 1; }")
+    shared("top", "int base(void); int top(void) { return base() + 10; }", "-L.", "-lbase")
+    assert sfi.load("libtop.so", header=header).top() == 11
+    assert sfi.load("-L. -ltop", header=header).TWICE() == 22
+    shared("base", "int base(void) { return 2; }")
+    assert sfi.load("libtop.so", header=header).top() == 12
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(folder))
+    assert sfi.load("libtop.so", header=header).top() == 12
+    assert sfi.load("libz.so.1", header="zlib.h").crc32(0, b"abc", 3) == zlib.crc32(b"abc")
+
+
 def test_constants_macros_and_variables(lib):
     assert (lib.ANSWER, lib.MOST, lib.HALF, lib.SAD, lib.LIMIT) == (42, 2**64 - 1, 0.5, -1, 9)
     assert lib.GREETING == b'hi\n"there" */ \xff' and int(lib.NO_NODE) == 2**64 - 1

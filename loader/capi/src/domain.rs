@@ -122,7 +122,8 @@ pub unsafe extern "C" fn sfi_call_slowly(
     result: Option<Out<u64>>,
 ) -> Status {
     // SAFETY: passed on.
-    sfi_loader::take_inline_failure().map_or_else(|| unsafe { sfi_call(domain, function, arguments, count, result) }, fail)
+    sfi_loader::take_inline_failure()
+        .map_or_else(|| unsafe { sfi_call(domain, function, arguments, count, result) }, fail)
 }
 
 #[unsafe(no_mangle)]
