@@ -168,6 +168,13 @@ def test_attaching(host, guest):
     assert callers(output) == ["measure", "sfi_gate", "main"]
 
 
+def test_a_direct_call_between_domains(host, guest):
+    with waiting(host, guest, "link") as process:
+        output = gdb(["-p", process.pid], "break measure", "continue", "bt")
+    assert callers(output) == ["measure", "sfi_gate", "sfi_gate", "visit", "sfi_gate", "main"]
+    assert re.search(r"^#3 .* visit \(.*depth=7\)", output, re.MULTILINE)
+
+
 def test_a_breakpoint_changes_only_its_own_mapping(host, guest):
     """The other mappings of the code, and the sealed file, keep the verified bytes."""
     with waiting(host, guest) as process:

@@ -52,6 +52,7 @@ static void open_from_memory(const char *path) {
 int main(int argc, char **argv) {
   int marker = 1234;
   setlinebuf(stdout);
+  prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
   sfi_config *config = sfi_config_new();
   if (IS("hook")) sfi_config_hook(config, on_system_call, NULL);
   if (IS("zero")) sfi_config_at_address_zero(config);
@@ -84,9 +85,20 @@ int main(int argc, char **argv) {
     check(sfi_domain_new(module, config, &domain));
     printf("result %lu\n", call("measure", 5, 6));
   } else if (IS("wait")) {
-    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
     puts("ready");
     for (;;) call("measure", 3, 4), call("nap", 1, 0);
+  } else if (IS("link")) {
+    sfi_domain *callee;
+    sfi_function measure;
+    sfi_target *target;
+    check(sfi_domain_new(module, config, &callee));
+    check(sfi_module_function(module, "measure", &measure));
+    check(sfi_target_link(callee, &measure, NULL, &target));
+    check(sfi_add_target(domain, target, &callback));
+    for (long round = 0;; round++) {
+      if (round == 1000) puts("ready"); /* by now the call is a direct one */
+      call("visit", callback, 7);
+    }
   } else if (IS("busy")) {
     puts("ready");
     for (;;) call("spin_long", 1000000, 0);
