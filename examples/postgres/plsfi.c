@@ -1,9 +1,11 @@
 /* The language plsfi, whose functions take two polygons, return a boolean and run in a domain. */
 #include "postgres.h"
 
+#define SFI_INLINE_CALL
 #include <limits.h>
 #include <sfi.h>
 
+#include "access/htup_details.h"
 #include "catalog/pg_proc.h"
 #include "catalog/pg_type.h"
 #include "fmgr.h"

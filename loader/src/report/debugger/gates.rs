@@ -28,6 +28,8 @@ const ENCODING: Encoding = Encoding { format: Format::Dwarf32, version: 4, addre
 /// Just below its `ImportFrame`, in this order.
 const PUSHED_BY_DIRECT_CALL: [Register; 6] =
     [X86_64::RBX, X86_64::RBP, X86_64::R12, X86_64::R13, X86_64::R14, X86_64::R15];
+/// `pop %rbp; pop %rbx`, by which `cross!` is known.
+const LAST_POPS: [u8; 2] = [0x5d, 0x5b];
 /// The top 16 bits of a `%r11` that holds a frame.
 const TAG: u64 = 0x5f1f;
 const TAG_SHIFT: u64 = 48;
@@ -93,8 +95,8 @@ fn unwind_table(image: &VerifiedImage, area: &GateArea, base: u64) -> FrameTable
     table
 }
 
-/// A caller in the host is shown as it will be once it has popped its `Frame`, as its own rules know
-/// nothing of that. A direct call's caller is the import gate of another domain.
+/// A caller that used `cross!` is shown as it will be once it has popped its `Frame`, as its own rules know
+/// nothing of that. Any other has rules that do, or is another domain's import gate, making a direct call.
 fn way_in(base: u64) -> Vec<Rule> {
     let size = size_of::<Frame>() + 8 * gates::SAVED_ABOVE_FRAME.len();
     // Each takes the canonical frame address from the stack.
@@ -110,20 +112,31 @@ fn way_in(base: u64) -> Vec<Rule> {
         has_outer.choose(|value| value.constant(1), is_elsewhere).choose(direct, host).0
     };
 
+    let by_code = |value: Value, cross: &dyn Fn(Value) -> Value, other: &dyn Fn(Value) -> Value| {
+        let mut ending = field(value.op(gimli::DW_OP_dup), 0).plus(gates::POPPING_LENGTH - LAST_POPS.len());
+        ending.0.op_deref_size(LAST_POPS.len() as u8);
+        ending.constant(u16::from_le_bytes(LAST_POPS).into()).op(gimli::DW_OP_xor).choose(cross, other)
+    };
+
     let frame = Value::default().by_stack(base, Value::frame, |host| host.register(X86_64::RSP));
-    let return_address = by_caller(&|value| field(value, 0), &|value| field(value, 0).plus(gates::POPPING_LENGTH));
+    let return_address = |value| field(value, 0);
+    let resumption =
+        by_code(Value::default(), &|value| return_address(value).plus(gates::POPPING_LENGTH), &return_address);
     let mut rules = vec![
         Rule::CfaExpression(frame.plus(size).0),
-        Rule::ValExpression(X86_64::RA, return_address),
+        Rule::ValExpression(X86_64::RA, resumption.0),
+        Rule::ValExpression(X86_64::RSP, by_code(Value::default(), &|value| value, &|value| value.minus(size - 8)).0),
         Rule::ValExpression(X86_64::R11, outer(Value::default()).constant(TAG << TAG_SHIFT).op(gimli::DW_OP_or).0),
     ];
     for (register, slot) in PUSHED_BY_DIRECT_CALL.into_iter().zip(1..) {
         let direct = |value| outer(value).minus(size_of::<ImportFrame>() + 8 * slot).load();
-        let host = |value: Value| match gates::SAVED_ABOVE_FRAME.iter().position(|&saved| saved == register) {
+        let unchanged = |value: Value| value.register(register);
+        let pushed = |value: Value| match gates::SAVED_ABOVE_FRAME.iter().position(|&saved| saved == register) {
             Some(index) => field(value, size_of::<Frame>() + 8 * index),
             None if register == X86_64::R15 => field(value, offset_of!(Frame, guest)),
-            None => value.register(register),
+            None => unchanged(value),
         };
+        let host = |value| by_code(value, &pushed, &unchanged);
         rules.push(Rule::ValExpression(register, by_caller(&direct, &host)));
     }
     rules
