@@ -13,7 +13,7 @@ use crate::assembler::{Destination, Jump, Label};
 use crate::operation::Operation;
 use crate::registers::{Registers, part};
 use crate::report::Guard;
-use crate::runtime::Slot;
+use crate::runtime::{Runtime, Slot};
 
 const MASK_SLOT: u32 = 64;
 
@@ -32,6 +32,10 @@ impl SectionGuard<'_> {
             return Ok(());
         }
         let access = Trap::of_access(instruction);
+        let is_plain = !is_masked(instruction) && !instruction.memory_index().is_vector_register();
+        if is_plain && self.live_before().meets(Registers::FLAGS) && !self.out.is_lent(Register::RCX) {
+            return self.match_without_flags(operation, access);
+        }
         self.keeping_flags(|this| {
             if instruction.memory_index().is_vector_register() {
                 return this.match_lanes(operation, access);
@@ -41,6 +45,27 @@ impl SectionGuard<'_> {
             this.out.code.bind(skip);
             Ok(())
         })
+    }
+
+    /// Saving and restoring the flags would put a dozen cycles in every chain of carries.
+    fn match_without_flags(&mut self, operation: &Operation, access: Trap) -> Result<()> {
+        let (live, loans) = (self.live_before(), self.out.loan_count());
+        let address = self.out.borrow_among(live, |register| register != Register::RCX)?;
+        self.out.put(with_memory_of(Code::Lea_r64_m, address, operation)?)?;
+        self.out.take(Register::RCX, live.has(Register::RCX))?;
+        // The distance from the base, whose upper half must be zero.
+        self.out.load(Code::Mov_r64_rm64, Register::RCX, Runtime::Base.reference())?;
+        self.out.put(Instruction::with1(Code::Not_rm64, Register::RCX)?)?;
+        let distance = MemoryOperand::with_base_index_scale_displ_size(address, Register::RCX, 1, 1, 1);
+        self.out.memory(Code::Lea_r64_m, Register::RCX, distance)?;
+        self.out.put(Instruction::with1(Code::Bswap_r64, Register::RCX)?)?;
+        self.out.zero_extend(Register::RCX, Register::RCX)?;
+        let passed = self.out.code.new_label();
+        self.out.code.jump(Jump::IF_RCX_ZERO, Destination::Label(passed));
+        self.count(Guard::Match);
+        self.out.put(trap(access, memory_at(address))?)?;
+        self.out.code.bind(passed);
+        self.out.repay_down_to(loans)
     }
 
     /// For a string instruction or a masked store. The caller has seen to the flags.
