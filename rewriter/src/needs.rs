@@ -16,6 +16,7 @@ use crate::registers::Registers;
 pub const SECTION: &str = ".sfi.needs";
 
 const PRESERVING: u8 = b'P';
+const PRESERVING_R11: u8 = b'Q';
 const INSPECTED: u8 = b'I';
 const R11_EVERYWHERE: u8 = b'R';
 const FLAGS_EVERYWHERE: u8 = b'F';
@@ -24,6 +25,8 @@ const FLAGS_EVERYWHERE: u8 = b'F';
 pub struct Needs {
     /// Functions whose guards must leave `%r11` and the flags as the original would.
     pub preserving: BTreeSet<Vec<u8>>,
+    /// Those that need leave only `%r11`, which is much cheaper.
+    pub preserving_r11: BTreeSet<Vec<u8>>,
     /// The same for a function called through a pointer, which could be any.
     pub r11_everywhere: bool,
     pub flags_everywhere: bool,
@@ -50,8 +53,13 @@ impl Needs {
         inspected.extend(pointers.filter(|it| it.addend != 0 && object[it.symbol].is_undefined()).map(|it| it.symbol));
 
         let name = |symbol: SymbolId| object[symbol].name.to_vec();
+        let named = |with_flags: bool| {
+            let chosen = callees.named.iter().filter(|(_, registers)| registers.meets(Registers::FLAGS) == with_flags);
+            chosen.map(|&(symbol, _)| name(symbol)).collect()
+        };
         Self {
-            preserving: callees.named.into_iter().map(name).collect(),
+            preserving: named(true),
+            preserving_r11: named(false),
             r11_everywhere: callees.of_any.meets(Registers::R11),
             flags_everywhere: callees.of_any.meets(Registers::FLAGS),
             inspected: inspected.into_iter().map(name).collect(),
@@ -61,7 +69,9 @@ impl Needs {
     /// Each record is a letter, a name and a zero.
     pub(crate) fn attach(&self, object: &mut Object) {
         let mut records = Vec::new();
-        for (kind, names) in [(PRESERVING, &self.preserving), (INSPECTED, &self.inspected)] {
+        for (kind, names) in
+            [(PRESERVING, &self.preserving), (PRESERVING_R11, &self.preserving_r11), (INSPECTED, &self.inspected)]
+        {
             records.extend(names.iter().flat_map(|name| [&[kind], &name[..], &[0]].concat()));
         }
         for (kind, is_needed) in [(R11_EVERYWHERE, self.r11_everywhere), (FLAGS_EVERYWHERE, self.flags_everywhere)] {
@@ -76,6 +86,7 @@ impl Needs {
         for record in records.split(|&byte| byte == 0) {
             match record {
                 [PRESERVING, name @ ..] => drop(self.preserving.insert(name.to_vec())),
+                [PRESERVING_R11, name @ ..] => drop(self.preserving_r11.insert(name.to_vec())),
                 [INSPECTED, name @ ..] if is_code(name) => drop(self.inspected.insert(name.to_vec())),
                 [R11_EVERYWHERE] => self.r11_everywhere = true,
                 [FLAGS_EVERYWHERE] => self.flags_everywhere = true,
@@ -85,11 +96,12 @@ impl Needs {
     }
 
     pub(crate) fn preserved_by(&self, symbol: &Symbol) -> Registers {
-        let is_named = !symbol.is_local() && self.preserving.contains(&*symbol.name);
+        let is_in = |names: &BTreeSet<Vec<u8>>| !symbol.is_local() && names.contains(&*symbol.name);
         let is_entry = symbol.is_function() || symbol.st_type == elf::STT_NOTYPE && !symbol.is_local();
         let part =
-            |registers, everywhere: bool| if is_named || is_entry && everywhere { registers } else { Registers::NONE };
-        (part(Registers::R11, self.r11_everywhere) | part(Registers::FLAGS, self.flags_everywhere)) - Registers::ASSUMED
+            |registers, is_needed: bool| if is_needed || is_in(&self.preserving) { registers } else { Registers::NONE };
+        let r11 = part(Registers::R11, is_entry && self.r11_everywhere || is_in(&self.preserving_r11));
+        (r11 | part(Registers::FLAGS, is_entry && self.flags_everywhere)) - Registers::ASSUMED
     }
 
     pub(crate) fn must_keep(&self, symbol: &Symbol) -> bool {

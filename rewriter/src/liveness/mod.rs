@@ -19,7 +19,7 @@ pub use solve::Liveness;
 /// The callees in other objects that are trusted with `%r11` or the flags.
 #[derive(Default)]
 pub struct Unconventional {
-    pub named: Vec<SymbolId>,
+    pub named: Vec<(SymbolId, Registers)>,
     /// What is trusted to callees that are reached through a pointer, and so could be any function.
     pub of_any: Registers,
 }
@@ -43,7 +43,10 @@ pub fn analyse(object: &Object, program: &Program, asked: &Needs) -> (Liveness, 
     }
     let through_pointers = carried.iter().filter(|&&(id, _)| !program[id].flow.is_direct());
     let unconventional = Unconventional {
-        named: carried.iter().filter_map(|&(id, _)| replaceable_destination(object, &program[id])).collect(),
+        named: carried
+            .iter()
+            .filter_map(|&(id, registers)| Some((replaceable_destination(object, &program[id])?, registers)))
+            .collect(),
         of_any: through_pointers.fold(Registers::NONE, |all, &(_, registers)| all | registers),
     };
     (solve(Paths::Possible, &carried), unconventional)
