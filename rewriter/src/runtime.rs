@@ -56,6 +56,8 @@ pub enum Slot {
     Accumulator,
     /// A checked branch target.
     Target,
+    /// With threads, the result of [`Runtime::Translate`], whose return needs `%r11`.
+    Translated,
     /// A vector of indexes, and then of masks: 64 bytes each.
     Vector(u32),
 }
@@ -67,7 +69,7 @@ impl Slot {
             Self::Register(register) => register.number() as u32 * 8,
             Self::Flags => 128,
             Self::Accumulator => 136,
-            Self::Target => TARGET_SLOT - SPILL_PAGE,
+            Self::Target | Self::Translated => TARGET_SLOT - SPILL_PAGE,
             Self::Vector(offset) => 256 + offset,
         };
         i64::from(SPILL_PAGE + offset) - i64::from(BASE_SLOT)
@@ -85,6 +87,7 @@ impl Slot {
             }
             // No guard saves a register above %r11.
             Self::Register(register) => private::SPILL.start + register.number() as u32 * 8,
+            Self::Translated => private::TARGET - 24,
             Self::Flags => private::TARGET - 16,
             Self::Accumulator => private::TARGET - 8,
             Self::Target => private::TARGET,
@@ -104,7 +107,6 @@ pub fn constants(threads: bool) -> impl Iterator<Item = (&'static str, i64)> {
         ("MAP_DISTANCE", MAP_DISTANCE),
         ("CPUID_SYSCALL", CPUID_SYSCALL),
         ("RETURN_SITE", RETURN_SITE.into()),
-        ("SAVED_STACK", private::SAVED_STACK),
         ("HOP_STACK", private::HOP_STACK),
     ];
     let slots = [
@@ -112,6 +114,7 @@ pub fn constants(threads: bool) -> impl Iterator<Item = (&'static str, i64)> {
         ("FLAGS_SLOT", Slot::Flags),
         ("RAX_SLOT", Slot::Accumulator),
         ("TARGET_SLOT", Slot::Target),
+        ("TRANSLATED_SLOT", Slot::Translated),
         ("OWN_SLOTS", Slot::Vector(0)),
     ];
     let place = |slot: Slot| if threads { slot.operand(true).0.displacement } else { slot.distance() };

@@ -18,16 +18,18 @@ def private(form, offset, prefixes="64"):
 
 
 LOAD, STORE, LOAD_RSP, STORE_RSP = "48 8b 04", "48 89 04", "48 8b 24", "48 89 24"
-TP, HOP_STACK, SAVED, SPILL, TARGET = 0x1E8, 0x1F0, 0x1F8, 0x200, 0x278
+TP, HOP_STACK, SPILL, TARGET = 0x1E8, 0x1F0, 0x200, 0x278
 
-SITE = private(LOAD_RSP, SAVED)
-SAVE = private(STORE_RSP, SAVED)
+SITE = "mov rsp, r11"
 HOP = private(LOAD_RSP, HOP_STACK)
+PUT = private(STORE, TARGET)
 RESTORE = f"{private('8b 04', SPILL)}; add al, 0x7f; sahf; {private('4c 8b 1c', SPILL + 8)}"
 
+FETCH = "mov eax, [rsp]"
 COMPARE = "cmp byte ptr gs:[eax - 0x10000000], 1"
 ADD_BASE = "add rax, [rip + @BASE]"
-STEPS = ["mov eax, eax", COMPARE, "jne @miss", ADD_BASE, SAVE, HOP, "push rax", "ret"]
+CARRY = "lea r11, [rsp + 8]"
+STEPS = [FETCH, COMPARE, "jne @miss", ADD_BASE, PUT, CARRY, HOP, "ret"]
 RETURN = f"{'; '.join(STEPS)}; miss:; ud2"
 CHECK = f"mov eax, eax; {COMPARE}; jbe @miss; {ADD_BASE}"
 
@@ -43,15 +45,15 @@ DATA = [
     private(LOAD, TP),
     *(private(form, at) for form in [LOAD, STORE, "8b 04", "89 04"] for at in [SPILL, TARGET]),
 ]
-cases("", *DATA, SAVE, SITE, f"call @a; {SITE}; a:", f"jmp @a; a:; {SITE}")
+cases("", *DATA)
 cases("unguarded-read", private(LOAD, TP), private(LOAD, SPILL), threads=0)
-cases("unguarded-write", private(STORE, SPILL), SAVE, threads=0)
-cases("stack-pointer unguarded-read", SITE, HOP, threads=0)
+cases("unguarded-write", private(STORE, SPILL), threads=0)
+cases("stack-pointer unguarded-read", HOP, threads=0)
 
-OUTSIDE = [0, 0x28, TP - 8, SPILL - 1, SPILL + 4, TARGET + 1, TARGET + 4, TARGET + 8, -8]
+OUTSIDE = [0, 0x28, TP - 8, SPILL - 8, SPILL - 1, SPILL + 4, TARGET + 1, TARGET + 4, TARGET + 8, -8]
 cases(
     "unguarded-read",
-    *(private(LOAD, at) for at in [*OUTSIDE, HOP_STACK, SAVED, TP + 4]),
+    *(private(LOAD, at) for at in [*OUTSIDE, HOP_STACK, TP + 4]),
     private("8b 04", HOP_STACK),
     private(LOAD, SPILL, "64 67"),
     private("48 03 04", SPILL),
@@ -63,42 +65,56 @@ cases(
 )
 cases(
     "unguarded-write",
-    *(private(STORE, at) for at in [*OUTSIDE, TP, HOP_STACK, SAVED]),
+    *(private(STORE, at) for at in [*OUTSIDE, TP, HOP_STACK]),
     private(STORE_RSP, HOP_STACK),
-    private("89 24", SAVED),
-    private("48 01 24", SAVED),
+    private("48 01 04", SPILL),
     private("0f 11 04", TARGET),
     private("8f 04", SPILL),
     private(STORE, SPILL, "64 67"),
     "mov fs:[rbx + 0x200], rax",
 )
 cases("stack-pointer", private(LOAD_RSP, SPILL), private(LOAD_RSP, TP))
-cases("stack-pointer unguarded-read", private("8b 24", SAVED), private("48 03 24", SAVED))
-cases("stack-touch", f"sub rsp, 8; {SAVE}; push rax")
+cases("stack-pointer unguarded-read", private("8b 24", HOP_STACK), private("48 03 24", HOP_STACK))
+
+# Return sites trust %r11, so only a return may reach one.
+
+cases("", f"call @a; {SITE}; a:", f"{CHECK}; call rax; {SITE}; miss:; ud2", "jmp @GATES")
+cases("stack-pointer", f"call @a; {SITE}; a:", threads=0)
+cases(
+    "stack-pointer",
+    SITE,
+    *(f"{before}; {SITE}; a:" for before in ["nop", "jmp @a", "jne @a", f"call @a; {SITE}"]),
+    *(f"call @a; {other}; a:" for other in ["mov rsp, r10", "mov esp, r11d", "mov rsp, [rsp]"]),
+)
+cases("branch-target", *(f"call @b; a:; {SITE}; b:; {branch} @a" for branch in ["jmp", "call"]))
+cases(
+    "unguarded-branch",
+    *(f"{CHECK}; jmp rax; miss:; ud2".replace("], 1", f"], {it}") for it in ["0", "bl", "spl"]),
+)
 
 # Returns.
 
-cases("", RETURN, f"pop rax; {RETURN}", *returns("push rax", f"push rax; {RESTORE}"))
-cases("stack-pointer", HOP, f"{HOP}; {SITE}", f"{HOP}; {RETURN}", f"{RETURN}; {HOP}")
+cases("", RETURN, *returns(PUT, f"{PUT}; {RESTORE}"), *returns("rsp + 8", "rsp + 0x100000"))
+cases("stack-pointer", HOP, f"{HOP}; {RETURN}", f"{RETURN}; {HOP}")
 cases(
     "stack-pointer unguarded-return",
-    *returns("mov eax, eax", "nop", "mov rax, rax", "mov ebx, ebx"),
+    # With no touch, %rsp could be at the domain's very end.
+    *returns(FETCH, "nop", "mov rax, [rsp]", "mov ebx, [rsp]", "mov eax, eax", "lea eax, [rsp]"),
     *returns(COMPARE, *(COMPARE[:-1] + other for other in ["0", "2", "0xff", "bl"])),
     *returns(COMPARE, COMPARE.replace("eax", "ebx"), COMPARE.replace("byte", "word")),
     *returns("jne @miss", "jbe @miss", "je @miss", "jb @miss", "nop"),
     *returns(ADD_BASE, "nop", f"{ADD_BASE}; inc rax"),
-    *returns(SAVE, "nop", f"{SAVE}; nop", private(STORE_RSP, SPILL)),
-    *returns("push rax", "push rbx", "push 0", "nop", "push rax; push rax", "mov [rsp], rax"),
-    # Each of these would show the host's stack, or its address.
-    *returns("push rax", "mov rbx, rsp; push rax", "push rax; mov rbx, rsp"),
-    *returns("push rax", "push rax; mov rbx, [rsp + 8]", f"push rax; {SAVE}"),
-    *returns("push rax", f"push rax; {private(STORE_RSP, SPILL)}"),
-    # This would take the address from the module's stack.
-    *returns("push rax", f"push rax; {SITE}"),
+    *returns(PUT, "nop", private(STORE, SPILL), private("48 89 1c", TARGET), "mov [rsp], rax"),
+    *returns(PUT, private("89 04", TARGET), f"{PUT}; {private('48 89 1c', TARGET)}"),
+    *returns(CARRY, "nop", "lea r10, [rsp + 8]", "lea r11d, [rsp + 8]", "lea r11, [rbp + 8]"),
+    *returns(CARRY, "lea r11, [rsp + 0x100001]", "lea r11, [rsp + rax]", "mov r11, [rsp + 8]"),
+    *returns(CARRY, f"{CARRY}; {private('4c 8b 1c', SPILL)}"),
+    # These would show the host's memory, or its address.
+    *returns(HOP, f"{HOP}; mov rbx, rsp", f"{HOP}; mov rbx, [rsp + 8]", f"{HOP}; sahf"),
     *returns("; ret;", "; ret 8;"),
 )
-cases("unguarded-return", *returns(HOP, "nop", SITE))
-cases("stack-pointer", *returns("push rax", f"push rax; {private(LOAD_RSP, SPILL)}"))
+cases("unguarded-return", *returns(HOP, "nop"))
+cases("stack-pointer", *returns(PUT, f"{PUT}; {private(LOAD_RSP, SPILL)}"))
 for step in STEPS[1:]:
     [entered] = returns(f"; {step};", f"; inside:; {step};")
     cases("branch-target", f"{entered}; jmp @inside")
@@ -125,7 +141,6 @@ cases(
     f"{CHECK}; jmp rax; miss:; ud2".replace("jbe", "jne"),
     through_private(SPILL, JUMP),
     through_private(TARGET, JUMP, private("48 89 1c", TARGET)),
-    through_private(TARGET, JUMP, SITE),
 )
 cases("unguarded-branch unguarded-read", through_private(SPILL, private("ff 24", SPILL)))
 
@@ -134,3 +149,9 @@ cases("unguarded-branch unguarded-read", through_private(SPILL, private("ff 24",
 def test_code(tmp_path, source, threads, rules):
     code, _ = assemble(source, CODE, SYMBOLS)
     assert broken_rules(tmp_path, Module(code, module_note(threads=threads))) == rules
+
+
+def test_a_return_site_is_no_export(tmp_path):
+    code, labels = assemble(f"call @b; a:; {SITE}; b:", CODE, SYMBOLS)
+    module = Module(code, module_note(threads=1), exports=[(b"f", labels["a"], 0)])
+    assert broken_rules(tmp_path, module) == "export"

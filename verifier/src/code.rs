@@ -1,13 +1,12 @@
 //! The one pass over the code.
 
-use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Register};
+use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, Register};
 
 use crate::forms::{Facts, MemoryUse, Prefixes, VectorRegisters};
 use crate::guards::{Step, Window};
 use crate::layout::{GATE_AREA_SIZE, GATE_SIZE, JUMP_TABLE_OFFSET, LEGAL_TARGET, PAGE_SIZE, RETURN_GATE, RETURN_SITE};
 use crate::notes::Claim;
 use crate::operand::{Shape, is_in_reach};
-use crate::private::PrivateUse;
 use crate::report::Report;
 use crate::{Protect, Rule, Segment};
 
@@ -25,13 +24,10 @@ pub(crate) struct TargetMap {
 }
 
 impl TargetMap {
-    fn with_jump_table(code: Segment<'_>, threads: bool) -> Self {
+    fn with_jump_table(code: Segment<'_>) -> Self {
         let mut bytes = vec![0; GATE_AREA_SIZE as usize + code.bytes.len()];
         for entry in (JUMP_TABLE_OFFSET..GATE_AREA_SIZE).step_by(GATE_SIZE as usize) {
             bytes[entry as usize] = LEGAL_TARGET;
-        }
-        if threads {
-            bytes[(JUMP_TABLE_OFFSET + RETURN_GATE * GATE_SIZE) as usize] = RETURN_SITE;
         }
         Self { start: (code.offset - GATE_AREA_SIZE).into(), bytes }
     }
@@ -40,8 +36,12 @@ impl TargetMap {
         self.bytes[(offset - self.start) as usize] = byte;
     }
 
+    pub fn get(&self, offset: u64) -> u8 {
+        self.bytes.get(offset.wrapping_sub(self.start) as usize).copied().unwrap_or(0)
+    }
+
     pub fn contains(&self, offset: u64) -> bool {
-        self.bytes.get(offset.wrapping_sub(self.start) as usize).is_some_and(|&byte| byte != 0)
+        self.get(offset) == LEGAL_TARGET
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -55,7 +55,7 @@ pub(crate) fn check(code: Segment<'_>, claim: Claim, report: &mut Report) -> Fin
         threads: claim.threads,
         report,
         window: Window::default(),
-        targets: TargetMap::with_jump_table(code, claim.threads),
+        targets: TargetMap::with_jump_table(code),
         direct_branches: Vec::new(),
         untried_stack_change: None,
         open_hop: None,
@@ -85,6 +85,10 @@ pub(crate) fn check(code: Segment<'_>, claim: Claim, report: &mut Report) -> Fin
             pass.report.instruction(Rule::BranchTarget, source.into(), message);
         }
     }
+    if claim.threads {
+        // Only now, as a direct branch may name it: the gate trusts no register.
+        pass.targets.set(pass.targets.start + u64::from(JUMP_TABLE_OFFSET + RETURN_GATE * GATE_SIZE), RETURN_SITE);
+    }
     Findings { targets: pass.targets, first_lazy_page: pass.first_lazy_page, vector_registers: seen.vector_registers() }
 }
 
@@ -98,7 +102,7 @@ struct Pass<'a> {
     direct_branches: Vec<(u32, u32)>,
     /// Where `%rsp` last changed by a constant, if the stack has not been touched since.
     untried_stack_change: Option<u64>,
-    /// Where `%rsp` last went to the host's stack, if that has not turned out to be in a return guard.
+    /// Where `%rsp` last went to the host's memory, if that has not turned out to be in a return guard.
     open_hop: Option<u64>,
     first_lazy_page: Option<u32>,
 }
@@ -124,19 +128,10 @@ impl Pass<'_> {
         if !prefixes.are_plain(facts, memory_use.is_some()) {
             self.refuse(Rule::Prefix, "a prefix is repeated, redundant, conflicting or misplaced");
         }
-        let private_use = if self.threads { PrivateUse::of(self.window.back(0)) } else { None };
-        if let Some(memory_use) = memory_use.filter(|_| private_use.is_none()) {
+        if let Some(memory_use) = memory_use {
             self.check_memory_operand(memory_use);
         }
-        match private_use {
-            Some(PrivateUse::SavesStack) => self.require_stack_tried(),
-            Some(PrivateUse::RestoresStack) => self.targets.set(offset, RETURN_SITE),
-            Some(PrivateUse::Hops) => {
-                self.require_hop_closed();
-                self.open_hop = Some(offset);
-            }
-            _ => self.check_stack(facts),
-        }
+        self.check_stack(facts);
         if facts.has(Facts::DIRECT) {
             // A target that does not fit in 32 bits is kept as one that is never legal.
             let target = u32::try_from(self.current().near_branch64()).unwrap_or(0);
@@ -156,6 +151,7 @@ impl Pass<'_> {
     fn check_memory_operand(&mut self, memory_use: MemoryUse) {
         let (rule, message) = match (self.window.back(0).shape, memory_use) {
             (Shape::Gs | Shape::Rip | Shape::Stack, _) | (_, MemoryUse::NotAccessed) => return,
+            (Shape::Private, _) if self.threads && self.window.back(0).uses_private_word() => return,
             (Shape::Flat | Shape::Wild, MemoryUse::Read) if self.protect == Protect::Writes => return,
             (_, MemoryUse::Read) => (Rule::UnguardedRead, "this could read outside the domain"),
             (_, MemoryUse::Written) => (Rule::UnguardedWrite, "this could write outside the domain"),
@@ -199,6 +195,11 @@ impl Pass<'_> {
             if moves_stack_pointer_within_reach(step) {
                 self.require_stack_tried();
                 self.untried_stack_change = Some(self.current().ip());
+            } else if self.threads && step.hops() {
+                self.require_hop_closed();
+                self.open_hop = Some(self.current().ip());
+            } else if self.threads && is_return_site(step, self.window.back(1)) {
+                self.targets.set(step.instruction.ip(), RETURN_SITE);
             } else {
                 let source = copied_register(step);
                 let guard = source.and_then(|register| self.window.confinement(&[register]));
@@ -222,7 +223,7 @@ impl Pass<'_> {
             self.report.instruction(
                 Rule::StackPointer,
                 hop,
-                "this takes %rsp to the host's stack, outside a return guard",
+                "this takes %rsp to the host's memory, outside a return guard",
             );
         }
     }
@@ -253,6 +254,11 @@ fn moves_stack_pointer_within_reach(step: &Step) -> bool {
         Code::Lea_r64_m => step.shape == Shape::Stack,
         _ => false,
     }
+}
+
+/// `mov %r11,%rsp`, which control cannot fall into, because a call comes before it.
+fn is_return_site(step: &Step, before: &Step) -> bool {
+    before.instruction.mnemonic() == Mnemonic::Call && copied_register(step) == Some(Register::R11)
 }
 
 /// `R`, if this is a 64-bit `mov R,reg`.

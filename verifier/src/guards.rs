@@ -7,14 +7,13 @@ use iced_x86::{Code, Instruction, Register};
 
 use crate::layout::{BASE_SLOT, MAP_DISTANCE, RETURN_SITE, TARGET_SLOT, private};
 use crate::operand::Shape;
-use crate::private::PrivateUse;
 
 /// How many instructions may give back borrowed registers and flags.
 const MAX_RESTORES: usize = 6;
 
 const WINDOW: usize = 16;
 
-// The longest guard is a target check of four, a hop of three, the restores and the return.
+// The longest guard is a target check of four, a store, a hop of two, the restores and the return.
 const _: () = assert!(4 + 3 + MAX_RESTORES < WINDOW);
 
 #[derive(Clone, Copy, Default)]
@@ -23,9 +22,11 @@ pub(crate) struct Step {
     pub shape: Shape,
 }
 
+/// What a target check must prove of the map's byte.
 #[derive(Clone, Copy)]
 enum Wanted {
-    AnyTarget,
+    NotZero,
+    AboveReturnSite,
     ReturnSite,
 }
 
@@ -94,10 +95,13 @@ impl Window {
     /// ```
     pub fn branch_guard(&self, threads: bool) -> Option<usize> {
         let branch = self.back(0);
-        let (shape, slot) = if threads { (Shape::Private, private::TARGET) } else { (Shape::Rip, TARGET_SLOT) };
+        let (shape, slot, wanted) = match threads {
+            false => (Shape::Rip, TARGET_SLOT, Wanted::NotZero),
+            true => (Shape::Private, private::TARGET, Wanted::AboveReturnSite),
+        };
         match branch.shape {
-            Shape::Absent => self.target_check(1, branch.instruction.op0_register(), Wanted::AnyTarget),
-            _ if branch.names(shape, slot.into()) => self.stored_target(shape, slot.into()),
+            Shape::Absent => self.target_check(1, branch.instruction.op0_register(), wanted),
+            _ if branch.names(shape, slot.into()) => self.stored_target(1, shape, slot, wanted),
             _ => None,
         }
     }
@@ -106,61 +110,57 @@ impl Window {
     /// CHECK R;  mov R,(%rsp);  RESTORE;  ret   or   ret $n
     /// ```
     pub fn return_guard(&self) -> Option<usize> {
-        self.stored_target(Shape::Stack, 0)
+        self.stored_target(1, Shape::Stack, 0, Wanted::NotZero)
     }
 
+    /// With threads. The check starts with a touch, so the `lea` gives an address in the domain.
+    ///
     /// ```text
-    /// CHECK R, for a return site
-    /// mov %rsp,SAVED_STACK
+    /// CHECK R, which loads from disp(%rsp);  mov R,TARGET;  RESTORE
+    /// lea c(%rsp),%r11
     /// mov HOP_STACK,%rsp
-    /// push R
-    /// RESTORE;  ret
+    /// ret
     /// ```
     pub fn hop_guard(&self) -> Option<usize> {
-        let restores = self.restores();
-        let push = &self.back(restores + 1).instruction;
-        let matches = self.back(0).instruction.code() == Code::Retnq
-            && push.code() == Code::Push_r64
-            && PrivateUse::of(self.back(restores + 2)) == Some(PrivateUse::Hops)
-            && PrivateUse::of(self.back(restores + 3)) == Some(PrivateUse::SavesStack);
-        self.target_check(restores + 4, push.op0_register(), Wanted::ReturnSite).filter(|_| matches)
+        let start = self.stored_target(3, Shape::Private, private::TARGET, Wanted::ReturnSite)?;
+        let (load, lea) = (self.back(start), self.back(2));
+        let matches = (load.instruction.code(), load.shape) == (Code::Mov_r32_rm32, Shape::Stack)
+            && (lea.instruction.code(), lea.shape) == (Code::Lea_r64_m, Shape::Stack)
+            && lea.instruction.op0_register() == Register::R11
+            && self.back(1).hops()
+            && self.back(0).instruction.code() == Code::Retnq;
+        matches.then_some(start)
     }
 
-    /// The length of `RESTORE`. No restore reads `%rsp`, writes memory or, having passed the ordinary
-    /// checks, writes `%rsp`.
-    fn restores(&self) -> usize {
-        (1..=MAX_RESTORES).take_while(|&distance| self.back(distance).restores()).count()
-    }
-
-    /// ```text
-    /// CHECK R;  mov R,slot;  RESTORE
-    /// ```
-    fn stored_target(&self, shape: Shape, displacement: u64) -> Option<usize> {
-        let restores = self.restores();
-        let store = self.back(restores + 1);
-        if store.instruction.code() != Code::Mov_rm64_r64 || !store.names(shape, displacement) {
+    /// `CHECK R;  mov R,slot;  RESTORE`, whose last instruction is `end` back.
+    ///
+    /// No restore writes memory or, having passed the ordinary checks, `%rsp`.
+    fn stored_target(&self, end: usize, shape: Shape, slot: u32, wanted: Wanted) -> Option<usize> {
+        let at = end + (end..end + MAX_RESTORES).take_while(|&distance| self.back(distance).restores()).count();
+        let store = self.back(at);
+        if store.instruction.code() != Code::Mov_rm64_r64 || !store.names(shape, slot.into()) {
             return None;
         }
-        self.target_check(restores + 2, store.instruction.op1_register(), Wanted::AnyTarget)
+        self.target_check(at + 1, store.instruction.op1_register(), wanted)
     }
 
     /// `CHECK R`, whose last instruction is `end` back:
     ///
     /// ```text
     /// mov r/m32,R32   or   lea m,R32
-    /// cmp X,%gs:-MAP_DISTANCE(R32)       for a return site, X is $RETURN_SITE
-    /// jbe miss                           and this is jne
+    /// cmp X,%gs:-MAP_DISTANCE(R32)       with threads, X is $RETURN_SITE
+    /// jbe miss                           or jne, for a return site
     /// add BASE,R
     /// ```
     fn target_check(&self, end: usize, register: Register, wanted: Wanted) -> Option<usize> {
         let start = end + 3;
         let (compare, jump) = (&self.back(end + 2).instruction, self.back(end + 1).instruction.code());
+        let names_site = (compare.code(), compare.immediate8()) == (Code::Cmp_rm8_imm8, RETURN_SITE);
+        let passes_above = matches!(jump, Code::Jbe_rel8_64 | Code::Jbe_rel32_64);
         let rejects_others = match wanted {
-            Wanted::AnyTarget => matches!(jump, Code::Jbe_rel8_64 | Code::Jbe_rel32_64),
-            Wanted::ReturnSite => {
-                (compare.code(), compare.immediate8()) == (Code::Cmp_rm8_imm8, RETURN_SITE)
-                    && matches!(jump, Code::Jne_rel8_64 | Code::Jne_rel32_64)
-            }
+            Wanted::NotZero => passes_above,
+            Wanted::AboveReturnSite => names_site && passes_above,
+            Wanted::ReturnSite => names_site && matches!(jump, Code::Jne_rel8_64 | Code::Jne_rel32_64),
         };
         let matches = self.back(start).truncates(register)
             && self.back(end + 2).compares_map_byte_of(register)
@@ -177,15 +177,8 @@ fn address(instruction: &Instruction) -> (Register, Register, u32, u64) {
 }
 
 impl Step {
-    fn names(&self, shape: Shape, displacement: u64) -> bool {
+    pub fn names(&self, shape: Shape, displacement: u64) -> bool {
         self.shape == shape && self.instruction.memory_displacement64() == displacement
-    }
-
-    pub fn names_private_spill(&self) -> bool {
-        let offset = self.instruction.memory_displacement64();
-        self.shape == Shape::Private
-            && (private::SPILL.start.into()..private::SPILL.end.into()).contains(&offset)
-            && offset.is_multiple_of(8)
     }
 
     /// These forms always write their destination, so always clear its upper half.

@@ -7,7 +7,7 @@ use object::read::elf::FileHeader;
 
 use crate::code::{self, Findings};
 use crate::elf::{Elf, Extent};
-use crate::layout::{GATE_AREA_SIZE, IMAGE_START};
+use crate::layout::{GATE_AREA_SIZE, IMAGE_START, RETURN_SITE};
 use crate::limits::MAX_FILE_SIZE;
 use crate::notes::{Claim, Notes};
 use crate::report::{Report, quote};
@@ -162,6 +162,11 @@ impl VerifiedImage {
 
     pub fn is_target(&self, offset: u32) -> bool {
         self.findings.targets.contains(offset.into())
+    }
+
+    /// Whether a return may go there, in a module with threads. `%r11` must then hold a stack pointer in the domain.
+    pub fn is_return_site(&self, offset: u32) -> bool {
+        self.findings.targets.get(offset.into()) == RETURN_SITE
     }
 
     /// The first page where an instruction starts that [uses lazy state](crate::forms::uses_lazy_state).

@@ -36,7 +36,7 @@ pub const MAP_DISTANCE: u32 = 256 << 20;
 /// The target map's byte for a legal target. That of any other address is zero.
 pub const LEGAL_TARGET: u8 = 0xff;
 
-/// With threads, the byte for a legal target that a return may go to, as it restores `%rsp`.
+/// With threads, the byte for a place that a return may go to, and no other branch may.
 pub const RETURN_SITE: u8 = 1;
 
 /// Where a module's virtual address 0 is placed.
@@ -56,13 +56,11 @@ pub const THREAD_POINTER: u32 = 0x5800_0000;
 pub mod private {
     /// The thread pointer, as an address in the domain. A module may read it.
     pub const THREAD_POINTER: u32 = 0x1e8;
-    /// The top of free space on the host's stack, where a return finds its address.
+    /// The host address of [`TARGET`], which a return takes for its stack.
     pub const HOP_STACK: u32 = 0x1f0;
-    /// The module's `%rsp` during a return. It is always in the domain.
-    pub const SAVED_STACK: u32 = 0x1f8;
     /// What the spill page is without threads. A module may read and write it.
     pub const SPILL: std::ops::Range<u32> = 0x200..0x280;
-    /// The word of those where a checked branch target may wait.
+    /// The word of those where a checked branch target or return address may wait.
     pub const TARGET: u32 = SPILL.end - 8;
 }
 

@@ -37,9 +37,9 @@
 //! all, and control stays on decoded instructions until it leaves through the jump table.
 //!
 //! *Threads* (`private`). A module that claims them may take no checked value back from the domain's
-//! memory. It has a few words at `%fs` that only its own thread can reach, and returns through the
-//! host's stack. That suspends (2) from the end of a return guard to the *return site*, whose one
-//! instruction restores it.
+//! memory. It has a few words at `%fs` that only its own thread can reach, and returns with `%rsp` at
+//! one of them. Such a return goes only to a *return site*, and nothing else goes there. The site's
+//! one instruction restores (2) from `%r11`, where the guard left an address in the domain.
 //!
 //! The rest is the loader's: it maps what [`VerifiedImage`] describes and nothing else executable,
 //! keeps the guard zones empty, and lets nothing else write a domain without threads while it runs.

@@ -18,17 +18,9 @@ const ADDRESS_SIZE_PREFIX: u8 = 0x67;
 
 /// Which of `%r11` and the flags a guard has put aside.
 #[derive(Clone, Copy)]
-pub(super) struct Saved {
-    pub r11: bool,
+struct Saved {
+    r11: bool,
     flags: bool,
-}
-
-/// Which legal targets pass a check. Without threads there are no return sites.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Wanted {
-    Any,
-    ReturnSite,
-    NoReturnSite,
 }
 
 impl SectionGuard<'_> {
@@ -36,7 +28,6 @@ impl SectionGuard<'_> {
         let node = self.node();
         let destination = self.destination()?;
         let form = node.operation.instruction.code().op_code();
-        self.prepare_for_return_site()?;
         match node.flow {
             Flow::Call if node.role == Role::CallForAddress => {
                 let address = self.out.borrow(self.live_before())?;
@@ -73,7 +64,7 @@ impl SectionGuard<'_> {
         if let Some(place) = reference.place(self.object).filter(|it| it.section == self.section.id && !is_bound_late) {
             let is_end = place.offset == self.object[place.section].data.len() as i64;
             let target = self.node().target.or(is_end.then_some(self.section.nodes.end));
-            return Ok(Destination::Label(self.label(target.context("a branch out of its section")?)));
+            return Ok(Destination::Label(self.entrance(target.context("a branch out of its section")?)));
         }
         reference.r_type =
             if is_bound_late && reference.addend == 0 { elf::R_X86_64_PLT32 } else { elf::R_X86_64_PC32 };
@@ -85,19 +76,18 @@ impl SectionGuard<'_> {
         let operation = plain(self.node().operation);
         self.match_target(&operation)?;
         let live = self.liveness.at_destination(self.id);
-        let wanted = if self.may_jump_to_return_site() { Wanted::NoReturnSite } else { Wanted::Any };
         let operand = operation.instruction.op0_register();
         let in_place = operand.is_gpr64() && operand != Register::RSP;
         let register = if in_place { Some(operand) } else { self.out.dead(live) };
         if let Some(register) = register.filter(|_| !live.meets(Registers::FLAGS)) {
             self.out.take(register, false)?;
             self.load_target(&operation, register)?;
-            self.check_target(register, wanted, Destination::Linked(Runtime::MissJump(register).reference()))?;
+            self.check_target(register, Destination::Linked(Runtime::MissJump(register).reference()))?;
             return self.out.put(Instruction::with1(Code::Jmp_rm64, register)?);
         }
         let saved = self.put_aside(live | Registers::R11)?;
         self.load_target(&operation, Register::R11)?;
-        self.check_target(Register::R11, wanted, Destination::Linked(Runtime::MissJumpSaved.reference()))?;
+        self.check_target(Register::R11, Destination::Linked(Runtime::MissJumpSaved.reference()))?;
         self.branch_through_slot(Code::Jmp_rm64, saved)
     }
 
@@ -113,7 +103,7 @@ impl SectionGuard<'_> {
         let retry = self.out.code.new_label();
         self.out.zero_extend(Register::R11, Register::R11)?;
         let stub = self.cold_translation(retry);
-        self.check_target(Register::R11, Wanted::NoReturnSite, stub)?;
+        self.check_target(Register::R11, stub)?;
         if saved.r11 || saved.flags {
             self.branch_through_slot(Code::Call_rm64, saved)?;
         } else {
@@ -139,9 +129,6 @@ impl SectionGuard<'_> {
             return Ok(());
         }
         let saved = self.put_aside(live)?;
-        if self.policy.threads {
-            return self.hop(saved, instruction.try_immediate(0).unwrap_or(0) as i64);
-        }
         self.load_target(&operation, Register::R11)?;
         let miss = match instruction.code() {
             // The shared slow paths would not pop the arguments.
@@ -149,7 +136,10 @@ impl SectionGuard<'_> {
             _ if is_plain => Destination::Linked(Runtime::MissReturn.reference()),
             _ => Destination::Linked(Runtime::MissReturnSaved.reference()),
         };
-        self.check_target(Register::R11, Wanted::Any, miss)?;
+        self.check_target(Register::R11, miss)?;
+        if self.policy.threads {
+            return self.hop(saved.flags, instruction.try_immediate(0).unwrap_or(0) as i64);
+        }
         // Writing all eight bytes lets the processor forward them to the `ret`.
         self.out.put(Instruction::with2(Code::Mov_rm64_r64, top, Register::R11)?)?;
         self.take_back(saved)?;
@@ -165,7 +155,7 @@ impl SectionGuard<'_> {
         Ok(saved)
     }
 
-    pub(super) fn take_back(&mut self, saved: Saved) -> Result<()> {
+    fn take_back(&mut self, saved: Saved) -> Result<()> {
         if saved.flags {
             self.out.restore_flags_and_rax()?;
         }
@@ -201,18 +191,17 @@ impl SectionGuard<'_> {
         self.without_absolute_displacement(load, self.live_before(), free)
     }
 
-    pub(super) fn check_target(&mut self, register: Register, wanted: Wanted, miss: Destination) -> Result<()> {
+    fn check_target(&mut self, register: Register, miss: Destination) -> Result<()> {
         let entry = in_domain(part(register, 4), MAP_DISTANCE.wrapping_neg());
         self.out.put(match miss {
-            _ if self.policy.threads && wanted != Wanted::Any => {
-                Instruction::with2(Code::Cmp_rm8_imm8, entry, u32::from(RETURN_SITE))?
-            }
+            _ if self.policy.threads => Instruction::with2(Code::Cmp_rm8_imm8, entry, u32::from(RETURN_SITE))?,
             // A comparison with a register fuses with its jump. It also fails a legal target when
             // %spl is 0xff, but the shared slow paths check again.
             Destination::Linked(_) => Instruction::with2(Code::Cmp_rm8_r8, entry, Register::SPL)?,
             Destination::Label(_) => Instruction::with2(Code::Cmp_rm8_imm8, entry, 0)?,
         })?;
-        self.out.code.jump(if wanted == Wanted::ReturnSite { Jump::IF_NOT_ZERO } else { Jump::IF_NOT_ABOVE }, miss);
+        let wants_site = self.policy.threads && self.node().flow == Flow::Return;
+        self.out.code.jump(if wants_site { Jump::IF_NOT_ZERO } else { Jump::IF_NOT_ABOVE }, miss);
         self.out.add_base(register)
     }
 }

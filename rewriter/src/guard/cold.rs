@@ -6,7 +6,7 @@ use super::SectionGuard;
 use crate::assembler::{Assembled, Destination, Jump, Label};
 use crate::offsets::NewOffset;
 use crate::operation::Operation;
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, Slot};
 
 /// A few instructions, then a jump back to the guard.
 pub struct Pending {
@@ -37,7 +37,7 @@ impl SectionGuard<'_> {
 
     /// The last operation is a trap, so the jump never runs. It tells the loader which instruction is at fault.
     pub(super) fn cold_trap(&mut self, operations: Vec<Operation>) -> Destination {
-        self.cold_stub(operations, self.label(self.id))
+        self.cold_stub(operations, self.entrance(self.id))
     }
 
     /// Runs in place of what comes before `after`.
@@ -63,7 +63,7 @@ impl SectionGuard<'_> {
             self.out.code.bind(stub.start);
             if stub.operations.is_empty() {
                 self.out.code.call(Destination::Linked(Runtime::Translate.reference()));
-                self.return_site()?;
+                self.return_site(Some(Slot::Translated))?;
             }
             stub.operations.iter().try_for_each(|&operation| self.out.put(operation))?;
             self.out.code.jump(Jump::Always, Destination::Label(stub.back));

@@ -1,80 +1,73 @@
-//! Returns with threads. They go through the host's stack, where no other thread can change the
-//! checked address, to a *return site* after the call that restores `%rsp`.
+//! Returns with threads. `%rsp` hops to a private word, where no other thread can change the checked
+//! address. `%r11` carries the real `%rsp` to a *return site* after the call.
 
-use anyhow::{Result, ensure};
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
 use iced_x86::{Code, Instruction, MemoryOperand, Register};
 use sfi_verifier::layout::private;
 
 use super::SectionGuard;
-use super::branch::{Saved, Wanted};
-use super::emitter::memory_at;
-use crate::assembler::Destination;
-use crate::lift::{NodeId, Role};
-use crate::runtime::{Runtime, private_word};
+use crate::assembler::{Assembler, Label};
+use crate::lift::{CodeSection, NodeId, Program, Role};
+use crate::runtime::{Slot, private_word};
+
+/// A site is the end of its call. These instructions start with it instead, so that a label on one
+/// stays equal to the return address. Each has a second label past the site, for direct branches.
+pub fn labelled_sites(program: &Program, section: &CodeSection, code: &mut Assembler) -> BTreeMap<NodeId, Label> {
+    let calls = program.nodes_of(section).iter().filter(|node| node.flow.is_call() && node.role == Role::Original);
+    let is_labelled = |&id: &NodeId| program[id].is_address_taken && !program[id].starts_function;
+    let mut sites: BTreeSet<NodeId> = calls.filter_map(|call| call.next).filter(is_labelled).collect();
+    sites.retain(|&id| section.doubt.is_none() && program[id - 1].next == Some(id));
+    if !sites.is_empty() {
+        // Another section cannot name the second label.
+        for id in program.node_ids().filter(|id| !section.nodes.contains(id)) {
+            program[id].target.inspect(|target| _ = sites.remove(target));
+        }
+    }
+    sites.into_iter().map(|id| (id, code.new_label())).collect()
+}
 
 impl SectionGuard<'_> {
-    pub(super) fn hop(&mut self, saved: Saved, argument_bytes: i64) -> Result<()> {
-        self.out.put(Instruction::with1(Code::Pop_r64, Register::R11)?)?;
-        if argument_bytes != 0 {
-            let above = MemoryOperand::with_base_displ(Register::RSP, argument_bytes);
-            self.out.memory(Code::Lea_r64_m, Register::RSP, above)?;
-            self.out.put(Instruction::with2(Code::Test_rm8_r8, memory_at(Register::RSP), Register::AL)?)?;
+    /// The end of a return guard, with the checked address in `%r11`. The site restores that register.
+    pub(super) fn hop(&mut self, restores_flags: bool, argument_bytes: i64) -> Result<()> {
+        self.out.store(Code::Mov_rm64_r64, Slot::Target, Register::R11)?;
+        if restores_flags {
+            self.out.restore_flags_and_rax()?;
         }
-        self.out.zero_extend(Register::R11, Register::R11)?;
-        // Any other target is reached by a jump.
-        let miss = if saved.r11 { Runtime::MissJumpSaved } else { Runtime::MissJump(Register::R11) };
-        self.check_target(Register::R11, Wanted::ReturnSite, Destination::Linked(miss.reference()))?;
-        self.save_stack_pointer()?;
+        let above = MemoryOperand::with_base_displ(Register::RSP, 8 + argument_bytes);
+        self.out.memory(Code::Lea_r64_m, Register::R11, above)?;
         self.out.memory(Code::Mov_r64_rm64, Register::RSP, private_word(private::HOP_STACK))?;
-        self.out.put(Instruction::with1(Code::Push_r64, Register::R11)?)?;
-        self.take_back(saved)?;
         self.out.put(Instruction::with(Code::Retnq))
     }
 
     pub(super) fn end_call(&mut self) -> Result<()> {
-        if self.node().next.is_some_and(|next| self.starts_with_return_site(next)) {
-            Ok(())
-        } else {
-            self.return_site()
+        match self.node().next {
+            Some(next) if self.labelled_sites.contains_key(&next) => Ok(()),
+            _ => self.return_site(
+                self.liveness.after_call(self.id).has(Register::R11).then_some(Slot::Register(Register::R11)),
+            ),
         }
     }
 
-    pub(super) fn return_site(&mut self) -> Result<()> {
+    pub(super) fn start_instruction(&mut self) -> Result<()> {
+        let Some(&past_site) = self.labelled_sites.get(&self.id) else { return Ok(()) };
+        self.return_site(self.live_before().has(Register::R11).then_some(Slot::Register(Register::R11)))?;
+        self.out.code.bind(past_site);
+        Ok(())
+    }
+
+    /// Where a direct branch to the instruction goes.
+    pub(super) fn entrance(&self, id: NodeId) -> Label {
+        self.labelled_sites.get(&id).copied().unwrap_or(self.label(id))
+    }
+
+    /// `r11` is where the callee has left that register's value, if it is wanted.
+    pub(super) fn return_site(&mut self, r11: Option<Slot>) -> Result<()> {
         if !self.policy.threads {
             return Ok(());
         }
-        self.out.memory(Code::Mov_r64_rm64, Register::RSP, private_word(private::SAVED_STACK))
-    }
-
-    /// A site is the end of its call, unless a label there must stay equal to the return address.
-    pub(super) fn starts_with_return_site(&self, id: NodeId) -> bool {
-        let node = &self.program[id];
-        self.policy.threads && node.is_address_taken && !node.starts_function && id > 0 && {
-            let call = &self.program[id - 1];
-            let is_exact = self.program.sections[self.program.section_index_of(id)].doubt.is_none();
-            call.flow.is_call() && call.role == Role::Original && call.next == Some(id) && is_exact
-        }
-    }
-
-    /// A direct branch to a site must leave it this `%rsp` to restore.
-    pub(super) fn prepare_for_return_site(&mut self) -> Result<()> {
-        if !self.node().target.is_some_and(|target| self.starts_with_return_site(target)) {
-            return Ok(());
-        }
-        ensure!(!self.node().flow.is_call(), "with --threads, a call cannot go to another call's return address");
-        self.save_stack_pointer()
-    }
-
-    /// Of an indirect jump, as in `longjmp`. Its slow path then prepares for the site.
-    pub(super) fn may_jump_to_return_site(&self) -> bool {
-        self.policy.threads
-            && self.program.switch_tables(self.id).is_none_or(|tables| {
-                let cases = tables.iter().flat_map(|&table| self.program.tables[table].cases());
-                cases.filter_map(|case| self.program.node_at(case)).any(|id| self.starts_with_return_site(id))
-            })
-    }
-
-    fn save_stack_pointer(&mut self) -> Result<()> {
-        self.out.put(Instruction::with2(Code::Mov_rm64_r64, private_word(private::SAVED_STACK), Register::RSP)?)
+        self.out.registers(Code::Mov_r64_rm64, Register::RSP, Register::R11)?;
+        r11.map_or(Ok(()), |slot| self.out.fetch(Code::Mov_r64_rm64, Register::R11, slot))
     }
 }

@@ -15,6 +15,8 @@ mod memory;
 mod stack;
 mod thread_local;
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
 use iced_x86::{Code, Instruction, Register};
 use sfi_verifier::forms;
@@ -76,6 +78,7 @@ struct SectionGuard<'a> {
     unbranched_until: NodeId,
     /// Whether the function in hand has a return with its own guard yet.
     has_returned: bool,
+    labelled_sites: BTreeMap<NodeId, Label>,
     chains: chains::Chains<'a>,
     folder: folding::Folder,
     cold: Vec<cold::Pending>,
@@ -92,7 +95,9 @@ pub fn guard(
     policy: Policy,
 ) -> Result<Guarded> {
     // Label n is the section's nth instruction, and the one after those is its end.
-    let out = Emitter::new(Assembler::new(section.nodes.len() + 1), policy.threads);
+    let mut out = Emitter::new(Assembler::new(section.nodes.len() + 1), policy.threads);
+    let labelled_sites =
+        if policy.threads { hop::labelled_sites(program, section, &mut out.code) } else { BTreeMap::new() };
     let (cold, tally) = (Vec::new(), Tally::default());
     SectionGuard {
         object,
@@ -105,6 +110,7 @@ pub fn guard(
         id: 0,
         unbranched_until: 0,
         has_returned: false,
+        labelled_sites,
         chains: chains::Chains::new(program, section.nodes.clone()),
         folder: Default::default(),
         cold,
@@ -129,9 +135,7 @@ impl<'a> SectionGuard<'a> {
             if self.node().starts_function {
                 self.has_returned = false;
             }
-            if self.starts_with_return_site(id) {
-                self.return_site()?;
-            }
+            self.start_instruction()?;
             if !placement.is_dropped {
                 self.instruction_or_trap()?;
             }
@@ -141,7 +145,7 @@ impl<'a> SectionGuard<'a> {
             let node = self.node();
             let is_last = id + 1 == self.section.nodes.end;
             if node.flow.falls_through() && node.next.map_or(!is_last, |next| next != id + 1) {
-                let next = self.label(node.next.unwrap_or(self.section.nodes.end));
+                let next = self.entrance(node.next.unwrap_or(self.section.nodes.end));
                 self.out.code.jump(Jump::Always, Destination::Label(next));
             }
             ends.push((done, self.out.code.position()));

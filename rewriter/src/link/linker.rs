@@ -86,7 +86,7 @@ impl Linker {
     fn assemble_runtime(&self, stubs: u64) -> Result<()> {
         let sizes = [
             ("STUBS", stubs as i64),
-            ("STUB_SIZE", patch::STUB_SIZE as i64),
+            ("STUB_SIZE", patch::stub_size(self.options.threads) as i64),
             ("LIBRARIES", self.options.libraries as i64),
         ];
         let constants = sizes.into_iter().chain(crate::runtime::constants(self.options.threads));

@@ -143,7 +143,7 @@ pub fn link(request: &Request) -> Result<Linked> {
         let before = asked.clone();
         patch::add_needs(&image, &mut asked)?;
         if asked == before {
-            match patch::finish(image, stubs, linked.len())? {
+            match patch::finish(image, stubs, linked.len(), request.policy.threads)? {
                 Patched::Module(module) => break module,
                 Patched::NeedsStubs(count) => stubs = count,
             }

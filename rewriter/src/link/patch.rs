@@ -13,7 +13,9 @@ use super::interface::NOTE_SECTION;
 use crate::kept::{BYTES_SECTION, ENTRY_SIZE, FORWARD_SECTION, RANGES_SECTION};
 use crate::needs::{self, Needs};
 
-pub const STUB_SIZE: u64 = 32;
+pub fn stub_size(threads: bool) -> u64 {
+    if threads { 64 } else { 32 }
+}
 
 /// The length of the instruction that a stub starts with, which ends in the GOT slot's distance.
 const PLT_LOAD_SIZE: u64 = 7;
@@ -55,10 +57,15 @@ pub fn add_needs(bytes: &[u8], needs: &mut Needs) -> Result<()> {
     Ok(())
 }
 
-pub fn finish(mut bytes: Vec<u8>, room: u64, libraries: usize) -> Result<Patched> {
+pub fn finish(mut bytes: Vec<u8>, room: u64, libraries: usize, threads: bool) -> Result<Patched> {
     let mut image = Image::parse(&bytes)?;
     let plt = image.plt_jumps()?;
-    let mut stubs = Stubs { first: image.symbol("__sfi_stubs")?, by_target: HashMap::new(), strays: Vec::new() };
+    let mut stubs = Stubs {
+        first: image.symbol("__sfi_stubs")?,
+        size: stub_size(threads),
+        by_target: HashMap::new(),
+        strays: Vec::new(),
+    };
     for jump in &plt {
         stubs.of(jump.ip());
     }
@@ -87,13 +94,14 @@ pub fn finish(mut bytes: Vec<u8>, room: u64, libraries: usize) -> Result<Patched
 /// Hands out the runtime's stubs: one for each PLT entry, and one for each stray branch target.
 struct Stubs {
     first: u64,
+    size: u64,
     by_target: HashMap<u64, u64>,
     strays: Vec<u64>,
 }
 
 impl Stubs {
     fn of(&mut self, target: u64) -> u64 {
-        let next = self.first + self.by_target.len() as u64 * STUB_SIZE;
+        let next = self.first + self.by_target.len() as u64 * self.size;
         *self.by_target.entry(target).or_insert(next)
     }
 }
@@ -200,7 +208,7 @@ impl<'data> Image<'data> {
         }
         for target in &stubs.strays {
             let stub = stubs.by_target[target];
-            self.write(stub, vec![INT3; STUB_SIZE as usize])?;
+            self.write(stub, vec![INT3; stubs.size as usize])?;
             self.write(stub, BRANCH_TRAP.into())?;
             self.aim(stub + BRANCH_TRAP.len() as u64, *target)?;
         }

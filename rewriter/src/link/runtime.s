@@ -48,31 +48,28 @@
 
 # Follows an instruction that writes %r11d. `least=%spl` is quicker, but `miss` must then check again.
 .macro check miss, least=$0
+.if .LTHREADS
+        cmpb $.LRETURN_SITE, %gs:-.LMAP_DISTANCE(%r11d)
+.else
         cmpb \least, %gs:-.LMAP_DISTANCE(%r11d)
+.endif
         jbe \miss
         add __sfi_base(%rip), %r11
 .endm
 
-# With threads, all of a return guard but the `ret`. It pops the address before it can miss.
+# A return with threads.
 .macro hop miss
-        pop %r11
-        .cfi_def_cfa_offset 0
-        .cfi_register rip, r11
-        mov %r11d, %r11d
-        .cfi_undefined rip
+        mov (%rsp), %r11d
         cmpb $.LRETURN_SITE, %gs:-.LMAP_DISTANCE(%r11d)
         jne \miss
         add __sfi_base(%rip), %r11
-        mov %rsp, %fs:.LSAVED_STACK
+        put %r11, TARGET
+        lea 8(%rsp), %r11
+        .cfi_remember_state
+        .cfi_def_cfa r11, 0
         mov %fs:.LHOP_STACK, %rsp
-        push %r11
-.endm
-
-# A jump that lands on a return site must find %rsp as it is.
-.macro prepare_for_return_site
-.if .LTHREADS
-        mov %rsp, %fs:.LSAVED_STACK
-.endif
+        ret
+        .cfi_restore_state
 .endm
 
 .macro look_up elsewhere
@@ -85,12 +82,19 @@
 .endm
 
 # Turns the address of a kept original instruction, in %r11d, into that of the rewritten one, and checks it.
-# Any other address is checked as it is.
+# Any other address is checked as it is. A branch to a return site, as by `longjmp`, goes past its one instruction.
 .macro translate
         put %r11d, TARGET
         .set .Lrange, 0
         look_up 7f
-8:      mov %r11d, %r11d
+8:
+.if .LTHREADS
+        cmpb $.LRETURN_SITE, %gs:-.LMAP_DISTANCE(%r11d)
+        jne 5f
+        add $3, %r11d
+5:
+.endif
+        mov %r11d, %r11d
         check 9f
 .endm
 
@@ -105,6 +109,10 @@
         jmp 8b
 9:      get TARGET, %r11d
         add __sfi_base(%rip), %r11
+.if .LTHREADS
+        cmp .Lreturn_gate(%rip), %r11
+        je __sfi_jump_table
+.endif
         ud1 (%r11), %r10d
 .endm
 
@@ -132,24 +140,37 @@ __sfi_kept:
 
 .if .LTHREADS
 
-# A call of a return site goes past its one instruction.
+        .pushsection .data.rel.ro, "aw"
+        .p2align 3
+.Lreturn_gate:
+        .quad __sfi_jump_table
+        .popsection
+
 function __sfi_translate
         translate
-        cmpb $.LRETURN_SITE, %gs:-.LMAP_DISTANCE(%r11d)
-        jne 1f
-        add $9, %r11
-1:      put %r11, TARGET
+        put %r11, TRANSLATED
         hop 9f
-        get TARGET, %r11
-        ret
         trap_untranslated
 end __sfi_translate
 
         .p2align 6, 0xcc
 function __sfi_return
-        hop __sfi_miss_jump_r11
-        ret
+        hop __sfi_miss_return
 end __sfi_return
+
+# What is not a return site is reached by a jump.
+function __sfi_miss_return
+        pop %r11
+        .cfi_undefined rip
+        mov %r11d, %r11d
+        jmp __sfi_miss_jump_r11
+end __sfi_miss_return
+
+function __sfi_miss_return_saved
+        pop %r11
+        .cfi_undefined rip
+        jmp __sfi_miss_jump_saved
+end __sfi_miss_return_saved
 
 .else
 
@@ -195,7 +216,6 @@ end __sfi_miss_return_saved
 # A jump may come from the middle of any frame, so a backtrace cannot go on from these.
 function __sfi_miss_jump_saved
         .cfi_undefined rip
-        prepare_for_return_site
         put %rax, RAX
         translate
         put %r11, TARGET
@@ -209,7 +229,6 @@ end __sfi_miss_jump_saved
 .macro miss_jump register, low
 function __sfi_miss_jump_\register
         .cfi_undefined rip
-        prepare_for_return_site
         add __sfi_base(%rip), %\register
         put %r11, R11
         mov %\low, %r11d

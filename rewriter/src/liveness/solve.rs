@@ -73,7 +73,7 @@ impl Liveness {
         self.summaries[id as usize].after_return
     }
 
-    pub(super) fn after_call(&self, id: NodeId) -> Registers {
+    pub fn after_call(&self, id: NodeId) -> Registers {
         Summary { after_return: self.after_return(id), ..self.joined(id) }.live()
     }
 
