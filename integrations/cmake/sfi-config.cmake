@@ -32,7 +32,7 @@ set(CMAKE_SFI_LINKER_WRAPPER_FLAG_SEP "," CACHE INTERNAL "")
 
 function(sfi_add_sandbox target)
   cmake_parse_arguments(PARSE_ARGV 1 arg
-    "EMBED;GLUE;STATIC_LOADER"
+    "EMBED;GLUE;STATIC_LOADER;THREADS"
     "NAME;LANGUAGE;MARSHALLING;MODE;PROTECT"
     "LIBRARIES;HEADERS;EXPORTS;IMPORTS;LINK_OPTIONS;STUB_OPTIONS")
   if(arg_UNPARSED_ARGUMENTS OR arg_KEYWORDS_MISSING_VALUES)
@@ -110,6 +110,9 @@ function(_sfi_add_module module name)
   list(TRANSFORM arg_MODE PREPEND "--mode=")
   list(TRANSFORM arg_PROTECT PREPEND "--protect=")
   set(options ${arg_EXPORTS} ${arg_IMPORTS} ${arg_MODE} ${arg_PROTECT})
+  if(arg_THREADS)
+    list(APPEND options --threads)
+  endif()
   if(DEFINED arg_LINK_OPTIONS)
     # As one group, or CMake would drop the second of two equal words.
     list(JOIN arg_LINK_OPTIONS "\" \"" quoted)
