@@ -108,18 +108,17 @@ class Description:
 
 @final
 class Stub:
-    def __new__(
-        cls,
+    @staticmethod
+    def bind(
         general: object,
         domain: Domain,
         target: str | int,
         parameters: Sequence[object],
         returns: str | None,
         guard: bytes,
-    ) -> Self: ...
+    ) -> Callable[..., Any]: ...
     @property
-    def __wrapped__(self) -> object: ...
-    def __call__(self, *arguments: object) -> Any: ...
+    def general(self) -> object: ...
 
 @final
 class RegionLock:

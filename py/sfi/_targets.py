@@ -70,9 +70,10 @@ def as_link(function: HostFunction) -> Link | None:
     """Find out whether it is a constant or another domain's function."""
     if isinstance(function, Link):
         return function
-    if isinstance(owner := getattr(function, "__self__", None), _native.Function):
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, _native.Function):
         return Link(owner.link)
-    stub = function.__wrapped__ if isinstance(function, _native.Stub) else function
+    stub = owner.general if isinstance(owner, _native.Stub) else function
     make = getattr(type(stub), "_sfi_link", None)
     return None if make is None else Link(functools.partial(make, stub))
 

@@ -1,15 +1,14 @@
-//! `domain.function(name)`. It is a plain built-in function, because the interpreter calls those
-//! with the least ceremony.
+//! `domain.function(name)`.
 
+use std::ffi::CStr;
 use std::ops::RangeInclusive;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr;
 
-use pyo3::exceptions::{PyOverflowError, PySystemError, PyTypeError};
+use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::{PyTraverseError, PyVisit, ffi};
+use pyo3::{PyTraverseError, PyVisit};
 use sfi_loader::{Arguments, Error, Guest, HostFunction, Signature};
 
+use crate::builtin::{self, Callable};
 use crate::domain::Domain;
 use crate::errors::raise;
 use crate::gil::Pace;
@@ -49,18 +48,6 @@ impl Function {
     }
 }
 
-struct Definition(ffi::PyMethodDef);
-
-// SAFETY: Python only reads it.
-unsafe impl Sync for Definition {}
-
-static DEFINITION: Definition = Definition(ffi::PyMethodDef {
-    ml_name: c"function".as_ptr(),
-    ml_meth: ffi::PyMethodDefPointer { PyCFunctionFast: call },
-    ml_flags: ffi::METH_FASTCALL,
-    ml_doc: c"A function in a fault domain. It takes and returns integers.".as_ptr(),
-});
-
 pub fn new<'py>(
     domain: Bound<'py, Domain>,
     function: sfi_loader::Function,
@@ -71,47 +58,17 @@ pub fn new<'py>(
     let returns = (returns != "void").then(|| Integer::parse(returns)).transpose()?;
     let ranges = |names: Vec<String>| names.iter().map(|name| Integer::parse(name).map(Integer::range)).collect();
     let takes = takes.map(ranges).transpose()?;
-    let function = Function { domain: domain.unbind(), function, returns, takes, pace: Pace::default() };
-    let (function, definition) = (Bound::new(py, function)?, ptr::from_ref(&DEFINITION.0));
-    // SAFETY: the definition is static, and the result is a new reference or an error.
-    unsafe {
-        let builtin = ffi::PyCFunction_NewEx(definition.cast_mut(), function.as_ptr(), ptr::null_mut());
-        Bound::from_owned_ptr_or_err(py, builtin)
-    }
+    builtin::new(py, Function { domain: domain.unbind(), function, returns, takes, pace: Pace::default() })
 }
 
-unsafe extern "C" fn call(
-    this: *mut ffi::PyObject,
-    arguments: *mut *mut ffi::PyObject,
-    count: ffi::Py_ssize_t,
-) -> *mut ffi::PyObject {
-    // SAFETY: Python holds the lock, and passes what `new` gave it and `count` borrowed objects.
-    let body = || unsafe {
-        let py = Python::assume_attached();
-        let this = Borrowed::from_ptr(py, this).cast_unchecked::<Function>();
-        let word = |index: usize| {
-            let argument = *arguments.add(index);
-            // Without an exception to make and discard, in the common case.
-            let mut overflow = 1;
-            let value = match ffi::PyLong_CheckExact(argument) {
-                0 => 0,
-                _ => ffi::PyLong_AsLongAndOverflow(argument, &mut overflow),
-            };
-            match overflow {
-                0 => Ok(value.into()),
-                _ => Python::attach(|py| Borrowed::from_ptr(py, argument).extract::<i128>()),
-            }
-        };
-        let function = this.get();
-        let rax = function.call(py, count as usize, word)?;
-        Ok(function.returns.map_or_else(|| py.None().into_ptr(), |integer| integer.to_python(py, rax).into_ptr()))
-    };
-    let outcome = catch_unwind(AssertUnwindSafe(body));
-    let outcome = outcome.unwrap_or_else(|_| Err(PySystemError::new_err("the loader panicked")));
-    outcome.unwrap_or_else(|error: PyErr| {
-        Python::attach(|py| error.restore(py));
-        ptr::null_mut()
-    })
+impl Callable for Function {
+    const HELP: &CStr = c"A function in a fault domain. It takes and returns integers.";
+
+    #[inline(always)]
+    fn call<'py>(&self, py: Python<'py>, arguments: &[Bound<'py, PyAny>]) -> PyResult<Bound<'py, PyAny>> {
+        let rax = self.cross(py, arguments.len(), |index| builtin::integer(&arguments[index]))?;
+        Ok(self.returns.map_or_else(|| py.None().into_bound(py), |integer| integer.to_python(py, rax)))
+    }
 }
 
 #[cold]
@@ -121,7 +78,7 @@ fn out_of_range(index: usize, range: &RangeInclusive<i128>) -> PyErr {
 
 impl Function {
     #[inline(always)]
-    fn call(&self, py: Python, count: usize, value: impl Fn(usize) -> PyResult<i128>) -> PyResult<u64> {
+    fn cross(&self, py: Python, count: usize, value: impl Fn(usize) -> PyResult<i128>) -> PyResult<u64> {
         if let Some(takes) = self.takes.as_ref().filter(|takes| takes.len() != count) {
             return Err(PyTypeError::new_err(format!("the function takes {} arguments, not {count}", takes.len())));
         }

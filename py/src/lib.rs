@@ -4,9 +4,10 @@
 
 #[allow(unsafe_code)]
 mod buffer;
+#[allow(unsafe_code)]
+mod builtin;
 mod domain;
 mod errors;
-#[allow(unsafe_code)]
 mod function;
 #[allow(unsafe_code)]
 mod gil;

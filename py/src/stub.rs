@@ -3,14 +3,18 @@
 //! It serves the commonest arguments. Given anything else, right or wrong, it calls the general stub
 //! in `sfi_stubs.runtime.calls`, which defines what every call means and words every error.
 
+use std::ffi::CStr;
+
+use arrayvec::ArrayVec;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::{PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::{PyBytes, PyFloat, PyInt, PyList, PyString, PyTuple};
 use pyo3::{IntoPyObjectExt, PyTraverseError, PyVisit};
 use sfi_loader::{Arguments, Error, Guest, Results, Scratch};
 
 use crate::buffer::Source;
+use crate::builtin::{self, Callable};
 use crate::domain::Domain;
 use crate::errors::raise;
 use crate::gil::{self, Pace};
@@ -72,6 +76,7 @@ enum Parameter {
 /// What the host gave for a pointer that needs a copy.
 enum Original<'py> {
     Buffer(Source<'py>),
+    Bytes(Bound<'py, PyBytes>),
     Text(PyBackedStr),
     Cell(Integer, [u8; 8]),
 }
@@ -87,10 +92,13 @@ struct Copied<'a, 'py> {
     retained: Option<Bound<'py, PyAny>>,
 }
 
+type Copies<'a, 'py> = ArrayVec<Copied<'a, 'py>, MOST_PARAMETERS>;
+
 impl Original<'_> {
     fn bytes(&self) -> &[u8] {
         match self {
             Self::Buffer(source) => source.bytes(),
+            Self::Bytes(bytes) => bytes.as_bytes(),
             Self::Text(text) => text.as_bytes(),
             Self::Cell(integer, bytes) => &bytes[..integer.size()],
         }
@@ -105,7 +113,7 @@ enum Outcome {
 
 #[pyclass(frozen, module = "sfi._native")]
 pub struct Stub {
-    #[pyo3(get, name = "__wrapped__")]
+    #[pyo3(get)]
     general: Py<PyAny>,
     domain: Py<Domain>,
     function: sfi_loader::Function,
@@ -117,31 +125,39 @@ pub struct Stub {
 
 #[pymethods]
 impl Stub {
-    #[new]
-    fn new(
+    #[staticmethod]
+    fn bind<'py>(
+        py: Python<'py>,
         general: Py<PyAny>,
         domain: Py<Domain>,
         target: crate::domain::Target,
         parameters: Vec<Parameter>,
         returns: Option<Number>,
         guard: [u8; 16],
-    ) -> PyResult<Self> {
+    ) -> PyResult<Bound<'py, PyAny>> {
         let function = domain.get().find(target)?;
         let floats = parameters.iter().filter(|each| each.is_float()).count();
         if floats > 8 || parameters.len() > MOST_PARAMETERS {
             return Err(pyo3::exceptions::PyValueError::new_err("too many parameters"));
         }
-        Ok(Self { general, domain, function, parameters, returns, guard, pace: Pace::default() })
+        builtin::new(py, Self { general, domain, function, parameters, returns, guard, pace: Pace::default() })
     }
 
-    #[pyo3(signature = (*given))]
-    fn __call__<'py>(&self, given: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyAny>> {
-        let (py, mut words, mut copies) = (given.py(), [0; MOST_PARAMETERS], Vec::new());
-        if self.convert(given.as_slice(), &mut words, &mut copies).is_none() {
-            return gil::call(self.general.bind(py), given.clone());
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        visit.call(&self.general).and_then(|()| visit.call(&self.domain))
+    }
+}
+
+impl Callable for Stub {
+    const HELP: &CStr = c"A function in a fault domain, with the types that its header declares.";
+
+    fn call<'py>(&self, py: Python<'py>, given: &[Bound<'py, PyAny>]) -> PyResult<Bound<'py, PyAny>> {
+        let (mut words, mut copies) = ([0; MOST_PARAMETERS], Copies::new());
+        if self.convert(given, &mut words, &mut copies).is_none() {
+            return gil::call(self.general.bind(py), PyTuple::new(py, given)?);
         }
         for copy in copies.iter_mut().filter(|copy| copy.is_retained()) {
-            let wanted = (&given.as_slice()[copy.index], copy.size + self.guard.len(), copy.pointer.align);
+            let wanted = (&given[copy.index], copy.size + self.guard.len(), copy.pointer.align);
             let allocation = gil::call(&self.general.bind(py).getattr(intern!(py, "retain"))?, wanted)?;
             words[copy.index] = allocation.getattr(intern!(py, "address"))?.extract()?;
             copy.retained = Some(allocation);
@@ -158,7 +174,7 @@ impl Stub {
         };
         for copy in copies.iter().filter(|copy| copy.pointer.is_output) {
             if let Original::Cell(integer, bytes) = copy.original {
-                given.as_slice()[copy.index].set_item(0, integer.to_python(py, u64::from_le_bytes(bytes)))?;
+                given[copy.index].set_item(0, integer.to_python(py, u64::from_le_bytes(bytes)))?;
             }
         }
         match self.returns {
@@ -167,10 +183,6 @@ impl Stub {
             Some(Number::Float) => f32::from_bits(results.sse[0][0] as u32).into_bound_py_any(py),
             Some(Number::Double) => f64::from_bits(results.sse[0][0]).into_bound_py_any(py),
         }
-    }
-
-    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
-        visit.call(&self.general).and_then(|()| visit.call(&self.domain))
     }
 }
 
@@ -191,7 +203,7 @@ impl Number {
         let real = || (value.is_instance_of::<PyFloat>() || value.is_instance_of::<PyInt>()).then(|| value.extract());
         match self {
             Self::Integer(integer) => {
-                let number = value.extract::<i64>().map(i128::from).or_else(|_| value.extract()).ok()?;
+                let number = builtin::integer(value).ok()?;
                 integer.range().contains(&number).then_some(number as u64)
             }
             Self::Double => real()?.ok().map(f64::to_bits),
@@ -209,7 +221,7 @@ impl Stub {
         &'a self,
         given: &[Bound<'py, PyAny>],
         words: &mut [u64],
-        copies: &mut Vec<Copied<'a, 'py>>,
+        copies: &mut Copies<'a, 'py>,
     ) -> Option<()> {
         (given.len() == self.parameters.len()).then_some(())?;
         for (index, (parameter, value)) in self.parameters.iter().zip(given).enumerate() {
@@ -221,14 +233,17 @@ impl Stub {
                 Parameter::Pointer(_) if value.is_none() => continue,
                 Parameter::Pointer(pointer) => (!pointer.is_kept).then_some(pointer)?,
             };
-            let original = if let Ok(list) = value.cast_exact::<PyList>() {
+            let original = if let Ok(bytes) = value.cast_exact::<PyBytes>() {
+                pointer.accepts((b'B', 1), false).then(|| Original::Bytes(bytes.clone()))?
+            } else if let Ok(list) = value.cast_exact::<PyList>() {
                 let Number::Integer(integer) = pointer.cell.filter(|_| list.len() == 1)? else { return None };
                 Original::Cell(integer, Number::Integer(integer).word(&list.get_item(0).ok()?)?.to_le_bytes())
             } else if let Ok(text) = value.cast_exact::<PyString>() {
                 let text = PyBackedStr::try_from(text.clone()).ok()?;
                 (pointer.is_string && !text.contains('\0')).then_some(Original::Text(text))?
             } else if Source::is_offered_by(value) {
-                Original::Buffer(Source::typed(value).filter(|source| pointer.accepts(source))?)
+                let source = Source::typed(value)?;
+                pointer.accepts(source.element()?, source.is_writable()).then_some(Original::Buffer(source))?
             } else {
                 words[index] = self.reference(pointer, value)?;
                 continue;
@@ -251,7 +266,7 @@ impl Stub {
             let copy = &copies[at];
             if let Some(first) = copies[..at].iter().find(|other| given[other.index].is(&given[copy.index])) {
                 let is_alike = first.size == copy.size && first.pointer.align >= copy.pointer.align;
-                let is_buffer = matches!(copy.original, Original::Buffer(_));
+                let is_buffer = !matches!(copy.original, Original::Cell(..));
                 (is_alike && is_buffer && first.pointer.is_input && copy.pointer.is_input).then_some(())?;
                 copies[at].same_as = Some(first.index);
             }
@@ -346,10 +361,8 @@ impl Stub {
 }
 
 impl Pointer {
-    fn accepts(&self, source: &Source) -> bool {
-        let is_element = |(code, size): (u8, usize)| {
-            self.formats.as_bytes().contains(&code) && (self.is_any_size || size == self.step)
-        };
-        source.element().is_some_and(is_element) && (source.is_writable() || !self.must_be_writable)
+    fn accepts(&self, (code, size): (u8, usize), is_writable: bool) -> bool {
+        let is_element = self.formats.bytes().any(|each| each == code) && (self.is_any_size || size == self.step);
+        is_element && (is_writable || !self.must_be_writable)
     }
 }

@@ -100,7 +100,7 @@ def test_a_handle_serves_one_caller_until_either_side_is_reset(shop, store, load
 
 def test_a_faulty_server_is_named_and_replaced(shop, store, load_shop, load_store, pair):
     bystander = load_shop(store)
-    with pytest.raises(sfi.Fault, match="^server: abort") as caught:
+    with pytest.raises(sfi.Fault, match=r"^server: abort") as caught:
         shop.misuse(9)
     assert caught.value.domain == "server" and not bystander.sfi.domain.needs_reset
     bystander.sfi.rebind("version", load_store(pair.newer).version)
@@ -110,7 +110,7 @@ def test_a_faulty_server_is_named_and_replaced(shop, store, load_shop, load_stor
 
 
 def test_the_caller_s_time_limit_covers_the_callee(load_shop, store):
-    with pytest.raises(sfi.Timeout, match="^server"):
+    with pytest.raises(sfi.Timeout, match=r"^server"):
         load_shop(store, timeout=0.05).misuse(10)
 
 

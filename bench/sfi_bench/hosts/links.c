@@ -19,7 +19,9 @@ static sfi_target *link_to(const char *name) {
 
 static sfi_status count(sfi_domain *domain, void *calls, sfi_crossing *crossing) { return ++*(long *)calls, SFI_OK; }
 
-#define CALL_BACK(name, pointer) TIME(name, CALLS, MUST(guest_call_back(&client, (guest_call_back_function_ptr){pointer}, CALLS)))
+enum { CROSSINGS = CALLS / 10 };
+
+#define CALL_BACK(name, pointer) TIME(name, CROSSINGS, MUST(guest_call_back(&client, (guest_call_back_function_ptr){pointer}, CROSSINGS)))
 
 int main(int argc, char **argv) {
     MUST(guest_library_open(&client, argv[1], NULL));
@@ -43,5 +45,5 @@ int main(int argc, char **argv) {
         MUST(sfi_unwrap(client.domain, counter));
         sfi_wrapper_free(counter);
     }
-    CHECK(calls == REPEATS * CALLS);
+    CHECK(calls == REPEATS * CROSSINGS);
 }

@@ -30,6 +30,10 @@ pub fn take_inline_failure() -> Option<Error> {
 #[unsafe(no_mangle)]
 unsafe extern "sysv64" fn sfi_call_quickly() {
     naked_asm!(
+        // The caller has stepped over its red zone, which its own unwind rules do not know.
+        ".cfi_startproc",
+        ".cfi_def_cfa_offset 136",
+        ".cfi_offset %rip, -136",
         "mov %fs:0, %rax",
         "cmp {BIASED_TO}(%r12), %rax",
         "jne 5f",
@@ -69,6 +73,10 @@ unsafe extern "sysv64" fn sfi_call_quickly() {
         "add %r13, %r10",
         "add %r13, %r11",
         "add %r13, %r12",
+        ".cfi_remember_state",
+        ".cfi_escape 0x0f, 6, 0x77, 40, 0x06, 0x23, 0x88, 0x01", // the frame's address is 40(%rsp) + 136
+        ".cfi_escape 0x10, 6, 2, 0x77, 32", // %rbp is at 32(%rsp)
+        ".cfi_escape 0x10, 12, 2, 0x77, 24", // %r12 is at 24(%rsp)
         "call *%r14",
         "pop %rcx",
         "pop %r15",
@@ -82,6 +90,7 @@ unsafe extern "sysv64" fn sfi_call_quickly() {
         "2:",
         "pop %rbp",
         "pop %rsp",
+        ".cfi_restore_state",
         "ret",
 
         "3:",
@@ -97,6 +106,7 @@ unsafe extern "sysv64" fn sfi_call_quickly() {
         "5:",
         "mov ${NO_RESULT}, %edx",
         "ret",
+        ".cfi_endproc",
         BIASED_TO = const offset_of!(SharedDomain, biased_to),
         FAVOURITE_INSIDE = const offset_of!(SharedDomain, holders),
         CORE = const offset_of!(SharedDomain, core),

@@ -131,4 +131,4 @@ def bind(session: Session, function: Function, target: str | int) -> Callable[..
         _pointer(general, index, each.target) if isinstance(each, Pointer) else _code(each)
         for index, each in enumerate(types)
     ]
-    return _native.Stub(general, session.domain, target, parameters, _code(result), GUARD)
+    return _native.Stub.bind(general, session.domain, target, parameters, _code(result), GUARD)
