@@ -66,11 +66,20 @@ def guest(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def host(tmp_path_factory, pkg_config_environment):
+def build_host(tmp_path_factory, pkg_config_environment):
     flags = run("pkg-config", "--cflags", "--libs", "sfi", env=pkg_config_environment).stdout
-    host = tmp_path_factory.mktemp("debugged") / "host"
-    run("gcc", "-g", "-pthread", SOURCES / "host.c", "-o", host, *shlex.split(flags))
-    return host
+
+    def build(*options):
+        host = tmp_path_factory.mktemp("debugged") / "host"
+        run("gcc", "-g", "-pthread", *options, SOURCES / "host.c", "-o", host, *shlex.split(flags))
+        return host
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def host(build_host):
+    return build_host()
 
 
 @pytest.mark.parametrize("scene", ["plain", "memory", "zero"])
@@ -173,6 +182,18 @@ def test_a_direct_call_between_domains(host, guest):
         output = gdb(["-p", process.pid], "break measure", "continue", "bt")
     assert callers(output) == ["measure", "sfi_gate", "sfi_gate", "visit", "sfi_gate", "main"]
     assert re.search(r"^#3 .* visit \(.*depth=7\)", output, re.MULTILINE)
+
+
+@pytest.mark.parametrize("level", ["-O0", "-O2"])
+def test_a_backtrace_through_an_inline_call(build_host, guest, level):
+    with waiting(build_host("-DSFI_INLINE_CALL", level), guest, "link") as process:
+        output = gdb(["-p", process.pid], "break visit", "continue", "bt")
+    assert callers(output, OWN | {"sfi_call_quickly"})[1:] == [
+        "sfi_gate",
+        "sfi_call_quickly",
+        "main",
+    ]
+    assert "main (argc=" in output
 
 
 def test_a_breakpoint_changes_only_its_own_mapping(host, guest):
