@@ -1,6 +1,7 @@
 //! Calls into a domain, and its trips to the system call gate.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use sfi_verifier::layout::SYSCALL_GATE;
 
@@ -11,6 +12,7 @@ use crate::host::thread::Thread;
 use crate::host::waiting::Interruption;
 use crate::report::{Cause, FaultKind};
 use crate::x86::gates::{self, Destination, Resume, SyscallFrame};
+use crate::x86::private::PrivateWords;
 use crate::x86::registers::{R11, RCX, RSP, Registers};
 use crate::{Arguments, Error, Function, Guest, RegionLock, Results, arbiter};
 
@@ -65,6 +67,7 @@ impl Guest {
         e: u64,
         f: u64,
     ) -> Result<u64, Error> {
+        self.ensure_stack()?;
         let to = self.destination(function, self.enter_integers, self.stack_pointer & !15);
         // SAFETY: `carefully` checks the function and the thread.
         let cross = |core| unsafe { gates::call_integers(core, to, [a, b, c, d, e, f]) }.0;
@@ -85,9 +88,8 @@ impl Guest {
         let mut x87 = [[0; 2]; 2];
         let wanted =
             (x87.get_mut(..x87_count)).ok_or_else(|| Error::invalid("a function returns at most two x87 values"))?;
-        if self.needs_reset() {
-            return Err(Error::NeedsReset);
-        }
+        self.refuse_if_stopped()?;
+        self.ensure_stack()?;
         let stack_pointer = self.stack_pointer.wrapping_sub(stack.len() as u64) & !63;
         if !stack.is_empty() {
             self.memory.write(stack_pointer, stack)?;
@@ -109,21 +111,40 @@ impl Guest {
         Ok(results)
     }
 
+    /// A host thread has no stack in a domain with threads until its first call.
+    #[inline]
+    pub(crate) fn ensure_stack(&mut self) -> Result<(), Error> {
+        if self.member.is_some() { self.find_seat() } else { Ok(()) }
+    }
+
     /// Runs the module from its entry point, with `argc` at `initial_stack`, and returns the stack
     /// pointer with which it reaches the return gate.
     pub(crate) fn run_from_entry(&mut self, initial_stack: u64) -> Result<u64, Error> {
-        // A process starts with no return address above `argc`, so it cannot be called. It is
-        // resumed, as if it had been paused at its entry point.
-        let image = self.module.image();
+        let mut registers = Registers { rip: self.module.image().entry().into(), ..Registers::default() };
+        registers.general[RSP] = initial_stack;
+        self.flags &= !flag::STOPPED;
+        let stack_pointer = self.resume(registers);
+        self.flags |= flag::STOPPED;
+        stack_pointer
+    }
+
+    /// Starts a thread, which has no return address and so cannot be called. It is resumed, as if it had
+    /// been paused. Returns the stack pointer with which it reaches the return gate.
+    pub(crate) fn resume(&mut self, mut registers: Registers) -> Result<u64, Error> {
+        if !self.module.image().is_target(registers.rip as u32) {
+            self.halt(Cause::at(FaultKind::WildBranch, registers.rip).into(), &registers);
+            return Err(self.stop_error());
+        }
         let function = Function { module: self.module_id, entry: self.module.0.gates.gate(SYSCALL_GATE), pointer: 0 };
-        self.paused_at = (self.memory.address(image.entry()), 0);
-        self.stack_pointer = initial_stack;
-        self.flags = self.flags & !flag::STOPPED | flag::PAUSED | flag::STARTING;
-        let to = self.destination(function, self.enter_integers, initial_stack);
+        let to = self.destination(function, self.enter_integers, registers.general[RSP]);
+        (registers.rip, registers.general[RSP]) = (self.memory.address(registers.rip as u32), to.stack_pointer);
+        (self.starts_with, self.stack_pointer) = (Some(Box::new(registers)), to.stack_pointer);
+        self.flags |= flag::PAUSED;
         // SAFETY: a gate is a legal target, and `carefully` checks the thread.
         let cross = |core| unsafe { gates::call_integers(core, to, [0; 6]) }.1;
         let stack_pointer = self.carefully(function, &mut [], cross);
-        self.flags = self.flags & !(flag::PAUSED | flag::STARTING) | flag::STOPPED;
+        self.flags &= !flag::PAUSED;
+        self.starts_with = None;
         stack_pointer
     }
 
@@ -155,49 +176,59 @@ impl Guest {
         x87: &mut [[u64; 2]],
         cross: impl FnOnce(*mut Core) -> T,
     ) -> Result<T, Error> {
-        if self.needs_reset() {
-            return Err(Error::NeedsReset);
-        }
+        self.refuse_if_stopped()?;
         if function.module != self.module_id {
             return Err(Error::invalid("the function belongs to another module"));
         }
-        let thread = Thread::current();
-        thread.admit()?;
-        let mask = MaskForCall::set(thread, &self.config, self.config.timeout.is_some() || self.has_timed_callee);
-        let supervision = Supervision::new(thread, self);
         let was_careful = self.flags & flag::CAREFUL;
-        // SAFETY: nothing replaces the configuration or the canceller during a call.
-        let result = unsafe {
-            supervision.during(thread, || {
-                let _turns = if self.has(flag::SHARING) { self.await_turns()? } else { Vec::new() };
-                self.flags |= flag::CAREFUL;
-                self.enter_float_state();
-                let result = cross(self.core());
-                self.leave_float_state(x87);
-                self.flags = self.flags & !flag::CAREFUL | was_careful;
-                Some(result)
-            })
-        }?;
-        drop(mask);
+        let result = self.supervised(|guest| {
+            let _turns = if guest.has(flag::SHARING) { guest.await_turns()? } else { Vec::new() };
+            guest.flags |= flag::CAREFUL;
+            guest.enter_float_state();
+            let result = cross(guest.core());
+            guest.leave_float_state(x87);
+            guest.flags = guest.flags & !flag::CAREFUL | was_careful;
+            Some(result)
+        })?;
+        // With threads, the state is always live.
         if self.has(flag::STOPPED | flag::FLOAT_LIVE) {
             self.settle()?;
         }
         result.ok_or(Error::Busy)
     }
 
-    /// None if the domain has stopped while it waited, or would wait for ever.
+    /// Runs `body`, which must not unwind, under the domain's terms.
+    #[inline(always)]
+    pub(crate) fn supervised<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> Result<T, Error> {
+        let thread = Thread::current();
+        thread.admit()?;
+        let _mask = MaskForCall::set(thread, self);
+        let supervision = Supervision::new(thread, self);
+        // SAFETY: nothing replaces the configuration, the canceller or the task during a call.
+        unsafe { supervision.during(thread, || body(self)) }
+    }
+
+    /// None if the domain has stopped, or would wait for ever.
     fn await_turns(&mut self) -> Option<Vec<RegionLock>> {
         self.memory.end_views();
+        if let Some(threads) = self.threads() {
+            // See `Threads::stop`.
+            fence(SeqCst);
+            return (!threads.is_stopped()).then(Vec::new);
+        }
         let turns = self.memory.map(|map| {
             map.regions_to_lock().map(|region| region.lock_unless(supervision::checkpoint)).collect::<Result<_, _>>()
         });
-        turns
-            .map_err(|why| {
-                if let Interruption::Halt(halt) = why {
-                    self.halt(halt, &Registers::default())
-                }
-            })
-            .ok()
+        self.unless_interrupted(turns)
+    }
+
+    pub(crate) fn unless_interrupted<T>(&mut self, waited: Result<T, Interruption>) -> Option<T> {
+        match waited {
+            Ok(prize) => return Some(prize),
+            Err(Interruption::Halt(halt)) => self.halt(halt, &Registers::default()),
+            Err(Interruption::Deadlock) => {}
+        }
+        None
     }
 
     #[cold]
@@ -211,7 +242,11 @@ impl Guest {
             return Err(self.stop_error());
         }
         self.float_calls = self.float_calls.saturating_add(1);
-        if self.float_calls >= FLOAT_CALLS && !self.float.has_own_modes() && !self.is_in_a_call() {
+        if self.float_calls >= FLOAT_CALLS
+            && self.member.is_none()
+            && !self.float.has_own_modes()
+            && !self.is_in_a_call()
+        {
             // If this fails the state stays live, which is only slower.
             let _ = self.put_float_state_to_sleep();
         }
@@ -240,15 +275,16 @@ impl Guest {
     fn serve_gate(&mut self, registers: &mut Registers) -> Result<Resume, Halt> {
         if self.has(flag::PAUSED) {
             (registers.rip, registers.general[R11]) = self.paused_at;
-            if self.has(flag::STARTING) {
-                registers.general[RSP] = self.stack_pointer;
-            }
-            self.flags &= !(flag::PAUSED | flag::STARTING);
+            *registers = self.starts_with.take().map_or(*registers, |first| *first);
+            self.flags &= !flag::PAUSED;
             // It may be between the store of a checked address and the branch, and a poll is the host's code.
             self.memory.map(|map| map.set_paused(true));
             let outcome = supervision::checkpoint();
             self.memory.map(|map| map.set_paused(false));
             return outcome.map(|()| Resume::AtRip);
+        }
+        if self.parks(registers) {
+            return Ok(Resume::Never);
         }
         registers.rip = registers.general[RCX];
         arbiter::serve(self, registers)?;
@@ -276,12 +312,20 @@ pub unsafe extern "sysv64" fn on_syscall(core: *mut Core, frame: &mut SyscallFra
     let guest: &mut Guest = unsafe { &mut *core };
     let registers = &mut frame.registers;
     guest.leave_float_state(&mut []);
+    let words = guest.member.is_some().then(PrivateWords::save);
     let resume = catch_unwind(AssertUnwindSafe(|| guest.serve_gate(registers)))
         .unwrap_or_else(|payload| Err(Halt::Panic(payload)))
         .unwrap_or_else(|halt| {
             guest.halt(halt, registers);
             Resume::Never
         });
+    if let Some(mut words) = words {
+        // A signal handler's frame may have moved the stack, and the next instruction may be a return site.
+        if matches!(resume, Resume::AtRcx) {
+            *words.saved_stack() = registers.general[RSP];
+        }
+        words.restore();
+    }
     guest.enter_float_state();
     resume
 }

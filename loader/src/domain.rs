@@ -43,7 +43,7 @@ impl Domain {
     /// Runs a program module to its end in a new domain, and returns its exit status.
     pub fn run(module: &Module, config: &Config) -> Result<u8, Error> {
         require(module, Kind::Program, "a library, with no `main` to run")?;
-        let mut guest = new_guest(module, config)?;
+        let mut guest = Self { guest: new_guest(module, config)?, history: History::Empty };
         guest.forget()?;
         let error = guest
             .start(Seeds::draw()?)
@@ -59,12 +59,26 @@ impl Domain {
     /// The first reset runs start-up again and keeps a copy of the result, which later ones restore
     /// with a new stack canary, pointer guard and `malloc` key. There is no copy if start-up calls the
     /// host, can see a shared region, uses files, clocks or other randomness, sets a floating-point mode, or takes more than 16 MiB.
+    ///
+    /// The module's own threads are stopped and waited for, which takes as long as a host function that one is in.
     pub fn reset(&mut self) -> Result<(), Error> {
         let guest = &mut *self.guest;
-        if guest.memory.map(|map| map.is_pinned(&(0..u32::MAX))) {
+        guest.threads().map_or(Ok(()), |threads| threads.check_process())?;
+        let is_pinned = |guest: &Guest| guest.memory.map(|map| map.is_pinned(&(0..u32::MAX)));
+        guest.memory.end_views();
+        // A host function on one of those threads may hold a view, or take one until it has ended.
+        if guest.member.is_some() && (guest.needs_reset() || !is_pinned(guest)) {
+            guest.end_threads();
+        }
+        if is_pinned(guest) {
             return Err(Error::invalid("the host still holds a view of the domain's memory"));
         }
         keep_signals()?;
+        self.start_afresh().inspect_err(|_| self.guest.end_threads())
+    }
+
+    fn start_afresh(&mut self) -> Result<(), Error> {
+        let guest = &mut *self.guest;
         guest.forget()?;
         let seeds = Seeds::draw()?;
         match &self.history {
@@ -97,7 +111,7 @@ fn start_library(guest: &mut Guest, seeds: Seeds) -> Result<(), Error> {
     if !guest.memory.offset(guest.stack_pointer).is_some_and(|offset| (STACK_BOTTOM..=STACK_TOP).contains(&offset)) {
         return Err(Error::invalid("the module's start-up left its stack"));
     }
-    if guest.float.has_own_modes() { Ok(()) } else { guest.put_float_state_to_sleep() }
+    if guest.float.has_own_modes() || guest.member.is_some() { Ok(()) } else { guest.put_float_state_to_sleep() }
 }
 
 fn restart(guest: &mut Guest, seeds: Seeds) -> Result<(), Error> {
@@ -107,7 +121,7 @@ fn restart(guest: &mut Guest, seeds: Seeds) -> Result<(), Error> {
 
 /// Of a domain that has just started, if its memory holds all that start-up did.
 fn snapshot(guest: &mut Guest) -> Option<Snapshot> {
-    if guest.has_met_host || guest.has(flag::SHARING) || guest.float.has_own_modes() {
+    if guest.has_met_host || guest.memory.map(Map::has_windows) || guest.float.has_own_modes() {
         return None;
     }
     let stack_pointer = guest.stack_pointer as u32;
@@ -126,6 +140,12 @@ fn new_guest(module: &Module, config: &Config) -> Result<Box<Guest>, Error> {
     claim_signals()?;
     Thread::current().prepare()?;
     Guest::new(module, config)
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        self.guest.end_threads();
+    }
 }
 
 impl Deref for Domain {

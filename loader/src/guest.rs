@@ -7,11 +7,13 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 
 use sfi_verifier::ExportKind;
+use sfi_verifier::layout::THREAD_POINTER;
 
 use crate::arbiter::Arbiter;
 use crate::host::supervision::Canceller;
 use crate::report::{Cause, Trap, debugger};
 use crate::table::{Slots, Table};
+use crate::threads::{Member, Role, Threads};
 use crate::x86::float::FloatState;
 use crate::x86::gates::{HANDLERS, Handlers};
 use crate::x86::registers::Registers;
@@ -29,12 +31,10 @@ pub(crate) mod flag {
     pub const CAREFUL: u8 = 8;
     /// The signal handler has sent the domain to the system call gate.
     pub const PAUSED: u8 = 16;
-    /// The pause is the one before the module's first instruction.
-    pub const STARTING: u8 = 32;
     /// Others can write some of its memory, so a call may have to wait its turn, and ends views.
-    pub const SHARING: u8 = 64;
+    pub const SHARING: u8 = 32;
     /// Each call sets the signal mask.
-    pub const MASKED: u8 = 128;
+    pub const MASKED: u8 = 64;
 }
 
 /// Calls into a domain, and its memory. A [`Domain`](crate::Domain) dereferences to this, and a
@@ -64,7 +64,7 @@ pub struct Guest<Unsized: ?Sized = [()]> {
     pub(crate) slots: Slots,
     /// Not zero while the innermost direct call from another domain has terms to keep.
     pub(crate) direct_deadline: Cell<u64>,
-    /// The canceller's, or null.
+    /// The canceller's or the thread's, or null.
     pub(crate) cancel_word: *const AtomicUsize,
     pub(crate) has_timed_callee: bool,
     pub(crate) table: Arc<Table>,
@@ -72,7 +72,7 @@ pub struct Guest<Unsized: ?Sized = [()]> {
     pub(crate) marshalling: Arc<OnceLock<Box<dyn Any + Send + Sync>>>,
     pub(crate) handlers: Handlers,
     /// Dropped before the memory, while a debugger can still take its breakpoints out.
-    _announcement: debugger::Announcement,
+    announcement: Arc<debugger::Announcement>,
     pub(crate) memory: Box<Memory>,
     pub(crate) float: FloatState,
     /// Calls since the lazy pages became executable.
@@ -80,9 +80,15 @@ pub struct Guest<Unsized: ?Sized = [()]> {
     pub(crate) module: Module,
     pub(crate) config: Arc<Config>,
     pub(crate) arbiter: Arbiter,
+    /// Only in a module with threads.
+    pub(crate) member: Option<Member>,
+    /// An address in the domain, or zero for a thread that has none yet.
+    pub(crate) thread_pointer: u64,
     pub(crate) canceller: Option<Canceller>,
     /// `%rip` and `%r11` while paused.
     pub(crate) paused_at: (u64, u64),
+    /// For a pause that stands for the start of a thread, all of its registers.
+    pub(crate) starts_with: Option<Box<Registers>>,
     /// Left by the signal handler.
     pub(crate) trap: Option<Trap>,
     /// Why the calls in progress are ending.
@@ -100,6 +106,8 @@ pub(crate) type Core = Guest<[(); 0]>;
 pub(crate) enum Halt {
     Fault(Cause),
     Host(HostError),
+    /// It ends only one of a domain's threads.
+    ThreadExit,
     Panic(Box<dyn Any + Send>),
 }
 
@@ -121,10 +129,40 @@ impl Guest {
     /// A domain that has not started.
     pub(crate) fn new(module: &Module, config: &Config) -> Result<Box<Self>, Error> {
         let memory = Memory::new(module, config)?;
-        let mut guest: Box<Self> = Box::new(Core {
+        let announcement = Arc::new(debugger::Announcement::new(module, memory.base()));
+        let (config, arbiter) = (Arc::new(config.clone()), Arbiter::new(config));
+        let mut guest = Self::assemble(module, config, memory, arbiter, announcement);
+        guest.secret = u64::from_le_bytes(random()?);
+        guest.thread_pointer = guest.memory.address(THREAD_POINTER);
+        if module.image().has_threads() {
+            let threads = Arc::new(Threads::new(guest.config.thread_limit));
+            guest.member = Some(Member { threads, role: Role::First });
+        }
+        guest.configure()?;
+        Ok(guest)
+    }
+
+    /// For another thread of a domain with threads. It has no stack and no thread pointer yet.
+    pub(crate) fn sibling(&self, member: Member) -> Box<Self> {
+        let (memory, arbiter) = (self.memory.sibling(), self.arbiter.sibling(Arc::default(), 0));
+        let mut guest = Self::assemble(&self.module, self.config.clone(), memory, arbiter, self.announcement.clone());
+        guest.flags = self.flags & !(flag::CAREFUL | flag::PAUSED);
+        (guest.secret, guest.member, guest.canceller) = (self.secret, Some(member), self.canceller.clone());
+        (guest.table, guest.marshalling) = (self.table.clone(), self.marshalling.clone());
+        guest
+    }
+
+    fn assemble(
+        module: &Module,
+        config: Arc<Config>,
+        memory: Box<Memory>,
+        arbiter: Arbiter,
+        announcement: Arc<debugger::Announcement>,
+    ) -> Box<Self> {
+        Box::new(Core {
             base: memory.base(),
             flags: flag::STOPPED,
-            secret: u64::from_le_bytes(random()?),
+            secret: 0,
             code: [module.code().start, module.code().end],
             module_id: module.0.id,
             enter_integers: memory.address(module.0.gates.enter_integers),
@@ -136,32 +174,38 @@ impl Guest {
             table: Arc::default(),
             marshalling: Arc::default(),
             handlers: HANDLERS,
-            _announcement: debugger::Announcement::new(module, memory.base()),
+            announcement,
             memory,
             float: FloatState::default(),
             float_calls: 0,
             module: module.clone(),
-            config: Arc::new(config.clone()),
-            arbiter: Arbiter::default(),
+            config,
+            arbiter,
+            member: None,
+            thread_pointer: 0,
             canceller: None,
             paused_at: (0, 0),
+            starts_with: None,
             trap: None,
             stop: None,
             has_met_host: false,
             _unsendable: PhantomData,
             _unsized: [],
-        });
-        guest.configure()?;
-        Ok(guest)
+        })
     }
 
     /// Makes the table, the regions and the terms of calls what the configuration says, and no more.
     pub(crate) fn configure(&mut self) -> Result<(), Error> {
         let config = self.config.clone();
+        self.end_threads();
         self.memory.end_views();
         self.memory.map_mut(|map| map.close_windows())?;
         (self.canceller, self.cancel_word, self.has_timed_callee) = (None, std::ptr::null(), false);
         self.flags &= !(flag::SUPERVISED | flag::SHARING);
+        if let Some(threads) = self.threads() {
+            self.canceller = Some(Canceller::new(Some(threads)));
+            self.flags |= flag::SUPERVISED | flag::SHARING;
+        }
         self.flags |= if config.timeout.is_some() || config.poll.is_some() { flag::SUPERVISED } else { 0 };
         self.flags |= if config.block_signals { flag::MASKED } else { 0 };
         self.fill_table(&config)?;
@@ -214,15 +258,28 @@ impl Guest {
         (self.call(self.module.function("__sfi_fflush")?, [0])).map(drop)
     }
 
+    #[inline]
     pub fn needs_reset(&self) -> bool {
-        self.has(flag::STOPPED)
+        self.has(flag::STOPPED) || self.threads().is_some_and(|threads| threads.is_stopped())
+    }
+
+    /// If one of the domain's own threads stopped it between calls, the next call is told why.
+    #[inline]
+    pub(crate) fn refuse_if_stopped(&self) -> Result<(), Error> {
+        if self.needs_reset() { Err(self.error_from_threads().unwrap_or(Error::NeedsReset)) } else { Ok(()) }
+    }
+
+    fn error_from_threads(&self) -> Option<Error> {
+        self.threads()?.take_error(&self.arbiter.task)
     }
 
     /// A handle with which another thread can end this domain's later calls.
     pub fn canceller(&mut self) -> Canceller {
         self.flags |= flag::SUPERVISED;
-        let canceller = self.canceller.get_or_insert_with(Canceller::new).clone();
-        self.cancel_word = canceller.word();
+        let canceller = self.canceller.get_or_insert_with(|| Canceller::new(None)).clone();
+        if self.member.is_none() {
+            self.cancel_word = canceller.word();
+        }
         canceller
     }
 
@@ -234,21 +291,33 @@ impl Guest {
     /// Stops the domain, which was at `registers`. The first reason stands, unless this is a panic.
     pub(crate) fn halt(&mut self, halt: Halt, registers: &Registers) {
         self.flags |= flag::STOPPED;
-        self.stop = Some(match halt {
-            Halt::Panic(payload) => Stop::Panic(payload),
-            _ if self.stop.is_some() => return,
-            Halt::Fault(cause) => Stop::Error(Error::Fault(Arc::new(Fault::new(self, cause, registers)))),
+        let is_late = self.stop.is_some() || self.threads().is_some_and(|threads| threads.is_stopped());
+        let error = match halt {
+            Halt::Panic(payload) => {
+                self.stop = Some(Stop::Panic(payload));
+                Error::Host(HostError::from("it panicked").into())
+            }
+            Halt::ThreadExit => return,
+            _ if is_late => return,
+            Halt::Fault(cause) => Error::Fault(Arc::new(Fault::new(self, cause, registers))),
             // It may be what ended a nested call.
-            Halt::Host(error) => Stop::Error(
-                error.downcast_ref().and_then(Error::passed_on).unwrap_or_else(|| Error::Host(error.into())),
-            ),
-        });
+            Halt::Host(error) => {
+                error.downcast_ref().and_then(Error::passed_on).unwrap_or_else(|| Error::Host(error.into()))
+            }
+        };
+        match self.threads() {
+            Some(threads) => threads.stop(&error, &self.arbiter.task),
+            None => _ = self.stop.get_or_insert(Stop::Error(error)),
+        }
     }
 
     /// Why the call ended. A host function's panic carries on from here.
     pub(crate) fn stop_error(&mut self) -> Error {
         if let Some(trap) = self.trap.take() {
             self.halt(Halt::Fault(trap.cause(self)), &trap.registers);
+        }
+        if let Some(error) = self.error_from_threads() {
+            self.stop.get_or_insert(Stop::Error(error));
         }
         let error = match self.stop.take_if(|stop| matches!(stop, Stop::Panic(_))) {
             Some(Stop::Panic(payload)) => std::panic::resume_unwind(payload),
@@ -266,6 +335,7 @@ impl Guest {
 
     /// Forgets all but memory, and leaves the domain stopped.
     pub(crate) fn forget(&mut self) -> Result<(), Error> {
+        self.end_threads();
         self.flags = self.flags & !flag::PAUSED | flag::STOPPED;
         self.stop = None;
         self.has_met_host = false;
@@ -273,7 +343,17 @@ impl Guest {
         self.marshalling = Arc::default();
         self.memory.end_views();
         self.arbiter = Arbiter::new(&self.config);
-        self.put_float_state_to_sleep()
+        let Some(threads) = self.threads() else { return self.put_float_state_to_sleep() };
+        threads.begin(self.arbiter.task.clone());
+        self.cancel_word = &self.arbiter.task.call;
+        // The lazy pages cannot be executable for one thread and not for another.
+        self.float = FloatState::default();
+        self.wake_float_state().map_err(Error::system("protect a domain's code"))
+    }
+
+    /// Leaves a domain with threads stopped, with none of its own. Only its first thread may call this.
+    pub(crate) fn end_threads(&self) {
+        self.threads().inspect(|threads| threads.end());
     }
 
     /// Makes the lazy pages executable. It is safe in a signal handler.

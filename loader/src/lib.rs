@@ -19,6 +19,7 @@
 //! | `table` | calls out: host functions, links to other domains, and wrappers |
 //! | `marshal`, `lent` | pointers in calls between domains; a crossing for other languages |
 //! | `memory` | the address space, checked views of it, shared regions and snapshots |
+//! | `threads` | several threads in one domain |
 //! | `arbiter` | system calls |
 //! | `host` | the host's threads and signals, and time limits |
 //! | `report` | what a fault was, and where |
@@ -48,6 +49,7 @@ mod report;
 mod shared;
 mod start;
 mod table;
+mod threads;
 #[allow(unsafe_code)]
 mod x86;
 

@@ -7,6 +7,7 @@
 use std::cell::{Cell, UnsafeCell};
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
 
@@ -15,10 +16,13 @@ use crate::guest::Core;
 use crate::host::barrier;
 use crate::host::thread::Thread;
 use crate::host::waiting::{self, Holders, Interruption};
+use crate::threads::seats::Seats;
 use crate::{Arguments, Domain, Error, Function, Guest, Module};
 
 const STREAK_FOR_BIAS: u32 = 256;
 
+/// One thread at a time can be inside, unless the module has threads. Then each host thread gets its own
+/// [`Guest`], with a stack and thread-local storage that last until that thread ends or a reset.
 pub struct SharedDomain {
     pub(crate) core: *mut Core,
     /// The favourite, while it has the bias. Otherwise zero.
@@ -34,6 +38,8 @@ pub struct SharedDomain {
     name: String,
     base: u64,
     has_time_limit: bool,
+    /// Only with threads. The lock here is then just for resets.
+    seats: Option<Arc<Seats>>,
     domain: UnsafeCell<Option<Domain>>,
 }
 
@@ -78,6 +84,7 @@ impl SharedDomain {
             name: domain.name().into(),
             base: domain.base,
             has_time_limit: domain.config.timeout.is_some(),
+            seats: Seats::new(&mut domain),
             domain: UnsafeCell::new(Some(domain)),
         }
     }
@@ -113,7 +120,13 @@ impl SharedDomain {
     #[inline]
     pub(crate) fn enter_unless(&self, stop: waiting::Check) -> Result<Result<Entered<'_>, Error>, Interruption> {
         let attempt = || Some(self.enter()).filter(|outcome| !matches!(outcome, Err(Error::Busy)));
-        attempt().map_or_else(|| waiting::wait(&self.holders, attempt, stop), Ok)
+        attempt().map_or_else(
+            || match self.seats.as_ref().is_some_and(|seats| seats.is_locked_here()) {
+                true => Err(Interruption::Deadlock),
+                false => waiting::wait(&self.holders, attempt, stop),
+            },
+            Ok,
+        )
     }
 
     /// # Safety
@@ -174,7 +187,8 @@ impl SharedDomain {
         let mut loan = unsafe { Thread::current().loan.get().as_ref() };
         while let Some(found) = loan {
             // After `close`, another domain may have the same address.
-            if found.core == self.core && !self.closed.load(Acquire) {
+            // SAFETY: a lent guest is alive.
+            if unsafe { (*found.core).base } == self.base && !self.closed.load(Acquire) {
                 let free = found.taken.load(Relaxed) == 0;
                 found.taken.store(1, Relaxed);
                 return free.then(|| Entered::new(found.core, &found.taken));
@@ -182,13 +196,21 @@ impl SharedDomain {
             // SAFETY: as above.
             loan = unsafe { found.outer.as_ref() };
         }
-        self.lock()
+        match &self.seats {
+            Some(seats) => seats.enter().map(|(core, held)| Entered::new(core, held)),
+            None => self.lock(),
+        }
     }
 
     fn lock(&self) -> Option<Entered<'_>> {
         let (me, locked) = (Thread::id(), &self.holders[1]);
         locked.compare_exchange(0, me, Acquire, Relaxed).ok()?;
         let entered = Entered::new(self.core, locked);
+        if self.seats.is_some() {
+            // One of the domain's own threads cannot wait for itself to end.
+            // SAFETY: the guests of calls in progress are alive.
+            return Thread::current().guests().all(|core| unsafe { (*core).base } != self.base).then_some(entered);
+        }
         let favourite = self.biased_to.load(Relaxed);
         if favourite != 0 && favourite != me {
             self.biased_to.store(0, SeqCst);
@@ -219,6 +241,9 @@ impl SharedDomain {
     }
 
     pub(crate) fn reset_if_stopped(&self) -> Result<(), Error> {
+        if self.seats.as_ref().is_some_and(|seats| !seats.threads().is_stopped()) {
+            return Ok(());
+        }
         self.with_domain(|domain| if domain.needs_reset() { domain.reset() } else { Ok(()) })
     }
 
@@ -228,10 +253,18 @@ impl SharedDomain {
     }
 
     fn with_domain(&self, body: impl FnOnce(&mut Domain) -> Result<(), Error>) -> Result<(), Error> {
+        self.check_process()?;
         let _entered = self.lock().ok_or_else(|| self.refusal())?;
-        // SAFETY: the lock is ours, and not by a loan, so no call is in progress.
-        let domain = unsafe { &mut *self.domain.get() };
-        body(domain.as_mut().ok_or(Error::Closed)?)
+        // SAFETY: the lock is ours, and not by a loan, as are any seats. So no host's call is in progress.
+        let body = || body(unsafe { &mut *self.domain.get() }.as_mut().ok_or(Error::Closed)?);
+        match &self.seats {
+            Some(seats) => seats.exclusively(body).unwrap_or(Err(Error::Busy)),
+            None => body(),
+        }
+    }
+
+    fn check_process(&self) -> Result<(), Error> {
+        self.seats.as_ref().map_or(Ok(()), |seats| seats.threads().check_process())
     }
 
     /// Frees the domain now, although this value lives on. Later entries fail.
@@ -240,6 +273,9 @@ impl SharedDomain {
             return Ok(());
         }
         let entered = self.lock().ok_or(Error::Busy)?;
+        if self.seats.as_ref().is_some_and(|seats| !seats.close()) {
+            return Err(Error::Busy);
+        }
         self.closed.store(true, Release);
         std::mem::forget(entered);
         // SAFETY: as in `reset`. The lock stays held for good.
@@ -249,7 +285,7 @@ impl SharedDomain {
 
     #[cold]
     fn refusal(&self) -> Error {
-        if self.closed.load(Acquire) { Error::Closed } else { Error::Busy }
+        if self.closed.load(Acquire) { Error::Closed } else { self.check_process().err().unwrap_or(Error::Busy) }
     }
 
     /// From a host function, lets `body` [`enter`](Self::enter) the domain that called it.
@@ -277,6 +313,13 @@ impl SharedDomain {
             eprintln!("sfi: an `Entered` outlived the loan that it came from");
             std::process::abort();
         }
+    }
+}
+
+impl Drop for SharedDomain {
+    fn drop(&mut self) {
+        // The host's threads keep their seats, which must not keep the domain's memory.
+        self.seats.as_ref().map(|seats| seats.close());
     }
 }
 

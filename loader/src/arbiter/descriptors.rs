@@ -102,7 +102,7 @@ impl Table {
 
 impl Call<'_> {
     pub(super) fn file(&mut self, number: u64) -> Outcome<Arc<File>> {
-        Ok(self.state.descriptors.get(number)?.file.clone())
+        Ok(self.common().descriptors.get(number)?.file.clone())
     }
 
     /// Copies out an array of `struct iovec`.
@@ -121,7 +121,7 @@ impl Call<'_> {
     pub(super) fn write(&mut self, number: u64, spans: &[(u64, u64)], offset: Option<u64>) -> Outcome {
         let outcome = kernel::write(self.file(number)?.fd(), self.memory, spans, offset);
         if let Err(Failure::Errno(Errno::PIPE, _)) = outcome {
-            self.state.signals.raise(SIGPIPE);
+            self.raise(SIGPIPE);
         }
         outcome
     }
@@ -131,14 +131,15 @@ impl Call<'_> {
     }
 
     pub(super) fn close(&mut self, number: u64) -> Outcome {
-        self.file(number)?;
-        self.state.descriptors.0[number as u32 as usize] = None;
+        // The last reference goes after the lock, as closing a file may block.
+        let _file = self.file(number)?;
+        self.common().descriptors.0[number as u32 as usize] = None;
         Ok(0)
     }
 
     pub(super) fn dup_from(&mut self, number: u64, lowest: u64, close_on_exec: bool) -> Outcome {
         let file = self.file(number)?;
-        let table = &mut self.state.descriptors;
+        let table = &mut self.common().descriptors;
         Ok(table.set(table.free_number(lowest as u32 as usize)?, file, close_on_exec))
     }
 
@@ -150,7 +151,7 @@ impl Call<'_> {
             Some(_) if number as u32 == new => Err(Errno::INVAL.into()),
             _ => {
                 let close_on_exec = flags.is_some_and(|flags| flags as c_int & O_CLOEXEC != 0);
-                Ok(self.state.descriptors.set(new as usize, file, close_on_exec))
+                Ok(self.common().descriptors.set(new as usize, file, close_on_exec))
             }
         }
     }
@@ -160,9 +161,9 @@ impl Call<'_> {
         match command as c_int {
             F_DUPFD => self.dup_from(number, argument, false),
             F_DUPFD_CLOEXEC => self.dup_from(number, argument, true),
-            F_GETFD => Ok(self.state.descriptors.get(number)?.close_on_exec.into()),
+            F_GETFD => Ok(self.common().descriptors.get(number)?.close_on_exec.into()),
             F_SETFD => {
-                self.state.descriptors.get(number)?.close_on_exec = argument & 1 != 0;
+                self.common().descriptors.get(number)?.close_on_exec = argument & 1 != 0;
                 Ok(0)
             }
             F_GETFL => Ok(rustix::fs::fcntl_getfl(file.fd())?.bits().into()),
@@ -206,13 +207,15 @@ impl Call<'_> {
             return Err(refusal(Errno::MFILE, "a domain that was granted no file gets no pipe"));
         }
         self.memory.check_range(address, 8, true)?;
-        let table = &mut self.state.descriptors;
+        let mut common = self.common();
+        let table = &mut common.descriptors;
         table.free_number(table.free_number(0)? + 1)?;
         let nonblocking = PipeFlags::from_bits_retain(flags as u32) & PipeFlags::NONBLOCK;
         let (reader, writer) = pipe_with(nonblocking | PipeFlags::CLOEXEC)?;
         let (reader, writer) = (above_streams(reader)?, above_streams(writer)?);
         let reader = table.add(File::Pipe(reader), flags as c_int)?;
         let writer = table.add(File::Pipe(writer), flags as c_int)?;
+        drop(common);
         self.put_words(address, &[reader | writer << 32])
     }
 
@@ -224,7 +227,7 @@ impl Call<'_> {
 
     pub(super) fn getdents(&mut self, number: u64, address: u64, length: u64) -> Outcome {
         let file = self.file(number)?;
-        kernel::read_directory(file.fd(), &self.memory.hold(address, length as u32 as usize, true)?)
+        kernel::read_directory(file.fd(), &self.memory.buffer(address, (length as u32).into(), true)?)
     }
 
     pub(super) fn ftruncate(&mut self, number: u64, length: u64) -> Outcome {

@@ -11,9 +11,11 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use super::{Failure, Outcome, above_streams};
+use crate::Memory;
 use crate::host::signals::{bit, change_mask};
 use crate::host::supervision::checkpoint;
-use crate::{Memory, Pinned};
+use crate::host::thread::Thread;
+use crate::memory::{Buffer, Futex};
 
 pub const SYSCALL_LENGTH: i64 = 2;
 pub const STAT_SIZE: usize = size_of::<libc::stat>();
@@ -49,8 +51,23 @@ pub fn interruptible_instruction() -> u64 {
 ///
 /// Each pointer among the arguments must be good for what the call does with it.
 unsafe fn syscall<const N: usize>(number: c_long, arguments: [u64; N]) -> Outcome {
+    // SAFETY: passed on.
+    unsafe { blocking(number, arguments, || false) }
+}
+
+/// Like [`syscall`], but it gives `EINTR` rather than wait while the domain's thread has a signal to handle.
+///
+/// # Safety
+///
+/// As for that.
+unsafe fn blocking<const N: usize>(number: c_long, arguments: [u64; N], would_wait: impl Fn() -> bool) -> Outcome {
     let [a, b, c, d, e, f] = std::array::from_fn(|index| *arguments.get(index).unwrap_or(&0));
     loop {
+        // SAFETY: the guest of a call in progress is alive.
+        let has_signal = Thread::current().guests().next().is_some_and(|core| unsafe { (*core).arbiter.due() } != 0);
+        if has_signal && would_wait() {
+            return Err(Errno::INTR.into());
+        }
         // SAFETY: passed on.
         match unsafe { sfi_syscall(a, b, c, d, e, f, number) } {
             result if result == i64::from(-libc::EINTR) => checkpoint()?,
@@ -79,36 +96,35 @@ pub(super) fn stream(number: usize) -> BorrowedFd<'static> {
     unsafe { BorrowedFd::borrow_raw(number as i32) }
 }
 
-/// A `struct iovec`.
-fn vector(buffer: &Pinned) -> [u64; 2] {
-    [buffer.as_ptr().expose_provenance() as u64, buffer.as_ptr().len() as u64]
+fn buffers<'a>(memory: &'a Memory, spans: &[(u64, u64)], writable: bool) -> Outcome<Vec<Buffer<'a>>> {
+    spans.iter().map(|&(address, length)| Ok(memory.buffer(address, length, writable)?)).collect()
 }
 
-fn hold(memory: &Memory, spans: &[(u64, u64)], writable: bool) -> Outcome<Vec<Pinned>> {
-    spans.iter().map(|&(address, length)| Ok(memory.hold(address, length as usize, writable)?)).collect()
+fn is_ready(file: BorrowedFd, events: i16) -> bool {
+    let mut entry = libc::pollfd { fd: file.as_raw_fd(), events, revents: 0 };
+    // SAFETY: it updates one entry.
+    unsafe { libc::poll(&mut entry, 1, 0) != 0 }
 }
 
 /// `spans` are addresses and lengths in the domain. With no `offset`, it reads at the file's own.
 pub(super) fn read(file: BorrowedFd, memory: &mut Memory, spans: &[(u64, u64)], offset: Option<u64>) -> Outcome {
-    let buffers = hold(memory, spans, true)?;
-    let vectors: Vec<_> = buffers.iter().map(vector).collect();
+    let buffers = buffers(memory, spans, true)?;
     let number = if offset.is_some() { libc::SYS_preadv } else { libc::SYS_readv };
-    let (count, offset) = (vectors.len() as u64, offset.unwrap_or(0));
-    // SAFETY: each vector is writable and held, and `memory` stays borrowed.
-    unsafe { syscall(number, [raw(file), source(&vectors[..]), count, offset]) }
+    let arguments = [raw(file), source(&buffers[..]), buffers.len() as u64, offset.unwrap_or(0)];
+    // SAFETY: each buffer is the domain's, and `memory` stays borrowed.
+    unsafe { blocking(number, arguments, || !is_ready(file, libc::POLLIN)) }
 }
 
 /// No signal of the host's concerns the domain, so one that cuts the write short does not end it.
 pub(super) fn write(file: BorrowedFd, memory: &Memory, spans: &[(u64, u64)], offset: Option<u64>) -> Outcome {
-    let buffers = hold(memory, spans, false)?;
-    let mut rest: Vec<_> = buffers.iter().map(vector).collect();
+    let mut rest = buffers(memory, spans, false)?;
     let (mut done, total) = (0, spans.iter().map(|span| span.1).sum());
     let number = if offset.is_some() { libc::SYS_pwritev } else { libc::SYS_writev };
     without_signals(total, move || {
         loop {
-            let at = offset.unwrap_or(0).saturating_add(done);
-            // SAFETY: each vector is readable and held.
-            let count = match unsafe { syscall(number, [raw(file), source(&rest[..]), rest.len() as u64, at]) } {
+            let arguments = [raw(file), source(&rest[..]), rest.len() as u64, offset.unwrap_or(0).saturating_add(done)];
+            // SAFETY: each buffer is the domain's.
+            let count = match unsafe { blocking(number, arguments, || !is_ready(file, libc::POLLOUT)) } {
                 Err(Failure::Errno(..)) if done != 0 => 0,
                 outcome => outcome?,
             };
@@ -116,14 +132,33 @@ pub(super) fn write(file: BorrowedFd, memory: &Memory, spans: &[(u64, u64)], off
             if count == 0 || done == total {
                 return Ok(done);
             }
-            let mut written = count;
-            for [start, length] in &mut rest {
-                let step = written.min(*length);
-                (*start, *length, written) = (*start + step, *length - step, written - step);
-            }
+            rest.iter_mut().fold(count, |count, buffer| buffer.advance(count));
             checkpoint()?;
         }
     })
+}
+
+/// `deadline` says whether it is on the real-time clock.
+pub(super) fn await_wake(futex: &Futex, expected: u32, deadline: Option<(Duration, bool)>, bits: u32) -> Outcome {
+    let clock = if deadline.is_some_and(|(_, is_real)| is_real) { libc::FUTEX_CLOCK_REALTIME } else { 0 };
+    let operation = (libc::FUTEX_WAIT_BITSET | libc::FUTEX_PRIVATE_FLAG | clock) as u64;
+    let end = deadline.map(|(end, _)| timespec(end));
+    let arguments = [futex.address(), operation, expected.into(), end.as_ref().map_or(0, source), 0, bits.into()];
+    // SAFETY: it reads the domain's word and one `timespec`.
+    unsafe { blocking(libc::SYS_futex, arguments, || true) }
+}
+
+/// The futex operations that do not wait, with their three numbers.
+pub(super) fn wake(command: i32, first: &Futex, [a, b, c]: [u64; 3], second: Option<&Futex>) -> Outcome {
+    use libc::{FUTEX_CMP_REQUEUE, FUTEX_REQUEUE, FUTEX_WAKE, FUTEX_WAKE_BITSET, FUTEX_WAKE_OP};
+    assert!([FUTEX_WAKE, FUTEX_WAKE_BITSET, FUTEX_REQUEUE, FUTEX_CMP_REQUEUE, FUTEX_WAKE_OP].contains(&command));
+    let operation = (command | libc::FUTEX_PRIVATE_FLAG) as u64;
+    // SAFETY: for these commands the only pointers are the two words, which are the domain's.
+    unsafe { syscall(libc::SYS_futex, [first.address(), operation, a, b, second.map_or(0, Futex::address), c]) }
+}
+
+fn timespec(time: Duration) -> [u64; 2] {
+    [time.as_secs().min(i64::MAX as u64), time.subsec_nanos().into()]
 }
 
 pub(super) fn truncate(file: BorrowedFd, length: u64) -> Outcome {
@@ -180,8 +215,8 @@ pub(super) fn set_times(file: BorrowedFd, times: Option<&[u64; 4]>) -> Outcome {
     unsafe { syscall(libc::SYS_utimensat, [raw(file), source(c""), times, flags]) }
 }
 
-pub(super) fn read_directory(file: BorrowedFd, buffer: &Pinned) -> Outcome {
-    let [start, length] = vector(buffer);
+pub(super) fn read_directory(file: BorrowedFd, buffer: &Buffer) -> Outcome {
+    let (start, length) = (buffer.address(), buffer.length());
     // SAFETY: it writes at most `length` bytes.
     unsafe { syscall(libc::SYS_getdents64, [raw(file), start, length]) }
 }
@@ -222,15 +257,15 @@ pub(super) fn query(file: BorrowedFd, request: u32) -> Option<Outcome<Vec<u8>>> 
 /// With no files it is a sleep, and with no limit either it lasts until the domain is stopped.
 pub(super) fn poll(files: &mut [libc::pollfd], limit: Option<Duration>) -> Outcome {
     // The kernel counts this down, so a repeated call waits only for what is left.
-    let mut left = limit.map(|left| [left.as_secs().min(i64::MAX as u64), left.subsec_nanos().into()]);
+    let mut left = limit.map(timespec);
     let (count, left) = (files.len() as u64, left.as_mut().map_or(0, target));
     // SAFETY: it updates `count` entries and one `timespec`.
-    unsafe { syscall(libc::SYS_ppoll, [target(files), count, left]) }
+    unsafe { blocking(libc::SYS_ppoll, [target(files), count, left], || limit != Some(Duration::ZERO)) }
 }
 
 /// Fills all of the buffer, whatever signals the host gets.
-pub(super) fn random(buffer: &Pinned) -> Outcome {
-    let (mut done, [start, length]) = (0, vector(buffer));
+pub(super) fn random(buffer: &Buffer) -> Outcome {
+    let (mut done, start, length) = (0, buffer.address(), buffer.length());
     while done < length {
         checkpoint()?;
         // SAFETY: it writes at most that many bytes.

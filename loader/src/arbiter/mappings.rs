@@ -1,6 +1,7 @@
 //! System calls on memory.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::*;
 use rustix::io::Errno;
@@ -131,7 +132,7 @@ impl Call<'_> {
     fn protection(&mut self, bits: u64) -> Outcome<Protection> {
         let bits = bits as c_int;
         if bits & PROT_EXEC != 0 {
-            self.state.refused_code = true;
+            self.state.process.refused_code.store(true, Relaxed);
             return Err(refusal(Errno::ACCESS, NO_NEW_CODE));
         }
         match bits {

@@ -5,6 +5,7 @@
 
 mod descriptors;
 mod directories;
+mod futex;
 #[allow(unsafe_code)]
 pub mod kernel;
 mod mappings;
@@ -14,6 +15,10 @@ mod process;
 mod signals;
 mod time;
 mod trace;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use libc::*;
 use rustix::io::Errno;
@@ -25,6 +30,7 @@ pub use process::{MisplacedThreadPointer, USER};
 pub use trace::Trace;
 
 use crate::guest::Halt;
+use crate::threads::{Task, Threads};
 use crate::x86::registers::{RAX, Registers, SYSCALL_ARGUMENTS};
 use crate::{Config, Error, Guest, HostError, Memory, Module};
 
@@ -57,9 +63,9 @@ pub enum Failure {
     Halt(Halt),
 }
 
-type Outcome<T = u64> = Result<T, Failure>;
+pub type Outcome<T = u64> = Result<T, Failure>;
 
-fn refusal(errno: Errno, reason: &'static str) -> Failure {
+pub fn refusal(errno: Errno, reason: &'static str) -> Failure {
     Failure::Errno(errno, Some(reason))
 }
 
@@ -83,13 +89,37 @@ impl From<Error> for Failure {
 
 /// What the kernel would keep for a process.
 #[derive(Default)]
-pub struct Arbiter {
+struct Process {
+    common: Mutex<Common>,
+    /// Signals that no thread would take when they were sent.
+    pending: AtomicU64,
+    refused_code: AtomicBool,
+}
+
+/// Nothing blocks while this is locked.
+#[derive(Default)]
+struct Common {
     descriptors: descriptors::Table,
     /// None until it is needed.
     working_directory: Option<paths::Start>,
-    signals: signals::State,
     umask: u32,
-    refused_code: bool,
+    /// The kernel's `struct sigaction`: handler, flags, restorer and mask.
+    actions: BTreeMap<c_int, [u64; 4]>,
+}
+
+/// What the kernel would keep for a thread.
+pub struct Arbiter {
+    process: Arc<Process>,
+    pub task: Arc<Task>,
+    /// The alternate stack's start and size.
+    signal_stack: Option<(u64, u64)>,
+    /// The mask to go back to after the handler that ends a `sigsuspend`.
+    suspended_mask: Option<u64>,
+    /// Set by the return from a handler that interrupted a system call.
+    restarts: bool,
+    /// The word to clear, and the mutexes to mark, when the thread ends.
+    clear_address: u64,
+    robust_list: u64,
     has_thread_pointer: bool,
     /// During start-up, the answer to the first request for one word, which glibc's `malloc` makes.
     pub first_random_word: Option<u64>,
@@ -98,12 +128,37 @@ pub struct Arbiter {
 }
 
 impl Arbiter {
+    /// For a domain's first thread.
     pub fn new(config: &Config) -> Self {
-        Self { descriptors: descriptors::Table::new(config), umask: 0o022, ..Self::default() }
+        let common = Common { descriptors: descriptors::Table::new(config), umask: 0o022, ..Common::default() };
+        Self::of(Arc::new(Process { common: common.into(), ..Process::default() }), Arc::new(Task::first()))
+    }
+
+    pub fn sibling(&self, task: Arc<Task>, clear_address: u64) -> Self {
+        Self { clear_address, has_thread_pointer: true, ..Self::of(self.process.clone(), task) }
+    }
+
+    fn of(process: Arc<Process>, task: Arc<Task>) -> Self {
+        Self {
+            process,
+            task,
+            signal_stack: None,
+            suspended_mask: None,
+            restarts: false,
+            clear_address: 0,
+            robust_list: 0,
+            has_thread_pointer: false,
+            first_random_word: None,
+            is_unrepeatable: false,
+        }
+    }
+
+    pub fn is_sibling_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.process, &other.process)
     }
 
     pub fn was_refused_code(&self) -> bool {
-        self.refused_code
+        self.process.refused_code.load(Relaxed)
     }
 }
 
@@ -113,6 +168,8 @@ struct Call<'a> {
     memory: &'a mut Memory,
     config: &'a Config,
     module: &'a Module,
+    threads: Option<&'a Threads>,
+    thread_pointer: u64,
     /// Whether start-up could run again with nobody the wiser.
     is_early: bool,
 }
@@ -125,6 +182,8 @@ impl<'a> Call<'a> {
             memory: &mut guest.memory,
             config: &guest.config,
             module: &guest.module,
+            thread_pointer: guest.thread_pointer,
+            threads: guest.member.as_ref().map(|member| &*member.threads),
             is_early,
         }
     }
@@ -132,28 +191,42 @@ impl<'a> Call<'a> {
 
 /// Serves the system call in `registers`, and leaves in them the result and where to go on.
 pub fn serve(guest: &mut Guest, registers: &mut Registers) -> Result<(), Halt> {
-    let syscall = Syscall {
-        // The kernel too looks only at %eax.
-        number: (registers.general[RAX] as u32).into(),
-        arguments: SYSCALL_ARGUMENTS.map(|register| registers.general[register]),
-    };
-    if syscall.number == u64::from(CPUID_SYSCALL) {
-        registers.general[RAX] = returned(Call::new(guest).cpuid(syscall.arguments))?;
-        return Ok(());
+    loop {
+        let syscall = Syscall {
+            // The kernel too looks only at %eax.
+            number: (registers.general[RAX] as u32).into(),
+            arguments: SYSCALL_ARGUMENTS.map(|register| registers.general[register]),
+        };
+        if syscall.number == u64::from(CPUID_SYSCALL) {
+            registers.general[RAX] = returned(Call::new(guest).cpuid(syscall.arguments))?;
+            return Ok(());
+        }
+        registers.general[RAX] = guest.syscall_through_wrappers(syscall, registers)?;
+        if !std::mem::take(&mut guest.arbiter.restarts) {
+            return Call::new(guest).deliver_signal(syscall, registers);
+        }
+        // A forged frame can ask for `sigreturn` again and again.
+        crate::host::supervision::checkpoint()?;
     }
-    registers.general[RAX] = guest.syscall_through_wrappers(syscall, registers)?;
-    Call::new(guest).deliver_signal(registers)
 }
 
 /// Applies the arbiter's own rules.
 pub fn perform(guest: &mut Guest, syscall: Syscall, registers: &mut Registers) -> Outcome {
-    let mut call = Call::new(guest);
     let outcome = match syscall.number as c_long {
-        libc::SYS_rt_sigreturn => call.sigreturn(registers),
-        _ => call.dispatch(syscall),
+        libc::SYS_rt_sigreturn => Call::new(guest).sigreturn(registers),
+        libc::SYS_exit => Err(guest.exit_thread(syscall.arguments[0])),
+        libc::SYS_clone | libc::SYS_clone3 => {
+            Call::new(guest).clone_request(syscall).and_then(|request| guest.clone_thread(request, registers))
+        }
+        _ => Call::new(guest).dispatch(syscall),
     };
-    guest.has_met_host |= call.state.is_unrepeatable || !Call::is_repeatable(syscall.number);
+    guest.has_met_host |= guest.arbiter.is_unrepeatable || !Call::is_repeatable(syscall.number);
     outcome
+}
+
+/// Does what the kernel does as a thread ends.
+pub fn announce_exit(guest: &mut Guest) {
+    Call::new(guest).announce_exit();
 }
 
 pub fn negated(errno: Errno) -> u64 {
@@ -170,6 +243,10 @@ pub fn returned(outcome: Outcome) -> Result<u64, Halt> {
 
 #[allow(non_upper_case_globals)]
 impl Call<'_> {
+    fn common(&self) -> MutexGuard<'_, Common> {
+        self.state.process.common.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Whether a copy of the domain's memory holds all that this call did, and may be reused.
     fn is_repeatable(number: u64) -> bool {
         let memory = [SYS_brk, SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise];
@@ -250,7 +327,7 @@ impl Call<'_> {
             SYS_getcwd => self.getcwd(a, b),
             SYS_chdir => self.chdir(a),
             SYS_fchdir => self.fchdir(a),
-            SYS_umask => Ok(std::mem::replace(&mut self.state.umask, a as u32 & 0o777).into()),
+            SYS_umask => Ok(std::mem::replace(&mut self.common().umask, a as u32 & 0o777).into()),
 
             SYS_clock_gettime => self.clock_gettime(a, b),
             SYS_clock_getres => self.clock_getres(a, b),
@@ -258,24 +335,44 @@ impl Call<'_> {
             SYS_time => self.time(a),
             SYS_times => self.times(a),
             SYS_getrusage => self.getrusage(b),
-            SYS_nanosleep => self.sleep(CLOCK_MONOTONIC as u64, 0, a),
-            SYS_clock_nanosleep => self.sleep(a, b, c),
+            SYS_nanosleep => self.sleep(CLOCK_MONOTONIC as u64, 0, a, b),
+            SYS_clock_nanosleep => self.sleep(a, b, c, d),
             SYS_pause => self.wait(None).map(|()| 0),
-            SYS_futex => self.futex(a, b, c, d),
+            SYS_futex => self.futex(syscall.arguments),
 
             SYS_rt_sigaction => self.sigaction(a, b, c),
             SYS_rt_sigprocmask => self.sigprocmask(a, b, c),
             SYS_rt_sigpending => self.sigpending(a),
             SYS_sigaltstack => self.sigaltstack(a, b),
-            SYS_kill | SYS_tkill => self.kill(a, b),
-            SYS_tgkill => self.kill(b, c),
+            SYS_rt_sigsuspend => self.sigsuspend(a),
+            SYS_rt_sigtimedwait => self.sigtimedwait(a, b, c),
+            SYS_kill => self.kill(a, b),
+            SYS_tkill => self.kill_thread(a, b),
+            SYS_tgkill => self.kill(a, 0).and_then(|_| self.kill_thread(b, c)),
 
-            SYS_exit | SYS_exit_group => Err(process::exit(a)),
+            SYS_exit_group => Err(process::exit(a)),
             SYS_arch_prctl => self.arch_prctl(a, b),
-            SYS_getpid | SYS_gettid | SYS_set_tid_address | SYS_getpgrp => Ok(process::ID),
+            SYS_getpid | SYS_getpgrp => Ok(process::ID),
+            SYS_gettid => Ok(self.state.task.id.into()),
+            SYS_set_tid_address => {
+                self.state.clear_address = a;
+                Ok(self.state.task.id.into())
+            }
+            SYS_set_robust_list => {
+                self.state.robust_list = a;
+                Ok(0)
+            }
+            SYS_sched_yield => {
+                std::thread::yield_now();
+                Ok(0)
+            }
             SYS_getppid => Ok(1),
             SYS_getuid | SYS_geteuid | SYS_getgid | SYS_getegid => Ok(USER),
-            SYS_set_robust_list | SYS_sched_yield | SYS_getgroups => Ok(0),
+            // A domain's threads have no names, and run as the host's do, on any processor.
+            SYS_prctl if a == PR_SET_NAME as u64 => Ok(0),
+            SYS_sched_setaffinity | SYS_sched_getscheduler | SYS_getgroups => Ok(0),
+            SYS_sched_get_priority_min | SYS_sched_get_priority_max => Ok(0),
+            SYS_sched_getparam => Ok(self.memory.write(b, &[0; 4]).map(|()| 0)?),
             SYS_getrandom => self.getrandom(a, b),
             SYS_getrlimit => self.prlimit(a, 0, b),
             SYS_prlimit64 => self.prlimit(b, c, d),
@@ -284,9 +381,7 @@ impl Call<'_> {
             SYS_sysinfo => self.sysinfo(a),
             SYS_uname => self.uname(a),
 
-            SYS_clone | SYS_clone3 | SYS_fork | SYS_vfork => {
-                Err(refusal(Errno::AGAIN, "a domain cannot start threads or processes"))
-            }
+            SYS_fork | SYS_vfork => Err(process::no_processes()),
             SYS_execve | SYS_execveat => Err(refusal(Errno::PERM, "a domain cannot run programs")),
             SYS_wait4 | SYS_waitid => Err(Errno::CHILD.into()),
             SYS_socket | SYS_socketpair => Err(refusal(Errno::ACCESS, "a domain has no network")),

@@ -45,12 +45,13 @@ impl Start {
 
 impl<'a> Call<'a> {
     /// It starts as the host's, in a domain that has any directory.
-    fn working_directory(&mut self) -> &Start {
-        self.state.working_directory.get_or_insert_with(|| {
+    fn working_directory(&mut self) -> Start {
+        let first = || {
             let has_grant = !self.config.directories.is_empty();
             let host = has_grant.then(std::env::current_dir).and_then(Result::ok);
             Start::at(host.unwrap_or_else(|| "/".into()))
-        })
+        };
+        self.common().working_directory.get_or_insert_with(first).clone()
     }
 
     fn text(&self, address: u64) -> Outcome<PathBuf> {
@@ -72,7 +73,7 @@ impl<'a> Call<'a> {
     fn locate_path(&mut self, directory: u64, path: &Path) -> Outcome<Location<'a>> {
         let start = match directory as c_int {
             _ if path.is_absolute() => None,
-            AT_FDCWD => Some(self.working_directory().clone()),
+            AT_FDCWD => Some(self.working_directory()),
             _ => match &*self.file(directory)? {
                 File::Opened { file, path, .. } => {
                     Some(Start { path: path.clone(), identity: identity(fs::fstat(file)) })
@@ -112,12 +113,12 @@ impl<'a> Call<'a> {
     }
 
     fn creation_mode(&self, mode: u64) -> Mode {
-        permissions(mode & !u64::from(self.state.umask))
+        permissions(mode & !u64::from(self.common().umask))
     }
 
     pub(super) fn open(&mut self, directory: u64, path: u64, flags: u64, mode: u64) -> Outcome {
         let (mut location, asked) = (self.locate([directory, path])?, flags as c_int);
-        self.state.descriptors.free_number(0)?;
+        self.common().descriptors.free_number(0)?;
         let flags = match asked & O_PATH {
             0 => asked & OPEN_FLAGS | O_NOCTTY,
             _ => asked & (O_PATH | O_DIRECTORY | O_NOFOLLOW),
@@ -132,7 +133,7 @@ impl<'a> Call<'a> {
             path = path.canonicalize().map_err(|_| Errno::NOENT)?;
         }
         let grant = location.directory.grant;
-        self.state.descriptors.add(File::Opened { file, path, grant }, asked)
+        self.common().descriptors.add(File::Opened { file, path, grant }, asked)
     }
 
     pub(super) fn stat(&mut self, directory: u64, path: u64, address: u64, flags: u64) -> Outcome {
@@ -239,7 +240,8 @@ impl<'a> Call<'a> {
 
     fn enter(&mut self, location: Location) -> Outcome {
         location.open(O_PATH | O_DIRECTORY, 0)?;
-        self.state.working_directory = Some(Start::at(location.path().canonicalize().map_err(|_| Errno::NOENT)?));
+        let start = Start::at(location.path().canonicalize().map_err(|_| Errno::NOENT)?);
+        self.common().working_directory = Some(start);
         Ok(0)
     }
 

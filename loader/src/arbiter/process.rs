@@ -4,14 +4,14 @@ use libc::*;
 use rustix::io::Errno;
 use sfi_verifier::layout::THREAD_POINTER;
 
-use super::{Call, Failure, MAX_DESCRIPTORS, Outcome, kernel, refusal};
+use super::{Call, Failure, MAX_DESCRIPTORS, Outcome, Syscall, kernel, refusal};
 use crate::guest::Halt;
 use crate::memory::{Map, STACK_SIZE};
 use crate::report::{Cause, FaultKind};
+use crate::threads::{CloneRequest, FIRST_ID};
 use crate::x86::cpuid;
 
-/// The process and its one thread.
-pub const ID: u64 = 2;
+pub const ID: u64 = FIRST_ID as u64;
 /// `nobody`, and its group.
 pub const USER: u64 = 65534;
 
@@ -31,7 +31,38 @@ pub(super) fn exit(status: u64) -> Failure {
     Halt::Fault(Cause::numbered(FaultKind::Exit, status as u8)).into()
 }
 
+pub(super) fn no_processes() -> Failure {
+    refusal(Errno::AGAIN, "a domain cannot start processes")
+}
+
 impl Call<'_> {
+    pub(super) fn clone_request(&self, syscall: Syscall) -> Outcome<CloneRequest> {
+        const NEEDED: c_int = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD;
+        const OPTIONAL: c_int = CLONE_SYSVSEM
+            | CLONE_SETTLS
+            | CLONE_PARENT_SETTID
+            | CLONE_CHILD_SETTID
+            | CLONE_CHILD_CLEARTID
+            | CLONE_DETACHED;
+        let [mut flags, mut stack_pointer, mut parent, mut child, mut pointer, _] = syscall.arguments;
+        if syscall.number == SYS_clone3 as u64 {
+            let (start, size);
+            [flags, _, child, parent, _, start, size, pointer] = self.words(syscall.arguments[0])?;
+            stack_pointer = start.wrapping_add(size);
+        }
+        if flags & !(OPTIONAL as u64) != NEEDED as u64 {
+            return Err(no_processes());
+        }
+        let given = |flag: c_int, address| (flags & flag as u64 != 0).then_some(address);
+        Ok(CloneRequest {
+            stack_pointer,
+            thread_pointer: given(CLONE_SETTLS, pointer),
+            id_addresses: [given(CLONE_PARENT_SETTID, parent), given(CLONE_CHILD_SETTID, child)]
+                .map(|it| it.unwrap_or(0)),
+            clear_address: given(CLONE_CHILD_CLEARTID, child).unwrap_or(0),
+        })
+    }
+
     pub(super) fn cpuid(&mut self, [leaf, subleaf, address, ..]: [u64; 6]) -> Outcome {
         let answer = cpuid::answer(leaf as u32, subleaf as u32).map(u32::to_le_bytes);
         self.memory.write(self.memory.address(address as u32), answer.as_flattened())?;
@@ -49,7 +80,7 @@ impl Call<'_> {
                 let is_early = self.is_early && !self.state.has_thread_pointer;
                 Err(Halt::Host(MisplacedThreadPointer { address, fixed, is_early }.into()).into())
             }
-            ARCH_GET_FS => self.put_words(address, &[fixed]),
+            ARCH_GET_FS => self.put_words(address, &[self.thread_pointer]),
             _ => Err(refusal(Errno::INVAL, "the arbiter does not offer this operation")),
         }
     }
@@ -59,7 +90,7 @@ impl Call<'_> {
             return self.put_words(address, &[word]).map(|_| length);
         }
         self.state.is_unrepeatable = true;
-        kernel::random(&self.memory.hold(address, length as usize, true)?)
+        kernel::random(&self.memory.buffer(address, length, true)?)
     }
 
     pub(super) fn prlimit(&mut self, resource: u64, new: u64, old: u64) -> Outcome {
@@ -77,12 +108,19 @@ impl Call<'_> {
         self.offer_words(old, &[limit; 2])
     }
 
-    /// One processor, so that libraries do not try to start threads.
+    /// As many processors as it could use, numbered from zero. Without threads that is one, so that
+    /// libraries do not try to start any.
     pub(super) fn sched_getaffinity(&mut self, size: u64, address: u64) -> Outcome {
         if size < 8 {
             return Err(Errno::INVAL.into());
         }
-        self.put_words(address, &[1]).map(|_| 8)
+        let machine = || rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count() as usize);
+        let count = self.threads.map_or(1, |threads| machine().min(threads.limit()).max(1));
+        let length = (count.div_ceil(64) * 8).min(size as usize & !7);
+        let mask: Vec<_> =
+            (0..length).map(|byte| ((1u16 << count.saturating_sub(8 * byte).min(8)) - 1) as u8).collect();
+        self.memory.write(address, &mask)?;
+        Ok(length as u64)
     }
 
     pub(super) fn getcpu(&mut self, processor: u64, node: u64) -> Outcome {

@@ -1,16 +1,19 @@
 //! The signals that a domain sends to itself. No real signal is involved, and a fault is never
-//! offered to the module's handlers.
+//! offered to the module's handlers. A thread handles one only as a system call returns, and one that is
+//! waiting in a call is woken for it.
 
-use std::collections::BTreeMap;
 use std::mem::offset_of;
+use std::sync::atomic::Ordering::SeqCst;
 
 use libc::*;
 use rustix::io::Errno;
 
-use super::{Call, Outcome, process, refusal};
+use super::{Arbiter, Call, Failure, Outcome, Syscall, futex, negated, process, refusal};
 use crate::guest::Halt;
 use crate::host::signals::bit;
+use crate::host::supervision;
 use crate::report::{Cause, FaultKind};
+use crate::threads::Task;
 use crate::x86::registers::{CONTEXT_INDEXES, R11, RAX, RDI, RDX, RSI, RSP, Registers};
 
 const UNBLOCKABLE: u64 = bit(SIGKILL) | bit(SIGSTOP);
@@ -25,19 +28,25 @@ const SAVED_MASK: usize = CONTEXT + offset_of!(ucontext_t, uc_sigmask) / 8;
 const INFO: usize = CONTEXT + size_of::<ucontext_t>() / 8;
 const FRAME_WORDS: usize = INFO + size_of::<siginfo_t>() / 8;
 
-#[derive(Default)]
-pub struct State {
-    /// The kernel's `struct sigaction`: handler, flags, restorer and mask.
-    actions: BTreeMap<c_int, [u64; 4]>,
-    blocked: u64,
-    pending: u64,
-    /// The alternate stack's start and size.
-    stack: Option<(u64, u64)>,
-}
+/// Holds one in a frame whose handler has interrupted a system call that is to be made again.
+const RESTARTS: usize = SAVED_REGISTERS + REG_TRAPNO as usize;
 
-impl State {
-    pub fn raise(&mut self, signal: c_int) {
-        self.pending |= bit(signal);
+impl Arbiter {
+    /// The signals that this thread could handle now.
+    pub fn due(&self) -> u64 {
+        (self.task.pending.load(SeqCst) | self.process.pending.load(SeqCst)) & !self.task.blocked.load(SeqCst)
+    }
+
+    /// Takes the lowest pending signal of a set.
+    fn take(&self, set: u64) -> Option<c_int> {
+        [&self.task.pending, &self.process.pending].into_iter().find_map(|pending| {
+            let lowest = |pending: u64| (pending & set != 0).then(|| (pending & set).trailing_zeros() as c_int + 1);
+            lowest(pending.fetch_update(SeqCst, SeqCst, |pending| Some(pending & !bit(lowest(pending)?))).ok()?)
+        })
+    }
+
+    fn block(&self, mask: u64) -> u64 {
+        self.task.blocked.swap(mask & !UNBLOCKABLE, SeqCst)
     }
 }
 
@@ -45,58 +54,138 @@ fn signal_number(number: u64) -> Outcome<c_int> {
     Ok(Some(number as c_int).filter(|signal| (1..=64).contains(signal)).ok_or(Errno::INVAL)?)
 }
 
+fn is_ignored(signal: c_int, [handler, ..]: [u64; 4]) -> bool {
+    handler == SIG_IGN as u64 || handler == SIG_DFL as u64 && HARMLESS.contains(&signal)
+}
+
+/// The start of a `siginfo_t`.
+fn information(signal: c_int) -> [u64; 3] {
+    [signal as u64, (SI_TKILL as u32).into(), process::ID | process::USER << 32]
+}
+
+fn death(signal: c_int) -> Halt {
+    Cause::numbered(if signal == SIGABRT { FaultKind::Abort } else { FaultKind::Signal }, signal as u8).into()
+}
+
+/// Whether Linux would make an interrupted call again, after a handler with these flags.
+fn is_restarted(Syscall { number, arguments }: Syscall, flags: c_int) -> bool {
+    match number as c_long {
+        libc::SYS_futex if [FUTEX_LOCK_PI, futex::LOCK_PI2].contains(&(arguments[1] as c_int & 0x7f)) => true,
+        libc::SYS_futex if arguments[3] != 0 => false,
+        number => {
+            let transfers = [SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_futex];
+            flags & SA_RESTART != 0 && transfers.contains(&number)
+        }
+    }
+}
+
 impl Call<'_> {
+    fn action(&self, signal: c_int) -> [u64; 4] {
+        self.common().actions.get(&signal).copied().unwrap_or_default()
+    }
+
+    pub(super) fn raise(&self, signal: c_int) {
+        self.state.task.pending.fetch_or(bit(signal), SeqCst);
+    }
+
     pub(super) fn sigaction(&mut self, signal: u64, new: u64, old: u64) -> Outcome {
         let signal = signal_number(signal)?;
-        let previous = self.state.signals.actions.get(&signal).copied().unwrap_or_default();
+        let mut previous = self.action(signal);
         if new != 0 {
             if bit(signal) & UNBLOCKABLE != 0 {
                 return Err(Errno::INVAL.into());
             }
             let action = self.words(new)?;
-            self.state.signals.actions.insert(signal, action);
-            if action[0] == SIG_IGN as u64 {
-                self.state.signals.pending &= !bit(signal);
-            }
+            previous = self.common().actions.insert(signal, action).unwrap_or_default();
+            while action[0] == SIG_IGN as u64 && self.state.take(bit(signal)).is_some() {}
         }
         self.offer_words(old, &previous)
     }
 
     pub(super) fn sigprocmask(&mut self, how: u64, new: u64, old: u64) -> Outcome {
-        let previous = self.state.signals.blocked;
+        let previous = self.state.task.blocked.load(SeqCst);
         if new != 0 {
             let [mask] = self.words(new)?;
-            let blocked = match how as c_int {
+            self.state.block(match how as c_int {
                 SIG_BLOCK => previous | mask,
                 SIG_UNBLOCK => previous & !mask,
                 SIG_SETMASK => mask,
                 _ => return Err(Errno::INVAL.into()),
-            };
-            self.state.signals.blocked = blocked & !UNBLOCKABLE;
+            });
         }
         self.offer_words(old, &[previous])
     }
 
     pub(super) fn sigpending(&mut self, address: u64) -> Outcome {
-        self.put_words(address, &[self.state.signals.pending])
+        self.put_words(address, &[self.state.task.pending.load(SeqCst) | self.state.process.pending.load(SeqCst)])
     }
 
     pub(super) fn sigaltstack(&mut self, new: u64, old: u64) -> Outcome {
-        let previous = self.state.signals.stack;
+        let previous = self.state.signal_stack;
         if new != 0 {
             let [start, flags, size] = self.words(new)?;
-            self.state.signals.stack = (flags as c_int & SS_DISABLE == 0).then_some((start, size));
+            self.state.signal_stack = (flags as c_int & SS_DISABLE == 0).then_some((start, size));
         }
         let none = [0, SS_DISABLE as u64, 0];
         self.offer_words(old, &previous.map_or(none, |(start, size)| [start, 0, size]))
+    }
+
+    pub(super) fn sigsuspend(&mut self, mask: u64) -> Outcome {
+        let [mask] = self.words(mask)?;
+        self.state.suspended_mask = Some(self.state.block(mask));
+        self.wait(None).map(|()| 0)
+    }
+
+    pub(super) fn sigtimedwait(&mut self, set: u64, info: u64, limit: u64) -> Outcome {
+        let ([set], limit) = (self.words(set)?, self.optional_duration(limit)?);
+        let blocked = self.state.task.blocked.fetch_and(!set, SeqCst);
+        let outcome = self.wait(limit);
+        self.state.block(blocked);
+        if let Err(Failure::Halt(halt)) = outcome {
+            return Err(halt.into());
+        }
+        let signal = self.state.take(set & !UNBLOCKABLE).ok_or(outcome.err().unwrap_or(Errno::AGAIN.into()))?;
+        self.offer_words(info, &information(signal)).map(|_| signal as u64)
     }
 
     pub(super) fn kill(&mut self, target: u64, signal: u64) -> Outcome {
         if ![0, process::ID as c_int].contains(&(target as c_int)) {
             return Err(refusal(Errno::PERM, "a domain can signal only itself"));
         }
-        if signal as c_int != 0 {
-            self.state.signals.raise(signal_number(signal)?);
+        if signal as c_int == 0 {
+            return Ok(0);
+        }
+        let signal = signal_number(signal)?;
+        self.state.process.pending.fetch_or(bit(signal), SeqCst);
+        // Unless this thread takes it, one that could is woken.
+        let takes = |task: &Task| task.blocked.load(SeqCst) & bit(signal) == 0 && task.call.load(SeqCst) != 0;
+        if let Some(task) = self.threads.filter(|_| !takes(&self.state.task)).and_then(|threads| threads.find(takes)) {
+            supervision::rouse(&task.call);
+        }
+        Ok(0)
+    }
+
+    pub(super) fn kill_thread(&mut self, id: u64, signal: u64) -> Outcome {
+        let task = match self.threads {
+            _ if id as u32 == self.state.task.id => self.state.task.clone(),
+            Some(threads) => threads.find(|task| task.id == id as u32).ok_or(Errno::SRCH)?,
+            None => return Err(refusal(Errno::PERM, "a domain can signal only itself")),
+        };
+        if signal as c_int == 0 {
+            return Ok(0);
+        }
+        let signal = signal_number(signal)?;
+        if task.id == self.state.task.id {
+            self.raise(signal);
+            return Ok(0);
+        }
+        let (action, is_blocked) = (self.action(signal), task.blocked.load(SeqCst) & bit(signal) != 0);
+        if is_blocked || !is_ignored(signal, action) {
+            if !is_blocked && action[0] == SIG_DFL as u64 {
+                return Err(death(signal).into());
+            }
+            task.pending.fetch_or(bit(signal), SeqCst);
+            supervision::rouse(&task.call);
         }
         Ok(0)
     }
@@ -105,24 +194,27 @@ impl Call<'_> {
     ///
     /// A handler's frame has no vector registers. They are dead across the C library's functions
     /// that can get here.
-    pub(super) fn deliver_signal(&mut self, registers: &mut Registers) -> Result<(), Halt> {
-        loop {
-            let signals = &mut self.state.signals;
-            let due = signals.pending & !signals.blocked;
-            if due == 0 {
-                return Ok(());
+    pub(super) fn deliver_signal(&mut self, syscall: Syscall, registers: &mut Registers) -> Result<(), Halt> {
+        let suspended = self.state.suspended_mask.take();
+        while self.state.due() != 0
+            && let Some(signal) = self.state.take(!self.state.task.blocked.load(SeqCst))
+        {
+            let action = self.action(signal);
+            if is_ignored(signal, action) {
+                continue;
             }
-            let signal = due.trailing_zeros() as c_int + 1;
-            signals.pending &= !bit(signal);
-            let action = signals.actions.get(&signal).copied().unwrap_or_default();
-            let kind = if signal == SIGABRT { FaultKind::Abort } else { FaultKind::Signal };
-            match action[0] as usize {
-                SIG_IGN => {}
-                SIG_DFL if HARMLESS.contains(&signal) => {}
-                SIG_DFL => return Err(Cause::numbered(kind, signal as u8).into()),
-                _ => return self.enter_handler(registers, signal, action),
+            if action[0] == SIG_DFL as u64 {
+                return Err(death(signal));
             }
+            let restarts = registers.general[RAX] == negated(Errno::INTR) && is_restarted(syscall, action[1] as c_int);
+            if restarts {
+                registers.general[RAX] = syscall.number;
+            }
+            let mask = suspended.unwrap_or_else(|| self.state.task.blocked.load(SeqCst));
+            return self.enter_handler(registers, signal, action, [mask, restarts.into()]);
         }
+        suspended.map(|mask| self.state.block(mask));
+        Ok(())
     }
 
     fn enter_handler(
@@ -130,6 +222,7 @@ impl Call<'_> {
         registers: &mut Registers,
         signal: c_int,
         [handler, flags, restorer, mask]: [u64; 4],
+        [saved_mask, restarts]: [u64; 2],
     ) -> Result<(), Halt> {
         let has = |flag: c_int| flags as c_int & flag != 0;
         let function = self.module.function_at(handler).map_err(|error| Halt::Host(error.into()))?;
@@ -139,12 +232,11 @@ impl Call<'_> {
             frame[SAVED_REGISTERS + index] = register;
         }
         frame[SAVED_REGISTERS + REG_RIP as usize] = registers.rip;
-        frame[SAVED_MASK] = self.state.signals.blocked;
-        let sender = process::ID | process::USER << 32;
-        frame[INFO..INFO + 3].copy_from_slice(&[signal as u64, (SI_TKILL as u32).into(), sender]);
+        (frame[SAVED_MASK], frame[RESTARTS]) = (saved_mask, restarts);
+        frame[INFO..INFO + 3].copy_from_slice(&information(signal));
 
         let rsp = registers.general[RSP];
-        let top = match self.state.signals.stack {
+        let top = match self.state.signal_stack {
             Some((start, size)) if has(SA_ONSTACK) && rsp.wrapping_sub(start) > size => start.wrapping_add(size),
             _ => rsp.wrapping_sub(RED_ZONE),
         };
@@ -159,10 +251,9 @@ impl Call<'_> {
         registers.general[R11] = handler;
         registers.rip = self.memory.address(function.entry);
 
-        let signals = &mut self.state.signals;
-        signals.blocked |= (mask | if has(SA_NODEFER) { 0 } else { bit(signal) }) & !UNBLOCKABLE;
+        self.state.block(self.state.task.blocked.load(SeqCst) | mask | if has(SA_NODEFER) { 0 } else { bit(signal) });
         if has(SA_RESETHAND) {
-            signals.actions.remove(&signal);
+            self.common().actions.remove(&signal);
         }
         Ok(())
     }
@@ -172,7 +263,8 @@ impl Call<'_> {
         let frame: [u64; FRAME_WORDS] = self.words(registers.general[RSP].wrapping_sub(8))?;
         registers.general = CONTEXT_INDEXES.map(|index| frame[SAVED_REGISTERS + index]);
         registers.rip = frame[SAVED_REGISTERS + REG_RIP as usize];
-        self.state.signals.blocked = frame[SAVED_MASK] & !UNBLOCKABLE;
+        self.state.block(frame[SAVED_MASK]);
+        self.state.restarts = frame[RESTARTS] == 1;
         Ok(registers.general[RAX])
     }
 }

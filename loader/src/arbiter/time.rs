@@ -5,7 +5,7 @@ use std::time::Duration;
 use libc::*;
 use rustix::io::Errno;
 
-use super::{Call, Outcome, kernel, refusal};
+use super::{Call, Outcome, kernel};
 
 /// `poll`'s limit, where a negative one is none.
 pub fn milliseconds(count: u64) -> Option<Duration> {
@@ -75,32 +75,14 @@ impl Call<'_> {
         kernel::poll(&mut [], limit).map(drop)
     }
 
-    pub(super) fn sleep(&mut self, clock: u64, flags: u64, address: u64) -> Outcome {
-        let (time, now) = (self.duration(address, 1)?, kernel::clock(clock, false)?);
+    pub(super) fn sleep(&mut self, clock: u64, flags: u64, address: u64, remainder: u64) -> Outcome {
+        let (time, start) = (self.duration(address, 1)?, kernel::clock(clock, false)?);
         let is_absolute = flags as c_int & TIMER_ABSTIME != 0;
-        self.wait(Some(if is_absolute { time.saturating_sub(now) } else { time }))?;
-        Ok(0)
-    }
-
-    /// With one thread, nobody is there to wake or be woken.
-    pub(super) fn futex(&mut self, address: u64, operation: u64, value: u64, limit: u64) -> Outcome {
-        let operation = operation as c_int;
-        let command = operation & !(FUTEX_PRIVATE_FLAG | FUTEX_CLOCK_REALTIME);
-        match command {
-            FUTEX_WAKE | FUTEX_WAKE_BITSET | FUTEX_REQUEUE | FUTEX_CMP_REQUEUE => return Ok(0),
-            FUTEX_WAIT | FUTEX_WAIT_BITSET => {}
-            _ => return Err(refusal(Errno::NOSYS, "the arbiter does not offer this operation")),
+        let outcome = self.wait(Some(if is_absolute { time.saturating_sub(start) } else { time }));
+        if outcome.is_err() && !is_absolute {
+            let slept = kernel::clock(clock, false)?.saturating_sub(start);
+            self.offer_words(remainder, &timespec(time.saturating_sub(slept)))?;
         }
-        let mut limit = self.optional_duration(limit)?;
-        if self.memory.read(address)? != (value as u32).to_le_bytes() {
-            return Err(Errno::AGAIN.into());
-        }
-        if command == FUTEX_WAIT_BITSET {
-            let is_real = operation & FUTEX_CLOCK_REALTIME != 0;
-            let now = now(if is_real { CLOCK_REALTIME } else { CLOCK_MONOTONIC })?;
-            limit = limit.map(|end| end.saturating_sub(now));
-        }
-        self.wait(limit)?;
-        Err(Errno::TIMEDOUT.into())
+        outcome.map(|()| 0)
     }
 }

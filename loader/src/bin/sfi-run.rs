@@ -4,6 +4,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io::Write;
+use std::num::NonZeroUsize;
 use std::os::unix::ffi::OsStrExt;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -36,6 +37,9 @@ struct Options {
     /// Limit its data and heap, in bytes or with K, M or G
     #[arg(long, value_name = "SIZE", value_parser = size, default_value = "4G")]
     memory: u64,
+    /// Limit its threads, if it was built with --threads
+    #[arg(long, value_name = "COUNT", default_value = "256")]
+    max_threads: NonZeroUsize,
     /// Grant a directory, read-only with `:ro`
     #[arg(long, value_name = "PATH[:ro]")]
     dir: Vec<OsString>,
@@ -80,6 +84,7 @@ fn run(options: &Options) -> Result<u8, Error> {
     let mut config = Config::new();
     // The process has one domain, which may have half of its mappings.
     config.standard_streams().memory_limit(options.memory).mapping_limit(32 << 10);
+    config.thread_limit(options.max_threads.get());
     if let Some(limit) = options.timeout {
         config.timeout(limit);
     }

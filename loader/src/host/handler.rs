@@ -5,7 +5,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use libc::{REG_ERR, REG_R11, REG_RAX, REG_RIP, mcontext_t, siginfo_t};
+use libc::{REG_ERR, REG_R11, REG_RAX, REG_RIP, REG_RSP, mcontext_t, siginfo_t};
 use sfi_verifier::layout::{RETURN_GATE, SYSCALL_GATE};
 
 use super::thread::Thread;
@@ -14,7 +14,8 @@ use crate::arbiter::kernel;
 use crate::guest::flag;
 use crate::report::Trap;
 use crate::x86::matching;
-use crate::x86::registers::{CONTEXT_INDEXES, Registers};
+use crate::x86::private::PrivateWords;
+use crate::x86::registers::{CONTEXT_INDEXES, RSP, Registers};
 
 const RIP: usize = REG_RIP as usize;
 
@@ -48,7 +49,7 @@ pub unsafe fn on_fault(info: &siginfo_t, machine: &mut mcontext_t) -> bool {
         machine.gregs[RIP] = guest.memory.address(mismatch) as i64;
         return true;
     }
-    let trap = Trap {
+    let mut trap = Trap {
         signal: info.si_signo,
         code: info.si_code,
         // SAFETY: each of these signals has an address when it comes from the kernel.
@@ -77,6 +78,9 @@ pub unsafe fn on_fault(info: &siginfo_t, machine: &mut mcontext_t) -> bool {
         machine.gregs[RIP] = next as i64;
         return true;
     }
+    if guest.member.is_some() && guest.memory.offset(trap.registers.general[RSP]).is_none() {
+        trap.registers.general[RSP] = *PrivateWords::save().saved_stack();
+    }
     guest.trap = Some(trap);
     guest.flags |= flag::STOPPED;
     send_to_gate(guest, machine, RETURN_GATE);
@@ -94,6 +98,12 @@ fn resumption(guest: &Guest, registers: &Registers) -> Option<u64> {
     (guest.memory.is_shared(address) && image.is_target(rip + length)).then(|| guest.memory.address(rip + length))
 }
 
+/// Not in a gate, nor in a return of a module with threads, whose address is on the host's stack just then.
+pub(super) fn can_pause(guest: &Guest, machine: &mcontext_t) -> bool {
+    guest.module.code().contains(&(machine.gregs[RIP] as u32))
+        && (guest.member.is_none() || guest.memory.offset(machine.gregs[REG_RSP as usize] as u64).is_some())
+}
+
 /// # Safety
 ///
 /// As for [`on_fault`].
@@ -109,7 +119,7 @@ pub unsafe fn on_nudge(machine: &mut mcontext_t) {
     }
     // SAFETY: passed on.
     if let Some(guest) = unsafe { interrupted(machine) }
-        && guest.module.code().contains(&(rip as u32))
+        && can_pause(guest, machine)
     {
         guest.paused_at = (rip, machine.gregs[REG_R11 as usize] as u64);
         guest.flags |= flag::PAUSED;

@@ -5,6 +5,7 @@
 //! originals, they are safe in a signal handler. Where the loader came by `dlopen`, nobody calls them.
 
 use std::ffi::c_int;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{io, mem, ptr};
 
@@ -21,8 +22,25 @@ pub(super) fn keep_linked() {
     std::hint::black_box(&INTERRUPTING);
 }
 
+/// Not a signal. Only the `sigaction` here accepts it.
+const PROBE: c_int = -0x5f1;
+
+/// Whether the process's libraries get these functions.
+pub(super) fn is_in_effect() -> bool {
+    type Sigaction = unsafe extern "C" fn(c_int, *const libc::sigaction, *mut libc::sigaction) -> c_int;
+    // SAFETY: whatever has that name has that type, and is given no pointer.
+    static ANSWER: LazyLock<bool> = LazyLock::new(|| unsafe {
+        let found: Option<Sigaction> = mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"sigaction".as_ptr()));
+        found.is_some_and(|sigaction| sigaction(PROBE, ptr::null(), ptr::null_mut()) == 0)
+    });
+    *ANSWER
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
+    if signal == PROBE {
+        return 0;
+    }
     // SAFETY: the caller's pointers are null or good, and an adapted action is as sound as its own.
     unsafe {
         let new = new.as_ref().copied();

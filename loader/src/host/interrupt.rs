@@ -29,7 +29,7 @@ pub unsafe fn interrupt(context: *mut c_void) -> bool {
     };
     // SAFETY: as above.
     let guest = unsafe { handler::interrupted(machine) };
-    if !is_blocked && !guest.is_some_and(|guest| guest.module.code().contains(&(rip as u32))) {
+    if !is_blocked && !guest.is_some_and(|guest| handler::can_pause(guest, machine)) {
         return false;
     }
     let watch = &Thread::current().watch;

@@ -1,6 +1,7 @@
 //! The loader's one process-wide lock, and what a fork does to it.
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use super::thread::Thread;
@@ -21,6 +22,13 @@ pub enum Fork {
 
 thread_local! {
     static HELD_FOR_FORK: Cell<Option<std::mem::ManuallyDrop<Watches>>> = const { Cell::new(None) };
+}
+
+static FORKS: AtomicU64 = AtomicU64::new(0);
+
+/// How many forks lie between this process and the one that first took the [`lock`].
+pub fn forks() -> u64 {
+    FORKS.load(Relaxed)
 }
 
 pub fn lock() -> Watches {
@@ -50,6 +58,7 @@ extern "C" fn in_parent() {
 
 /// Only the thread that forked lives on, under a new id, and the watchdog is gone.
 extern "C" fn in_child() {
+    FORKS.fetch_add(1, Relaxed);
     let own = &Thread::current().watch;
     if let Some(mut watches) = held_for_fork() {
         watches.retain(|&watch| std::ptr::eq(watch, own));

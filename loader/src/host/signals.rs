@@ -7,7 +7,7 @@ use std::{io, mem, ptr};
 
 use super::thread::Thread;
 use super::{handler, interpose, registry};
-use crate::{Config, Error};
+use crate::{Error, Guest};
 
 /// It is ignored by default, so a stray one does no harm, and debuggers pass it on quietly.
 const NUDGE: c_int = libc::SIGURG;
@@ -273,33 +273,68 @@ pub(super) fn any_blocked() -> (bool, bool) {
 /// glibc's own two, without which `setuid` and `pthread_cancel` in other threads would hang.
 pub(super) const NEVER_BLOCKED: u64 = bit(32) | bit(33);
 
-pub(super) fn with_all_blocked<T>(body: impl FnOnce() -> T) -> T {
+pub fn with_all_blocked<T>(body: impl FnOnce() -> T) -> T {
     let old = change_mask(libc::SIG_BLOCK, !NEVER_BLOCKED);
     let result = body();
     change_mask(libc::SIG_SETMASK, old);
     result
 }
 
+/// glibc's signal for `setuid`, which waits for every thread, has `SA_ONSTACK` or is given it. Its other one
+/// is installed unseen.
+const FOREIGN: u64 = !(CLAIMED_MASK | bit(33));
+
+/// For a thread that a module started, so that the host's signals go to the host's threads.
+pub fn admit_only_ours() {
+    change_mask(libc::SIG_SETMASK, FOREIGN);
+}
+
+/// Lets in the signals that a call of a module with threads is holding back. The thread is on the host's stack.
+pub(super) fn let_signals_in(thread: &Thread) {
+    if let (true, mask) = thread.own_mask.get() {
+        change_mask(libc::SIG_SETMASK, change_mask(libc::SIG_SETMASK, mask));
+    }
+}
+
 /// The signal mask to put back after a call, if the call needs another.
-pub struct MaskForCall(Option<u64>);
+pub struct MaskForCall {
+    old: Option<u64>,
+    holds_back: bool,
+}
 
 impl MaskForCall {
+    /// A handler that runs on the stack of a module with threads is an escape, as another thread can rewrite its
+    /// frame. So its calls hold signals back, unless the loader sees each handler installed.
     #[inline]
-    pub fn set(thread: &Thread, config: &Config, has_time_limit: bool) -> Self {
-        Self(if config.block_signals {
-            Some(change_mask(libc::SIG_SETMASK, !(CLAIMED_MASK | NEVER_BLOCKED)))
-        } else if has_time_limit || thread.blocks_signals.get() {
+    pub fn set(thread: &Thread, guest: &Guest) -> Self {
+        let config = &guest.config;
+        if guest.member.is_some() && !config.block_signals && !guest.is_own_thread() && !interpose::is_in_effect() {
+            let old = change_mask(libc::SIG_SETMASK, FOREIGN);
+            let holds_back = !thread.own_mask.get().0;
+            if holds_back {
+                thread.own_mask.set((true, old));
+            }
+            return Self { old: Some(old), holds_back };
+        }
+        let old = if config.block_signals {
+            let mask = if guest.member.is_some() { FOREIGN } else { !(CLAIMED_MASK | NEVER_BLOCKED) };
+            Some(change_mask(libc::SIG_SETMASK, mask))
+        } else if config.timeout.is_some() || guest.has_timed_callee || thread.blocks_signals.get() {
             Some(change_mask(libc::SIG_UNBLOCK, CLAIMED_MASK)).filter(|old| old & CLAIMED_MASK != 0)
         } else {
             None
-        })
+        };
+        Self { old, holds_back: false }
     }
 }
 
 impl Drop for MaskForCall {
     #[inline]
     fn drop(&mut self) {
-        if let Some(mask) = self.0 {
+        if let Some(mask) = self.old {
+            if self.holds_back {
+                Thread::current().own_mask.set((false, 0));
+            }
             change_mask(libc::SIG_SETMASK, mask);
         }
     }

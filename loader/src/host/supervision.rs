@@ -5,16 +5,17 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicUsize, compiler_fence};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::thread::Thread;
-use super::{registry, watchdog};
+use super::{registry, signals, watchdog};
 use crate::config::Poll;
 use crate::guest::{Core, Halt};
 use crate::report::{Cause, FaultKind};
+use crate::threads::Threads;
 use crate::{Error, Guest};
 
 const CANCELLED: usize = 1;
@@ -22,16 +23,18 @@ const CANCELLED: usize = 1;
 /// The deadline of a direct call, until somebody reads the clock for it.
 pub const UNSTAMPED: u64 = 1;
 
-/// Ends a domain's call from another thread.
+/// Ends a domain's call from another thread. In a domain with threads, that stops them all.
 #[derive(Clone, Debug)]
 pub struct Canceller {
     /// During a call, the address of its thread's watch, perhaps with `CANCELLED`. Otherwise zero.
     call: Arc<AtomicUsize>,
+    /// Each of these has such a word of its own.
+    threads: Weak<Threads>,
 }
 
 impl Canceller {
-    pub(crate) fn new() -> Self {
-        Self { call: Arc::default() }
+    pub(crate) fn new(threads: Option<&Arc<Threads>>) -> Self {
+        Self { call: Arc::default(), threads: threads.map(Arc::downgrade).unwrap_or_default() }
     }
 
     pub(crate) fn word(&self) -> *const AtomicUsize {
@@ -40,20 +43,35 @@ impl Canceller {
 
     /// Asks for the call in progress to end, and says whether there was one. It does not wait.
     pub fn cancel(&self) -> bool {
-        let watches = registry::lock();
-        let mark = |call| (call != 0).then_some(call | CANCELLED);
-        let Ok(call) = self.call.fetch_update(SeqCst, SeqCst, mark) else {
-            return false;
-        };
-        let is_the_one = |watch: &&&watchdog::Watch| ptr::from_ref(**watch).addr() == call & !CANCELLED;
-        if let Some(watch) = watches.iter().find(is_the_one) {
-            watch.cancelled.store(true, SeqCst);
-            watch.nudge(&watches);
+        self.threads.upgrade().map_or_else(|| cancel(&self.call, true), |threads| threads.cancel())
+    }
+}
+
+/// Marks the call that a word stands for, if there is one. Unless it `persists`, the caller must repeat this.
+pub fn cancel(call: &AtomicUsize, persists: bool) -> bool {
+    nudge(call, CANCELLED, persists)
+}
+
+/// Breaks the system call that a word's thread is blocked in, or is about to be.
+pub fn rouse(call: &AtomicUsize) {
+    nudge(call, 0, true);
+}
+
+fn nudge(call: &AtomicUsize, mark: usize, persists: bool) -> bool {
+    let watches = registry::lock();
+    let Ok(call) = call.fetch_update(SeqCst, SeqCst, |call| (call != 0).then_some(call | mark)) else {
+        return false;
+    };
+    let is_the_one = |watch: &&&watchdog::Watch| ptr::from_ref(**watch).addr() == call & !CANCELLED;
+    if let Some(watch) = watches.iter().find(is_the_one) {
+        watch.cancelled.store(true, SeqCst);
+        watch.nudge(&watches);
+        if persists {
             // Without the watchdog the nudge is not repeated, but the caller can repeat it.
             let _ = watchdog::start(&watches);
         }
-        true
     }
+    true
 }
 
 /// The terms of one call. They bind the calls nested in it too, in any domain.
@@ -74,14 +92,19 @@ impl Supervision {
         // SAFETY: a supervision is listed only during its call.
         let outer = unsafe { thread.supervision.get().as_ref() };
         let inherited = outer.map_or(0, |outer| outer.deadline);
-        let deadline = config.timeout.map_or(inherited, |limit| {
+        // Nobody waits for a thread that the module started.
+        let deadline = config.timeout.filter(|_| !guest.is_own_thread()).map_or(inherited, |limit| {
             let own = deadline_after(limit);
             if inherited == 0 { own } else { own.min(inherited) }
         });
+        let poll = config.poll.as_ref().filter(|_| !thread.belongs_to_domain.get()).map(Arc::as_ptr);
         Self {
             deadline,
-            poll: (config.poll.as_ref().map(Arc::as_ptr)).or_else(|| outer?.poll),
-            ticks: config.poll.is_some() || guest.has_timed_callee || outer.is_some_and(|outer| outer.ticks),
+            poll: poll.or_else(|| outer?.poll),
+            ticks: poll.is_some()
+                || guest.has_timed_callee && guest.member.is_none()
+                || thread.own_mask.get().0
+                || outer.is_some_and(|outer| outer.ticks),
             call: guest.cancel_word,
             outer: thread.supervision.get(),
         }
@@ -212,9 +235,10 @@ fn take_stock(thread: &Thread) -> Result<(), Halt> {
     if terms.needs_watchdog() {
         watchdog::ensure_running().map_err(|error| Halt::Host(error.into()))?;
     }
+    signals::let_signals_in(thread);
     let own = directly_called(thread).find_map(|guest| guest.config.poll.as_ref().map(Arc::as_ptr));
     // SAFETY: the configuration outlives the call.
-    match own.or(terms.poll).map(|poll| unsafe { &*poll }) {
+    match own.filter(|_| !thread.belongs_to_domain.get()).or(terms.poll).map(|poll| unsafe { &*poll }) {
         Some(poll) => {
             interruptible(false, || catch_unwind(AssertUnwindSafe(poll))).map_err(Halt::Panic)?.map_err(Halt::Host)
         }

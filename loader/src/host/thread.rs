@@ -15,6 +15,7 @@ use super::{registry, signals};
 use crate::Error;
 use crate::guest::Core;
 use crate::shared::Loan;
+use crate::threads::seats::Taken;
 use crate::x86::gates::GateState;
 
 /// The host's own handlers run on it too.
@@ -51,6 +52,11 @@ pub struct Thread {
     /// The same, less the nudge, which a quick call can do without. PostgreSQL blocks that one.
     blocks_faults: Cell<bool>,
     pub(super) supervision: Cell<*const Supervision>,
+    /// Whether a module started it.
+    pub belongs_to_domain: Cell<bool>,
+    /// The mask that a call of a module with threads has replaced.
+    pub(super) own_mask: Cell<(bool, u64)>,
+    seats: Cell<*mut Taken>,
     pub loan: Cell<*const Loan>,
     pub watch: Watch,
 }
@@ -124,6 +130,14 @@ impl Thread {
     pub fn loan_depth(&self) -> u32 {
         // SAFETY: a loan is listed only while it lives.
         unsafe { self.loan.get().as_ref() }.map_or(0, |loan| loan.depth)
+    }
+
+    pub fn seats(&self) -> &Taken {
+        if self.seats.get().is_null() {
+            self.seats.set(Box::into_raw(Box::default()));
+        }
+        // SAFETY: it is freed only as the thread ends.
+        unsafe { &*self.seats.get() }
     }
 
     /// Decides whether a careful call may start here.
@@ -278,6 +292,11 @@ extern "C" fn at_thread_exit(_: *mut c_void) {
     let thread = Thread::current();
     thread.prepared.set(false);
     thread.doubt();
+    let seats = thread.seats.replace(ptr::null_mut());
+    if !seats.is_null() {
+        // SAFETY: it is from `Thread::seats`.
+        unsafe { Box::from_raw(seats) }.into_inner().values().for_each(|seat| seat.abandon());
+    }
     registry::lock().retain(|&watch| !ptr::eq(watch, &thread.watch));
     let mapping = thread.own_signal_stack.replace(ptr::null_mut());
     let none = libc::stack_t { ss_sp: ptr::null_mut(), ss_flags: libc::SS_DISABLE, ss_size: 0 };

@@ -60,7 +60,7 @@ impl Map {
             region_limit: config.mapping_limit,
             windows: Vec::new(),
             pins: Mutex::default(),
-            has_threads: false,
+            has_threads: module.image().has_threads(),
             rearranged: true,
             shortage: None,
         };

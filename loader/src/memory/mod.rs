@@ -3,6 +3,8 @@
 //! Everything below the module's data is fixed. From there up is the *heap area*, which the module
 //! may rearrange and which is never executable. *Windows* in it show shared regions.
 
+#[allow(unsafe_code)]
+mod arguments;
 mod heap;
 mod map;
 #[allow(unsafe_code)]
@@ -22,6 +24,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use rustix::io::Errno;
 use sfi_verifier::layout::{BASE_SLOT, GUARD_ZONE, IMAGE_START, MAP_DISTANCE, PAGE_SIZE, STACK_TOP};
 
+pub(crate) use arguments::{Buffer, Futex};
 pub(crate) use heap::Placement;
 pub(crate) use map::Map;
 pub use region::{Region, RegionLock};
@@ -78,6 +81,13 @@ impl Memory {
         let space = map.space.clone();
         let map = if map.has_threads { Keeper::Common(Arc::new(RwLock::new(map))) } else { Keeper::Alone(map) };
         Ok(Box::new(Memory { space, map, copies: Mutex::default(), held: Vec::new(), _unsized: [] }))
+    }
+
+    /// For another thread of the domain.
+    pub(crate) fn sibling(&self) -> Box<Self> {
+        let Keeper::Common(map) = &self.map else { unreachable!("only a module with threads has several") };
+        let (space, map) = (self.space.clone(), Keeper::Common(map.clone()));
+        Box::new(Memory { space, map, copies: Mutex::default(), held: Vec::new(), _unsized: [] })
     }
 
     /// Nothing is mapped or unmapped meanwhile, so `body` must not block.

@@ -40,8 +40,8 @@ impl Pinned {
 }
 
 /// Bytes that have been checked.
-struct Place<'a> {
-    pointer: *mut u8,
+pub(super) struct Place<'a> {
+    pub pointer: *mut u8,
     window: Option<&'a Window>,
     is_volatile: bool,
 }
@@ -276,12 +276,11 @@ impl Memory {
     }
 
     #[inline]
-    fn store(&mut self, address: u64, length: usize, body: impl FnOnce(&Place)) -> Result<(), Error> {
+    pub(super) fn store<T>(&mut self, address: u64, length: usize, body: impl FnOnce(&Place) -> T) -> Result<T, Error> {
         self.map(|map| {
             let place = map.check(address, length, Protection::Write)?;
             let _turn = place.turn_to_write(map)?;
-            body(&place);
-            Ok(())
+            Ok(body(&place))
         })
     }
 
@@ -335,7 +334,7 @@ impl Memory {
     }
 
     /// Good for as long as `self` stays borrowed, too.
-    pub(crate) fn hold(&self, address: u64, length: usize, writable: bool) -> Result<Pinned, Error> {
+    fn hold(&self, address: u64, length: usize, writable: bool) -> Result<Pinned, Error> {
         self.map(|map| map.pin(address, length, if writable { Protection::Write } else { Protection::Read }, true))
     }
 

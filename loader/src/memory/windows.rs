@@ -22,6 +22,10 @@ impl Map {
         self.windows.iter().find(covers).filter(|window| window.protection >= least)
     }
 
+    pub fn has_windows(&self) -> bool {
+        !self.windows.is_empty()
+    }
+
     pub fn has_window_in(&self, pages: &Range<u32>) -> bool {
         self.windows.iter().any(|window| overlap(&window.pages, pages))
     }

@@ -220,7 +220,8 @@ impl Guest {
     fn update_slot(&mut self, content: &Content, number: usize) {
         let entry = self.entry(&self.module, number);
         let is_wrapped = content.layers.iter().any(|layer| layer.entries.cover(entry));
-        let function = content.functions[number].as_ref().filter(|_| !is_wrapped);
+        // Another thread could drop a function while this one runs it.
+        let function = content.functions[number].as_ref().filter(|_| !is_wrapped && self.member.is_none());
         self.slots.set(number, function.map_or(LOOK_UP, HostFunction::slot));
     }
 

@@ -67,7 +67,7 @@ impl Environment {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct FloatState {
     host: Environment,
     own: Environment,

@@ -5,7 +5,8 @@ use std::cell::Cell;
 use std::mem::offset_of;
 
 use sfi_verifier::layout::{
-    BASE_SLOT, CPUID_SYSCALL, GATE_AREA_SIZE, GATE_SIZE, JUMP_TABLE_OFFSET, MAP_DISTANCE, RETURN_GATE, SYSCALL_GATE,
+    BASE_SLOT, CPUID_SYSCALL, GATE_AREA_SIZE, GATE_SIZE, JUMP_TABLE_OFFSET, MAP_DISTANCE, RETURN_GATE, RETURN_SITE,
+    SYSCALL_GATE, private,
 };
 use sfi_verifier::{VectorRegisters, VerifiedImage};
 
@@ -120,6 +121,13 @@ global_asm!(
     DECLINES = const link::DECLINES,
     LOCK_BIAS = const offset_of!(SharedDomain, biased_to),
     LOCK_INSIDE = const offset_of!(SharedDomain, holders),
+    GUEST_THREAD_POINTER = const offset_of!(Core, thread_pointer),
+    THREAD_POINTER = const private::THREAD_POINTER,
+    HOP_STACK = const private::HOP_STACK,
+    SAVED_STACK = const private::SAVED_STACK,
+    SPILL = const private::SPILL.start,
+    SPILL_SIZE = const private::SPILL.end - private::SPILL.start,
+    RETURN_SITE = const RETURN_SITE,
     UNSTAMPED = const UNSTAMPED,
     SUPERVISED = const flag::SUPERVISED,
     CAREFUL = const flag::CAREFUL,
@@ -165,6 +173,9 @@ unsafe extern "sysv64" {
     static sfi_gate_page_sse: Page;
     static sfi_gate_page_avx: Page;
     static sfi_gate_page_avx512: Page;
+    static sfi_gate_page_sse_threads: Page;
+    static sfi_gate_page_avx_threads: Page;
+    static sfi_gate_page_avx512_threads: Page;
     fn sfi_quick_cpuid();
 }
 
@@ -203,7 +214,7 @@ impl GateArea {
     /// Returns the area's bytes too.
     pub fn build(image: &VerifiedImage) -> Result<(Self, Vec<u8>), Error> {
         const INT3: u8 = 0xcc;
-        let header = choose_page(image.vector_registers())?;
+        let header = choose_page(image.vector_registers())?[usize::from(image.has_threads())];
         // SAFETY: gates.s puts `length` bytes after each header.
         let (page, code) = unsafe {
             let length = (*header).length as usize;
@@ -255,8 +266,9 @@ impl GateArea {
     }
 }
 
-/// The form that scrubs every vector register that the machine has and the module can name.
-fn choose_page(named: VectorRegisters) -> Result<*const Page, Error> {
+/// The form that scrubs every vector register that the machine has and the module can name:
+/// without threads, and with.
+fn choose_page(named: VectorRegisters) -> Result<[*const Page; 2], Error> {
     use std::arch::is_x86_feature_detected as has;
     const HWCAP2_FSGSBASE: u64 = 2;
     // SAFETY: it only reads the auxiliary vector.
@@ -267,11 +279,11 @@ fn choose_page(named: VectorRegisters) -> Result<*const Page, Error> {
         ));
     }
     Ok(if named == VectorRegisters::Zmm && has!("avx512f") {
-        &raw const sfi_gate_page_avx512
+        [&raw const sfi_gate_page_avx512, &raw const sfi_gate_page_avx512_threads]
     } else if has!("avx") {
-        &raw const sfi_gate_page_avx
+        [&raw const sfi_gate_page_avx, &raw const sfi_gate_page_avx_threads]
     } else {
-        &raw const sfi_gate_page_sse
+        [&raw const sfi_gate_page_sse, &raw const sfi_gate_page_sse_threads]
     })
 }
 

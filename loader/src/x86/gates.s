@@ -1,7 +1,8 @@
 # The loader's page of a gate area. It is position-independent, holds no host address and no legal
 # target, and is copied to end where the jump table starts, so that `\name\()_end` is the return gate.
 #
-# Operands on %fs are fields of `Thread`, whose offsets gates.rs fills in. %fs:{FRAME} is the
+# Operands on %fs are private words, or fields of `Thread` whose offsets gates.rs fills in.
+# %fs:{FRAME} is the
 # innermost call's frame on the host's stack.
 # Code here that runs on the module's stack may fault, which counts as a fault of the module.
 
@@ -83,8 +84,21 @@
   jmp \name\()_done
 .endm
 
+# For a module with threads, sets the private words but `SAVED`. %xmm8 must be zero.
+.macro SET_PRIVATE_WORDS guest, scratch
+  mov {GUEST_THREAD_POINTER}(\guest), \scratch
+  mov \scratch, %fs:{THREAD_POINTER}
+  mov %fs:{FRAME}, \scratch
+  mov \scratch, %fs:{HOP_STACK}
+  .set .Lat, 0
+  .rept {SPILL_SIZE} / 16
+    movups %xmm8, %fs:{SPILL} + .Lat
+    .set .Lat, .Lat + 16
+  .endr
+.endm
+
 # level: 0 for SSE, 1 for AVX, 2 for AVX-512.
-.macro GATE_PAGE name, level
+.macro GATE_PAGE name, level, threads=0
   .globl \name
   .hidden \name
   .balign 64
@@ -229,14 +243,32 @@
   mov {GUEST_BASE}(%rdi), %rcx
   CHECK_GS \name\()_import, %rdi, %rcx, %rsi
   ZERO_SSE \level, 2,3,4,5,6,7
+  .if \threads
+    ZERO_SSE \level, 8
+    SET_PRIVATE_WORDS %rdi, %rsi
+  .endif
   ZERO esi, edi, r8d, r9d, r10d
   ZERO_HIGH_VECTORS \level, %esi
   mov {IMPORT_STACK}(%rsp), %rsp
-  mov (%rsp), %r11d
-  cmpb $0, %gs:-{MAP_DISTANCE}(%r11d)
-  lea (%rcx,%r11), %r11
-  je .Lwild_return\@
-  mov %r11, (%rsp)
+  .if \threads                        # The address is read once, and never goes back to the module's stack.
+    pop %r11
+    mov %rsp, %fs:{SAVED_STACK}
+    mov %r11d, %r11d
+    cmpb ${RETURN_SITE}, %gs:-{MAP_DISTANCE}(%r11d)
+    lea (%rcx,%r11), %r11
+    jb .Lwild_return\@
+    je 1f
+    jmp *%r11
+1:
+    mov %fs:{HOP_STACK}, %rsp
+    push %r11
+  .else
+    mov (%rsp), %r11d
+    cmpb $0, %gs:-{MAP_DISTANCE}(%r11d)
+    lea (%rcx,%r11), %r11
+    je .Lwild_return\@
+    mov %r11, (%rsp)
+  .endif
   ret
 .Lclear_direction\@:
   cld
@@ -413,6 +445,11 @@
 .Lenter\@:
   mov %rsp, %fs:{FRAME}
   CHECK_GS \name\()_enter, %r15, %r13, %rbx
+  .if \threads
+    pxor %xmm8, %xmm8
+    SET_PRIVATE_WORDS %r15, %rbx
+    mov %r12, %fs:{SAVED_STACK}
+  .endif
   ZERO ebx, ebp, r15d
   ZERO_HIGH_VECTORS \level, %ebx
   mov %r12, %rsp
@@ -424,6 +461,9 @@
 GATE_PAGE sfi_gate_page_sse, 0
 GATE_PAGE sfi_gate_page_avx, 1
 GATE_PAGE sfi_gate_page_avx512, 2
+GATE_PAGE sfi_gate_page_sse_threads, 0, threads=1
+GATE_PAGE sfi_gate_page_avx_threads, 1, threads=1
+GATE_PAGE sfi_gate_page_avx512_threads, 2, threads=1
 .popsection
 
 # Answers cpuid for the system call gate, from the table in cpuid.rs, if the answer is there and goes to

@@ -5,4 +5,5 @@ pub mod float;
 pub mod gates;
 pub mod inline_call;
 pub mod matching;
+pub mod private;
 pub mod registers;

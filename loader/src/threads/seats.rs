@@ -1,0 +1,256 @@
+//! A `Guest` for each host thread that enters a [`SharedDomain`](crate::SharedDomain) with threads.
+//!
+//! Entering locks only the thread's own *seat*. A reset locks them all. The domain's first thread serves
+//! no host: it stays free to get each new seat its stack and thread-local storage.
+
+use std::cell::{RefCell, UnsafeCell};
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::{Member, Role, Threads};
+use crate::guest::{Core, flag};
+use crate::host::supervision;
+use crate::host::thread::Thread;
+use crate::host::waiting::{self, Holders};
+use crate::{Error, Guest};
+
+/// A guest with no call in progress, which may therefore change threads.
+pub struct Travelling(pub Box<Guest>);
+
+// SAFETY: a `Guest` is tied to a thread only during a call.
+unsafe impl Send for Travelling {}
+
+impl Travelling {
+    pub fn arrive(self) -> Box<Guest> {
+        self.0
+    }
+}
+
+pub struct Seats {
+    threads: Arc<Threads>,
+    first: *mut Core,
+    /// The lock on `first`, which only a thread with a locked seat takes.
+    usher: Holders,
+    list: Mutex<List>,
+}
+
+#[derive(Default)]
+struct List {
+    seats: Vec<Arc<Seat>>,
+    /// What new guests are made from. None while the domain is being reset, and once it is closed.
+    model: Option<Travelling>,
+    /// Those of host threads that have ended.
+    leavers: Vec<Travelling>,
+}
+
+pub struct Seat {
+    threads: Arc<Threads>,
+    holder: AtomicUsize,
+    is_abandoned: AtomicBool,
+    guest: UnsafeCell<Option<Travelling>>,
+}
+
+/// A thread's seats, by the address of their domain's `Threads`, which each keeps alive.
+pub type Taken = RefCell<BTreeMap<usize, Arc<Seat>>>;
+
+// SAFETY: `first` is used only under `usher`, and `guest` only under `holder`.
+unsafe impl Send for Seats {}
+// SAFETY: as above.
+unsafe impl Sync for Seats {}
+// SAFETY: as above.
+unsafe impl Sync for Seat {}
+
+impl Seat {
+    fn lock(&self) -> bool {
+        self.holder.compare_exchange(0, Thread::id(), Acquire, Relaxed).is_ok()
+    }
+
+    /// For the end of its host thread. It runs no code of the module: the domain's next call does that.
+    pub fn abandon(&self) {
+        self.is_abandoned.store(true, SeqCst);
+        self.threads.has_leavers.store(true, SeqCst);
+    }
+}
+
+impl List {
+    /// The guests that were never seated go at once.
+    fn collect_leavers(&mut self) {
+        for seat in self.seats.extract_if(.., |seat| seat.is_abandoned.load(SeqCst) && seat.lock()) {
+            // SAFETY: it is locked.
+            let guest = unsafe { &mut *seat.guest.get() }.take();
+            self.leavers.extend(guest.filter(|guest| guest.0.thread_pointer != 0));
+        }
+    }
+}
+
+impl Seats {
+    /// `first` must outlive every seat's guest.
+    pub fn new(first: &mut Guest) -> Option<Arc<Self>> {
+        let threads = first.threads()?.clone();
+        let seats = Arc::new(Self { threads, first: first.core(), usher: Holders::default(), list: Mutex::default() });
+        if seats.threads.check_process().is_ok() {
+            seats.threads.state().ushers = 1;
+            seats.list().model = Some(seats.guest_like(first));
+        }
+        Some(seats)
+    }
+
+    pub fn threads(&self) -> &Threads {
+        &self.threads
+    }
+
+    fn list(&self) -> MutexGuard<'_, List> {
+        self.list.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn guest_like(self: &Arc<Self>, model: &Guest) -> Travelling {
+        Travelling(model.sibling(Member { threads: self.threads.clone(), role: Role::Unseated(Arc::downgrade(self)) }))
+    }
+
+    fn key(&self) -> usize {
+        Arc::as_ptr(&self.threads).addr()
+    }
+
+    pub fn is_locked_here(&self) -> bool {
+        let seat = Thread::current().seats().borrow().get(&self.key()).cloned();
+        seat.is_some_and(|seat| seat.holder.load(Relaxed) == Thread::id())
+    }
+
+    /// Locks this thread's seat. Returns its guest, and the word to clear afterwards.
+    pub fn enter(self: &Arc<Self>) -> Option<(*mut Core, &AtomicUsize)> {
+        let thread = Thread::current();
+        // A signal handler may have interrupted any of this.
+        if self.threads.check_process().is_err() || thread.admit().is_err_and(|why| !matches!(why, Error::TooDeep)) {
+            return None;
+        }
+        let known = thread.seats().borrow().get(&self.key()).map(Arc::as_ptr);
+        // SAFETY: the thread keeps its seat until it ends or the domain is closed, which this borrow and
+        // then the seat's lock prevent.
+        let seat = unsafe { &*known.or_else(|| self.add_seat(thread))? };
+        if !seat.lock() {
+            return None;
+        }
+        // SAFETY: it is locked.
+        let guest = unsafe { &mut *seat.guest.get() };
+        if guest.is_none() {
+            *guest = self.list().model.as_ref().map(|model| self.guest_like(&model.0));
+        }
+        if guest.is_none() {
+            seat.holder.store(0, Release);
+        }
+        Some((guest.as_mut()?.0.core(), &seat.holder))
+    }
+
+    fn add_seat(&self, thread: &Thread) -> Option<*const Seat> {
+        let mut list = self.list();
+        list.model.as_ref()?;
+        list.collect_leavers();
+        let (holder, is_abandoned, guest) = Default::default();
+        let seat = Arc::new(Seat { threads: self.threads.clone(), holder, is_abandoned, guest });
+        list.seats.push(seat.clone());
+        drop(list);
+        let mut taken = thread.seats().borrow_mut();
+        if taken.len().is_power_of_two() {
+            taken.retain(|_, seat| Arc::strong_count(seat) > 1);
+        }
+        Some(Arc::as_ptr(taken.entry(self.key()).or_insert(seat)))
+    }
+
+    /// Runs `body` on the first thread with every seat locked, unless a host thread is inside.
+    pub fn exclusively<T>(self: &Arc<Self>, body: impl FnOnce() -> T) -> Option<T> {
+        struct Reopen<'a>(&'a Arc<Seats>, Vec<Arc<Seat>>, Option<Travelling>);
+        impl Drop for Reopen<'_> {
+            fn drop(&mut self) {
+                let Self(seats, locked, model) = self;
+                // SAFETY: no seat can be entered, so nobody is using the first thread.
+                let first: &Guest = unsafe { &*seats.first };
+                if !model.as_ref().is_some_and(|model| model.0.arbiter.is_sibling_of(&first.arbiter)) {
+                    seats.empty(locked);
+                }
+                seats.list().model = Some(seats.guest_like(first));
+                locked.iter().for_each(|seat| seat.holder.store(0, Release));
+            }
+        }
+        let (locked, model) = self.lock_all()?;
+        let _reopen = Reopen(self, locked, model);
+        Some(body())
+    }
+
+    /// Keeps everyone out for good, unless a host thread is inside.
+    pub fn close(&self) -> bool {
+        if self.threads.check_process().is_err() {
+            return true;
+        }
+        let Some((locked, _model)) = self.lock_all() else { return false };
+        self.empty(&locked);
+        self.list().seats.clear();
+        true
+    }
+
+    fn lock_all(&self) -> Option<(Vec<Arc<Seat>>, Option<Travelling>)> {
+        let mut list = self.list();
+        list.collect_leavers();
+        let locked: Vec<_> = list.seats.iter().take_while(|seat| seat.lock()).cloned().collect();
+        if locked.len() < list.seats.len() {
+            locked.iter().for_each(|seat| seat.holder.store(0, Release));
+            return None;
+        }
+        // SAFETY: each is locked.
+        let guests = locked.iter().filter_map(|seat| unsafe { &mut *seat.guest.get() }.as_mut());
+        guests.chain(&mut list.leavers).for_each(|guest| guest.0.memory.end_views());
+        Some((locked, list.model.take()))
+    }
+
+    fn empty(&self, locked: &[Arc<Seat>]) {
+        // SAFETY: each is locked.
+        locked.iter().for_each(|seat| unsafe { *seat.guest.get() = None });
+        let _leavers = std::mem::take(&mut self.list().leavers);
+    }
+}
+
+impl Guest {
+    /// Before a call of a module with threads: clears away the threads of hosts that have ended, and gets
+    /// this one a thread if it has none.
+    #[cold]
+    pub(crate) fn find_seat(&mut self) -> Result<(), Error> {
+        let (seats, is_unseated) = match self.member.as_ref().map(|member| &member.role) {
+            Some(Role::Unseated(seats)) => (seats.upgrade(), true),
+            Some(Role::Seated(seats, _)) if self.threads().is_some_and(|it| it.has_leavers.load(Relaxed)) => {
+                (seats.upgrade(), false)
+            }
+            _ => return Ok(()),
+        };
+        let seats = seats.ok_or(Error::Closed)?;
+        self.refuse_if_stopped()?;
+        seats.threads.has_leavers.store(false, SeqCst);
+        let mut list = seats.list();
+        list.collect_leavers();
+        let leavers = std::mem::take(&mut list.leavers);
+        drop(list);
+        leavers.into_iter().try_for_each(|leaver| leaver.arrive().leave())?;
+        if !is_unseated {
+            return Ok(());
+        }
+        let wait = |guest: &mut Guest| {
+            let attempt = || seats.usher[0].compare_exchange(0, Thread::id(), Acquire, Relaxed).ok();
+            guest.unless_interrupted(waiting::wait(&seats.usher, attempt, supervision::checkpoint))
+        };
+        if self.supervised(wait)?.is_none() {
+            return Err(if self.has(flag::STOPPED) { self.stop_error() } else { Error::Busy });
+        }
+        struct Unlock<'a>(&'a AtomicUsize);
+        impl Drop for Unlock<'_> {
+            fn drop(&mut self) {
+                self.0.store(0, Release);
+            }
+        }
+        let unlock = Unlock(&seats.usher[0]);
+        // SAFETY: the usher's lock is ours, and this thread's seat keeps a reset out.
+        let first: &mut Guest = unsafe { &mut *seats.first };
+        let (birth, handle) = first.usher()?;
+        drop(unlock);
+        self.sit_down(&birth, handle)
+    }
+}
