@@ -131,7 +131,11 @@ impl Guest {
     /// Starts a thread, which has no return address and so cannot be called. It is resumed, as if it had
     /// been paused. Returns the stack pointer with which it reaches the return gate.
     pub(crate) fn resume(&mut self, mut registers: Registers) -> Result<u64, Error> {
-        if !self.module.image().is_target(registers.rip as u32) {
+        let (image, rip) = (self.module.image(), registers.rip as u32);
+        if image.is_return_site(rip) {
+            // It takes its stack pointer from there.
+            registers.general[R11] = self.memory.address(registers.general[RSP] as u32);
+        } else if !image.is_target(rip) {
             self.halt(Cause::at(FaultKind::WildBranch, registers.rip).into(), &registers);
             return Err(self.stop_error());
         }
@@ -319,13 +323,7 @@ pub unsafe extern "sysv64" fn on_syscall(core: *mut Core, frame: &mut SyscallFra
             guest.halt(halt, registers);
             Resume::Never
         });
-    if let Some(mut words) = words {
-        // A signal handler's frame may have moved the stack, and the next instruction may be a return site.
-        if matches!(resume, Resume::AtRcx) {
-            *words.saved_stack() = registers.general[RSP];
-        }
-        words.restore();
-    }
+    words.inspect(PrivateWords::restore);
     guest.enter_float_state();
     resume
 }

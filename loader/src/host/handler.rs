@@ -14,8 +14,7 @@ use crate::arbiter::kernel;
 use crate::guest::flag;
 use crate::report::Trap;
 use crate::x86::matching;
-use crate::x86::private::PrivateWords;
-use crate::x86::registers::{CONTEXT_INDEXES, RSP, Registers};
+use crate::x86::registers::{CONTEXT_INDEXES, R11, RSP, Registers};
 
 const RIP: usize = REG_RIP as usize;
 
@@ -78,8 +77,9 @@ pub unsafe fn on_fault(info: &siginfo_t, machine: &mut mcontext_t) -> bool {
         machine.gregs[RIP] = next as i64;
         return true;
     }
-    if guest.member.is_some() && guest.memory.offset(trap.registers.general[RSP]).is_none() {
-        trap.registers.general[RSP] = *PrivateWords::save().saved_stack();
+    // A return that went wild.
+    if guest.member.is_some() && trap.is_fetch() && guest.memory.offset(trap.registers.general[RSP]).is_none() {
+        trap.registers.general[RSP] = trap.registers.general[R11];
     }
     guest.trap = Some(trap);
     guest.flags |= flag::STOPPED;
@@ -98,7 +98,7 @@ fn resumption(guest: &Guest, registers: &Registers) -> Option<u64> {
     (guest.memory.is_shared(address) && image.is_target(rip + length)).then(|| guest.memory.address(rip + length))
 }
 
-/// Not in a gate, nor in a return of a module with threads, whose address is on the host's stack just then.
+/// Not in a gate, nor in a return of a module with threads, where `%rsp` is the host's for two instructions.
 pub(super) fn can_pause(guest: &Guest, machine: &mcontext_t) -> bool {
     guest.module.code().contains(&(machine.gregs[RIP] as u32))
         && (guest.member.is_none() || guest.memory.offset(machine.gregs[REG_RSP as usize] as u64).is_some())

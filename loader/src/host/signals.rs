@@ -11,8 +11,15 @@ use crate::{Error, Guest};
 
 /// It is ignored by default, so a stray one does no harm, and debuggers pass it on quietly.
 const NUDGE: c_int = libc::SIGURG;
-/// Tells a nudge from anyone else's SIGURG.
-const NUDGE_VALUE: u64 = u64::from_le_bytes(*b"sfinudge");
+
+/// Tells a nudge from anyone else's SIGURG, another copy of the loader's included.
+fn nudge_value() -> u64 {
+    ptr::from_ref(&ARE_CLAIMED).addr() as u64
+}
+
+/// A process may have several copies of the loader, which would take turns to get in front for ever. They
+/// know each other's handlers by these masks. The second says that it passes signals on to another copy.
+const MARKS: [u64; 2] = [bit(NUDGE) | bit(64), bit(NUDGE) | bit(64) | bit(63)];
 
 const CLAIMED: [c_int; 6] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP, NUDGE];
 
@@ -162,10 +169,14 @@ fn safe_form(signal: c_int, action: Action) -> Option<Action> {
         return Some(Action { flags: action.flags | added as u64, ..action });
     };
     let action = action.bare();
+    if action.mask == MARKS[1] && action.index().is_none() && displaced[0].get().is_some() {
+        return Some(action);
+    }
     let index = action.index().or_else(|| displaced.iter().position(|slot| *slot.get_or_init(|| action) == action))?;
     // SA_RESTART: a nudge that comes late should not fail the host's system call.
     let flags = (libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART) as u64;
-    Some(Action { handler: HANDLERS[index] as usize, flags, restorer: 0, mask: bit(NUDGE) })
+    let is_on_a_copy = displaced[index].get().is_some_and(|behind| MARKS.contains(&behind.mask));
+    Some(Action { handler: HANDLERS[index] as usize, flags, restorer: 0, mask: MARKS[usize::from(is_on_a_copy)] })
 }
 
 /// Installs what `safe_form` gave, and returns what was there.
@@ -214,7 +225,7 @@ unsafe extern "C" fn on_signal<const INDEX: usize>(signal: c_int, info: *mut lib
         let is_ours = if signal == NUDGE {
             // Signals of one number merge, so anyone's may stand for a nudge as well.
             handler::on_nudge(machine);
-            queued.code == libc::SI_QUEUE && queued.value == NUDGE_VALUE
+            queued.code == libc::SI_QUEUE && queued.value == nudge_value()
         } else {
             handler::on_fault(&*info, machine)
         };
@@ -250,7 +261,7 @@ unsafe fn pass_on(action: &Action, signal: c_int, info: *mut libc::siginfo_t, co
 
 pub(super) fn send_nudge(thread_id: i32) {
     let info =
-        Queued { signal: NUDGE, errno: 0, code: libc::SI_QUEUE, sender: [0; 3], value: NUDGE_VALUE, rest: [0; _] };
+        Queued { signal: NUDGE, errno: 0, code: libc::SI_QUEUE, sender: [0; 3], value: nudge_value(), rest: [0; _] };
     let process = std::process::id();
     // SAFETY: it reads `info`, which is as large as a `siginfo_t`.
     unsafe { libc::syscall(libc::SYS_rt_tgsigqueueinfo, process, thread_id, NUDGE, &info) };

@@ -84,11 +84,12 @@
   jmp \name\()_done
 .endm
 
-# For a module with threads, sets the private words but `SAVED`. %xmm8 must be zero.
+# For a module with threads, sets the private words. %xmm8 must be zero.
 .macro SET_PRIVATE_WORDS guest, scratch
   mov {GUEST_THREAD_POINTER}(\guest), \scratch
   mov \scratch, %fs:{THREAD_POINTER}
-  mov %fs:{FRAME}, \scratch
+  mov %fs:0, \scratch
+  add ${PRIVATE_TARGET}, \scratch
   mov \scratch, %fs:{HOP_STACK}
   .set .Lat, 0
   .rept {SPILL_SIZE} / 16
@@ -251,17 +252,17 @@
   ZERO_HIGH_VECTORS \level, %esi
   mov {IMPORT_STACK}(%rsp), %rsp
   .if \threads                        # The address is read once, and never goes back to the module's stack.
-    pop %r11
-    mov %rsp, %fs:{SAVED_STACK}
-    mov %r11d, %r11d
+    mov (%rsp), %r11d
     cmpb ${RETURN_SITE}, %gs:-{MAP_DISTANCE}(%r11d)
     lea (%rcx,%r11), %r11
     jb .Lwild_return\@
+    lea 8(%rsp), %rsp
     je 1f
     jmp *%r11
 1:
+    mov %r11, %fs:{PRIVATE_TARGET}
+    mov %rsp, %r11
     mov %fs:{HOP_STACK}, %rsp
-    push %r11
   .else
     mov (%rsp), %r11d
     cmpb $0, %gs:-{MAP_DISTANCE}(%r11d)
@@ -448,7 +449,6 @@
   .if \threads
     pxor %xmm8, %xmm8
     SET_PRIVATE_WORDS %r15, %rbx
-    mov %r12, %fs:{SAVED_STACK}
   .endif
   ZERO ebx, ebp, r15d
   ZERO_HIGH_VECTORS \level, %ebx
@@ -485,8 +485,8 @@ sfi_quick_cpuid:
   cmp {GUEST_CODE} + 4(%r12), %ecx
   jae 1f
   add %r8, %rcx
-  cmpb $0, -{MAP_DISTANCE}(%rcx)
-  je 1f
+  cmpb ${RETURN_SITE}, -{MAP_DISTANCE}(%rcx)
+  jbe 1f
   cmp ${CPUID_LEAVES}, %edi
   jae 1f
   cmp ${CPUID_SUBLEAVES}, %esi

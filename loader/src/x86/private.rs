@@ -1,12 +1,11 @@
 //! The words in a host thread's control block that a module with threads uses. `gates.s` sets them on the way
 //! into a call and back from an import.
 
-use sfi_verifier::layout::private::{SAVED_STACK, SPILL, THREAD_POINTER};
+use sfi_verifier::layout::private::{SPILL, THREAD_POINTER};
 
 use crate::host::thread::Thread;
 
 const COUNT: usize = (SPILL.end - THREAD_POINTER) as usize / 8;
-const SAVED: usize = (SAVED_STACK - THREAD_POINTER) as usize / 8;
 
 /// All of them, kept while the host's code runs, which may call another such module.
 pub struct PrivateWords([u64; COUNT]);
@@ -24,10 +23,5 @@ impl PrivateWords {
     pub fn restore(&self) {
         // SAFETY: as in `save`.
         unsafe { place().write_volatile(self.0) }
-    }
-
-    /// The module's `%rsp` during a return. Only an address in the domain may be put there.
-    pub fn saved_stack(&mut self) -> &mut u64 {
-        &mut self.0[SAVED]
     }
 }
