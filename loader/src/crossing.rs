@@ -206,7 +206,7 @@ impl Guest {
     pub(crate) fn supervised<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> Result<T, Error> {
         let thread = Thread::current();
         thread.admit()?;
-        let _mask = MaskForCall::set(thread, self);
+        let _mask = MaskForCall::set(thread, self)?;
         let supervision = Supervision::new(thread, self);
         // SAFETY: nothing replaces the configuration, the canceller or the task during a call.
         unsafe { supervision.during(thread, || body(self)) }

@@ -315,17 +315,18 @@ pub struct MaskForCall {
 
 impl MaskForCall {
     /// A handler that runs on the stack of a module with threads is an escape, as another thread can rewrite its
-    /// frame. So its calls hold signals back, unless the loader sees each handler installed.
+    /// frame. So its calls hold signals back, and look at the alternate stack, unless the loader sees each change.
     #[inline]
-    pub fn set(thread: &Thread, guest: &Guest) -> Self {
+    pub fn set(thread: &Thread, guest: &Guest) -> Result<Self, Error> {
         let config = &guest.config;
         if guest.member.is_some() && !config.block_signals && !guest.is_own_thread() && !interpose::is_in_effect() {
+            thread.ensure_signal_stack().map_err(Error::system("make a signal stack"))?;
             let old = change_mask(libc::SIG_SETMASK, FOREIGN);
             let holds_back = !thread.own_mask.get().0;
             if holds_back {
                 thread.own_mask.set((true, old));
             }
-            return Self { old: Some(old), holds_back };
+            return Ok(Self { old: Some(old), holds_back });
         }
         let old = if config.block_signals {
             let mask = if guest.member.is_some() { FOREIGN } else { !(CLAIMED_MASK | NEVER_BLOCKED) };
@@ -335,7 +336,7 @@ impl MaskForCall {
         } else {
             None
         };
-        Self { old, holds_back: false }
+Ok(Self { old, holds_back: false })
     }
 }
 

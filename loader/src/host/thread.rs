@@ -214,7 +214,7 @@ impl Thread {
         (self.quick_span).set(if allow { self.stack_span.get() } else { 0 });
     }
 
-    fn ensure_signal_stack(&self) -> io::Result<()> {
+    pub(super) fn ensure_signal_stack(&self) -> io::Result<()> {
         let mut stack = swap_signal_stack(None)?;
         // A handler that runs within the thread's own stack would pass for ordinary code.
         let is_within = (stack.ss_sp as usize).wrapping_sub(self.stack_end.get()) < self.stack_size.get();

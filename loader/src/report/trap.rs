@@ -1,7 +1,7 @@
 //! From a signal to its cause.
 
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
-use sfi_verifier::layout::{MAP_DISTANCE, PAGE_SIZE, STACK_REACH};
+use sfi_verifier::layout::{MAP_DISTANCE, PAGE_SIZE, STACK_REACH, STACK_TOP};
 
 use super::{Access, Cause, FaultKind};
 use crate::memory::STACK_BOTTOM;
@@ -60,9 +60,14 @@ impl Trap {
             return Cause::at(FaultKind::WildBranch, guest.memory.address(target));
         }
         let (rsp, bottom) = (self.registers.general[RSP], guest.memory.address(STACK_BOTTOM));
-        let overflowed = self.address < bottom
-            && rsp < bottom + u64::from(PAGE_SIZE)
-            && self.address.abs_diff(rsp) <= STACK_REACH.into();
+        // The stack of any other thread lies in the heap, above a guard page.
+        let is_at_end = match guest.member {
+            Some(_) if rsp > guest.memory.address(STACK_TOP) => {
+                !guest.memory.is_writable((rsp as u32).wrapping_sub(PAGE_SIZE))
+            }
+            _ => self.address < bottom && rsp < bottom + u64::from(PAGE_SIZE),
+        };
+        let overflowed = is_at_end && self.address.abs_diff(rsp) <= STACK_REACH.into();
         let kind = if overflowed { FaultKind::StackOverflow } else { FaultKind::WildAccess };
         let wrote = self.page_error & PAGE_ERROR_WRITE != 0;
         Cause::at(kind, self.address).by(if wrote { Access::Write } else { Access::Read })
