@@ -1,0 +1,120 @@
+"""Threads as a user of sfi-run and Python meets them. loader/tests/threads.rs has the rest."""
+
+import re
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import sfi
+from support import Policy, build_module, compile_file, link_module, run, run_module, run_native
+from support.tools import TESTBINS
+
+THREADS = Policy(threads=True)
+GUEST = Path(__file__).with_name("guest")
+SPIN, ASK = 1, 8
+
+STARTS_THREADS = r"""
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+static void *idle(void *unused) { for (;;) pause(); }
+int main(int count, char **words) {
+  pthread_t thread;
+  int started = 0, error = 0;
+  while (started < 10 && !(error = pthread_create(&thread, NULL, idle, NULL))) started++;
+  printf("%d %s\n", started, strerror(error));
+  if (count > 1) idle(NULL);
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def starter(tmp_path_factory):
+    return build_module(tmp_path_factory.mktemp("starter") / "a.c", STARTS_THREADS, policy=THREADS)
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    work = tmp_path_factory.mktemp("threads")
+    compiled = compile_file(GUEST / "threads.c", work / "threads.o", "-O2")
+    return sfi.Module(link_module(work / "threads.sfi", compiled, "--import=next", policy=THREADS))
+
+
+def test_the_limit_counts_the_first_thread(starter):
+    assert run_module(starter).stdout == "10 Success\n"
+    done = run_module(starter, options=["--max-threads=4", "--trace"])
+    assert done.stdout == "3 Resource temporarily unavailable\n"
+    assert "EAGAIN (the domain is at its limit of threads)" in done.stderr
+
+
+def test_a_time_limit_ends_blocked_threads(starter):
+    done = run_module(starter, "wait", options=["--timeout=0.3"], status=124)
+    assert done.stderr.count("the time limit ran out") == 1
+
+
+def test_without_threads_the_trace_says_why(tmp_path):
+    done = run_module(build_module(tmp_path / "a.c", STARTS_THREADS), options=["--trace"])
+    assert done.stdout == "0 Resource temporarily unavailable\n"
+    assert "EAGAIN (the module was not built with --threads)" in done.stderr
+
+
+def test_codecs_with_workers_agree_with_native(tmp_path):
+    """Only the shared build of the system's zstd has threads."""
+    source, include = GUEST / "codecs.c", TESTBINS / "include"
+    compiled = compile_file(source, tmp_path / "codecs.o", "-O2", "-I", include)
+    zstd = run("gcc", "-print-file-name=libzstd.so").stdout.strip()
+    libraries = ["-l:libvpx.a", "-l:libx264.a", zstd, "-lm"]
+    run("gcc", "-o", tmp_path / "native", compiled, *libraries)
+    module = link_module(tmp_path / "codecs.sfi", compiled, *libraries, policy=THREADS)
+    for codec in ("vpx", "x264", "zstd"):
+        done = run_module(module, codec, options=["--trace"])
+        assert done.stdout == run_native(tmp_path / "native", codec).stdout
+        assert len(re.findall(r"clone3?\(.*\) = \d+", done.stderr)) >= 3
+
+
+def test_python_threads_are_inside_at_once(library):
+    with sfi.Domain(library, imports={"next": lambda a, b: a + b}, timeout=60) as domain:
+        stacks = []
+        threads = [
+            threading.Thread(target=lambda: stacks.append(domain.function("meet")(3)))
+            for _ in range(3)
+        ]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        assert len(set(stacks)) == 3
+        assert domain.function("run")(ASK) == 22
+
+
+def test_a_signal_waits_for_the_host_s_stack_but_is_not_lost(library):
+    """The loader does not see Python's handlers installed, so it must hold signals back."""
+
+    class Alarm(Exception):
+        pass
+
+    def ring(*_):
+        raise Alarm
+
+    def masks():
+        return signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+    seen, before = [], masks()
+    old = signal.signal(signal.SIGUSR1, ring)
+    imports = {"next": lambda: seen.append(signal.SIGUSR1 in masks())}
+    with sfi.Domain(library, imports=imports, timeout=60) as domain:
+        domain.function("ask")()
+        me = threading.get_ident()
+        sender = threading.Thread(
+            target=lambda: (time.sleep(0.05), signal.pthread_kill(me, signal.SIGUSR1))
+        )
+        with pytest.raises(Alarm):
+            sender.start()
+            domain.function("act")(SPIN)
+        sender.join()
+    signal.signal(signal.SIGUSR1, old)
+    assert seen == [True] and masks() == before
