@@ -1,14 +1,15 @@
 //! Guards on indirect jumps, indirect calls and returns, and the new form of direct branches.
 
 use anyhow::{Context, Result, ensure};
-use iced_x86::{Code, Instruction, OpKind, Register};
+use iced_x86::{Code, Instruction, MemoryOperand, OpKind, Register};
 use object::elf;
+use sfi_verifier::Mode;
 use sfi_verifier::layout::{MAP_DISTANCE, RETURN_SITE};
 
 use super::emitter::{in_domain, memory_at, with_memory_of};
 use super::{SectionGuard, Trap, plain, trap};
 use crate::assembler::{Destination, Jump};
-use crate::lift::{Flow, Role};
+use crate::lift::{Flow, NodeId, Role};
 use crate::operation::{Operation, Target};
 use crate::registers::{Registers, part};
 use crate::report::Guard;
@@ -81,7 +82,9 @@ impl SectionGuard<'_> {
         let register = if in_place { Some(operand) } else { self.out.dead(live) };
         if let Some(register) = register.filter(|_| !live.meets(Registers::FLAGS)) {
             self.out.take(register, false)?;
-            self.load_target(&operation, register)?;
+            if !self.id.checked_sub(1).is_some_and(|before| self.starts_next_guard(before)) {
+                self.load_target(&operation, register)?;
+            }
             self.check_target(register, Destination::Linked(Runtime::MissJump(register).reference()))?;
             return self.out.put(Instruction::with1(Code::Jmp_rm64, register)?);
         }
@@ -89,6 +92,40 @@ impl SectionGuard<'_> {
         self.load_target(&operation, Register::R11)?;
         self.check_target(Register::R11, Destination::Linked(Runtime::MissJumpSaved.reference()))?;
         self.branch_through_slot(Code::Jmp_rm64, saved)
+    }
+
+    /// Whether the instruction makes the target of the jump after it, by a sum or a load. Done in 32 bits,
+    /// it is then the guard's first step, which saves a switch a third of its guard.
+    pub(super) fn starts_next_guard(&self, id: NodeId) -> bool {
+        let node = &self.program[id];
+        let Some(jump) = node.next.filter(|&next| next == id + 1).map(|next| &self.program[next]) else { return false };
+        let instruction = &node.operation.instruction;
+        let target = instruction.op0_register();
+        jump.flow == Flow::IndirectJump
+            && (node.role, jump.role) == (Role::Original, Role::Original)
+            && match instruction.code() {
+                Code::Add_rm64_r64 | Code::Add_r64_rm64 => !node.operation.has_memory_operand(),
+                Code::Mov_r64_rm64 => instruction.memory_base().is_gpr64() && !instruction.has_segment_prefix(),
+                _ => false,
+            }
+            && jump.operation.instruction.code() == Code::Jmp_rm64
+            && jump.operation.instruction.op0_register() == target
+            && target != Register::RSP
+            && !(jump.is_label || jump.is_address_taken || node.operation.is_linked())
+            && self.section.doubt.is_none()
+            && self.policy.mode == Mode::Sandbox
+            && !self.liveness.at_destination(id + 1).meets(Registers::FLAGS)
+    }
+
+    pub(super) fn narrowed_target(&mut self) -> Result<()> {
+        let operation = &self.node().operation;
+        let (target, other) = (operation.instruction.op0_register(), operation.instruction.op1_register());
+        if !operation.has_memory_operand() {
+            return self.out.memory(Code::Lea_r32_m, part(target, 4), MemoryOperand::with_base_index(other, target));
+        }
+        let mut load = with_memory_of(Code::Mov_r32_rm32, part(target, 4), operation)?;
+        self.folder.fold(&mut load.instruction);
+        self.access(load)
     }
 
     pub(super) fn indirect_call(&mut self) -> Result<()> {

@@ -226,6 +226,7 @@ impl<'a> SectionGuard<'a> {
             Flow::IndirectCall => self.indirect_call(),
             _ if stack::writes_stack_pointer(node) => self.stack_pointer_write(plain(node.operation)),
             _ if memory::has_implicit_pointer(instruction) => self.implicit_pointers(),
+            _ if self.starts_next_guard(self.id) => self.narrowed_target(),
             _ if self.is_fine_as_it_is(has_memory) => {
                 self.out.code.raw(self.original_bytes());
                 Ok(())
