@@ -5,7 +5,7 @@ import re
 import shlex
 import zlib
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from support.tools import DEFAULT, POLICIES, TESTBINS, Policy, compile_file
@@ -63,8 +63,10 @@ class Program:
         self.words = self.parts[0].words
         # In the corpus it is the library that is under test, and that is already compiled.
         self.in_corpus = path.parent.name == "corpus"
-        self.compilers = self.words("cc") or (["gcc"] if self.in_corpus else COMPILERS)
-        self.levels = ["-O2"] if self.in_corpus else LEVELS
+        self.has_threads = path.parent.name == "threads"
+        is_built_once = self.in_corpus or self.has_threads
+        self.compilers = self.words("cc") or (["gcc"] if is_built_once else COMPILERS)
+        self.levels = ["-O2"] if is_built_once else LEVELS
 
     def compile(self, build, folder):
         for part in self.parts:
@@ -97,7 +99,7 @@ class Program:
         turn = zlib.crc32(self.name.encode())
         if full:
             choices = itertools.product(toolchains, levels, POLICIES)
-        elif self.in_corpus:
+        elif self.in_corpus or self.has_threads:
             # These are the slowest to link: take the default policy, and one of the other three.
             choices = itertools.product(toolchains, levels, [DEFAULT, POLICIES[1 + turn % 3]])
         else:
@@ -109,6 +111,8 @@ class Program:
                 )
                 for n in range(max(len(toolchains), len(levels), len(POLICIES)))
             ]
+        if self.has_threads:
+            choices = [(*choice, replace(policy, threads=True)) for *choice, policy in choices]
         return [
             Case(self, Build(cc, level, variant), policy)
             for (cc, variant), level, policy in choices
