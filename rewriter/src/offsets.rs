@@ -29,6 +29,17 @@ pub struct OffsetMap {
     pub instructions: Vec<Moved>,
     /// The end of the rewritten instructions.
     pub end: NewOffset,
+    /// Sorted, and in the cold stubs too.
+    pub hops: Vec<Hop>,
+}
+
+/// An instruction of a return with threads, before which `%rsp` is not the module's.
+#[derive(Clone, Copy, Debug)]
+pub enum Hop<At = NewOffset> {
+    /// The `ret`. `%r11` is where the function's frame began, plus the bytes of arguments that it pops.
+    Return(At, u16),
+    /// `%r11` is the stack pointer.
+    Site(At),
 }
 
 pub type OffsetMaps = BTreeMap<SectionId, OffsetMap>;

@@ -18,7 +18,7 @@ TRACEME, CONTINUE, STEP, GET_REGISTERS = 0, 7, 9, 12
 IMAGE_START = 0x1100_0000
 
 # DWARF's numbers, and where each of its registers is in Linux's user_regs_struct.
-RBP, RSP, RIP = 6, 7, 16
+RBP, RSP, R11, RIP = 6, 7, 11, 16
 PRESERVED = (3, 6, 12, 13, 14, 15)
 SLOTS = (10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0, 16)
 GS_BASE_SLOT, SLOT_COUNT = 22, 27
@@ -126,7 +126,9 @@ class Tables:
             if rule.expr
             else registers[rule.reg] + rule.offset
         )
-        own_stack = range(registers[RSP], frame)
+        # A return with threads takes %rsp out of the domain, and carries it in %r11.
+        has_hopped = registers[RSP] >> 32 != frame >> 32
+        own_stack = range(registers[R11 if has_hopped else RSP], frame)
         caller = [*registers]
         caller[RSP] = frame
         for number in row.keys() & {*PRESERVED, RSP, RIP}:

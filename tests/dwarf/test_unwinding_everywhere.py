@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from stepper import step_through
 
-from support import DEFAULT, POLICIES, compile_file, link_module, link_native
+from support import DEFAULT, POLICIES, Policy, compile_file, link_module, link_native
 
 SOURCES = Path(__file__).parent / "sources"
 
@@ -35,6 +35,9 @@ def pytest_generate_tests(metafunc):
             pytest.param(compiler, policy, id=f"{compiler}:{policy}")
             for compiler, paired in zip(BUILDS, POLICIES, strict=True)
             for policy in (POLICIES if metafunc.config.getoption("long") else [paired])
+        ]
+        cases += [
+            pytest.param(each, Policy(threads=True), id=f"{each}:threads") for each in BUILDS[:2]
         ]
         metafunc.parametrize(("compiler", "policy"), cases)
 

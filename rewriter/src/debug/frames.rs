@@ -19,7 +19,7 @@ pub fn follow(editor: &mut Editor, record: Record) -> Result<()> {
     editor.set(length, start.map.range(start.old, length.value).1.into())?;
     editor.keep_length(&record)?;
 
-    let mut bytes = move_rows(body.slice(), start.old, start.map)?;
+    let mut bytes = move_rows(body.slice(), start.old, length.value, start.map)?;
     let header = body.offset() - record.offset;
     bytes.resize((header + bytes.len()).next_multiple_of(ADDRESS_SIZE.into()) - header, gimli::DW_CFA_nop.0);
     editor.replace(body.section, Splice { range: body.offset()..body.offset() + body.len(), bytes })

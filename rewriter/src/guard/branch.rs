@@ -175,7 +175,7 @@ impl SectionGuard<'_> {
         };
         self.check_target(Register::R11, miss)?;
         if self.policy.threads {
-            return self.hop(saved.flags, instruction.try_immediate(0).unwrap_or(0) as i64);
+            return self.hop(saved.flags, instruction.try_immediate(0).unwrap_or(0) as u16);
         }
         // Writing all eight bytes lets the processor forward them to the `ret`.
         self.out.put(Instruction::with2(Code::Mov_rm64_r64, top, Register::R11)?)?;

@@ -10,6 +10,7 @@ use sfi_verifier::layout::private;
 use super::SectionGuard;
 use crate::assembler::{Assembler, Label};
 use crate::lift::{CodeSection, NodeId, Program, Role};
+use crate::offsets::Hop;
 use crate::runtime::{Slot, private_word};
 
 /// A site is the end of its call. These instructions start with it instead, so that a label on one
@@ -30,18 +31,20 @@ pub fn labelled_sites(program: &Program, section: &CodeSection, code: &mut Assem
 
 impl SectionGuard<'_> {
     /// The end of a return guard, with the checked address in `%r11`. The site restores that register.
-    pub(super) fn hop(&mut self, restores_flags: bool, argument_bytes: i64) -> Result<()> {
+    pub(super) fn hop(&mut self, restores_flags: bool, popped: u16) -> Result<()> {
         self.out.store(Code::Mov_rm64_r64, Slot::Target, Register::R11)?;
         if restores_flags {
             self.out.restore_flags_and_rax()?;
         }
-        let above = MemoryOperand::with_base_displ(Register::RSP, 8 + argument_bytes);
+        let above = MemoryOperand::with_base_displ(Register::RSP, 8 + i64::from(popped));
         self.out.memory(Code::Lea_r64_m, Register::R11, above)?;
         self.out.memory(Code::Mov_r64_rm64, Register::RSP, private_word(private::HOP_STACK))?;
+        self.hops.push(Hop::Return(self.out.code.position(), popped));
         self.out.put(Instruction::with(Code::Retnq))
     }
 
     pub(super) fn end_call(&mut self) -> Result<()> {
+        self.out.mark_done();
         match self.node().next {
             Some(next) if self.labelled_sites.contains_key(&next) => Ok(()),
             _ => self.return_site(
@@ -67,6 +70,7 @@ impl SectionGuard<'_> {
         if !self.policy.threads {
             return Ok(());
         }
+        self.hops.push(Hop::Site(self.out.code.position()));
         self.out.registers(Code::Mov_r64_rm64, Register::RSP, Register::R11)?;
         r11.map_or(Ok(()), |slot| self.out.fetch(Code::Mov_r64_rm64, Register::R11, slot))
     }

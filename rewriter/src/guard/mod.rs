@@ -22,11 +22,11 @@ use iced_x86::{Code, Instruction, Register};
 use sfi_verifier::forms;
 
 use crate::anchors::Anchors;
-use crate::assembler::{Assembler, Destination, Fixup, Jump, Label};
+use crate::assembler::{Assembler, Destination, Fixup, Jump, Label, Position};
 use crate::elf::Object;
 use crate::lift::{CodeSection, Flow, Node, NodeId, Program, Role};
 use crate::liveness::Liveness;
-use crate::offsets::{Moved, NewOffset, OffsetMap};
+use crate::offsets::{Hop, Moved, NewOffset, OffsetMap};
 use crate::operation::{Operation, Target};
 use crate::policy::Policy;
 use crate::registers::Registers;
@@ -81,6 +81,7 @@ struct SectionGuard<'a> {
     labelled_sites: BTreeMap<NodeId, Label>,
     chains: chains::Chains<'a>,
     folder: folding::Folder,
+    hops: Vec<Hop<Position>>,
     cold: Vec<cold::Pending>,
     tally: Tally,
     uses_lazy_state: bool,
@@ -111,6 +112,7 @@ pub fn guard(
         unbranched_until: 0,
         has_returned: false,
         labelled_sites,
+        hops: Vec::new(),
         chains: chains::Chains::new(program, section.nodes.clone()),
         folder: Default::default(),
         cold,
@@ -163,8 +165,16 @@ impl<'a> SectionGuard<'a> {
             done: offset(done),
             end: offset(end),
         });
+        let hops = self.hops.iter().map(|&hop| match hop {
+            Hop::Return(at, popped) => Hop::Return(offset(at), popped),
+            Hop::Site(at) => Hop::Site(offset(at)),
+        });
         Ok(Guarded {
-            map: OffsetMap { instructions: instructions.collect(), end: NewOffset(assembled.label_offset(end)) },
+            map: OffsetMap {
+                instructions: instructions.collect(),
+                end: NewOffset(assembled.label_offset(end)),
+                hops: hops.collect(),
+            },
             cold: cold.iter().map(|stub| stub.resolve(&assembled)).collect(),
             code: assembled.code,
             fixups: assembled.fixups,

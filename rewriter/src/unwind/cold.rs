@@ -3,9 +3,10 @@
 
 use object::elf;
 
-use super::rows::push_advance;
+use super::rows::Rows;
 use crate::elf::{Object, Relocation, SectionId};
 use crate::guard::ColdStub;
+use crate::offsets::{NewOffset, OffsetMaps};
 
 const RSP: u8 = gimli::X86_64::RSP.0 as u8;
 const RETURN_ADDRESS: u8 = gimli::X86_64::RA.0 as u8;
@@ -18,27 +19,25 @@ const CIE: [u8; 16] = [
     gimli::DW_CFA_def_cfa.0, RSP, 0,
 ];
 
-pub fn describe(object: &mut Object, eh_frame: SectionId, cold: &[(SectionId, Vec<ColdStub>)]) {
+pub fn describe(object: &mut Object, eh_frame: SectionId, cold: &[(SectionId, Vec<ColdStub>)], maps: &OffsetMaps) {
     let cie = object[eh_frame].data.len();
     push_record(object[eh_frame].data.to_mut(), CIE.to_vec());
     for (code, stubs) in cold {
         let first = stubs[0].start.0;
         let offset = object[eh_frame].data.len();
         let fields = [(offset + 4 - cie) as u32, 0, object[*code].data.len() as u32 - first];
-        let mut fde: Vec<u8> = fields.into_iter().flat_map(u32::to_le_bytes).chain([0]).collect();
-        let mut location = first;
+        let header = fields.into_iter().flat_map(u32::to_le_bytes).chain([0]).collect();
+        let mut fde = Rows::new(header, stubs[0].start, &maps[code]);
         for stub in stubs {
-            push_advance(&mut fde, stub.start.0 - std::mem::replace(&mut location, stub.start.0));
+            fde.advance(stub.start);
             // An unwinder looks up the byte before a return address.
-            let mut expression = vec![gimli::DW_OP_breg0.0 + RETURN_ADDRESS];
-            let distance = i64::from(stub.site.0) + 1 - i64::from(stub.start.0);
-            gimli::leb128::write::signed(&mut expression, distance).expect("a vector takes any write");
-            fde.extend([gimli::DW_CFA_val_expression.0, RETURN_ADDRESS, expression.len() as u8]);
-            fde.extend(expression);
+            fde.bytes.extend([gimli::DW_CFA_val_expression.0, RETURN_ADDRESS]);
+            fde.sum(RETURN_ADDRESS, i64::from(stub.site.0) + 1 - i64::from(stub.start.0));
         }
+        fde.describe_hops(NewOffset(u32::MAX));
         let symbol = object.section_symbol(*code);
         let section = &mut object[eh_frame];
-        push_record(section.data.to_mut(), fde);
+        push_record(section.data.to_mut(), fde.bytes);
         section.relocations.push(Relocation {
             offset: offset as u64 + 8,
             r_type: elf::R_X86_64_PC32,

@@ -90,7 +90,7 @@ impl Frames {
                     object.add_section(Section { sh_addralign: 4, ..Section::new(SECTION, elf::SHF_ALLOC, Vec::new()) })
                 }
             };
-            cold::describe(object, id, cold);
+            cold::describe(object, id, cold, maps);
         }
         Ok(())
     }
@@ -131,7 +131,7 @@ fn rewrite_fde(object: &mut Object, id: SectionId, fde: &Fde, maps: &OffsetMaps)
     let map = &maps[&start.section];
     let (new_start, new_length) = map.range(start.offset, fde.length);
     let header = fde.instructions.start - fde.offset;
-    let mut bytes = move_rows(&object[id].data[fde.instructions.clone()], start.offset, map)
+    let mut bytes = move_rows(&object[id].data[fde.instructions.clone()], start.offset, fde.length, map)
         .with_context(|| format!("the unwind table of {}", object.describe(start)))?;
     bytes.resize((header + bytes.len()).next_multiple_of(8) - header, gimli::DW_CFA_nop.0);
     ensure!(
