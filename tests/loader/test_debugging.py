@@ -54,10 +54,10 @@ def waiting(host, guest, scene="wait", env=None):
             process.kill()
 
 
-def build_guest(folder, level, policy=DEFAULT):
-    flags = [level, "-g", "-ffunction-sections"]
+def build_guest(folder, flag, *options, policy=DEFAULT):
+    flags = [flag, "-g", "-ffunction-sections"]
     compiled = compile_file(SOURCES / "guest.c", folder / "guest.o", *flags)
-    return link_module(folder / "guest é.sfi", compiled, policy=policy)
+    return link_module(folder / "guest é.sfi", compiled, *options, policy=policy)
 
 
 @pytest.fixture(scope="module")
@@ -108,11 +108,22 @@ def test_a_backtrace_crosses_each_gate(host, guest, scene):
 
 
 def test_optimised_code_from_a_callback(host, tmp_path, policy):
-    guest = build_guest(tmp_path, "-O2", policy)
+    guest = build_guest(tmp_path, "-O2", policy=policy)
     commands = ["break descend", "run", "bt", "frame function main", "print marker"]
     output = debug([host, guest, "nest"], *commands)
     assert callers(output) == ["descend", "sfi_gate", "visit", "sfi_gate", "nest", "main", "main"]
     assert "$1 = 1234" in output
+
+
+@pytest.mark.parametrize("frames", ["-fno-omit-frame-pointer", "-fomit-frame-pointer"])
+def test_a_module_with_threads(host, tmp_path, frames):
+    guest = build_guest(tmp_path, frames, "--threads")
+    steps = ["next", "print total", "finish", "up", "continue"]
+    output = debug([host, guest, "thread"], f"break {line('measure')}", "run", "bt", *steps)
+    assert callers(output)[: len(NESTED)] == NESTED
+    assert "$1 = 9" in output
+    assert "Value returned is $2 = 25" in output
+    assert "result 27" in output
 
 
 def test_a_backtrace_from_a_system_call(host, guest):

@@ -73,11 +73,12 @@ fn function(address: u64, size: u64) -> DwarfUnit {
 }
 
 fn unwind_table(image: &VerifiedImage, area: &GateArea, base: u64) -> FrameTable {
+    let entering = Value::default().by_stack(base, Value::frame, |host| host.register(X86_64::RSP));
     let mut parts = [
         (area.syscall, system_call(base)),
         (area.import, import(base)),
-        (area.enter_general.min(area.enter_integers), way_in(base)),
-        (area.gate(RETURN_GATE), way_in(base)),
+        (area.enter_general.min(area.enter_integers), way_in(entering)),
+        (area.gate(RETURN_GATE), way_in(Value::default().frame())),
         (area.gate(SYSCALL_GATE), system_call(base)),
         (area.gate(FIRST_IMPORT_GATE), import(base)),
     ];
@@ -97,7 +98,7 @@ fn unwind_table(image: &VerifiedImage, area: &GateArea, base: u64) -> FrameTable
 
 /// A caller that used `cross!` is shown as it will be once it has popped its `Frame`, as its own rules know
 /// nothing of that. Any other has rules that do, or is another domain's import gate, making a direct call.
-fn way_in(base: u64) -> Vec<Rule> {
+fn way_in(frame: Value) -> Vec<Rule> {
     let size = size_of::<Frame>() + 8 * gates::SAVED_ABOVE_FRAME.len();
     // Each takes the canonical frame address from the stack.
     let field = |value: Value, offset: usize| value.minus(size - offset).load();
@@ -118,7 +119,6 @@ fn way_in(base: u64) -> Vec<Rule> {
         ending.constant(u16::from_le_bytes(LAST_POPS).into()).op(gimli::DW_OP_xor).choose(cross, other)
     };
 
-    let frame = Value::default().by_stack(base, Value::frame, |host| host.register(X86_64::RSP));
     let return_address = |value| field(value, 0);
     let resumption =
         by_code(Value::default(), &|value| return_address(value).plus(gates::POPPING_LENGTH), &return_address);
