@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
-from sfi_bench.sides import NATIVE, Side
+from sfi_bench.sides import NATIVE, Side, baseline
 from sfi_bench.suite import Case, Program
 from sfi_bench.workshop import BenchError, failure
 
@@ -93,7 +93,7 @@ def race(program: Program, case: Case, runners: dict[str, Runner], budget: float
         order = random.sample(list(runners), len(runners))
         readings = {name: runners[name](case, count) for name in order}
         for name, reading in readings.items():
-            if reading.result != readings[NATIVE].result:
+            if reading.result != readings[baseline(name)].result:
                 raise BenchError(f"{program.name}.{case.kernel}: {name} and native disagree")
         return {name: max(readings[name].nanoseconds, 1) for name in runners}
 

@@ -12,7 +12,7 @@ from sfi_bench.sides import POLICIES
 from sfi_bench.suite import SCALES, choose_libraries
 from sfi_bench.workshop import Word
 
-PARTS = ["suite", "peers", "hosts", "tools"]
+PARTS = ["suite", "shared", "peers", "hosts", "tools"]
 EXAMPLES = """examples:
   sfi-bench -k zlib,lua.calls --policies sandbox
   sfi-bench parse.o -lexpat --function parse_all"""
@@ -72,7 +72,7 @@ def parse_options(words: Sequence[str] | None) -> argparse.Namespace:
     add("--list", action="store_true", help="name the built-in kernels")
 
     add = parser.add_argument_group("your own code, in place of the suite").add_argument
-    add("files", nargs="*", type=Path, metavar="INPUT", help="an object or archive")
+    add("files", nargs="*", type=Path, metavar="INPUT", help="an object, archive or shared object")
     add("-l", dest="libraries", action="append", default=[], metavar="NAME")
     add("-L", dest="folders", action="append", default=[], metavar="DIR")
     add(

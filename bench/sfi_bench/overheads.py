@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sfi_bench.measure import Times
-from sfi_bench.sides import NATIVE
+from sfi_bench.sides import NATIVE, baseline
 from sfi_bench.suite import Program
 
 RESAMPLES = 2000
@@ -53,7 +53,7 @@ def ratio(cases: Sequence[dict[str, list[int]]], side: str) -> Ratio:
 
     The interval is a bootstrap over whole rounds, which keeps together what ran together.
     """
-    own, native = (np.array([case[name] for case in cases]) for name in (side, NATIVE))
+    own, native = (np.array([case[name] for case in cases]) for name in (side, baseline(side)))
     rounds = own.shape[1]
 
     def estimate(picks: NDArray[np.int64]) -> NDArray[np.float64]:
@@ -67,14 +67,15 @@ def ratio(cases: Sequence[dict[str, list[int]]], side: str) -> Ratio:
 
 
 def summarise(programs: Sequence[Program], times: Times) -> Overheads:
-    sides = [side.name for side in programs[0].sides if side.name != NATIVE]
+    sides = [side.name for side in programs[0].sides if side.name != baseline(side.name)]
 
     def ratios(cases: Sequence[dict[str, list[int]]]) -> dict[str, Ratio]:
         return {side: ratio(cases, side) for side in sides}
 
     def growth(program: Program) -> dict[str, float]:
         sizes = {side.name: side.code_size for side in program.sides if side.code_size}
-        return {name: size / sizes[NATIVE] for name, size in sizes.items() if name != NATIVE}
+        native = sizes.pop(NATIVE, None)
+        return {name: size / native for name, size in sizes.items()} if native else {}
 
     rows = [
         Row(name, case.kernel, case.size, ratios([taken]), dict(taken))

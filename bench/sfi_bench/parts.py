@@ -67,6 +67,7 @@ class Bench:
         self.options.output.mkdir(parents=True, exist_ok=True)
         parts = {
             "suite": self.run_suite,
+            "shared": self.run_shared,
             "peers": self.run_peers,
             "hosts": self.run_hosts,
             "tools": self.run_tools,
@@ -93,6 +94,15 @@ class Bench:
         if programs:
             overheads = self.compare("suite", "Overhead by kernel", programs)
             show(tables.program_table(overheads))
+
+    def run_shared(self, shop: Workshop) -> None:
+        programs = self.build_all(
+            [each for each in self.libraries if self.has(each) and each.has_shared_objects()],
+            lambda library: library.build(shop, ["sandbox"], self.options.sizes, with_shared=True),
+        )
+        if programs:
+            overheads = self.compare("shared", "Shared objects in place of archives", programs)
+            show(tables.shared_table(overheads))
 
     def run_peers(self, shop: Workshop) -> None:
         options, versions = self.options, peers.installed_peers()

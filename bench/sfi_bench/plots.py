@@ -9,7 +9,7 @@ from matplotlib.ticker import FuncFormatter, PercentFormatter
 
 from sfi_bench.hosting import HostResults
 from sfi_bench.overheads import Overheads, Ratio
-from sfi_bench.sides import CONTROL
+from sfi_bench.sides import CONTROL, SHARED
 
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
 STYLES = {
@@ -17,6 +17,8 @@ STYLES = {
     "sandbox": ("#0072b2", "o"),
     "sandbox-at-0": ("#000000", "x"),
     "sandbox-writes": ("#56b4e9", "s"),
+    "sandbox-threads": ("#009e73", "*"),
+    SHARED: ("#cc79a7", "d"),
     "match": ("#d55e00", "D"),
     "match-writes": ("#e69f00", "v"),
     "wasm2c": ("#009e73", "^"),

@@ -11,14 +11,20 @@ from sfi_bench.workshop import Word, Workshop, run, tool
 
 NATIVE = "native"
 CONTROL = "control"
+# The libraries' shared objects, in a module and under the dynamic linker.
+SHARED, NATIVE_SHARED = "shared", "native-shared"
 
-# Each policy's --mode and --protect, and any other options for sfi-run.
+# sfi-link takes their archives in any case, and a dynamic executable cannot.
+RUNTIME = {"-lc", "-lm", "-lmvec", "-ldl", "-lrt", "-lpthread", "-lutil", "-lstdc++"}
+
+# Each policy's options for sfi-link, and for sfi-run.
 POLICIES = {
-    "sandbox": ("sandbox", "all"),
-    "sandbox-at-0": ("sandbox", "all", "--at-address-zero"),
-    "sandbox-writes": ("sandbox", "writes"),
-    "match": ("match", "all"),
-    "match-writes": ("match", "writes"),
+    "sandbox": ("", ""),
+    "sandbox-at-0": ("", "--at-address-zero"),
+    "sandbox-writes": ("--protect=writes", "--protect=writes"),
+    "sandbox-threads": ("--threads", ""),
+    "match": ("--mode=match", ""),
+    "match-writes": ("--mode=match --protect=writes", "--protect=writes"),
 }
 
 
@@ -29,6 +35,11 @@ class Side:
     code_size: int | None = None
 
 
+def baseline(side: str) -> str:
+    """Position-independent code differs from an archive's, so each has its own native side."""
+    return NATIVE_SHARED if side in (SHARED, NATIVE_SHARED) else NATIVE
+
+
 def code_size(path: Path) -> int:
     binary = lief.ELF.parse(path)
     assert binary is not None, "a linker has just written it"
@@ -36,24 +47,63 @@ def code_size(path: Path) -> int:
     return sum(section.size for section in binary.sections if section.has(executable))
 
 
-def find_library(name: str) -> Path | None:
-    found = Path(run("cc", f"-print-file-name=lib{name}.a").strip())
+def find_library(name: str, suffix: str = "a") -> Path | None:
+    found = Path(run("cc", f"-print-file-name=lib{name}.{suffix}").strip())
     return found if found.is_absolute() else None
+
+
+def is_shared_object(path: Path) -> bool:
+    with path.open("rb") as file:
+        header = file.read(18)
+    return header.startswith(b"\x7fELF") and header.endswith(b"\3\0")
+
+
+def link_native(path: Path, inputs: Sequence[Word]) -> int | None:
+    """Link the files that sfi-link would. Returns the size of the code, if it is all in one file."""
+    files = [Path(each) for each in run("sfi-link", "--list-files", *inputs).split("\0")[:-1]]
+    folders = dict.fromkeys(each.absolute().parent for each in files if is_shared_object(each))
+    names = {each.name for each in files}
+
+    def chosen(word: Word) -> Word:
+        is_library = isinstance(word, str) and word.startswith("-l") and word not in RUNTIME
+        archive = f"lib{str(word).removeprefix('-l')}.a"
+        return f"-l:{archive}" if is_library and archive in names else word
+
+    # Unlike a RUNPATH, an RPATH also serves the libraries' own needs.
+    paths = [word for folder in folders for word in ("-Xlinker", f"-rpath={folder}")]
+    kind = ["-pie", "-Wl,-z,now,--disable-new-dtags", *paths] if folders else ["-static-pie"]
+    # sfi-link searches its archives as one group.
+    run("cc", *kind, "-o", path, "-Wl,--start-group", *map(chosen, inputs), "-Wl,--end-group")
+    return None if folders else code_size(path)
+
+
+def link_module(shop: Workshop, name: str, inputs: Sequence[Word], policy: str) -> Side:
+    for_linking, for_running = (options.split() for options in POLICIES[policy])
+    module = shop.folder / f"{name}.sfi"
+    run("sfi-link", "-o", module, *inputs, *for_linking)
+    return Side(name, [tool("sfi-run"), *for_running, module], code_size(module))
 
 
 def build_sides(shop: Workshop, inputs: Sequence[Word], policies: Sequence[str]) -> list[Side]:
     """Link afresh, since a library that `-l` finds may have changed."""
     native = shop.folder / NATIVE
-    # sfi-link searches its archives as one group.
-    run("cc", "-static-pie", "-o", native, "-Wl,--start-group", *inputs, "-Wl,--end-group")
+    size = link_native(native, inputs)
     # The control is a copy so that, like any other side, it has pages of its own.
     control = shop.folder / CONTROL
     shutil.copy(native, control)
-    sides = [Side(NATIVE, [native], code_size(native)), Side(CONTROL, [control])]
-    for policy in policies:
-        mode, protect, *options = POLICIES[policy]
-        module = shop.folder / f"{policy}.sfi"
-        run("sfi-link", "-o", module, *inputs, "--mode", mode, "--protect", protect)
-        command: list[Word] = [tool("sfi-run"), "--protect", protect, *options, module]
-        sides.append(Side(policy, command, code_size(module)))
-    return sides
+    modules = [link_module(shop, policy, inputs, policy) for policy in policies]
+    return [Side(NATIVE, [native], size), Side(CONTROL, [control]), *modules]
+
+
+def build_shared_sides(shop: Workshop, inputs: Sequence[Word]) -> list[Side]:
+    """The default policy, with each library's shared object in place of its archive."""
+
+    def shared(word: Word) -> Word:
+        is_library = isinstance(word, str) and word.startswith("-l") and word not in RUNTIME
+        return f"-l:lib{str(word).removeprefix('-l')}.so" if is_library else word
+
+    inputs = [shared(word) for word in inputs]
+    native = shop.folder / NATIVE_SHARED
+    link_native(native, inputs)
+    module = link_module(shop, SHARED, inputs, "sandbox")
+    return [Side(NATIVE_SHARED, [native]), Side(SHARED, module.command)]

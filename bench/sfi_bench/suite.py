@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from sfi_bench.sides import Side, build_sides, find_library
+from sfi_bench.sides import RUNTIME, Side, build_shared_sides, build_sides, find_library
 from sfi_bench.workshop import HARNESS, PACKAGE, Word, Workshop
 
 SCALES = {"small": 1, "large": 10}
@@ -59,14 +59,20 @@ class Library:
     def is_installed(self) -> bool:
         return all(find_library(option.removeprefix("-l")) for option in self.directive("link"))
 
+    def has_shared_objects(self) -> bool:
+        own = [option for option in self.directive("link") if option not in RUNTIME]
+        return bool(own) and all(find_library(each.removeprefix("-l"), "so") for each in own)
+
     def cases(self, sizes: Sequence[str]) -> list[Case]:
         return [Case(kernel, size) for kernel in self.kernels for size in sizes]
 
-    def build(self, shop: Workshop, policies: Sequence[str], sizes: Sequence[str]) -> Program:
+    def build(self, shop: Workshop, policies: Sequence[str], sizes: Sequence[str], with_shared: bool = False) -> Program:
         own = shop.at(self.name)
         kernels = own.compile(self.source, *self.directive("flags"))
         inputs: list[Word] = [kernels, *map(shop.compile, SERVER), *self.directive("link")]
-        return Program(self.name, build_sides(own, inputs, policies), self.cases(sizes))
+        sides = build_sides(own, inputs, policies)
+        sides += build_shared_sides(own, inputs) if with_shared else []
+        return Program(self.name, sides, self.cases(sizes))
 
 
 def choose_libraries(patterns: Sequence[str] = ("*",)) -> list[Library]:

@@ -8,7 +8,7 @@ from rich.table import Column, Table
 
 from sfi_bench.hosting import Placement
 from sfi_bench.overheads import Overheads, Ratio
-from sfi_bench.sides import NATIVE
+from sfi_bench.sides import CONTROL, NATIVE, SHARED
 from sfi_bench.timing import Timing
 
 
@@ -59,18 +59,34 @@ def kernel_table(title: str, overheads: Overheads) -> Table:
 
 
 def program_table(overheads: Overheads) -> Table:
-    sides = list(overheads.mean_code_growth)
-    columns = [f"{what}\n{side}" for what in ("time", "code") for side in sides]
+    sides = [side for side in overheads.geometric_mean if side != CONTROL]
+    columns = [f"time\n{side}" for side in sides]
+    columns += [f"code\n{side}" for side in overheads.mean_code_growth]
     table = new_table("Overhead by program (Wahbe et al., table 1)", "program", columns)
 
     def cells(times: dict[str, Ratio], growth: dict[str, float]) -> Iterator[str]:
         yield from (percent(times[side].value) for side in sides)
-        yield from (percent(growth[side]) for side in sides)
+        yield from (percent(ratio) for ratio in growth.values())
 
     for name, times in overheads.by_program.items():
         table.add_row(name, *cells(times, overheads.code_growth[name]))
     table.add_section()
     table.add_row("all", *cells(overheads.geometric_mean, overheads.mean_code_growth))
+    return table
+
+
+def shared_table(overheads: Overheads) -> Table:
+    columns = ["archive", "shared object", "points more"]
+    table = new_table("Overhead by library, each against its own native build", "library", columns)
+
+    def cells(times: dict[str, Ratio]) -> list[str]:
+        archive, shared = times["sandbox"].value, times[SHARED].value
+        return [percent(archive), percent(shared), f"{(shared - archive) * 100:+.1f}"]
+
+    for name, times in overheads.by_program.items():
+        table.add_row(name, *cells(times))
+    table.add_section()
+    table.add_row("all", *cells(overheads.geometric_mean))
     return table
 
 

@@ -34,6 +34,25 @@ def test_suite(tmp_path):
     run("sfi-verify", tmp_path / "kept/suite/zlib/match-writes.sfi", status=1)
 
 
+def test_a_shared_object_is_compared_with_its_own_native_build(tmp_path):
+    table, results = bench(tmp_path, "--parts=shared", "-k", "zlib.de*,libc", "--sizes=small", "--work=kept")
+    [row] = results["shared"]["rows"]
+    assert list(row["ratios"]) == ["control", "sandbox", "shared"]
+    least = {side: min(times) for side, times in row["nanoseconds"].items()}
+    assert row["ratios"]["shared"]["value"] == pytest.approx(least["shared"] / least["native-shared"])
+    assert "points more" in table
+    kept = tmp_path / "kept/shared/zlib"
+    assert "libz.so" in run("readelf", "--dynamic", kept / "native-shared").stdout
+    assert "libz.so.1:0x" in run("nm", kept / "shared.sfi").stdout
+
+
+def test_own_shared_object(tmp_path):
+    own = compile_text(tmp_path / "own.c", "long seven(void) { return 7; }", "-fPIC")
+    run("gcc", "-shared", "-s", "-o", tmp_path / "libown.so", own)
+    _, results = bench(tmp_path, "-L.", "-lown", "--function=seven")
+    assert [row["kernel"] for row in results["suite"]["rows"]] == ["seven"]
+
+
 def test_every_kernel_is_listed_and_its_library_installed():
     assert len(set(run("sfi-bench", "--list").stdout.split())) >= 20
     assert [each.name for each in choose_libraries() if not each.is_installed()] == []

@@ -258,8 +258,10 @@ impl fmt::Display for Fault {
             _ => {}
         }
         let offset = self.address().map(|address| address.wrapping_sub(self.base));
+        let target = offset.filter(|_| self.kind() == FaultKind::WildBranch);
+        let library = target.and_then(|it| symbols::library(&self.module, it.wrapping_sub(IMAGE_START.into())));
         if let Some(offset) = offset.filter(|offset| offset >> 32 == 0) {
-            match symbols::covering(&self.module, offset.wrapping_sub(IMAGE_START.into())) {
+            match library.clone().or_else(|| symbols::covering(&self.module, offset.wrapping_sub(IMAGE_START.into()))) {
                 Some((name, 0)) => write!(f, " ({name})")?,
                 Some((name, offset)) => write!(f, " ({name}+{offset:#x})")?,
                 None => write!(f, " (offset {offset:#x} in the domain)")?,
@@ -268,7 +270,9 @@ impl fmt::Display for Fault {
         if let Some(frame) = self.backtrace().first() {
             write!(f, " in {frame}")?;
         }
-        if self.made_code {
+        if library.is_some() {
+            write!(f, "; the rewriter found no branch target at that offset of the library")?;
+        } else if self.made_code {
             write!(f, "; {}", crate::arbiter::NO_NEW_CODE)?;
         }
         if f.alternate() {

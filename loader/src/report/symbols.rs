@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 use std::time::Duration;
 
 use object::read::elf::{ElfFile64, Sym};
-use object::{LittleEndian as LE, Object, ObjectSection, SectionIndex, elf};
+use object::{LittleEndian as LE, Object, ObjectSection, ObjectSymbol, SectionIndex, elf};
 use rustix::time::{ClockId, clock_gettime};
 use sfi_verifier::escape;
 
@@ -97,6 +97,16 @@ pub fn covering(module: &Module, address: u64) -> Option<(String, u64)> {
     });
     let (_, offset, name) = candidates.min()?;
     Some((readable(name_at(bytes, name)?), offset))
+}
+
+/// The shared object whose image holds an address, and the offset in it.
+pub fn library(module: &Module, address: u64) -> Option<(String, u64)> {
+    let file = ElfFile64::<LE>::parse(module.image().bytes()).ok()?;
+    let images = file.section_by_name(".sfi.image")?.index();
+    let inside = file.symbols().filter(|it| it.section_index() == Some(images));
+    let whole = inside.filter(|it| address.wrapping_sub(it.address()) < it.size()).max_by_key(ObjectSymbol::size)?;
+    let name = whole.name_bytes().ok()?;
+    Some((escape(&name[..name.len().min(LONGEST_NAME)]), address - whole.address()))
 }
 
 fn name_at(bytes: &[u8], start: usize) -> Option<&[u8]> {

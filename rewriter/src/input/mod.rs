@@ -114,7 +114,7 @@ impl File {
             Format::Bitcode => bail!(BITCODE_ADVICE),
             Format::Other => {
                 ensure!(!self.bytes.is_empty(), "an empty file, not an ELF object or archive");
-                let names = script::inputs(&self.bytes).context("not an ELF object or archive")?;
+                let names = script::inputs(&self.bytes).with_context(|| script::complaint(&self.bytes))?;
                 *scripts += 1;
                 ensure!(*scripts <= limits::SCRIPTS, "linker scripts name more than {} others", limits::SCRIPTS);
                 let nearby = [&[self.directory().into()], directories].concat();
@@ -168,7 +168,7 @@ impl Member<'_> {
 
     fn rewrite(&self, policy: Policy, asked: &Needs) -> Result<Cow<'_, [u8]>> {
         match format_of(&self.bytes) {
-            Format::Elf if self.name.is_some() && crate::shared::is_shared(&self.bytes) => {
+            Format::Elf if self.name.is_some() && crate::shared::original(&self.bytes).is_some() => {
                 Err(anyhow::anyhow!(crate::elf::SHARED_MEMBER))
             }
             Format::Elf => rewrite_object(&self.bytes, policy, asked),

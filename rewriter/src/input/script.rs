@@ -25,6 +25,15 @@ pub fn inputs(bytes: &[u8]) -> Option<Vec<String>> {
     (is_library && commands.is_empty()).then_some(names)
 }
 
+/// Why a file that is neither ELF nor an archive gives no [`inputs`].
+pub fn complaint(bytes: &[u8]) -> &'static str {
+    let has = |text: &str, command| text.split(command).skip(1).any(|rest| rest.trim_start().starts_with('('));
+    match str::from_utf8(bytes).is_ok_and(|text| has(text, "GROUP") || has(text, "INPUT")) {
+        true => "not an ELF object or archive, and a linker script may hold only GROUP, INPUT, AS_NEEDED, OUTPUT_FORMAT and OUTPUT_ARCH",
+        false => "not an ELF object or archive",
+    }
+}
+
 /// The outer None is an unclosed comment or quotation, the inner the end.
 fn next_token<'a>(rest: &mut &'a str) -> Option<Option<&'a str>> {
     let is_space = |letter: char| letter.is_whitespace() || matches!(letter, ',' | ';');

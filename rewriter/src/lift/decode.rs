@@ -58,6 +58,7 @@ impl<'a> SectionDecoder<'a> {
             starts_function: false,
             is_address_taken: false,
             is_dead_end: false,
+            calls_out: false,
         };
         if instruction.is_invalid() {
             node.length = 1;

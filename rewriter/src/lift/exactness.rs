@@ -65,10 +65,12 @@ struct Judge<'a> {
     program: &'a mut Program,
     /// The families with a branch or a case that no known table explains.
     unexplained: HashSet<u32>,
+    /// The tables whose index may be negative.
+    read_below: HashSet<usize>,
 }
 
 pub fn judge(object: &Object, bodies: &Bodies, program: &mut Program, asked: &Needs) -> Result<()> {
-    let mut judge = Judge { object, program, unexplained: HashSet::new() };
+    let mut judge = Judge { object, program, unexplained: HashSet::new(), read_below: HashSet::new() };
     for &(place, doubt) in object.image.iter().flat_map(|image| &image.doubts) {
         judge.doubt(place, doubt);
     }
@@ -76,6 +78,7 @@ pub fn judge(object: &Object, bodies: &Bodies, program: &mut Program, asked: &Ne
     let pointers = judge.pointers_in_data(bodies);
     let addresses = judge.references_in_code(&pointers);
     judge.indirect_branches(&addresses);
+    judge.table_boundaries();
     judge.offsets_in_data();
     judge.return_address_checks(&addresses)?;
     for index in 0..judge.program.sections.len() {
@@ -218,6 +221,7 @@ impl<'a> Judge<'a> {
             let is_switch = self.program[id].flow == Flow::IndirectJump
                 && !(explanation.is_computed || explanation.uses_unknown_table || explanation.uses_pointer);
             for &table in &explanation.tables {
+                self.read_below.extend(explanation.reads_below.then_some(table));
                 self.program.tables[table].is_confirmed = true;
                 self.program.tables[table].has_unknown_jump |= !is_switch;
             }
@@ -252,6 +256,36 @@ impl<'a> Judge<'a> {
             // A table that was not found has no relocations to give it away, and leads to the original bytes.
             for (_, &place) in with_unknown_table.iter().filter(|(function, _)| !with_table.contains(function)) {
                 self.doubt(place, Doubt::UnexplainedOffset);
+            }
+        }
+    }
+
+    /// Where one table directly follows another, the entries at the boundary may count from the other's start.
+    fn table_boundaries(&mut self) {
+        for index in 0..self.program.tables.len() {
+            let (before, table) = (index.checked_sub(1).map(|it| &self.program.tables[it]), &self.program.tables[index]);
+            let before = before.filter(|it| it.covers(Place { offset: table.start.offset - 1, ..table.start }));
+            let Some(before) = before else { continue };
+            let distance = table.start.offset - before.start.offset;
+            let rebased = |entry: Option<&Option<Place>>, by: i64| {
+                let case = (*entry?)?;
+                Some(&self.program[self.program.node_at(Place { offset: case.offset.wrapping_add(by), ..case })?])
+            };
+            let others = [rebased(before.entries.last(), distance), rebased(table.entries.first(), -distance)];
+            let is_lost = others.iter().flatten().any(|node| !node.is_reached && !node.is_filler());
+            if is_lost || others[0].is_some() && self.read_below.contains(&index) {
+                self.program.tables[index - 1].is_confirmed = false;
+                self.program.tables[index].is_confirmed = false;
+            }
+        }
+        // A shared object has no relocations to show the entries that lie before the start.
+        for &index in self.read_below.iter().filter(|_| self.object.image.is_some()) {
+            let table = &self.program.tables[index];
+            let image = self.object.image.as_ref().expect("the filter saw it");
+            let entry = usize::try_from(table.start.offset - 4).ok().and_then(|at| self.object[image.section].data.get(at..)?.first_chunk());
+            let case = entry.map(|&bytes| image.place((table.start.offset + i64::from(i32::from_le_bytes(bytes))) as u64));
+            if case.is_some_and(|case| self.program.node_at(case).is_some()) {
+                self.program.tables[index].is_confirmed = false;
             }
         }
     }

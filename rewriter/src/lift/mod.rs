@@ -2,11 +2,11 @@
 //! whether every reference to it is understood.
 
 mod bodies;
+mod callees;
 mod decode;
 mod exactness;
 mod explore;
 mod graph;
-mod returns;
 mod tables;
 mod tls;
 mod trace;
@@ -58,6 +58,8 @@ pub struct Node {
     pub is_address_taken: bool,
     /// A call whose callee is seen never to return.
     pub is_dead_end: bool,
+    /// A call whose callee calls unknown code, so that no compiler would keep a value in `%r11` across it.
+    pub calls_out: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,7 +139,7 @@ pub fn lift(object: &mut Object, frames: &Frames, asked: &Needs) -> Result<Progr
     weak::make_absolute(object, &mut program);
     graph::connect(object, &roots, &mut program);
     if object.image.is_some() {
-        returns::mark_dead_ends(&mut program);
+        callees::classify(&mut program);
     }
     exactness::judge(object, &bodies::Bodies::find(object, frames), &mut program, asked)?;
     Ok(program)
@@ -179,6 +181,17 @@ impl Program {
 
     pub fn node_ids(&self) -> Range<NodeId> {
         0..self.nodes.len() as NodeId
+    }
+}
+
+impl CodeSection {
+    /// It is a piece of a shared object that looks like a compiler's work.
+    pub fn is_plain(&self, object: &Object) -> bool {
+        self.piece(object).is_some_and(|piece| piece.is_described) && !self.is_open
+    }
+
+    pub fn piece<'a>(&self, object: &'a Object) -> Option<&'a crate::shared::Piece> {
+        object.image.as_ref()?.piece(self.id)
     }
 }
 

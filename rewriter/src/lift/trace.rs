@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet, VecDeque};
 
-use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{Code, ConditionCode, Instruction, Mnemonic, OpKind, Register};
 
 use super::uses::is_arithmetic;
 use super::{Edges, NodeId, Program};
@@ -10,6 +10,9 @@ use crate::elf::{Object, Place};
 
 /// How many instructions one question may visit, which keeps the whole pass linear.
 const SEARCH_LIMIT: usize = 512;
+
+/// How far before the load of an entry to look at its index.
+const BOUND_REACH: usize = 8;
 
 #[derive(Default)]
 pub struct Explanation {
@@ -21,6 +24,8 @@ pub struct Explanation {
     pub uses_pointer: bool,
     /// The target may come from any other arithmetic.
     pub is_computed: bool,
+    /// An entry may come from before its table's start.
+    pub reads_below: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,7 +67,10 @@ impl<'a> Tracer<'a> {
                     let start =
                         terms.and_then(|(a, b)| self.table_start(id, a, b).or_else(|| self.table_start(id, b, a)));
                     match start {
-                        Some(start) => self.name_tables(&start, &mut explanation),
+                        Some((start, loads)) => {
+                            self.name_tables(&start, &mut explanation);
+                            explanation.reads_below |= loads.iter().any(|&load| self.may_read_below(load));
+                        }
                         None => explanation.is_computed = true,
                     }
                 }
@@ -91,8 +99,8 @@ impl<'a> Tracer<'a> {
     }
 
     /// If at `sum` the register `entry` holds a signed word read from the table that `start` points
-    /// at, the origins of `start`.
-    fn table_start(&self, sum: NodeId, entry: Register, start: Register) -> Option<BTreeSet<Origin>> {
+    /// at, the origins of `start` and the loads.
+    fn table_start(&self, sum: NodeId, entry: Register, start: Register) -> Option<(BTreeSet<Origin>, Vec<NodeId>)> {
         let loads = self.word_loads(sum, entry)?;
         let origins = self.origins(sum, start);
         let reads_table = |&load: &NodeId| {
@@ -112,7 +120,23 @@ impl<'a> Tracer<'a> {
                     || base.is_gpr64() && self.origins(load, base) == origins
             })
         };
-        loads.iter().all(reads_table).then_some(origins)
+        loads.iter().all(reads_table).then_some((origins, loads))
+    }
+
+    /// Compilers count cases from zero, and check an index as unsigned if they check it at all.
+    fn may_read_below(&self, load: NodeId) -> bool {
+        use ConditionCode::*;
+        let instruction = self.instruction(load);
+        if instruction.memory_index() == Register::None {
+            return false;
+        }
+        let before = (0..load).rev().take(BOUND_REACH).take_while(|&id| self.program[id].next == Some(id + 1));
+        let is_bounded = before.clone().any(|id| matches!(self.instruction(id).condition_code(), a | ae | b | be));
+        let index = instruction.memory_index();
+        let writer = before.clone().find(|&id| self.program[id].effects.writes.has(index));
+        let is_negated = writer.is_some_and(|id| self.instruction(id).mnemonic() == Mnemonic::Neg && self.instruction(id).op0_register() == index);
+        let is_signed = writer.is_some_and(|id| matches!(self.instruction(id).code(), Code::Movsx_r64_rm8 | Code::Movsx_r64_rm16 | Code::Movsxd_r64_rm32 | Code::Cdqe));
+        (instruction.memory_displacement64() as i64) < 0 || !is_bounded && (is_negated || is_signed)
     }
 
     /// The 32-bit loads that `register` is the sign extension of, if it is nothing else.

@@ -61,13 +61,10 @@ pub struct Bindings<'a> {
 impl<'a> Bindings<'a> {
     pub fn new(libraries: &'a [Library], units: &'a [Unit], request: &Request) -> Result<Self> {
         let mut bindings = Self { libraries, ..Self::default() };
-        if libraries.is_empty() {
-            return Ok(bindings);
-        }
         bindings.interposed.extend(request.imports.iter().map(|name| name.as_bytes().to_vec()));
         for (index, unit) in units.iter().enumerate() {
             if libraries.iter().all(|library| library.role != Role::Linked(index)) {
-                bindings.add_static(unit).with_context(|| unit.file.path.display().to_string())?;
+                bindings.add_static(unit)?;
             }
         }
         for (index, library) in libraries.iter().enumerate() {
@@ -90,15 +87,16 @@ impl<'a> Bindings<'a> {
 
     fn add_static(&mut self, unit: &'a Unit) -> Result<()> {
         if unit.file.is_archive() {
-            for symbol in ArchiveFile::parse(&*unit.file.bytes)?.symbols()?.into_iter().flatten() {
-                self.archived.insert(symbol?.name());
-            }
+            let index = ArchiveFile::parse(&*unit.file.bytes).and_then(|archive| archive.symbols());
+            let names = index.and_then(|it| it.into_iter().flatten().map(|symbol| Ok(symbol?.name())).collect());
+            let names: Vec<_> = names.with_context(|| format!("{}: truncated or damaged archive", unit.file.path.display()))?;
+            self.archived.extend(names);
         }
         if unit.is_runtime {
             return Ok(());
         }
         for member in unit.file.members()?.iter().filter(|member| member.is_object()) {
-            let object = Object::read(&member.bytes)?;
+            let object = Object::read(&member.bytes).with_context(|| member.description())?;
             for symbol in object.symbols.iter().filter(|symbol| !symbol.is_local() && !symbol.is_undefined()) {
                 let names = match symbol.st_other.visibility() {
                     elf::STV_HIDDEN | elf::STV_INTERNAL => &mut self.hidden,

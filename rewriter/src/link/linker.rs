@@ -18,6 +18,9 @@ use crate::shared::{FINI_SECTION, INIT_SECTION};
 const MISSING_ADDRESSES: usize = 1 << 16;
 
 const MOST_MESSAGES: usize = 20;
+const MOST_NAMES: usize = 16;
+
+const CXX_PREFIXES: [&str; 4] = ["__gxx_personality", "__cxa_", "std::", "operator "];
 
 pub struct Operand {
     pub path: PathBuf,
@@ -173,8 +176,18 @@ fn explain(messages: &str, undefined: &BTreeSet<String>, operands: &[Operand]) -
             format!("the linker failed: {}", lines.iter().find(|line| !line.ends_with(':')).map_or("", String::as_str))
         }
         count => {
-            let names: Vec<&str> = undefined.iter().map(String::as_str).collect();
-            format!("undefined symbol{}: {}", if count == 1 { "" } else { "s" }, names.join(", "))
+            let names: Vec<&str> = undefined.iter().map(String::as_str).take(MOST_NAMES).collect();
+            let mut summary = format!("undefined symbol{}: {}", if count == 1 { "" } else { "s" }, names.join(", "));
+            if count > MOST_NAMES {
+                summary += &format!(" and {} more", count - MOST_NAMES);
+            }
+            let is_cxx = |name: &String| CXX_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+            if undefined.iter().any(|name| name.contains(" (version ")) {
+                summary += "; a shared object wants a version that the libraries here lack, and an archive has only the newest";
+            } else if undefined.iter().any(is_cxx) && !operands.iter().any(|it| it.original.ends_with("libstdc++.a")) {
+                summary += "; C++ needs -lstdc++";
+            }
+            summary
         }
     };
     Details { summary, lines }

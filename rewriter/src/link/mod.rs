@@ -109,12 +109,14 @@ struct Unit {
 
 pub fn link(request: &Request) -> Result<Linked> {
     let toolchain = Toolchain::find()?;
-    let directories = [&request.library_directories[..], &toolchain.library_directories].concat();
     let mut sources = Vec::new();
     let mut libraries = Libraries::new(request, &toolchain.library_directories);
-    let units = gather(request, &toolchain, &directories, &mut libraries, &mut sources)?;
+    let units = gather(request, &toolchain, &mut libraries, &mut sources)?;
     let interface = Interface::choose(request, &units, &libraries)?;
-    let bindings = Bindings::new(&libraries.all, &units, request)?;
+    let bindings = match libraries.all.is_empty() {
+        true => Bindings::default(),
+        false => Bindings::new(&libraries.all, &units, request)?,
+    };
     let linked = (0..units.len()).filter_map(|unit| Some((unit, libraries.of_unit(unit)?))).collect::<Vec<_>>();
 
     let cache = Cache::open()?;
@@ -157,14 +159,22 @@ pub fn link(request: &Request) -> Result<Linked> {
     Ok(Linked { module: verified.bytes().into(), sources })
 }
 
+/// Every file that a link would read.
+pub fn sources(request: &Request) -> Result<Vec<PathBuf>> {
+    let toolchain = Toolchain::find()?;
+    let mut sources = Vec::new();
+    gather(request, &toolchain, &mut Libraries::new(request, &toolchain.library_directories), &mut sources)?;
+    Ok(sources)
+}
+
 /// The user's inputs between the C runtime's, in the order that a C compiler would give the linker.
 fn gather(
     request: &Request,
     toolchain: &Toolchain,
-    directories: &[PathBuf],
     libraries: &mut Libraries,
     sources: &mut Vec<PathBuf>,
 ) -> Result<Vec<Unit>> {
+    let directories = &[&request.library_directories[..], &toolchain.library_directories].concat();
     let mut units: Vec<Unit> = Vec::new();
     let read = |path: &Path, is_whole: bool, is_runtime: bool, sources: &mut Vec<PathBuf>| {
         let expansion = File::read(path)?.expand(directories)?;

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use iced_x86::Mnemonic;
+use iced_x86::{Mnemonic, Register};
 use object::elf;
 
 use crate::elf::{Object, SymbolId};
-use crate::lift::{CodeSection, Flow, Node, NodeId, Program, Role};
+use crate::lift::{Flow, Node, NodeId, Program, Role};
 use crate::operation::Target;
 use crate::registers::Registers;
 
@@ -30,6 +30,8 @@ pub struct Vertex {
     pub returns: bool,
     /// The successor, if any, runs after this returns.
     pub callee: Option<NodeId>,
+    /// What the callee does not promise to leave alone, even if some path through it does.
+    pub spoils: Registers,
 }
 
 pub struct Graph {
@@ -46,25 +48,20 @@ struct Hubs {
     labels: NodeId,
     /// That, or any kept instruction.
     anywhere: NodeId,
-    /// Its functions are not among those of the rest.
-    is_apart: bool,
+    /// It is plain compiled code from a shared object.
+    is_plain: bool,
 }
 
 impl Hubs {
-    /// A shared object was many objects, and one oddity must not slow them all. So labels belong to their family.
-    /// A family that is not plain compiled code is like another object, but for the functions that it names itself.
+    /// A shared object was many objects, and one oddity must not slow them all. So each family has hubs of its
+    /// own, and treats the rest much like other objects. One that is not plain adds the functions that it names.
     fn for_sections(object: &Object, program: &Program, next: &mut NodeId) -> Vec<Self> {
-        let mut new_hub = || std::mem::replace(next, *next + 1);
-        let piece = |section: &CodeSection| object.image.as_ref()?.piece(section.id);
-        let is_odd = |section: &&CodeSection| piece(section).is_some_and(|it| section.is_open || !it.is_described);
-        let odd: HashSet<u32> = program.sections.iter().filter(is_odd).map(|section| section.family).collect();
-        let common = new_hub();
+        let odd: HashSet<u32> = program.sections.iter().filter(|it| !it.is_plain(object)).map(|it| it.family).collect();
         let mut families = HashMap::new();
         let hubs = program.sections.iter().map(|section| {
             *families.entry(section.family).or_insert_with(|| {
-                let is_apart = odd.contains(&section.family);
-                let functions = if is_apart { new_hub() } else { common };
-                Self { functions, labels: new_hub(), anywhere: new_hub(), is_apart }
+                let [functions, labels, anywhere] = [(); 3].map(|()| std::mem::replace(next, *next + 1));
+                Self { functions, labels, anywhere, is_plain: !odd.contains(&section.family) }
             })
         });
         hubs.collect()
@@ -85,7 +82,10 @@ impl Graph {
         vertices[outside as usize] =
             Vertex { reads: Registers::CONVENTIONAL, returns: !is_possible, ..Vertex::default() };
         vertices[back as usize].returns = true;
-        for Hubs { functions, labels, anywhere, .. } in hubs.iter().copied().collect::<BTreeSet<_>>() {
+        let tail_arguments = if object.image.is_some() { scratch_arguments(program) } else { Registers::NONE };
+        let pointed_at = pointed_at(object, program);
+        for Hubs { functions, labels, anywhere, is_plain } in hubs.iter().copied().collect::<BTreeSet<_>>() {
+            vertices[labels as usize].reads = if is_plain { tail_arguments } else { Registers::NONE };
             vertices[anywhere as usize].reads = Registers::ASSUMED;
             edges.extend([(functions, outside), (labels, functions), (labels, back), (anywhere, labels)]);
         }
@@ -96,8 +96,10 @@ impl Graph {
             let owner = table.cases().find_map(|case| program.section_index(case.section));
             edges.extend(owner.filter(|_| table.has_unknown_jump && is_possible).map(|it| (hubs[it].labels, hub)));
         }
-        for (section, &Hubs { functions, labels, anywhere, is_apart }) in program.sections.iter().zip(&hubs) {
+        for (section, &Hubs { functions, labels, anywhere, is_plain }) in program.sections.iter().zip(&hubs) {
             let is_kept = section.is_open && is_possible;
+            // Hand-written functions that only compiled code names are called as if from another object.
+            let is_loose = section.doubt.is_none() && section.piece(object).is_some_and(|piece| !piece.is_described);
             let unknown = if is_kept { anywhere } else { labels };
             for id in section.nodes.clone() {
                 let node = &program[id];
@@ -132,6 +134,9 @@ impl Graph {
                     }
                     Flow::Call => {
                         vertex.callee = Some(node.target.unwrap_or(outside));
+                        if node.calls_out && is_plain && is_possible {
+                            vertex.spoils = Registers::R11;
+                        }
                         // A call to a mere label may drop its return address and go on in the caller's frame.
                         let is_jump = |&to: &NodeId| !program[to].starts_function || node.role == Role::CallForAddress;
                         edges.extend(node.target.filter(is_jump).map(|to| (id, to)));
@@ -144,24 +149,47 @@ impl Graph {
                     Flow::Return => {
                         vertex.returns = true;
                         edges.extend(program.sets_return_address(id).map(|_| (id, unknown)));
-                        edges.extend(is_kept.then_some((anywhere, id)));
+                        edges.extend((is_kept && !is_loose).then_some((anywhere, id)));
                     }
                 }
-                if is_apart && is_possible && !node.flow.is_direct() {
+                if object.image.is_some() && !is_plain && is_possible && !node.flow.is_direct() {
                     let taken = node.operation.displacement.and_then(|it| program.node_at(it.place(object)?));
                     edges.extend(taken.map(|function| (functions, function)));
                 }
                 let is_lost = !node.is_reached && (id == section.nodes.start || program[id - 1].next != Some(id));
-                if is_possible && (node.is_address_taken || is_lost && is_kept && !node.is_filler()) {
-                    edges.push((if node.starts_function || is_kept { functions } else { labels }, id));
+                let is_local_target = node.is_address_taken && !(is_loose && node.starts_function && !pointed_at.contains(&id));
+                if is_possible && (is_local_target || is_lost && is_kept && !node.is_filler()) {
+                    // Plain code calls through pointers by the usual convention, even when it calls itself.
+                    edges.push((if node.starts_function && !is_plain || is_kept { functions } else { labels }, id));
                 }
             }
         }
         for &(id, registers) in carried {
             vertices[id as usize].passes |= registers;
+            vertices[id as usize].spoils = Registers::NONE;
         }
         Self { vertices, edges }
     }
+}
+
+/// The instructions of a shared object that pointers in its data name.
+fn pointed_at(object: &Object, program: &Program) -> HashSet<NodeId> {
+    let pointers = object.image.iter().flat_map(|image| &object[image.section].relocations);
+    let pointers = pointers.filter(|it| it.r_type == elf::R_X86_64_64);
+    pointers.filter_map(|it| program.node_at(object.place(it.symbol, it.addend)?)).collect()
+}
+
+/// `%r11`, if a function whose address is taken plainly starts by reading it. Interpreters that go from
+/// handler to handler by tail calls have conventions like that.
+fn scratch_arguments(program: &Program) -> Registers {
+    let reads_first = |start: NodeId| {
+        let nodes = std::iter::successors(Some(start), |&id| program[id].next).take(NEARBY).map(|id| &program[id]);
+        let mut nodes = nodes.take_while(|node| !node.flow.is_call());
+        let first = nodes.find(|node| node.effects.mentions().has(Register::R11));
+        first.is_some_and(|node| node.effects.reads.has(Register::R11) && node.operation.instruction.mnemonic() != Mnemonic::Push)
+    };
+    let is_read = program.node_ids().any(|id| program[id].starts_function && program[id].is_address_taken && reads_first(id));
+    if is_read { Registers::R11 - Registers::ASSUMED } else { Registers::NONE }
 }
 
 /// The symbol of a direct branch, if another object may be the one to define it.

@@ -33,15 +33,17 @@ pub fn analyse(object: &Object, program: &Program, asked: &Needs) -> (Liveness, 
 
     // Compiled code only seems to break the convention, on paths that are never taken. Acting on
     // that would slow down half the C library, so look again without the doubtful paths.
-    let liveness = solve(Paths::Possible, &[]);
-    if carried_outside(object, program, &liveness).is_empty() {
+    let mut usual = object.image.is_none().then(|| solve(Paths::Possible, &[]));
+    if let Some(liveness) = usual.take_if(|liveness| carried_outside(object, program, liveness).is_empty()) {
         return (liveness, Unconventional::default());
     }
     let carried = carried_outside(object, program, &solve(Paths::Evident, &[]));
-    if carried.is_empty() {
+    if let Some(liveness) = usual.filter(|_| carried.is_empty()) {
         return (liveness, Unconventional::default());
     }
-    let through_pointers = carried.iter().filter(|&&(id, _)| !program[id].flow.is_direct());
+    // A shared object's assembly keeps its own conventions with its own functions, and all of those are in sight.
+    let is_assembly = |id| object.image.is_some() && !program.sections[program.section_index_of(id)].is_plain(object);
+    let through_pointers = carried.iter().filter(|&&(id, _)| !program[id].flow.is_direct() && !is_assembly(id));
     let unconventional = Unconventional {
         named: carried
             .iter()
@@ -60,7 +62,7 @@ fn carried_outside(object: &Object, program: &Program, liveness: &Liveness) -> V
             Flow::IndirectJump => program.switch_tables(id).is_none(),
             flow => flow == Flow::IndirectCall,
         };
-        node.is_reached && (is_unknown || replaceable_destination(object, node).is_some())
+        node.is_reached && (is_unknown || node.calls_out || replaceable_destination(object, node).is_some())
     };
     let wanted = |id: NodeId| match program[id].flow.is_call() {
         true => liveness.after_call(id),

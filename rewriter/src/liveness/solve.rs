@@ -42,7 +42,7 @@ impl Liveness {
         let dependents = edges.iter().map(|&(from, to)| (to, from)).chain(calls.iter().copied());
         liveness.summarise(&Edges::new(liveness.vertices.len(), dependents));
 
-        let wanted = calls.iter().map(|&(callee, call)| (callee, liveness.after_call(call)));
+        let wanted = calls.iter().map(|&(callee, call)| (callee, liveness.wanted_of_callee(call)));
         liveness.spread(wanted.chain(exposed.iter().copied()).collect());
         liveness
     }
@@ -75,6 +75,10 @@ impl Liveness {
 
     pub fn after_call(&self, id: NodeId) -> Registers {
         Summary { after_return: self.after_return(id), ..self.joined(id) }.live()
+    }
+
+    fn wanted_of_callee(&self, id: NodeId) -> Registers {
+        self.after_call(id) - self.vertices[id as usize].spoils
     }
 
     /// Each callee, with a call of it.
@@ -116,8 +120,9 @@ impl Liveness {
         if let Some(callee) = vertex.callee {
             let callee = self.summaries[callee as usize];
             // An exception or a `longjmp` may carry any preserved register elsewhere.
-            reads = Registers::CONVENTIONAL | callee.reads | callee.survives & reads;
-            survives = survives & callee.survives;
+            let kept = callee.survives - vertex.spoils;
+            reads = Registers::CONVENTIONAL | callee.reads | kept & reads;
+            survives = survives & kept;
         }
         if vertex.returns {
             reads |= Registers::CONVENTIONAL;
@@ -140,7 +145,7 @@ impl Liveness {
             }
             *after_return |= added;
             pending.extend(self.successors.from(id).iter().map(|&successor| (successor, added)));
-            pending.extend(self.vertices[id as usize].callee.map(|callee| (callee, self.after_call(id))));
+            pending.extend(self.vertices[id as usize].callee.map(|callee| (callee, self.wanted_of_callee(id))));
         }
     }
 }

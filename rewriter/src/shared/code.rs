@@ -48,7 +48,7 @@ pub fn add<'data>(
     let named =
         sorted(taken.chain(survey.accessed.iter().copied()).chain(pointers(false)).chain(in_image.map(|it| it.value)));
     let mut plan = Plan::new(memory, &spans, &survey, &entries, &named);
-    let tables = tables::jump_tables(file, memory, &mut plan, &survey, &named);
+    let tables = tables::jump_tables(memory, &mut plan, &survey, &named);
     let at_a_distance = tables::functions_at_a_distance(memory, &plan, &tables, &named);
 
     // Each function gets a symbol, for backtraces and so that the passes know it for one.

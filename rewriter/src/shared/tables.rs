@@ -5,9 +5,6 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use object::elf;
-
-use super::file::SharedFile;
 use super::pieces::{Plan, Start};
 use super::survey::Survey;
 
@@ -15,15 +12,13 @@ use super::survey::Survey;
 pub type Tables = BTreeMap<u64, Vec<u64>>;
 
 /// `named` are all the addresses that anything refers to, in order.
-pub fn jump_tables(file: &SharedFile, memory: &[u8], plan: &mut Plan, survey: &Survey, named: &[u64]) -> Tables {
+pub fn jump_tables(memory: &[u8], plan: &mut Plan, survey: &Survey, named: &[u64]) -> Tables {
     let family_at = |plan: &mut Plan, address| plan.piece_at(address).map(|piece| plan.family(piece));
     let dispatching: HashSet<u32> = survey.dispatches.iter().filter_map(|&jump| family_at(plan, jump)).collect();
     // Each candidate, with a piece that takes its address.
     let mut users = BTreeMap::new();
     for &(from, start) in &survey.taken {
-        let is_constant = file.segment_at(start).is_some_and(|it| !it.flags.contains(elf::PF_W));
-        if is_constant
-            && plan.piece_at(start).is_none()
+        if plan.piece_at(start).is_none()
             && let Some(user) = plan.piece_at(from)
             && dispatching.contains(&plan.family(user))
             && case(memory, plan, user, start, start).is_some()

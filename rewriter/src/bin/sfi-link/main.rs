@@ -3,6 +3,7 @@ mod foreign;
 mod response;
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -19,8 +20,11 @@ use sfi_rewriter::{Policy, output};
 #[command(name = "sfi-link", version, after_help = EXAMPLES)]
 struct Arguments {
     /// The module to write
-    #[arg(short, value_name = "M.sfi")]
-    output: PathBuf,
+    #[arg(short, value_name = "M.sfi", required_unless_present = "list_files")]
+    output: Option<PathBuf>,
+    /// Link nothing, and print the path of each file that would be read, ended by a zero byte
+    #[arg(long, conflicts_with_all = ["output", "depfile"])]
+    list_files: bool,
     /// Objects, archives and shared objects, rewritten or not
     #[arg(value_name = "INPUT", required_unless_present = "libraries")]
     paths: Vec<PathBuf>,
@@ -85,8 +89,7 @@ fn run() -> Result<()> {
     let matches = Arguments::command().no_binary_name(true).get_matches_from(words);
     let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
 
-    output::progress::show();
-    let linked = link::link(&Request {
+    let request = Request {
         inputs: inputs(arguments.paths, arguments.libraries, &matches)?,
         library_directories: arguments.directories,
         run_directories: arguments.run_directories,
@@ -95,19 +98,25 @@ fn run() -> Result<()> {
         wanted: arguments.wanted,
         allow_undefined: arguments.allow_undefined,
         policy: arguments.policy,
-    })?;
+    };
+    let Some(destination) = arguments.output else {
+        let paths = link::sources(&request)?.into_iter().map(|path| [path.as_os_str().as_encoded_bytes(), b"\0"].concat());
+        return Ok(std::io::stdout().write_all(&paths.flatten().collect::<Vec<_>>())?);
+    };
+    output::progress::show();
+    let linked = link::link(&request)?;
 
     sources.extend(linked.sources);
     sources.push(std::env::current_exe().context("cannot find the running program")?);
-    output::ensure_distinct(&arguments.output, &sources)?;
+    output::ensure_distinct(&destination, &sources)?;
     // The rule goes first: a new module beside an old rule would pass for up to date when it is not.
     if let Some(path) = &arguments.depfile {
-        ensure!(*path != arguments.output, "{}: it cannot be both the module and the depfile", path.display());
+        ensure!(*path != destination, "{}: it cannot be both the module and the depfile", path.display());
         output::ensure_distinct(path, &sources)?;
-        let target = arguments.depfile_target.as_ref().unwrap_or(&arguments.output);
+        let target = arguments.depfile_target.as_ref().unwrap_or(&destination);
         output::write_atomically(path, &depfile::text(target, &sources)?)?;
     }
-    output::write_atomically(&arguments.output, &linked.module)
+    output::write_atomically(&destination, &linked.module)
 }
 
 enum Step {

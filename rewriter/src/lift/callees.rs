@@ -1,0 +1,69 @@
+//! Sorts the calls of a shared object by their callees. Nearly all of those are in sight there, even
+//! the ones that the compiler could not see, and paths that are never taken would join them all up.
+
+use iced_x86::{Mnemonic, OpKind, Register};
+
+use super::{Edges, Flow, NodeId, Program, Role};
+
+pub fn classify(program: &mut Program) {
+    let pairs = program
+        .node_ids()
+        .flat_map(|id| [program[id].next, program[id].target].into_iter().flatten().map(move |to| (to, id)));
+    let dependents = Edges::new(program.nodes.len(), pairs);
+    let returns = least_solution(program, &dependents, |id, returns| may_return(program, id, returns));
+    let calls_out = least_solution(program, &dependents, |id, found| may_call_out(program, id, &returns, found));
+    for node in program.nodes.iter_mut().filter(|node| node.flow == Flow::Call && node.role != Role::CallForAddress) {
+        node.is_dead_end = node.target.is_some_and(|callee| !returns[callee as usize]);
+        node.calls_out = node.target.is_some_and(|callee| calls_out[callee as usize]);
+    }
+}
+
+/// The nodes of which a fact holds, where that depends on the nodes that they lead to.
+fn least_solution(program: &Program, dependents: &Edges, holds: impl Fn(NodeId, &[bool]) -> bool) -> Vec<bool> {
+    let mut facts = vec![false; program.nodes.len()];
+    let mut pending: Vec<NodeId> = program.node_ids().collect();
+    while let Some(id) = pending.pop() {
+        if !facts[id as usize] && holds(id, &facts) {
+            facts[id as usize] = true;
+            pending.extend(dependents.from(id).iter().filter(|&&it| !facts[it as usize]));
+        }
+    }
+    facts
+}
+
+/// Whether control may get from the node back to its function's caller.
+fn may_return(program: &Program, id: NodeId, returns: &[bool]) -> bool {
+    let node = &program[id];
+    let from = |to: Option<NodeId>| to.is_none_or(|to| returns[to as usize]);
+    match node.flow {
+        Flow::Stop => false,
+        Flow::Return | Flow::IndirectJump => true,
+        Flow::Next => from(node.next),
+        Flow::Jump => from(node.target),
+        Flow::Branch => from(node.target) || from(node.next),
+        Flow::Call if node.role == Role::CallForAddress => true,
+        Flow::Call | Flow::IndirectCall => {
+            let is_last = program.following(node).is_none_or(|next| next.starts_function);
+            from(node.target) && from(node.next) && !(is_last && node.target.is_none())
+        }
+    }
+}
+
+/// Whether unknown code may run on the way there, with `%r11` not saved first.
+fn may_call_out(program: &Program, id: NodeId, returns: &[bool], calls_out: &[bool]) -> bool {
+    let node = &program[id];
+    let instruction = &node.operation.instruction;
+    let is_store = instruction.mnemonic() == Mnemonic::Mov && instruction.op0_kind() == OpKind::Memory;
+    let saves = instruction.mnemonic() == Mnemonic::Push && instruction.op0_register() == Register::R11
+        || is_store && instruction.op1_register() == Register::R11;
+    let from = |to: Option<NodeId>| to.is_some_and(|to| calls_out[to as usize]);
+    // A label after a call may mean that it does not return.
+    let goes_on = || program.following(node).is_some_and(|next| !next.is_label);
+    returns[id as usize]
+        && !saves
+        && match node.flow {
+            Flow::Call | Flow::IndirectCall if node.target.is_none() => goes_on() || from(node.next),
+            Flow::Jump if node.target.is_none() => true,
+            _ => from(node.target) || from(node.next),
+        }
+}

@@ -1,0 +1,143 @@
+"""What is recovered from a stripped library's code, and what happens when that cannot be done."""
+
+import random
+import re
+
+import pytest
+
+from support import refusal, run, run_module
+
+MAIN = 'long answer(long); int main(void) { for (int i = 0; i < 3; i++) printf("%ld\\n", answer(i)); }'
+NO_STACK = '\n.section .note.GNU-stack, "", @progbits\n'
+
+COMPILED = """
+static int twice(int n) { return 2 * n; }
+static int square(int n) { return n * n; }
+int (*volatile table[])(int) = {twice, square};
+__attribute__((noipa)) int (*choose(int n))(int) { return n ? square : twice; }
+long answer(long n) {
+    if (choose(n) != table[n != 0]) abort();
+    switch (n + rand() % 2) {
+    case 0: return table[0](n);
+    case 1: return puts("one");
+    case 2: return choose(n)(5);
+    case 3: return putchar('3') + 1;
+    case 4: return rand() + 4;
+    case 5: exit(1);
+    default: return 0;
+    }
+}"""
+
+
+def kept_bytes(library):
+    """Why each piece is kept, but for the PLT, whose lazy half nothing reaches."""
+    run("sfi-rewrite", library, "-o", library.with_suffix(".o"))
+    report = run("sfi-inspect", library.with_suffix(".o")).stdout
+    [start] = re.findall(r" \.text +PROGBITS +(\w+) \w+ (\w+)", run("readelf", "-SW", library).stdout)
+    text = range(int(start[0], 16), int(start[0], 16) + int(start[1], 16))
+    reasons = re.findall(r"^  \S+: (.*) \(\.text\.(0x\w+)\+", report, re.MULTILINE)
+    return [reason for reason, address in reasons if int(address, 16) in text]
+
+
+@pytest.mark.parametrize("flags", ["", "-O0", "-fno-asynchronous-unwind-tables", "-fcf-protection"])
+@pytest.mark.parametrize("cc", ["gcc", "clang"])
+def test_compiled_code_needs_no_translation(shop, cc, flags):
+    library = shop.library("a.c", COMPILED, flags=flags.split(), cc=cc)
+    assert kept_bytes(library) == []
+    shop.agree(shop.compile("main.c", MAIN), library)
+
+
+def test_a_function_in_a_table_of_distances_has_one_address(shop):
+    source = """
+    .globl answer
+    .type answer, @function
+    answer: .cfi_startproc
+        lea distances(%rip), %rdx
+        movslq (%rdx), %rax
+        add %rdx, %rax
+        sub pointer(%rip), %rax
+        ret
+        .cfi_endproc
+    other: .cfi_startproc
+        ret
+        .cfi_endproc
+    .section .rodata
+    distances: .long other - .
+    .data
+    pointer: .quad other"""
+    library = shop.library("a.s", source + NO_STACK)
+    assert shop.agree(shop.compile("main.c", MAIN), library) == "0\n" * 3
+
+
+def test_a_table_that_ends_where_a_function_starts(shop):
+    source = """
+    .globl answer
+    .type answer, @function
+    answer: .cfi_startproc
+        lea table(%rip), %rdi
+        lea next(%rip), %rsi
+        jmp length@PLT
+        .cfi_endproc
+    table: .byte 0x31, 0xc0, 0xc3
+    next: .cfi_startproc
+        ret
+        .cfi_endproc"""
+    main = MAIN + "long length(unsigned char *p, unsigned char *end) { return (end - p) * 1000 + p[1]; }"
+    library = shop.library("a.s", source + NO_STACK)
+    assert shop.agree(shop.compile("main.c", main), library) == "3192\n" * 3
+
+
+def test_a_jump_that_cannot_be_translated_names_the_library_and_offset(shop):
+    source = """
+    .globl answer, inside
+    .type answer, @function
+    answer: .cfi_startproc
+        lea 1f(%rip), %rax
+        add $2, %rax
+        jmp *%rax
+    1:  movabs $0xc30000002ab8, %rax
+        ret
+        .cfi_endproc
+        .size answer, . - answer"""
+    library = shop.library("hidden.s", source + NO_STACK)
+    [address] = re.findall(r"(\w+):.*movabs", run("objdump", "-d", library).stdout)
+    done = run_module(shop.link(shop.compile("main.c", MAIN), library), status=139)
+    assert done.stdout == ""
+    assert re.search(rf"wild branch to \w+ \(libhidden.so\+{int(address, 16) + 2:#x}\)", done.stderr)
+
+
+def test_what_is_no_library_is_refused(shop):
+    program = shop.folder / "program"
+    run("gcc", "-pie", "-o", program, shop.compile("main.c", "int main(void) {}"))
+    assert "an executable" in refusal("sfi-rewrite", program)
+
+    library = shop.library("a.s", '.section .both, "awx"\nret' + NO_STACK)
+    assert "both writable and executable" in refusal("sfi-rewrite", library)
+
+    run("ar", "rc", shop.folder / "liba.a", library)
+    assert "liba.a(liba.so): a shared object" in refusal("sfi-rewrite", shop.folder / "liba.a")
+
+
+def test_a_damaged_library_gives_one_line_or_a_result(shop, request):
+    source = """#include <stdexcept>
+    thread_local int calls = 1;
+    extern "C" long answer(long n) try {
+        switch (n) { case 0: return rand(); case 1: return puts("a"); case 2: throw 2; case 3: return calls++;
+                     case 4: return getchar(); default: throw std::range_error("n"); }
+    } catch (std::exception &) { return -1; }"""
+    link_flags = ["-lstdc++", "-Wl,-z,noseparate-code,-z,norelro,-z,pack-relative-relocs"]
+    whole = shop.library("a.cc", source, *link_flags, versions="V1 { answer; };").read_bytes()
+    damaged, chance = shop.folder / "damaged.so", random.Random(1)
+    refusals = 0
+    for turn in range(20_000 if request.config.getoption("long") else 300):
+        content = bytearray(whole[: chance.randrange(len(whole))] if turn % 10 == 0 else whole)
+        for _ in range(chance.choice([1, 2, 8]) * bool(content)):
+            at = chance.randrange(len(content))
+            new = chance.choice([chance.randbytes(1), b"\0", b"\xff" * 8, b"\xff\xff\xff\x7f"])
+            content[at : at + len(new)] = new
+        damaged.write_bytes(content)
+        done = run("sfi-rewrite", damaged, status=None, timeout=60)
+        assert done.returncode in (0, 1), (turn, done.stderr)
+        assert re.fullmatch(rf"sfi-rewrite: {damaged}: .+\n" * done.returncode, done.stderr), turn
+        refusals += done.returncode
+    assert refusals > 30
