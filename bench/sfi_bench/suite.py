@@ -66,7 +66,13 @@ class Library:
     def cases(self, sizes: Sequence[str]) -> list[Case]:
         return [Case(kernel, size) for kernel in self.kernels for size in sizes]
 
-    def build(self, shop: Workshop, policies: Sequence[str], sizes: Sequence[str], with_shared: bool = False) -> Program:
+    def build(
+        self,
+        shop: Workshop,
+        policies: Sequence[str],
+        sizes: Sequence[str],
+        with_shared: bool = False,
+    ) -> Program:
         own = shop.at(self.name)
         kernels = own.compile(self.source, *self.directive("flags"))
         inputs: list[Word] = [kernels, *map(shop.compile, SERVER), *self.directive("link")]

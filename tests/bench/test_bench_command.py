@@ -35,11 +35,15 @@ def test_suite(tmp_path):
 
 
 def test_a_shared_object_is_compared_with_its_own_native_build(tmp_path):
-    table, results = bench(tmp_path, "--parts=shared", "-k", "zlib.de*,libc", "--sizes=small", "--work=kept")
+    table, results = bench(
+        tmp_path, "--parts=shared", "-k", "zlib.de*,libc", "--sizes=small", "--work=kept"
+    )
     [row] = results["shared"]["rows"]
     assert list(row["ratios"]) == ["control", "sandbox", "shared"]
     least = {side: min(times) for side, times in row["nanoseconds"].items()}
-    assert row["ratios"]["shared"]["value"] == pytest.approx(least["shared"] / least["native-shared"])
+    assert row["ratios"]["shared"]["value"] == pytest.approx(
+        least["shared"] / least["native-shared"]
+    )
     assert "points more" in table
     kept = tmp_path / "kept/shared/zlib"
     assert "libz.so" in run("readelf", "--dynamic", kept / "native-shared").stdout

@@ -16,7 +16,9 @@ class Shop:
         return path
 
     def compile(self, name, text, *flags, cc="gcc"):
-        source = self.write(name, "#include <stdio.h>\n#include <stdlib.h>\n" * name.endswith((".c", ".cc")) + text)
+        source = self.write(
+            name, "#include <stdio.h>\n#include <stdlib.h>\n" * name.endswith((".c", ".cc")) + text
+        )
         run(cc, "-c", "-O2", "-fPIC", *flags, source, "-o", source.with_suffix(".o"))
         return source.with_suffix(".o")
 
@@ -32,7 +34,13 @@ class Shop:
     def agree(self, *inputs):
         """Returns what the program prints, both natively and in a domain."""
         native = self.folder / "native"
-        run("gcc", "-o", native, f"-Wl,--no-as-needed,-rpath,{self.folder},--disable-new-dtags", *inputs)
+        run(
+            "gcc",
+            "-o",
+            native,
+            f"-Wl,--no-as-needed,-rpath,{self.folder},--disable-new-dtags",
+            *inputs,
+        )
         expected = run_native(native).stdout
         assert run_module(self.link(*inputs)).stdout == expected
         return expected

@@ -7,7 +7,9 @@ import pytest
 
 from support import refusal, run, run_module
 
-MAIN = 'long answer(long); int main(void) { for (int i = 0; i < 3; i++) printf("%ld\\n", answer(i)); }'
+MAIN = (
+    'long answer(long); int main(void) { for (int i = 0; i < 3; i++) printf("%ld\\n", answer(i)); }'
+)
 NO_STACK = '\n.section .note.GNU-stack, "", @progbits\n'
 
 COMPILED = """
@@ -33,7 +35,9 @@ def kept_bytes(library):
     """Why each piece is kept, but for the PLT, whose lazy half nothing reaches."""
     run("sfi-rewrite", library, "-o", library.with_suffix(".o"))
     report = run("sfi-inspect", library.with_suffix(".o")).stdout
-    [start] = re.findall(r" \.text +PROGBITS +(\w+) \w+ (\w+)", run("readelf", "-SW", library).stdout)
+    [start] = re.findall(
+        r" \.text +PROGBITS +(\w+) \w+ (\w+)", run("readelf", "-SW", library).stdout
+    )
     text = range(int(start[0], 16), int(start[0], 16) + int(start[1], 16))
     reasons = re.findall(r"^  \S+: (.*) \(\.text\.(0x\w+)\+", report, re.MULTILINE)
     return [reason for reason, address in reasons if int(address, 16) in text]
@@ -82,7 +86,10 @@ def test_a_table_that_ends_where_a_function_starts(shop):
     next: .cfi_startproc
         ret
         .cfi_endproc"""
-    main = MAIN + "long length(unsigned char *p, unsigned char *end) { return (end - p) * 1000 + p[1]; }"
+    main = (
+        MAIN
+        + "long length(unsigned char *p, unsigned char *end) { return (end - p) * 1000 + p[1]; }"
+    )
     library = shop.library("a.s", source + NO_STACK)
     assert shop.agree(shop.compile("main.c", main), library) == "3192\n" * 3
 
@@ -103,7 +110,9 @@ def test_a_jump_that_cannot_be_translated_names_the_library_and_offset(shop):
     [address] = re.findall(r"(\w+):.*movabs", run("objdump", "-d", library).stdout)
     done = run_module(shop.link(shop.compile("main.c", MAIN), library), status=139)
     assert done.stdout == ""
-    assert re.search(rf"wild branch to \w+ \(libhidden.so\+{int(address, 16) + 2:#x}\)", done.stderr)
+    assert re.search(
+        rf"wild branch to \w+ \(libhidden.so\+{int(address, 16) + 2:#x}\)", done.stderr
+    )
 
 
 def test_what_is_no_library_is_refused(shop):

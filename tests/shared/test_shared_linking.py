@@ -24,7 +24,9 @@ def test_an_archive_comes_before_a_shared_object(shop):
 
 def test_a_rewritten_library_still_brings_what_it_needs(shop):
     inner = shop.library("inner.c", "int half(void) { return 21; }")
-    outer = shop.library("outer.c", "int half(void); int answer(void) { return 2 * half(); }", inner)
+    outer = shop.library(
+        "outer.c", "int half(void); int answer(void) { return 2 * half(); }", inner
+    )
     run("sfi-rewrite", outer.rename(shop.folder / "libouter.so.1"))
     rewritten = shop.folder / "libouter.sfi.so.1"
     main = shop.compile("main.c", MAIN)
@@ -33,9 +35,13 @@ def test_a_rewritten_library_still_brings_what_it_needs(shop):
     assert str(inner) in depfile.read_text()
 
     run("ar", "rc", shop.folder / "libpacked.a", rewritten)
-    assert "cannot be a member of an archive" in refused_link(shop, main, shop.folder / "libpacked.a")
+    assert "cannot be a member of an archive" in refused_link(
+        shop, main, shop.folder / "libpacked.a"
+    )
     inner.unlink()
-    assert f"{rewritten}: cannot find libinner.so, which it needs" in refused_link(shop, main, rewritten)
+    assert f"{rewritten}: cannot find libinner.so, which it needs" in refused_link(
+        shop, main, rewritten
+    )
 
 
 @pytest.mark.parametrize("tags", ["--enable-new-dtags", "--disable-new-dtags"])
@@ -209,7 +215,9 @@ def test_indirect_functions(shop, linker):
     __attribute__((target_clones("avx2", "default"))) int cloned(int n) { return n * 1000; }
     int answer(void) { return public() + 10 * private() + 100 * pointer() + cloned(3); }"""
     library = shop.library("a.c", source, f"-fuse-ld={linker}")
-    main = MAIN.replace("answer())", "answer() + public())").replace("int answer", "int public(void), answer")
+    main = MAIN.replace("answer())", "answer() + public())").replace(
+        "int answer", "int public(void), answer"
+    )
     assert shop.agree(shop.compile("main.c", main), library) == "3222\n"
 
 

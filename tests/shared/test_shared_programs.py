@@ -2,19 +2,23 @@
 
 import zlib
 
-import pytest
-
 from support import DEFAULT, POLICIES, TESTBINS, link_module, need_cpu, run, run_module, run_native
 from support.testbin import LEVELS, Build, Program, programs
 
 # These stay as they are: sfi-link takes the archives in any case.
 RUNTIME = {"-lm", "-lstdc++", "-lpthread", "-ldl", "-lrt", "-lutil", "-lmcheck"}
 
-# The slowest to link, which only `--long` runs.
-LARGE = {"icu", "protobuf", "xml2"}
+# Of the corpus, those that run without `--long`.
+QUICK = {"ffi", "gcrypt", "gmp", "jpeg", "lua_cxx", "luajit", "nettle", "png", "re2", "sqlite"}
 
 # Code that no linker accepts for a shared object, or that looks at how it was linked.
-ONLY_STATIC = {"symbols", "addresses_without_pic", "absolute_addresses", "fs_operands", "odd_system_archives"}
+ONLY_STATIC = {
+    "symbols",
+    "addresses_without_pic",
+    "absolute_addresses",
+    "fs_operands",
+    "odd_system_archives",
+}
 
 # The ways to link a program into a shared object of its own.
 FORMS = {
@@ -38,7 +42,7 @@ def pytest_generate_tests(metafunc):
             program
             for program in programs()
             if program.in_corpus and set(program.words("link")) - RUNTIME
-            if full or stem(program) not in LARGE
+            if full or stem(program) in QUICK
         ]
         cases = [(each, policy) for each in chosen for policy in (POLICIES if full else [DEFAULT])]
         metafunc.parametrize("program, policy", cases, ids=describe)
@@ -46,6 +50,8 @@ def pytest_generate_tests(metafunc):
         cases = []
         for program in programs():
             if program.in_corpus or stem(program) in ONLY_STATIC:
+                continue
+            if program.name.startswith("idioms/") and not full:
                 continue
             toolchains = [
                 (cc, (*variant, "-fPIC"))
@@ -86,7 +92,9 @@ def compare(program, inputs, policy, folder, between_links=lambda: None):
 
     module = link_module(folder / "program.sfi", *inputs, policy=policy)
     options = words("run", "domain")
-    done = run_module(module, *words("args", "domain"), options=options, policy=policy, status=status)
+    done = run_module(
+        module, *words("args", "domain"), options=options, policy=policy, status=status
+    )
     assert (done.stdout, done.stderr) == (native.stdout, native.stderr)
 
 

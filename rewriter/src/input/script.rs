@@ -29,7 +29,9 @@ pub fn inputs(bytes: &[u8]) -> Option<Vec<String>> {
 pub fn complaint(bytes: &[u8]) -> &'static str {
     let has = |text: &str, command| text.split(command).skip(1).any(|rest| rest.trim_start().starts_with('('));
     match str::from_utf8(bytes).is_ok_and(|text| has(text, "GROUP") || has(text, "INPUT")) {
-        true => "not an ELF object or archive, and a linker script may hold only GROUP, INPUT, AS_NEEDED, OUTPUT_FORMAT and OUTPUT_ARCH",
+        true => {
+            "not an ELF object or archive, and a linker script may hold only GROUP, INPUT, AS_NEEDED, OUTPUT_FORMAT and OUTPUT_ARCH"
+        }
         false => "not an ELF object or archive",
     }
 }

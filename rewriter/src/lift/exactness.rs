@@ -263,7 +263,8 @@ impl<'a> Judge<'a> {
     /// Where one table directly follows another, the entries at the boundary may count from the other's start.
     fn table_boundaries(&mut self) {
         for index in 0..self.program.tables.len() {
-            let (before, table) = (index.checked_sub(1).map(|it| &self.program.tables[it]), &self.program.tables[index]);
+            let (before, table) =
+                (index.checked_sub(1).map(|it| &self.program.tables[it]), &self.program.tables[index]);
             let before = before.filter(|it| it.covers(Place { offset: table.start.offset - 1, ..table.start }));
             let Some(before) = before else { continue };
             let distance = table.start.offset - before.start.offset;
@@ -282,8 +283,11 @@ impl<'a> Judge<'a> {
         for &index in self.read_below.iter().filter(|_| self.object.image.is_some()) {
             let table = &self.program.tables[index];
             let image = self.object.image.as_ref().expect("the filter saw it");
-            let entry = usize::try_from(table.start.offset - 4).ok().and_then(|at| self.object[image.section].data.get(at..)?.first_chunk());
-            let case = entry.map(|&bytes| image.place((table.start.offset + i64::from(i32::from_le_bytes(bytes))) as u64));
+            let entry = usize::try_from(table.start.offset - 4)
+                .ok()
+                .and_then(|at| self.object[image.section].data.get(at..)?.first_chunk());
+            let case =
+                entry.map(|&bytes| image.place((table.start.offset + i64::from(i32::from_le_bytes(bytes))) as u64));
             if case.is_some_and(|case| self.program.node_at(case).is_some()) {
                 self.program.tables[index].is_confirmed = false;
             }

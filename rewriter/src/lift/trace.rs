@@ -134,8 +134,15 @@ impl<'a> Tracer<'a> {
         let is_bounded = before.clone().any(|id| matches!(self.instruction(id).condition_code(), a | ae | b | be));
         let index = instruction.memory_index();
         let writer = before.clone().find(|&id| self.program[id].effects.writes.has(index));
-        let is_negated = writer.is_some_and(|id| self.instruction(id).mnemonic() == Mnemonic::Neg && self.instruction(id).op0_register() == index);
-        let is_signed = writer.is_some_and(|id| matches!(self.instruction(id).code(), Code::Movsx_r64_rm8 | Code::Movsx_r64_rm16 | Code::Movsxd_r64_rm32 | Code::Cdqe));
+        let is_negated = writer.is_some_and(|id| {
+            self.instruction(id).mnemonic() == Mnemonic::Neg && self.instruction(id).op0_register() == index
+        });
+        let is_signed = writer.is_some_and(|id| {
+            matches!(
+                self.instruction(id).code(),
+                Code::Movsx_r64_rm8 | Code::Movsx_r64_rm16 | Code::Movsxd_r64_rm32 | Code::Cdqe
+            )
+        });
         (instruction.memory_displacement64() as i64) < 0 || !is_bounded && (is_negated || is_signed)
     }
 

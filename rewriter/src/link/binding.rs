@@ -89,7 +89,8 @@ impl<'a> Bindings<'a> {
         if unit.file.is_archive() {
             let index = ArchiveFile::parse(&*unit.file.bytes).and_then(|archive| archive.symbols());
             let names = index.and_then(|it| it.into_iter().flatten().map(|symbol| Ok(symbol?.name())).collect());
-            let names: Vec<_> = names.with_context(|| format!("{}: truncated or damaged archive", unit.file.path.display()))?;
+            let names: Vec<_> =
+                names.with_context(|| format!("{}: truncated or damaged archive", unit.file.path.display()))?;
             self.archived.extend(names);
         }
         if unit.is_runtime {

@@ -157,7 +157,8 @@ impl Graph {
                     edges.extend(taken.map(|function| (functions, function)));
                 }
                 let is_lost = !node.is_reached && (id == section.nodes.start || program[id - 1].next != Some(id));
-                let is_local_target = node.is_address_taken && !(is_loose && node.starts_function && !pointed_at.contains(&id));
+                let is_local_target =
+                    node.is_address_taken && !(is_loose && node.starts_function && !pointed_at.contains(&id));
                 if is_possible && (is_local_target || is_lost && is_kept && !node.is_filler()) {
                     // Plain code calls through pointers by the usual convention, even when it calls itself.
                     edges.push((if node.starts_function && !is_plain || is_kept { functions } else { labels }, id));
@@ -186,9 +187,12 @@ fn scratch_arguments(program: &Program) -> Registers {
         let nodes = std::iter::successors(Some(start), |&id| program[id].next).take(NEARBY).map(|id| &program[id]);
         let mut nodes = nodes.take_while(|node| !node.flow.is_call());
         let first = nodes.find(|node| node.effects.mentions().has(Register::R11));
-        first.is_some_and(|node| node.effects.reads.has(Register::R11) && node.operation.instruction.mnemonic() != Mnemonic::Push)
+        first.is_some_and(|node| {
+            node.effects.reads.has(Register::R11) && node.operation.instruction.mnemonic() != Mnemonic::Push
+        })
     };
-    let is_read = program.node_ids().any(|id| program[id].starts_function && program[id].is_address_taken && reads_first(id));
+    let is_read =
+        program.node_ids().any(|id| program[id].starts_function && program[id].is_address_taken && reads_first(id));
     if is_read { Registers::R11 - Registers::ASSUMED } else { Registers::NONE }
 }
 

@@ -100,7 +100,8 @@ fn run() -> Result<()> {
         policy: arguments.policy,
     };
     let Some(destination) = arguments.output else {
-        let paths = link::sources(&request)?.into_iter().map(|path| [path.as_os_str().as_encoded_bytes(), b"\0"].concat());
+        let paths =
+            link::sources(&request)?.into_iter().map(|path| [path.as_os_str().as_encoded_bytes(), b"\0"].concat());
         return Ok(std::io::stdout().write_all(&paths.flatten().collect::<Vec<_>>())?);
     };
     output::progress::show();
