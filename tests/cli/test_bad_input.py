@@ -59,7 +59,7 @@ BAD_INPUTS = {
     "gcc_slim_lto": (lambda path: compiled(path, "-flto", "-fno-fat-lto-objects"), "LTO"),
     "llvm_bitcode": (lambda path: compiled(path, "-flto", cc="clang"), "LTO|bitcode"),
     "executable": (lambda path: linked(path, "-no-pie"), "executable|relocatable"),
-    "shared_library": (lambda path: linked(path, "-shared"), "shared|relocatable"),
+    "pie": (lambda path: linked(path, "-pie"), "executable"),
     "cut_archive": (truncated_archive, DAMAGED),
     "foreign_member": (
         lambda path: in_archive(path, for_target("aarch64-linux-gnu")),

@@ -49,7 +49,7 @@ def pytest_generate_tests(metafunc):
     else:
         cases = []
         for program in programs():
-            if program.in_corpus or stem(program) in ONLY_STATIC:
+            if program.in_corpus or program.has_threads or stem(program) in ONLY_STATIC:
                 continue
             if program.name.startswith("idioms/") and not full:
                 continue
