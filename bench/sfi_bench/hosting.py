@@ -20,6 +20,7 @@ Figures = dict[str, float]
 CROSSINGS = [
     ("call from C", "c call", "plain indirect call", "c plain call"),
     ("call from C, inline", "c inline call", "plain indirect call", "c plain call"),
+    ("call from C, with --threads", "c threaded call", "plain indirect call", "c plain call"),
     ("call from C++ stubs", "c++ call", "plain indirect call", "c plain call"),
     ("call from Rust", "rust call", "plain indirect call", "rust plain call"),
     ("call from Python", "python call", "ctypes call", "python plain call"),
@@ -119,6 +120,8 @@ class Hosts:
         if with_sqlite:
             commands.append([build_host(shop, "query.c", guest, "-lsqlite3")])
         self.jobs = [(command, scale) for command in commands for scale in self.modules]
+        run("sfi-link", "--threads", "-o", threaded := shop.folder / "threaded.sfi", guest)
+        self.jobs.append(([build_host(shop, "threads.c", guest), threaded], 1))
         self.jobs.append(([build_host(shop, "break_even.c", guest)], 1))
 
     def measure(self, rounds: int, advance: Callable[[str], None]) -> HostResults:

@@ -204,6 +204,7 @@ sfi_status sfi_add_callback(sfi_domain *domain, sfi_host_function function, void
 sfi_status sfi_remove_callback(sfi_domain *domain, uint64_t pointer);
 
 sfi_status sfi_base(sfi_domain *domain, uint64_t *address);
+sfi_status sfi_thread_count(sfi_domain *domain, size_t *count); /* as sfi_config_thread_limit counts */
 sfi_status sfi_variable(sfi_domain *domain, const char *name, uint64_t *address);
 /* The module's own malloc, free and fflush(NULL). */
 sfi_status sfi_allocate(sfi_domain *domain, size_t size, uint64_t *address);

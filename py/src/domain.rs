@@ -114,6 +114,12 @@ impl Domain {
         Module(self.shared.module().clone())
     }
 
+    /// How many threads it has, the host's included.
+    #[getter]
+    fn thread_count(&self) -> PyResult<usize> {
+        self.with(|guest| Ok(guest.thread_count()))
+    }
+
     /// Returns a callable for an export's name, or for a function pointer from the domain.
     #[pyo3(signature = (target, *, returns = "i64", takes = None))]
     fn function<'py>(

@@ -43,6 +43,24 @@ def test_python_from_the_header_and_from_dwarf(tmp_path):
         assert python_host(abi.case, sfi.load(abi.module, header=header)) == abi.expected
 
 
+def test_links_agree_with_a_detour_through_python(tmp_path):
+    abi = prepare(tmp_path, Case(101, MORE_FOR_PYTHON))
+    client, server, slow_client, slow_server = (
+        sfi.load(abi.module, header=abi.header) for _ in range(4)
+    )
+    numbers = [each.number for each in abi.case.signatures if not each.is_variadic]
+    assert len(numbers) > 100
+    for number in numbers:
+        call, back = f"call{number}", f"back{number}"
+        pointer = client.sfi.domain.add_callback(getattr(server, call))
+        # The gate makes a call by itself only after many in a row.
+        for _ in range(300):
+            server.digest()
+        returned = client.sfi.domain.function(back)(pointer)
+        assert returned == getattr(slow_client, back)(getattr(slow_server, call)), number
+        assert server.digest() == slow_server.digest(), number
+
+
 @pytest.mark.parametrize(
     ("language", "backend"), [("c", "sfi"), ("c++", "sfi"), ("rust", "sfi"), ("rust", "none")]
 )

@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from stub_tools import HERE, build_host
@@ -54,6 +55,26 @@ def test_every_kind_of_argument_passes_with_no_python(shop):
     assert (failed_line, events) == (0, [])
     # Either domain would run out of memory if copies stayed behind.
     assert not any(check_all() for _ in range(20))
+
+
+def test_both_sides_may_have_threads(pair):
+    header, rules = pair.source / "shop.h", pair.source / "store.toml"
+    store = sfi.load(
+        pair.store.with_suffix(".o"),
+        header=header.with_name("store.h"),
+        marshalling=rules,
+        threads=True,
+    )
+    imports = {name: getattr(store, name, max) for name in sfi.Module(pair.shop).imports}
+    shop = sfi.load(pair.shop.with_suffix(".o"), header=header, imports=imports, threads=True)
+    assert shop.check_all() == 0
+
+    def work(number):
+        token = shop.new_account(number)
+        return [shop.pay(token, 1) + shop.pump_lying(0) for _ in range(500)][-1]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert [*pool.map(work, range(4))] == [500, 501, 502, 503]
 
 
 @pytest.mark.parametrize(
@@ -114,6 +135,11 @@ def test_the_caller_s_time_limit_covers_the_callee(load_shop, store):
         load_shop(store, timeout=0.05).misuse(10)
 
 
+def test_a_function_of_integers_cannot_serve_an_import_with_pointers(shop, store):
+    with pytest.raises(TypeError, match="sum passes more than integers"):
+        shop.sfi.rebind("sum", store.sfi.domain.function("sum"))
+
+
 def test_a_constant_may_be_the_callee_s_own_pointer(load_shop, store):
     mine, theirs = store.open_account(100), store.open_account(200)
     shop = load_shop(store, extra=sfi.with_constant(store.deposit, mine))
@@ -159,6 +185,27 @@ def test_what_cannot_be_marshalled_is_refused_with_its_reason(pair, store, shop,
         with pytest.raises(sfi.Error, match=re.escape(f"cannot call `{name}`: {reason}")):
             shop.sfi.rebind("extra", getattr(store, name))
     assert "guess: values: it needs" in refusal(*command, "--require=guess")
+
+
+def test_rules_for_what_is_otherwise_refused(pair, shop, tmp_path):
+    (rules := tmp_path / "more.toml").write_text(
+        "version = 1\n[functions]\neach.visit.link = 'null'\nanything.return.link = 'handle'\n"
+        "where_is.pointer.link = 'handle'\n"
+    )
+    store = sfi.load(pair.store, header=pair.source / "store.h", marshalling=rules)
+
+    def through(function, value):
+        shop.sfi.rebind("extra", function)
+        return shop.ask_extra(value)
+
+    token = through(store.anything, 0)
+    assert through(store.where_is, token) == int(store.anything()) != token
+    assert through(store.each, 0) == 0
+    with pytest.raises(sfi.Error, match="each: visit: it must be null"):
+        through(store.each, token)
+    shop.sfi.reset()
+    with pytest.raises(sfi.Error, match="not a live handle of this type"):
+        through(store.where_is, through(store.open_account, 1))
 
 
 @pytest.mark.parametrize(

@@ -152,6 +152,11 @@ pub extern "C" fn sfi_needs_reset(domain: &SharedDomain) -> bool {
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn sfi_thread_count(domain: &SharedDomain, count: Out<usize>) -> Status {
+    produce(count, || Ok(domain.enter()?.thread_count()))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn sfi_variable(domain: &SharedDomain, name: Text, address: Out<u64>) -> Status {
     produce(address, || domain.enter()?.variable(&name.name()))
 }

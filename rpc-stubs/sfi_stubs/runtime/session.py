@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 
-from sfi import Description, Domain, Error, Fault, Module, NotFound, Pool
+from sfi import Description, Domain, Error, Fault, Module, NotFound, Pool, _native
 from sfi._targets import HostFunction, as_link
-from sfi_stubs import model
+from sfi_stubs import abi, model
 from sfi_stubs.model import Function, Signature, Type, Void
 from sfi_stubs.runtime import values
 from sfi_stubs.runtime.callbacks import Callback, host_function
@@ -69,9 +69,18 @@ class Session:
     def _typed(self, name: str, function: HostFunction) -> HostFunction:
         """Gives a Python callable the types that the header declares for the import."""
         signature = self._class._sfi_imports.get(name)
-        if signature is None or not callable(function) or as_link(function) is not None:
+        if signature is None or not callable(function):
             return function
-        return host_function(self, function, signature)
+        if as_link(function) is None:
+            return host_function(self, function, signature)
+        types = [signature.result, *(each.type for each in signature.parameters)]
+        takes_integers = abi.is_all_words(signature) and not any(map(model.holds_pointers, types))
+        if isinstance(getattr(function, "__self__", None), _native.Function) and not takes_integers:
+            raise TypeError(
+                f"the import {name} passes more than integers, so it needs another domain's"
+                " function from `sfi.load` or generated stubs"
+            )
+        return function
 
     @functools.cached_property
     def description(self) -> Description:

@@ -70,4 +70,4 @@ void guess(int *values) {}
 void remember(const int *value) {}
 long first_x(const point *points, int count) { return 0; }
 long by_value(label given) { return 0; }
-void *anything(void) { return NULL; }
+void *anything(void) { return "thing"; }
