@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::cell::Cell;
 use std::marker::PhantomData;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use sfi_verifier::ExportKind;
@@ -67,6 +67,10 @@ pub struct Guest<Unsized: ?Sized = [()]> {
     /// The canceller's or the thread's, or null.
     pub(crate) cancel_word: *const AtomicUsize,
     pub(crate) has_timed_callee: bool,
+    /// Stands for the turns that a call needs: zero for none, and equal in two domains only if they need the same.
+    pub(crate) turns: usize,
+    /// The memory's.
+    pub(crate) has_views: *const AtomicBool,
     pub(crate) table: Arc<Table>,
     /// What the stubs between domains keep, until the next reset.
     pub(crate) marshalling: Arc<OnceLock<Box<dyn Any + Send + Sync>>>,
@@ -171,6 +175,8 @@ impl Guest {
             direct_deadline: Cell::new(0),
             cancel_word: std::ptr::null(),
             has_timed_callee: false,
+            turns: 0,
+            has_views: &memory.has_views,
             table: Arc::default(),
             marshalling: Arc::default(),
             handlers: HANDLERS,
@@ -201,10 +207,11 @@ impl Guest {
         self.memory.end_views();
         self.memory.map_mut(|map| map.close_windows())?;
         (self.canceller, self.cancel_word, self.has_timed_callee) = (None, std::ptr::null(), false);
-        self.flags &= !(flag::SUPERVISED | flag::SHARING);
+        self.flags &= !flag::SUPERVISED;
+        self.note_windows();
         if let Some(threads) = self.threads() {
             self.canceller = Some(Canceller::new(Some(threads)));
-            self.flags |= flag::SUPERVISED | flag::SHARING;
+            self.flags |= flag::SUPERVISED;
         }
         self.flags |= if config.timeout.is_some() || config.poll.is_some() { flag::SUPERVISED } else { 0 };
         self.flags |= if config.block_signals { flag::MASKED } else { 0 };

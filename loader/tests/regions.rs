@@ -3,7 +3,7 @@
 mod common;
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, OnceLock};
 use std::time::{Duration, Instant};
 
 use common::peers::*;
@@ -134,6 +134,22 @@ fn race(write: impl Fn(&Region, &Peer, u64) + Sync) {
 #[test]
 fn another_domain_cannot_race_a_return() {
     race(|_, rival, slot| _ = call(rival, "store_often", &[slot, bait(), 100_000]).unwrap());
+}
+
+#[test]
+fn nor_can_one_that_is_reached_through_a_link() {
+    let (other, go_betweens) = (Region::new(PAGE).unwrap(), OnceLock::new());
+    race(|_, rival, slot| {
+        // One has no turn, and the other has that of another region.
+        let go_betweens = go_betweens.get_or_init(|| {
+            warm(rival);
+            [peer("plain"), sharer(&PEER, &other, Grant::Writable).0]
+        });
+        for go_between in go_betweens {
+            bind(go_between, link(rival, "store_often", &Signature::integers(3)));
+            call(go_between, "ask", &[slot, bait(), 100_000]).unwrap();
+        }
+    });
 }
 
 #[test]

@@ -260,6 +260,31 @@ fn ten_thousand_threads_come_and_go_with_no_leak() {
     assert_eq!(library.enter().unwrap().thread_count(), 1);
 }
 
+#[test]
+fn a_pause_keeps_the_private_words_from_another_domain() {
+    let (_alone, other, polls) = (alone(), library(), Arc::new(AtomicU64::new(0)));
+    let counted = polls.clone();
+    let poll = move || Ok(call(&other, "count_to", &[counted.fetch_add(1, Relaxed)]).map(drop)?);
+    let library = peer_of(&THREADS, config().poll(poll));
+    while polls.load(Relaxed) < 100 {
+        assert_eq!(call(&library, "count_to", &[20_000_000]).unwrap(), 20_000_000);
+    }
+}
+
+#[test]
+fn the_kernel_gets_no_host_address_from_clone_or_futex() {
+    let (_alone, library, secret) = (alone(), library(), [const { AtomicU64::new(7) }; 2]);
+    let (address, pages) = (secret.as_ptr().addr() as u64, call(&library, "new_pages", &[]).unwrap());
+    assert_eq!(call(&library, "futex_at", &[address, libc::FUTEX_WAKE_OP as u64]).unwrap(), 1);
+    for stack in [pages + 4096, address + 16] {
+        // With the host's address for a stack, it may fault before this returns.
+        assert!(call(&library, "clone_at", &[address, stack]).map_or(stack != pages + 4096, |id| id as i64 > 2));
+        while library.enter().is_ok_and(|guest| guest.thread_count() > 1 && !guest.needs_reset()) {}
+        assert_no_domain_threads();
+    }
+    assert_eq!(secret.each_ref().map(|word| word.load(Relaxed)), [7; 2]);
+}
+
 extern "C" fn escaped() {
     // SAFETY: it ends the process.
     unsafe { libc::_exit(99) }

@@ -336,7 +336,7 @@ impl MaskForCall {
         } else {
             None
         };
-Ok(Self { old, holds_back: false })
+        Ok(Self { old, holds_back: false })
     }
 }
 

@@ -19,6 +19,7 @@ mod views;
 mod windows;
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use rustix::io::Errno;
@@ -53,6 +54,8 @@ pub struct Memory<Unsized: ?Sized = [()]> {
     copies: Mutex<Vec<Box<[u8]>>>,
     /// What has been shown of memory that others can unmap, since then.
     held: Vec<Pinned>,
+    /// Whether either has anything.
+    pub(crate) has_views: AtomicBool,
     _unsized: Unsized,
 }
 
@@ -80,14 +83,28 @@ impl Memory {
         let map = Map::new(module, config)?;
         let space = map.space.clone();
         let map = if map.has_threads { Keeper::Common(Arc::new(RwLock::new(map))) } else { Keeper::Alone(map) };
-        Ok(Box::new(Memory { space, map, copies: Mutex::default(), held: Vec::new(), _unsized: [] }))
+        Ok(Box::new(Memory {
+            space,
+            map,
+            copies: Mutex::default(),
+            held: Vec::new(),
+            has_views: false.into(),
+            _unsized: [],
+        }))
     }
 
     /// For another thread of the domain.
     pub(crate) fn sibling(&self) -> Box<Self> {
         let Keeper::Common(map) = &self.map else { unreachable!("only a module with threads has several") };
         let (space, map) = (self.space.clone(), Keeper::Common(map.clone()));
-        Box::new(Memory { space, map, copies: Mutex::default(), held: Vec::new(), _unsized: [] })
+        Box::new(Memory {
+            space,
+            map,
+            copies: Mutex::default(),
+            held: Vec::new(),
+            has_views: false.into(),
+            _unsized: [],
+        })
     }
 
     /// Nothing is mapped or unmapped meanwhile, so `body` must not block.

@@ -7,6 +7,7 @@ use std::arch::asm;
 use std::ffi::{CStr, CString};
 use std::ops::Range;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError};
 
 use super::space::Space;
@@ -207,14 +208,19 @@ impl Memory {
     fn keep(&self, bytes: Vec<u8>) -> &[u8] {
         let mut copies = self.copies.lock().unwrap_or_else(PoisonError::into_inner);
         copies.push(bytes.into());
+        self.has_views.store(true, Relaxed);
         // SAFETY: the box's content does not move, and only `end_views` drops it, with `&mut self`.
         unsafe { &*ptr::from_ref::<[u8]>(&copies[copies.len() - 1]) }
     }
 
     /// Lets go of what was kept for views, as the domain is about to run.
+    #[inline]
     pub(crate) fn end_views(&mut self) {
-        self.copies.get_mut().unwrap_or_else(PoisonError::into_inner).clear();
-        self.held.clear();
+        if self.has_views.load(Relaxed) {
+            self.copies.get_mut().unwrap_or_else(PoisonError::into_inner).clear();
+            self.held.clear();
+            self.has_views.store(false, Relaxed);
+        }
     }
 
     /// Whether a range is, at this moment, all readable or all writable.
@@ -329,6 +335,7 @@ impl Memory {
         let pointer = held.as_ptr().cast();
         if matches!(self.map, Keeper::Common(_)) || matches!(held._keeps, Keeps::Region(_)) {
             self.held.push(held);
+            self.has_views.store(true, Relaxed);
         }
         Ok(pointer)
     }

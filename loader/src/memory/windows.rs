@@ -132,16 +132,26 @@ impl Guest {
     fn open_window(&mut self, region: &Region, pages: Range<u32>, grant: Grant) -> Result<u64, Error> {
         self.memory.map_mut(|map| map.open_window(region, pages.clone(), grant))?;
         crate::x86::matching::prepare();
-        self.flags |= flag::SHARING;
+        self.note_windows();
         Ok(self.memory.address(pages.start))
     }
 
     fn close_window(&mut self, region: &Region, pages: &Range<u32>) -> Result<(), Error> {
         self.memory.end_views();
         self.memory.map_mut(|map| map.close_window(region, pages))?;
-        if self.memory.map(|map| map.windows.is_empty() && !map.has_threads) {
-            self.flags &= !flag::SHARING;
-        }
+        self.note_windows();
         Ok(())
+    }
+
+    /// Brings what the gates know of the windows up to date.
+    pub(crate) fn note_windows(&mut self) {
+        let own = self.core().addr();
+        let (is_sharing, turns) = self.memory.map(|map| {
+            let mut regions = map.regions_to_lock().map(|region| region.as_ptr().addr());
+            let first = regions.next().unwrap_or(0);
+            (map.has_windows() || map.has_threads, if regions.all(|other| other == first) { first } else { own })
+        });
+        self.flags = self.flags & !flag::SHARING | if is_sharing { flag::SHARING } else { 0 };
+        self.turns = turns;
     }
 }

@@ -365,7 +365,18 @@
   testb ${DECLINES}, {STUB_EXTRAS}(%rbx)
   jnz .Lunlock_and_decline\@
   movzbl {GUEST_FLAGS}(%r15), %eax
-  test %eax, %eax
+  test ${SHARING}, %al
+  jz 2f
+  mov {GUEST_HAS_VIEWS}(%r15), %r13
+  cmpb $0, (%r13)
+  jne .Lunlock_and_decline\@
+  mov {GUEST_TURNS}(%r15), %r13       # The caller is running, so the thread has its turns.
+  test %r13, %r13
+  jz 2f
+  cmp {GUEST_TURNS}(%r10), %r13
+  jne .Lunlock_and_decline\@
+2:
+  and $~{SHARING}, %eax
   jz 1f
   cmp ${SUPERVISED}, %eax
   jne .Lunlock_and_decline\@

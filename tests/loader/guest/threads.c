@@ -1,10 +1,12 @@
 /* A library with threads, and one that attacks its own. */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -34,6 +36,28 @@ void *meet(long count) {
 }
 void await_arrivals(long count) {
   while (arrived < count) usleep(100);
+}
+
+static __attribute__((noipa)) void step(void) { own++; }
+long count_to(long count) {
+  for (own = 0; count--;) step();
+  return own;
+}
+
+/* Starts a thread that ends at once, with `address` for everything that the kernel would write or trust. */
+long clone_at(long address, long stack) {
+  long flags = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD | CLONE_SETTLS | CLONE_PARENT_SETTID |
+               CLONE_CHILD_SETTID | CLONE_CHILD_CLEARTID;
+  register long child __asm__("r10") = address, storage __asm__("r8") = address;
+  long result = SYS_clone;
+  __asm__ volatile("syscall; test %%rax, %%rax; jnz 1f; push %%rdx; mov %2, %%eax; syscall; 1:"
+                   : "+a"(result), "+d"(address)
+                   : "i"(SYS_exit), "D"(flags), "S"(stack), "r"(child), "r"(storage)
+                   : "rcx", "r11", "memory");
+  return result;
+}
+long futex_at(long address, long operation) {
+  return syscall(SYS_futex, &arrived, operation, 1, 1, address, 1 << 12) < 0 && syscall(SYS_futex, address, FUTEX_WAKE, 1) < 0;
 }
 
 enum { RETURN, SPIN, LOCK, SLEEP, READ, CRASH, EXIT, ABORT, ASK, RECURSE, REMAP };
