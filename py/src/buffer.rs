@@ -108,12 +108,12 @@ impl<'py> Source<'py> {
 
     /// Use it before any Python code runs.
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the buffer is held and contiguous. An empty one may have no address.
+        // An empty one may have no address.
         if self.0.len == 0 {
-            &[]
-        } else {
-            unsafe { std::slice::from_raw_parts(self.0.buf.cast(), self.0.len as usize) }
+            return &[];
         }
+        // SAFETY: the buffer is held and contiguous.
+        unsafe { std::slice::from_raw_parts(self.0.buf.cast(), self.0.len as usize) }
     }
 
     /// Overwrites the first `size` bytes of a writable buffer that is outside the domain.

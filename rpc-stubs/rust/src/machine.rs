@@ -21,7 +21,7 @@ impl Machine<'_> {
         native: impl FnOnce(&Native) -> Result<T>,
     ) -> Result<T> {
         match self {
-            Self::Domain(shared) => domain(&*shared.enter()?),
+            Self::Domain(shared) => domain(&shared.enter()?),
             Self::Guest(guest) => domain(guest),
             Self::Native(linked) => native(linked),
         }
@@ -34,7 +34,7 @@ impl Machine<'_> {
         native: impl FnOnce(&mut Native) -> Result<T>,
     ) -> Result<T> {
         match self {
-            Self::Domain(shared) => domain(&mut *shared.enter()?),
+            Self::Domain(shared) => domain(&mut shared.enter()?),
             Self::Guest(guest) => domain(guest),
             Self::Native(linked) => native(linked),
         }
