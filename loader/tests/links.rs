@@ -258,7 +258,13 @@ fn a_wrapper_refuses_redirects_and_recovers() {
     let elsewhere = link(&server, "add", &integers(0)).with_constant(30).with_constant(3);
     wrap(getpid.clone(), Wrapper::new(move |call| Ok(call.redirect(&elsewhere)?)));
     assert_eq!(call(&client, "process_id", &[]).unwrap(), 33);
-    wrap(getpid, Wrapper::new(|call| Ok(call.refuse(libc::EPERM))));
+    wrap(
+        getpid,
+        Wrapper::new(|call| {
+            call.refuse(libc::EPERM);
+            Ok(())
+        }),
+    );
     assert_eq!(call(&client, "process_id", &[]).unwrap() as i32, -libc::EPERM);
 
     bind(&client, link(&server, "divide", &integers(2)));

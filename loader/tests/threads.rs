@@ -92,7 +92,13 @@ fn the_host_limits_threads_of_both_kinds() {
 fn without_threads_none_starts_and_the_trace_says_why() {
     let (lines, module) = (Arc::new(Mutex::new(String::new())), common::build("threads", "plain", &["--import=next"]));
     let log = lines.clone();
-    let library = peer_of(&module, config().trace(move |trace| Ok(*log.lock().unwrap() += &trace.to_string())));
+    let library = peer_of(
+        &module,
+        config().trace(move |trace| {
+            *log.lock().unwrap() += &trace.to_string();
+            Ok(())
+        }),
+    );
     assert_eq!(call(&library, "start", &[RETURN]).unwrap() as i32, libc::EAGAIN);
     assert!(lines.lock().unwrap().contains("EAGAIN (the module was not built with --threads)"));
     let _inside = library.enter().unwrap();
