@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 import zlib
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
@@ -120,6 +121,18 @@ def test_a_machine_without_fsgsbase_is_told_why(prefix, installed, tmp_path):
     hidden = {"LD_PRELOAD": "./hide.so"}
     done = run(prefix / "bin/sfi-run", "nothing.sfi", cwd=tmp_path, env=hidden, status=125)
     assert re.fullmatch(r"sfi-run: .*Linux 5\.9.*FSGSBASE.*\n", done.stderr)
+
+
+def test_every_import_is_a_declared_dependency():
+    """The test tools bring packages of their own, which would hide one that is not."""
+    project = (ROOT / "pyproject.toml").read_text().partition("[dependency-groups]")[0]
+    declared = set(re.findall(r'"([\w-]+)', project.partition("dependencies = [")[2]))
+    folders = [ROOT / name for name in ("py/sfi", "rpc-stubs/sfi_stubs", "bench/sfi_bench")]
+    text = "".join(path.read_text() for folder in folders for path in folder.rglob("*.py"))
+    imported = set(re.findall(r"^(?:import|from) (\w+)[\w.]*(?: import .*| as .*)?$", text, re.M))
+    owners = packages_distributions()
+    for name in imported - sys.stdlib_module_names - {folder.name for folder in folders}:
+        assert declared & {each.lower().replace("_", "-") for each in owners[name]}, name
 
 
 def test_the_demo(tmp_path):
