@@ -129,7 +129,9 @@ def test_every_import_is_a_declared_dependency():
     declared = set(re.findall(r'"([\w-]+)', project.partition("dependencies = [")[2]))
     folders = [ROOT / name for name in ("py/sfi", "rpc-stubs/sfi_stubs", "bench/sfi_bench")]
     text = "".join(path.read_text() for folder in folders for path in folder.rglob("*.py"))
-    imported = set(re.findall(r"^(?:import|from) (\w+)[\w.]*(?: import .*| as .*)?$", text, re.M))
+    imported = set(
+        re.findall(r"^(?:import|from) (\w+)[\w.]*(?: import .*| as .*)?$", text, re.MULTILINE)
+    )
     owners = packages_distributions()
     for name in imported - sys.stdlib_module_names - {folder.name for folder in folders}:
         assert declared & {each.lower().replace("_", "-") for each in owners[name]}, name
