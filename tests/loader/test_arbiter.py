@@ -36,7 +36,7 @@ CWD = -100
         (("open", "/etc/passwd"), errno.EACCES, "no granted directory"),
         (("write", 1, "x", 1), errno.EBADF, "no such descriptor"),
         (("socket", 2, 1), errno.EACCES, "no network"),
-        (("fork",), errno.EAGAIN, "threads or processes"),
+        (("fork",), errno.EAGAIN, "cannot start processes"),
         (("execve", "/bin/true"), errno.EPERM, "cannot run programs"),
         (("kill", os.getpid() + 2**20, 0), errno.EPERM, "only itself"),
         (("pipe", bytes(8)), errno.EMFILE, "no file"),

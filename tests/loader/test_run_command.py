@@ -92,7 +92,7 @@ def test_the_time_limit(program):
 def test_threads_fail_and_the_trace_says_why(program):
     done = run_module(program, "t", options=["--trace"])
     assert done.stdout == "Resource temporarily unavailable\n"
-    assert "EAGAIN (a domain cannot start threads" in done.stderr
+    assert "EAGAIN (the module was not built with --threads)" in done.stderr
 
 
 def test_a_fault_after_asking_for_executable_memory_says_so(program):
