@@ -56,7 +56,8 @@ def test_the_header_declares_what_the_library_exports(pkg_config_environment):
     symbols = run("nm", "--dynamic", "--defined-only", f"{directory.strip()}/libsfi.so").stdout
     header = (ROOT / "loader/include/sfi.h").read_text()
     declared = set(re.findall(r"\b(sfi_\w+)\(", header))
-    assert declared | INTERPOSED == set(re.findall(r" T (\w+)", symbols))
+    for_gdb = {"__jit_debug_register_code"}
+    assert declared | INTERPOSED | for_gdb == set(re.findall(r" T (\w+)", symbols))
 
 
 def test_a_rust_host_interposes_for_its_shared_libraries():
