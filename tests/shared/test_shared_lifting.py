@@ -94,6 +94,35 @@ def test_a_table_that_ends_where_a_function_starts(shop):
     assert shop.agree(shop.compile("main.c", main), library) == "3192\n" * 3
 
 
+@pytest.mark.parametrize("is_described", [False, True])
+def test_a_register_survives_a_call_through_a_table_that_nothing_names(shop, is_described):
+    begin, end = (".cfi_startproc", ".cfi_endproc") if is_described else ("", "")
+    source = f"""
+    .globl answer
+    .type answer, @function
+    answer: {begin}
+        call helper
+        lea 40(%rdi), %r11
+        lea base(%rip), %rdx
+        add $8, %rdx
+        movslq (%rdx), %rax
+        add %rdx, %rax
+        call *%rax
+        {"" if is_described else "1: dec %edi; jns 1b"}
+        add %r11, %rax
+        ret
+        {end}
+    helper: {begin}
+        mov $2, %eax
+        ret
+        {end}
+    .section .rodata
+    base: .quad 0
+        .long helper - ."""
+    library = shop.library("a.s", source + NO_STACK)
+    assert shop.agree(shop.compile("main.c", MAIN), library) == "42\n43\n44\n"
+
+
 def test_a_jump_that_cannot_be_translated_names_the_library_and_offset(shop):
     source = """
     .globl answer, inside

@@ -1,6 +1,7 @@
 """Programs do in a domain what they do natively, when their libraries are shared objects."""
 
 import zlib
+from dataclasses import replace
 
 from support import DEFAULT, POLICIES, TESTBINS, link_module, need_cpu, run, run_module, run_native
 from support.testbin import LEVELS, Build, Program, programs
@@ -49,7 +50,7 @@ def pytest_generate_tests(metafunc):
     else:
         cases = []
         for program in programs():
-            if program.in_corpus or program.has_threads or stem(program) in ONLY_STATIC:
+            if program.in_corpus or stem(program) in ONLY_STATIC:
                 continue
             if program.name.startswith("idioms/") and not full:
                 continue
@@ -63,7 +64,7 @@ def pytest_generate_tests(metafunc):
                 cc, variant = toolchains[n % len(toolchains)]
                 build = Build(cc, LEVELS[(n + 1) // 2 % len(LEVELS)], variant)
                 policy = POLICIES[n // 2 % len(POLICIES)]
-                cases.append((program, build, form, policy))
+                cases.append((program, build, form, replace(policy, threads=program.has_threads)))
         metafunc.parametrize("program, build, form, policy", cases, ids=describe)
 
 

@@ -82,10 +82,9 @@ impl Graph {
         vertices[outside as usize] =
             Vertex { reads: Registers::CONVENTIONAL, returns: !is_possible, ..Vertex::default() };
         vertices[back as usize].returns = true;
-        let tail_arguments = if object.image.is_some() { scratch_arguments(program) } else { Registers::NONE };
-        let pointed_at = pointed_at(object, program);
-        for Hubs { functions, labels, anywhere, is_plain } in hubs.iter().copied().collect::<BTreeSet<_>>() {
-            vertices[labels as usize].reads = if is_plain { tail_arguments } else { Registers::NONE };
+        let arguments = scratch_arguments(object, program);
+        for Hubs { functions, labels, anywhere, .. } in hubs.iter().copied().collect::<BTreeSet<_>>() {
+            vertices[functions as usize].reads = arguments;
             vertices[anywhere as usize].reads = Registers::ASSUMED;
             edges.extend([(functions, outside), (labels, functions), (labels, back), (anywhere, labels)]);
         }
@@ -98,8 +97,8 @@ impl Graph {
         }
         for (section, &Hubs { functions, labels, anywhere, is_plain }) in program.sections.iter().zip(&hubs) {
             let is_kept = section.is_open && is_possible;
-            // Hand-written functions that only compiled code names are called as if from another object.
-            let is_loose = section.doubt.is_none() && section.piece(object).is_some_and(|piece| !piece.is_described);
+            // Distances that nothing shows may lead from any hand-written function to any other near it.
+            let is_undescribed = section.piece(object).is_some_and(|piece| !piece.is_described);
             let unknown = if is_kept { anywhere } else { labels };
             for id in section.nodes.clone() {
                 let node = &program[id];
@@ -149,7 +148,7 @@ impl Graph {
                     Flow::Return => {
                         vertex.returns = true;
                         edges.extend(program.sets_return_address(id).map(|_| (id, unknown)));
-                        edges.extend((is_kept && !is_loose).then_some((anywhere, id)));
+                        edges.extend(is_kept.then_some((anywhere, id)));
                     }
                 }
                 if object.image.is_some() && !is_plain && is_possible && !node.flow.is_direct() {
@@ -157,9 +156,8 @@ impl Graph {
                     edges.extend(taken.map(|function| (functions, function)));
                 }
                 let is_lost = !node.is_reached && (id == section.nodes.start || program[id - 1].next != Some(id));
-                let is_local_target =
-                    node.is_address_taken && !(is_loose && node.starts_function && !pointed_at.contains(&id));
-                if is_possible && (is_local_target || is_lost && is_kept && !node.is_filler()) {
+                let is_target = node.is_address_taken || node.starts_function && is_undescribed;
+                if is_possible && (is_target || is_lost && is_kept && !node.is_filler()) {
                     // Plain code calls through pointers by the usual convention, even when it calls itself.
                     edges.push((if node.starts_function && !is_plain || is_kept { functions } else { labels }, id));
                 }
@@ -173,16 +171,9 @@ impl Graph {
     }
 }
 
-/// The instructions of a shared object that pointers in its data name.
-fn pointed_at(object: &Object, program: &Program) -> HashSet<NodeId> {
-    let pointers = object.image.iter().flat_map(|image| &object[image.section].relocations);
-    let pointers = pointers.filter(|it| it.r_type == elf::R_X86_64_64);
-    pointers.filter_map(|it| program.node_at(object.place(it.symbol, it.addend)?)).collect()
-}
-
-/// `%r11`, if a function whose address is taken plainly starts by reading it. Interpreters that go from
+/// `%r11`, if a shared object has a function whose address is taken and that plainly starts by reading it. Interpreters that go from
 /// handler to handler by tail calls have conventions like that.
-fn scratch_arguments(program: &Program) -> Registers {
+fn scratch_arguments(object: &Object, program: &Program) -> Registers {
     let reads_first = |start: NodeId| {
         let nodes = std::iter::successors(Some(start), |&id| program[id].next).take(NEARBY).map(|id| &program[id]);
         let mut nodes = nodes.take_while(|node| !node.flow.is_call());
@@ -191,8 +182,9 @@ fn scratch_arguments(program: &Program) -> Registers {
             node.effects.reads.has(Register::R11) && node.operation.instruction.mnemonic() != Mnemonic::Push
         })
     };
-    let is_read =
-        program.node_ids().any(|id| program[id].starts_function && program[id].is_address_taken && reads_first(id));
+    let described = program.sections.iter().filter(|it| it.piece(object).is_some_and(|piece| piece.is_described));
+    let mut nodes = described.flat_map(|section| section.nodes.clone());
+    let is_read = nodes.any(|id| program[id].starts_function && program[id].is_address_taken && reads_first(id));
     if is_read { Registers::R11 - Registers::ASSUMED } else { Registers::NONE }
 }
 

@@ -41,9 +41,12 @@ pub fn analyse(object: &Object, program: &Program, asked: &Needs) -> (Liveness, 
     if let Some(liveness) = usual.filter(|_| carried.is_empty()) {
         return (liveness, Unconventional::default());
     }
-    // A shared object's assembly keeps its own conventions with its own functions, and all of those are in sight.
-    let is_assembly = |id| object.image.is_some() && !program.sections[program.section_index_of(id)].is_plain(object);
-    let through_pointers = carried.iter().filter(|&&(id, _)| !program[id].flow.is_direct() && !is_assembly(id));
+    // A jump that a shared object computes stays in its family, all of which is in sight.
+    let is_computed = |id: NodeId| {
+        let is_open = program.sections[program.section_index_of(id)].is_open;
+        object.image.is_some() && is_open && program[id].flow == Flow::IndirectJump
+    };
+    let through_pointers = carried.iter().filter(|&&(id, _)| !program[id].flow.is_direct() && !is_computed(id));
     let unconventional = Unconventional {
         named: carried
             .iter()
