@@ -109,6 +109,7 @@ cases(
     *returns(CARRY, "nop", "lea r10, [rsp + 8]", "lea r11d, [rsp + 8]", "lea r11, [rbp + 8]"),
     *returns(CARRY, "lea r11, [rsp + 0x100001]", "lea r11, [rsp + rax]", "mov r11, [rsp + 8]"),
     *returns(CARRY, f"{CARRY}; {private('4c 8b 1c', SPILL)}"),
+    *returns(HOP, private(LOAD_RSP, SPILL), private(LOAD_RSP, TP)),
     # These would show the host's memory, or its address.
     *returns(HOP, f"{HOP}; mov rbx, rsp", f"{HOP}; mov rbx, [rsp + 8]", f"{HOP}; sahf"),
     *returns("; ret;", "; ret 8;"),

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +18,7 @@ RULES = re.findall(
     r'^    \w+ = "(.+)",$', (ROOT / "verifier/src/rules.rs").read_text(), re.MULTILINE
 )
 CRATES = ["fuzz/oracles", "loader", "verifier"]
+THREAD_TESTS = "tests/verifier/test_thread_rules.py"
 RULE_TESTS = ["tests/verifier/test_near_misses.py", "tests/verifier/test_module_structure.py"]
 
 # Those whose absence lets a short random program out.
@@ -29,12 +31,95 @@ ESCAPES = [
     "unguarded-return",
 ]
 
+# Each condition of the rules for threads: its file, and its text between « and », in context.
+CONDITIONS = {
+    "private-needs-threads": ("code", "(Shape::Private, _) if «self.threads» &&"),
+    "private-use": ("code", "«self.window.back(0).uses_private_word()»"),
+    "private-no-base": ("operand", "(Register::FS, false) if «base == Register::None»"),
+    "private-no-index": ("operand", "&& «!has_index» => Self::Private"),
+    "spill-range": (
+        "private",
+        "«(private::SPILL.start.into()..private::SPILL.end.into()).contains(&offset)»",
+    ),
+    "spill-alignment": ("private", "«offset.is_multiple_of(8)»"),
+    "hop-only-to-rsp": ("private", "«self.instruction.op0_register() == Register::RSP»"),
+    "hop-only-from-hop": ("private", "«self.names(Shape::Private, private::HOP_STACK.into())»"),
+    "site-after-call": ("code", "«before.instruction.mnemonic() == Mnemonic::Call»"),
+    "site-from-r11": ("code", "«copied_register(step) == Some(Register::R11)»"),
+    "jump-above-site": ("guards", "Wanted::AboveReturnSite => «names_site»"),
+    "return-compares-with-site": ("guards", "Wanted::ReturnSite => «names_site»"),
+    "return-needs-equal": ("guards", "&& «matches!(jump, Code::Jne_rel8_64 | Code::Jne_rel32_64)»"),
+    "return-touches": (
+        "guards",
+        "«(load.instruction.code(), load.shape) == (Code::Mov_r32_rm32, Shape::Stack)»",
+    ),
+    "return-carries-rsp": (
+        "guards",
+        "«(lea.instruction.code(), lea.shape) == (Code::Lea_r64_m, Shape::Stack)»",
+    ),
+    "return-carries-in-r11": ("guards", "«lea.instruction.op0_register() == Register::R11»"),
+    "return-hops": ("guards", "«self.back(1).hops()»"),
+    "return-pops-nothing": ("guards", "«self.back(0).instruction.code() == Code::Retnq»"),
+}
+
+# Those that are no single condition: the file, the text, and what takes its place.
+CHOICES = {
+    "hop-only-in-return": ("code", "= «self.open_hop.take()» {", "None"),
+    "no-direct-branch-to-site": (
+        "code",
+        "«self.get(offset) == LEGAL_TARGET»",
+        "self.get(offset) != 0",
+    ),
+    "site-is-marked": ("code", "step.instruction.ip(), «RETURN_SITE»", "LEGAL_TARGET"),
+    "no-return-through-stack": (
+        "code",
+        "«self.window.hop_guard()»",
+        "self.window.hop_guard().or(self.window.return_guard())",
+    ),
+    "no-target-in-spill-page": (
+        "guards",
+        "«(Shape::Private, private::TARGET, Wanted::AboveReturnSite)»",
+        "(Shape::Rip, TARGET_SLOT, Wanted::AboveReturnSite)",
+    ),
+}
+THREAD_RULES = {name: (*place, "true") for name, place in CONDITIONS.items()} | CHOICES
+
+# The processor is the slower judge, so it gets one of each kind. The last two take a race.
+THREAD_ESCAPES = [
+    "private-use",
+    "hop-only-in-return",
+    "no-direct-branch-to-site",
+    "no-return-through-stack",
+    "no-target-in-spill-page",
+]
+JUDGED = [("model", rule) for rule in [*ESCAPES, *THREAD_RULES]]
+JUDGED += [("processor", rule) for rule in [*ESCAPES, *THREAD_ESCAPES]]
+
+
+def pytest_generate_tests(metafunc):
+    if "thread_rule" in metafunc.fixturenames:
+        long = metafunc.config.getoption("long")
+        metafunc.parametrize("thread_rule", THREAD_RULES if long else THREAD_ESCAPES[:1])
+
+
+def weaken_thread_rules(copy):
+    """Makes the text between each pair of « and » depend on $OVERLOOK."""
+    for name, (file, context, weaker) in THREAD_RULES.items():
+        before, text, after = re.split("[«»]", context)
+        switch = f'std::env::var("OVERLOOK").as_deref() == Ok("{name}")'
+        choice = f"(if {switch} {{ {weaker} }} else {{ {text} }})"
+        path = copy / f"verifier/src/{file}.rs"
+        patch(path, path, re.escape(before + text + after), before + choice + after)
+
 
 def patch(source, copy, pattern, replacement):
     text, count = re.subn(pattern, replacement, source.read_text(), flags=re.DOTALL)
-    assert count == 1
+    assert count == 1, pattern
+    status = source.stat()
     copy.write_text(text)
-    shutil.copystat(source, copy)
+    # Cargo goes by times, and what is patched in comes from this file.
+    newest = max(status.st_mtime_ns, Path(__file__).stat().st_mtime_ns)
+    os.utime(copy, ns=(newest, newest))
 
 
 @pytest.fixture(scope="session")
@@ -57,6 +142,7 @@ def weakened():
         report = "verifier/src/report.rs"
         switch = 'std::env::var("OVERLOOK").as_deref() != Ok(rule.name())'
         patch(ROOT / report, copy / report, r"if !self\.is_full\(\)", rf"\g<0> && {switch}")
+        weaken_thread_rules(copy)
         quick = '--config=profile.dev.package."*".opt-level=0'
         decoder = "--config=profile.dev.package.iced-x86.opt-level=1"
         packages = ["--package=sfi-verifier", "--package=sfi-oracles"]
@@ -64,14 +150,14 @@ def weakened():
     return copy / "target/debug"
 
 
-def run_rule_tests(weakened, rule, *options, status):
+def run_rule_tests(weakened, rule, *options, status, tests=RULE_TESTS):
     env = {"PATH": f"{weakened}:{os.environ['PATH']}", "OVERLOOK": rule}
     pytest_command = [sys.executable, "-m", "pytest", "-x", "-p", "no:cacheprovider"]
-    run(*pytest_command, *options, *RULE_TESTS, env=env, cwd=ROOT, status=status)
+    run(*pytest_command, *options, *tests, env=env, cwd=ROOT, status=status)
 
 
 def test_the_copy_passes_with_every_rule_on(weakened):
-    run_rule_tests(weakened, "", status=pytest.ExitCode.OK)
+    run_rule_tests(weakened, "", status=pytest.ExitCode.OK, tests=[*RULE_TESTS, THREAD_TESTS])
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -79,8 +165,11 @@ def test_a_test_fails_without(weakened, rule):
     run_rule_tests(weakened, rule, "-k", rule, status=pytest.ExitCode.TESTS_FAILED)
 
 
-@pytest.mark.parametrize("judge", ["model", "processor"])
-@pytest.mark.parametrize("rule", ESCAPES)
+def test_a_thread_test_fails_without(weakened, thread_rule):
+    run_rule_tests(weakened, thread_rule, status=pytest.ExitCode.TESTS_FAILED, tests=[THREAD_TESTS])
+
+
+@pytest.mark.parametrize(("judge", "rule"), JUDGED)
 def test_a_judge_sees_an_escape_without(weakened, rule, judge):
     command = [weakened / "sfi-referee", "--judge", judge, "--programs", 100_000]
     report = run(*command, env={"OVERLOOK": rule}, status=1).stderr

@@ -17,11 +17,12 @@ pub const DATA_SIZE: u64 = 64 << 10;
 /// `ud1 0(%rax,%rax),%eax`: it traps like `int3`, and a page of it is verified in an eighth of the time.
 const FILLER: [u8; 8] = [0x0f, 0xb9, 0x84, 0, 0, 0, 0, 0];
 const INT3: u8 = 0xcc;
+const JMP: u8 = 0xe9;
 
-pub fn build(code: &[u8], protect: Protect) -> Vec<u8> {
+pub fn build(code: &[u8], protect: Protect, threads: bool) -> Vec<u8> {
     let address = |offset: u64| offset - u64::from(IMAGE_START);
     let mut notes = Vec::new();
-    let policy = [Mode::Sandbox as u8, protect as u8, 0, Kind::Library as u8];
+    let policy = [Mode::Sandbox as u8, protect as u8, threads.into(), Kind::Library as u8];
     add_note(&mut notes, NOTE_MODULE, &[&FORMAT_VERSION.to_le_bytes(), &policy]);
     let distance = address(CODE) as u32 - (NOTES + notes.len() + 16) as u32;
     add_note(&mut notes, NOTE_EXPORT, &[&distance.to_le_bytes(), &[0; 4], b"start\0"]);
@@ -30,13 +31,18 @@ pub fn build(code: &[u8], protect: Protect) -> Vec<u8> {
     // Enough single bytes follow the code for the decoder to fall into step with the filler.
     let mut code = code.to_vec();
     code.resize((code.len() + 16).next_multiple_of(FILLER.len()), INT3);
-    while !code.len().is_multiple_of(PAGE) {
+    while !(code.len() + FILLER.len()).is_multiple_of(PAGE) {
         code.extend(FILLER);
     }
 
-    // The entry point is the return gate, so there is no start-up code.
+    // All that the start-up code does is jump to the return gate.
+    let entry = CODE + code.len() as u64;
+    code.push(JMP);
+    code.extend((JUMP_TABLE.wrapping_sub(entry + 5) as u32).to_le_bytes());
+    code.extend([INT3; 3]);
+
     let mut file = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x03\0\x3e\0\x01\0\0\0".to_vec();
-    file.extend([address(JUMP_TABLE), 64, 0].map(u64::to_le_bytes).concat());
+    file.extend([address(entry), 64, 0].map(u64::to_le_bytes).concat());
     file.extend([0, 0, 64, 56, 4, 64, 0, 0].map(u16::to_le_bytes).concat());
     let [page, code_size, notes_at, notes_size] = [PAGE, code.len(), NOTES, notes.len()].map(|n| n as u64);
     for (kind, flags, offset, address, file_size, memory_size, align) in [

@@ -4,17 +4,28 @@
 
 use std::collections::BTreeSet;
 
-use iced_x86::{Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+use iced_x86::{
+    Code, FlowControl, Instruction, InstructionInfoFactory, MemoryOperand, Mnemonic, OpAccess, OpKind, Register,
+};
 use sfi_oracles::forms::{SAMPLES, SHAPES, Safety, decode, encode, general_register, has_memory, registers};
 use sfi_oracles::model;
 use sfi_oracles::module::{self, CODE};
+use sfi_oracles::program::{NEAR_PRIVATE_WORDS, private_word};
 use sfi_verifier::forms::{self, MemoryUse};
+use sfi_verifier::layout::{BASE_SLOT, private};
 use sfi_verifier::{Protect, Rule, verify};
 
-/// The rules that `bytes` break when a touch of the stack follows. The model must agree if none.
+/// The same with threads and without.
 fn broken(bytes: &[u8], protect: Protect) -> BTreeSet<Rule> {
+    let rules = broken_in(bytes, protect, false);
+    assert_eq!(broken_in(bytes, protect, true), rules, "with threads: {bytes:02x?}");
+    rules
+}
+
+/// The rules that `bytes` break when a touch of the stack follows. The model must agree if none.
+fn broken_in(bytes: &[u8], protect: Protect, threads: bool) -> BTreeSet<Rule> {
     const PUSH: u8 = 0x50;
-    match verify(module::build(&[bytes, &[PUSH]].concat(), protect), protect) {
+    match verify(module::build(&[bytes, &[PUSH]].concat(), protect, threads), protect) {
         Ok(image) => {
             model::check(&image).unwrap();
             BTreeSet::new()
@@ -87,13 +98,78 @@ fn every_memory_form_with_every_shape() {
                 if matches!(sample.code(), Code::Jmp_rm64 | Code::Call_rm64) {
                     expected.insert(Rule::UnguardedBranch);
                 }
-                assert_eq!(broken(&bytes, protect), expected, "{} under {protect}: {bytes:02x?}", decode(&bytes));
+                // To save time, one case in three has threads, and which ones differs from form to form.
+                let rules = broken_in(&bytes, protect, count % 3 == 0);
+                assert_eq!(rules, expected, "{} under {protect}: {bytes:02x?}", decode(&bytes));
                 count += 1;
             }
         }
         assert!(count - before >= 8, "{sample} was hardly tried");
     }
     println!("{count} cases");
+}
+
+#[test]
+fn every_memory_form_on_each_private_word() {
+    let mut accepted = 0;
+    for sample in allowed().filter(|sample| forms::memory_use(sample) != MemoryUse::NotAccessed) {
+        for offset in NEAR_PRIVATE_WORDS {
+            let mut access = *sample;
+            access.set_segment_prefix(Register::FS);
+            access.set_memory_base(Register::None);
+            access.set_memory_index(if sample.is_vsib() { sample.memory_index() } else { Register::None });
+            access.set_memory_index_scale(1);
+            access.set_memory_displ_size(8);
+            access.set_memory_displacement64(offset.into());
+            let bytes = encode(&access, CODE).unwrap();
+            let is_spill = private::SPILL.contains(&offset) && offset.is_multiple_of(8);
+            let expected = match sample.code() {
+                Code::Mov_r64_rm64 => is_spill || offset == private::THREAD_POINTER,
+                Code::Mov_rm64_r64 | Code::Mov_r32_rm32 | Code::Mov_rm32_r32 => is_spill,
+                _ => false,
+            };
+            assert_eq!(broken_in(&bytes, Protect::Writes, true).is_empty(), expected, "{access}");
+            assert!(!broken_in(&bytes, Protect::Writes, false).is_empty(), "{access}");
+            accepted += usize::from(expected);
+        }
+    }
+    assert_eq!(accepted, 9);
+}
+
+/// Only a call makes a return site, and only a restore fits into a return guard.
+#[test]
+fn every_form_before_a_return_site_and_inside_a_return_guard() {
+    const SITE: &[u8] = b"\x4c\x89\xdc"; // mov %r11,%rsp
+    // mov (%rsp),%eax; cmpb $1,%gs:-0x10000000(%eax); jne to the mov
+    const CHECK: &[u8] = b"\x8b\x04\x24\x65\x67\x80\xb8\0\0\0\xf0\x01\x75\xf2";
+    let base = MemoryOperand::with_base_displ(Register::RIP, BASE_SLOT.into());
+    let add_base = Instruction::with2(Code::Add_r64_rm64, Register::RAX, base).unwrap();
+    let check = [CHECK, &encode(&add_base, CODE + CHECK.len() as u64).unwrap()].concat();
+    let rest = [
+        Instruction::with2(Code::Mov_rm64_r64, private_word(private::TARGET), Register::RAX),
+        Instruction::with2(Code::Lea_r64_m, Register::R11, MemoryOperand::with_base_displ(Register::RSP, 8)),
+        Instruction::with2(Code::Mov_r64_rm64, Register::RSP, private_word(private::HOP_STACK)),
+        Ok(Instruction::with(Code::Retnq)),
+    ]
+    .map(|instruction| encode(&instruction.unwrap(), CODE).unwrap());
+    let is_accepted = |parts: &[&[u8]]| broken_in(&parts.concat(), Protect::All, true).is_empty();
+    assert!(is_accepted(&[&check, &rest.concat()]));
+
+    for sample in allowed() {
+        let mut instruction = if has_memory(sample) { SHAPES[1].apply(*sample).unwrap() } else { *sample };
+        if instruction.op0_kind() == OpKind::NearBranch64 {
+            instruction.set_near_branch64(CODE);
+        }
+        let Some(bytes) = encode(&instruction, CODE) else { continue };
+        assert_eq!(is_accepted(&[&bytes, SITE]), sample.code() == Code::Call_rel32_64, "{instruction}");
+        let is_restore = matches!(sample.code(), Code::Sahf | Code::Add_AL_imm8 | Code::Add_rm8_imm8)
+            && matches!(sample.op0_register(), Register::None | Register::AL)
+            && !has_memory(sample);
+        for place in 0..rest.len() {
+            let parts: [&[u8]; 4] = [&check, &rest[..place].concat(), &bytes, &rest[place..].concat()];
+            assert_eq!(is_accepted(&parts), is_restore && place == 1, "{instruction} at {place}");
+        }
+    }
 }
 
 #[test]

@@ -6,18 +6,22 @@ use sfi_oracles::program::Program;
 #[test]
 fn the_model_agrees_with_every_generated_program_that_is_accepted() {
     const PROGRAMS: u64 = 30_000;
-    let accepted = (0..PROGRAMS).filter(|&seed| judge_file(Program::from_seed(seed).module())).count() as u64;
-    assert!((PROGRAMS / 5..PROGRAMS * 4 / 5).contains(&accepted), "{accepted} accepted: too one-sided a test");
+    let mut accepted = [0, 0];
+    for program in (0..2 * PROGRAMS).map(Program::from_seed) {
+        accepted[usize::from(program.threads)] += u64::from(judge_file(program.module()));
+    }
+    let is_balanced = |count| (PROGRAMS / 5..PROGRAMS * 4 / 5).contains(count);
+    assert!(accepted.iter().all(is_balanced), "{accepted:?} accepted: too one-sided a test");
 }
 
 #[test]
 fn a_damaged_file_is_refused_or_still_safe() {
     const FILES: usize = 30_000;
-    let intact = sfi_oracles::module::build(&[], sfi_verifier::Protect::All);
+    let intact = [false, true].map(|threads| sfi_oracles::module::build(&[], sfi_verifier::Protect::All, threads));
     let mut random = fastrand::Rng::with_seed(1);
     let mut accepted = 0;
     for _ in 0..FILES {
-        let mut file = intact.clone();
+        let mut file = intact[usize::from(random.bool())].clone();
         for _ in 0..random.usize(1..4) {
             let (position, any) = (random.usize(..0x260), random.u8(..));
             let run = random.choice([1, 1, 4, 8]).unwrap();

@@ -4,12 +4,16 @@
 
 mod damage;
 mod tape;
+mod threads;
 
 use iced_x86::{Code::*, IcedError, Instruction, MemoryOperand, OpKind, Register, RepPrefixKind};
 use sfi_verifier::Protect;
-use sfi_verifier::layout::{BASE_SLOT, DOMAIN_SIZE, GUARD_ZONE, MAP_DISTANCE, STACK_REACH, TARGET_SLOT};
+use sfi_verifier::layout::{
+    BASE_SLOT, DOMAIN_SIZE, GUARD_ZONE, MAP_DISTANCE, RETURN_SITE, STACK_REACH, TARGET_SLOT, private,
+};
 
 use self::tape::Tape;
+pub use self::threads::{NEAR_PRIVATE_WORDS, private_word};
 use crate::forms::{SAMPLES, SHAPES, Safety, encode, general_register, has_memory};
 use crate::module::{self, CODE, DATA, DATA_SIZE, JUMP_TABLE};
 
@@ -40,6 +44,7 @@ const CONSTANTS: &[i64] =
 
 pub struct Program {
     pub protect: Protect,
+    pub threads: bool,
     pub code: Vec<u8>,
 }
 
@@ -51,15 +56,17 @@ impl Program {
     }
 
     pub fn from_tape(tape: &[u8]) -> Self {
-        let mut writer = Writer { tape: Tape(tape), protect: Protect::All, lines: Vec::new() };
-        writer.protect = writer.tape.pick(&[Protect::All, Protect::All, Protect::Writes]);
+        let mut tape = Tape(tape);
+        let policy = tape.below(6);
+        let (protect, threads) = ([Protect::All, Protect::All, Protect::Writes][policy % 3], policy >= 3);
+        let mut writer = Writer { tape, threads, lines: Vec::new() };
         let code = writer.write().expect("the pieces are well formed");
-        Self { protect: writer.protect, code }
+        Self { protect, threads, code }
     }
 
     /// Runs one form, with every register 4 GiB above the data, and its operand in the `%gs` shape.
     pub fn from_form(sample: Instruction) -> Self {
-        let mut writer = Writer { tape: Tape(&[]), protect: Protect::All, lines: Vec::new() };
+        let mut writer = Writer { tape: Tape(&[]), threads: false, lines: Vec::new() };
         let mut write = || {
             writer.begin(sample.is_vsib())?;
             if sample.op0_kind() == OpKind::NearBranch64 {
@@ -72,11 +79,11 @@ impl Program {
             }
             writer.end()
         };
-        Self { protect: Protect::All, code: write().expect("the pieces are well formed") }
+        Self { protect: Protect::All, threads: false, code: write().expect("the pieces are well formed") }
     }
 
     pub fn module(&self) -> Vec<u8> {
-        module::build(&self.code, self.protect)
+        module::build(&self.code, self.protect, self.threads)
     }
 }
 
@@ -91,7 +98,7 @@ struct Line {
 
 struct Writer<'a> {
     tape: Tape<'a>,
-    protect: Protect,
+    threads: bool,
     lines: Vec<Line>,
 }
 
@@ -103,6 +110,10 @@ fn rip(offset: u64) -> MemoryOperand {
 
 fn stack(displacement: i64) -> MemoryOperand {
     MemoryOperand::with_base_displ(Register::RSP, displacement)
+}
+
+fn map_byte(number: usize) -> MemoryOperand {
+    MemoryOperand::with_base_displ_size_bcst_seg(r32(number), -i64::from(MAP_DISTANCE), 4, false, Register::GS)
 }
 
 fn r64(number: usize) -> Register {
@@ -125,6 +136,11 @@ impl Writer<'_> {
     fn write(&mut self) -> Made<Vec<u8>> {
         let has_vectors = self.tape.below(8) == 7;
         self.begin(has_vectors)?;
+        if self.threads {
+            // The referee watches every step from here. The `nop` keeps damage away from it.
+            self.add(Instruction::with(Int3));
+            self.add(Instruction::with(Nopd));
+        }
         let body = self.lines.len();
         for _ in 0..=self.tape.below(4) {
             self.piece()?;
@@ -168,7 +184,15 @@ impl Writer<'_> {
         self.add_base(number)
     }
 
+    /// Now and then, a part that is right for the other kind of module.
+    fn follows_thread_rules(&mut self) -> bool {
+        self.threads != (self.tape.below(12) == 11)
+    }
+
     fn piece(&mut self) -> Made {
+        if self.follows_thread_rules() && self.tape.below(2) == 1 {
+            return self.thread_piece();
+        }
         match self.tape.below(9) {
             0 => self.indirect_branch()?,
             1 => self.string()?,
@@ -276,10 +300,14 @@ impl Writer<'_> {
             let distance = 1 + self.tape.below(14) as isize;
             self.add_aimed(Instruction::with2(Lea_r32_m, r32(number), rip(CODE))?, distance);
         }
+        self.branch_through(number)
+    }
+
+    fn branch_through(&mut self, number: usize) -> Made {
         self.truncate(number)?;
-        let map =
-            MemoryOperand::with_base_displ_size_bcst_seg(r32(number), -i64::from(MAP_DISTANCE), 4, false, Register::GS);
+        let map = map_byte(number);
         let compare = match self.tape.below(2) {
+            _ if self.follows_thread_rules() => Instruction::with2(Cmp_rm8_imm8, map, u32::from(RETURN_SITE))?,
             0 => Instruction::with2(Cmp_rm8_imm8, map, 0)?,
             _ => Instruction::with2(Cmp_rm8_r8, map, general_register(self.tape.below(16), 1))?,
         };
@@ -288,20 +316,19 @@ impl Writer<'_> {
         self.add(Instruction::with_branch(Jbe_rel32_64, CODE)?);
         self.add_base(number)?;
 
-        let (code, is_direct) = (self.tape.pick(&[Jmp_rm64, Call_rm64, Retnq]), self.tape.below(2) == 0);
+        let is_private = self.follows_thread_rules();
+        let codes: &[_] = if is_private { &[Jmp_rm64, Call_rm64] } else { &[Jmp_rm64, Call_rm64, Retnq] };
+        let (code, is_direct) = (self.tape.pick(codes), self.tape.below(2) == 0);
         if code != Retnq && is_direct {
             self.add(Instruction::with1(code, r64(number))?);
         } else {
-            let slot = if code == Retnq { stack(0) } else { rip(TARGET_SLOT.into()) };
+            let slot = match code {
+                Retnq => stack(0),
+                _ if is_private => private_word(private::TARGET),
+                _ => rip(TARGET_SLOT.into()),
+            };
             self.add(Instruction::with2(Mov_rm64_r64, slot, r64(number))?);
-            for _ in 0..self.tape.pick(&[0, 1, 2, 6, 7]) {
-                let restore = match self.tape.below(3) {
-                    0 => Instruction::with2(Mov_r64_rm64, r64(self.tape.register()), rip(DATA))?,
-                    1 => Instruction::with2(Add_AL_imm8, Register::AL, 0x7f)?,
-                    _ => Instruction::with(Sahf),
-                };
-                self.add(restore);
-            }
+            self.restores()?;
             let popped = self.tape.pick(&[0, 0, 8, 0xffff]);
             self.add(match code {
                 Retnq if popped == 0 => Instruction::with(code),
@@ -310,6 +337,19 @@ impl Writer<'_> {
             });
         }
         self.lines[miss].aims_at = Some((self.lines.len() - miss) as isize);
+        Ok(())
+    }
+
+    fn restores(&mut self) -> Made {
+        for _ in 0..self.tape.pick(&[0, 0, 1, 2, 6, 7]) {
+            let restore = match self.tape.below(if self.threads { 4 } else { 3 }) {
+                0 => Instruction::with2(Mov_r64_rm64, r64(self.tape.register()), rip(DATA))?,
+                1 => Instruction::with2(Add_AL_imm8, Register::AL, 0x7f)?,
+                2 => Instruction::with(Sahf),
+                _ => Instruction::with2(Mov_r64_rm64, r64(self.tape.register()), self.spill_word())?,
+            };
+            self.add(restore);
+        }
         Ok(())
     }
 

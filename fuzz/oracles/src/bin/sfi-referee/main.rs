@@ -2,8 +2,10 @@
 //!
 //! Each program runs in a real domain, in a child process, with its registers pointing at canaries.
 //! It has escaped if it touches one, faults on an address beyond the guard zones, or kills the child.
+//! One with threads also has a [`rival`].
 
 mod canary;
+mod rival;
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader};
@@ -70,26 +72,34 @@ fn watch_child(options: &Options) -> Result<()> {
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .spawn()?;
-    let mut outcomes = BTreeMap::<_, u64>::new();
-    for line in BufReader::new(child.stdout.take().context("no pipe")?).lines() {
-        *outcomes.entry(line?).or_default() += 1;
-    }
+    let lines = BufReader::new(child.stdout.take().context("no pipe")?).lines();
+    let counter = std::thread::spawn(|| {
+        let mut outcomes = BTreeMap::<_, u64>::new();
+        lines.map_while(Result::ok).for_each(|line| *outcomes.entry(line).or_default() += 1);
+        outcomes
+    });
+    let status = rival::follow(child.id() as i32).or_else(|escape| {
+        eprintln!("{escape}");
+        child.kill().and_then(|()| child.wait())
+    })?;
+    let outcomes = counter.join().expect("counting does not panic");
     for (outcome, count) in &outcomes {
         println!("{outcome}: {count}");
     }
-    let status = child.wait()?;
     if !status.success() {
         let seed = options.first_seed + outcomes.values().sum::<u64>();
         let program = options.program(seed).context("the child failed after its last program")?;
         for instruction in Decoder::with_ip(64, &program.code, CODE, DecoderOptions::NONE) {
             eprintln!("{:x}: {instruction}", instruction.ip());
         }
-        bail!("program {seed}, under --protect {}, escaped or stopped the judge ({status})", program.protect);
+        let (protect, threads) = (program.protect, if program.threads { " --threads" } else { "" });
+        bail!("program {seed}, under --protect {protect}{threads}, escaped or stopped the judge ({status})");
     }
     Ok(())
 }
 
 fn judge_programs(options: &Options) -> Result<()> {
+    rival::submit()?;
     let start = Instant::now();
     let seeds =
         (options.first_seed..).take(options.programs).take_while(|_| start.elapsed().as_secs() < options.seconds);
@@ -105,7 +115,7 @@ fn judge_programs(options: &Options) -> Result<()> {
 }
 
 fn run(image: VerifiedImage) -> Result<&'static str> {
-    let protect = image.protect();
+    let (protect, threads) = (image.protect(), image.has_threads());
     let module = Module::from_image("generated", image)?;
     let mut config = Config::new();
     config.timeout(Duration::from_millis(50)).import("host", HostFunction::new(|_, _| Ok(0)));
@@ -119,7 +129,9 @@ fn run(image: VerifiedImage) -> Result<&'static str> {
     };
     let canaries = Canary::around(domain.base(), DATA_MIDDLE as u64, protect)?;
 
-    let result = domain.call(module.function("start")?, []);
+    let start = module.function("start")?;
+    let mut call = || domain.call(start, []);
+    let result = if threads { rival::against(call) } else { call() };
 
     for canary in canaries.iter().filter(|_| protect == Protect::All) {
         ensure!(!canary.was_touched()?, "an escape: it touched a canary");
