@@ -2,7 +2,15 @@
 
 import random
 
-from support import POLICIES, compile_file, link_module, link_native, run, run_module
+from support import (
+    POLICIES,
+    compile_file,
+    link_module,
+    link_native,
+    run,
+    run_module,
+    thread_policies,
+)
 
 QUICK_CASES, LONG_CASES = 12, 3000
 
@@ -27,9 +35,10 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", range(LONG_CASES if long else QUICK_CASES))
 
 
-def test_same_checksum(seed, tmp_path):
+def test_same_checksum(seed, tmp_path, pytestconfig):
     generator = random.Random(seed)
-    policy = POLICIES[seed % len(POLICIES)]
+    policies = POLICIES + thread_policies(pytestconfig.getoption("long"))
+    policy = policies[seed % len(policies)]
     cc = generator.choice(["gcc", "clang"])
     flags = [generator.choice(LEVELS), generator.choice(CODE_MODELS)]
     flags += generator.sample(EXTRAS, generator.randint(0, 4))

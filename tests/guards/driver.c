@@ -1,4 +1,6 @@
 // Runs each generated case on random state, and prints the state that it leaves on one line.
+#include <pthread.h>
+
 #include "show.h"
 
 struct state {
@@ -7,7 +9,8 @@ struct state {
 
 _Alignas(64) struct state before, after;
 _Alignas(64) unsigned char memory[512];
-__thread uint64_t per_thread[2];
+_Alignas(64) __thread unsigned char per_thread[512];
+__thread void *thread_slot;
 void *stack_slot, *saved_stack;
 extern void (*const cases[])(void);
 
@@ -15,7 +18,7 @@ __asm__(".globl returns_elsewhere\n"
         ".type returns_elsewhere, @function\n"
         "returns_elsewhere: ret");
 
-int main(void) {
+static void *run_cases(void *unused) {
     static const char *const names[] = {"rax", "rbx", "rcx", "rdx", "rsi", "rdi", "rbp", "r8",
                                         "r9",  "r10", "r11", "r12", "r13", "r14", "r15"};
     for (int n = 0; cases[n]; n++) {
@@ -28,4 +31,12 @@ int main(void) {
         printf("flags=%lx vectors=%llx memory=%llx tls=%llx\n", after.flags, digest(after.vectors, sizeof after.vectors),
                digest(memory, sizeof memory), digest(per_thread, sizeof per_thread));
     }
+    return unused;
+}
+
+// Where there can be a second thread, use it: it shows up a guard that finds the first one's storage.
+int main(void) {
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, run_cases, NULL) == 0) return pthread_join(thread, NULL);
+    run_cases(NULL);
 }

@@ -23,6 +23,7 @@ class Snippet:
     setup: list[str] = field(default_factory=list)
     body: list[str] = field(default_factory=list)
     data: list[str] = field(default_factory=list)
+    functions: list[str] = field(default_factory=list)
     # Registers that end up holding an address, and the operand that it is counted from.
     addresses: dict[str, str] = field(default_factory=dict)
     taken: set[str] = field(default_factory=set)
@@ -48,8 +49,29 @@ class Snippet:
         self.addresses[register] = f"{symbol}(%rip)"
         return register
 
+    def thread_offset(self, symbol, offset, *choices):
+        register = self.number(f"{symbol}@tpoff{offset:+}", *choices)
+        self.addresses[register] = f"{symbol}@tpoff"
+        return register
+
+    def thread_operand(self, symbol="per_thread", offset=None):
+        offset = self.random.randrange(192, 320, 16) if offset is None else offset
+        shape = self.pick("fixed", "base", "index", "both")
+        if shape == "fixed":
+            return f"%fs:{symbol}@tpoff{offset:+}"
+        displacement = self.pick(0, 8, -128, 4096)
+        if shape == "base":
+            return f"%fs:{displacement}(%{self.thread_offset(symbol, offset - displacement)})"
+        index, scale = self.random.randint(-9, 9), self.pick(1, 2, 4, 8)
+        if shape == "index":
+            return f"%fs:{symbol}@tpoff{offset - index * scale:+}(,%{self.number(index)},{scale})"
+        base = self.thread_offset(symbol, offset - displacement - index * scale)
+        return f"%fs:{displacement}(%{base},%{self.number(index)},{scale})"
+
     def operand(self, symbol="memory", offset=None):
-        """A memory operand of any shape. By default it is somewhere in the middle of `memory`."""
+        """A memory operand of any shape. By default it is in the middle of `memory` or `per_thread`."""
+        if symbol == "memory" and self.random.random() < 0.3:
+            return self.thread_operand()
         offset = self.random.randrange(192, 320, 16) if offset is None else offset
         shape = self.pick("rip", "base", "base", "index", "index")
         if shape == "rip":
@@ -63,8 +85,12 @@ class Snippet:
 
     def target(self, label):
         """The operand of an indirect branch to `label`."""
-        if self.pick(True, False):
+        place = self.pick("register", "register", "data", "data", "thread")
+        if place == "register":
             return f"*%{self.pointer(label)}"
+        if place == "thread":
+            self.setup.append(f"mov %{self.pointer(label)}, %fs:thread_slot@tpoff")
+            return "*" + self.thread_operand("thread_slot", 0)
         self.data.append(f"{self.name}_slot: .quad {label}")
         return "*" + self.operand(f"{self.name}_slot", 0)
 
@@ -92,7 +118,10 @@ def load_over_own_base(s):
 
 def high_byte_access(s):
     value = s.register("rax", "rbx", "rcx", "rdx")
-    operand = f"(%{s.pointer('memory', 200, *REGISTERS[:7])})"
+    if s.pick(True, False):
+        operand = f"(%{s.pointer('memory', 200, *REGISTERS[:7])})"
+    else:
+        operand = f"%fs:(%{s.thread_offset('per_thread', 200, *REGISTERS[:7])})"
     s.body.append(s.pick(f"mov %{value[1]}h, {operand}", f"adc {operand}, %{value[1]}h"))
 
 
@@ -133,7 +162,8 @@ def masked_store(s):
 
 def bit_test(s):
     offset = sized(s.number(s.random.randint(-900, 900)), s.pick(16, 32, 64))
-    s.body.append(f"{s.pick('bt', 'bts', 'btr', 'btc')} {offset}, {s.operand()}")
+    operation = s.pick("bt", "bts", "btr", "btc", "lock bts", "lock btr", "lock btc")
+    s.body.append(f"{operation} {offset}, {s.operand()}")
     s.body += ["setc memory(%rip)", "setz memory+1(%rip)"]
     s.flags_are_defined = False
 
@@ -143,6 +173,34 @@ def thread_local(s):
     operand = s.pick("%fs:per_thread@tpoff", f"%fs:8(%{base})")
     s.body.append(s.pick(f"adc {operand}, %{value}", f"xchg %{value}, {operand}"))
     s.body.append(f"mov $0, %{base}")
+
+
+def thread_local_load(s):
+    """The destination may serve the guard, unless it is part of the address or keeps some bits."""
+    base = s.thread_offset("per_thread", 200)
+    if s.pick(True, False):
+        del s.addresses[base]
+        s.body.append(f"mov %fs:8(%{base}), {sized(base, s.pick(32, 64))}")
+    else:
+        s.body.append(f"mov {s.thread_operand()}, {sized(s.register(), s.pick(*SUFFIXES))}")
+
+
+def thread_pointer(s):
+    base, value = s.number("per_thread@tpoff+200"), s.register()
+    s.body += s.pick(
+        [f"add %fs:0, %{base}"],
+        [f"mov %fs:0, %{value}", f"lea (%{base},%{value}), %{base}"],
+        [f"mov %fs:0x10, %{value}", f"lea (%{base},%{value}), %{base}"],
+    )
+    s.body += [f"mov (%{base}), %{value}", f"notq 8(%{base})", f"mov $0, %{base}"]
+    s.flags_are_defined = False
+
+
+def thread_local_string(s):
+    s.thread_offset("per_thread", 200, "rsi"), s.pointer("memory", 200, "rdi")
+    s.thread_offset("per_thread", 100, "rbx"), s.number(s.pick(0, 1, 7), "rcx")
+    copy = "movsq %fs:(%rsi), (%rdi)"
+    s.body.append(s.pick(copy, f"rep {copy}", "lodsw %fs:(%rsi)", "xlat %fs:(%rbx)"))
 
 
 def stack_pointer_write(s):
@@ -194,6 +252,34 @@ def call_and_return(s):
     s.forget_return_address()
 
 
+def results_in_scratch(s):
+    """The callee leaves its results in %r11 and the flags, and returns in one way or another."""
+    s.taken.add("r11")
+    callee, link = f"{s.name}_callee", s.register()
+    way_back = s.pick("ret", f"pop %{link}; jmp *%{link}", "jmp returns_here")
+    s.functions += [f"local_fn {callee}", "add $0x7f, %r11", way_back]
+    s.body += [f"call {s.pick(lambda: callee, lambda: s.target(callee))()}", f"mov $0, %{link}"]
+    s.forget_return_address()
+
+
+def label_after_call(s):
+    """With threads the label is a return site, which each kind of branch has to get past."""
+    label = s.pick(f".L{s.name}_after", f"{s.name}_after")
+    if not label.startswith(".L"):
+        s.body.append(f".globl {label}")
+    s.body += s.pick(
+        lambda: ["nop"],
+        lambda: [f"jc {label}"],
+        lambda: [f"jnc 1f; jmp {s.target(label)}; 1:"],
+        lambda: [f"jnc 1f; push %{s.pointer(label)}; ret; 1:"],
+    )()
+    # A label inside a function that data points to, as for a computed goto, needs no bytes kept.
+    s.data.append(f".quad {label}")
+    s.functions.append(f"endfn {s.name}")
+    s.body += ["call returns_here", f"{label}:"]
+    s.forget_return_address()
+
+
 def return_with_pop(s):
     s.body += ["push $1", "push $2", "call pops_two"]
     s.forget_return_address(24)
@@ -234,12 +320,17 @@ KINDS = [
     masked_store,
     bit_test,
     thread_local,
+    thread_local_load,
+    thread_pointer,
+    thread_local_string,
     stack_pointer_write,
     frame,
     flags_through_stack,
     indirect_jump,
     switch,
     call_and_return,
+    results_in_scratch,
+    label_after_call,
     return_with_pop,
     return_as_jump,
     short_branch,

@@ -11,6 +11,7 @@ import pytest
 from snippets import KINDS, REGISTERS, Snippet, sized
 
 from support import (
+    POLICIES,
     TESTBINS,
     compile_file,
     compile_text,
@@ -18,6 +19,7 @@ from support import (
     link_native,
     run_module,
     run_native,
+    thread_policies,
 )
 
 CASES_OF_EACH_KIND = 30
@@ -87,7 +89,10 @@ def generate(seed):
         heart = [*snippet.setup, *snippet.body, *overwrite_some(snippet)]
         # A section each, so that one case's idioms do not change how the next is rewritten.
         lines += [f'.section .text.{snippet.name}, "ax"', f"greedy_fn {snippet.name}"]
-        lines += [*load_state(), *heart, *record_state(snippet), "greedy_ret"]
+        lines += [*load_state(), *heart, *record_state(snippet), "greedy_ret", *snippet.functions]
+        if random.random() < 0.15:
+            # Data among the code has the section's original bytes kept, and its pointers translated.
+            lines += [f".type {snippet.name}_data, @object", f"{snippet.name}_data: .quad 1"]
         lines += ['.section .data.rel.ro, "aw"', ".p2align 3", *snippet.data]
         names.append(snippet.name)
         listings.append("\n".join([snippet.name, *heart]))
@@ -96,7 +101,9 @@ def generate(seed):
 
 
 def pytest_generate_tests(metafunc):
-    seeds = LONG_SEEDS if metafunc.config.getoption("long") else QUICK_SEEDS
+    long = metafunc.config.getoption("long")
+    seeds = LONG_SEEDS if long else QUICK_SEEDS
+    metafunc.parametrize("policy", POLICIES + thread_policies(long), ids=str)
     metafunc.parametrize("generated", range(seeds), indirect=True, scope="module")
 
 

@@ -17,6 +17,7 @@ from support.tools import (
     run,
     run_module,
     run_native,
+    thread_policies,
 )
 
 __all__ = [
@@ -36,4 +37,5 @@ __all__ = [
     "run",
     "run_module",
     "run_native",
+    "thread_policies",
 ]

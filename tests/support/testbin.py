@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from support.tools import DEFAULT, POLICIES, TESTBINS, Policy, compile_file
+from support.tools import DEFAULT, POLICIES, TESTBINS, Policy, compile_file, thread_policies
 
 SUFFIXES = {".c", ".cc", ".s", ".S", ".asm", ".rs"}
 LEVELS = ["-O0", "-O2", "-O3", "-Os"]
@@ -98,7 +98,8 @@ class Program:
         # The pairing differs from program to program, so the suite as a whole has every pair.
         turn = zlib.crc32(self.name.encode())
         if full:
-            choices = itertools.product(toolchains, levels, POLICIES)
+            policies = POLICIES if self.has_threads else POLICIES + thread_policies(long=True)
+            choices = itertools.product(toolchains, levels, policies)
         elif self.in_corpus or self.has_threads:
             # These are the slowest to link: take the default policy, and one of the other three.
             choices = itertools.product(toolchains, levels, [DEFAULT, POLICIES[1 + turn % 3]])
@@ -111,6 +112,9 @@ class Program:
                 )
                 for n in range(max(len(toolchains), len(levels), len(POLICIES)))
             ]
+            # One of those builds again, with threads.
+            *build, _ = choices[turn % len(choices)]
+            choices.append((*build, thread_policies(long=False)[turn // 16 % 2]))
         if self.has_threads:
             choices = [(*choice, replace(policy, threads=True)) for *choice, policy in choices]
         return [

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -40,6 +40,11 @@ class Policy:
 
 DEFAULT = Policy()
 POLICIES = [DEFAULT, Policy("match", "all"), Policy(protect="writes"), Policy("match", "writes")]
+
+
+def thread_policies(long):
+    """Each policy costs a rewrite of the C library, so a quick run has only those that guard reads."""
+    return [replace(it, threads=True) for it in POLICIES if long or it.protect == "all"]
 
 
 def run(*command, status=0, env=None, stdin="", cwd=None, timeout=HANG_SECONDS):
