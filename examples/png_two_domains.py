@@ -29,7 +29,7 @@ def decode(data: bytes, crossings: Counter[str | None]) -> bytes:
         image.format, pixels = png.PNG_FORMAT_RGBA, png.sfi.buffer(4 * count)
         if png.png_image_finish_read(image, None, pixels, 0, None):
             return bytes(pixels)
-    raise ValueError(ascii(image.message.string().decode("latin-1")))
+    raise ValueError(ascii(image.message.read_string().decode("latin-1")))
 
 
 def main(path: str) -> int:

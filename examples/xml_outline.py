@@ -32,7 +32,7 @@ def outline(path: Path) -> None:
         nonlocal depth
         flush()
         pointers = itertools.takewhile(bool, (attributes[index] for index in itertools.count()))
-        words = [name, *(each.string() for each in pointers if each)]
+        words = [name, *(each.read_string() for each in pointers if each)]
         print("  " * depth + " ".join(map(shown, words)))
         depth += 1
 

@@ -186,7 +186,7 @@ impl Guest {
         }
         let was_careful = self.flags & flag::CAREFUL;
         let result = self.supervised(|guest| {
-            let _turns = if guest.has(flag::SHARING) { guest.await_turns()? } else { Vec::new() };
+            let _turns = if guest.has(flag::SHARING) { Some(guest.await_turns()?) } else { None };
             guest.flags |= flag::CAREFUL;
             guest.enter_float_state();
             let result = cross(guest.core());
@@ -198,7 +198,9 @@ impl Guest {
         if self.has(flag::STOPPED | flag::FLOAT_LIVE) {
             self.settle()?;
         }
-        result.ok_or(Error::Busy)
+        // `ok_or` would make an error, and call its destructor, in every call.
+        let Some(result) = result else { return Err(Error::Busy) };
+        Ok(result)
     }
 
     /// Runs `body`, which must not unwind, under the domain's terms.

@@ -1,7 +1,7 @@
 //! A crossing for hosts with no borrow checker, whose wrappers use the domain and the crossing in turn.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::cell::Cell;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sfi_verifier::escape;
@@ -13,53 +13,83 @@ use crate::{Crossing, Entries, Error, SharedDomain, Syscall};
 /// Linux's x86-64 numbers end here.
 const SYSCALL_COUNT: u64 = 512;
 
-/// Stands for a [`Crossing`] until its wrapper returns. It may be kept, but is then of no use.
-#[derive(Clone)]
-pub struct LentCrossing(Arc<Lent>);
+/// A thread takes this many serial numbers at a time.
+const BATCH: u64 = 1 << 20;
 
-struct Lent {
+/// Stands for a [`Crossing`] until its wrapper returns. It may be kept, but is then of no use.
+#[derive(Clone, Copy)]
+pub struct LentCrossing {
+    /// No other in the process has had it.
+    serial: u64,
     crossing: usize,
-    /// The address of the domain's loan, while that lasts. Otherwise zero.
-    loan: AtomicUsize,
+    loan: usize,
 }
 
-/// Zeroes a word when it is dropped, even by a panic.
-struct Clears<'a>(&'a AtomicUsize);
+struct Serials {
+    last: Cell<u64>,
+    /// That of the innermost `lend` that is running, or zero.
+    live: Cell<u64>,
+}
 
-impl Drop for Clears<'_> {
+thread_local! {
+    static SERIALS: Serials = const { Serials { last: Cell::new(0), live: Cell::new(0) } };
+}
+
+/// Acts when it is dropped, even by a panic.
+struct Finally<F: Fn()>(F);
+
+impl<F: Fn()> Drop for Finally<F> {
     fn drop(&mut self) {
-        self.0.store(0, Relaxed);
+        self.0();
+    }
+}
+
+impl Serials {
+    fn next(&self) -> u64 {
+        static TAKEN: AtomicU64 = AtomicU64::new(0);
+        let last = self.last.get();
+        self.last.set(if last.is_multiple_of(BATCH) { TAKEN.fetch_add(BATCH, Relaxed) } else { last } + 1);
+        self.last.get()
     }
 }
 
 impl Crossing<'_> {
     /// Lets `body` [enter](SharedDomain::enter) the calling domain, and use this crossing when it has not.
-    pub fn lend<T>(&mut self, body: impl FnOnce(&LentCrossing) -> T) -> T {
+    #[inline]
+    pub fn lend<T>(&mut self, body: impl FnOnce(LentCrossing) -> T) -> T {
         let crossing = std::ptr::from_mut(self);
         // SAFETY: it is `self`.
-        SharedDomain::lend(unsafe { (*crossing).guest() }, || {
-            let loan = AtomicUsize::new(Thread::current().loan.get().addr());
-            let lent = LentCrossing(Arc::new(Lent { crossing: crossing.expose_provenance(), loan }));
-            let _ends = Clears(&lent.0.loan);
-            body(&lent)
+        let guest = unsafe { (*crossing).guest() };
+        SERIALS.with(|serials| {
+            let serial = serials.next();
+            let outer = serials.live.replace(serial);
+            let _ends = Finally(|| serials.live.set(outer));
+            SharedDomain::lend(guest, || {
+                let loan = Thread::current().loan.get().addr();
+                body(LentCrossing { serial, crossing: crossing.expose_provenance(), loan })
+            })
         })
     }
 }
 
 impl LentCrossing {
+    /// One that is of no use from the start.
+    pub const ENDED: Self = Self { serial: 0, crossing: 0, loan: 0 };
+
     /// It fails on another thread, in a nested call, and once the wrapper has returned.
     pub fn with<T>(&self, body: impl FnOnce(&mut Crossing) -> Result<T, Error>) -> Result<T, Error> {
         // SAFETY: a loan is listed only while it lives.
         let innermost = unsafe { Thread::current().loan.get().as_ref() };
-        let is_ours = |loan: &&Loan| std::ptr::from_ref(*loan).addr() == self.0.loan.load(Relaxed);
+        let is_live = SERIALS.with(|serials| serials.live.get() == self.serial);
+        let is_ours = |loan: &&Loan| is_live && std::ptr::from_ref(*loan).addr() == self.loan;
         let Some(loan) = innermost.filter(is_ours).filter(|loan| loan.taken.load(Relaxed) == 0) else {
             return Err(Error::invalid("a crossing can be used only by its own wrapper, until that returns"));
         };
         loan.taken.store(1, Relaxed);
-        let _returns = Clears(&loan.taken);
+        let _returns = Finally(|| loan.taken.store(0, Relaxed));
         // SAFETY: `lend` is still running on this thread, and the loan keeps out every other user of
         // the crossing and its domain.
-        body(unsafe { &mut *std::ptr::with_exposed_provenance_mut(self.0.crossing) })
+        body(unsafe { &mut *std::ptr::with_exposed_provenance_mut(self.crossing) })
     }
 }
 

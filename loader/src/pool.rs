@@ -1,9 +1,13 @@
 //! One domain for each module and origin, up to a limit.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crate::host::supervision;
+use crate::host::thread::Thread;
+use crate::host::waiting::{self, Holders};
 use crate::{Config, Domain, Error, Module, SharedDomain};
 
 /// Keeps a domain for each key: a module, and any bytes that say whose data it handles.
@@ -30,7 +34,14 @@ struct State {
 }
 
 /// Locked while its domain is made or reset, so that other keys need not wait.
-type Place = Mutex<Option<Tenancy>>;
+#[derive(Default)]
+struct Place {
+    tenancy: Mutex<Option<Tenancy>>,
+    holders: Holders,
+}
+
+/// A locked [`Place`].
+struct Occupied<'a>(MutexGuard<'a, Option<Tenancy>>, &'a Holders);
 
 struct Tenancy {
     domain: Arc<SharedDomain>,
@@ -78,7 +89,7 @@ impl Pool {
     /// Closes the key's domain, and says whether it had one with no lease.
     pub fn evict(&self, module: &Module, origin: &[u8]) -> bool {
         let place = lock(&self.state).take_idle(&(module.0.id, origin.into()));
-        place.and_then(|place| lock(&place).take()).map(Tenancy::end).is_some()
+        place.and_then(|place| lock(&place.tenancy).take()).map(Tenancy::end).is_some()
     }
 
     /// How many keys have a domain.
@@ -98,12 +109,12 @@ impl Pool {
     ) -> Result<Lease, Error> {
         let (place, evicted) = lock(&self.state).claim(&key, self.limit)?;
         let claim = Claim { state: self.state.clone(), key };
-        let mut place = lock(&place);
-        if let Some(old) = evicted.and_then(|evicted| lock(&evicted).take()) {
+        let mut place = place.occupy()?;
+        if let Some(mut old) = evicted.and_then(|evicted| lock(&evicted.tenancy).take()) {
             // Whoever still holds the domain, such as a link, must not reach its next tenant.
             let is_reusable = place.is_none()
                 && (old.domain.module().0.id, old.stamp) == (claim.key.0, stamp)
-                && Arc::strong_count(&old.domain) == 1;
+                && Arc::get_mut(&mut old.domain).is_some();
             if is_reusable && old.domain.renew().is_ok() { *place = Some(old) } else { old.end() }
         }
         if let Some(tenancy) = place.take() {
@@ -118,6 +129,37 @@ impl Pool {
         };
         drop(place);
         Ok(Lease { domain, _claim: claim })
+    }
+}
+
+impl Place {
+    /// A module's start-up runs under this lock, and may call a host function that wants it.
+    fn occupy(&self) -> Result<Occupied<'_>, Error> {
+        let attempt = || self.holders[0].compare_exchange(0, Thread::id(), Relaxed, Relaxed).ok();
+        if attempt().is_none() {
+            waiting::wait(&self.holders, attempt, supervision::limits).map_err(|_| Error::Busy)?;
+        }
+        Ok(Occupied(lock(&self.tenancy), &self.holders))
+    }
+}
+
+impl Drop for Occupied<'_> {
+    fn drop(&mut self) {
+        self.1[0].store(0, Relaxed);
+    }
+}
+
+impl Deref for Occupied<'_> {
+    type Target = Option<Tenancy>;
+
+    fn deref(&self) -> &Option<Tenancy> {
+        &self.0
+    }
+}
+
+impl DerefMut for Occupied<'_> {
+    fn deref_mut(&mut self) -> &mut Option<Tenancy> {
+        &mut self.0
     }
 }
 
@@ -159,7 +201,7 @@ impl Drop for Claim {
             *since = state.clock;
             state.idle.insert(state.clock, self.key.clone());
             // Its domain could not be made.
-            if lock(&state.places[&self.key]).is_none() {
+            if lock(&state.places[&self.key].tenancy).is_none() {
                 state.take_idle(&self.key);
             }
         }

@@ -9,13 +9,13 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, compiler_fence};
 
 use crate::crossing::padded;
 use crate::guest::Core;
-use crate::host::barrier;
 use crate::host::thread::Thread;
 use crate::host::waiting::{self, Holders, Interruption};
+use crate::host::{barrier, registry};
 use crate::threads::seats::Seats;
 use crate::{Arguments, Domain, Error, Function, Guest, Module};
 
@@ -30,6 +30,8 @@ pub struct SharedDomain {
     /// The favourite while it is inside, which only it writes, and whoever has the lock proper.
     pub(crate) holders: Holders,
     closed: AtomicBool,
+    /// The count of forks when it was last known that no thread that one left behind is inside.
+    forks: AtomicU64,
     /// It never changes once chosen: an old favourite could wake and write `favourite_inside`.
     favourite: Cell<usize>,
     /// The last thread to lock, and how often in a row.
@@ -78,6 +80,7 @@ impl SharedDomain {
             biased_to: AtomicUsize::new(0),
             holders: Holders::default(),
             closed: AtomicBool::new(false),
+            forks: registry::forks().into(),
             favourite: Cell::new(0),
             streak: Cell::new((0, 0)),
             module: domain.module.clone(),
@@ -121,12 +124,26 @@ impl SharedDomain {
     pub(crate) fn enter_unless(&self, stop: waiting::Check) -> Result<Result<Entered<'_>, Error>, Interruption> {
         let attempt = || Some(self.enter()).filter(|outcome| !matches!(outcome, Err(Error::Busy)));
         attempt().map_or_else(
-            || match self.seats.as_ref().is_some_and(|seats| seats.is_locked_here()) {
+            || match self.is_lost() || self.seats.as_ref().is_some_and(|seats| seats.is_locked_here()) {
                 true => Err(Interruption::Deadlock),
                 false => waiting::wait(&self.holders, attempt, stop),
             },
             Ok,
         )
+    }
+
+    /// Whether another thread was inside as the process forked, and so will never leave.
+    #[cold]
+    fn is_lost(&self) -> bool {
+        if self.forks.load(Relaxed) == registry::forks() {
+            return false;
+        }
+        let _one_at_a_time = registry::lock();
+        let is_lost = |holder: &AtomicUsize| ![0, registry::survivor()].contains(&holder.load(Relaxed));
+        if !self.holders.iter().any(is_lost) {
+            self.forks.store(registry::forks(), Relaxed);
+        }
+        self.forks.load(Relaxed) != registry::forks()
     }
 
     /// # Safety
@@ -204,6 +221,10 @@ impl SharedDomain {
 
     fn lock(&self) -> Option<Entered<'_>> {
         let (me, locked) = (Thread::id(), &self.holders[1]);
+        if self.forks.load(Relaxed) != registry::forks() {
+            // The first to try in a new process looks before any new thread can be inside.
+            self.is_lost();
+        }
         locked.compare_exchange(0, me, Acquire, Relaxed).ok()?;
         let entered = Entered::new(self.core, locked);
         if self.seats.is_some() {

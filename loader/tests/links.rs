@@ -7,7 +7,9 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::time::{Duration, Instant};
 
 use common::peers::*;
-use sfi_loader::{Entries, Entry, Error, FaultKind, Grant, HostFunction, Pool, Region, Signature, Wrapper};
+use sfi_loader::{
+    Description, Entries, Entry, Error, FaultKind, Grant, HostFunction, Pool, Region, Signature, Wrapper,
+};
 
 /// Runs a test on the loader's own way between domains, on the gate's, and on the gate's under a time limit.
 fn each_way(test: impl Fn(&Peer, &Peer)) {
@@ -187,6 +189,24 @@ fn cycles_work_and_endless_ones_are_an_error_on_any_stack() {
 }
 
 #[test]
+fn a_cycle_leaves_the_outer_call_its_stack() {
+    each_way(|client, server| {
+        bind(client, link(server, "sum_down", &integers(1)));
+        bind(server, link(client, "sum_down", &integers(1)));
+        assert_eq!([10, 5].map(|count| call(client, "sum_down", &[count]).unwrap()), [55, 15]);
+    });
+}
+
+#[test]
+fn a_time_limit_reaches_a_module_that_stays_in_its_gates() {
+    let client = peer_of(&PEER, config().timeout(Duration::from_millis(200)));
+    let gate = client.enter().unwrap().add_callback(HostFunction::constant(0)).unwrap();
+    assert!(call(&client, "ride", &[gate, 1]).is_ok());
+    let error = call(&client, "ride", &[gate, 2000]).unwrap_err();
+    assert_eq!(error.fault().unwrap().kind(), FaultKind::Timeout);
+}
+
+#[test]
 fn clients_on_several_threads_take_turns_at_one_server() {
     let server = peer("server");
     std::thread::scope(|scope| {
@@ -212,6 +232,33 @@ fn two_threads_that_wait_for_each_other_get_an_error() {
         peers.each_ref().map(|peer| scope.spawn(|| call(peer, "ask", &[]))).map(|thread| thread.join().unwrap())
     });
     assert!(outcomes.iter().any(|outcome| outcome.as_ref().is_err_and(|error| matches!(error.root(), Error::Busy))));
+}
+
+#[test]
+fn a_forked_child_does_not_wait_for_a_thread_that_it_lacks() {
+    let (client, server, barrier) = (peer("client"), peer("server"), Barrier::new(2));
+    bind(&client, link(&server, "nothing", &integers(0)));
+    let mut status = -1;
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let _inside = server.enter().unwrap();
+            (0..2).for_each(|_| _ = barrier.wait());
+        });
+        barrier.wait();
+        // SAFETY: the child only calls the loader, and exits.
+        unsafe {
+            match libc::fork() {
+                0 => {
+                    libc::alarm(20);
+                    let outcome = call(&client, "ask", &[]);
+                    libc::_exit(outcome.is_err_and(|error| matches!(error.root(), Error::Busy)).into())
+                }
+                child => libc::waitpid(child, &mut status, 0),
+            }
+        };
+        barrier.wait();
+    });
+    assert_eq!(status, 1 << 8);
 }
 
 #[test]
@@ -321,4 +368,69 @@ fn a_pool_reuses_no_domain_that_was_configured_otherwise() {
         let lease = pool.get(&PEER, &[value], config().import("next", HostFunction::constant(value.into()))).unwrap();
         assert_eq!(call(&lease, "ask", &[]).unwrap(), u64::from(value) + 1);
     }
+}
+
+#[test]
+fn a_pool_reuses_no_domain_that_can_still_be_reached() {
+    let (pool, config) = (Pool::new(1), config());
+    let old = Arc::downgrade(&pool.get(&PEER, b"a", &config).unwrap());
+    let _new = pool.get(&PEER, b"b", &config).unwrap();
+    assert!(old.upgrade().is_none());
+}
+
+#[test]
+fn start_up_that_asks_a_pool_for_its_own_domain_gets_an_error() {
+    let (pool, refusals) = (Pool::new(2), Arc::new(AtomicU64::new(0)));
+    let (inner, counted) = (pool.clone(), refusals.clone());
+    let ask = Wrapper::new(move |_| {
+        assert!(matches!(inner.get(&PEER, b"a", &config()), Err(Error::Busy)));
+        Ok(_ = counted.fetch_add(1, Relaxed))
+    });
+    let lease = pool.get(&PEER, b"a", config().wrap(Entries::Syscalls, ask)).unwrap();
+    assert!(refusals.load(Relaxed) > 0);
+    lease.close().unwrap();
+}
+
+#[test]
+fn what_a_tenant_s_wrapper_did_to_start_up_is_not_kept_for_the_next() {
+    let (pool, config) = (Pool::new(1), config());
+    let first = pool.get(&PEER, b"a", &config).unwrap();
+    let note = call(&first, "note_address", &[]).unwrap();
+    let mark = Wrapper::new(move |call| Ok(call.guest().memory_mut().write(note, &[7])?));
+    first.enter().unwrap().wrap(Entries::Syscalls, mark).unwrap();
+    first.reset().unwrap();
+    assert_eq!(call(&first, "load", &[note]).unwrap(), 7);
+    drop(first);
+    assert_eq!(call(&pool.get(&PEER, b"b", &config).unwrap(), "load", &[note]).unwrap(), 0);
+}
+
+const DESCRIPTION: &str = r#"{"version": 1, "structs": {}, "refused": {}, "functions": {
+    "add": {"arguments": {"integers": [15, 255]}, "results": {"integers": [255]}},
+    "load": {"arguments": {"integers": [255]}, "results": {"integers": [255]},
+             "pointers": [{"name": "place", "at": 0, "passes": "shared"}]}}}"#;
+
+#[test]
+fn a_constant_takes_the_place_of_a_described_function_s_first_argument() {
+    let (client, server, description) = (peer("client"), peer("server"), Description::parse(DESCRIPTION).unwrap());
+    bind(&client, description.link(&server, "add").unwrap().with_constant(2));
+    assert_eq!(call(&client, "ask", &[1 << 40]).unwrap(), (1 << 40) + 3);
+    let note = call(&server, "note_address", &[]).unwrap();
+    call(&server, "store", &[note, 5]).unwrap();
+    bind(&client, description.link(&server, "load").unwrap().with_constant(note));
+    assert_eq!(call(&client, "ask", &[]).unwrap(), 6);
+}
+
+#[test]
+fn a_client_cannot_point_its_server_at_another_client_s_region() {
+    let (secret, description) = (Region::new(1).unwrap(), Description::parse(DESCRIPTION).unwrap());
+    let lookalike = Region::at(secret.offset(), 1).unwrap();
+    secret.write(0, &[41]).unwrap();
+    let server = peer_of(&PEER, config().share(&secret, Grant::ReadOnly));
+    let outcomes = [Some(&secret), Some(&lookalike), None].map(|region| {
+        let client = peer("client");
+        region.map(|region| client.enter().unwrap().share(region, Grant::ReadOnly).unwrap());
+        bind(&client, description.link(&server, "load").unwrap());
+        call(&client, "ask", &[secret.offset().into()]).ok()
+    });
+    assert_eq!(outcomes, [Some(42), None, None]);
 }

@@ -38,13 +38,13 @@ def native_options(
     *,
     name: str | None = None,
     timeout: float | None = None,
-    memory: int | None = None,
+    memory_limit: int | None = None,
     mapping_limit: int | None = None,
     thread_limit: int | None = None,
     imports: Mapping[str, HostFunction] | None = None,
     wrappers: Sequence[Wrapper] = (),
     share: Mapping[_native.Region, Grant] | None = None,
-    stdio: bool = False,
+    standard_streams: bool = False,
     descriptors: Mapping[int, FileDescriptorLike] | None = None,
     directories: Mapping[StrPath, Grant] | None = None,
     arguments: Sequence[StrPath] = (),
@@ -57,13 +57,13 @@ def native_options(
     return {
         "name": name,
         "timeout": timeout,
-        "memory": memory,
+        "memory_limit": memory_limit,
         "mapping_limit": mapping_limit,
         "thread_limit": thread_limit,
         "imports": {key: describe(function) for key, function in (imports or {}).items()},
         "wrappers": wrappers,
         "share": [(region, _is_writable(mode)) for region, mode in (share or {}).items()],
-        "stdio": stdio,
+        "standard_streams": standard_streams,
         "descriptors": [
             (number, file if isinstance(file, int) else file.fileno())
             for number, file in (descriptors or {}).items()
@@ -93,14 +93,14 @@ class Domain(_native.Domain):
 
     name: what errors call it. The default is the module's.
     timeout: seconds, for start-up and for each call.
-    memory: the limit on its data and heap, in bytes.
+    memory_limit: the limit on its data and heap, in bytes.
     mapping_limit: the limit on its separate runs of pages.
     thread_limit: the limit on its threads, the host's included, if the module has `--threads`.
     imports: for each of the module's imports, a host function (see `add_callback`), another
         domain's function, or a `constant`.
     wrappers: each sees every call out of the domain, from start-up on. See `wrap`.
     share: regions to map, each "ro" or "rw".
-    stdio: grants standard input, output and error.
+    standard_streams: grants standard input, output and error.
     descriptors: grants duplicates of open files, by the number that the domain is to use.
     directories: grants directories, each "ro" or "rw", under the host's names for them.
     env: its environment.
@@ -123,13 +123,13 @@ class Domain(_native.Domain):
         *,
         name: str | None = None,
         timeout: float | None = None,
-        memory: int | None = None,
+        memory_limit: int | None = None,
         mapping_limit: int | None = None,
         thread_limit: int | None = None,
         imports: Mapping[str, HostFunction] | None = None,
         wrappers: Sequence[Wrapper] = (),
         share: Mapping[_native.Region, Grant] | None = None,
-        stdio: bool = False,
+        standard_streams: bool = False,
         descriptors: Mapping[int, FileDescriptorLike] | None = None,
         directories: Mapping[StrPath, Grant] | None = None,
         env: Mapping[str, str] | None = None,
@@ -147,9 +147,7 @@ class Domain(_native.Domain):
 
     @classmethod
     def _leased(cls, lease: _native.Lease) -> Self:
-        domain = super().__new__(cls, lease)
-        domain._targets, domain._wrappers = {}, {}
-        return domain
+        return super().__new__(cls, lease)
 
     def call_with(
         self,

@@ -61,6 +61,10 @@ class Description(_native.Description):
         describe(link)
         return link
 
+    def link_all(self, callee: _native.Domain, caller: _native.Module) -> dict[str, Link]:
+        """Return, for `imports`, an entry for each import of `caller` that the library declares."""
+        return {name: self.link(callee, name) for name in self._imports_of(caller)}
+
 
 HostFunction: TypeAlias = Callable[..., object] | General | Link
 Described: TypeAlias = _native.Link | tuple[Callable[..., object], int | None]

@@ -37,7 +37,7 @@ pub struct Domain {
     pub shared: Arc<SharedDomain>,
     /// None only if another lease's call was in the domain when this was made.
     canceller: Option<Canceller>,
-    held: Held,
+    held: Arc<Held>,
     /// If the domain is a pool's, it outlives this object.
     pool: Option<Py<Pool>>,
     /// The domain's first address.
@@ -91,13 +91,15 @@ impl Domain {
     /// It is not started until the first `reset`.
     #[new]
     fn new(py: Python, origin: Origin) -> PyResult<Self> {
-        let held = Held::default();
-        let (shared, pool) = match origin {
+        let (shared, held, pool) = match origin {
             Origin::Module(module, options) => {
+                let held = Arc::default();
                 let domain = sfi_loader::Domain::unstarted(&module.get().0, &options.into_config(py, &held)?);
-                (Arc::new(SharedDomain::new(domain.map_err(raise)?)), None)
+                (Arc::new(SharedDomain::new(domain.map_err(raise)?)), held, None)
             }
-            Origin::Lease(lease) => (lease.get().domain()?, Some(lease.get().pool.clone_ref(py))),
+            Origin::Lease(lease) => {
+                (lease.get().domain()?, lease.get().held.clone(), Some(lease.get().pool.clone_ref(py)))
+            }
         };
         let canceller = shared.enter().map(|mut guest| guest.canceller()).ok();
         Ok(Self { canceller, base: shared.base(), shared, held, pool })
@@ -218,7 +220,7 @@ impl Domain {
 
     /// Copies out a C string, which must end within `limit` bytes.
     #[pyo3(signature = (address, limit = usize::MAX))]
-    fn string<'py>(&self, py: Python<'py>, address: Word, limit: usize) -> PyResult<Bound<'py, PyBytes>> {
+    fn read_string<'py>(&self, py: Python<'py>, address: Word, limit: usize) -> PyResult<Bound<'py, PyBytes>> {
         self.with(|guest| string(py, guest.memory(), address.0, limit))
     }
 

@@ -5,6 +5,7 @@ use sfi_loader::HostFunction;
 
 use crate::domain::Domain;
 use crate::errors::raise;
+use crate::module::Module;
 use crate::values::Word;
 
 /// It is boxed because it needs more alignment than Python's objects have.
@@ -33,6 +34,10 @@ impl Description {
     #[new]
     fn new(text: &str) -> PyResult<Self> {
         sfi_loader::Description::parse(text).map(Self).map_err(raise)
+    }
+
+    fn _imports_of(&self, caller: &Module) -> Vec<String> {
+        self.0.imports_of(&caller.0).map(String::from).collect()
     }
 
     fn _link(&self, callee: &Domain, name: &str, constants: Vec<Word>) -> PyResult<Link> {

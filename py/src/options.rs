@@ -19,14 +19,14 @@ use crate::{gil, syscall};
 pub struct Options {
     name: Option<String>,
     timeout: Option<f64>,
-    memory: Option<u64>,
+    memory_limit: Option<u64>,
     mapping_limit: Option<usize>,
     thread_limit: Option<usize>,
     arguments: Vec<Vec<u8>>,
     share: Vec<(Py<Region>, bool)>,
     wrappers: Vec<Py<PyAny>>,
     imports: HashMap<String, Described>,
-    stdio: bool,
+    standard_streams: bool,
     /// The domain's number for each, and the host's.
     descriptors: Vec<(u32, i32)>,
     directories: Vec<(PathBuf, bool)>,
@@ -45,7 +45,7 @@ impl Options {
             let limit = Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero());
             config.timeout(limit.ok_or_else(|| PyValueError::new_err("`timeout` must be positive"))?);
         }
-        if let Some(bytes) = self.memory {
+        if let Some(bytes) = self.memory_limit {
             config.memory_limit(bytes);
         }
         if let Some(count) = self.mapping_limit {
@@ -66,7 +66,7 @@ impl Options {
         for (region, writable) in self.share {
             config.share(&region.get().0, grant(writable));
         }
-        if self.stdio {
+        if self.standard_streams {
             config.standard_streams();
         }
         for (number, host) in self.descriptors {

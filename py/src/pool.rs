@@ -1,5 +1,6 @@
 //! The base class of `sfi.Pool`.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
@@ -16,7 +17,11 @@ pub struct Pool {
     /// None once it is closed.
     open: Mutex<Option<(sfi_loader::Pool, Arc<Config>)>>,
     held: Held,
+    /// By a domain's base, its origin and what that has bound, which lasts from one lease to the next.
+    tenants: Mutex<HashMap<u64, Tenant>>,
 }
+
+type Tenant = (Vec<u8>, Arc<Held>);
 
 impl Pool {
     fn open(&self) -> PyResult<(sfi_loader::Pool, Arc<Config>)> {
@@ -37,13 +42,19 @@ impl Pool {
     fn new(py: Python, limit: usize, options: Options) -> PyResult<Self> {
         let held = Held::default();
         let config = Arc::new(options.into_config(py, &held)?);
-        Ok(Self { open: Mutex::new(Some((sfi_loader::Pool::new(limit), config))), held })
+        Ok(Self { open: Mutex::new(Some((sfi_loader::Pool::new(limit), config))), held, tenants: Mutex::default() })
     }
 
     fn _get(this: Bound<Self>, module: &Module, origin: &[u8]) -> PyResult<Lease> {
         let (pool, config) = this.get().open()?;
         let lease = this.py().detach(|| pool.get(&module.0, origin, &config)).map_err(raise)?;
-        Ok(Lease { lease: Mutex::new(Some(lease)), pool: this.unbind() })
+        let mut tenants = lock(&this.get().tenants);
+        let known = tenants.get(&lease.base()).filter(|(last, _)| last == origin);
+        let held = known.map(|(_, held)| held.clone()).unwrap_or_default();
+        // Its destructors are Python code, so it goes after the lock.
+        let _last = tenants.insert(lease.base(), (origin.into(), held.clone()));
+        drop(tenants);
+        Ok(Lease { lease: Mutex::new(Some(lease)), held, pool: this.unbind() })
     }
 
     fn _evict(&self, py: Python, module: &Module, origin: &[u8]) -> PyResult<bool> {
@@ -60,9 +71,12 @@ impl Pool {
         let open = lock(&self.open).take();
         py.detach(|| drop(open));
         self.held.forget_wrappers();
+        let tenants = std::mem::take(&mut *lock(&self.tenants));
+        drop(tenants);
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        lock(&self.tenants).values().try_for_each(|(_, held)| held.traverse(&visit))?;
         self.held.traverse(&visit)
     }
 
@@ -78,6 +92,7 @@ impl Pool {
 #[pyclass(frozen, module = "sfi._native")]
 pub struct Lease {
     lease: Mutex<Option<sfi_loader::Lease>>,
+    pub held: Arc<Held>,
     pub pool: Py<Pool>,
 }
 

@@ -76,7 +76,7 @@ impl Syscall {
     }
 
     #[pyo3(signature = (address, limit = usize::MAX))]
-    fn string<'py>(&self, py: Python<'py>, address: Word, limit: usize) -> PyResult<Bound<'py, PyBytes>> {
+    fn read_string<'py>(&self, py: Python<'py>, address: Word, limit: usize) -> PyResult<Bound<'py, PyBytes>> {
         self.with_memory(|memory| string(py, memory, address.0, limit))
     }
 

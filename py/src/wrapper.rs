@@ -46,7 +46,7 @@ impl Chosen {
 
 pub fn new(callable: Arc<Kept>) -> Wrapper {
     Wrapper::new(move |crossing| {
-        crossing.lend(|lent| in_python(|py| gil::call(callable.bind(py), (Crossing(lent.clone()),)).map(drop)))
+        crossing.lend(|lent| in_python(|py| gil::call(callable.bind(py), (Crossing(lent),)).map(drop)))
     })
 }
 
@@ -137,7 +137,7 @@ impl Crossing {
     }
 
     #[pyo3(signature = (address, limit = usize::MAX))]
-    fn string<'py>(&self, py: Python<'py>, address: Word, limit: usize) -> PyResult<Bound<'py, PyBytes>> {
+    fn read_string<'py>(&self, py: Python<'py>, address: Word, limit: usize) -> PyResult<Bound<'py, PyBytes>> {
         self.with(|crossing| string(py, crossing.guest().memory(), address.0, limit))
     }
 

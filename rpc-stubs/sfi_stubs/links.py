@@ -245,6 +245,10 @@ class _Describer:
         each = signature.parameters[index]
         assert isinstance(each.type, Pointer)
         target, transfer = each.type.target, each.transfer
+        if transfer.link == "shared" and transfer.length is not None:
+            element = target if isinstance(target, Void) else Array(model.UCHAR, target.size)
+            count = self.count(signature, transfer, words)
+            return {"shared_buffer": _buffer(element, transfer, count)}
         if found := self.uncopied(target, transfer):
             return found
         name = None if transfer.string else self.single(signature, index, target)

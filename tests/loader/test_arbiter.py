@@ -74,7 +74,7 @@ def test_moving_the_thread_pointer_is_a_loud_error(domain):
 
 def test_random_system_calls_do_no_harm(module, tmp_path):
     generator = random.Random(1)
-    domain = sfi.Domain(module, timeout=5, memory=32 << 20, directories={tmp_path: "rw"})
+    domain = sfi.Domain(module, timeout=5, memory_limit=32 << 20, directories={tmp_path: "rw"})
     waits = (
         "pause",
         "nanosleep",
@@ -133,7 +133,7 @@ class TestMemory:
             assert syscall(domain, "munmap", address, PAGE) < 0
 
     def test_the_heap_stops_at_the_guard_zone(self, module):
-        domain, end = sfi.Domain(module, memory=2**32), 2**32 - (4 << 20)
+        domain, end = sfi.Domain(module, memory_limit=2**32), 2**32 - (4 << 20)
         end += domain.base
         assert syscall(domain, "brk", end) == end
         assert syscall(domain, "brk", end + 1) == end
@@ -143,7 +143,7 @@ class TestMemory:
             domain.function("store")(end - 4)
 
     def test_the_limit_counts_pages_that_may_hold_something(self, module):
-        domain, size = sfi.Domain(module, memory=16 << 20), 10 << 20
+        domain, size = sfi.Domain(module, memory_limit=16 << 20), 10 << 20
         reserved = mmap(domain, 1 << 30, 0)
         assert syscall(domain, "mprotect", reserved, 2 * size, WRITE) == -errno.ENOMEM
         assert syscall(domain, "mprotect", reserved, size, WRITE) == 0
@@ -354,7 +354,7 @@ os.close(0)
 module = sfi.Module(sys.argv[1])
 owner = sfi.Domain(module, directories={sys.argv[2]: "rw"}, descriptors={5: 1})
 assert syscall(owner, "creat", sys.argv[2] + "/private", 0o600) == syscall(owner, "pipe", bytes(8)) == 0
-print(syscall(sfi.Domain(module, stdio=True), "fstat", 0, bytes(200)))
+print(syscall(sfi.Domain(module, standard_streams=True), "fstat", 0, bytes(200)))
 """
     done = run(sys.executable, "-Bc", script, guest_path, tmp_path, cwd=Path(__file__).parent)
     assert int(done.stdout) == -errno.EBADF
@@ -362,7 +362,9 @@ print(syscall(sfi.Domain(module, stdio=True), "fstat", 0, bytes(200)))
 
 def test_granted_streams_descriptors_and_environment(module, tmp_path, capfd):
     with (tmp_path / "out").open("wb") as file:
-        domain = sfi.Domain(module, stdio=True, descriptors={7: file}, env={"KEY": "value"})
+        domain = sfi.Domain(
+            module, standard_streams=True, descriptors={7: file}, env={"KEY": "value"}
+        )
     assert syscall(domain, "writev", 7, struct.pack("2q", put(domain, "abc"), 2), 1) == 2
     assert (tmp_path / "out").read_text() == "ab"
     domain.function("say")(domain.function("environment")(put(domain, "KEY")))
@@ -379,7 +381,7 @@ def test_hooks_watch_refuse_answer_and_stop(module):
         match call.name:
             case "getuid":
                 return -errno.EPERM
-            case "readlink" if call.string(call.arguments[0]) == b"virtual":
+            case "readlink" if call.read_string(call.arguments[0]) == b"virtual":
                 call.write(call.arguments[1], call.read(call.arguments[0], 4))
                 return 4
             case "sync":

@@ -155,10 +155,10 @@ def test_a_fault_in_another_domain_names_that_one(imports_path, domain):
 
 def test_memory(domain):
     address = put(domain, "hello")
-    assert (domain.read(address, 4), domain.string(address)) == (b"hell", b"hello")
+    assert (domain.read(address, 4), domain.read_string(address)) == (b"hell", b"hello")
     domain.write(address, array.array("H", [0x4241]))
-    assert domain.string(address, 6) == b"ABllo"
-    assert domain.string(domain.variable("constant")) == b"constant"
+    assert domain.read_string(address, 6) == b"ABllo"
+    assert domain.read_string(domain.variable("constant")) == b"constant"
     assert domain.read(0, 0) == b""
     domain.free(address)
     with pytest.raises(sfi.OutOfMemory):
@@ -176,7 +176,7 @@ def test_ranges_are_checked(domain):
         lambda: domain.read(page - 2**32, 1),
         lambda: domain.read(page + 2**32, 1),
         lambda: domain.read(id(domain), 1),
-        lambda: domain.string(page),
+        lambda: domain.read_string(page),
         lambda: domain.write(domain.variable("constant"), b"x"),
         lambda: domain.view(domain.function("address_of_add")(), 1),
     ]:

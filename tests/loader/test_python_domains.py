@@ -208,6 +208,22 @@ def test_pools(node):
         assert pool.evict(node, "d") and len(pool) == 1
 
 
+def test_what_a_tenant_binds_outlasts_its_lease(node, make):
+    seen = []
+    with sfi.Pool(1, imports={"next": sfi.constant(7)}) as pool:
+        with pool.get(node, "a") as domain:
+            domain.rebind("next", make().function("add_up"))
+            domain.wrap(seen.append, imports=True)
+        del domain
+        gc.collect()
+        with pool.get(node, "a") as domain:
+            assert domain.function("forward")(2) == 2 and domain.unwrap(seen.append)
+            assert domain.function("forward")(2) == 4 and len(seen) == 1
+        del domain
+        with pool.get(node, "b") as domain:
+            assert domain.function("forward")(2) == 7
+
+
 def test_a_program_runs_from_bytes(tmp_path):
     source = "int main(int argc, char **argv) { return argv[argc - 1][0]; }"
     module = sfi.Module.from_bytes("it", build_module(tmp_path / "it.c", source).read_bytes())

@@ -138,7 +138,7 @@ def test_what_start_up_read_is_read_again(tmp_path, source):
     """
 
     def hook(call):
-        if call.name == "readlink" and call.string(call.arguments[0]) == b"virtual":
+        if call.name == "readlink" and call.read_string(call.arguments[0]) == b"virtual":
             call.write(call.arguments[1], file.read_bytes())
             return 1
         return None
@@ -190,9 +190,9 @@ def test_pages_protected_at_start_up_are_restored(tmp_path):
     domain = sfi.Domain(sfi.Module(build_module(tmp_path / "fixed.c", text)))
     for name in ["erase", "change"] * 2:
         domain.function(name)()
-        assert domain.string(domain.function("get")()) != b"fixed"
+        assert domain.read_string(domain.function("get")()) != b"fixed"
         domain.reset()
-        assert domain.string(domain.function("get")()) == b"fixed"
+        assert domain.read_string(domain.function("get")()) == b"fixed"
         with pytest.raises(sfi.BadRange):
             domain.write(domain.function("get")(), b"x")
     assert put(domain, "malloc still works")

@@ -134,7 +134,7 @@ def test_right_calls_are_not_refused(load):
 
 @pytest.mark.parametrize("text", [b"kept", "kept", np.frombuffer(b"kept", np.uint8)])
 def test_a_kept_copy_lasts_as_long_as_its_original(load, text):
-    lib = load(memory=32 << 20)
+    lib = load(memory_limit=32 << 20)
     lib.hold(0, text)
     for number in range(2000):
         lib.hold(1, b"%d" % number * (1 if number % 2 else 20_000))

@@ -27,8 +27,7 @@ def load_store(pair):
 @pytest.fixture
 def load_shop(pair):
     def load(store, extra=None, **options):
-        names = set(sfi.Module(pair.shop).imports) - {"extra"}
-        imports = {name: getattr(store, name) for name in names}
+        imports = store.sfi.link_all(sfi.Module(pair.shop))
         imports["extra"] = extra or sfi.constant(0)
         return sfi.load(pair.shop, header=pair.source / "shop.h", imports=imports, **options)
 
@@ -37,12 +36,12 @@ def load_shop(pair):
 
 @pytest.fixture
 def store(load_store):
-    return load_store(name="server", memory=16 << 20)
+    return load_store(name="server", memory_limit=16 << 20)
 
 
 @pytest.fixture
 def shop(load_shop, store):
-    return load_shop(store, name="client", memory=16 << 20)
+    return load_shop(store, name="client", memory_limit=16 << 20)
 
 
 def test_every_kind_of_argument_passes_with_no_python(shop):
@@ -86,7 +85,7 @@ def test_both_sides_may_have_threads(pair):
         (3, "length_of: text: .* zero-terminated"),
         (4, "deposit: to: .* not a live handle"),
         (5, "deposit: to: .* not a live handle"),
-        (6, "where_is: pointer: it points into no shared region"),
+        (6, "where_is: pointer: it is not within a shared region"),
         (7, "stream_pump: s: in: the 1 bytes at 0x10"),
     ],
 )
@@ -163,6 +162,28 @@ def test_a_list_in_a_region_is_walked_with_no_copy(pair, load_shop, mode):
     assert shop.walk_there(head) == 5050
     region.write(region.locate(head) + 8, struct.pack("q", 0))
     assert shop.walk_there(head) == 4950
+
+
+def test_a_shared_buffer_must_lie_in_what_both_sides_have(pair, tmp_path):
+    (rules := tmp_path / "shared.toml").write_text(
+        "version = 1\n[functions]\nnegate.values = { link = 'shared', length = 'count' }\n"
+    )
+    region, header = sfi.Region(8192), pair.source / "store.h"
+    store = sfi.load(pair.store, header=header, marshalling=rules, share={region: "rw"})
+    source = "long next(long, long); long ask(long at, long count) { return next(at, count); }"
+    module = sfi.Module(build_module(tmp_path / "asker.c", source, "--import=next"))
+    client = sfi.Domain(module, imports={"next": store.negate})
+    region.write(4092, struct.pack("2i", 1, 2))
+
+    def negate(grant, count):
+        client.reset()
+        client.lend(region, grant, lambda at: client.function("ask")(at + 4092, count), size=4096)
+
+    negate("rw", 1)
+    for grant, count in [("rw", 2), ("rw", -1), ("ro", 1)]:
+        with pytest.raises(sfi.Error, match="a shared region that both sides can write"):
+            negate(grant, count)
+    assert struct.unpack("2i", region.read(4092, 8)) == (-1, 2)
 
 
 REFUSALS = {

@@ -141,7 +141,7 @@ def test_structs(lib):
     head = lib.list()
     second = head.next
     assert (head.whole, head.right, head.class_, second.next) == (0x20001, 2, 8, None)
-    assert (second.name.string(), list(second.cells), second.low, second.high) == (
+    assert (second.name.read_string(), list(second.cells), second.low, second.high) == (
         b"second",
         [4, 5, 6],
         5,
@@ -150,7 +150,7 @@ def test_structs(lib):
     made = lib.node(value=10, high=-16, next=lib.node(value=5, next=head), name="made")
     gc.collect()
     lib.sfi.new("node", 2)
-    assert lib.walk(made) == 10 - 16 + 5 + 1 + 2 - 3 and made.name.string() == b"made"
+    assert lib.walk(made) == 10 - 16 + 5 + 1 + 2 - 3 and made.name.read_string() == b"made"
     pair = lib.sfi.new("node", [{"value": 3}, {"value": 4, "flag": True}])
     assert [each.value for each in pair] == [3, 4] and pair[1].flag is True
     assert lib.padding_of({"first": -1, "second": -1}) == 0

@@ -34,7 +34,7 @@ def in_threads(count, function):
 
 
 def test_python_threads_are_inside_together_each_with_its_own_state(load):
-    lib = load(memory=200 << 20)
+    lib = load(memory_limit=200 << 20)
 
     def work(number):
         assert lib.meet(4) == 4

@@ -1,6 +1,7 @@
 //! `sfi_wrapper` and `sfi_crossing`.
 
-use std::ffi::{CString, c_char, c_int, c_uint};
+use std::borrow::Cow;
+use std::ffi::{CStr, CString, c_char, c_int, c_uint};
 use std::ptr;
 
 use sfi_loader::{Arguments, Crossing, Entries, Entry, Error, LentCrossing, Results, Wrapper};
@@ -26,7 +27,7 @@ pub struct CCrossing {
     domain: Handle,
     /// Why passing the call on last failed.
     failure: Option<(Status, Error)>,
-    line: CString,
+    line: Option<CString>,
 }
 
 const ALL: c_uint = 0;
@@ -46,20 +47,37 @@ fn entries(kind: c_uint, name: Text) -> Result<Entries, Error> {
     }
 }
 
+/// With a zero after it, in `room` if it fits. A name that holds a zero would pass for a shorter one.
+fn terminated<'a>(name: &str, room: &'a mut [u8]) -> Option<Cow<'a, CStr>> {
+    let Some(room) = room.get_mut(..=name.len()) else { return CString::new(name).ok().map(Cow::Owned) };
+    room[..name.len()].copy_from_slice(name.as_bytes());
+    CStr::from_bytes_with_nul(room).ok().map(Cow::Borrowed)
+}
+
 pub fn bind(domain: Handle, function: CWrapper, data: Data) -> Wrapper {
     Wrapper::new(move |crossing| {
-        let name = crossing.name().and_then(|name| CString::new(name).ok());
+        let mut room = [0; 64];
+        let name = crossing.name().and_then(|name| terminated(name, &mut room));
         let (entries, number) = match crossing.entry() {
             Entry::Import(_) => (IMPORTS, 0),
             Entry::Callback(pointer) => (CALLBACKS, pointer),
             Entry::Syscall(number) => (SYSCALLS, number),
         };
-        let (arguments, stack, results) = (crossing.arguments, crossing.stack, crossing.results);
-        let (status, shown) = crossing.lend(|lent| {
-            let (name, lent) = (name.as_deref().map_or(ptr::null(), |name| name.as_ptr()), lent.clone());
-            let (failure, line) = (None, CString::default());
-            let mut shown = CCrossing { entries, name, number, arguments, stack, results, lent, domain, failure, line };
-            (function(domain, data, &raw mut shown), shown)
+        let mut shown = CCrossing {
+            entries,
+            name: name.as_deref().map_or(ptr::null(), CStr::as_ptr),
+            number,
+            arguments: crossing.arguments,
+            stack: crossing.stack,
+            results: crossing.results,
+            lent: LentCrossing::ENDED,
+            domain,
+            failure: None,
+            line: None,
+        };
+        let status = crossing.lend(|lent| {
+            shown.lent = lent;
+            function(domain, data, &raw mut shown)
         });
         (crossing.arguments, crossing.results) = (shown.arguments, shown.results);
         match shown.failure {
@@ -116,8 +134,7 @@ pub extern "C" fn sfi_crossing_refuse(crossing: &mut CCrossing, errno: c_int) ->
 pub extern "C" fn sfi_crossing_trace(crossing: &mut CCrossing) -> *const c_char {
     let line = crossing.lent.with(|crossing| Ok(crossing.trace().map(|trace| trace.to_string())));
     let Some(line) = line.ok().flatten().and_then(|line| CString::new(line).ok()) else { return ptr::null() };
-    crossing.line = line;
-    crossing.line.as_ptr()
+    crossing.line.insert(line).as_ptr()
 }
 
 #[unsafe(no_mangle)]

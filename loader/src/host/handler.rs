@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{REG_ERR, REG_R11, REG_RAX, REG_RIP, REG_RSP, mcontext_t, siginfo_t};
-use sfi_verifier::layout::{RETURN_GATE, SYSCALL_GATE};
+use sfi_verifier::layout::{FIRST_IMPORT_GATE, RETURN_GATE, SYSCALL_GATE};
 
 use super::thread::Thread;
 use crate::Guest;
@@ -98,9 +98,10 @@ fn resumption(guest: &Guest, registers: &Registers) -> Option<u64> {
     (guest.memory.is_shared(address) && image.is_target(rip + length)).then(|| guest.memory.address(rip + length))
 }
 
-/// Not in a gate, nor in a return of a module with threads, where `%rsp` is the host's for two instructions.
+/// Not in the gates' code, nor in a return of a module with threads, where `%rsp` is the host's for two instructions.
+/// An import's entry in the jump table counts as the module's, which could otherwise return from one to the next.
 pub(super) fn can_pause(guest: &Guest, machine: &mcontext_t) -> bool {
-    guest.module.code().contains(&(machine.gregs[RIP] as u32))
+    (guest.module.0.gates.gate(FIRST_IMPORT_GATE)..guest.module.code().end).contains(&(machine.gregs[RIP] as u32))
         && (guest.member.is_none() || guest.memory.offset(machine.gregs[REG_RSP as usize] as u64).is_some())
 }
 

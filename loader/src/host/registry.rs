@@ -1,7 +1,7 @@
 //! The loader's one process-wide lock, and what a fork does to it.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use super::thread::Thread;
@@ -29,6 +29,13 @@ static FORKS: AtomicU64 = AtomicU64::new(0);
 /// How many forks lie between this process and the one that first took the [`lock`].
 pub fn forks() -> u64 {
     FORKS.load(Relaxed)
+}
+
+static SURVIVOR: AtomicUsize = AtomicUsize::new(0);
+
+/// The [id](Thread::id) of the thread that made this process, if a fork did.
+pub fn survivor() -> usize {
+    SURVIVOR.load(Relaxed)
 }
 
 pub fn lock() -> Watches {
@@ -59,6 +66,7 @@ extern "C" fn in_parent() {
 /// Only the thread that forked lives on, under a new id, and the watchdog is gone.
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
+    SURVIVOR.store(Thread::id(), Relaxed);
     let own = &Thread::current().watch;
     if let Some(mut watches) = held_for_fork() {
         watches.retain(|&watch| std::ptr::eq(watch, own));

@@ -156,8 +156,10 @@ impl Supervision {
 
     fn is_cancelled(&self) -> bool {
         // SAFETY: as in `during`.
-        let (call, outer) = unsafe { (self.call.as_ref(), self.outer.as_ref()) };
-        call.is_some_and(|call| call.load(SeqCst) & CANCELLED != 0) || outer.is_some_and(Self::is_cancelled)
+        unsafe {
+            let all = std::iter::successors(Some(self), |terms| terms.outer.as_ref());
+            all.filter_map(|terms| terms.call.as_ref()).any(|call| call.load(SeqCst) & CANCELLED != 0)
+        }
     }
 }
 

@@ -46,7 +46,7 @@ pub struct Watch {
     /// False while the host's own code runs, whose system calls a signal could disturb.
     pub(super) interruptible: AtomicBool,
     /// Asks the thread to take stock at its next gate.
-    pub(super) attention: AtomicBool,
+    pub attention: AtomicBool,
 }
 
 impl Watch {

@@ -10,7 +10,7 @@ use super::description::{
     Buffer, Count, Described, Direction, Passes, Pointer, REGISTER_WORDS, Tables, mask_vectors, mask_words,
 };
 use super::structs::Passed;
-use crate::{Arguments, Error, Function, Guest, Memory, Results, SharedDomain};
+use crate::{Arguments, Error, Function, Guest, Results, SharedDomain};
 
 /// What a table entry needs, to make its calls.
 pub struct Plan {
@@ -166,6 +166,10 @@ impl<'a> Call<'a> {
             Passes::Buffer(buffer) => {
                 Ok(self.buffer_there(buffer, original, self.count(buffer.count, words, &[]))?.copy)
             }
+            Passes::SharedBuffer(buffer) => {
+                let size = size_of_array(self.count(buffer.count, words, &[]), buffer.step);
+                in_region(self.caller, self.callee, original, size, buffer.direction != Direction::In)
+            }
             passes => self.there(passes, original),
         }
     }
@@ -173,7 +177,7 @@ impl<'a> Call<'a> {
     /// What the callee gets for a pointer that is not null, and needs no count.
     pub fn there(&mut self, passes: &Passes, original: u64) -> Result<u64, Error> {
         match passes {
-            Passes::Shared => in_region(self.callee.memory(), original),
+            Passes::Shared => in_region(self.caller, self.callee, original, 1, false),
             Passes::Handle { kind, ends } => {
                 let mut connection = lock(self.connection());
                 let address = connection.handle(kind, original)?;
@@ -226,7 +230,7 @@ impl<'a> Call<'a> {
     pub fn back(&mut self, passes: &Passes, pointer: u64) -> Result<u64, Error> {
         match passes {
             _ if pointer == 0 => Ok(0),
-            Passes::Shared => in_region(self.caller.memory(), pointer),
+            Passes::Shared => in_region(self.callee, self.caller, pointer, 1, false),
             Passes::Handle { kind, .. } => lock(self.connection()).token(kind, pointer),
             Passes::Message => self.copy_back(pointer, None, false),
             _ => self.original_of(pointer, 0).ok_or_else(|| Error::invalid("the callee pointed it at no argument")),
@@ -275,8 +279,13 @@ impl<'a> Call<'a> {
     }
 }
 
-/// A region has the same offset in every domain. The other side's base stays hidden.
-fn in_region(memory: &Memory, pointer: u64) -> Result<u64, Error> {
-    let address = memory.address(pointer as u32);
-    memory.is_shared(address).then_some(address).ok_or_else(|| Error::invalid("it points into no shared region"))
+/// A region has the same offset in every domain, and the sender's base stays hidden. The sender must have
+/// those bytes too, or it could make the receiver use what that shares with someone else.
+fn in_region(sender: &Guest, receiver: &Guest, pointer: u64, size: usize, writable: bool) -> Result<u64, Error> {
+    let [theirs, ours] = [sender, receiver].map(|side| side.memory().region_over(pointer as u32, size, writable));
+    if theirs.is_none() || theirs != ours {
+        let verb = if writable { "can write" } else { "have" };
+        return Err(Error::Invalid(format!("it is not within a shared region that both sides {verb}")));
+    }
+    Ok(receiver.memory().address(pointer as u32))
 }

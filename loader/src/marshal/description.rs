@@ -72,6 +72,8 @@ pub enum Passes {
     Null,
     /// It points into a region that both sides have.
     Shared,
+    /// The same, for an argument whose length is known.
+    SharedBuffer(Buffer),
     Handle {
         kind: String,
         ends: bool,
@@ -161,7 +163,7 @@ impl Struct {
         };
         let is_field = |pointer: &Pointer| match &pointer.passes {
             Passes::Buffer(buffer) => is_alignment(buffer.align) && has(buffer.count),
-            Passes::Struct { .. } | Passes::Argument | Passes::Copy { .. } => false,
+            Passes::Struct { .. } | Passes::SharedBuffer(_) | Passes::Argument | Passes::Copy { .. } => false,
             _ => true,
         };
         (self.size <= LARGEST_STRUCT && is_alignment(self.align))
@@ -190,7 +192,9 @@ impl Described {
         };
         let is_argument = |(index, pointer): (usize, &Pointer)| match &pointer.passes {
             _ if pointer.at >= words || self.pointers[..index].iter().any(|each| each.at == pointer.at) => false,
-            Passes::Buffer(buffer) => is_alignment(buffer.align) && has(buffer.count, &self.pointers[..index]),
+            Passes::Buffer(buffer) | Passes::SharedBuffer(buffer) => {
+                is_alignment(buffer.align) && has(buffer.count, &self.pointers[..index])
+            }
             Passes::Struct { .. } => struct_of(pointer).is_some_and(Struct::is_consistent),
             Passes::Message | Passes::Argument | Passes::Copy { .. } => false,
             _ => true,
@@ -208,7 +212,7 @@ impl Described {
     pub fn takes_constants(&self, count: usize) -> bool {
         let is_behind_constant = |counted| matches!(counted, Count::Behind(number) if number.at < count);
         let needs_copy = |passes: &Passes| match *passes {
-            Passes::Buffer(buffer) => is_behind_constant(buffer.count),
+            Passes::Buffer(buffer) | Passes::SharedBuffer(buffer) => is_behind_constant(buffer.count),
             Passes::Copy { count, .. } => count.is_some_and(is_behind_constant),
             _ => false,
         };

@@ -55,7 +55,21 @@ impl Description {
 
     /// The same, with `constants` as the first integer or pointer arguments. The caller passes the rest,
     /// and can neither see nor forge these. A pointer among them is the callee's own, and passes as it is.
+    ///
+    /// [`HostFunction::with_constant`] does the same, but has no way to refuse until the call.
     pub fn link_with(&self, callee: &Arc<SharedDomain>, name: &str, constants: &[u64]) -> Result<HostFunction, Error> {
+        let mut function = self.make_link(callee, name, constants)?;
+        let (this, callee, name, earlier) = (self.clone(), callee.clone(), name.to_owned(), constants.to_vec());
+        function.remake = Some(Arc::new(move |value| {
+            this.link_with(&callee, &name, &[&earlier[..], &[value]].concat()).unwrap_or_else(|error| {
+                let reason = error.to_string();
+                HostFunction::new(move |_, _| Err(Error::invalid(&reason).into()))
+            })
+        }));
+        Ok(function)
+    }
+
+    fn make_link(&self, callee: &Arc<SharedDomain>, name: &str, constants: &[u64]) -> Result<HostFunction, Error> {
         let refuse = |reason: &str| {
             let (module, name, reason) = (callee.module().name(), escape(name), escape(reason));
             Error::Invalid(format!("{module}: another domain cannot call `{name}`: {reason}"))

@@ -5,7 +5,7 @@ use std::ops::Range;
 use sfi_verifier::layout::PAGE_SIZE;
 
 use super::region::Mapping;
-use super::{Map, Protection, Region, overlap};
+use super::{Map, Memory, Protection, Region, overlap};
 use crate::guest::flag;
 use crate::{Error, Grant, Guest};
 
@@ -68,6 +68,15 @@ impl Map {
             self.close_window(&region.clone(), &pages.clone())?;
         }
         Ok(())
+    }
+}
+
+impl Memory {
+    /// The region that one window shows in all of these bytes.
+    pub(crate) fn region_over(&self, offset: u32, length: usize, writable: bool) -> Option<Region> {
+        let range = offset..offset.checked_add(length.try_into().ok()?)?;
+        let least = if writable { Protection::Write } else { Protection::Read };
+        self.map(|map| map.window_over(range, least).map(|window| window.region.clone()))
     }
 }
 

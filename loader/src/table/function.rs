@@ -5,6 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::link::Stub;
+use super::wrappers::Route;
 use crate::guest::{Core, Halt, flag};
 use crate::host::supervision;
 use crate::host::thread::Thread;
@@ -36,6 +37,8 @@ pub struct HostFunction {
     slot: Slot,
     pub(super) closure: Arc<Closure>,
     pub(super) stub: Option<Arc<Stub>>,
+    /// Stands in for [`with_constant`](Self::with_constant), where a constant changes how the other arguments pass.
+    pub(crate) remake: Option<Arc<dyn Fn(u64) -> Self + Send + Sync>>,
 }
 
 impl HostFunction {
@@ -58,7 +61,7 @@ impl HostFunction {
     {
         let closure = Arc::new(function);
         let slot = Slot { run: run::<F>, closure_address: Arc::as_ptr(&closure).expose_provenance(), stub_address: 0 };
-        Self { slot, closure, stub: None }
+        Self { slot, closure, stub: None, remake: None }
     }
 
     pub(super) fn slot(&self) -> Slot {
@@ -78,12 +81,25 @@ where
     })
 }
 
+impl Route {
+    pub(super) fn slot(self: &Arc<Self>) -> Slot {
+        Slot { run: follow, closure_address: Arc::as_ptr(self).expose_provenance(), stub_address: 0 }
+    }
+}
+
+unsafe extern "sysv64" fn follow(core: *mut Core, frame: &mut ImportFrame, route: usize) -> bool {
+    // SAFETY: as in `run`.
+    let (guest, route): (&mut Guest, &Route) = unsafe { (&mut *core, &*ptr::with_exposed_provenance(route)) };
+    guest.serve_import(frame, |guest, arguments, stack, results| route.follow(guest, arguments, stack, results))
+}
+
 unsafe extern "sysv64" fn look_up(core: *mut Core, frame: &mut ImportFrame, _: usize) -> bool {
     // SAFETY: as in `run`.
-    let (guest, number): (&mut Guest, _) = (unsafe { &mut *core }, frame.number);
+    let guest: &mut Guest = unsafe { &mut *core };
+    let number = frame.number;
     guest.serve_import(frame, |guest, arguments, stack, results| {
-        *results = guest.call_through_wrappers(number, arguments, stack)?;
-        Ok(())
+        let route = guest.route(&guest.table.content(), number);
+        route.follow(guest, arguments, stack, results)
     })
 }
 

@@ -101,6 +101,9 @@ impl HostFunction {
     /// Puts `value` ahead of the caller's integer arguments, where it can neither see nor forge it.
     /// The host's own code then gets only the first five of those.
     pub fn with_constant(self, value: u64) -> Self {
+        if let Some(remake) = &self.remake {
+            return remake(value);
+        }
         match self.stub.as_ref().map(|stub| &stub.link) {
             Some(None) => self,
             Some(Some(link)) => {

@@ -7,7 +7,8 @@ pub(crate) mod link;
 mod signature;
 mod wrappers;
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use sfi_verifier::layout::{FIRST_IMPORT_GATE, GATE_COUNT, GATE_SIZE};
@@ -16,6 +17,7 @@ pub use function::HostFunction;
 use function::{LOOK_UP, Slot};
 pub use signature::Signature;
 pub(crate) use wrappers::Layer;
+use wrappers::Route;
 pub use wrappers::{Crossing, Entries, Entry, Wrapper};
 
 use crate::guest::flag;
@@ -31,6 +33,8 @@ pub struct Table {
     content: Mutex<Content>,
     /// A bit for each system call that may have a wrapper, so that the others take no lock.
     wrapped_syscalls: [AtomicU64; LAST_SYSCALL as usize / 64 + 1],
+    /// Whether any came after the configuration's. What those do to start-up must not outlast them in a snapshot.
+    has_later_wrappers: AtomicBool,
 }
 
 #[derive(Default)]
@@ -50,19 +54,30 @@ pub struct Slots {
     pub address: usize,
     pub count: usize,
     slots: Vec<Slot>,
-    /// Taken out during a call, so perhaps still running.
-    retired: Vec<HostFunction>,
+    /// What the slots of wrapped entries point to, by entry number.
+    routes: HashMap<usize, Arc<Route>>,
+    /// Functions and routes that were taken out during a call, so are perhaps still running.
+    retired: Vec<Box<dyn Send>>,
 }
 
 impl Default for Slots {
     fn default() -> Self {
         let slots = vec![LOOK_UP];
-        Self { address: slots.as_ptr().expose_provenance(), count: slots.len(), slots, retired: Vec::new() }
+        let (address, count) = (slots.as_ptr().expose_provenance(), slots.len());
+        Self { address, count, slots, routes: HashMap::new(), retired: Vec::new() }
     }
 }
 
 impl Slots {
-    fn set(&mut self, number: usize, slot: Slot) {
+    fn retire(&mut self, old: impl Send + 'static) {
+        self.retired.push(Box::new(old));
+    }
+
+    fn set(&mut self, number: usize, slot: Slot, route: Option<Arc<Route>>) {
+        if let Some(old) = self.routes.remove(&number) {
+            self.retire(old);
+        }
+        self.routes.extend(route.map(|route| (number, route)));
         self.slots.resize(self.slots.len().max(number + 1), LOOK_UP);
         self.slots[number] = slot;
         (self.address, self.count) = (self.slots.as_ptr().expose_provenance(), self.slots.len());
@@ -98,6 +113,7 @@ impl Guest {
     pub(crate) fn fill_table(&mut self, config: &Config) -> Result<(), Error> {
         let module = self.module.clone();
         self.change_layers(|layers| *layers = config.layers.iter().chain(&config.tracer).cloned().collect());
+        self.table.has_later_wrappers.store(false, Relaxed);
         for (number, name) in (FIRST_IMPORT..).zip(module.image().imports()) {
             let missing = || Error::MissingImport { module: module.name().into(), name: name.clone() };
             self.set_entry(number, Some(config.imports.get(name).ok_or_else(missing)?.clone()));
@@ -142,11 +158,12 @@ impl Guest {
     pub(crate) fn remove_callbacks(&mut self) {
         let (mut content, first) = (self.table.content(), first_callback(&self.module));
         let first = first.min(content.functions.len());
-        self.slots.retired.extend(content.functions.drain(first..).flatten());
+        self.slots.retire(content.functions.split_off(first));
         content.next_callback = 0;
         drop(content);
         self.slots.slots.truncate(first.max(1));
         self.slots.count = self.slots.slots.len();
+        self.slots.routes.retain(|&number, _| number < first);
         self.slots.retired.clear();
     }
 
@@ -155,6 +172,7 @@ impl Guest {
         if let Entries::Import(name) = &entries {
             import_number(&self.module, name)?;
         }
+        self.table.has_later_wrappers.store(true, Relaxed);
         self.change_layers(|layers| layers.push(Layer { entries, wrapper }));
         Ok(())
     }
@@ -186,6 +204,7 @@ impl Guest {
         content.layers = layers.into();
         (0..content.functions.len()).for_each(|number| self.update_slot(&content, number));
         drop(content);
+        self.drop_retired();
         result
     }
 
@@ -214,15 +233,20 @@ impl Guest {
         content.functions.resize(content.functions.len().max(number + 1), None);
         let old = std::mem::replace(&mut content.functions[number], function);
         self.update_slot(content, number);
-        old.map(|old| self.slots.retired.push(old)).is_some()
+        old.map(|old| self.slots.retire(old)).is_some()
     }
 
     fn update_slot(&mut self, content: &Content, number: usize) {
         let entry = self.entry(&self.module, number);
         let is_wrapped = content.layers.iter().any(|layer| layer.entries.cover(entry));
         // Another thread could drop a function while this one runs it.
-        let function = content.functions[number].as_ref().filter(|_| !is_wrapped && self.member.is_none());
-        self.slots.set(number, function.map_or(LOOK_UP, HostFunction::slot));
+        match content.functions[number].as_ref().filter(|_| self.member.is_none()) {
+            Some(_) if is_wrapped => {
+                let route = Arc::new(self.route(content, number));
+                self.slots.set(number, route.slot(), Some(route));
+            }
+            function => self.slots.set(number, function.map_or(LOOK_UP, HostFunction::slot), None),
+        }
     }
 
     fn drop_retired(&mut self) {

@@ -1,14 +1,15 @@
 //! Interposition: the host's code round entries of a domain's table, whatever their signatures.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::HostFunction;
+use super::{Content, HostFunction};
 use crate::arbiter::{self, Failure};
 use crate::guest::Halt;
 use crate::host::supervision;
 use crate::report::{Cause, FaultKind};
 use crate::x86::registers::{RSP, Registers};
-use crate::{Arguments, Error, Guest, HostError, Results, Syscall, Trace};
+use crate::{Arguments, Error, Guest, HostError, Module, Results, Syscall, Trace};
 
 const RED_ZONE: u64 = 128;
 
@@ -73,6 +74,14 @@ impl Entries {
 pub struct Layer {
     pub entries: Entries,
     pub wrapper: Wrapper,
+}
+
+/// All that a call through an import or a callback needs of the table.
+pub(super) struct Route {
+    module: Module,
+    number: usize,
+    function: Option<HostFunction>,
+    layers: Arc<[Layer]>,
 }
 
 /// One call through a wrapped entry.
@@ -198,15 +207,16 @@ impl<'a> Crossing<'a> {
         Ok(())
     }
 
+    #[inline(always)]
     fn run(
         guest: &'a mut Guest,
         (entry, target, layers): (Entry<'a>, Target<'a>, &'a [Layer]),
-        arguments: Arguments,
+        arguments: &Arguments,
         stack: u64,
     ) -> Result<Results, Halt> {
         let (results, halt, has_failed, decided) = (Results::default(), None, false, None);
         let mut this = Self {
-            arguments,
+            arguments: *arguments,
             stack,
             results,
             guest,
@@ -219,25 +229,32 @@ impl<'a> Crossing<'a> {
             decided,
         };
         let outcome = this.proceed();
-        this.guest.has_met_host |= this.decided.is_none_or(|(value, _)| value != this.results.integer[0]);
+        let is_arbiter_s = this.decided.is_some_and(|(value, _)| value == this.results.integer[0]);
+        this.guest.has_met_host |= !is_arbiter_s || this.guest.table.has_later_wrappers.load(Relaxed);
         outcome.map_err(|error| Halt::Host(error.into()))?;
         this.halt.map_or(Ok(this.results), Err)
     }
 }
 
-impl Guest {
-    pub(super) fn call_through_wrappers(
-        &mut self,
-        number: usize,
+impl Route {
+    #[inline]
+    pub fn follow(
+        &self,
+        guest: &mut Guest,
         arguments: &Arguments,
         stack: u64,
-    ) -> Result<Results, Halt> {
-        let content = self.table.content();
-        let (function, layers) = (content.functions.get(number).cloned().flatten(), content.layers.clone());
-        drop(content);
-        let module = self.module.clone();
-        let entry = self.entry(&module, number);
-        Crossing::run(self, (entry, Target::Function(function.as_ref()), &layers), *arguments, stack)
+        results: &mut Results,
+    ) -> Result<(), Halt> {
+        let call = (guest.entry(&self.module, self.number), Target::Function(self.function.as_ref()), &self.layers[..]);
+        *results = Crossing::run(guest, call, arguments, stack)?;
+        Ok(())
+    }
+}
+
+impl Guest {
+    pub(super) fn route(&self, content: &Content, number: usize) -> Route {
+        let function = content.functions.get(number).cloned().flatten();
+        Route { module: self.module.clone(), number, function, layers: content.layers.clone() }
     }
 
     /// Gives the result of a system call.
@@ -254,7 +271,7 @@ impl Guest {
         let outer = std::mem::replace(&mut self.stack_pointer, stack.wrapping_sub(RED_ZONE));
         let arguments = Arguments { integer: syscall.arguments, ..Arguments::default() };
         let call = (Entry::Syscall(syscall.number), Target::Arbiter(registers), &layers[..]);
-        let outcome = supervision::interruptible(false, || Crossing::run(self, call, arguments, stack));
+        let outcome = supervision::interruptible(false, || Crossing::run(self, call, &arguments, stack));
         self.stack_pointer = outer;
         Ok(outcome?.integer[0])
     }

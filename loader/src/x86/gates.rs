@@ -105,6 +105,7 @@ global_asm!(
     LOAN = const PLACEHOLDER + offset_of!(Thread, loan) as i32,
     WATCH = const PLACEHOLDER + offset_of!(Thread, watch) as i32,
     TICKS = const PLACEHOLDER + offset_of!(Thread, watch.polls) as i32,
+    ATTENTION = const PLACEHOLDER + offset_of!(Thread, watch.attention) as i32,
     SLOT_CLOSURE = const offset_of!(Slot, closure_address),
     SLOT_STUB = const offset_of!(Slot, stub_address),
     STUB_INTEGERS = const offset_of!(Stub, masks.integers),

@@ -289,8 +289,9 @@
 # callee's lock it changes no argument, so that it can leave any case to the slot's function.
   .balign 16, 0xcc
 .Lstub\@:
-  testb ${UNSETTLED}, {GUEST_FLAGS}(%r10)
-  jnz .Lhost\@
+  cmpb $0, {GUEST_FLAGS}(%r10)
+  jne .Lflagged\@
+.Lsettled\@:
   movb $1, {GUEST_HAS_MET_HOST}(%r10)
   cmpq $0, {STUB_LOCK}(%rax)
   je .Lconstant\@
@@ -318,7 +319,9 @@
   jnz .Lwith_terms\@
   MASK_INTEGERS
 .Lcross\@:
-  push %rbx                           # twice, for alignment
+  mov 48 + {IMPORT_STACK}(%rsp), %r13  # A cycle comes back in below the caller's frames.
+  push {GUEST_STACK}(%r10)
+  mov %r13, {GUEST_STACK}(%r10)
   push %rbx
   push %fs:{LOAN}                     # a `Loan` of the caller, for a cycle to find
   push $0
@@ -343,6 +346,8 @@
   mov 40(%rsp), %rsi
   mov %rsi, %fs:{LOAN}
   mov 48(%rsp), %r8                   # the stub
+  mov 56(%rsp), %rsi
+  mov %rsi, {GUEST_STACK}(%rdi)
   add $64, %rsp
   .irp register, r15,r14,r13,r12,rbp,rbx
     pop %\register
@@ -359,6 +364,14 @@
   mov {STUB_LOCK}(%r8), %rsi
   movq $0, {LOCK_INSIDE}(%rsi)
   jmp .Lreturn\@
+
+# A module can return from one gate straight to another, and so never be where a nudge can pause it.
+.Lflagged\@:
+  testb ${UNSETTLED}, {GUEST_FLAGS}(%r10)
+  jnz .Lhost\@
+  cmpb $0, %fs:{ATTENTION}
+  je .Lsettled\@
+  jmp .Lhost\@
 
 # The callee's time limit, poll and canceller are served by the ticks of the call that is in progress.
 .Lwith_terms\@:

@@ -193,7 +193,7 @@ def length_of(
 def fetch(memory: Memory, target: Type, address: int, count: int | None) -> bytes:
     """Copies out `count` elements, or a string."""
     if count is None:
-        return memory.domain.string(address)
+        return memory.domain.read_string(address)
     return memory.read(*Place(memory, address, target).span(count))
 
 

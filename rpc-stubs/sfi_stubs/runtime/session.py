@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 
-from sfi import Description, Domain, Error, Fault, Module, NotFound, Pool, _native
+from sfi import Description, Domain, Error, Fault, Link, Module, NotFound, Pool, _native
 from sfi._targets import HostFunction, as_link
 from sfi_stubs import abi, model
 from sfi_stubs.model import Function, Signature, Type, Void
@@ -88,6 +88,10 @@ class Session:
         if not self._class._sfi_links:
             raise Error("these stubs describe no calls between domains; run sfi-stubs again")
         return Description(self._class._sfi_links)
+
+    def link_all(self, caller: Module) -> dict[str, Link]:
+        """For `imports`: links each import of `caller` that is one of this library's functions."""
+        return self.description.link_all(self.domain, caller)
 
     def rebind(self, name: str, function: HostFunction) -> None:
         """Makes an import lead to a callable, typed from the header, or to another domain."""

@@ -133,11 +133,11 @@ class Pointer(Reference, Generic[T]):
         """Copies out `count` elements."""
         return self._sfi_place.memory.read(*self._sfi_place.span(count))
 
-    def string(self, limit: int = 1 << 32) -> bytes:
+    def read_string(self, limit: int = 1 << 32) -> bytes:
         """Copies out a string, which must end within `limit` bytes."""
         place = self._sfi_place
         if place.length is None and isinstance(place.memory, Memory):
-            return place.memory.domain.string(place.usable(), limit)
+            return place.memory.domain.read_string(place.usable(), limit)
         text, end, _ = self.read()[:limit].partition(b"\0")
         if not end:
             raise BadRange("the string does not end within its array")

@@ -99,6 +99,21 @@ class region {
   std::size_t size() const { return sfi_region_size(get()); }
   // It serves in every library that has the region.
   template <class T> tainted<T *> pointer(std::size_t index = 0) const { return detail::at_address<T>(offset() + index); }
+  // The index of the `count` elements that any sharer's pointer names. It throws unless they are all here.
+  template <class T> std::size_t locate(tainted<T *> pointer, std::size_t count = 1) const {
+    constexpr std::size_t step = sizeof(std::conditional_t<std::is_void_v<T>, char, T>);
+    std::size_t index = 0, bytes = count <= size() ? count * step : SIZE_MAX;
+    detail::check(sfi_region_locate(get(), pointer.address().unsafe_unverified(), bytes, &index));
+    return index;
+  }
+  // Keeps other threads out of the domains that can write the region, while `body` writes it in place.
+  template <class F> auto lock(F body) {
+    sfi_turn *turn = nullptr;
+    void *view = nullptr;
+    detail::check(sfi_region_lock(get(), &turn, &view));
+    std::unique_ptr<sfi_turn, void (*)(sfi_turn *)> held(turn, sfi_region_unlock);
+    return body(static_cast<unsigned char *>(view));
+  }
 
   tainted<std::vector<unsigned char>> read(std::size_t index, std::size_t count) const {
     std::vector<unsigned char> bytes(count <= size() ? count : size() + 1);
@@ -159,6 +174,13 @@ class isolated : public sandbox {
   void rebind(std::pair<std::string, detail::host_function> import) {
     auto &entry = inside().add_import(std::move(import.second));
     rebind(import.first, target(sfi_target_new(detail::domain_backend::enter, &entry)));
+  }
+
+  // A function pointer for the library, good until it is reset.
+  template <class T = void> tainted<T *> add_callback(const target &to) {
+    std::uint64_t pointer = 0;
+    detail::check(sfi_add_target(domain(), to.get(), &pointer));
+    return detail::at_address<T>(pointer);
   }
 
   // `name` chooses one import or system call. An exception from `function` ends the call.

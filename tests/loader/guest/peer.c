@@ -7,11 +7,12 @@
 
 long next(long a, long b, long c, long d, long e, long f);
 
-static long kept;
+static long kept, note;
 
 long add(long a, long b) { return a + b; }
 long nothing(void) { return 0; }
 long keep(long value) { return __atomic_exchange_n(&kept, value, __ATOMIC_RELAXED); }
+long *note_address(void) { return &note; }
 long weigh(long a, long b, long c, long d, long e, long f, long g) {
   return a + 10 * b + 100 * c + 1000 * d + 10000 * e + 100000 * f + 1000000 * g;
 }
@@ -31,6 +32,12 @@ long ask_often(long count, long a, long b) {
   return sum;
 }
 long count_down(long n) { return n ? next(n - 1, 0, 0, 0, 0, 0) + 1 : 0; }
+/* Like count_down, but each call has a frame of its own to lose. */
+long sum_down(long n) {
+  volatile long mine[8] = {n, n, n, n, n, n, n, n};
+  long rest = n ? next(n - 1, 0, 0, 0, 0, 0) : 0;
+  return rest + (mine[0] + mine[7]) / 2;
+}
 long apply_scale(double (*function)(long, double)) { return function(4, 2.5); }
 long apply_third(long double (*function)(long)) { return function(1) * 3e18L; }
 long apply(long (*function)(long), long value) { return function(value) + 1; }
@@ -68,17 +75,26 @@ long map_over(void *pages) {
 }
 
 /* return_often(top, count) makes calls whose return address lies in the word below `top`.
+   ride(gate, rounds) returns from `gate` to `gate`, so that it almost never runs its own code.
    leak(mark) calls `next` with `mark` in every register, and returns how many hold something else after it
    that should not. seen(mark) counts the registers that hold `mark` on entry, and leaves its inverse in them all. */
 __asm__(
     ".text\n"
-    ".globl return_often, seen, leak\n"
+    ".globl return_often, ride, seen, leak\n"
     ".type return_often, @function\n"
     "return_often:\n"
     "  push %rbp; mov %rsp, %rbp; mov %rdi, %rsp\n"
     "1: call 2f; dec %rsi; jnz 1b\n"
     "  mov %rbp, %rsp; pop %rbp; xor %eax, %eax\n"
     "2: ret\n"
+    ".type ride, @function\n"
+    "ride:\n"
+    "  push %rbx; push %rbp; mov %rsi, %rbx; call 2f\n"
+    "  dec %rbx; jz 1f; mov %rbp, %rsp; ret\n"
+    "1: pop %rbp; pop %rbx; ret\n"
+    "2: mov $500000, %ecx\n"
+    "3: push %rdi; dec %ecx; jnz 3b\n"
+    "  mov %rsp, %rbp; ret\n"
     ".macro FILL from\n"
     "  .irp r, rbx,rcx,rdx,rsi,rbp,r8,r9,r10,r11,r12,r13,r14,r15; mov \\from, %\\r; .endr\n"
     "  .irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; movq \\from, %xmm\\n; punpcklqdq %xmm\\n, %xmm\\n; .endr\n"

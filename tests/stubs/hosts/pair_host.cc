@@ -61,6 +61,11 @@ int main(int, char **argv) {
   IS(client.walk_there(head), 5060);
   IS(server.walk(region.pointer<store::item>(16)), 13);
   CHECK(region.read(24, 1).unsafe_unverified()[0] == 2);
+  CHECK(region.locate(region.pointer<long>(16)) == 16);
+  THROWS(sfi::error, "shared", region.locate(region.pointer<long>(16), 1023));
+  region.lock([](unsigned char *bytes) { bytes[24] = 3; });
+  IS(client.walk_there(head), 5061);
+  CHECK(client.add_callback(sfi::target::constant(1)).address().unsafe_unverified() != 0);
   client.unshare(region);
   client.lend<long>(region, 0, 4096, false, [&](sfi::tainted<long *> lent) { IS(client.peek(lent + 1), 11); });
   THROWS(sfi::error, "wild access", client.peek(region.pointer<long>()));
