@@ -46,7 +46,8 @@ pub fn describe(object: &Object, program: &Program, guarded: &[Guarded], maps: &
         let reason = code.doubt.map_or(String::new(), |(doubt, offset)| {
             format!("{} ({}{offset:+#x})", doubt.description(), crate::elf::text(&section.name))
         });
-        let mut record = vec![VERSION, 0, 0, 0, 0, 0, 0, 0, 0];
+        let mut record = Vec::with_capacity(section.data.len() * 2 + 128);
+        record.extend([VERSION, 0, 0, 0, 0, 0, 0, 0, 0]);
         for bytes in [&section.name, reason.as_bytes(), &section.data] {
             number(&mut record, bytes.len() as u32);
             record.extend_from_slice(bytes);
@@ -98,5 +99,9 @@ impl Report {
 }
 
 fn number(record: &mut Vec<u8>, value: u32) {
-    unsigned(record, value.into()).expect("a vector takes any write");
+    match value {
+        // Nearly all are this small.
+        ..0x80 => record.push(value as u8),
+        _ => _ = unsigned(record, value.into()).expect("a vector takes any write"),
+    }
 }

@@ -123,6 +123,22 @@ def test_a_register_survives_a_call_through_a_table_that_nothing_names(shop, is_
     assert shop.agree(shop.compile("main.c", MAIN), library) == "42\n43\n44\n"
 
 
+def test_an_address_far_before_its_array(shop):
+    source = """
+    .globl answer
+    .type answer, @function
+    answer: .cfi_startproc
+        lea numbers-8000000(%rip), %rax
+        add $1000000, %rdi
+        mov (%rax,%rdi,8), %rax
+        ret
+        .cfi_endproc
+    .data
+    numbers: .quad 5, 6, 7"""
+    library = shop.library("a.s", source + NO_STACK)
+    assert shop.agree(shop.compile("main.c", MAIN), library) == "5\n6\n7\n"
+
+
 def test_a_jump_that_cannot_be_translated_names_the_library_and_offset(shop):
     source = """
     .globl answer, inside
@@ -151,6 +167,8 @@ def test_what_is_no_library_is_refused(shop):
 
     library = shop.library("a.s", '.section .both, "awx"\nret' + NO_STACK)
     assert "both writable and executable" in refusal("sfi-rewrite", library)
+
+    assert "a filter" in refusal("sfi-rewrite", shop.library("f.c", "", "-Wl,-F,libreal.so"))
 
     run("ar", "rc", shop.folder / "liba.a", library)
     assert "liba.a(liba.so): a shared object" in refusal("sfi-rewrite", shop.folder / "liba.a")

@@ -48,7 +48,8 @@ impl Object<'_> {
                 .with_context(|| format!("{} is used but its section is not kept", text(&self[id].name)))
         };
 
-        let mut file = Writer::new(count);
+        let contents: usize = self.sections.iter().map(|it| it.data.len() + it.relocations.len() * 24 + 192).sum();
+        let mut file = Writer::new(count, contents + symbols.entries.len() * 24 + symbols.names.len() + 512);
         for &id in &order {
             let section = &self[id];
             let index = indexes[id.0 as usize];
@@ -124,10 +125,12 @@ impl Object<'_> {
 }
 
 impl Writer {
-    fn new(sections: u32) -> Self {
+    fn new(sections: u32, likely_size: usize) -> Self {
         let zeros = [0; size_of::<elf::SectionHeader64<LE>>()];
         let (&null, _) = object::from_bytes(&zeros).expect("the sizes agree");
-        Self { bytes: vec![0; HEADER_SIZE], headers: vec![null; sections as usize], names: vec![0] }
+        let mut bytes = Vec::with_capacity(likely_size);
+        bytes.resize(HEADER_SIZE, 0);
+        Self { bytes, headers: vec![null; sections as usize], names: vec![0] }
     }
 
     fn add(&mut self, index: u32, section: &Section, tail: &[u8], flags: elf::SectionFlags, link: u32, info: u32) {

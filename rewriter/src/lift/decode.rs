@@ -13,6 +13,7 @@ use crate::registers::Effects;
 use crate::shared::{Image, Piece};
 
 const OUTSIDE_LIMIT: i64 = 1 << 20;
+const FOLDED_LIMIT: i64 = 1 << 30;
 
 pub struct SectionDecoder<'a> {
     section: &'a Section<'a>,
@@ -86,7 +87,7 @@ impl<'a> SectionDecoder<'a> {
                 return node;
             }
         }
-        if relocations.is_empty() && resolved.is_some_and(|offset| self.is_far_outside(offset)) {
+        if relocations.is_empty() && resolved.is_some_and(|offset| self.is_far_outside(&instruction, offset)) {
             (node.role, node.flow, node.operation) = (Role::Undecodable, Flow::Stop, instruction.into());
             return node;
         }
@@ -112,10 +113,14 @@ impl<'a> SectionDecoder<'a> {
     }
 
     /// Real code may point a little before a table. Only data that is read as code points this far.
-    fn is_far_outside(&self, offset: u64) -> bool {
+    fn is_far_outside(&self, instruction: &Instruction, offset: u64) -> bool {
         let alone = (0, self.section.data.len() as u64);
         let (start, size) = self.origin.map_or(alone, |(image, piece)| (piece.addresses.start, image.size));
-        !(-OUTSIDE_LIMIT..size as i64 + OUTSIDE_LIMIT).contains(&(start.wrapping_add(offset) as i64))
+        // A compiler folds the constant part of an index into an array's address, and the linker has added that in.
+        let is_folded =
+            self.origin.is_some_and(|(_, piece)| piece.is_described) && instruction.mnemonic() == Mnemonic::Lea;
+        let limit = if is_folded { FOLDED_LIMIT } else { OUTSIDE_LIMIT };
+        !(-limit..size as i64 + limit).contains(&(start.wrapping_add(offset) as i64))
     }
 
     fn attach(&self, node: &mut Node, relocation: &Relocation) -> Option<()> {

@@ -38,18 +38,15 @@ pub fn roots(object: &Object, frames: &Frames, tables: &[Table]) -> Roots {
     roots
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Byte {
-    Unseen,
-    Inside,
-    Start,
-}
+/// For each byte, the number of the node that starts there, or one of these.
+const UNSEEN: u32 = u32::MAX;
+const INSIDE: u32 = u32::MAX - 1;
 
 struct Explorer<'a> {
     object: &'a Object<'a>,
     program: &'a Program,
     factory: InstructionInfoFactory,
-    sections: Vec<(SectionDecoder<'a>, Vec<Byte>, Vec<Node>)>,
+    sections: Vec<(SectionDecoder<'a>, Vec<u32>, Vec<Node>)>,
     /// Destinations of direct branches.
     certain: Vec<Place>,
     /// Addresses that were taken, of code or of data.
@@ -60,7 +57,7 @@ struct Explorer<'a> {
 pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program) {
     let sections = program.sections.iter().map(|code| {
         let size = object[code.id].data.len();
-        (SectionDecoder::new(object, code), vec![Byte::Unseen; size], Vec::with_capacity(size / 4))
+        (SectionDecoder::new(object, code), vec![UNSEEN; size], Vec::with_capacity(size / 4))
     });
     let mut explorer = Explorer {
         object,
@@ -75,14 +72,11 @@ pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program) {
         explorer.sweep(index);
     }
 
-    let decoded: Vec<Vec<Node>> = explorer.sections.into_iter().map(|(.., nodes)| nodes).collect();
-    program.nodes.reserve_exact(decoded.iter().map(Vec::len).sum());
-    for (section, nodes) in program.sections.iter_mut().zip(decoded) {
-        // Nodes are large, so sort small keys and move each node once.
-        let mut order: Vec<(u32, u32)> = nodes.iter().map(|node| node.offset).zip(0..).collect();
-        order.sort_unstable();
+    let decoded: Vec<_> = explorer.sections.into_iter().map(|(_, bytes, nodes)| (bytes, nodes)).collect();
+    program.nodes.reserve_exact(decoded.iter().map(|(_, nodes)| nodes.len()).sum());
+    for (section, (bytes, nodes)) in program.sections.iter_mut().zip(decoded) {
         let start = program.nodes.len() as NodeId;
-        program.nodes.extend(order.iter().map(|&(_, index)| nodes[index as usize].clone()));
+        program.nodes.extend(bytes.iter().filter_map(|&byte| nodes.get(byte as usize)).cloned());
         section.nodes = start..program.nodes.len() as NodeId;
     }
 }
@@ -100,7 +94,7 @@ impl Explorer<'_> {
         let data = &self.object[self.program.sections[index].id].data;
         for (offset, &byte) in data.iter().enumerate() {
             // An odd number of zeros as fill would swallow the start of the code after it.
-            if self.sections[index].1[offset] == Byte::Unseen && byte != 0 {
+            if self.sections[index].1[offset] == UNSEEN && byte != 0 {
                 self.run(index, offset as u32);
                 self.follow();
             }
@@ -110,13 +104,11 @@ impl Explorer<'_> {
     /// Decodes until control cannot go on, or joins what is already decoded.
     fn run(&mut self, index: usize, mut offset: u32) {
         let (decoder, bytes, nodes) = &mut self.sections[index];
-        while bytes.get(offset as usize).is_some_and(|&byte| byte != Byte::Start) {
+        while bytes.get(offset as usize).is_some_and(|&byte| byte >= INSIDE) {
             let node = decoder.decode(offset, &mut self.factory);
-            bytes[offset as usize] = Byte::Start;
+            bytes[offset as usize] = nodes.len() as u32;
             for byte in &mut bytes[offset as usize + 1..node.end() as usize] {
-                if *byte == Byte::Unseen {
-                    *byte = Byte::Inside;
-                }
+                *byte = INSIDE.min(*byte);
             }
             let operation = &node.operation;
             let reference = operation.displacement.or(operation.immediate);

@@ -99,6 +99,8 @@ fn is_list(section: &Section) -> bool {
 }
 
 fn read<'data>(file: &SharedFile<'data>) -> Result<Object<'data>> {
+    let is_filter = [elf::DT_FILTER, elf::DT_AUXILIARY].iter().any(|&tag| file.tag(tag).is_some());
+    ensure!(!is_filter, "a filter, whose symbols stand for another library's; use that library");
     let frames = LinkedFrames::read(file).context("damaged or unsupported .eh_frame")?;
     let relocations = file.relocations().context("damaged or unsupported relocations")?;
     let mut object = Object::empty();

@@ -4,16 +4,17 @@
 //! nothing but a branch to exactly there. When anything suggests otherwise, the section's original
 //! bytes are kept too: see `kept`.
 
-use std::collections::{BTreeMap, HashSet};
+mod branches;
+
+use std::collections::HashSet;
 
 use anyhow::{Result, bail};
 use iced_x86::{Code, Mnemonic, OpKind, Register};
 use object::elf;
 
 use super::bodies::Bodies;
-use super::trace::Tracer;
 use super::{Flow, LONGEST_PADDING, NodeId, Program, Role, Use};
-use crate::elf::{Object, Place, Relocation, SectionId, is_got_entry, is_pc_relative};
+use crate::elf::{Object, Place, Relocation, is_pc_relative};
 use crate::needs::Needs;
 use crate::operation::Target;
 use crate::unwind::is_eh_frame;
@@ -93,15 +94,6 @@ impl<'a> Judge<'a> {
         if let Some(index) = self.program.section_index(place.section) {
             self.program.sections[index].doubt.get_or_insert((doubt, place.offset));
         }
-    }
-
-    fn family(&self, section: SectionId) -> Option<u32> {
-        Some(self.program.sections[self.program.section_index(section)?].family)
-    }
-
-    /// How far arithmetic on an address may reach. A shared object no longer shows which functions shared a section.
-    fn neighbourhood(&self, section: SectionId) -> Option<u32> {
-        if self.object.image.is_some() { self.family(section) } else { Some(section.0) }
     }
 
     /// A label after the last instruction counts: compilers put cases that cannot happen there.
@@ -201,145 +193,6 @@ impl<'a> Judge<'a> {
             }
         }
         addresses
-    }
-
-    fn indirect_branches(&mut self, addresses: &[(NodeId, Place)]) {
-        let program = &*self.program;
-        let branches: Vec<_> = program.node_ids().filter_map(|id| Some((id, program.target_register(id)?))).collect();
-        if branches.is_empty() {
-            return;
-        }
-        let tracer = Tracer::new(self.object, program);
-        let explained: Vec<_> =
-            branches.iter().map(|&(id, (at, register))| (id, tracer.explain(at, register))).collect();
-        let functions: Vec<NodeId> = program.node_ids().filter(|&id| program[id].starts_function).collect();
-        let function_of = |id: NodeId| functions.partition_point(|&start| start <= id);
-
-        let mut with_unknown_table = BTreeMap::new();
-        let mut with_arithmetic: BTreeMap<SectionId, Place> = BTreeMap::new();
-        for (id, explanation) in explained {
-            let is_switch = self.program[id].flow == Flow::IndirectJump
-                && !(explanation.is_computed || explanation.uses_unknown_table || explanation.uses_pointer);
-            for &table in &explanation.tables {
-                self.read_below.extend(explanation.reads_below.then_some(table));
-                self.program.tables[table].is_confirmed = true;
-                self.program.tables[table].has_unknown_jump |= !is_switch;
-            }
-            if explanation.is_computed {
-                let place = self.program.place_of(id);
-                with_arithmetic.entry(place.section).or_insert(place);
-            } else if explanation.uses_unknown_table {
-                with_unknown_table.insert(function_of(id), self.program.place_of(id));
-            } else if is_switch && !explanation.tables.is_empty() {
-                self.program.switches.push((id, explanation.tables.into_iter().collect()));
-            }
-        }
-        for &place in with_arithmetic.values() {
-            self.doubt(place, Doubt::ComputedBranch);
-        }
-        let computing: HashSet<_> = with_arithmetic.keys().map(|&section| self.neighbourhood(section)).collect();
-        let mut with_table = HashSet::new();
-        for &(id, place) in addresses {
-            if computing.contains(&self.neighbourhood(self.program.place_of(id).section)) {
-                self.doubt(place, Doubt::ComputedBranch);
-            }
-            // The table's address went through the stack, or came from far away.
-            if let Ok(table) = self.program.tables.binary_search_by_key(&place, |table| table.start)
-                && with_unknown_table.contains_key(&function_of(id))
-            {
-                with_table.insert(function_of(id));
-                self.program.tables[table].is_confirmed = true;
-                self.program.tables[table].has_unknown_jump = true;
-            }
-        }
-        if self.object.image.is_some() {
-            // A table that was not found has no relocations to give it away, and leads to the original bytes.
-            for (_, &place) in with_unknown_table.iter().filter(|(function, _)| !with_table.contains(function)) {
-                self.doubt(place, Doubt::UnexplainedOffset);
-            }
-        }
-    }
-
-    /// Where one table directly follows another, the entries at the boundary may count from the other's start.
-    fn table_boundaries(&mut self) {
-        for index in 0..self.program.tables.len() {
-            let (before, table) =
-                (index.checked_sub(1).map(|it| &self.program.tables[it]), &self.program.tables[index]);
-            let before = before.filter(|it| it.covers(Place { offset: table.start.offset - 1, ..table.start }));
-            let Some(before) = before else { continue };
-            let distance = table.start.offset - before.start.offset;
-            let rebased = |entry: Option<&Option<Place>>, by: i64| {
-                let case = (*entry?)?;
-                Some(&self.program[self.program.node_at(Place { offset: case.offset.wrapping_add(by), ..case })?])
-            };
-            let others = [rebased(before.entries.last(), distance), rebased(table.entries.first(), -distance)];
-            let is_lost = others.iter().flatten().any(|node| !node.is_reached && !node.is_filler());
-            if is_lost || others[0].is_some() && self.read_below.contains(&index) {
-                self.program.tables[index - 1].is_confirmed = false;
-                self.program.tables[index].is_confirmed = false;
-            }
-        }
-        // A shared object has no relocations to show the entries that lie before the start.
-        for &index in self.read_below.iter().filter(|_| self.object.image.is_some()) {
-            let table = &self.program.tables[index];
-            let image = self.object.image.as_ref().expect("the filter saw it");
-            let entry = usize::try_from(table.start.offset - 4)
-                .ok()
-                .and_then(|at| self.object[image.section].data.get(at..)?.first_chunk());
-            let case =
-                entry.map(|&bytes| image.place((table.start.offset + i64::from(i32::from_le_bytes(bytes))) as u64));
-            if case.is_some_and(|case| self.program.node_at(case).is_some()) {
-                self.program.tables[index].is_confirmed = false;
-            }
-        }
-    }
-
-    fn offsets_in_data(&mut self) {
-        for index in 0..self.program.tables.len() {
-            let is_sound = self.program.tables[index].cases().all(|case| self.is_label(case));
-            self.program.tables[index].is_confirmed &= is_sound;
-        }
-        let unconfirmed = self.program.tables.iter().filter(|table| !table.is_confirmed).flat_map(super::Table::cases);
-        self.unexplained = unconfirmed.filter_map(|case| self.family(case.section)).collect();
-        for (at, relocation) in self.data_relocations() {
-            let Some(place) = self.object.place(relocation.symbol, relocation.addend) else { continue };
-            // `function - .` means the same wherever the function goes.
-            let is_to_function = self.object[relocation.symbol].is_function() && relocation.addend == 0;
-            if is_pc_relative(relocation.r_type)
-                && !is_got_entry(relocation.r_type)
-                && !is_to_function
-                && self.program.table_at(at).is_none()
-            {
-                self.doubt(place, Doubt::UnexplainedOffset);
-                let family = self.family(place.section).filter(|_| !self.object[at.section].is_code());
-                self.unexplained.extend(family);
-            }
-        }
-    }
-
-    /// Settles where computed branches may land.
-    fn open_sections(&mut self) {
-        let mut computing = HashSet::new();
-        for section in self.program.sections.iter().filter(|_| self.object.image.is_some()) {
-            // In a shared object, bytes that nothing reaches may be the cases after a hole in a table.
-            self.unexplained.extend(section.doubt.map(|_| section.family));
-            let jumps =
-                |id: NodeId| self.program[id].flow == Flow::IndirectJump || self.program.target_register(id).is_some();
-            computing.extend((section.doubt.is_some() && section.nodes.clone().any(jumps)).then_some(section.family));
-        }
-        for section in &mut self.program.sections {
-            section.is_open = section.doubt.is_some() || computing.contains(&section.family);
-        }
-        // Any of the family's jumps could be the one that uses an unexplained offset, as when its table has a hole.
-        let is_unexplained = |section: SectionId| self.family(section).is_some_and(|it| self.unexplained.contains(&it));
-        let tables: Vec<bool> =
-            self.program.tables.iter().map(|it| it.cases().any(|case| is_unexplained(case.section))).collect();
-        let switches =
-            self.program.switches.iter().filter(|(jump, _)| !is_unexplained(self.program.place_of(*jump).section));
-        self.program.switches = switches.cloned().collect();
-        for (table, is_unexplained) in self.program.tables.iter_mut().zip(tables) {
-            table.has_unknown_jump |= is_unexplained;
-        }
     }
 
     /// A return address names the rewritten code and a label the kept bytes, so the two would never be equal.
