@@ -248,6 +248,16 @@ def test_exceptions_cross_libraries(shop, cc, link_flags):
     assert all(word in printed for word in ("odd", "other back", "anything", "~global"))
 
 
+def test_one_library_with_two_personalities(shop):
+    in_c = """static void done(int *n) { puts("cleaned"); }
+    void through(void (*f)(void)) { int n __attribute__((cleanup(done))); f(); }"""
+    in_cxx = """extern "C" void through(void (*)());
+    extern "C" int answer() try { through([] { throw 42; }); return 0; } catch (int n) { return n; }"""
+    objects = [shop.compile("c.c", in_c, "-fexceptions"), shop.compile("cxx.cc", in_cxx)]
+    library = shop.library("both.c", "", *objects, "-lstdc++")
+    assert shop.agree(shop.compile("main.c", MAIN), library) == "cleaned\n42\n"
+
+
 def test_a_large_zeroed_array_and_an_aligned_one(shop):
     source = """static char arena[16 << 20]; _Alignas(1 << 16) char aligned[8] = {1};
     char *volatile pointers[] = {arena + sizeof arena - 1, aligned};

@@ -9,8 +9,9 @@ from support.testbin import LEVELS, Build, Program, programs
 # These stay as they are: sfi-link takes the archives in any case.
 RUNTIME = {"-lm", "-lstdc++", "-lpthread", "-ldl", "-lrt", "-lutil", "-lmcheck"}
 
-# Of the corpus, those that run without `--long`.
+# Those outside hazards/ that run without `--long`.
 QUICK = {"ffi", "gcrypt", "gmp", "jpeg", "lua_cxx", "luajit", "nettle", "png", "re2", "sqlite"}
+QUICK |= {"call_pop", "classes", "exceptions", "flavours", "function_identity", "locks"}
 
 # Code that no linker accepts for a shared object, or that looks at how it was linked.
 ONLY_STATIC = {
@@ -25,7 +26,7 @@ ONLY_STATIC = {
 FORMS = {
     "bfd": ["-s"],
     "bfd-now-relr": ["-Wl,-z,now,-z,pack-relative-relocs,-z,ibtplt,-Bsymbolic"],
-    "lld": ["-s", "-fuse-ld=lld"],
+    "lld": ["-s", "-fuse-ld=lld", "-Wl,-z,notext"],
     "gold": ["-s", "-fuse-ld=gold", "-Wl,--hash-style=sysv"],
     "no-sections": ["-s"],
 }
@@ -52,7 +53,7 @@ def pytest_generate_tests(metafunc):
         for program in programs():
             if program.in_corpus or stem(program) in ONLY_STATIC:
                 continue
-            if program.name.startswith("idioms/") and not full:
+            if not (full or program.name.startswith("hazards/") or stem(program) in QUICK):
                 continue
             toolchains = [
                 (cc, (*variant, "-fPIC"))

@@ -35,8 +35,9 @@ impl Placement {
 pub fn plan(object: &Object, program: &Program, section: &CodeSection, chains: &Chains) -> Vec<Placement> {
     let nodes = program.nodes_of(section);
     let most = object[section.id].sh_addralign as u32;
+    let start = section.piece(object).map_or(0, |piece| piece.addresses.start as u32);
     // The largest alignment that the offset can have been given.
-    let alignment_of = |offset: u32| 1 << (offset | most).trailing_zeros();
+    let alignment_of = |offset: u32| 1 << ((start + offset) | most).trailing_zeros();
     let mut plan = vec![Placement::default(); nodes.len()];
 
     let mut is_loop = vec![false; nodes.len()];

@@ -73,7 +73,7 @@ pub fn connect(object: &Object, roots: &Roots, program: &mut Program) {
 
     for id in program.node_ids() {
         if let (Flow::Call, Some(callee)) = (program[id].flow, program[id].target)
-            && uses_return_address(program, id, callee)
+            && uses_return_address(object, program, id, callee)
         {
             program[id].role = Role::CallForAddress;
         }
@@ -92,7 +92,7 @@ fn mark_reached(program: &mut Program, mut pending: Vec<NodeId>) {
 
 /// Whether the code pops its return address, changes it, or reads through it: the ways to find
 /// one's own address, or arguments that follow the call.
-fn uses_return_address(program: &Program, call: NodeId, entry: NodeId) -> bool {
+fn uses_return_address(object: &Object, program: &Program, call: NodeId, entry: NodeId) -> bool {
     let mut copy = None;
     for id in std::iter::successors(Some(entry), |&id| program[id].next).take(PROLOGUE_LENGTH) {
         let node = &program[id];
@@ -117,7 +117,8 @@ fn uses_return_address(program: &Program, call: NodeId, entry: NodeId) -> bool {
         copy = copy.filter(|&register| !node.effects.writes.has(register));
         if is_slot && instruction.code() == Code::Mov_r64_rm64 {
             // A function may only want to know its caller. A mere label is called for the address.
-            if !program[entry].starts_function {
+            let piece = program.sections[program.section_index_of(entry)].piece(object);
+            if !program[entry].starts_function || piece.is_some_and(|piece| !piece.is_described) {
                 return true;
             }
             copy = Some(instruction.op0_register());

@@ -45,6 +45,15 @@ impl Program {
         })
     }
 
+    /// Whether the word that the instruction loads is added to or read through.
+    pub fn inspects_loaded(&self, id: NodeId) -> bool {
+        match self[id].operation.instruction.mnemonic() {
+            Mnemonic::Lea => false,
+            Mnemonic::Mov => self.is_inspected_after(id),
+            mnemonic => is_arithmetic(mnemonic),
+        }
+    }
+
     fn is_inspected_after(&self, id: NodeId) -> bool {
         let mut holders = Registers::of(self[id].operation.instruction.op0_register()) & self[id].effects.kills;
         for id in std::iter::successors(self[id].next, |&id| self[id].next).take(DISTANCE) {

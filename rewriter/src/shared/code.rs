@@ -17,9 +17,6 @@ use crate::elf::{Object, Place, Relocation, Section};
 use crate::lift::Doubt;
 use crate::limits;
 
-/// The alignment of code, where no section header gives it.
-const USUAL_ALIGNMENT: u64 = 64;
-
 /// A range of addresses that may hold code, and the most that anything in it can have been aligned to.
 type Area = (Range<u64>, u64);
 
@@ -92,7 +89,7 @@ fn areas(file: &SharedFile, entries: &[u64]) -> Result<Vec<Area>> {
         executable().all(|load| !load.flags.contains(elf::PF_W)),
         "a segment is both writable and executable, and a domain cannot change or make code at run time"
     );
-    let segments: Vec<Area> = executable().map(|load| (load.stored(), USUAL_ALIGNMENT)).collect();
+    let segments: Vec<Area> = executable().map(|load| (load.stored(), load.alignment)).collect();
     let size: u64 = segments.iter().map(|(range, _)| range.end - range.start).sum();
     ensure!(size <= limits::CODE_SIZE, "more than {} MiB of code", limits::CODE_SIZE >> 20);
 
@@ -127,9 +124,11 @@ fn add_pieces<'data>(
         let span = plan.pieces[index].clone();
         let Range { start, end } = span.addresses;
         let most = area_at(areas, start).map_or(1, |&(_, alignment)| alignment).clamp(1, limits::ALIGNMENT);
+        let starts = plan.functions_in(&span.addresses).iter().chain([&start]);
+        let sh_addralign = starts.map(|start| 1 << (start | most).trailing_zeros()).max().unwrap_or(1);
         let section = object.add_section(Section {
             name: format!(".text.{start:#x}").into_bytes().into(),
-            sh_addralign: 1 << (start | most).trailing_zeros(),
+            sh_addralign,
             data: match file.from(start)?.get(..(end - start) as usize) {
                 Some(bytes) => bytes.into(),
                 None => object[image.section].data[start as usize..end as usize].to_vec().into(),

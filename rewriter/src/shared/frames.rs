@@ -10,7 +10,7 @@ use object::{LittleEndian as LE, U32, elf};
 
 use super::file::SharedFile;
 use super::image::Image;
-use crate::elf::{Object, Relocation, Section};
+use crate::elf::{Object, Place, Relocation, Section, Symbol};
 use crate::limits::Budget;
 
 type Bytes<'data> = EndianSlice<'data, LittleEndian>;
@@ -116,7 +116,21 @@ impl<'data> LinkedFrames<'data> {
         let tables = object.add_section(Section::new(b".gcc_except_table", elf::SHF_ALLOC, Vec::new()));
         let tables_symbol = object.section_symbol(tables);
         let mut frames = Section { sh_addralign: 8, ..Section::new(b".eh_frame", elf::SHF_ALLOC, self.bytes.into()) };
-        frames.relocations.extend(self.personalities.iter().map(|&pointer| relocation(pointer, 0)));
+        for &pointer in &self.personalities {
+            // GNU ld merges CIEs whose personalities differ only in the addend, so each needs a symbol.
+            let Place { section, offset } = image.place(pointer.target);
+            let label = Symbol {
+                name: b".Lpersonality".into(),
+                section: Some(section),
+                value: offset as u64,
+                ..Symbol::default()
+            };
+            frames.relocations.push(Relocation {
+                symbol: object.add_symbol(label),
+                addend: 0,
+                ..relocation(pointer, 0)
+            });
+        }
 
         let mut budget = Budget::for_expansion(file.bytes.len());
         // An entry that gets no relocation is dropped later.

@@ -97,7 +97,7 @@ impl Image {
             true => self.stubs.get(&address).map(|&function| to(elf::R_X86_64_PLT32, function)),
             false => match (self.slots.get(&address), instruction.code()) {
                 (Some(&Slot::Address(symbol)), Code::Mov_r64_rm64) => Some(to(elf::R_X86_64_REX_GOTPCRELX, symbol)),
-                (Some(&Slot::Address(symbol)), Code::Call_rm64 | Code::Jmp_rm64) => {
+                (Some(&Slot::Address(symbol)), _) if instruction.memory_size().size() == 8 => {
                     Some(to(elf::R_X86_64_GOTPCREL, symbol))
                 }
                 (Some(&Slot::ThreadLocal(symbol)), Code::Lea_r64_m) => Some(to(elf::R_X86_64_TLSGD, symbol)),

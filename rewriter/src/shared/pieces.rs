@@ -180,6 +180,10 @@ impl Plan {
         self.functions.binary_search(&address).is_ok()
     }
 
+    pub fn functions_in(&self, range: &Range<u64>) -> &[u64] {
+        within(&self.functions, range)
+    }
+
     pub fn piece_at(&self, address: u64) -> Option<usize> {
         let index = self.pieces.partition_point(|piece| piece.addresses.end <= address);
         self.pieces.get(index).is_some_and(|piece| piece.addresses.contains(&address)).then_some(index)
@@ -201,7 +205,7 @@ impl Plan {
 }
 
 /// The part of a sorted list that is in the range.
-pub fn within<'a>(sorted: &'a [u64], range: &Range<u64>) -> &'a [u64] {
+fn within<'a>(sorted: &'a [u64], range: &Range<u64>) -> &'a [u64] {
     let rest = &sorted[sorted.partition_point(|&it| it < range.start)..];
     &rest[..rest.partition_point(|&it| it < range.end)]
 }

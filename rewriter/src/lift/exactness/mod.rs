@@ -183,6 +183,15 @@ impl<'a> Judge<'a> {
                     continue;
                 }
                 addresses.push((id, place));
+                // In a shared object, the GOT's entry for one of its own functions is a pointer like any other.
+                if self.object.image.as_ref().is_some_and(|image| image.section == place.section)
+                    && let Some(pointer) = self.object[place.section].relocation_at(place.offset as u64)
+                    && let Some(function) = self.object.place(pointer.symbol, pointer.addend)
+                    && pointer.r_type == elf::R_X86_64_64
+                    && self.program.inspects_loaded(id)
+                {
+                    self.doubt(function, Doubt::Inspected);
+                }
                 let is_function = self.program.node_at(place).is_some_and(|id| self.program[id].starts_function);
                 if usage == Use::Inspected {
                     self.doubt(place, Doubt::Inspected);
