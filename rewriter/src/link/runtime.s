@@ -144,7 +144,25 @@ __sfi_kept:
         .p2align 3
 .Lreturn_gate:
         .quad __sfi_jump_table
+        .weak mallopt
+.Lmallopt:
+        .quad mallopt
         .popsection
+
+        .pushsection .preinit_array, "aw"
+        .p2align 3
+        .quad __sfi_limit_arenas
+        .popsection
+
+# Each arena of glibc's malloc takes 64 MiB of the domain, and it would make eight for each processor.
+function __sfi_limit_arenas
+        mov $-8, %edi                   # M_ARENA_MAX
+        mov $16, %esi
+        mov .Lmallopt(%rip), %r11
+        test %r11, %r11
+        jnz __sfi_call
+        jmp __sfi_return
+end __sfi_limit_arenas
 
 function __sfi_translate
         translate
