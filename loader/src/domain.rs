@@ -8,6 +8,7 @@ use sfi_verifier::layout::STACK_TOP;
 
 use crate::guest::flag;
 use crate::host::thread::Thread;
+use crate::host::{signals, watchdog};
 use crate::memory::{Map, STACK_BOTTOM, Seeds, Snapshot};
 use crate::{Config, Error, Guest, Module, claim_signals, keep_signals};
 
@@ -64,13 +65,17 @@ impl Domain {
     pub fn reset(&mut self) -> Result<(), Error> {
         let guest = &mut *self.guest;
         guest.threads().map_or(Ok(()), |threads| threads.check_process())?;
-        let is_pinned = |guest: &Guest| guest.memory.map(|map| map.is_pinned(&(0..u32::MAX)));
+        // One of those threads cannot wait for itself, and would go on in the new start.
+        if Thread::current().is_inside(guest.base) {
+            return Err(Error::Busy);
+        }
         guest.memory.end_views();
-        // A host function on one of those threads may hold a view, or take one until it has ended.
-        if guest.member.is_some() && (guest.needs_reset() || !is_pinned(guest)) {
+        // A reset that is bound to fail leaves them running. Their host functions may pin until they have ended.
+        let is_doomed = !guest.needs_reset() && guest.memory.map(Map::has_lasting_pin);
+        if !is_doomed {
             guest.end_threads();
         }
-        if is_pinned(guest) {
+        if is_doomed || guest.memory.map(|map| map.is_pinned(&(0..u32::MAX))) {
             return Err(Error::invalid("the host still holds a view of the domain's memory"));
         }
         keep_signals()?;
@@ -137,6 +142,9 @@ fn require(module: &Module, kind: Kind, otherwise: &str) -> Result<(), Error> {
 
 /// Takes the chance to look again at signal handlers and this thread's signal state.
 fn new_guest(module: &Module, config: &Config) -> Result<Box<Guest>, Error> {
+    if module.image().has_threads() {
+        signals::draw_out_cancel_handler()?;
+    }
     claim_signals()?;
     Thread::current().prepare()?;
     Guest::new(module, config)
@@ -145,6 +153,9 @@ fn new_guest(module: &Module, config: &Config) -> Result<Box<Guest>, Error> {
 impl Drop for Domain {
     fn drop(&mut self) {
         self.guest.end_threads();
+        if self.guest.member.is_some() {
+            watchdog::dismiss_if_idle();
+        }
     }
 }
 

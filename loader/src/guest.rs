@@ -182,7 +182,7 @@ impl Guest {
             handlers: HANDLERS,
             announcement,
             memory,
-            float: FloatState::default(),
+            float: FloatState::new(module.image().has_threads()),
             float_calls: 0,
             module: module.clone(),
             config,
@@ -354,7 +354,7 @@ impl Guest {
         threads.begin(self.arbiter.task.clone());
         self.cancel_word = &self.arbiter.task.call;
         // The lazy pages cannot be executable for one thread and not for another.
-        self.float = FloatState::default();
+        self.float = FloatState::new(true);
         self.wake_float_state().map_err(Error::system("protect a domain's code"))
     }
 

@@ -229,8 +229,7 @@ impl SharedDomain {
         let entered = Entered::new(self.core, locked);
         if self.seats.is_some() {
             // One of the domain's own threads cannot wait for itself to end.
-            // SAFETY: the guests of calls in progress are alive.
-            return Thread::current().guests().all(|core| unsafe { (*core).base } != self.base).then_some(entered);
+            return (!Thread::current().is_inside(self.base)).then_some(entered);
         }
         let favourite = self.biased_to.load(Relaxed);
         if favourite != 0 && favourite != me {

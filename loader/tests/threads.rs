@@ -37,8 +37,12 @@ fn alone() -> MutexGuard<'static, ()> {
 
 /// A thread that has been joined stays listed for a moment.
 fn assert_no_domain_threads() {
+    assert_no_thread_named("sfi-domain");
+}
+
+fn assert_no_thread_named(prefix: &str) {
     let is_a_domain_s = |task: &std::fs::DirEntry| {
-        std::fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name == "sfi-domain\n")
+        std::fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.starts_with(prefix))
     };
     let start = Instant::now();
     while std::fs::read_dir("/proc/self/task").unwrap().flatten().any(|task| is_a_domain_s(&task)) {
@@ -170,7 +174,7 @@ fn reset_and_drop_leave_no_thread() {
     assert_no_domain_threads();
     start(&mut domain);
     drop(domain);
-    assert_no_domain_threads();
+    assert_no_thread_named("sfi-");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 // @link: -lm
 // @status: 7
 #define _GNU_SOURCE
+#include <aio.h>
 #include <errno.h>
 #include <fenv.h>
 #include <pthread.h>
@@ -44,6 +45,11 @@ static void *outlive(void *unused) {
     exit(7);
 }
 
+static void *read_own_clock(void *unused) {
+    clockid_t clock;
+    return (void *)(long)(pthread_getcpuclockid(pthread_self(), &clock) || clock_gettime(clock, &(struct timespec){0}));
+}
+
 static void *idle(void *unused) {
     for (;;) pause();
 }
@@ -65,6 +71,20 @@ int main(void) {
     pthread_attr_init(&attributes), pthread_attr_setstack(&attributes, stack, 1 << 18);
     CHECK(pthread_create(&thread, &attributes, is_on, stack) == 0 && pthread_join(thread, &result) == 0);
     SHOW((long)result);
+
+    struct sched_param usual = {0};
+    pthread_attr_setinheritsched(&attributes, PTHREAD_EXPLICIT_SCHED);
+    pthread_attr_setschedpolicy(&attributes, SCHED_OTHER), pthread_attr_setschedparam(&attributes, &usual);
+    CHECK(pthread_create(&thread, &attributes, read_own_clock, NULL) == 0 && pthread_join(thread, &result) == 0);
+    SHOW((long)result), SHOW(pthread_setschedprio(pthread_self(), 0)), SHOW(pthread_setschedprio(pthread_self(), 1));
+
+    // glibc serves this on a thread.
+    int ends[2];
+    char byte;
+    CHECK(pipe(ends) == 0 && write(ends[1], "a", 1) == 1);
+    struct aiocb request = {.aio_fildes = ends[0], .aio_buf = &byte, .aio_nbytes = 1};
+    CHECK(aio_read(&request) == 0 && aio_suspend(&(const struct aiocb *){&request}, 1, NULL) == 0);
+    SHOW(aio_return(&request));
 
     first = pthread_self();
     CHECK(pthread_create(&thread, NULL, idle, NULL) == 0 && pthread_detach(thread) == 0);

@@ -1,7 +1,9 @@
 """Threads as a user of sfi-run and Python meets them. loader/tests/threads.rs has the rest."""
 
+import os
 import re
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -38,10 +40,15 @@ def starter(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def library(tmp_path_factory):
+def library_path(tmp_path_factory):
     work = tmp_path_factory.mktemp("threads")
     compiled = compile_file(GUEST / "threads.c", work / "threads.o", "-O2")
-    return sfi.Module(link_module(work / "threads.sfi", compiled, "--import=next", policy=THREADS))
+    return link_module(work / "threads.sfi", compiled, "--import=next", policy=THREADS)
+
+
+@pytest.fixture(scope="module")
+def library(library_path):
+    return sfi.Module(library_path)
 
 
 def test_the_limit_counts_the_first_thread(starter):
@@ -118,3 +125,24 @@ def test_a_signal_waits_for_the_host_s_stack_but_is_not_lost(library):
         sender.join()
     signal.signal(signal.SIGUSR1, old)
     assert seen == [True] and masks() == before
+
+
+IN_FRONT = """
+import ctypes, signal, sys, sfi
+def is_blocked():
+    return signal.SIGUSR1 in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+assert ctypes.CDLL(None).sfi_call
+domain = sfi.Domain(sfi.Module(sys.argv[1]), imports={"next": is_blocked})
+print(domain.function("ask")() - 1)
+try:
+    domain.function("run")(5)
+except sfi.Fault:
+    print("fault")
+"""
+
+
+def test_another_copy_of_the_loader_in_front_is_not_relied_on(library_path, pkg_config_environment):
+    """That copy gets the process's `sigaction` calls, but has no domain to keep them safe for."""
+    directory = run("pkg-config", "--variable=libdir", "sfi", env=pkg_config_environment).stdout
+    environment = {**os.environ, "LD_PRELOAD": f"{directory.strip()}/libsfi.so"}
+    assert run(sys.executable, "-c", IN_FRONT, library_path, env=environment).stdout == "1\nfault\n"

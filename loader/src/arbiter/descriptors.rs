@@ -10,6 +10,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 use super::{Call, Failure, Outcome, kernel, refusal};
+use crate::host::supervision::checkpoint;
 use crate::{Config, Grant};
 
 pub const MAX_DESCRIPTORS: usize = 256;
@@ -20,12 +21,25 @@ pub fn above_streams(file: OwnedFd) -> Result<OwnedFd, Errno> {
     if file.as_raw_fd() > STDERR_FILENO { Ok(file) } else { rustix::io::fcntl_dupfd_cloexec(file, STDERR_FILENO + 1) }
 }
 
+/// A descriptor that the domain has opened. It counts against the limit for as long as the host has it open,
+/// which a thread that is waiting on it can make longer than the domain has.
+pub struct Counted {
+    file: OwnedFd,
+    _share: Arc<()>,
+}
+
+impl AsFd for Counted {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
 /// An open file, by where the domain got it.
 pub enum File {
     Stream(usize),
     Granted(Arc<OwnedFd>),
-    Pipe(OwnedFd),
-    Opened { file: OwnedFd, path: PathBuf, grant: Grant },
+    Pipe(Counted),
+    Opened { file: Counted, path: PathBuf, grant: Grant },
 }
 
 impl File {
@@ -62,7 +76,15 @@ struct Descriptor {
 }
 
 #[derive(Default)]
-pub struct Table(Vec<Option<Descriptor>>);
+pub struct Table {
+    places: Vec<Option<Descriptor>>,
+    /// Each [`Counted`] has a share.
+    open: Arc<()>,
+}
+
+fn too_many() -> Failure {
+    refusal(Errno::MFILE, "the domain is at its limit of descriptors")
+}
 
 impl Table {
     pub fn new(config: &Config) -> Self {
@@ -77,22 +99,27 @@ impl Table {
     }
 
     fn set(&mut self, number: usize, file: Arc<File>, close_on_exec: bool) -> u64 {
-        if number >= self.0.len() {
-            self.0.resize(number + 1, None);
+        if number >= self.places.len() {
+            self.places.resize(number + 1, None);
         }
-        self.0[number] = Some(Descriptor { file, close_on_exec });
+        self.places[number] = Some(Descriptor { file, close_on_exec });
         number as u64
     }
 
     fn get(&mut self, number: u64) -> Outcome<&mut Descriptor> {
-        let found = self.0.get_mut(number as u32 as usize).and_then(Option::as_mut);
+        let found = self.places.get_mut(number as u32 as usize).and_then(Option::as_mut);
         found.ok_or_else(|| refusal(Errno::BADF, "the domain has no such descriptor"))
     }
 
     pub(super) fn free_number(&self, lowest: usize) -> Outcome<usize> {
         (lowest..MAX_DESCRIPTORS)
-            .find(|&number| self.0.get(number).is_none_or(Option::is_none))
-            .ok_or_else(|| refusal(Errno::MFILE, "the domain is at its limit of descriptors"))
+            .find(|&number| self.places.get(number).is_none_or(Option::is_none))
+            .ok_or_else(too_many)
+    }
+
+    pub(super) fn count(&mut self, file: OwnedFd) -> Outcome<Counted> {
+        let has_room = Arc::strong_count(&self.open) <= MAX_DESCRIPTORS;
+        has_room.then(|| Counted { file, _share: self.open.clone() }).ok_or_else(too_many)
     }
 
     pub(super) fn add(&mut self, file: File, flags: c_int) -> Outcome {
@@ -110,8 +137,9 @@ impl Call<'_> {
         if count > UIO_MAXIOV as u64 {
             return Err(Errno::INVAL.into());
         }
-        let span = |index| Ok(self.words::<2>(address.wrapping_add(index * 16))?.into());
-        (0..count).map(span).collect()
+        let bytes = self.memory.read_vec(address, count as usize * 16)?;
+        let pairs = bytes.as_chunks().0.as_chunks().0.iter();
+        Ok(pairs.map(|pair: &[_; 2]| pair.map(u64::from_le_bytes).into()).collect())
     }
 
     pub(super) fn read(&mut self, number: u64, spans: &[(u64, u64)], offset: Option<u64>) -> Outcome {
@@ -133,7 +161,7 @@ impl Call<'_> {
     pub(super) fn close(&mut self, number: u64) -> Outcome {
         // The last reference goes after the lock, as closing a file may block.
         let _file = self.file(number)?;
-        self.common().descriptors.0[number as u32 as usize] = None;
+        self.common().descriptors.places[number as u32 as usize] = None;
         Ok(0)
     }
 
@@ -151,6 +179,7 @@ impl Call<'_> {
             Some(_) if number as u32 == new => Err(Errno::INVAL.into()),
             _ => {
                 let close_on_exec = flags.is_some_and(|flags| flags as c_int & O_CLOEXEC != 0);
+                let _replaced = self.file(new.into());
                 Ok(self.common().descriptors.set(new as usize, file, close_on_exec))
             }
         }
@@ -212,7 +241,7 @@ impl Call<'_> {
         table.free_number(table.free_number(0)? + 1)?;
         let nonblocking = PipeFlags::from_bits_retain(flags as u32) & PipeFlags::NONBLOCK;
         let (reader, writer) = pipe_with(nonblocking | PipeFlags::CLOEXEC)?;
-        let (reader, writer) = (above_streams(reader)?, above_streams(writer)?);
+        let (reader, writer) = (table.count(above_streams(reader)?)?, table.count(above_streams(writer)?)?);
         let reader = table.add(File::Pipe(reader), flags as c_int)?;
         let writer = table.add(File::Pipe(writer), flags as c_int)?;
         drop(common);
@@ -272,6 +301,7 @@ impl Call<'_> {
         let events = self.await_events(&wanted, limit)?;
         for (index, events) in (0..).zip(&events) {
             self.memory.write(address + index * 8 + 6, &events.to_le_bytes())?;
+            checkpoint()?;
         }
         Ok(events.iter().filter(|&&events| events != 0).count() as u64)
     }

@@ -9,6 +9,7 @@ use libc::*;
 use rustix::io::Errno;
 
 use super::{Call, Failure, Outcome, kernel, refusal};
+use crate::host::supervision::{checkpoint, limits};
 
 pub const LOCK_PI2: c_int = 13;
 const WAITERS: u32 = 1 << 31;
@@ -32,17 +33,21 @@ impl Call<'_> {
                 self.await_wake(address, value as u32, deadline, !0)
             }
             FUTEX_WAIT_BITSET => self.await_wake(address, value as u32, absolute(self)?, value3 as u32),
-            // With one thread, nobody is there to wake.
-            FUTEX_WAKE | FUTEX_WAKE_BITSET | FUTEX_REQUEUE | FUTEX_CMP_REQUEUE if self.threads.is_none() => Ok(0),
+            // With one thread, only another sharer could be waiting.
+            FUTEX_WAKE | FUTEX_WAKE_BITSET | FUTEX_REQUEUE | FUTEX_CMP_REQUEUE
+                if self.threads.is_none() && !self.memory.is_shared(address) =>
+            {
+                Ok(0)
+            }
             FUTEX_WAKE | FUTEX_WAKE_BITSET => {
                 kernel::wake(command, &self.memory.futex(address)?, [value, 0, value3], None)
             }
             FUTEX_REQUEUE | FUTEX_CMP_REQUEUE | FUTEX_WAKE_OP => {
+                let (first, second) = (self.memory.futex(address)?, self.memory.futex(other)?);
                 // These move waiters, who might be another sharer's, and write the second word.
-                if self.memory.is_shared(address) || self.memory.is_shared(other) {
+                if first.is_shared() || second.is_shared() {
                     return Err(refusal(Errno::INVAL, "a futex in a shared region can only be waited on and woken"));
                 }
-                let (first, second) = (self.memory.futex(address)?, self.memory.futex(other)?);
                 kernel::wake(command, &first, [value, limit, value3], Some(&second))
             }
             FUTEX_LOCK_PI | LOCK_PI2 => self.lock_word(address, Some(absolute(self)?)),
@@ -71,7 +76,7 @@ impl Call<'_> {
                 0 => return Ok(0),
                 owner if owner == id => return Err(Errno::DEADLK.into()),
                 _ => match self.await_wake(address, word | WAITERS, deadline.ok_or(Errno::AGAIN)?, !0) {
-                    Ok(_) | Err(Failure::Errno(Errno::AGAIN, _)) => {}
+                    Ok(_) | Err(Failure::Errno(Errno::AGAIN, _)) => checkpoint()?,
                     failure => return failure,
                 },
             }
@@ -99,6 +104,7 @@ impl Call<'_> {
             if entry & !1 == head {
                 break;
             }
+            limits()?;
             let [next] = self.words(entry & !1)?;
             self.release_word(word(entry), OWNER_DIED)?;
             entry = next;

@@ -97,7 +97,9 @@ pub(super) fn stream(number: usize) -> BorrowedFd<'static> {
 }
 
 fn buffers<'a>(memory: &'a Memory, spans: &[(u64, u64)], writable: bool) -> Outcome<Vec<Buffer<'a>>> {
-    spans.iter().map(|&(address, length)| Ok(memory.buffer(address, length, writable)?)).collect()
+    // Each may wait for a change of the mappings.
+    let buffer = |&(address, length)| Ok(checkpoint().map(|()| memory.buffer(address, length, writable))??);
+    spans.iter().map(buffer).collect()
 }
 
 fn is_ready(file: BorrowedFd, events: i16) -> bool {

@@ -1,6 +1,7 @@
 //! System calls on memory.
 
 use std::ops::Range;
+use std::sync::PoisonError;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::*;
@@ -9,6 +10,7 @@ use sfi_verifier::layout::PAGE_SIZE;
 
 use super::{Call, Failure, NO_NEW_CODE, Outcome, kernel, refusal};
 use crate::memory::{Map, Placement, Protection};
+use crate::threads::Threads;
 
 fn explain(errno: Errno) -> Failure {
     match errno {
@@ -125,7 +127,14 @@ impl Mapper<'_> {
 }
 
 impl Call<'_> {
-    pub(super) fn mapping<T>(&mut self, body: impl FnOnce(&mut Mapper) -> T) -> T {
+    /// A change can take a second. The module's threads queue up apart, so the host waits for one at most,
+    /// and a stop for none.
+    pub(super) fn mapping<T>(&mut self, body: impl FnOnce(&mut Mapper) -> Outcome<T>) -> Outcome<T> {
+        let queue = self.state.task.is_own.then_some(&self.state.process.mapping_queue);
+        let _first = queue.map(|queue| queue.lock().unwrap_or_else(PoisonError::into_inner));
+        if self.threads.is_some_and(Threads::is_stopped) {
+            return Err(Errno::INTR.into());
+        }
         self.memory.map_mut(|map| body(&mut Mapper(map)))
     }
 

@@ -94,6 +94,7 @@ struct Process {
     /// Signals that no thread would take when they were sent.
     pending: AtomicU64,
     refused_code: AtomicBool,
+    mapping_queue: Mutex<()>,
 }
 
 /// Nothing blocks while this is locked.
@@ -260,7 +261,7 @@ impl Call<'_> {
         const NOFOLLOW: u64 = AT_SYMLINK_NOFOLLOW as u64;
         let [a, b, c, d, e, f] = syscall.arguments;
         match syscall.number as c_long {
-            SYS_brk => Ok(self.mapping(|map| map.brk(a))),
+            SYS_brk => self.mapping(|map| Ok(map.brk(a))),
             SYS_mmap => self.mmap(a, b, c, d, e, f),
             SYS_munmap => self.mapping(|map| map.munmap(a, b)),
             SYS_mprotect => self.mprotect(a, b, c),
@@ -347,6 +348,8 @@ impl Call<'_> {
             SYS_rt_sigsuspend => self.sigsuspend(a),
             SYS_rt_sigtimedwait => self.sigtimedwait(a, b, c),
             SYS_kill => self.kill(a, b),
+            // No value can be queued. POSIX's asynchronous I/O sends signal zero for an empty request.
+            SYS_rt_sigqueueinfo if b as c_int == 0 => self.kill(a, 0),
             SYS_tkill => self.kill_thread(a, b),
             SYS_tgkill => self.kill(a, 0).and_then(|_| self.kill_thread(b, c)),
 
@@ -372,6 +375,8 @@ impl Call<'_> {
             SYS_prctl if a == PR_SET_NAME as u64 => Ok(0),
             SYS_sched_setaffinity | SYS_sched_getscheduler | SYS_getgroups => Ok(0),
             SYS_sched_get_priority_min | SYS_sched_get_priority_max => Ok(0),
+            SYS_sched_setscheduler => self.set_scheduling(b, c),
+            SYS_sched_setparam => self.set_scheduling(SCHED_OTHER as u64, b),
             SYS_sched_getparam => Ok(self.memory.write(b, &[0; 4]).map(|()| 0)?),
             SYS_getrandom => self.getrandom(a, b),
             SYS_getrlimit => self.prlimit(a, 0, b),

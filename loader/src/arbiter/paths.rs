@@ -133,7 +133,9 @@ impl<'a> Call<'a> {
             path = path.canonicalize().map_err(|_| Errno::NOENT)?;
         }
         let grant = location.directory.grant;
-        self.common().descriptors.add(File::Opened { file, path, grant }, asked)
+        let table = &mut self.common().descriptors;
+        let file = table.count(file)?;
+        table.add(File::Opened { file, path, grant }, asked)
     }
 
     pub(super) fn stat(&mut self, directory: u64, path: u64, address: u64, flags: u64) -> Outcome {

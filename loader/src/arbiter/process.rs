@@ -123,6 +123,15 @@ impl Call<'_> {
         Ok(length as u64)
     }
 
+    /// As for a process without privilege, with only the policy that it has.
+    pub(super) fn set_scheduling(&mut self, policy: u64, parameters: u64) -> Outcome {
+        match (policy as c_int, self.memory.read::<4>(parameters)?) {
+            (SCHED_OTHER, [0, 0, 0, 0]) => Ok(0),
+            (SCHED_OTHER, _) => Err(Errno::INVAL.into()),
+            _ => Err(refusal(Errno::PERM, "a domain's threads are scheduled as the host's are")),
+        }
+    }
+
     pub(super) fn getcpu(&mut self, processor: u64, node: u64) -> Outcome {
         for address in [processor, node].into_iter().filter(|&address| address != 0) {
             self.memory.write(address, &[0; 4])?;

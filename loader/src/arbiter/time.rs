@@ -41,12 +41,18 @@ impl Call<'_> {
         (address != 0).then(|| self.duration(address, 1000)).transpose()
     }
 
+    /// `pthread_getcpuclockid` makes a clock's number out of a thread's. Only its own is served.
+    fn real_clock(&self, clock: u64) -> u64 {
+        const THREAD_RUN_TIME: u32 = 6;
+        if clock as u32 == !self.state.task.id << 3 | THREAD_RUN_TIME { CLOCK_THREAD_CPUTIME_ID as u64 } else { clock }
+    }
+
     pub(super) fn clock_gettime(&mut self, clock: u64, address: u64) -> Outcome {
-        self.put_words(address, &timespec(kernel::clock(clock, false)?))
+        self.put_words(address, &timespec(kernel::clock(self.real_clock(clock), false)?))
     }
 
     pub(super) fn clock_getres(&mut self, clock: u64, address: u64) -> Outcome {
-        self.offer_words(address, &timespec(kernel::clock(clock, true)?))
+        self.offer_words(address, &timespec(kernel::clock(self.real_clock(clock), true)?))
     }
 
     pub(super) fn gettimeofday(&mut self, address: u64, zone: u64) -> Outcome {

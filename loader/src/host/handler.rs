@@ -12,6 +12,7 @@ use super::thread::Thread;
 use crate::Guest;
 use crate::arbiter::kernel;
 use crate::guest::flag;
+use crate::memory::Map;
 use crate::report::Trap;
 use crate::x86::matching;
 use crate::x86::registers::{CONTEXT_INDEXES, R11, RSP, Registers};
@@ -92,9 +93,9 @@ pub unsafe fn on_fault(info: &siginfo_t, machine: &mut mcontext_t) -> bool {
 fn resumption(guest: &Guest, registers: &Registers) -> Option<u64> {
     let (rip, image) = (registers.rip as u32, guest.module.image());
     let bytes = image.code().bytes.get(rip.checked_sub(image.code().offset)? as usize..)?;
-    let (address, length) =
-        guest.has(flag::SHARING).then(|| matching::resumable_trap(bytes, guest.base, registers))??;
     // The thread was in the module's code, so it does not hold the map's lock itself.
+    let (address, length) =
+        guest.memory.map(Map::has_windows).then(|| matching::resumable_trap(bytes, guest.base, registers))??;
     (guest.memory.is_shared(address) && image.is_target(rip + length)).then(|| guest.memory.address(rip + length))
 }
 

@@ -6,7 +6,7 @@
 
 use std::ffi::c_int;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::{io, mem, ptr};
 
 use libc::{sighandler_t, sigset_t, stack_t};
@@ -25,13 +25,15 @@ pub(super) fn keep_linked() {
 /// Not a signal. Only the `sigaction` here accepts it.
 const PROBE: c_int = -0x5f1;
 
-/// Whether the process's libraries get these functions.
+static WAS_PROBED: AtomicBool = AtomicBool::new(false);
+
+/// Whether the process's libraries get these functions, and not the C library's or another copy of the loader's.
 pub(super) fn is_in_effect() -> bool {
     type Sigaction = unsafe extern "C" fn(c_int, *const libc::sigaction, *mut libc::sigaction) -> c_int;
     // SAFETY: whatever has that name has that type, and is given no pointer.
     static ANSWER: LazyLock<bool> = LazyLock::new(|| unsafe {
         let found: Option<Sigaction> = mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"sigaction".as_ptr()));
-        found.is_some_and(|sigaction| sigaction(PROBE, ptr::null(), ptr::null_mut()) == 0)
+        found.is_some_and(|sigaction| sigaction(PROBE, ptr::null(), ptr::null_mut()) == 0) && WAS_PROBED.load(Relaxed)
     });
     *ANSWER
 }
@@ -39,6 +41,7 @@ pub(super) fn is_in_effect() -> bool {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
     if signal == PROBE {
+        WAS_PROBED.store(true, Relaxed);
         return 0;
     }
     // SAFETY: the caller's pointers are null or good, and an adapted action is as sound as its own.
@@ -87,6 +90,37 @@ unsafe extern "C" fn signal(signal: c_int, handler: sighandler_t) -> sighandler_
 unsafe extern "C" fn __sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t {
     // SAFETY: passed on.
     unsafe { set_handler(signal, handler, libc::SA_RESETHAND | libc::SA_NODEFER) }
+}
+
+macro_rules! aliases {
+    ($($name:ident = $original:ident),*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(number: c_int, handler: sighandler_t) -> sighandler_t {
+            // SAFETY: passed on.
+            unsafe { $original(number, handler) }
+        }
+    )*};
+}
+
+aliases!(bsd_signal = signal, ssignal = signal, sysv_signal = __sysv_signal);
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t {
+    const SIG_HOLD: sighandler_t = 2;
+    // SAFETY: all zeros is a `sigaction` and a set, and the handler is the caller's promise.
+    unsafe {
+        let (mut old, [mut set, mut blocked]): (libc::sigaction, [sigset_t; 2]) = mem::zeroed();
+        let new = libc::sigaction { sa_sigaction: handler, ..old };
+        let (new, how) =
+            if handler == SIG_HOLD { (ptr::null(), libc::SIG_BLOCK) } else { (&raw const new, libc::SIG_UNBLOCK) };
+        if libc::sigaddset(&mut set, signal) != 0
+            || sigaction(signal, new, &mut old) != 0
+            || sigprocmask(how, &set, &mut blocked) != 0
+        {
+            return libc::SIG_ERR;
+        }
+        if libc::sigismember(&blocked, signal) == 1 { SIG_HOLD } else { old.sa_sigaction }
+    }
 }
 
 /// It is here because `signal` has to know of it.

@@ -9,4 +9,4 @@ pub mod signals;
 pub mod supervision;
 pub mod thread;
 pub mod waiting;
-mod watchdog;
+pub mod watchdog;

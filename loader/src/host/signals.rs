@@ -137,6 +137,26 @@ pub fn keep_signals() -> Result<(), Error> {
     if Action::swap(libc::SIGSEGV, None).index().is_some() { Ok(()) } else { claim_signals() }
 }
 
+/// glibc installs a handler at the process's first `pthread_cancel`, unseen and without `SA_ONSTACK`, and may send
+/// its signal at once. This has that happen now, for the next claim to find.
+pub fn draw_out_cancel_handler() -> Result<(), Error> {
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    unsafe extern "C" {
+        fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
+    }
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    // SAFETY: the request stays pending until the thread has ended.
+    let cancel_itself = || unsafe {
+        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut 0);
+        libc::pthread_cancel(libc::pthread_self());
+    };
+    if !IS_DONE.load(SeqCst) {
+        let thread = with_all_blocked(|| std::thread::Builder::new().spawn(cancel_itself));
+        IS_DONE.store(thread.map_err(Error::system("start a thread"))?.join().is_ok(), SeqCst);
+    }
+    Ok(())
+}
+
 pub(super) fn claim(_: &registry::Watches) -> Result<(), Error> {
     interpose::keep_linked();
     ARE_CLAIMED.store(true, SeqCst);
@@ -291,8 +311,7 @@ pub fn with_all_blocked<T>(body: impl FnOnce() -> T) -> T {
     result
 }
 
-/// glibc's signal for `setuid`, which waits for every thread, has `SA_ONSTACK` or is given it. Its other one
-/// is installed unseen.
+/// glibc's signal for `setuid`, which waits for every thread, has `SA_ONSTACK` or is given it.
 const FOREIGN: u64 = !(CLAIMED_MASK | bit(33));
 
 /// For a thread that a module started, so that the host's signals go to the host's threads.
@@ -316,11 +335,14 @@ pub struct MaskForCall {
 impl MaskForCall {
     /// A handler that runs on the stack of a module with threads is an escape, as another thread can rewrite its
     /// frame. So its calls hold signals back, and look at the alternate stack, unless the loader sees each change.
-    #[inline]
+    #[inline(always)]
     pub fn set(thread: &Thread, guest: &Guest) -> Result<Self, Error> {
         let config = &guest.config;
-        if guest.member.is_some() && !config.block_signals && !guest.is_own_thread() && !interpose::is_in_effect() {
+        let is_blind = guest.member.is_some() && !guest.is_own_thread() && !interpose::is_in_effect();
+        if is_blind {
             thread.ensure_signal_stack().map_err(Error::system("make a signal stack"))?;
+        }
+        if is_blind && !config.block_signals {
             let old = change_mask(libc::SIG_SETMASK, FOREIGN);
             let holds_back = !thread.own_mask.get().0;
             if holds_back {

@@ -81,6 +81,8 @@ pub struct Supervision {
     poll: Option<*const Poll>,
     /// Whether to take stock at every tick: for the poll, or for direct calls with terms of their own.
     ticks: bool,
+    /// Whether it needs the watchdog's look at the signal handlers, one of which could be an escape.
+    has_threads: bool,
     call: *const AtomicUsize,
     outer: *const Supervision,
 }
@@ -105,6 +107,7 @@ impl Supervision {
                 || guest.has_timed_callee && guest.member.is_none()
                 || thread.own_mask.get().0
                 || outer.is_some_and(|outer| outer.ticks),
+            has_threads: guest.member.is_some(),
             call: guest.cancel_word,
             outer: thread.supervision.get(),
         }
@@ -151,7 +154,7 @@ impl Supervision {
 
     #[inline]
     fn needs_watchdog(&self) -> bool {
-        self.deadline != 0 || self.ticks
+        self.deadline != 0 || self.ticks || self.has_threads
     }
 
     fn is_cancelled(&self) -> bool {

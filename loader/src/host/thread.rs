@@ -126,6 +126,12 @@ impl Thread {
         frames.map(|frame| frame.guest)
     }
 
+    /// Whether a call of the domain at `base` is in progress, through any of its guests.
+    pub fn is_inside(&self, base: u64) -> bool {
+        // SAFETY: the guests of calls in progress are alive.
+        self.guests().any(|core| unsafe { (*core).base } == base)
+    }
+
     #[inline]
     pub fn loan_depth(&self) -> u32 {
         // SAFETY: a loan is listed only while it lives.

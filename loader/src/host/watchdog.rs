@@ -4,6 +4,8 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
@@ -19,6 +21,12 @@ const URGENT_TICK: u64 = 500_000;
 const IDLE_LIFE: u64 = 1_000_000_000;
 
 static RUNNING: AtomicBool = AtomicBool::new(false);
+
+/// The watchdog, which ends when it finds that it is not here. A fork never finds this locked.
+fn handle(_: &registry::Watches) -> MutexGuard<'_, Option<JoinHandle<()>>> {
+    static HANDLE: Mutex<Option<JoinHandle<()>>> = Mutex::new(None);
+    HANDLE.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Nanoseconds on the monotonic clock.
 pub fn now() -> u64 {
@@ -81,11 +89,15 @@ pub fn ensure_running() -> Result<(), Error> {
 }
 
 #[cold]
-pub(super) fn start(_: &registry::Watches) -> Result<(), Error> {
+pub(super) fn start(watches: &registry::Watches) -> Result<(), Error> {
     if !RUNNING.load(Relaxed) {
+        // Nobody has looked since the last one ended.
+        let _ = signals::claim(watches);
         let builder = std::thread::Builder::new().name("sfi-watchdog".into());
-        signals::with_all_blocked(|| builder.stack_size(256 << 10).spawn(watch))
+        let thread = signals::with_all_blocked(|| builder.stack_size(256 << 10).spawn(watch))
             .map_err(Error::system("start the thread that enforces time limits"))?;
+        // One that is still here is from before a fork.
+        std::mem::forget(handle(watches).replace(thread));
         RUNNING.store(true, Relaxed);
     }
     Ok(())
@@ -96,10 +108,38 @@ pub(super) fn forget() {
     RUNNING.store(false, Relaxed);
 }
 
+/// Takes the watchdog off duty, unless a call is in progress.
+fn relieve(watches: &registry::Watches) -> Option<JoinHandle<()>> {
+    let are_idle = || watches.iter().all(|watch| watch.calls.load(SeqCst).is_multiple_of(2));
+    if !RUNNING.load(Relaxed) || !are_idle() {
+        return None;
+    }
+    // A call counts itself and then reads RUNNING, with no fence. After the barrier,
+    // either it is counted or it will start another watchdog.
+    RUNNING.store(false, SeqCst);
+    if barrier::on_all_threads() && are_idle() {
+        return handle(watches).take();
+    }
+    RUNNING.store(true, SeqCst);
+    None
+}
+
+/// So that a domain with threads leaves none behind.
+pub fn dismiss_if_idle() {
+    let relieved = relieve(&registry::lock());
+    if let Some(watchdog) = relieved {
+        watchdog.thread().unpark();
+        let _ = watchdog.join();
+    }
+}
+
 fn watch() {
-    let (mut last_busy, mut last_claim) = (now(), 0);
+    let (mut last_busy, mut last_claim, me) = (now(), now(), std::thread::current().id());
     loop {
         let watches = registry::lock();
+        if handle(&watches).as_ref().is_none_or(|watchdog| watchdog.thread().id() != me) {
+            return;
+        }
         let time = now();
         let mut pause = TICK;
         if time - last_claim >= TICK {
@@ -131,17 +171,12 @@ fn watch() {
             }
         }
         if time - last_busy > IDLE_LIFE {
-            // A call counts itself and then reads RUNNING, with no fence. After the barrier,
-            // either it is counted or it will start another watchdog.
-            RUNNING.store(false, SeqCst);
-            let is_idle = |watch: &&Watch| watch.calls.load(SeqCst).is_multiple_of(2);
-            if barrier::on_all_threads() && watches.iter().all(is_idle) {
+            if relieve(&watches).is_some() {
                 return;
             }
-            RUNNING.store(true, SeqCst);
             last_busy = time;
         }
         drop(watches);
-        std::thread::sleep(Duration::from_nanos(pause));
+        std::thread::park_timeout(Duration::from_nanos(pause));
     }
 }

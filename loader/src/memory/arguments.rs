@@ -40,10 +40,15 @@ impl Buffer<'_> {
 /// the same for every sharer.
 pub struct Futex {
     address: u64,
-    _region: Option<Region>,
+    region: Option<Region>,
 }
 
 impl Futex {
+    /// If so, the kernel can write it even where the domain cannot.
+    pub fn is_shared(&self) -> bool {
+        self.region.is_some()
+    }
+
     pub fn address(&self) -> u64 {
         self.address
     }
@@ -59,8 +64,8 @@ impl Memory {
     pub(crate) fn futex(&self, address: u64) -> Result<Futex, Errno> {
         let offset = address as u32;
         match self.map(|map| Some(map.window_over(offset..offset.checked_add(4)?, Protection::Read)?.region.clone())) {
-            Some(region) => Ok(Futex { address: region.pointer(offset).addr() as u64, _region: Some(region) }),
-            None => self.offset(address).map(|_| Futex { address, _region: None }).ok_or(Errno::FAULT),
+            Some(region) => Ok(Futex { address: region.pointer(offset).addr() as u64, region: Some(region) }),
+            None => self.offset(address).map(|_| Futex { address, region: None }).ok_or(Errno::FAULT),
         }
     }
 

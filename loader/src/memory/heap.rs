@@ -79,15 +79,16 @@ impl Map {
             return Err(Errno::NOMEM);
         }
         self.rearranged = true;
-        if protection <= Some(Protection::Reserved) {
-            self.space.discard(pages.clone())?;
-            self.file_copies.set(pages.clone(), None);
-        }
         let flags = protection.unwrap_or(Protection::Reserved).flags();
         if let Err(errno) = self.space.protect(pages.clone(), flags) {
             self.undo_protection(pages);
             self.shortage = Some(errno);
             return Err(errno);
+        }
+        // Only now, or another thread could bring back pages that the limit no longer counts.
+        if protection <= Some(Protection::Reserved) {
+            self.space.discard(pages.clone()).inspect_err(|_| self.undo_protection(pages.clone()))?;
+            self.file_copies.set(pages, None);
         }
         self.regions = after;
         Ok(())

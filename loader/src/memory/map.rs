@@ -9,6 +9,7 @@ use sfi_verifier::layout::{BASE_SLOT, IMAGE_START, MAP_DISTANCE, PAGE_SIZE, STAC
 
 use super::regions::Regions;
 use super::space::{self, Space};
+use super::views::Pin;
 use super::windows::Window;
 use super::{HEAP_END, MAP_START, Protection, STACK_BOTTOM, STACK_PAGES, page_end};
 use crate::{Config, Error, Module};
@@ -26,7 +27,7 @@ pub struct Map {
     pub(super) break_span: Range<u32>,
     pub(super) byte_limit: u64,
     pub(super) region_limit: usize,
-    pub(super) pins: Mutex<Vec<Weak<Range<u32>>>>,
+    pub(super) pins: Mutex<Vec<Weak<Pin>>>,
     pub(super) has_threads: bool,
     /// Whether the heap area's mappings may differ from the last snapshot's.
     pub(super) rearranged: bool,

@@ -5,6 +5,7 @@
 
 #[allow(unsafe_code)]
 mod arguments;
+mod fair;
 mod heap;
 mod map;
 #[allow(unsafe_code)]
@@ -20,12 +21,13 @@ mod windows;
 
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
 use sfi_verifier::layout::{BASE_SLOT, GUARD_ZONE, IMAGE_START, MAP_DISTANCE, PAGE_SIZE, STACK_TOP};
 
 pub(crate) use arguments::{Buffer, Futex};
+use fair::FairLock;
 pub(crate) use heap::Placement;
 pub(crate) use map::Map;
 pub use region::{Region, RegionLock};
@@ -62,7 +64,7 @@ pub struct Memory<Unsized: ?Sized = [()]> {
 enum Keeper {
     Alone(Map),
     /// Each of the domain's threads has a `Memory`.
-    Common(Arc<RwLock<Map>>),
+    Common(Arc<FairLock<Map>>),
 }
 
 fn page_end(offset: u32) -> u32 {
@@ -82,7 +84,7 @@ impl Memory {
     pub(crate) fn new(module: &Module, config: &Config) -> Result<Box<Self>, Error> {
         let map = Map::new(module, config)?;
         let space = map.space.clone();
-        let map = if map.has_threads { Keeper::Common(Arc::new(RwLock::new(map))) } else { Keeper::Alone(map) };
+        let map = if map.has_threads { Keeper::Common(Arc::new(FairLock::new(map))) } else { Keeper::Alone(map) };
         Ok(Box::new(Memory {
             space,
             map,
@@ -114,7 +116,7 @@ impl Memory {
         body(match &self.map {
             Keeper::Alone(map) => map,
             Keeper::Common(map) => {
-                guard = map.read().unwrap_or_else(PoisonError::into_inner);
+                guard = map.read();
                 &guard
             }
         })
@@ -123,7 +125,7 @@ impl Memory {
     pub(crate) fn map_mut<T>(&mut self, body: impl FnOnce(&mut Map) -> T) -> T {
         match &mut self.map {
             Keeper::Alone(map) => body(map),
-            Keeper::Common(map) => body(&mut map.write().unwrap_or_else(PoisonError::into_inner)),
+            Keeper::Common(map) => body(&mut map.write()),
         }
     }
 

@@ -30,8 +30,14 @@ pub struct Pinned {
 enum Keeps {
     /// Whoever made it goes on borrowing the only `Memory` of the domain.
     Nothing,
-    Pages(Arc<Space>, Arc<Range<u32>>),
+    Pages(Arc<Space>, Arc<Pin>),
     Region(Region),
+}
+
+pub(super) struct Pin {
+    bytes: Range<u32>,
+    /// Whether it ends by the time that its thread next runs the domain, or ends.
+    is_borrowed: bool,
 }
 
 impl Pinned {
@@ -158,21 +164,30 @@ impl Map {
             Some(window) => Keeps::Region(window.region.clone()),
             None if length == 0 || is_borrowed && !self.has_threads => Keeps::Nothing,
             None => {
-                let range = Arc::new(address as u32..address as u32 + length as u32);
+                let pin = Arc::new(Pin { bytes: address as u32..address as u32 + length as u32, is_borrowed });
                 let mut pins = self.pins.lock().unwrap_or_else(PoisonError::into_inner);
                 if pins.len() == pins.capacity() {
                     pins.retain(|pin| pin.strong_count() > 0);
                 }
-                pins.push(Arc::downgrade(&range));
-                Keeps::Pages(self.space.clone(), range)
+                pins.push(Arc::downgrade(&pin));
+                Keeps::Pages(self.space.clone(), pin)
             }
         };
         Ok(Pinned { address: place.pointer.expose_provenance(), length, _keeps: keeps })
     }
 
     pub fn is_pinned(&self, pages: &Range<u32>) -> bool {
+        self.has_pin(|pin| overlap(&pin.bytes, pages))
+    }
+
+    /// One that would outlast the domain's threads.
+    pub fn has_lasting_pin(&self) -> bool {
+        self.has_pin(|pin| !pin.is_borrowed)
+    }
+
+    fn has_pin(&self, wanted: impl Fn(&Pin) -> bool) -> bool {
         let pins = self.pins.lock().unwrap_or_else(PoisonError::into_inner);
-        pins.iter().filter_map(|pin| pin.upgrade()).any(|pin| overlap(&pin, pages))
+        pins.iter().filter_map(|pin| pin.upgrade()).any(|pin| wanted(&pin))
     }
 }
 

@@ -159,7 +159,11 @@ impl Guest {
         let Some(Role::Parking(seats)) = self.role().filter(|_| registers.general[RDI] == PARKING) else {
             return false;
         };
-        let seats = seats.clone();
+        let (seats, core) = (seats.clone(), self.core());
+        // A nested call would return to the host with the loader's registers for its results.
+        if Thread::current().guests().filter(|&guest| guest == core).count() != 1 {
+            return false;
+        }
         self.set_role(Role::Seated(seats, Box::new(*registers)));
         true
     }

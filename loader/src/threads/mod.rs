@@ -39,7 +39,7 @@ pub struct Task {
     pub pending: AtomicU64,
     pub blocked: AtomicU64,
     /// Whether the module started it, so that no host is waiting for it.
-    is_own: bool,
+    pub is_own: bool,
 }
 
 impl Task {

@@ -3,12 +3,15 @@
 //! Rust uses no x87 register on this target, so that state may stay as these functions leave it.
 
 use std::arch::asm;
+use std::arch::x86_64::__cpuid_count;
+use std::sync::LazyLock;
 
 use super::registers::Results;
 
 const MXCSR_FLAGS: u32 = 0x3f;
 const X87_FLAGS: u16 = 0x3f;
 const X87_PENDING: u16 = 0x80;
+const X87_FIRST_CONTROL: u16 = 0x37f;
 
 /// The state that outlives a call. The x87 stack is empty between calls.
 #[derive(Clone, Copy, Default)]
@@ -30,18 +33,26 @@ struct Image {
 }
 
 impl Environment {
-    fn current() -> Self {
-        let mut now = Self::default();
+    /// In place: a copy would load all three at once, and so wait for the stores to finish.
+    fn read(&mut self) {
         // SAFETY: each stores to the field that it is given, and none waits for an exception.
         unsafe {
-            asm!("fnstcw [{}]", "fnstsw [{}]", "stmxcsr [{}]", in(reg) &raw mut now.control,
-                in(reg) &raw mut now.flags, in(reg) &raw mut now.mxcsr, options(nostack));
+            asm!("fnstcw [{}]", "fnstsw [{}]", "stmxcsr [{}]", in(reg) &raw mut self.control,
+                in(reg) &raw mut self.flags, in(reg) &raw mut self.mxcsr, options(nostack));
         }
-        now
     }
 
-    fn modes(self) -> (u16, u32) {
+    fn modes(&self) -> (u16, u32) {
         (self.control, self.mxcsr & !MXCSR_FLAGS)
+    }
+
+    fn has_initial_x87(&self) -> bool {
+        self.control == X87_FIRST_CONTROL && self.flags & X87_FLAGS == 0
+    }
+
+    fn load_mxcsr(&self) {
+        // SAFETY: the word came from the processor, so it has no reserved bit set.
+        unsafe { asm!("ldmxcsr [{}]", in(reg) &self.mxcsr, options(nostack)) };
     }
 
     fn image(self) -> Image {
@@ -55,14 +66,46 @@ impl Environment {
 
     /// Also empties the stack, and forgets the last instruction's address and operand.
     fn load(self) {
+        self.load_mxcsr();
         // SAFETY: the words came from the processor, so they have no reserved bit set.
         unsafe {
-            asm!("fninit", "ldmxcsr [{}]", in(reg) &self.mxcsr, options(nostack));
+            asm!("fninit", options(nostack));
             if self.flags & X87_FLAGS == 0 {
                 asm!("fldcw [{}]", in(reg) &self.control, options(nostack));
             } else {
                 asm!("fldenv [{}]", in(reg) &self.image(), options(nostack));
             }
+        }
+    }
+}
+
+/// The processor's own record of whether the x87 state is the initial one, in which every register and
+/// address is zero. Asking takes a seventh of the time of `fninit`.
+#[derive(Clone, Copy)]
+struct UseRecord(());
+
+impl UseRecord {
+    fn find() -> Option<Self> {
+        const XGETBV1: u32 = 1 << 2;
+        static EXISTS: LazyLock<bool> = LazyLock::new(|| __cpuid_count(0xd, 1).eax & XGETBV1 != 0);
+        EXISTS.then_some(Self(()))
+    }
+
+    fn is_clean(self) -> bool {
+        let in_use: u32;
+        // SAFETY: `find` saw that the processor has this register.
+        unsafe { asm!("xgetbv", in("ecx") 1, out("eax") in_use, out("edx") _, options(nostack, preserves_flags)) };
+        in_use & 1 == 0
+    }
+
+    /// `fninit` would count as a use, and keep the registers' bits.
+    fn clean(self) {
+        #[repr(align(64))]
+        struct Area(#[expect(dead_code, reason = "the processor reads it")] [u8; 576]);
+        static EMPTY: Area = Area([0; _]);
+        if !self.is_clean() {
+            // SAFETY: the x87 registers are free at a call, and the mask names nothing else.
+            unsafe { asm!("xrstor64 [{}]", in(reg) &EMPTY, in("eax") 1, in("edx") 0, options(nostack)) };
         }
     }
 }
@@ -73,19 +116,32 @@ pub struct FloatState {
     own: Environment,
     /// Until the domain sets a mode for itself, it follows its caller's, as a linked library would.
     has_own_modes: bool,
+    /// Whether it meanwhile has its caller's SSE exception flags too. Reading them after a change can take 50 ns.
+    shares_flags: bool,
+    record: Option<UseRecord>,
 }
 
 impl FloatState {
+    /// With threads, every crossing swaps the state, though few use it. Without, those that swap it mostly do.
+    pub fn new(has_threads: bool) -> Self {
+        Self { shares_flags: has_threads, record: has_threads.then(UseRecord::find).flatten(), ..Self::default() }
+    }
+
     pub fn has_own_modes(&self) -> bool {
         self.has_own_modes
     }
 
     /// Puts the domain's state in place of the host's.
     pub fn enter(&mut self) {
-        self.host = Environment::current();
+        self.host.read();
         if !self.has_own_modes {
             self.own.control = self.host.control;
-            self.own.mxcsr = self.host.mxcsr & !MXCSR_FLAGS | self.own.mxcsr & MXCSR_FLAGS;
+            let flags = if self.shares_flags { self.host.mxcsr } else { self.own.mxcsr };
+            self.own.mxcsr = self.host.mxcsr & !MXCSR_FLAGS | flags & MXCSR_FLAGS;
+        }
+        if let Some(record) = self.record.filter(|_| self.own.has_initial_x87()) {
+            record.clean();
+            return self.own.load_mxcsr();
         }
         // SAFETY: the x87 registers are free at a call. An empty one keeps its bits, which MMX
         // can read, so each is overwritten; that would raise a pending exception.
@@ -115,8 +171,11 @@ impl FloatState {
 
     /// Puts the host's state back, and takes as many x87 values as `results` has room for.
     pub fn leave(&mut self, results: &mut [[u64; 2]]) {
-        self.own = Environment::current();
+        self.own.read();
         self.has_own_modes = self.own.modes() != self.host.modes();
+        if self.shares_flags && !self.has_own_modes {
+            self.host.mxcsr = self.own.mxcsr;
+        }
         if !results.is_empty() {
             let mut image = Image::default();
             // SAFETY: it writes `image`.
@@ -125,7 +184,10 @@ impl FloatState {
                 *result = [u64::from_le_bytes(low), u16::from_le_bytes([a, b]).into()];
             }
         }
-        self.host.load();
+        match self.host.has_initial_x87() && self.record.is_some_and(UseRecord::is_clean) {
+            true => self.host.load_mxcsr(),
+            false => self.host.load(),
+        }
     }
 
     /// Does [`enter`](Self::enter)'s work on the context of a domain that has just reached a lazy
