@@ -171,10 +171,12 @@ fn nobody_writes_while_a_domain_is_paused() {
     let (polls, is_armed, inner) = (AtomicU32::new(0), Arc::new(AtomicBool::new(false)), region.clone());
     let armed = is_armed.clone();
     let poll = move || {
-        if armed.load(Relaxed) {
+        // The rival's call polls too while it waits.
+        if armed.swap(false, Relaxed) {
             assert!(matches!(inner.write(1016, &bait().to_le_bytes()), Err(Error::Busy)));
             assert!(matches!(call(&rival, "store", &[slot + 1016, bait()]), Err(Error::Busy)));
             polls.fetch_add(1, Relaxed);
+            armed.store(true, Relaxed);
         }
         if polls.load(Relaxed) < 3 { Ok(()) } else { Err("enough".into()) }
     };
