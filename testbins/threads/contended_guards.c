@@ -9,9 +9,18 @@ enum { THREADS = 4, ROUNDS = 1000000 };
 static uint64_t bits[3];
 long flip_own_bits(uint64_t *bits, long bit, long rounds), keep_scratch(long seed, long rounds);
 
+// Threads start with the same canary, but each has a word of its own for it.
+static long canary_is_shared(long number) {
+    long old, seen;
+    __asm__ volatile("mov %%fs:0x28, %0; mov %2, %%fs:0x28; mov %%fs:0x28, %1; mov %0, %%fs:0x28"
+                     : "=&r"(old), "=&r"(seen)
+                     : "r"(number));
+    return seen != number;
+}
+
 static void *work(void *number) {
     long lost = flip_own_bits(bits, 64 + (long)number, ROUNDS);
-    return (void *)(lost + keep_scratch((long)number, ROUNDS));
+    return (void *)(lost + canary_is_shared((long)number) + keep_scratch((long)number, ROUNDS));
 }
 
 int main(void) {

@@ -2,7 +2,6 @@
 
 use anyhow::{Result, ensure};
 use iced_x86::{Code, Instruction, MemoryOperand, Register};
-use sfi_verifier::forms::{self, MemoryUse};
 use sfi_verifier::layout::{BASE_SLOT, STACK_REACH, THREAD_POINTER, private};
 
 use super::SectionGuard;
@@ -12,18 +11,13 @@ use crate::registers::{Registers, has_high_byte};
 use crate::report::Guard;
 use crate::runtime::{Runtime, private_word};
 
-/// The stack protector's canary and the pointer guard. Every thread gets a copy of the first thread's.
-const SAME_IN_EVERY_THREAD: [u32; 2] = [0x28, 0x30];
-
 impl SectionGuard<'_> {
     /// The result is on `%gs` if it is still to be masked. It may leave a register on loan.
     pub(super) fn without_thread_segment(&mut self, operation: Operation) -> Result<Operation> {
         let instruction = &operation.instruction;
         ensure!(!instruction.is_ip_rel_memory_operand(), "a %fs operand relative to %rip");
         self.count(Guard::ThreadLocal);
-        let is_shared = forms::memory_use(instruction) == MemoryUse::Read
-            && fixed_offset(&operation).is_some_and(|offset| SAME_IN_EVERY_THREAD.contains(&offset));
-        if self.policy.threads && !is_shared { self.in_own_thread(operation) } else { Ok(in_first_thread(operation)) }
+        if self.policy.threads { self.in_own_thread(operation) } else { Ok(in_first_thread(operation)) }
     }
 
     fn in_own_thread(&mut self, mut operation: Operation) -> Result<Operation> {
