@@ -17,7 +17,8 @@ DECODER = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
 # What the rewriter drops, or writes as other instructions.
 PADDING = {"nop", "int3"}
 REPLACED = {*PADDING, "endbr64", "leave", "xchg", "movabs"}
-STAND_INS = {"mov": "lea", "ret": "jmp"}
+# The sum that makes a jump's target becomes the `lea` that starts its guard.
+STAND_INS = {"add": "lea", "mov": "lea", "ret": "jmp"}
 
 
 @dataclass

@@ -19,6 +19,7 @@ def test_an_accepted_module_is_described(tmp_path):
         "verdict": "accepted",
         "violations": [],
         "protect": "all",
+        "threads": False,
         "claimed_mode": "match",
         "kind": "library",
         "code_size": PAGE,
