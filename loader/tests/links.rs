@@ -2,7 +2,7 @@
 
 mod common;
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Barrier, Mutex};
 use std::time::{Duration, Instant};
 
@@ -204,6 +204,37 @@ fn a_time_limit_reaches_a_module_that_stays_in_its_gates() {
     assert!(call(&client, "ride", &[gate, 1]).is_ok());
     let error = call(&client, "ride", &[gate, 2000]).unwrap_err();
     assert_eq!(error.fault().unwrap().kind(), FaultKind::Timeout);
+}
+
+#[test]
+fn so_does_an_interrupt() {
+    extern "C" fn handler(_: i32, _: *mut libc::siginfo_t, context: *mut libc::c_void) {
+        // SAFETY: it is this handler's own.
+        unsafe { sfi_loader::interrupt(context) };
+    }
+    // SAFETY: zeros are an empty action, and the handler has the type that the flags say.
+    let me = unsafe {
+        let (sa_sigaction, sa_flags) = (handler as *const () as usize, libc::SA_SIGINFO | libc::SA_ONSTACK);
+        let action = libc::sigaction { sa_sigaction, sa_flags, ..std::mem::zeroed() };
+        libc::sigaction(libc::SIGUSR1, &action, std::ptr::null_mut());
+        libc::pthread_self()
+    };
+    let (client, is_over) = (peer("client"), AtomicBool::new(false));
+    let gate = client.enter().unwrap().add_callback(HostFunction::constant(0)).unwrap();
+    let outcome = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(Duration::from_millis(50));
+            while !is_over.load(Relaxed) {
+                // SAFETY: that thread waits for this one.
+                unsafe { libc::pthread_kill(me, libc::SIGUSR1) };
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        });
+        let outcome = call(&client, "ride", &[gate, 2000]);
+        is_over.store(true, Relaxed);
+        outcome
+    });
+    assert_eq!(outcome.unwrap_err().fault().unwrap().kind(), FaultKind::Cancelled);
 }
 
 #[test]

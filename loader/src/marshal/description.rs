@@ -259,7 +259,7 @@ pub fn mask_words(words: &mut [u64], masks: &[u8]) {
 }
 
 pub fn mask_vectors(vectors: &mut [[u64; 2]], masks: &[u16]) {
-    for (index, vector) in vectors.iter_mut().enumerate() {
-        mask_words(vector, &masks.get(index).map_or([0; 2], |mask| mask.to_le_bytes()));
-    }
+    let (used, unused) = vectors.split_at_mut(masks.len());
+    used.iter_mut().zip(masks).for_each(|(vector, mask)| mask_words(vector, &mask.to_le_bytes()));
+    unused.fill([0; 2]);
 }

@@ -15,7 +15,7 @@ use crate::host::thread::Thread;
 use crate::host::waiting::Interruption;
 use crate::x86::gates::ImportFrame;
 use crate::x86::registers::{RSP, Registers};
-use crate::{Arguments, Entered, Error, Function, Guest, HostError, Results, SharedDomain};
+use crate::{Arguments, Entered, Error, Function, Guest, Results, SharedDomain};
 
 /// A cycle of domains may go round this often, if the host's stack has room.
 const DEEPEST: u32 = 10_000;
@@ -91,8 +91,8 @@ impl HostFunction {
             link: Some(link.clone()),
         };
         let mut function = Self::general(move |guest, arguments, stack, results| {
-            *results = link.call(guest, arguments, stack)?;
-            Ok(())
+            let outcome = link.call(guest, *arguments, stack, results);
+            Ok(outcome.map_err(|error| guest.link_error(link.callee.name(), error))?)
         });
         function.stub = Some(Arc::new(stub));
         function
@@ -126,18 +126,15 @@ impl HostFunction {
 }
 
 impl Link {
-    fn call(&self, guest: &mut Guest, arguments: &Arguments, stack: u64) -> Result<Results, HostError> {
-        let mut call = || {
-            let (arguments, stack) = self.signature.translate(&self.masks, *arguments, &guest.memory, stack)?;
-            let outcome = SharedDomain::lend(guest, || {
-                let mut callee = wait_for(&self.callee)?;
-                Ok(callee.call_with(self.function, &arguments, &stack, self.signature.x87_results)?)
-            });
-            outcome.map_err(|failure| guest.explain_failure(failure))
-        };
-        let mut results = call().map_err(|error| guest.link_error(self.callee.name(), error))?;
-        self.masks.apply_to(&mut results);
-        Ok(results)
+    #[inline]
+    fn call(&self, guest: &mut Guest, mut given: Arguments, stack: u64, results: &mut Results) -> Result<(), Error> {
+        let stack = self.signature.translate(&self.masks, &mut given, &guest.memory, stack)?;
+        let outcome = SharedDomain::lend(guest, || {
+            *results = wait_for(&self.callee)?.call_with(self.function, &given, &stack, self.signature.x87_results)?;
+            Ok(())
+        });
+        self.masks.apply_to(results);
+        outcome.map_err(|failure| guest.explain_failure(failure))
     }
 }
 

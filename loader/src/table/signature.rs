@@ -97,14 +97,15 @@ impl Signature {
         })
     }
 
-    /// The callee's registers and stack arguments, from the caller's.
+    /// Turns the caller's registers into the callee's, and gives its stack arguments.
+    #[inline]
     pub(super) fn translate(
         &self,
         masks: &Masks,
-        mut arguments: Arguments,
+        arguments: &mut Arguments,
         memory: &Memory,
         stack: u64,
-    ) -> Result<(Arguments, Vec<u8>), Error> {
+    ) -> Result<Vec<u8>, Error> {
         apply(&mut arguments.integer, &masks.integers);
         apply(arguments.sse.as_flattened_mut(), masks.vectors.as_flattened());
         arguments.sse_count = masks.vector_count;
@@ -120,7 +121,7 @@ impl Signature {
                 bytes.splice(at..at, pushed_out.to_le_bytes());
             }
         }
-        Ok((arguments, bytes))
+        Ok(bytes)
     }
 }
 

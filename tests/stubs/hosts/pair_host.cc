@@ -65,7 +65,7 @@ int main(int, char **argv) {
   THROWS(sfi::error, "shared", region.locate(region.pointer<long>(16), 1023));
   region.lock([](unsigned char *bytes) { bytes[24] = 3; });
   IS(client.walk_there(head), 5061);
-  CHECK(client.add_callback(sfi::target::constant(1)).address().unsafe_unverified() != 0);
+  IS(client.call_pointer(client.add_callback<long(long)>(newer.link("version")), 0), 2);
   client.unshare(region);
   client.lend<long>(region, 0, 4096, false, [&](sfi::tainted<long *> lent) { IS(client.peek(lent + 1), 11); });
   THROWS(sfi::error, "wild access", client.peek(region.pointer<long>()));
