@@ -185,6 +185,7 @@ impl<'a> Judge<'a> {
                 addresses.push((id, place));
                 // In a shared object, the GOT's entry for one of its own functions is a pointer like any other.
                 if self.object.image.as_ref().is_some_and(|image| image.section == place.section)
+                    && reference.r_type == elf::R_X86_64_PC32
                     && let Some(pointer) = self.object[place.section].relocation_at(place.offset as u64)
                     && let Some(function) = self.object.place(pointer.symbol, pointer.addend)
                     && pointer.r_type == elf::R_X86_64_64
