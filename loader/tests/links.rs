@@ -208,7 +208,9 @@ fn a_time_limit_reaches_a_module_that_stays_in_its_gates() {
 
 #[test]
 fn so_does_an_interrupt() {
+    static TRIES: AtomicU64 = AtomicU64::new(0);
     extern "C" fn handler(_: i32, _: *mut libc::siginfo_t, context: *mut libc::c_void) {
+        TRIES.fetch_add(1, Relaxed);
         // SAFETY: it is this handler's own.
         unsafe { sfi_loader::interrupt(context) };
     }
@@ -235,6 +237,8 @@ fn so_does_an_interrupt() {
         outcome
     });
     assert_eq!(outcome.unwrap_err().fault().unwrap().kind(), FaultKind::Cancelled);
+    // A few are usual. It takes thousands to find the module in its own code.
+    assert!(TRIES.load(Relaxed) < 300);
 }
 
 #[test]
