@@ -25,7 +25,7 @@
 //! | `report` | what a fault was, and where |
 //! | `x86` | the gates' code, floating-point state and `cpuid` |
 //!
-//! `docs/hosts.md` is the manual, and argues that a module cannot leave.
+//! `docs/hosts.md` is the manual, and `docs/security.md` argues that a module cannot leave.
 
 #![deny(unsafe_code, clippy::undocumented_unsafe_blocks)]
 

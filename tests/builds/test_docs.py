@@ -12,6 +12,7 @@ from installation import PREFIX, cargo, environment
 from support import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLE_PAGES = sorted(ROOT.glob("examples/**/README.md"))
 FENCE = re.compile(r"^( *)(`{3,})(.*)\n((?:.*\n)*?)\1\2$", re.MULTILINE)
 SECONDS_FOR_A_BLOCK = 120
 RUST_MANIFEST = """
@@ -116,13 +117,18 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES + EXAMPLE_PAGES, ids=lambda it: str(it.relative_to(ROOT)))
 def test_the_links_on_a_page(page):
     prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text()))
     for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert sorted(ROOT / path for path in listed) == PAGES[1:]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ import pytest
 
 from support import ROOT, link_module, refusal, run
 
-TOOLS = re.findall(r"^\| `(sfi-\w+)` \|", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
+MANUAL = (ROOT / "docs/commands.md").read_text()
+TOOLS = re.findall(r"^\| `(sfi-\w+)` \|", MANUAL, re.MULTILINE)
 [VERSION] = re.findall(r'^version = "(.*)"', (ROOT / "Cargo.toml").read_text(), re.MULTILINE)
 
 
@@ -19,6 +20,19 @@ TOOLS = re.findall(r"^\| `(sfi-\w+)` \|", (ROOT / "docs/commands.md").read_text(
 def test_help_and_version(tool):
     assert re.search(rf"\n[Ee]xamples:\n.*{tool}", run(tool, "--help").stdout)
     assert run(tool, "--version").stdout == f"{tool} {VERSION}\n"
+
+
+def options_in(text):
+    return set(re.findall(r"(?<![\w-])--?[a-zA-Z][\w-]*", text))
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_the_manual_has_every_option(tool):
+    sections = dict(re.findall(r"^## (.*)\n((?:(?!## ).*\n)*)", MANUAL, re.MULTILINE))
+    manual = sections[tool] + (sections["Policies"] if "[POLICY]" in sections[tool] else "")
+    names = re.findall(r"^ {2,6}(-.*?)(?:  |$)", run(tool, "--help").stdout, re.MULTILINE)
+    missing = options_in(" ".join(names)) - options_in(manual)
+    assert missing - {"-V"} == {"-h", "--help", "--version"}
 
 
 def slow_link(add_object, tmp_path):

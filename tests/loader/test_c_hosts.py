@@ -4,12 +4,11 @@ import functools
 import re
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
-from support import ROOT, build_module, run
+from support import ROOT, run
 
 HOSTS = Path(__file__).with_name("hosts")
 TESTS = [
@@ -90,13 +89,3 @@ def test_a_jvm_host(guest_path, sfi_flags, tmp_path):
     run("gcc", "-shared", "-fPIC", *headers, HOSTS / "jni.c", "-o", library, *sfi_flags)
     done = run(jdk / "bin/java", HOSTS / "Host.java", library, guest_path, cwd=tmp_path)
     assert done.stdout == "true\n" * 4
-
-
-def test_the_manual_s_examples(sfi_flags, tmp_path):
-    manual = (ROOT / "docs/hosts.md").read_text()
-    examples = dict(re.findall(r"^```(\w+)\n(.*?)^```", manual, re.MULTILINE | re.DOTALL))
-    build_module(tmp_path / "add.c", "long add(long a, long b) { return a + b; }")
-    run(sys.executable, "-c", examples["python"], cwd=tmp_path)
-    (tmp_path / "host.c").write_text(examples["c"])
-    run("gcc", "-Wall", "-Werror", "host.c", *sfi_flags, cwd=tmp_path)
-    run("./a.out", cwd=tmp_path)
