@@ -19,13 +19,9 @@ pub fn labelled_sites(program: &Program, section: &CodeSection, code: &mut Assem
     let calls = program.nodes_of(section).iter().filter(|node| node.flow.is_call() && node.role == Role::Original);
     let is_labelled = |&id: &NodeId| program[id].is_address_taken && !program[id].starts_function;
     let mut sites: BTreeSet<NodeId> = calls.filter_map(|call| call.next).filter(is_labelled).collect();
-    sites.retain(|&id| section.doubt.is_none() && program[id - 1].next == Some(id));
-    if !sites.is_empty() {
-        // Another section cannot name the second label.
-        for id in program.node_ids().filter(|id| !section.nodes.contains(id)) {
-            program[id].target.inspect(|target| _ = sites.remove(target));
-        }
-    }
+    // Another section cannot name the second label.
+    sites
+        .retain(|&id| section.doubt.is_none() && program[id - 1].next == Some(id) && !program[id].is_entered_from_afar);
     sites.into_iter().map(|id| (id, code.new_label())).collect()
 }
 

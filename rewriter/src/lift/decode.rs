@@ -55,6 +55,7 @@ impl<'a> SectionDecoder<'a> {
             target: None,
             is_reached: false,
             is_label: false,
+            is_entered_from_afar: false,
             is_root: false,
             starts_function: false,
             is_address_taken: false,

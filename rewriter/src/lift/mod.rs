@@ -52,6 +52,8 @@ pub struct Node {
     pub is_reached: bool,
     /// Control can get here other than from the instruction before.
     pub is_label: bool,
+    /// A direct branch in another section leads here.
+    pub is_entered_from_afar: bool,
     /// Control can get here by no edge of the graph.
     pub is_root: bool,
     pub starts_function: bool,
