@@ -197,3 +197,46 @@ def test_a_damaged_library_gives_one_line_or_a_result(shop, request):
         assert re.fullmatch(rf"sfi-rewrite: {damaged}: .+\n" * done.returncode, done.stderr), turn
         refusals += done.returncode
     assert refusals > 30
+
+
+@pytest.mark.parametrize("check", ["cmp $2, %edi; ja 9f", ""])
+@pytest.mark.parametrize("bias", [0, 4])
+def test_a_number_after_a_jump_table_is_no_case(shop, check, bias):
+    source = f"""
+    .globl answer
+    .type answer, @function
+    answer: .cfi_startproc
+        {check}
+        lea table(%rip), %rdx
+        movslq (%rdx,%rdi,4), %rax
+        add %rdx, %rax
+        jmp *%rax
+    0:  call rand@PLT
+    1:  call rand@PLT
+    2:  lea number-{bias}(%rip), %rax
+    3:  movslq {bias}(%rax), %rax
+    9:  ret
+        .cfi_endproc
+    .section .rodata
+    table: .long 0b - table, 1b - table, 2b - table
+    number: .long 3b - table"""
+    shop.agree(shop.compile("main.c", MAIN), shop.library("a.s", source + NO_STACK))
+
+
+def test_a_pointer_far_before_its_array_may_fall_in_a_function(shop):
+    source = """
+    .globl answer
+    .type answer, @function
+    answer: .cfi_startproc
+        lea biased(%rip), %rax
+        mov (%rax), %rax
+    1:  sub bias(%rip), %rax
+        mov (%rax,%rdi,8), %rax
+        ret
+        .cfi_endproc
+    .data
+    numbers: .quad 5, 6, 7
+    biased: .quad 1b
+    bias: .quad 1b - . + 32"""
+    library = shop.library("a.s", source + NO_STACK)
+    assert shop.agree(shop.compile("main.c", MAIN), library) == "5\n6\n7\n"

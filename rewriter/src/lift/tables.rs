@@ -31,7 +31,7 @@ impl Table {
 /// A table starts where a `lea` points, and runs for as long as each word is a relative reference
 /// to code, or until the next place that a `lea`, a symbol or a pointer names. The result is sorted.
 pub fn find(object: &Object) -> Vec<Table> {
-    let mut starts: Vec<Place> = object.image.iter().flat_map(|image| image.tables.clone()).collect();
+    let mut starts: Vec<Place> = object.image.iter().flat_map(|image| image.tables.keys().copied()).collect();
     for section in object.sections.iter().filter(|section| section.is_code()) {
         let leas = section.relocations.iter().filter(|it| {
             it.r_type == elf::R_X86_64_PC32 && it.offset >= 2 && section.data[it.offset as usize - 2] == LEA_OPCODE

@@ -5,14 +5,18 @@ use std::collections::{BTreeSet, HashSet, VecDeque};
 use iced_x86::{Code, ConditionCode, Instruction, Mnemonic, OpKind, Register};
 
 use super::uses::is_arithmetic;
-use super::{Edges, NodeId, Program};
+use super::{Edges, Flow, NodeId, Program};
 use crate::elf::{Object, Place};
+use crate::registers::Registers;
 
 /// How many instructions one question may visit, which keeps the whole pass linear.
 const SEARCH_LIMIT: usize = 512;
 
 /// How far before the load of an entry to look at its index.
 const BOUND_REACH: usize = 8;
+
+/// How far before it to look for the check of that index. Compilers put unrelated work in between.
+const CHECK_REACH: usize = 32;
 
 #[derive(Default)]
 pub struct Explanation {
@@ -26,6 +30,8 @@ pub struct Explanation {
     pub is_computed: bool,
     /// An entry may come from before its table's start.
     pub reads_below: bool,
+    /// How many entries the checks of the index allow, if every load has one.
+    pub entries: Option<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,7 +65,7 @@ impl<'a> Tracer<'a> {
 
     /// Where the value that `register` holds just before `branch` comes from.
     pub fn explain(&self, branch: NodeId, register: Register) -> Explanation {
-        let mut explanation = Explanation::default();
+        let mut explanation = Explanation { entries: Some(0), ..Explanation::default() };
         for origin in self.origins(branch, register) {
             match origin {
                 Origin::Instruction(id) if !is_whole_value(self.instruction(id)) => {
@@ -70,6 +76,10 @@ impl<'a> Tracer<'a> {
                         Some((start, loads)) => {
                             self.name_tables(&start, &mut explanation);
                             explanation.reads_below |= loads.iter().any(|&load| self.may_read_below(load));
+                            for &load in &loads {
+                                explanation.entries =
+                                    explanation.entries.zip(self.bound(load)).map(|(one, other)| one.max(other));
+                            }
                         }
                         None => explanation.is_computed = true,
                     }
@@ -144,6 +154,41 @@ impl<'a> Tracer<'a> {
             )
         });
         (instruction.memory_displacement64() as i64) < 0 || !is_bounded && (is_negated || is_signed)
+    }
+
+    /// How many values the load's index can have, by the mask or the unsigned comparison that leads to it.
+    fn bound(&self, load: NodeId) -> Option<usize> {
+        use ConditionCode::{a, ae, b, be};
+        let mut index = self.instruction(load).memory_index().full_register();
+        // One if the branch lets an index through that equals the limit.
+        let mut slack = None;
+        let mut at = load;
+        for _ in 0..CHECK_REACH {
+            let &[id] = self.predecessors.from(at) else { break };
+            let (node, instruction) = (&self.program[id], self.instruction(id));
+            let limit = instruction.try_immediate(1).ok().and_then(|it| u16::try_from(it).ok()).map(usize::from);
+            let operand = instruction.op0_register().full_register();
+            if node.flow == Flow::Branch {
+                slack = match (instruction.condition_code(), node.next == Some(at)) {
+                    (a, true) | (be, false) => Some(1),
+                    (ae, true) | (b, false) => Some(0),
+                    _ => None,
+                };
+            } else if instruction.mnemonic() == Mnemonic::Cmp && operand == index && slack.is_some() {
+                return Some(limit? + slack?);
+            } else if node.effects.writes.has(index) {
+                match instruction.mnemonic() {
+                    Mnemonic::And => return Some(limit? + 1),
+                    // A source in memory is no register, and nor is the operand of its comparison.
+                    Mnemonic::Mov | Mnemonic::Movzx => index = instruction.op1_register().full_register(),
+                    _ => break,
+                }
+            } else if node.effects.writes.meets(Registers::FLAGS) {
+                slack = None;
+            }
+            at = id;
+        }
+        None
     }
 
     /// The 32-bit loads that `register` is the sign extension of, if it is nothing else.

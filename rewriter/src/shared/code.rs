@@ -47,6 +47,7 @@ pub fn add<'data>(
     let mut plan = Plan::new(memory, &spans, &survey, &entries, &named);
     let tables = tables::jump_tables(memory, &mut plan, &survey, &named);
     let at_a_distance = tables::functions_at_a_distance(memory, &plan, &tables, &named);
+    let unused_labels = tables::unused_labels(&mut plan, &survey, pointers(false));
 
     // Each function gets a symbol, for backtraces and so that the passes know it for one.
     let has_name: HashSet<u64> = named_functions.iter().map(|function| function.start).collect();
@@ -58,7 +59,7 @@ pub fn add<'data>(
     add_pieces(object, image, file, &areas, &mut plan)?;
     symbols::place_in_pieces(object, image);
     move_text_relocations(object, image);
-    add_table_relocations(object, image, &tables);
+    add_table_relocations(object, image, &tables, &named);
 
     let doubt = |doubt| {
         let image = &*image;
@@ -66,6 +67,7 @@ pub fn add<'data>(
     };
     let mut doubts: Vec<_> = plan.unknown.iter().map(doubt(Doubt::Undescribed)).collect();
     doubts.extend(at_a_distance.iter().map(doubt(Doubt::UnexplainedOffset)));
+    doubts.extend(unused_labels.iter().map(doubt(Doubt::InteriorAddress)));
     if survey.is_large_model {
         doubts.extend(plan.pieces.iter().map(|piece| &piece.addresses.start).map(doubt(Doubt::LargeModel)));
     }
@@ -159,14 +161,15 @@ fn move_text_relocations(object: &mut Object, image: &Image) {
     }
 }
 
-fn add_table_relocations(object: &mut Object, image: &mut Image, tables: &tables::Tables) {
+fn add_table_relocations(object: &mut Object, image: &mut Image, tables: &tables::Tables, named: &[u64]) {
     let mut added = Vec::new();
     for (&start, cases) in tables {
         let end = start + cases.len() as u64 * 4;
         if !object[image.section].relocations_in(start.saturating_sub(7), end).is_empty() {
             continue;
         }
-        image.tables.push(Place { section: image.section, offset: start as i64 });
+        let next = named.get(named.partition_point(|&it| it <= start)).map_or(end, |&it| it.min(end));
+        image.tables.insert(Place { section: image.section, offset: start as i64 }, (next - start) as usize / 4);
         for (&case, distance) in cases.iter().zip((0..).step_by(4)) {
             // A label after the last instruction belongs to the piece before it.
             let past = u64::from(image.piece_at(case).is_none());

@@ -1,6 +1,6 @@
 //! What the passes need to know of an object that was a shared object: the meaning of each address.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 
 use iced_x86::{Code, Instruction};
@@ -23,8 +23,9 @@ pub struct Image {
     pub stubs: HashMap<u64, SymbolId>,
     /// Calls that are certain to be through a TLS descriptor.
     pub descriptor_calls: HashSet<u64>,
-    /// Where the relative jump tables that were given relocations start.
-    pub tables: Vec<Place>,
+    /// Where the relative jump tables that were given relocations start. Each has the number of its
+    /// entries that come before the next address that anything names.
+    pub tables: BTreeMap<Place, usize>,
     /// Code that cannot be lifted exactly, for reasons that the object does not show.
     pub doubts: Vec<(Place, Doubt)>,
     /// The name that a symbol is to have once it is rewritten, with its version.
@@ -60,7 +61,7 @@ impl Image {
             slots: HashMap::new(),
             stubs: HashMap::new(),
             descriptor_calls: HashSet::new(),
-            tables: Vec::new(),
+            tables: BTreeMap::new(),
             doubts: Vec::new(),
             labels: Vec::new(),
         }

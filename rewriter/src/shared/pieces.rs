@@ -198,6 +198,10 @@ impl Plan {
         piece as u32
     }
 
+    pub fn family_at(&mut self, address: u64) -> Option<u32> {
+        self.piece_at(address).map(|piece| self.family(piece))
+    }
+
     pub fn relate(&mut self, one: usize, other: usize) {
         let (one, other) = (self.family(one), self.family(other));
         self.parents[one.max(other) as usize] = one.min(other);

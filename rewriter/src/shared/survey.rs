@@ -24,6 +24,8 @@ pub struct Survey {
     pub accessed: Vec<u64>,
     /// Where the jumps through a register are.
     pub dispatches: Vec<u64>,
+    /// Where the jumps through memory are.
+    pub loaded_jumps: Vec<u64>,
     /// Each PLT entry that is branched to, with the function that it leads to.
     pub stubs: HashMap<u64, SymbolId>,
     pub descriptor_calls: Vec<u64>,
@@ -72,6 +74,9 @@ impl Survey {
                 let effects = crate::registers::Effects::of(&instruction, &mut factory);
                 let goes_on = instruction.flow_control() == FlowControl::Next && here - start < DESCRIPTOR_REACH;
                 descriptor = descriptor.filter(|_| goes_on && !effects.writes.has(Register::RAX));
+            }
+            if instruction.code() == Code::Jmp_rm64 && instruction.op0_kind() == OpKind::Memory {
+                self.loaded_jumps.push(here);
             }
             match instruction.code() {
                 Code::Call_rel32_64 => self.called.push(instruction.near_branch64()),

@@ -1,7 +1,8 @@
 //! Finds the tables of distances to code, whose relocations the linker has used up.
 //!
 //! A jump table gets them back. If no jump is then seen to use it, its cases are kept, and the
-//! relocations yield the bytes that were there. So a wrong guess costs only speed.
+//! relocations yield the bytes that were there. The same goes for entries that the jump is not seen to
+//! reach. So a wrong guess costs only speed.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -13,8 +14,7 @@ pub type Tables = BTreeMap<u64, Vec<u64>>;
 
 /// `named` are all the addresses that anything refers to, in order.
 pub fn jump_tables(memory: &[u8], plan: &mut Plan, survey: &Survey, named: &[u64]) -> Tables {
-    let family_at = |plan: &mut Plan, address| plan.piece_at(address).map(|piece| plan.family(piece));
-    let dispatching: HashSet<u32> = survey.dispatches.iter().filter_map(|&jump| family_at(plan, jump)).collect();
+    let dispatching: HashSet<u32> = survey.dispatches.iter().filter_map(|&jump| plan.family_at(jump)).collect();
     // Each candidate, with a piece that takes its address.
     let mut users = BTreeMap::new();
     for &(from, start) in &survey.taken {
@@ -87,6 +87,16 @@ pub fn functions_at_a_distance(memory: &[u8], plan: &Plan, tables: &Tables, name
         }
     }
     functions
+}
+
+/// The pointers into the middle of a function that has no jump to use them. They may be meant for an array
+/// further on, so they must keep their distance from it.
+pub fn unused_labels(plan: &mut Plan, survey: &Survey, pointers: impl Iterator<Item = u64>) -> Vec<u64> {
+    let jumps = survey.dispatches.iter().chain(&survey.loaded_jumps);
+    let jumping: HashSet<u32> = jumps.filter_map(|&jump| plan.family_at(jump)).collect();
+    pointers
+        .filter(|&it| !plan.is_function(it) && plan.family_at(it).is_some_and(|it| !jumping.contains(&it)))
+        .collect()
 }
 
 fn word(memory: &[u8], address: u64) -> Option<i64> {

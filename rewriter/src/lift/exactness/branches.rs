@@ -31,10 +31,13 @@ impl Judge<'_> {
 
         let mut with_unknown_table = BTreeMap::new();
         let mut with_arithmetic: BTreeMap<SectionId, Place> = BTreeMap::new();
+        let mut bounds: BTreeMap<usize, Option<usize>> = BTreeMap::new();
         for (id, explanation) in explained {
             let is_switch = self.program[id].flow == Flow::IndirectJump
                 && !(explanation.is_computed || explanation.uses_unknown_table || explanation.uses_pointer);
             for &table in &explanation.tables {
+                let bound = bounds.entry(table).or_default();
+                *bound = explanation.entries.max(*bound);
                 self.read_below.extend(explanation.reads_below.then_some(table));
                 self.program.tables[table].is_confirmed = true;
                 self.program.tables[table].has_unknown_jump |= !is_switch;
@@ -48,6 +51,7 @@ impl Judge<'_> {
                 self.program.switches.push((id, explanation.tables.into_iter().collect()));
             }
         }
+        self.table_ends(&bounds);
         for &place in with_arithmetic.values() {
             self.doubt(place, Doubt::ComputedBranch);
         }
@@ -71,6 +75,17 @@ impl Judge<'_> {
             for (_, &place) in with_unknown_table.iter().filter(|(function, _)| !with_table.contains(function)) {
                 self.doubt(place, Doubt::UnexplainedOffset);
             }
+        }
+    }
+
+    /// A shared object does not say where a table ends, and a number after it may pass for a case. So an entry
+    /// counts only if a check of the index allows it or, with no check, if it comes before any other named address.
+    /// The rest become unexplained offsets, which keep their bytes.
+    fn table_ends(&mut self, bounds: &BTreeMap<usize, Option<usize>>) {
+        let Some(image) = &self.object.image else { return };
+        for (index, table) in self.program.tables.iter_mut().enumerate() {
+            let bound = bounds.get(&index).copied().flatten().filter(|&bound| bound <= table.entries.len());
+            table.entries.truncate(bound.or(image.tables.get(&table.start).copied()).unwrap_or(usize::MAX));
         }
     }
 
