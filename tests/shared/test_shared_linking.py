@@ -287,3 +287,53 @@ def test_only_the_named_library_is_exported(shop):
 def test_load_from_python():
     graphite = sfi.load("-lgraphite2", header="graphite2/Font.h")
     assert graphite.gr_str_to_tag(b"latn") == int.from_bytes(b"latn")
+
+
+def test_a_common_symbol_gives_way_to_a_library_variable(shop):
+    source = "int set = 40, larger[1]; int answer(void) { return set + larger[0]; }"
+    main = "int set, larger[4096];" + MAIN.replace("{", "{ larger[0] = larger[4095] = 2;")
+    program = shop.compile("main.c", main, "-fcommon")
+    assert shop.agree(program, shop.library("a.c", source)) == "42\n"
+
+
+def test_a_weak_definition_in_the_program_wins_wherever_it_is_named(shop):
+    library = shop.library(
+        "a.c", "int hook(void) { return 1; } int answer(void) { return hook(); }"
+    )
+    main = shop.compile("main.c", "__attribute__((weak)) int hook(void) { return 42; }" + MAIN)
+    assert shop.agree(library, main) == "42\n"
+
+
+def test_the_program_and_a_library_each_have_their_own_section_bounds(shop):
+    def source(name, items):
+        return f"""
+        __attribute__((section("items"), used)) static int all[{items}] = {{1}};
+        extern int __start_items[], __stop_items[];
+        int {name}(void) {{ return __stop_items - __start_items; }}"""
+
+    library = shop.library("a.c", source("theirs", 2))
+    assert "__start_items" in run("nm", "--dynamic", library).stdout
+    main = (
+        source("ours", 4) + "int theirs(void); int answer(void) { return 10 * ours() + theirs(); }"
+    )
+    assert shop.agree(shop.compile("main.c", main + MAIN), library) == "42\n"
+
+
+def test_a_unique_variable_is_one_whatever_its_versions(shop):
+    def library(name):
+        source = f"""inline int &count() {{ static int n; return n; }}
+        extern "C" int {name}() {{ return ++count(); }}"""
+        return shop.library(f"{name}.cc", source, versions=f"{name.upper()} {{ *; }};")
+
+    main = "int one(void), two(void); int answer(void) { one(); return two(); }" + MAIN
+    assert shop.agree(shop.compile("main.c", main), library("one"), library("two")) == "2\n"
+
+
+def test_a_library_may_be_called_like_a_part_of_glibc(shop):
+    start = '__attribute__((constructor)) static void start(void) { puts("started"); }'
+    util = shop.library("util.c", start + ANSWER)
+    assert shop.agree(shop.compile("empty.c", "int main(void) {}"), util) == "started\n"
+    main = shop.compile("main.c", MAIN)
+    user = shop.library("user.c", "", util)
+    assert run_module(shop.link(main, user)).stdout == "started\n42\n"
+    assert sfi.Domain(sfi.Module(shop.link(util))).function("answer")() == 42

@@ -20,8 +20,19 @@ use crate::passes::rewrite_object;
 use crate::policy::Policy;
 
 /// Their shared forms work only with the dynamic linker, so a module always takes the archives.
-pub const GLIBC_LIBRARIES: [&str; 10] =
-    ["c", "m", "mvec", "dl", "rt", "pthread", "util", "anl", "resolv", "BrokenLocale"];
+/// Each has the number that its `DT_SONAME` ends in.
+const GLIBC_LIBRARIES: [(&str, u8); 10] = [
+    ("c", 6),
+    ("m", 6),
+    ("mvec", 1),
+    ("dl", 2),
+    ("rt", 1),
+    ("pthread", 0),
+    ("util", 1),
+    ("anl", 1),
+    ("resolv", 2),
+    ("BrokenLocale", 1),
+];
 
 pub struct File {
     pub path: PathBuf,
@@ -203,6 +214,17 @@ pub fn rewrite(files: &[File], policy: Policy, asked: &Needs) -> Result<Vec<u8>>
     }
 }
 
+/// What `-l` calls the part of glibc that has this `DT_SONAME`.
+pub fn part_of_glibc(soname: &[u8]) -> Option<&'static str> {
+    let mut parts = GLIBC_LIBRARIES.into_iter();
+    parts.find(|(name, number)| format!("lib{name}.so.{number}").as_bytes() == soname).map(|(name, _)| name)
+}
+
+/// Whether `-lname` usually means a part of glibc.
+pub fn is_named_like_glibc(name: &str) -> bool {
+    GLIBC_LIBRARIES.iter().any(|&(part, _)| part == name)
+}
+
 pub fn find(name: &Path, directories: &[PathBuf]) -> Option<PathBuf> {
     directories.iter().map(|directory| directory.join(name)).find(|path| path.is_file())
 }
@@ -212,7 +234,7 @@ pub fn find_library(name: &str, directories: &[PathBuf]) -> Result<PathBuf> {
     let file = name.strip_prefix(':').map_or_else(|| format!("lib{name}.a"), String::from);
     match (find(file.as_ref(), directories), find(format!("lib{name}.so").as_ref(), directories)) {
         (Some(archive), _) => Ok(archive),
-        (None, Some(shared)) if !GLIBC_LIBRARIES.contains(&name) => Ok(shared),
+        (None, Some(shared)) if !is_named_like_glibc(name) => Ok(shared),
         (None, Some(shared)) => bail!(
             "cannot find -l{name}: there is {}, but no static {file}; install the package that has it",
             shared.display()

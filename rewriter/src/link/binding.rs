@@ -56,17 +56,14 @@ pub struct Bindings<'a> {
     optional: HashSet<Vec<u8>>,
     /// What any archive defines.
     archived: HashSet<&'a [u8]>,
+    /// The program's common symbols that a library's variable stands for.
+    tentative: HashSet<Vec<u8>>,
 }
 
 impl<'a> Bindings<'a> {
     pub fn new(libraries: &'a [Library], units: &'a [Unit], request: &Request) -> Result<Self> {
         let mut bindings = Self { libraries, ..Self::default() };
         bindings.interposed.extend(request.imports.iter().map(|name| name.as_bytes().to_vec()));
-        for (index, unit) in units.iter().enumerate() {
-            if libraries.iter().all(|library| library.role != Role::Linked(index)) {
-                bindings.add_static(unit)?;
-            }
-        }
         for (index, library) in libraries.iter().enumerate() {
             let symbols = SharedFile::parse(&library.bytes).and_then(|file| file.symbols());
             let symbols = symbols.with_context(|| library.path.display().to_string())?;
@@ -81,6 +78,11 @@ impl<'a> Bindings<'a> {
                 definitions.push(Definition { library: index, symbol });
             }
             bindings.symbols.push(symbols);
+        }
+        for (index, unit) in units.iter().enumerate() {
+            if libraries.iter().all(|library| library.role != Role::Linked(index)) {
+                bindings.add_static(unit)?;
+            }
         }
         Ok(bindings)
     }
@@ -101,13 +103,32 @@ impl<'a> Bindings<'a> {
             for symbol in object.symbols.iter().filter(|symbol| !symbol.is_local() && !symbol.is_undefined()) {
                 let names = match symbol.st_other.visibility() {
                     elf::STV_HIDDEN | elf::STV_INTERNAL => &mut self.hidden,
-                    _ if unit.file.is_archive() && !unit.is_whole => &mut self.optional,
+                    _ if self.is_tentative(symbol) => &mut self.tentative,
+                    _ if unit.is_optional() => &mut self.optional,
                     _ => &mut self.interposed,
                 };
                 names.insert(symbol.name.to_vec());
             }
+            // The linker defines the bounds of a section for the program, as it did for each library.
+            for section in object.sections.iter().filter(|it| it.is_loaded() && !it.name.starts_with(b".")) {
+                let bounds = [&b"__start_"[..], b"__stop_"].map(|prefix| [prefix, &section.name].concat());
+                if unit.is_optional() { &mut self.hidden } else { &mut self.interposed }.extend(bounds);
+            }
         }
         Ok(())
+    }
+
+    /// Whether it is a common symbol, and a library has a variable of that name that is large enough.
+    fn is_tentative(&self, symbol: &Symbol) -> bool {
+        let serves = |it: &Definition| {
+            let entry = it.symbol.entry;
+            !self.is_replaced(it)
+                && (entry.st_bind(), entry.st_type()) == (elf::STB_GLOBAL, elf::STT_OBJECT)
+                && entry.st_size(LE) >= symbol.size
+        };
+        symbol.section.is_none()
+            && symbol.special != elf::SHN_ABS
+            && self.plain(&symbol.name).is_some_and(|it| serves(&it))
     }
 
     /// Edits the rewritten form of a library for this link.
@@ -155,6 +176,13 @@ impl<'a> Bindings<'a> {
     }
 
     fn look_up(&self, reference: &DynamicSymbol) -> Option<Definition<'a>> {
+        let found = self.search(reference)?;
+        // A process has one variable for each unique name, whatever the versions.
+        let is_unique = |it: &Definition| it.symbol.entry.st_bind() == elf::STB_GNU_UNIQUE;
+        if is_unique(&found) { self.definitions_of(reference.name).find(is_unique) } else { Some(found) }
+    }
+
+    fn search(&self, reference: &DynamicSymbol) -> Option<Definition<'a>> {
         let mut definitions = self.definitions_of(reference.name);
         if let Some(wanted) = reference.version {
             return definitions.find(|it| it.symbol.version.is_none_or(|version| version.name == wanted.name));
@@ -172,7 +200,8 @@ impl<'a> Bindings<'a> {
 
     fn name_of(&self, definition: Definition) -> Vec<u8> {
         let DynamicSymbol { name, version, entry, .. } = definition.symbol;
-        if !self.hidden.contains(name) && self.plain(name).is_some_and(|it| std::ptr::eq(it.symbol.entry, entry)) {
+        let is_taken = self.hidden.contains(name) || self.interposed.contains(name);
+        if !is_taken && self.plain(name).is_some_and(|it| std::ptr::eq(it.symbol.entry, entry)) {
             return name.to_vec();
         }
         [name, format!(".{}.", definition.library).as_bytes(), version.map_or(b"", |it| it.name)].concat()
@@ -211,12 +240,13 @@ impl<'a> Bindings<'a> {
         equivalent.map(|(_, function)| function.as_bytes())
     }
 
-    /// A weak definition would silently lose to an archive's, should something else fetch that member.
+    /// A weak definition would silently lose to a common symbol, or to a member that is fetched from an archive.
     fn must_prevail(&self, definition: Definition) -> bool {
         let name = definition.symbol.name;
         definition.symbol.entry.st_bind() == elf::STB_GLOBAL
             && !self.interposed.contains(name)
             && !self.optional.contains(name)
-            && self.definitions_of(name).any(|it| self.is_replaced(&it) && !it.symbol.is_superseded)
+            && (self.tentative.contains(name)
+                || self.definitions_of(name).any(|it| self.is_replaced(&it) && !it.symbol.is_superseded))
     }
 }

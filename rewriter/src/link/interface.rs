@@ -49,9 +49,8 @@ impl Interface {
                 functions.extend(public.filter_map(|name| String::from_utf8(name.to_vec()).ok()));
                 continue;
             }
-            let is_optional = unit.file.is_archive() && !unit.is_whole;
             // Such an archive can change nothing that is decided here, and may be large.
-            if is_optional && (has_main || !request.exports.is_empty()) {
+            if unit.is_optional() && (has_main || !request.exports.is_empty()) {
                 continue;
             }
             for member in unit.file.members()?.iter().filter(|member| member.is_object()) {

@@ -11,12 +11,12 @@ use object::elf;
 use super::linker::Starter;
 use super::{Request, Unit};
 use crate::elf::text;
-use crate::input::{self, File, GLIBC_LIBRARIES};
+use crate::input::{self, File};
 use crate::limits;
 use crate::shared::{self, SharedFile};
 
 /// Their static forms end every link.
-const ALWAYS_LINKED: [&str; 3] = ["libc", "ld-linux-x86-64", "libgcc_s"];
+const ALWAYS_LINKED: [&[u8]; 3] = [C_LIBRARY, b"ld-linux-x86-64.so.2", b"libgcc_s.so.1"];
 
 /// The compiler's runtimes. The system's own copy gives way to its archive, if that is installed.
 const COMPILER_LIBRARIES: [&str; 3] = ["stdc++", "gomp", "atomic"];
@@ -77,7 +77,11 @@ impl<'a> Libraries<'a> {
         ensure!(self.all.len() < limits::LIBRARIES, "more than {} shared objects", limits::LIBRARIES);
         let role = self.role(&name, &unit, units)?;
         match &role {
-            Role::Linked(_) => units.push(unit),
+            // No part of glibc is linked as a shared object, so one with such a name is the user's.
+            Role::Linked(_) => {
+                let is_namesake = short_name(&text(&name)).is_some_and(input::is_named_like_glibc);
+                units.push(Unit { is_runtime: unit.is_runtime && !is_namesake, ..unit });
+            }
             Role::Replaced(Some(archive)) if units.iter().all(|known| known.file.path != *archive) => {
                 let expansion = File::read(archive)?.expand(self.system)?;
                 sources.extend(expansion.sources);
@@ -92,18 +96,17 @@ impl<'a> Libraries<'a> {
     }
 
     fn role(&self, name: &[u8], unit: &Unit, units: &[Unit]) -> Result<Role> {
-        let name = text(name);
-        let stem = name.split_once(".so").map_or("", |(stem, _)| stem);
-        let short = stem.strip_prefix("lib").unwrap_or_default();
-        if ALWAYS_LINKED.contains(&stem) {
+        if ALWAYS_LINKED.contains(&name) {
             return Ok(Role::Replaced(None));
         }
-        if GLIBC_LIBRARIES.contains(&short) {
-            return Ok(Role::Replaced(Some(input::find_library(short, self.system)?)));
+        if let Some(part) = input::part_of_glibc(name) {
+            return Ok(Role::Replaced(Some(input::find_library(part, self.system)?)));
         }
+        let name = text(name);
+        let short = short_name(&name).unwrap_or_default();
         let is_twin = |archive: &Path| is_same_file(&archive.with_extension("so"), &unit.file.path);
         let installed =
-            input::find(format!("{stem}.a").as_ref(), self.system).filter(|_| COMPILER_LIBRARIES.contains(&short));
+            input::find(format!("lib{short}.a").as_ref(), self.system).filter(|_| COMPILER_LIBRARIES.contains(&short));
         // Two copies of one library would each have their own variables.
         let named = units.iter().filter(|it| !unit.is_named && it.file.is_archive()).map(|it| it.file.path.clone());
         let archive = named.chain(installed).find(|archive| is_twin(archive));
@@ -172,9 +175,7 @@ impl<'a> Libraries<'a> {
         }
         let relative = Path::new(OsStr::from_bytes(name));
         // What the static C library has is what the system's shared one has, whatever else is about.
-        let stem = text(name).split(".so").next().unwrap_or_default().to_string();
-        let is_system =
-            ALWAYS_LINKED.contains(&&*stem) || stem.strip_prefix("lib").is_some_and(|it| GLIBC_LIBRARIES.contains(&it));
+        let is_system = ALWAYS_LINKED.contains(&name) || input::part_of_glibc(name).is_some();
         let folders = search.iter().filter(|_| !is_system).chain(self.system);
         let as_given = name.contains(&b'/').then(|| relative.to_path_buf());
         let candidates = as_given.into_iter().chain(folders.map(|folder| folder.join(relative)));
@@ -212,6 +213,12 @@ impl<'a> Libraries<'a> {
         }
         order
     }
+}
+
+/// What `-l` calls the archive or shared object with this file name.
+pub fn short_name(file: &str) -> Option<&str> {
+    let name = file.strip_prefix("lib")?;
+    name.strip_suffix(".a").or(name.split_once(".so").map(|(stem, _)| stem))
 }
 
 /// The file's name as a linker script can have it.

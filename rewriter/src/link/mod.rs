@@ -107,6 +107,13 @@ struct Unit {
     is_named: bool,
 }
 
+impl Unit {
+    /// The linker takes only the members that something needs.
+    fn is_optional(&self) -> bool {
+        self.file.is_archive() && !self.is_whole
+    }
+}
+
 pub fn link(request: &Request) -> Result<Linked> {
     let toolchain = Toolchain::find()?;
     let mut sources = Vec::new();
@@ -192,8 +199,7 @@ fn gather(
             Source::Library(name) if name == "gcc_s" => continue,
             Source::Library(name) => input::find_library(name, directories)?,
         };
-        let name = path.file_name().and_then(|name| name.to_str()?.strip_prefix("lib"));
-        let name = name.and_then(|name| name.strip_suffix(".a").or(name.split_once(".so").map(|(stem, _)| stem)));
+        let name = path.file_name().and_then(|name| libraries::short_name(name.to_str()?));
         named.extend(read(&path, input.is_whole, name.is_some_and(|name| RUNTIME_LIBRARIES.contains(&name)), sources)?);
     }
     for unit in named {
