@@ -52,6 +52,12 @@ def find_library(name: str, suffix: str = "a") -> Path | None:
     return found if found.is_absolute() else None
 
 
+def own_library(word: Word) -> str | None:
+    """The NAME of `-lNAME`, unless that is one of the languages' runtimes."""
+    is_library = isinstance(word, str) and word.startswith("-l") and word not in RUNTIME
+    return str(word).removeprefix("-l") if is_library else None
+
+
 def is_shared_object(path: Path) -> bool:
     with path.open("rb") as file:
         header = file.read(18)
@@ -65,9 +71,8 @@ def link_native(path: Path, inputs: Sequence[Word]) -> int | None:
     names = {each.name for each in files}
 
     def chosen(word: Word) -> Word:
-        is_library = isinstance(word, str) and word.startswith("-l") and word not in RUNTIME
-        archive = f"lib{str(word).removeprefix('-l')}.a"
-        return f"-l:{archive}" if is_library and archive in names else word
+        name = own_library(word)
+        return f"-l:lib{name}.a" if name and f"lib{name}.a" in names else word
 
     # Unlike a RUNPATH, an RPATH also serves the libraries' own needs.
     paths = [word for folder in folders for word in ("-Xlinker", f"-rpath={folder}")]
@@ -97,12 +102,7 @@ def build_sides(shop: Workshop, inputs: Sequence[Word], policies: Sequence[str])
 
 def build_shared_sides(shop: Workshop, inputs: Sequence[Word]) -> list[Side]:
     """The default policy, with each library's shared object in place of its archive."""
-
-    def shared(word: Word) -> Word:
-        is_library = isinstance(word, str) and word.startswith("-l") and word not in RUNTIME
-        return f"-l:lib{str(word).removeprefix('-l')}.so" if is_library else word
-
-    inputs = [shared(word) for word in inputs]
+    inputs = [f"-l:lib{name}.so" if (name := own_library(word)) else word for word in inputs]
     native = shop.folder / NATIVE_SHARED
     link_native(native, inputs)
     module = link_module(shop, SHARED, inputs, "sandbox")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from sfi_bench.sides import RUNTIME, Side, build_shared_sides, build_sides, find_library
+from sfi_bench.sides import Side, build_shared_sides, build_sides, find_library, own_library
 from sfi_bench.workshop import HARNESS, PACKAGE, Word, Workshop
 
 SCALES = {"small": 1, "large": 10}
@@ -60,8 +60,8 @@ class Library:
         return all(find_library(option.removeprefix("-l")) for option in self.directive("link"))
 
     def has_shared_objects(self) -> bool:
-        own = [option for option in self.directive("link") if option not in RUNTIME]
-        return bool(own) and all(find_library(each.removeprefix("-l"), "so") for each in own)
+        own = [name for option in self.directive("link") if (name := own_library(option))]
+        return bool(own) and all(find_library(name, "so") for name in own)
 
     def cases(self, sizes: Sequence[str]) -> list[Case]:
         return [Case(kernel, size) for kernel in self.kernels for size in sizes]

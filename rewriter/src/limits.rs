@@ -1,6 +1,6 @@
 //! What the build tools refuse at once, so that no input costs much more than its size.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 pub const FILE_SIZE: u64 = 4 << 30;
 pub const SECTIONS: usize = 4 << 20;
@@ -18,6 +18,11 @@ pub const LIBRARIES: usize = 1024;
 
 /// The linker scripts that one input may lead to.
 pub const SCRIPTS: usize = 16;
+
+pub fn check_code_size(size: u64) -> Result<()> {
+    ensure!(size <= CODE_SIZE, "more than {} MiB of code", CODE_SIZE >> 20);
+    Ok(())
+}
 
 /// A number of bytes that may still be used.
 pub struct Budget {

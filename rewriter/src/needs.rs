@@ -97,7 +97,7 @@ impl Needs {
 
     pub(crate) fn preserved_by(&self, symbol: &Symbol) -> Registers {
         let is_in = |names: &BTreeSet<Vec<u8>>| !symbol.is_local() && names.contains(&*symbol.name);
-        let is_entry = symbol.is_function() || symbol.st_type == elf::STT_NOTYPE && !symbol.is_local();
+        let is_entry = symbol.is_entry();
         let part =
             |registers, is_needed: bool| if is_needed || is_in(&self.preserving) { registers } else { Registers::NONE };
         let r11 = part(Registers::R11, is_entry && self.r11_everywhere || is_in(&self.preserving_r11));

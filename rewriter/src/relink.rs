@@ -170,7 +170,7 @@ impl Relinker<'_, '_> {
                 continue;
             };
             // A local twin names the rewritten code in backtraces and listings.
-            if symbol.is_function() || symbol.st_type == elf::STT_NOTYPE && !symbol.is_local() {
+            if symbol.is_entry() {
                 twins.push(Symbol {
                     st_type: elf::STT_FUNC,
                     st_bind: elf::STB_LOCAL,

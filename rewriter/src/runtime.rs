@@ -43,10 +43,12 @@ impl Runtime {
     }
 }
 
-/// With threads, vectors go this far below `%rsp`, past the red zone. They would be slow to scrub from the private words.
+/// With threads, vectors go this far below `%rsp`, past the red zone.
+/// They would be slow to scrub from the private words.
 pub const VECTORS_BELOW_STACK: i64 = 256;
 
-/// A place in the spill page or, with threads, one that belongs to the thread. Nothing stays there past the end of one guarded instruction.
+/// A place in the spill page or, with threads, one that belongs to the thread.
+/// Nothing stays there past the end of one guarded instruction.
 #[derive(Clone, Copy, Debug)]
 pub enum Slot {
     Register(Register),

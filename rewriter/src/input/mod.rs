@@ -1,7 +1,8 @@
-//! Input files as people have them: objects, archives, thin archives, shared objects, and linker scripts that name those.
+//! Input files as people have them: objects, archives, thin archives, shared objects, and scripts that name those.
 
 mod archive;
 mod script;
+mod search;
 
 use std::borrow::Cow;
 use std::ffi::OsStr;
@@ -19,20 +20,7 @@ use crate::output::progress;
 use crate::passes::rewrite_object;
 use crate::policy::Policy;
 
-/// Their shared forms work only with the dynamic linker, so a module always takes the archives.
-/// Each has the number that its `DT_SONAME` ends in.
-const GLIBC_LIBRARIES: [(&str, u8); 10] = [
-    ("c", 6),
-    ("m", 6),
-    ("mvec", 1),
-    ("dl", 2),
-    ("rt", 1),
-    ("pthread", 0),
-    ("util", 1),
-    ("anl", 1),
-    ("resolv", 2),
-    ("BrokenLocale", 1),
-];
+pub use search::{find, find_library, is_named_like_glibc, part_of_glibc, short_name};
 
 pub struct File {
     pub path: PathBuf,
@@ -211,37 +199,5 @@ pub fn rewrite(files: &[File], policy: Policy, asked: &Needs) -> Result<Vec<u8>>
     match files {
         [file] if !file.is_archive() => Ok(rewritten.remove(0).into_owned()),
         _ => archive::write(&members, rewritten),
-    }
-}
-
-/// What `-l` calls the part of glibc that has this `DT_SONAME`.
-pub fn part_of_glibc(soname: &[u8]) -> Option<&'static str> {
-    let mut parts = GLIBC_LIBRARIES.into_iter();
-    parts.find(|(name, number)| format!("lib{name}.so.{number}").as_bytes() == soname).map(|(name, _)| name)
-}
-
-/// Whether `-lname` usually means a part of glibc.
-pub fn is_named_like_glibc(name: &str) -> bool {
-    GLIBC_LIBRARIES.iter().any(|&(part, _)| part == name)
-}
-
-pub fn find(name: &Path, directories: &[PathBuf]) -> Option<PathBuf> {
-    directories.iter().map(|directory| directory.join(name)).find(|path| path.is_file())
-}
-
-/// What `-lname` and `-l:name` mean: the archive, wherever it is in the path, and otherwise the shared object.
-pub fn find_library(name: &str, directories: &[PathBuf]) -> Result<PathBuf> {
-    let file = name.strip_prefix(':').map_or_else(|| format!("lib{name}.a"), String::from);
-    match (find(file.as_ref(), directories), find(format!("lib{name}.so").as_ref(), directories)) {
-        (Some(archive), _) => Ok(archive),
-        (None, Some(shared)) if !is_named_like_glibc(name) => Ok(shared),
-        (None, Some(shared)) => bail!(
-            "cannot find -l{name}: there is {}, but no static {file}; install the package that has it",
-            shared.display()
-        ),
-        (None, None) => bail!(
-            "cannot find -l{name}: no {file}{} in the library path; install its development package, or name its folder with -L",
-            if name.starts_with(':') { String::new() } else { format!(" or lib{name}.so") }
-        ),
     }
 }

@@ -22,7 +22,7 @@ pub fn roots(object: &Object, frames: &Frames, tables: &[Table]) -> Roots {
         let Some(place) = symbol.place() else { continue };
         if symbol.is_function() {
             roots.functions.push(place);
-        } else if symbol.st_type == elf::STT_NOTYPE && !symbol.is_local() {
+        } else if symbol.is_untyped_global() {
             roots.labels.push(place);
         }
     }

@@ -7,6 +7,7 @@ mod decode;
 mod exactness;
 mod explore;
 mod graph;
+mod queries;
 mod tables;
 mod tls;
 mod trace;
@@ -121,7 +122,7 @@ pub struct Program {
 pub fn lift(object: &mut Object, frames: &Frames, asked: &Needs) -> Result<Program> {
     let ids: Vec<SectionId> = object.section_ids().filter(|&id| object[id].is_code()).collect();
     let size: u64 = ids.iter().map(|&id| object[id].data.len() as u64).sum();
-    ensure!(size <= limits::CODE_SIZE, "more than {} MiB of code", limits::CODE_SIZE >> 20);
+    limits::check_code_size(size)?;
     let mut sections = Vec::with_capacity(ids.len());
     for id in ids {
         ensure!(

@@ -79,7 +79,7 @@ impl<'a> Libraries<'a> {
         match &role {
             // No part of glibc is linked as a shared object, so one with such a name is the user's.
             Role::Linked(_) => {
-                let is_namesake = short_name(&text(&name)).is_some_and(input::is_named_like_glibc);
+                let is_namesake = input::short_name(&text(&name)).is_some_and(input::is_named_like_glibc);
                 units.push(Unit { is_runtime: unit.is_runtime && !is_namesake, ..unit });
             }
             Role::Replaced(Some(archive)) if units.iter().all(|known| known.file.path != *archive) => {
@@ -103,7 +103,7 @@ impl<'a> Libraries<'a> {
             return Ok(Role::Replaced(Some(input::find_library(part, self.system)?)));
         }
         let name = text(name);
-        let short = short_name(&name).unwrap_or_default();
+        let short = input::short_name(&name).unwrap_or_default();
         let is_twin = |archive: &Path| is_same_file(&archive.with_extension("so"), &unit.file.path);
         let installed =
             input::find(format!("lib{short}.a").as_ref(), self.system).filter(|_| COMPILER_LIBRARIES.contains(&short));
@@ -213,12 +213,6 @@ impl<'a> Libraries<'a> {
         }
         order
     }
-}
-
-/// What `-l` calls the archive or shared object with this file name.
-pub fn short_name(file: &str) -> Option<&str> {
-    let name = file.strip_prefix("lib")?;
-    name.strip_suffix(".a").or(name.split_once(".so").map(|(stem, _)| stem))
 }
 
 /// The file's name as a linker script can have it.

@@ -199,7 +199,7 @@ fn gather(
             Source::Library(name) if name == "gcc_s" => continue,
             Source::Library(name) => input::find_library(name, directories)?,
         };
-        let name = path.file_name().and_then(|name| libraries::short_name(name.to_str()?));
+        let name = path.file_name().and_then(|name| input::short_name(name.to_str()?));
         named.extend(read(&path, input.is_whole, name.is_some_and(|name| RUNTIME_LIBRARIES.contains(&name)), sources)?);
     }
     for unit in named {

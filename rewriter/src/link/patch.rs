@@ -37,7 +37,7 @@ pub enum Patched {
 struct Image<'data> {
     file: ElfFile64<'data, LE>,
     code: Range<u64>,
-    /// Each range of original bytes, with its forwarding table: the objects' kept sections, then each shared object's code.
+    /// Each range of original bytes, with its forwarding table: the kept sections, then each shared object's code.
     kept: Vec<(Range<u64>, u64)>,
     /// Each is a file offset and its new bytes.
     edits: Vec<(usize, Vec<u8>)>,

@@ -171,8 +171,8 @@ impl Graph {
     }
 }
 
-/// `%r11`, if a shared object has a function whose address is taken and that plainly starts by reading it. Interpreters that go from
-/// handler to handler by tail calls have conventions like that.
+/// `%r11`, if a shared object has a function whose address is taken and that plainly starts by reading it.
+/// Interpreters that go from handler to handler by tail calls have conventions like that.
 fn scratch_arguments(object: &Object, program: &Program) -> Registers {
     let reads_first = |start: NodeId| {
         let nodes = std::iter::successors(Some(start), |&id| program[id].next).take(NEARBY).map(|id| &program[id]);

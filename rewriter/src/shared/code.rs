@@ -93,7 +93,7 @@ fn areas(file: &SharedFile, entries: &[u64]) -> Result<Vec<Area>> {
     );
     let segments: Vec<Area> = executable().map(|load| (load.stored(), load.alignment)).collect();
     let size: u64 = segments.iter().map(|(range, _)| range.end - range.start).sum();
-    ensure!(size <= limits::CODE_SIZE, "more than {} MiB of code", limits::CODE_SIZE >> 20);
+    limits::check_code_size(size)?;
 
     let table = file.sections();
     let code =
@@ -111,7 +111,7 @@ fn areas(file: &SharedFile, entries: &[u64]) -> Result<Vec<Area>> {
 }
 
 fn area_at(areas: &[Area], address: u64) -> Option<&Area> {
-    areas.get(areas.partition_point(|(range, _)| range.end <= address)).filter(|(range, _)| range.contains(&address))
+    super::index_at(areas, address, |area| &area.0).map(|index| &areas[index])
 }
 
 fn add_pieces<'data>(

@@ -98,8 +98,7 @@ impl<'data> SharedFile<'data> {
     }
 
     pub fn segment_at(&self, address: u64) -> Option<&Segment<'data>> {
-        let load = self.loads.get(self.loads.partition_point(|load| load.addresses.end <= address));
-        load.filter(|load| load.addresses.contains(&address))
+        super::index_at(&self.loads, address, |load| &load.addresses).map(|index| &self.loads[index])
     }
 
     /// The file's bytes from this address to the end of its segment.

@@ -72,8 +72,7 @@ impl Image {
     }
 
     pub fn piece_at(&self, address: u64) -> Option<&Piece> {
-        let piece = self.pieces.get(self.pieces.partition_point(|piece| piece.addresses.end <= address));
-        piece.filter(|piece| piece.addresses.contains(&address))
+        super::index_at(&self.pieces, address, |piece| &piece.addresses).map(|index| &self.pieces[index])
     }
 
     pub fn place(&self, address: u64) -> Place {

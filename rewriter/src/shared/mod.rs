@@ -199,6 +199,12 @@ fn add_initialisers(object: &mut Object, image: &Image, file: &SharedFile) -> Re
     Ok(())
 }
 
+/// Which of these, whose ranges are in order and apart, holds the address.
+fn index_at<T>(items: &[T], address: u64, range: impl Fn(&T) -> &Range<u64>) -> Option<usize> {
+    let index = items.partition_point(|item| range(item).end <= address);
+    range(items.get(index)?).contains(&address).then_some(index)
+}
+
 fn unnamed_function(section: SectionId, addresses: Range<u64>) -> Symbol<'static> {
     Symbol {
         name: format!("{:#x}", addresses.start).into_bytes().into(),

@@ -185,12 +185,10 @@ impl Plan {
     }
 
     pub fn piece_at(&self, address: u64) -> Option<usize> {
-        let index = self.pieces.partition_point(|piece| piece.addresses.end <= address);
-        self.pieces.get(index).is_some_and(|piece| piece.addresses.contains(&address)).then_some(index)
+        super::index_at(&self.pieces, address, |piece| &piece.addresses)
     }
 
-    pub fn family(&mut self, piece: usize) -> u32 {
-        let mut piece = piece;
+    pub fn family(&mut self, mut piece: usize) -> u32 {
         while self.parents[piece] as usize != piece {
             self.parents[piece] = self.parents[self.parents[piece] as usize];
             piece = self.parents[piece] as usize;
