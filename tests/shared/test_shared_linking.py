@@ -337,3 +337,13 @@ def test_a_library_may_be_called_like_a_part_of_glibc(shop):
     user = shop.library("user.c", "", util)
     assert run_module(shop.link(main, user)).stdout == "started\n42\n"
     assert sfi.Domain(sfi.Module(shop.link(util))).function("answer")() == 42
+
+
+@pytest.mark.parametrize(("wanted", "printed"), [("", "1 1\n"), ("-uother", "2 1\n")])
+def test_a_hidden_symbol_in_an_archive_counts_only_if_its_member_is_linked(shop, wanted, printed):
+    library = shop.library("a.c", "int f(void) { return 1; } int inside(void) { return f(); }")
+    member = '__attribute__((visibility("hidden"))) int f(void) { return 2; } int other;'
+    run("ar", "rc", shop.folder / "libb.a", shop.compile("b.c", member))
+    main = 'int f(void), inside(void); int main(void) { printf("%d %d\\n", f(), inside()); }'
+    inputs = [shop.compile("main.c", main), library, shop.folder / "libb.a", *wanted.split()]
+    assert shop.agree(*inputs) == printed

@@ -52,6 +52,9 @@ pub struct Bindings<'a> {
     interposed: HashSet<Vec<u8>>,
     /// What it defines for itself alone.
     hidden: HashSet<Vec<u8>>,
+    /// The hidden names that a library's definition could not answer to without harm. Each of the others has a
+    /// strong definition in an archive's member, which wins by itself if the linker takes that member.
+    reserved: HashSet<Vec<u8>>,
     /// What a member of the user's archives defines, and so may be the program's.
     optional: HashSet<Vec<u8>>,
     /// What any archive defines.
@@ -100,9 +103,14 @@ impl<'a> Bindings<'a> {
         }
         for member in unit.file.members()?.iter().filter(|member| member.is_object()) {
             let object = Object::read(&member.bytes).with_context(|| member.description())?;
-            for symbol in object.symbols.iter().filter(|symbol| !symbol.is_local() && !symbol.is_undefined()) {
-                let names = match symbol.st_other.visibility() {
-                    elf::STV_HIDDEN | elf::STV_INTERNAL => &mut self.hidden,
+            for symbol in object.symbols.iter().filter(|symbol| !symbol.is_local()) {
+                let is_hidden = matches!(symbol.st_other.visibility(), elf::STV_HIDDEN | elf::STV_INTERNAL);
+                if is_hidden && !(unit.is_optional() && symbol.section.is_some() && symbol.st_bind == elf::STB_GLOBAL) {
+                    self.reserved.insert(symbol.name.to_vec());
+                }
+                let names = match () {
+                    _ if symbol.is_undefined() => continue,
+                    _ if is_hidden => &mut self.hidden,
                     _ if self.is_tentative(symbol) => &mut self.tentative,
                     _ if unit.is_optional() => &mut self.optional,
                     _ => &mut self.interposed,
@@ -112,6 +120,7 @@ impl<'a> Bindings<'a> {
             // The linker defines the bounds of a section for the program, as it did for each library.
             for section in object.sections.iter().filter(|it| it.is_loaded() && !it.name.starts_with(b".")) {
                 let bounds = [&b"__start_"[..], b"__stop_"].map(|prefix| [prefix, &section.name].concat());
+                self.reserved.extend(bounds.clone());
                 if unit.is_optional() { &mut self.hidden } else { &mut self.interposed }.extend(bounds);
             }
         }
@@ -144,6 +153,9 @@ impl<'a> Bindings<'a> {
             if dynamic.is_defined() {
                 let own = Definition { library: index, symbol: dynamic };
                 symbol.name = self.name_of(own).into();
+                if self.is_plain(own) && self.is_hidden_only_if_fetched(dynamic.name) {
+                    definitions.push(Symbol { name: dynamic.name.into(), ..symbol.clone() });
+                }
                 if self.must_prevail(own) {
                     symbol.st_bind = elf::STB_GLOBAL;
                 }
@@ -198,10 +210,18 @@ impl<'a> Bindings<'a> {
         self.definitions_of(name).find(|it| !it.symbol.is_superseded)
     }
 
+    fn is_plain(&self, definition: Definition) -> bool {
+        self.plain(definition.symbol.name).is_some_and(|it| std::ptr::eq(it.symbol.entry, definition.symbol.entry))
+    }
+
+    fn is_hidden_only_if_fetched(&self, name: &[u8]) -> bool {
+        self.hidden.contains(name) && !self.reserved.contains(name) && !self.interposed.contains(name)
+    }
+
     fn name_of(&self, definition: Definition) -> Vec<u8> {
-        let DynamicSymbol { name, version, entry, .. } = definition.symbol;
+        let DynamicSymbol { name, version, .. } = definition.symbol;
         let is_taken = self.hidden.contains(name) || self.interposed.contains(name);
-        if !is_taken && self.plain(name).is_some_and(|it| std::ptr::eq(it.symbol.entry, entry)) {
+        if !is_taken && self.is_plain(definition) {
             return name.to_vec();
         }
         [name, format!(".{}.", definition.library).as_bytes(), version.map_or(b"", |it| it.name)].concat()
