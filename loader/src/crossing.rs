@@ -6,12 +6,13 @@ use std::sync::atomic::{Ordering::SeqCst, fence};
 use sfi_verifier::layout::SYSCALL_GATE;
 
 use crate::guest::{Core, Halt, flag};
-use crate::host::signals::MaskForCall;
+use crate::host::masks::MaskForCall;
 use crate::host::supervision::{self, Supervision};
 use crate::host::thread::Thread;
 use crate::host::waiting::Interruption;
 use crate::report::{Cause, FaultKind};
-use crate::x86::gates::{self, Destination, Resume, SyscallFrame};
+use crate::x86::cross::{Destination, call_general, call_integers};
+use crate::x86::gates::{Resume, SyscallFrame};
 use crate::x86::private::PrivateWords;
 use crate::x86::registers::{R11, RCX, RSP, Registers};
 use crate::{Arguments, Error, Function, Guest, RegionLock, Results, arbiter};
@@ -47,7 +48,7 @@ impl Guest {
     pub(crate) unsafe fn call_quickly(&mut self, function: Function, integer: [u64; 6]) -> Result<u64, Error> {
         let to = self.destination(function, self.enter_integers, self.stack_pointer & !15);
         // SAFETY: `is_quick` has checked the function and the thread.
-        let (result, _) = unsafe { gates::call_integers(self.core(), to, integer) };
+        let (result, _) = unsafe { call_integers(self.core(), to, integer) };
         if self.flags != 0 {
             self.settle_after_quick_call(&mut [])?;
         }
@@ -70,7 +71,7 @@ impl Guest {
         self.ensure_stack()?;
         let to = self.destination(function, self.enter_integers, self.stack_pointer & !15);
         // SAFETY: `carefully` checks the function and the thread.
-        let cross = |core| unsafe { gates::call_integers(core, to, [a, b, c, d, e, f]) }.0;
+        let cross = |core| unsafe { call_integers(core, to, [a, b, c, d, e, f]) }.0;
         self.carefully(function, &mut [], cross)
     }
 
@@ -97,7 +98,7 @@ impl Guest {
         let gate = self.memory.address(self.module.0.gates.enter_general);
         let to = self.destination(function, gate, stack_pointer);
         // SAFETY: `is_quick` or `carefully` checks the function and the thread.
-        let cross = |core| unsafe { gates::call_general(core, to, arguments) };
+        let cross = |core| unsafe { call_general(core, to, arguments) };
         let mut results;
         if self.is_quick(function) {
             results = cross(self.core());
@@ -120,8 +121,7 @@ impl Guest {
     /// Runs the module from its entry point, with `argc` at `initial_stack`, and returns the stack
     /// pointer with which it reaches the return gate.
     pub(crate) fn run_from_entry(&mut self, initial_stack: u64) -> Result<u64, Error> {
-        let mut registers = Registers { rip: self.module.image().entry().into(), ..Registers::default() };
-        registers.general[RSP] = initial_stack;
+        let registers = Registers { rip: self.module.image().entry().into(), ..Registers::on_stack(initial_stack) };
         self.flags &= !flag::STOPPED;
         let stack_pointer = self.resume(registers);
         self.flags |= flag::STOPPED;
@@ -145,7 +145,7 @@ impl Guest {
         (self.starts_with, self.stack_pointer) = (Some(Box::new(registers)), to.stack_pointer);
         self.flags |= flag::PAUSED;
         // SAFETY: a gate is a legal target, and `carefully` checks the thread.
-        let cross = |core| unsafe { gates::call_integers(core, to, [0; 6]) }.1;
+        let cross = |core| unsafe { call_integers(core, to, [0; 6]) }.1;
         let stack_pointer = self.carefully(function, &mut [], cross);
         self.flags &= !flag::PAUSED;
         self.starts_with = None;
@@ -313,6 +313,10 @@ impl Guest {
 }
 
 /// The system call gate calls this on the host's stack, with all of the domain's state saved.
+///
+/// # Safety
+///
+/// `core` must be the guest of the innermost call.
 pub unsafe extern "sysv64" fn on_syscall(core: *mut Core, frame: &mut SyscallFrame) -> Resume {
     // SAFETY: the call that made the frame lent its `&mut Guest` to the gate.
     let guest: &mut Guest = unsafe { &mut *core };

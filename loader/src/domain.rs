@@ -44,14 +44,14 @@ impl Domain {
     /// Runs a program module to its end in a new domain, and returns its exit status.
     pub fn run(module: &Module, config: &Config) -> Result<u8, Error> {
         require(module, Kind::Program, "a library, with no `main` to run")?;
-        let mut guest = Self { guest: new_guest(module, config)?, history: History::Empty };
-        guest.forget()?;
-        let error = guest
+        let mut domain = Self { guest: new_guest(module, config)?, history: History::Empty };
+        domain.forget()?;
+        let error = domain
             .start(Seeds::draw()?)
             .err()
             .unwrap_or_else(|| Error::Invalid(format!("{}: the program jumped to the return gate", module.name())));
         // A host function may have passed on the exit of another domain.
-        let own = error.fault().filter(|fault| fault.base() == guest.base && fault.module().0.id == module.0.id);
+        let own = error.fault().filter(|fault| fault.base() == domain.base && fault.module().0.id == module.0.id);
         own.and_then(|fault| fault.exit_status()).ok_or(error)
     }
 
@@ -59,7 +59,8 @@ impl Domain {
     ///
     /// The first reset runs start-up again and keeps a copy of the result, which later ones restore
     /// with a new stack canary, pointer guard and `malloc` key. There is no copy if start-up calls the
-    /// host, can see a shared region, uses files, clocks or other randomness, sets a floating-point mode, or takes more than 16 MiB.
+    /// host, can see a shared region, uses files, clocks or other randomness, sets a floating-point mode,
+    /// or takes more than 16 MiB.
     ///
     /// The module's own threads are stopped and waited for, which takes as long as a host function that one is in.
     pub fn reset(&mut self) -> Result<(), Error> {

@@ -4,14 +4,9 @@ use std::cell::Cell;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use sfi_verifier::escape;
-
 use crate::host::thread::Thread;
 use crate::shared::Loan;
-use crate::{Crossing, Entries, Error, SharedDomain, Syscall};
-
-/// Linux's x86-64 numbers end here.
-const SYSCALL_COUNT: u64 = 512;
+use crate::{Crossing, Error, SharedDomain};
 
 /// A thread takes this many serial numbers at a time.
 const BATCH: u64 = 1 << 20;
@@ -90,13 +85,5 @@ impl LentCrossing {
         // SAFETY: `lend` is still running on this thread, and the loan keeps out every other user of
         // the crossing and its domain.
         body(unsafe { &mut *std::ptr::with_exposed_provenance_mut(self.crossing) })
-    }
-}
-
-impl Entries {
-    /// One system call, by its name.
-    pub fn syscall_named(name: &str) -> Result<Self, Error> {
-        let found = (0..SYSCALL_COUNT).find(|&number| Syscall { number, arguments: [0; 6] }.name() == Some(name));
-        found.map(Self::Syscall).ok_or_else(|| Error::Invalid(format!("no system call is named `{}`", escape(name))))
     }
 }

@@ -43,6 +43,7 @@ mod lent;
 mod marshal;
 mod memory;
 mod module;
+mod mutex;
 mod pool;
 mod report;
 #[allow(unsafe_code)]

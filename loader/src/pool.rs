@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::host::supervision;
 use crate::host::thread::Thread;
 use crate::host::waiting::{self, Holders};
+use crate::mutex::locked;
 use crate::{Config, Domain, Error, Module, SharedDomain};
 
 /// Keeps a domain for each key: a module, and any bytes that say whose data it handles.
@@ -61,10 +62,6 @@ struct Claim {
     key: Key,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Pool {
     pub fn new(limit: usize) -> Self {
         Self { limit, state: Arc::default() }
@@ -88,13 +85,13 @@ impl Pool {
 
     /// Closes the key's domain, and says whether it had one with no lease.
     pub fn evict(&self, module: &Module, origin: &[u8]) -> bool {
-        let place = lock(&self.state).take_idle(&(module.0.id, origin.into()));
-        place.and_then(|place| lock(&place.tenancy).take()).map(Tenancy::end).is_some()
+        let place = locked(&self.state).take_idle(&(module.0.id, origin.into()));
+        place.and_then(|place| locked(&place.tenancy).take()).map(Tenancy::end).is_some()
     }
 
     /// How many keys have a domain.
     pub fn len(&self) -> usize {
-        lock(&self.state).places.len()
+        locked(&self.state).places.len()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -107,10 +104,10 @@ impl Pool {
         stamp: Option<u64>,
         make: impl FnOnce() -> Result<Arc<SharedDomain>, Error>,
     ) -> Result<Lease, Error> {
-        let (place, evicted) = lock(&self.state).claim(&key, self.limit)?;
+        let (place, evicted) = locked(&self.state).claim(&key, self.limit)?;
         let claim = Claim { state: self.state.clone(), key };
         let mut place = place.occupy()?;
-        if let Some(mut old) = evicted.and_then(|evicted| lock(&evicted.tenancy).take()) {
+        if let Some(mut old) = evicted.and_then(|evicted| locked(&evicted.tenancy).take()) {
             // Whoever still holds the domain, such as a link, must not reach its next tenant.
             let is_reusable = place.is_none()
                 && (old.domain.module().0.id, old.stamp) == (claim.key.0, stamp)
@@ -139,7 +136,7 @@ impl Place {
         if attempt().is_none() {
             waiting::wait(&self.holders, attempt, supervision::limits).map_err(|_| Error::Busy)?;
         }
-        Ok(Occupied(lock(&self.tenancy), &self.holders))
+        Ok(Occupied(locked(&self.tenancy), &self.holders))
     }
 }
 
@@ -193,7 +190,7 @@ impl State {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let state = &mut *lock(&self.state);
+        let state = &mut *locked(&self.state);
         let Some((leases, since)) = state.uses.get_mut(&self.key) else { return };
         *leases -= 1;
         if *leases == 0 {
@@ -201,7 +198,7 @@ impl Drop for Claim {
             *since = state.clock;
             state.idle.insert(state.clock, self.key.clone());
             // Its domain could not be made.
-            if lock(&state.places[&self.key].tenancy).is_none() {
+            if locked(&state.places[&self.key].tenancy).is_none() {
                 state.take_idle(&self.key);
             }
         }

@@ -298,7 +298,7 @@ impl SharedDomain {
         }
         self.closed.store(true, Release);
         std::mem::forget(entered);
-        // SAFETY: as in `reset`. The lock stays held for good.
+        // SAFETY: as in `with_domain`. The lock stays held for good.
         drop(unsafe { &mut *self.domain.get() }.take());
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Calls between domains, their tables, wrappers and pools.
+//! Calls between domains, their tables and wrappers.
 
 mod common;
 
@@ -7,9 +7,7 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::time::{Duration, Instant};
 
 use common::peers::*;
-use sfi_loader::{
-    Description, Entries, Entry, Error, FaultKind, Grant, HostFunction, Pool, Region, Signature, Wrapper,
-};
+use sfi_loader::{Description, Entries, Entry, Error, FaultKind, Grant, HostFunction, Region, Signature, Wrapper};
 
 /// Runs a test on the loader's own way between domains, on the gate's, and on the gate's under a time limit.
 fn each_way(test: impl Fn(&Peer, &Peer)) {
@@ -362,81 +360,6 @@ fn a_wrapper_refuses_redirects_and_recovers() {
     assert_eq!(call(&client, "ask", &[6, 2]).unwrap(), 31);
     assert_eq!(call(&client, "ask", &[6, 0]).unwrap(), 100);
     assert_eq!([&client, &server].map(needs_reset), [false, true]);
-}
-
-#[test]
-fn a_pool_keeps_a_domain_for_each_key_and_hands_none_on_dirty() {
-    let (pool, config, region) = (Pool::new(2), config(), Region::new(1).unwrap());
-    let get = |origin: &str| pool.get(&PEER, origin.as_bytes(), &config);
-    let swap = |origin, value| call(&get(origin).unwrap(), "keep", &[value]).unwrap();
-    assert_eq!([swap("a", 1), swap("b", 2), swap("a", 3)], [0, 0, 1]);
-
-    let (old, calls) = (get("b").unwrap(), Arc::new(AtomicU64::new(0)));
-    let counted = calls.clone();
-    bind(&old, HostFunction::constant(50));
-    old.enter().unwrap().wrap(Entries::All, Wrapper::new(move |_| Ok(_ = counted.fetch_add(1, Relaxed)))).unwrap();
-    let (base, shared) = (old.base(), old.enter().unwrap().share(&region, Grant::Writable).unwrap());
-    let held = get("a").unwrap();
-    assert!(matches!(get("c"), Err(Error::PoolFull(2))));
-    drop(old);
-
-    let new = get("c").unwrap();
-    assert_eq!((new.base(), pool.len()), (base, 2));
-    assert_eq!([call(&new, "keep", &[0]).unwrap(), call(&new, "ask", &[]).unwrap(), calls.load(Relaxed)], [0, 1, 0]);
-    assert!(call(&new, "load", &[shared]).is_err());
-    drop(new);
-    assert_eq!(swap("c", 0), 0, "a domain that stopped is reset");
-
-    let stale = get("c").unwrap().clone();
-    assert_eq!(swap("d", 0), 0);
-    assert!(matches!(stale.enter(), Err(Error::Closed)));
-    assert!(!pool.evict(&PEER, b"a") && pool.evict(&PEER, b"d"));
-    assert_eq!(call(&held, "keep", &[0]).unwrap(), 3);
-    assert!(pool.get(&PEER, b"e", &sfi_loader::Config::new()).is_err());
-    assert_eq!(pool.len(), 1);
-}
-
-#[test]
-fn a_pool_reuses_no_domain_that_was_configured_otherwise() {
-    let pool = Pool::new(1);
-    for value in [1, 2] {
-        let lease = pool.get(&PEER, &[value], config().import("next", HostFunction::constant(value.into()))).unwrap();
-        assert_eq!(call(&lease, "ask", &[]).unwrap(), u64::from(value) + 1);
-    }
-}
-
-#[test]
-fn a_pool_reuses_no_domain_that_can_still_be_reached() {
-    let (pool, config) = (Pool::new(1), config());
-    let old = Arc::downgrade(&pool.get(&PEER, b"a", &config).unwrap());
-    let _new = pool.get(&PEER, b"b", &config).unwrap();
-    assert!(old.upgrade().is_none());
-}
-
-#[test]
-fn start_up_that_asks_a_pool_for_its_own_domain_gets_an_error() {
-    let (pool, refusals) = (Pool::new(2), Arc::new(AtomicU64::new(0)));
-    let (inner, counted) = (pool.clone(), refusals.clone());
-    let ask = Wrapper::new(move |_| {
-        assert!(matches!(inner.get(&PEER, b"a", &config()), Err(Error::Busy)));
-        Ok(_ = counted.fetch_add(1, Relaxed))
-    });
-    let lease = pool.get(&PEER, b"a", config().wrap(Entries::Syscalls, ask)).unwrap();
-    assert!(refusals.load(Relaxed) > 0);
-    lease.close().unwrap();
-}
-
-#[test]
-fn what_a_tenant_s_wrapper_did_to_start_up_is_not_kept_for_the_next() {
-    let (pool, config) = (Pool::new(1), config());
-    let first = pool.get(&PEER, b"a", &config).unwrap();
-    let note = call(&first, "note_address", &[]).unwrap();
-    let mark = Wrapper::new(move |call| Ok(call.guest().memory_mut().write(note, &[7])?));
-    first.enter().unwrap().wrap(Entries::Syscalls, mark).unwrap();
-    first.reset().unwrap();
-    assert_eq!(call(&first, "load", &[note]).unwrap(), 7);
-    drop(first);
-    assert_eq!(call(&pool.get(&PEER, b"b", &config).unwrap(), "load", &[note]).unwrap(), 0);
 }
 
 const DESCRIPTION: &str = r#"{"version": 1, "structs": {}, "refused": {}, "functions": {

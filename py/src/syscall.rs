@@ -11,6 +11,7 @@ use sfi_loader::{Error, Memory, Verdict};
 use crate::buffer::{Source, read, string};
 use crate::errors::raise;
 use crate::gil::{self, in_python};
+use crate::host::lock;
 use crate::values::Word;
 
 struct Lent(NonNull<Memory>);
@@ -30,7 +31,7 @@ pub fn ask(hook: &Py<PyAny>, call: sfi_loader::Syscall, memory: &mut Memory) -> 
         let memory = Mutex::new(Some(Lent(memory.into())));
         let shown = Bound::new(py, Syscall { call, memory })?;
         let answer = gil::call(hook.bind(py), (&shown,));
-        *shown.get().lent() = None;
+        *lock(&shown.get().memory) = None;
         Ok(match answer?.extract::<Option<Word>>()? {
             None => Verdict::Pass,
             Some(Word(value)) => match value as i64 {
@@ -43,13 +44,9 @@ pub fn ask(hook: &Py<PyAny>, call: sfi_loader::Syscall, memory: &mut Memory) -> 
 }
 
 impl Syscall {
-    fn lent(&self) -> std::sync::MutexGuard<'_, Option<Lent>> {
-        self.memory.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-    }
-
     fn with_memory<T>(&self, body: impl FnOnce(&mut Memory) -> Result<T, Error>) -> PyResult<T> {
         // SAFETY: `ask` takes the pointer back, under the same lock, before its borrow ends.
-        let outcome = self.lent().as_mut().map(|memory| body(unsafe { memory.0.as_mut() }));
+        let outcome = lock(&self.memory).as_mut().map(|memory| body(unsafe { memory.0.as_mut() }));
         outcome.ok_or_else(|| PyValueError::new_err("the system call is over"))?.map_err(raise)
     }
 }

@@ -121,9 +121,11 @@ pub unsafe extern "C" fn sfi_call_slowly(
     count: usize,
     result: Option<Out<u64>>,
 ) -> Status {
-    // SAFETY: passed on.
-    sfi_loader::take_inline_failure()
-        .map_or_else(|| unsafe { sfi_call(domain, function, arguments, count, result) }, fail)
+    match sfi_loader::take_inline_failure() {
+        Some(error) => fail(error),
+        // SAFETY: passed on.
+        None => unsafe { sfi_call(domain, function, arguments, count, result) },
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -4,6 +4,7 @@
 //! for `unsafe` is strings, buffers and the host's function pointers, all taken on the caller's word.
 
 #![allow(clippy::missing_safety_doc)]
+#![deny(clippy::undocumented_unsafe_blocks)]
 
 mod config;
 mod domain;

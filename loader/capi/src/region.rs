@@ -5,7 +5,7 @@ use sfi_loader::{Error, Guest, Region, RegionLock, SharedDomain};
 use crate::config::{CConfig, grant};
 use crate::domain::Handle;
 use crate::status::{Status, attempt, produce};
-use crate::{Data, Out, array};
+use crate::{Data, Out, array, array_mut};
 
 #[unsafe(no_mangle)]
 pub extern "C" fn sfi_region_new(size: usize, region: Out<Box<Region>>) -> Status {
@@ -44,7 +44,7 @@ pub extern "C" fn sfi_region_locate(region: &Region, pointer: u64, size: usize, 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sfi_region_read(region: &Region, index: usize, bytes: *mut u8, size: usize) -> Status {
     // SAFETY: the caller's promise. A size past the region's is refused before it is used.
-    attempt(|| region.read(index, unsafe { crate::array_mut(bytes, size.min(region.size() + 1)) }))
+    attempt(|| region.read(index, unsafe { array_mut(bytes, size.min(region.size() + 1)) }))
 }
 
 #[unsafe(no_mangle)]

@@ -17,7 +17,7 @@ pub type CWrapper = extern "C" fn(Handle, Data, *mut CCrossing) -> Status;
 /// `sfi_crossing`, and then what C does not see.
 #[repr(C)]
 pub struct CCrossing {
-    entries: c_uint,
+    kind: c_uint,
     name: *const c_char,
     number: u64,
     arguments: Arguments,
@@ -58,13 +58,13 @@ pub fn bind(domain: Handle, function: CWrapper, data: Data) -> Wrapper {
     Wrapper::new(move |crossing| {
         let mut room = [0; 64];
         let name = crossing.name().and_then(|name| terminated(name, &mut room));
-        let (entries, number) = match crossing.entry() {
+        let (kind, number) = match crossing.entry() {
             Entry::Import(_) => (IMPORTS, 0),
             Entry::Callback(pointer) => (CALLBACKS, pointer),
             Entry::Syscall(number) => (SYSCALLS, number),
         };
         let mut shown = CCrossing {
-            entries,
+            kind,
             name: name.as_deref().map_or(ptr::null(), CStr::as_ptr),
             number,
             arguments: crossing.arguments,

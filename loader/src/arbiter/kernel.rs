@@ -12,7 +12,8 @@ use rustix::io::Errno;
 
 use super::{Failure, Outcome, above_streams};
 use crate::Memory;
-use crate::host::signals::{bit, change_mask};
+use crate::host::masks::change_mask;
+use crate::host::signals::bit;
 use crate::host::supervision::checkpoint;
 use crate::host::thread::Thread;
 use crate::memory::{Buffer, Futex};

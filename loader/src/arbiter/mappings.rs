@@ -1,7 +1,6 @@
 //! System calls on memory.
 
 use std::ops::Range;
-use std::sync::PoisonError;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::*;
@@ -10,6 +9,7 @@ use sfi_verifier::layout::PAGE_SIZE;
 
 use super::{Call, Failure, NO_NEW_CODE, Outcome, kernel, refusal};
 use crate::memory::{Map, Placement, Protection};
+use crate::mutex::locked;
 use crate::threads::Threads;
 
 fn explain(errno: Errno) -> Failure {
@@ -131,7 +131,7 @@ impl Call<'_> {
     /// and a stop for none.
     pub(super) fn mapping<T>(&mut self, body: impl FnOnce(&mut Mapper) -> Outcome<T>) -> Outcome<T> {
         let queue = self.state.task.is_own.then_some(&self.state.process.mapping_queue);
-        let _first = queue.map(|queue| queue.lock().unwrap_or_else(PoisonError::into_inner));
+        let _first = queue.map(locked);
         if self.threads.is_some_and(Threads::is_stopped) {
             return Err(Errno::INTR.into());
         }

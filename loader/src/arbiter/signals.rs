@@ -14,12 +14,11 @@ use crate::host::signals::bit;
 use crate::host::supervision;
 use crate::report::{Cause, FaultKind};
 use crate::threads::Task;
-use crate::x86::registers::{CONTEXT_INDEXES, R11, RAX, RDI, RDX, RSI, RSP, Registers};
+use crate::x86::registers::{CONTEXT_INDEXES, R11, RAX, RDI, RDX, RED_ZONE, RSI, RSP, Registers};
 
 const UNBLOCKABLE: u64 = bit(SIGKILL) | bit(SIGSTOP);
 /// Those that a process survives by default. A domain is not stopped either.
 const HARMLESS: [c_int; 8] = [SIGCHLD, SIGURG, SIGWINCH, SIGCONT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU];
-const RED_ZONE: u64 = 128;
 
 // A handler's frame, in words: its return address, a `ucontext_t` and a `siginfo_t`.
 const CONTEXT: usize = 1;

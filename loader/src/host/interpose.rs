@@ -11,7 +11,8 @@ use std::{io, mem, ptr};
 
 use libc::{sighandler_t, sigset_t, stack_t};
 
-use super::signals::{self, __sigaction, CLAIMED_MASK, NEVER_BLOCKED, bit};
+use super::masks::NEVER_BLOCKED;
+use super::signals::{self, __sigaction, CLAIMED_MASK, bit};
 use super::thread::Thread;
 
 /// The signals that `siginterrupt` has told to break system calls.
@@ -65,6 +66,9 @@ unsafe extern "C" fn sigaction(signal: c_int, new: *const libc::sigaction, old: 
     0
 }
 
+/// # Safety
+///
+/// As for the C library's `signal`.
 unsafe fn set_handler(signal: c_int, handler: sighandler_t, flags: c_int) -> sighandler_t {
     // SAFETY: all zeros is a `sigaction`, and the handler is the caller's promise.
     unsafe {

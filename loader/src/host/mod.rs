@@ -4,6 +4,7 @@ pub mod barrier;
 mod handler;
 mod interpose;
 pub mod interrupt;
+pub mod masks;
 pub mod registry;
 pub mod signals;
 pub mod supervision;

@@ -2,11 +2,12 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once};
 
 use super::thread::Thread;
 use super::watchdog::{self, Watch};
 use crate::memory::region;
+use crate::mutex::locked;
 
 /// The threads that have entered a domain. Each takes itself out before it ends.
 pub type Watches = MutexGuard<'static, Vec<&'static Watch>>;
@@ -44,11 +45,11 @@ pub fn lock() -> Watches {
     AT_FORK.call_once(|| unsafe {
         libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
     });
-    WATCHES.lock().unwrap_or_else(PoisonError::into_inner)
+    locked(&WATCHES)
 }
 
 extern "C" fn before_fork() {
-    let watches = WATCHES.lock().unwrap_or_else(PoisonError::into_inner);
+    let watches = locked(&WATCHES);
     region::at_fork(Fork::Before, &watches);
     HELD_FOR_FORK.set(Some(std::mem::ManuallyDrop::new(watches)));
 }

@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::thread::Thread;
-use super::{registry, signals, watchdog};
+use super::{masks, registry, watchdog};
 use crate::config::Poll;
 use crate::guest::{Core, Halt};
 use crate::report::{Cause, FaultKind};
@@ -125,7 +125,7 @@ impl Supervision {
             thread.supervision.set(terms.map_or(ptr::null(), ptr::from_ref));
             thread.allow_quick_calls(terms.is_none());
             watch.deadline.store(terms.map_or(0, |terms| terms.deadline), Relaxed);
-            watch.polls.store(terms.is_some_and(|terms| terms.ticks), Relaxed);
+            watch.ticks.store(terms.is_some_and(|terms| terms.ticks), Relaxed);
             if outer.is_none() {
                 watch.calls.store(watch.calls.load(Relaxed) + 1, Release);
             }
@@ -240,7 +240,7 @@ fn take_stock(thread: &Thread) -> Result<(), Halt> {
     if terms.needs_watchdog() {
         watchdog::ensure_running().map_err(|error| Halt::Host(error.into()))?;
     }
-    signals::let_signals_in(thread);
+    masks::let_signals_in(thread);
     let own = directly_called(thread).find_map(|guest| guest.config.poll.as_ref().map(Arc::as_ptr));
     // SAFETY: the configuration outlives the call.
     match own.filter(|_| !thread.belongs_to_domain.get()).or(terms.poll).map(|poll| unsafe { &*poll }) {

@@ -11,7 +11,7 @@ use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use super::supervision::Supervision;
 use super::watchdog::Watch;
-use super::{registry, signals};
+use super::{masks, registry};
 use crate::Error;
 use crate::guest::Core;
 use crate::shared::Loan;
@@ -200,7 +200,7 @@ impl Thread {
         self.stack_span.set(self.stack_size.get() - reserve);
         // A call in progress may have unblocked them for its duration.
         let is_in_a_call = !self.gates.frame.get().is_null();
-        let (signals, faults) = signals::any_blocked();
+        let (signals, faults) = masks::any_blocked();
         self.blocks_signals.set(signals || is_in_a_call && self.blocks_signals.get());
         self.blocks_faults.set(faults || is_in_a_call && self.blocks_faults.get());
         self.allow_quick_calls(self.supervision.get().is_null());

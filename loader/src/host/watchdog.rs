@@ -4,7 +4,7 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -12,8 +12,9 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::thread::Thread;
 use super::waiting::Holders;
-use super::{barrier, registry, signals};
+use super::{barrier, masks, registry, signals};
 use crate::Error;
+use crate::mutex::locked;
 
 const TICK: u64 = 5_000_000;
 /// A signal that finds its thread in a gate does nothing, so it is repeated this often.
@@ -25,7 +26,7 @@ static RUNNING: AtomicBool = AtomicBool::new(false);
 /// The watchdog, which ends when it finds that it is not here. A fork never finds this locked.
 fn handle(_: &registry::Watches) -> MutexGuard<'_, Option<JoinHandle<()>>> {
     static HANDLE: Mutex<Option<JoinHandle<()>>> = Mutex::new(None);
-    HANDLE.lock().unwrap_or_else(PoisonError::into_inner)
+    locked(&HANDLE)
 }
 
 /// Nanoseconds on the monotonic clock.
@@ -47,7 +48,7 @@ pub struct Watch {
     /// Zero for none.
     pub(super) deadline: AtomicU64,
     /// Whether the call wants a nudge at every tick.
-    pub polls: AtomicBool,
+    pub ticks: AtomicBool,
     pub(super) cancelled: AtomicBool,
     /// Left by `interrupt`, for the next checkpoint.
     pub(super) interrupted: AtomicBool,
@@ -94,7 +95,7 @@ pub(super) fn start(watches: &registry::Watches) -> Result<(), Error> {
         // Nobody has looked since the last one ended.
         let _ = signals::claim(watches);
         let builder = std::thread::Builder::new().name("sfi-watchdog".into());
-        let thread = signals::with_all_blocked(|| builder.stack_size(256 << 10).spawn(watch))
+        let thread = masks::with_all_blocked(|| builder.stack_size(256 << 10).spawn(watch))
             .map_err(Error::system("start the thread that enforces time limits"))?;
         // One that is still here is from before a fork.
         std::mem::forget(handle(watches).replace(thread));
@@ -166,7 +167,7 @@ fn watch() {
             if deadline != 0 {
                 pause = pause.min(deadline - time);
             }
-            if is_same_call && watch.polls.load(Relaxed) {
+            if is_same_call && watch.ticks.load(Relaxed) {
                 watch.nudge(&watches);
             }
         }

@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex};
 use sfi_verifier::escape;
 
 use super::Scratch;
-use super::connection::{Connection, lock};
+use super::connection::Connection;
 use super::description::{
     Buffer, Count, Described, Direction, Passes, Pointer, REGISTER_WORDS, Tables, mask_vectors, mask_words,
 };
 use super::structs::Passed;
+use crate::mutex::locked;
 use crate::{Arguments, Error, Function, Guest, Results, SharedDomain};
 
 /// What a table entry needs, to make its calls.
@@ -179,7 +180,7 @@ impl<'a> Call<'a> {
         match passes {
             Passes::Shared => in_region(self.caller, self.callee, original, 1, false),
             Passes::Handle { kind, ends } => {
-                let mut connection = lock(self.connection());
+                let mut connection = locked(self.connection());
                 let address = connection.handle(kind, original)?;
                 if *ends {
                     // Now, so that no other thread of the caller's can end it a second time.
@@ -231,7 +232,7 @@ impl<'a> Call<'a> {
         match passes {
             _ if pointer == 0 => Ok(0),
             Passes::Shared => in_region(self.callee, self.caller, pointer, 1, false),
-            Passes::Handle { kind, .. } => lock(self.connection()).token(kind, pointer),
+            Passes::Handle { kind, .. } => locked(self.connection()).token(kind, pointer),
             Passes::Message => self.copy_back(pointer, None, false),
             _ => self.original_of(pointer, 0).ok_or_else(|| Error::invalid("the callee pointed it at no argument")),
         }
@@ -263,14 +264,14 @@ impl<'a> Call<'a> {
     }
 
     fn lasting_room(&mut self, pointer: u64, size: usize) -> Result<u64, Error> {
-        let known = lock(self.connection()).results.get(&pointer).copied();
+        let known = locked(self.connection()).results.get(&pointer).copied();
         match known {
             Some((block, room)) if size <= room => return Ok(block),
             Some(_) => {}
-            None => lock(self.connection()).require_room()?,
+            None => locked(self.connection()).require_room()?,
         }
         let block = self.caller.allocate(size)?;
-        let replaced = lock(self.connection()).results.insert(pointer, (block, size));
+        let replaced = locked(self.connection()).results.insert(pointer, (block, size));
         // A block that another thread has only just made is in use.
         if let Some((outgrown, _)) = replaced.filter(|_| replaced == known) {
             self.caller.free(outgrown)?;

@@ -1,19 +1,17 @@
 //! What lasts from one call to the next. A reset of either side ends it.
+//!
+//! No lock here is held while a domain runs.
 
 use std::any::Any;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use crate::mutex::locked;
 use crate::{Error, Guest};
 
 /// Of each of a connection's tables, which take the host's memory.
 const MOST_ENTRIES: usize = 1 << 18;
-
-/// No lock is held while a domain runs.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Stands for a domain from one reset to the next.
 type Tenant = Weak<OnceLock<Box<dyn Any + Send + Sync>>>;
@@ -64,7 +62,7 @@ pub struct Connection {
 impl Connection {
     pub fn between(caller: &Guest, callee: &Guest) -> Arc<Mutex<Self>> {
         let state = State::of(caller);
-        let mut callees = lock(&state.callees);
+        let mut callees = locked(&state.callees);
         if let Some((_, found)) = callees.iter().find(|(each, _)| each.as_ptr() == Arc::as_ptr(&callee.marshalling)) {
             return found.clone();
         }

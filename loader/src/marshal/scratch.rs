@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::connection::{State, lock};
+use super::connection::State;
+use crate::mutex::locked;
 use crate::{Error, Guest};
 
 const SPARE_SIZE: usize = 64 << 10;
@@ -21,7 +22,7 @@ impl Scratch {
     pub fn reserve(&mut self, guest: &mut Guest, size: usize, align: usize) -> Result<u64, Error> {
         let (room, align) = (size.saturating_add(align.max(16)), align.max(16) as u64);
         if room <= SPARE_SIZE && self.spare.is_none() {
-            let kept = lock(&State::of(guest).spare).pop();
+            let kept = locked(&State::of(guest).spare).pop();
             let block = kept.map_or_else(|| guest.allocate(SPARE_SIZE), Ok)?;
             (self.spare, self.free) = (Some(block), block..block + SPARE_SIZE as u64);
         }
@@ -42,7 +43,7 @@ impl Scratch {
             return Ok(());
         }
         if let Some(block) = self.spare {
-            lock(&State::of(guest).spare).push(block);
+            locked(&State::of(guest).spare).push(block);
         }
         self.allocated.into_iter().try_for_each(|block| guest.free(block))
     }

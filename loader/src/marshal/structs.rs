@@ -1,8 +1,8 @@
 //! Structs that are passed by pointer, and the pointers in them.
 
 use super::call::{Call, Copied, about, size_of_array};
-use super::connection::lock;
 use super::description::{Buffer, Direction, Passes, Pointer, Struct};
+use crate::mutex::locked;
 use crate::{Error, Memory};
 
 /// A struct that the callee has a copy of.
@@ -103,13 +103,13 @@ impl<'a> Call<'a> {
     /// The callee's lasting copy, which holds its values of the private fields. It starts as zeros.
     fn twin(&mut self, name: &str, layout: &Struct, original: u64) -> Result<u64, Error> {
         let (key, align) = ((name.to_owned(), original), layout.align as u64);
-        if let Some(block) = lock(self.connection()).twins.get(&key) {
+        if let Some(block) = locked(self.connection()).twins.get(&key) {
             return Ok(block.next_multiple_of(align));
         }
-        lock(self.connection()).require_room()?;
+        locked(self.connection()).require_room()?;
         let block = self.callee.allocate(layout.size + layout.align)?;
         self.callee.memory_mut().fill(block, layout.size + layout.align, 0)?;
-        let first = *lock(self.connection()).twins.entry(key).or_insert(block);
+        let first = *locked(self.connection()).twins.entry(key).or_insert(block);
         if first != block {
             self.callee.free(block)?;
         }
@@ -170,7 +170,7 @@ impl<'a> Call<'a> {
 
     pub fn end_twins(&mut self) -> Result<(), Error> {
         for ended in std::mem::take(&mut self.structs).iter().filter(|each| each.ends) {
-            let block = lock(self.connection()).twins.remove(&(ended.name.to_owned(), ended.place.original));
+            let block = locked(self.connection()).twins.remove(&(ended.name.to_owned(), ended.place.original));
             block.into_iter().try_for_each(|block| self.callee.free(block))?;
         }
         Ok(())

@@ -5,6 +5,8 @@
 use std::ops::Range;
 use std::sync::{Condvar, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+use crate::mutex::locked;
+
 pub struct FairLock<T> {
     lock: RwLock<T>,
     /// Those that have been taken and not yet served. Only the first one's holder waits on `lock`.
@@ -29,7 +31,7 @@ impl<T> FairLock<T> {
     }
 
     fn in_turn<Guard>(&self, acquire: impl FnOnce() -> Guard) -> Guard {
-        let tickets = || self.tickets.lock().unwrap_or_else(PoisonError::into_inner);
+        let tickets = || locked(&self.tickets);
         let mut queue = tickets();
         let own = queue.end;
         queue.end += 1;

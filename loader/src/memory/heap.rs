@@ -5,7 +5,7 @@ use std::ops::Range;
 use rustix::io::Errno;
 use sfi_verifier::layout::PAGE_SIZE;
 
-use super::regions::Regions;
+use super::extents::Extents;
 use super::{Map, Protection, page_end, page_start};
 
 /// Kept free above the module's data, so that running off its end faults.
@@ -29,21 +29,21 @@ impl Map {
     }
 
     pub fn is_free(&self, pages: Range<u32>) -> bool {
-        !self.has_window_in(&pages) && self.regions.within(pages).next().is_none()
+        !self.has_window_in(&pages) && self.extents.within(pages).next().is_none()
     }
 
     pub fn is_mapped(&self, pages: Range<u32>) -> bool {
-        self.regions.reach(pages.clone(), Protection::Reserved) == pages.end
+        self.extents.reach(pages.clone(), Protection::Reserved) == pages.end
     }
 
     /// The protection of pages that all have the same.
     pub fn protection(&self, pages: Range<u32>) -> Option<Protection> {
-        let region = self.regions.within(pages.clone()).next()?;
-        (region.pages == pages).then_some(region.protection)
+        let extent = self.extents.within(pages.clone()).next()?;
+        (extent.pages == pages).then_some(extent.protection)
     }
 
     pub fn note_file_copy(&mut self, pages: Range<u32>) -> Result<(), Errno> {
-        if self.file_copies.len() >= self.region_limit {
+        if self.file_copies.len() >= self.mapping_limit {
             return Err(Errno::NOMEM);
         }
         self.file_copies.set(pages, Some(Protection::Read));
@@ -54,14 +54,14 @@ impl Map {
         self.file_copies.within(pages).next().is_some()
     }
 
-    fn charge(&self, regions: &Regions) -> u64 {
-        let regions = regions.within(self.heap_area.clone());
-        let held = regions.filter(|region| region.protection != Protection::Reserved);
-        held.map(|region| region.pages.len() as u64).sum()
+    fn charge(&self, extents: &Extents) -> u64 {
+        let extents = extents.within(self.heap_area.clone());
+        let held = extents.filter(|extent| extent.protection != Protection::Reserved);
+        held.map(|extent| extent.pages.len() as u64).sum()
     }
 
     pub fn bytes_in_use(&self) -> u64 {
-        self.charge(&self.regions)
+        self.charge(&self.extents)
     }
 
     /// Maps, protects or unmaps pages of the heap area. Pages that stay mapped keep their content.
@@ -73,9 +73,9 @@ impl Map {
         if self.is_pinned(&pages) || self.has_window_in(&pages) {
             return Err(Errno::BUSY);
         }
-        let mut after = self.regions.clone();
+        let mut after = self.extents.clone();
         after.set(pages.clone(), protection);
-        if self.charge(&after) > self.byte_limit || after.len() > self.region_limit {
+        if self.charge(&after) > self.memory_limit || after.len() > self.mapping_limit {
             return Err(Errno::NOMEM);
         }
         self.rearranged = true;
@@ -90,21 +90,21 @@ impl Map {
             self.space.discard(pages.clone()).inspect_err(|_| self.undo_protection(pages.clone()))?;
             self.file_copies.set(pages, None);
         }
-        self.regions = after;
+        self.extents = after;
         Ok(())
     }
 
     /// A failed `mprotect` may have changed some of its pages. What cannot be put back is recorded
     /// as inaccessible, so that the host is given no view of it.
     fn undo_protection(&mut self, pages: Range<u32>) {
-        let holes = self.regions.holes(pages.clone()).into_iter();
-        let parts: Vec<_> = (self.regions.within(pages))
-            .map(|region| (region.pages, region.protection))
+        let holes = self.extents.holes(pages.clone()).into_iter();
+        let parts: Vec<_> = (self.extents.within(pages))
+            .map(|extent| (extent.pages, extent.protection))
             .chain(holes.map(|hole| (hole, Protection::Reserved)))
             .collect();
         for (part, protection) in parts {
             if self.space.protect(part.clone(), protection.flags()).is_err() {
-                self.regions.set(part, Some(Protection::None));
+                self.extents.set(part, Some(Protection::None));
             }
         }
     }
@@ -115,7 +115,7 @@ impl Map {
             return Err(Errno::BUSY);
         }
         // A snapshot does not copy read-only pages back unless it has to.
-        self.rearranged |= self.regions.reach(pages.clone(), Protection::Write) != pages.end;
+        self.rearranged |= self.extents.reach(pages.clone(), Protection::Write) != pages.end;
         self.space.discard(pages)
     }
 
@@ -125,10 +125,10 @@ impl Map {
         let length = (u32::try_from(length).ok()?).checked_next_multiple_of(PAGE_SIZE)?;
         let first_break = page_start(self.break_span.start);
         let fitting = |range| {
-            let holes = self.regions.holes(range).into_iter().flat_map(|hole| self.between_windows(hole));
+            let holes = self.extents.holes(range).into_iter().flat_map(|hole| self.between_windows(hole));
             holes.filter(|hole| hole.len() >= length as usize)
         };
-        let data_end = (self.regions).reach(self.heap_area.clone(), Protection::Reserved);
+        let data_end = (self.extents).reach(self.heap_area.clone(), Protection::Reserved);
         let low = data_end.saturating_add(GAP_AFTER_DATA).min(first_break)..first_break;
         if let Placement::ToGrow = placement
             && let Some(hole) = fitting(low.clone()).max_by_key(Range::len)
@@ -145,10 +145,10 @@ impl Map {
         if self.is_pinned(&from) {
             return Err(Errno::BUSY);
         }
-        let limit = self.byte_limit;
-        self.byte_limit = limit.saturating_add(from.len() as u64);
+        let limit = self.memory_limit;
+        self.memory_limit = limit.saturating_add(from.len() as u64);
         let mapped = self.change(to.clone(), Some(Protection::Write));
-        self.byte_limit = limit;
+        self.memory_limit = limit;
         mapped?;
         let length = from.len().min(to.len());
         self.space.populate(to.start..to.start + length as u32);

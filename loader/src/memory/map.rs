@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use rustix::mm::MprotectFlags;
 use sfi_verifier::layout::{BASE_SLOT, IMAGE_START, MAP_DISTANCE, PAGE_SIZE, STACK_TOP};
 
-use super::regions::Regions;
+use super::extents::Extents;
 use super::space::{self, Space};
 use super::views::Pin;
 use super::windows::Window;
@@ -17,16 +17,16 @@ use crate::{Config, Error, Module};
 pub struct Map {
     pub(super) space: Arc<Space>,
     /// The domain's own pages, which no window is among.
-    pub(super) regions: Regions,
+    pub(super) extents: Extents,
     /// The pages that were filled from a file. Their protection here means nothing.
-    pub(super) file_copies: Regions,
+    pub(super) file_copies: Extents,
     /// In order of offset.
     pub(super) windows: Vec<Window>,
     pub(super) heap_area: Range<u32>,
     /// From the first break to the present one.
     pub(super) break_span: Range<u32>,
-    pub(super) byte_limit: u64,
-    pub(super) region_limit: usize,
+    pub(super) memory_limit: u64,
+    pub(super) mapping_limit: usize,
     pub(super) pins: Mutex<Vec<Weak<Pin>>>,
     pub(super) has_threads: bool,
     /// Whether the heap area's mappings may differ from the last snapshot's.
@@ -51,14 +51,14 @@ impl Map {
             }
             space => space.map_err(Error::system("reserve a domain"))?,
         };
-        let mut memory = Self {
+        let mut map = Self {
             space: Arc::new(space),
-            regions: Regions::default(),
-            file_copies: Regions::default(),
+            extents: Extents::default(),
+            file_copies: Extents::default(),
             heap_area: module.image().data().offset..HEAP_END,
             break_span: 0..0,
-            byte_limit: config.memory_limit,
-            region_limit: config.mapping_limit,
+            memory_limit: config.memory_limit,
+            mapping_limit: config.mapping_limit,
             windows: Vec::new(),
             pins: Mutex::default(),
             has_threads: module.image().has_threads(),
@@ -66,7 +66,7 @@ impl Map {
             shortage: None,
         };
         let failed = Error::system("map a domain");
-        let (space, base) = (memory.space.clone(), memory.space.base());
+        let (space, base) = (map.space.clone(), map.space.base());
         let (image, lazy) = (IMAGE_START..module.code().end, module.lazy_code());
         (space.map_sealed(image.clone(), &module.0.sealed, 0)).map_err(&failed)?;
         // Past the map's byte for the last data from the module's file, this runs off the end of the file and faults.
@@ -76,13 +76,13 @@ impl Map {
         let pages = STACK_BOTTOM..MAP_START;
         (space.protect(pages.clone(), Protection::Write.flags())).map_err(&failed)?;
         space.populate(STACK_TOP - PAGE_SIZE..MAP_START);
-        memory.regions.set(pages, Some(Protection::Write));
-        memory.put(BASE_SLOT, &base.to_le_bytes())?;
+        map.extents.set(pages, Some(Protection::Write));
+        map.put(BASE_SLOT, &base.to_le_bytes())?;
         (space.protect(BASE_SLOT..MAP_START, Protection::Read.flags())).map_err(&failed)?;
-        (memory.regions).set(BASE_SLOT..image.end - MAP_DISTANCE, Some(Protection::Read));
-        (memory.regions).set(image, Some(Protection::Read));
-        memory.unite_heap_area().map_err(&failed)?;
-        Ok(memory)
+        (map.extents).set(BASE_SLOT..image.end - MAP_DISTANCE, Some(Protection::Read));
+        (map.extents).set(image, Some(Protection::Read));
+        map.unite_heap_area().map_err(&failed)?;
+        Ok(map)
     }
 
     /// The kernel never joins mappings that were first written while apart, as each then has its own
@@ -91,9 +91,9 @@ impl Map {
     fn unite_heap_area(&mut self) -> Result<(), Errno> {
         let page = self.heap_area.start..self.heap_area.start + PAGE_SIZE;
         self.space.protect(page.clone(), Protection::Write.flags())?;
-        self.regions.set(page.clone(), Some(Protection::Write));
+        self.extents.set(page.clone(), Some(Protection::Write));
         let written = self.put(page.start, &[0]);
-        self.regions.set(page.clone(), None);
+        self.extents.set(page.clone(), None);
         written.map_err(|_| Errno::FAULT)?;
         self.space.protect(page, MprotectFlags::empty())
     }
@@ -104,12 +104,12 @@ impl Map {
     }
 
     pub fn limit(&self) -> u64 {
-        self.byte_limit
+        self.memory_limit
     }
 
     /// The parts of a range that no window covers.
     pub(super) fn between_windows(&self, range: Range<u32>) -> Vec<Range<u32>> {
-        let mut covered = Regions::default();
+        let mut covered = Extents::default();
         self.windows.iter().for_each(|window| covered.set(window.pages.clone(), Some(Protection::Read)));
         covered.holes(range)
     }
@@ -118,7 +118,7 @@ impl Map {
     pub fn load_data(&mut self, module: &Module, first_break: u32) -> Result<(), Error> {
         let data = module.image().data();
         let pages = data.offset..page_end(data.offset + data.memory_size);
-        if pages.len() as u64 > self.byte_limit {
+        if pages.len() as u64 > self.memory_limit {
             return Err(Error::invalid(format!(
                 "{}: its {} bytes of data are over the memory limit",
                 module.name(),
@@ -134,8 +134,8 @@ impl Map {
     /// Zeroes the stack and empties the heap area, whatever the record says is there.
     pub fn wipe(&mut self) -> Result<(), Errno> {
         self.rearranged = true;
-        self.regions.set(self.heap_area.clone(), None);
-        self.file_copies = Regions::default();
+        self.extents.set(self.heap_area.clone(), None);
+        self.file_copies = Extents::default();
         self.space.discard(STACK_PAGES)?;
         for pages in self.between_windows(self.heap_area.clone()) {
             self.space.discard(pages.clone())?;

@@ -5,12 +5,12 @@
 
 #[allow(unsafe_code)]
 mod arguments;
+mod extents;
 mod fair;
 mod heap;
 mod map;
 #[allow(unsafe_code)]
 pub(crate) mod region;
-mod regions;
 mod seeds;
 mod snapshot;
 #[allow(unsafe_code)]
@@ -27,11 +27,11 @@ use rustix::io::Errno;
 use sfi_verifier::layout::{BASE_SLOT, GUARD_ZONE, IMAGE_START, MAP_DISTANCE, PAGE_SIZE, STACK_TOP};
 
 pub(crate) use arguments::{Buffer, Futex};
+pub(crate) use extents::Protection;
 use fair::FairLock;
 pub(crate) use heap::Placement;
 pub(crate) use map::Map;
 pub use region::{Region, RegionLock};
-pub(crate) use regions::Protection;
 pub(crate) use seeds::Seeds;
 pub(crate) use snapshot::Snapshot;
 use space::Space;
@@ -85,20 +85,16 @@ impl Memory {
         let map = Map::new(module, config)?;
         let space = map.space.clone();
         let map = if map.has_threads { Keeper::Common(Arc::new(FairLock::new(map))) } else { Keeper::Alone(map) };
-        Ok(Box::new(Memory {
-            space,
-            map,
-            copies: Mutex::default(),
-            held: Vec::new(),
-            has_views: false.into(),
-            _unsized: [],
-        }))
+        Ok(Self::assemble(space, map))
     }
 
     /// For another thread of the domain.
     pub(crate) fn sibling(&self) -> Box<Self> {
         let Keeper::Common(map) = &self.map else { unreachable!("only a module with threads has several") };
-        let (space, map) = (self.space.clone(), Keeper::Common(map.clone()));
+        Self::assemble(self.space.clone(), Keeper::Common(map.clone()))
+    }
+
+    fn assemble(space: Arc<Space>, map: Keeper) -> Box<Self> {
         Box::new(Memory {
             space,
             map,
@@ -146,7 +142,7 @@ impl Memory {
     }
 
     pub(crate) fn is_writable(&self, offset: u32) -> bool {
-        self.map(|map| map.regions.reach(offset..offset.saturating_add(1), Protection::Write) > offset)
+        self.map(|map| map.extents.reach(offset..offset.saturating_add(1), Protection::Write) > offset)
     }
 
     /// For verified code and gates only. It is safe in a signal handler.

@@ -12,14 +12,14 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fmt, ptr};
 
 use rustix::fs::MemfdFlags;
 use rustix::io::Errno;
 use sfi_verifier::layout::{DOMAIN_SIZE, PAGE_SIZE};
 
-use super::regions::Regions;
+use super::extents::Extents;
 use super::space::{self, Space};
 use super::views::copy_volatile;
 use super::{HEAP_END, Protection};
@@ -28,6 +28,7 @@ use crate::arbiter::above_streams;
 use crate::host::thread::Thread;
 use crate::host::waiting::{self, Holders, Interruption};
 use crate::host::{registry, supervision};
+use crate::mutex::locked;
 
 /// Well above the first break, from which the heap grows up.
 const LOWEST: u32 = 0x6000_0000;
@@ -80,7 +81,7 @@ static RECORDS: Mutex<Vec<Record>> = Mutex::new(Vec::new());
 /// The registry's lock keeps forks out.
 fn records() -> (MutexGuard<'static, Vec<Record>>, registry::Watches) {
     let watches = registry::lock();
-    (RECORDS.lock().unwrap_or_else(PoisonError::into_inner), watches)
+    (locked(&RECORDS), watches)
 }
 
 fn new_file(size: usize) -> io::Result<File> {
@@ -251,7 +252,7 @@ impl Region {
 
 /// With a free page on each side, so that running off one region does not reach the next.
 fn free_offset(records: &[Record], length: u32) -> Option<u32> {
-    let mut taken = Regions::default();
+    let mut taken = Extents::default();
     for Record { pages, .. } in records {
         taken.set(pages.start - PAGE_SIZE..pages.end + PAGE_SIZE, Some(Protection::Reserved));
     }
@@ -299,7 +300,7 @@ impl Record {
 
 /// Turns do not reach across processes, so the child of a fork gets regions of its own.
 pub(crate) fn at_fork(stage: registry::Fork, _: &registry::Watches) {
-    for record in RECORDS.lock().unwrap_or_else(PoisonError::into_inner).iter_mut() {
+    for record in locked(&RECORDS).iter_mut() {
         match stage {
             registry::Fork::Before => record.copy = Some(record.duplicate()),
             registry::Fork::InParent => record.copy = None,

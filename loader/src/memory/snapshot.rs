@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use sfi_verifier::layout::PAGE_SIZE;
 
-use super::regions::Regions;
+use super::extents::Extents;
 use super::seeds::{Dependence, Seeds};
 use super::{Map, Protection, STACK_PAGES, page_start};
 use crate::Error;
@@ -29,7 +29,7 @@ struct Run {
 }
 
 pub struct Snapshot {
-    regions: Regions,
+    extents: Extents,
     break_span: Range<u32>,
     /// These cover the stack, and every accessible page of the heap area.
     runs: Vec<Run>,
@@ -42,7 +42,7 @@ impl Snapshot {
     /// `rehearsal` is of a start-up with the seeds [flipped](Seeds::flipped). None if the two differ in
     /// a way that new seeds cannot be worked into, as after a hash of one, `rdtsc` or `rdrand`.
     pub fn with_seeds_found(mut self, rehearsal: &Self) -> Option<Self> {
-        let shape = |of: &Self| (of.regions.clone(), of.break_span.clone(), of.stack_pointer, of.runs.len());
+        let shape = |of: &Self| (of.extents.clone(), of.break_span.clone(), of.stack_pointer, of.runs.len());
         if shape(&self) != shape(rehearsal) {
             return None;
         }
@@ -78,14 +78,14 @@ impl Map {
         let mut runs =
             vec![Run { pages: STACK_PAGES.start..live_stack.start, writable: true, content: Content::Discarded }];
         self.add_runs(&mut runs, live_stack, true)?;
-        for region in self.regions.within(self.heap_area.clone()) {
-            if region.protection != Protection::Reserved {
-                self.add_runs(&mut runs, region.pages, region.protection == Protection::Write)?;
+        for extent in self.extents.within(self.heap_area.clone()) {
+            if extent.protection != Protection::Reserved {
+                self.add_runs(&mut runs, extent.pages, extent.protection == Protection::Write)?;
             }
         }
         self.rearranged = false;
         Some(Snapshot {
-            regions: self.regions.clone(),
+            extents: self.extents.clone(),
             break_span: self.break_span.clone(),
             runs,
             stack_pointer,
@@ -124,16 +124,16 @@ impl Map {
     pub fn restore(&mut self, snapshot: &Snapshot, seeds: Seeds) -> Result<(), Error> {
         let failed = Error::system("reset a domain");
         let rebuild = self.rearranged;
-        let heap = || snapshot.regions.within(self.heap_area.clone());
+        let heap = || snapshot.extents.within(self.heap_area.clone());
         let rebuilt: Vec<_> = if rebuild { heap().collect() } else { Vec::new() };
         if rebuild {
             self.wipe().map_err(&failed)?;
-            for region in &rebuilt {
-                let protection = match region.protection {
+            for extent in &rebuilt {
+                let protection = match extent.protection {
                     Protection::Reserved => Protection::Reserved,
                     _ => Protection::Write,
                 };
-                (self.change(region.pages.clone(), Some(protection))).map_err(&failed)?;
+                (self.change(extent.pages.clone(), Some(protection))).map_err(&failed)?;
             }
         }
         for run in snapshot.runs.iter().filter(|run| rebuild || run.writable) {
@@ -148,9 +148,9 @@ impl Map {
             let word = self.bytes_mut(offset..offset + 8)?;
             word.iter_mut().zip(dependence.change(seeds).to_le_bytes()).for_each(|(byte, change)| *byte ^= change);
         }
-        for region in rebuilt {
-            if region.protection == Protection::Read {
-                (self.change(region.pages, Some(region.protection))).map_err(&failed)?;
+        for extent in rebuilt {
+            if extent.protection == Protection::Read {
+                (self.change(extent.pages, Some(extent.protection))).map_err(&failed)?;
             }
         }
         self.break_span = snapshot.break_span.clone();

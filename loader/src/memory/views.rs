@@ -14,6 +14,7 @@ use super::space::Space;
 use super::windows::Window;
 use super::{Keeper, Map, Memory, Protection, Region, RegionLock, overlap};
 use crate::Error;
+use crate::mutex::locked;
 
 /// Memory of a domain that stays mapped while this exists, even if the domain is dropped.
 ///
@@ -97,7 +98,7 @@ impl Map {
         }
         let span = |start: u32| Some(start..start.checked_add(length.try_into().ok()?)?);
         if let Some(range) = self.space.offset(address).and_then(span)
-            && self.regions.reach(range.clone(), least) == range.end
+            && self.extents.reach(range.clone(), least) == range.end
         {
             return Ok(Place { pointer: self.space.pointer(range.start), window: None, is_volatile: self.has_threads });
         }
@@ -113,7 +114,7 @@ impl Map {
         let end = start.saturating_add(limit.try_into().unwrap_or(u32::MAX));
         let reach = match self.window_over(start..start.saturating_add(1), Protection::Read) {
             Some(window) => window.pages.end.min(end),
-            None if self.space.offset(address).is_some() => self.regions.reach(start..end, Protection::Read),
+            None if self.space.offset(address).is_some() => self.extents.reach(start..end, Protection::Read),
             None => start,
         };
         (reach - start) as usize
@@ -138,7 +139,7 @@ impl Map {
     }
 
     fn own(&self, range: &Range<u32>, least: Protection) -> Result<*mut u8, Error> {
-        if self.regions.reach(range.clone(), least) != range.end {
+        if self.extents.reach(range.clone(), least) != range.end {
             return Err(bad_range(self.address(range.start), range.len(), least));
         }
         Ok(self.space.pointer(range.start))
@@ -165,7 +166,7 @@ impl Map {
             None if length == 0 || is_borrowed && !self.has_threads => Keeps::Nothing,
             None => {
                 let pin = Arc::new(Pin { bytes: address as u32..address as u32 + length as u32, is_borrowed });
-                let mut pins = self.pins.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut pins = locked(&self.pins);
                 if pins.len() == pins.capacity() {
                     pins.retain(|pin| pin.strong_count() > 0);
                 }
@@ -186,7 +187,7 @@ impl Map {
     }
 
     fn has_pin(&self, wanted: impl Fn(&Pin) -> bool) -> bool {
-        let pins = self.pins.lock().unwrap_or_else(PoisonError::into_inner);
+        let pins = locked(&self.pins);
         pins.iter().filter_map(|pin| pin.upgrade()).any(|pin| wanted(&pin))
     }
 }
@@ -221,7 +222,7 @@ impl Memory {
 
     #[cold]
     fn keep(&self, bytes: Vec<u8>) -> &[u8] {
-        let mut copies = self.copies.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut copies = locked(&self.copies);
         copies.push(bytes.into());
         self.has_views.store(true, Relaxed);
         // SAFETY: the box's content does not move, and only `end_views` drops it, with `&mut self`.
@@ -240,7 +241,7 @@ impl Memory {
 
     /// Whether a range is, at this moment, all readable or all writable.
     pub fn check_range(&self, address: u64, length: usize, writable: bool) -> Result<(), Error> {
-        self.steady(address, length, if writable { Protection::Write } else { Protection::Read }).map(drop)
+        self.steady(address, length, Protection::allowing(writable)).map(drop)
     }
 
     /// Whether a pointer, from any sharer, is into a region that the domain has.
@@ -357,7 +358,7 @@ impl Memory {
 
     /// Good for as long as `self` stays borrowed, too.
     fn hold(&self, address: u64, length: usize, writable: bool) -> Result<Pinned, Error> {
-        self.map(|map| map.pin(address, length, if writable { Protection::Write } else { Protection::Read }, true))
+        self.map(|map| map.pin(address, length, Protection::allowing(writable), true))
     }
 
     /// For writable views that outlive a borrow, such as a buffer in another language.

@@ -46,7 +46,7 @@ impl Map {
             let Range { start, end } = pages;
             return Err(Error::Invalid(format!("the domain already uses offsets from {start:#x} to {end:#x}")));
         }
-        let protection = if grant == Grant::Writable { Protection::Write } else { Protection::Read };
+        let protection = Protection::allowing(grant == Grant::Writable);
         let mapping =
             Mapping { base: self.space.base(), pages: pages.clone(), protection, has_threads: self.has_threads };
         region.map(&self.space, mapping)?;
@@ -75,7 +75,7 @@ impl Memory {
     /// The region that one window shows in all of these bytes.
     pub(crate) fn region_over(&self, offset: u32, length: usize, writable: bool) -> Option<Region> {
         let range = offset..offset.checked_add(length.try_into().ok()?)?;
-        let least = if writable { Protection::Write } else { Protection::Read };
+        let least = Protection::allowing(writable);
         self.map(|map| map.window_over(range, least).map(|window| window.region.clone()))
     }
 }

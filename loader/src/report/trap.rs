@@ -1,10 +1,11 @@
 //! From a signal to its cause.
 
-use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, Register};
 use sfi_verifier::layout::{MAP_DISTANCE, PAGE_SIZE, STACK_REACH, STACK_TOP};
 
 use super::{Access, Cause, FaultKind};
 use crate::memory::STACK_BOTTOM;
+use crate::x86::matching::trapped_address;
 use crate::x86::registers::{RSP, Registers};
 use crate::{Guest, Memory};
 
@@ -81,13 +82,7 @@ impl Trap {
         if instruction.op0_register() == Register::R11D {
             return Some(Cause::new(FaultKind::ForbiddenInstruction));
         }
-        let is_memory = instruction.op1_kind() == OpKind::Memory;
-        let value = |register: Register, _, _| match register {
-            Register::GS => Some(guest.base),
-            _ if register.is_gpr() => Some(self.registers.general[register.full_register().number()]),
-            _ => Some(0),
-        };
-        let address = instruction.virtual_address(1, 0, value).filter(|_| is_memory)?;
+        let address = trapped_address(instruction, guest.base, &self.registers)?;
         Some(match instruction.op0_register() {
             Register::R8D | Register::R13D => Cause::at(FaultKind::OutsideDomain, address).by(Access::Read),
             Register::R9D | Register::R14D => Cause::at(FaultKind::OutsideDomain, address).by(Access::Write),

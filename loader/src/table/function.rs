@@ -10,7 +10,7 @@ use crate::guest::{Core, Halt, flag};
 use crate::host::supervision;
 use crate::host::thread::Thread;
 use crate::x86::gates::ImportFrame;
-use crate::x86::registers::{RSP, Registers};
+use crate::x86::registers::Registers;
 use crate::{Arguments, Guest, HostError, Results};
 
 type Closure = dyn Fn(&mut Guest, &Arguments, u64, &mut Results) -> Result<(), HostError> + Send + Sync;
@@ -159,11 +159,7 @@ impl Guest {
                 return true;
             }
             Ok(_) => {}
-            Err(halt) => {
-                let mut registers = Registers::default();
-                registers.general[RSP] = stack_pointer;
-                self.halt(halt, &registers);
-            }
+            Err(halt) => self.halt(halt, &Registers::on_stack(stack_pointer)),
         }
         self.enter_float_state();
         false

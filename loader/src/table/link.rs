@@ -14,7 +14,7 @@ use crate::host::supervision;
 use crate::host::thread::Thread;
 use crate::host::waiting::Interruption;
 use crate::x86::gates::ImportFrame;
-use crate::x86::registers::{RSP, Registers};
+use crate::x86::registers::Registers;
 use crate::{Arguments, Entered, Error, Function, Guest, Results, SharedDomain};
 
 /// A cycle of domains may go round this often, if the host's stack has room.
@@ -174,9 +174,7 @@ impl Guest {
         match failure {
             Failure::Error(error) => error,
             Failure::Halt(halt) => {
-                let mut registers = Registers::default();
-                registers.general[RSP] = self.stack_pointer;
-                self.halt(halt, &registers);
+                self.halt(halt, &Registers::on_stack(self.stack_pointer));
                 self.stop_error()
             }
         }
@@ -194,6 +192,10 @@ impl Guest {
 
 /// The import gate calls this after a direct call in which either side stopped or woke its
 /// floating-point state. It has left the results in `frame`, and the callee locked.
+///
+/// # Safety
+///
+/// Only that gate may call it.
 pub unsafe extern "sysv64" fn on_direct_return(
     caller: *mut Core,
     frame: &mut ImportFrame,

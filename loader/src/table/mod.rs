@@ -9,7 +9,7 @@ mod wrappers;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use sfi_verifier::layout::{FIRST_IMPORT_GATE, GATE_COUNT, GATE_SIZE};
 
@@ -21,10 +21,11 @@ use wrappers::Route;
 pub use wrappers::{Crossing, Entries, Entry, Wrapper};
 
 use crate::guest::flag;
+use crate::mutex::locked;
 use crate::{Config, Error, Guest, Module};
 
 const FIRST_IMPORT: usize = FIRST_IMPORT_GATE as usize;
-/// Later system calls share the last one's bit.
+/// Linux's x86-64 numbers end here. Any later one shares this one's bit.
 const LAST_SYSCALL: u64 = 511;
 
 /// All of a domain's threads use one.
@@ -86,7 +87,7 @@ impl Slots {
 
 impl Table {
     fn content(&self) -> MutexGuard<'_, Content> {
-        self.content.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.content)
     }
 
     /// None if no wrapper wants this system call.

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Content, HostFunction};
+use sfi_verifier::escape;
+
+use super::{Content, HostFunction, LAST_SYSCALL};
 use crate::arbiter::{self, Failure};
 use crate::guest::Halt;
 use crate::host::supervision;
 use crate::report::{Cause, FaultKind};
-use crate::x86::registers::{RSP, Registers};
+use crate::x86::registers::{RED_ZONE, RSP, Registers};
 use crate::{Arguments, Error, Guest, HostError, Module, Results, Syscall, Trace};
-
-const RED_ZONE: u64 = 128;
 
 /// Code that runs in place of some entries, and may [pass each call on](Crossing::proceed).
 /// Clones are the same wrapper.
@@ -57,6 +57,12 @@ pub enum Entry<'a> {
 }
 
 impl Entries {
+    /// One system call, by its name.
+    pub fn syscall_named(name: &str) -> Result<Self, Error> {
+        let found = (0..=LAST_SYSCALL).find(|&number| Syscall { number, arguments: [0; 6] }.name() == Some(name));
+        found.map(Self::Syscall).ok_or_else(|| Error::Invalid(format!("no system call is named `{}`", escape(name))))
+    }
+
     pub(super) fn cover(&self, entry: Entry) -> bool {
         match (self, entry) {
             (Self::Import(wanted), Entry::Import(name)) => wanted == name,

@@ -11,14 +11,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use sfi_verifier::layout::SYSCALL_GATE;
+use sfi_verifier::layout::{RETURN_GATE, SYSCALL_GATE};
 
 use super::seats::Travelling;
 use super::{Member, Role, Task, Threads};
 use crate::arbiter::{Failure, Outcome, refusal};
 use crate::guest::{Halt, flag};
 use crate::host::thread::Thread;
-use crate::host::{signals, supervision};
+use crate::host::{masks, supervision};
 use crate::report::{Cause, FaultKind};
 use crate::x86::registers::{RAX, RDI, RSP, Registers};
 use crate::{Error, Guest};
@@ -105,19 +105,21 @@ impl Guest {
             return Err(Errno::AGAIN.into());
         }
         let builder = std::thread::Builder::new().name("sfi-domain".into()).stack_size(HOST_STACK_SIZE);
-        let handle = signals::with_all_blocked(|| builder.spawn(move || child.arrive().live(birth.registers)));
+        let handle = masks::with_all_blocked(|| builder.spawn(move || child.arrive().live(birth.registers)));
         state.handles.push(handle.map_err(|_| refusal(Errno::AGAIN, "the host cannot start another thread"))?);
         Ok(())
     }
 
     /// The whole life of one of the module's own threads.
     fn live(&mut self, registers: Registers) {
-        signals::admit_only_ours();
+        masks::admit_only_ours();
         Thread::current().belongs_to_domain.set(true);
         // A host function's panic has stopped the domain by the time that it gets here.
         let outcome = catch_unwind(AssertUnwindSafe(|| self.resume(registers)));
         let halt = match outcome {
-            Ok(Ok(_)) => Cause::at(FaultKind::WildBranch, self.memory.address(self.module.0.gates.gate(0))).into(),
+            Ok(Ok(_)) => {
+                Cause::at(FaultKind::WildBranch, self.memory.address(self.module.0.gates.gate(RETURN_GATE))).into()
+            }
             Ok(Err(error)) if !self.has(flag::STOPPED) => Halt::Host(error.into()),
             _ => return,
         };

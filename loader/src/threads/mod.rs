@@ -11,7 +11,7 @@ pub mod seats;
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -20,6 +20,7 @@ pub use life::CloneRequest;
 use seats::Seats;
 
 use crate::host::{registry, supervision};
+use crate::mutex::locked;
 use crate::x86::registers::Registers;
 use crate::{Error, Guest};
 
@@ -97,7 +98,7 @@ impl Threads {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.state)
     }
 
     /// In the child of a fork the threads are gone, and may have left any lock held.

@@ -7,13 +7,14 @@ use std::cell::{RefCell, UnsafeCell};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::{Member, Role, Threads};
 use crate::guest::{Core, flag};
 use crate::host::supervision;
 use crate::host::thread::Thread;
 use crate::host::waiting::{self, Holders};
+use crate::mutex::locked;
 use crate::{Error, Guest};
 
 /// A guest with no call in progress, which may therefore change threads.
@@ -102,7 +103,7 @@ impl Seats {
     }
 
     fn list(&self) -> MutexGuard<'_, List> {
-        self.list.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.list)
     }
 
     fn guest_like(self: &Arc<Self>, model: &Guest) -> Travelling {

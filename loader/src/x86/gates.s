@@ -2,8 +2,7 @@
 # target, and is copied to end where the jump table starts, so that `\name\()_end` is the return gate.
 #
 # Operands on %fs are private words, or fields of `Thread` whose offsets gates.rs fills in.
-# %fs:{FRAME} is the
-# innermost call's frame on the host's stack.
+# %fs:{FRAME} is the innermost call's frame on the host's stack.
 # Code here that runs on the module's stack may fault, which counts as a fault of the module.
 
 .macro ZERO_SSE level, numbers:vararg

@@ -1,6 +1,7 @@
 //! What is particular to the processor.
 
 pub mod cpuid;
+pub mod cross;
 pub mod float;
 pub mod gates;
 pub mod inline_call;

@@ -34,6 +34,9 @@ pub const RSI: usize = 6;
 pub const RDI: usize = 7;
 pub const R11: usize = 11;
 
+/// The bytes below `%rsp` that a function may be using.
+pub const RED_ZONE: u64 = 128;
+
 /// The registers that hold a system call's arguments.
 pub const SYSCALL_ARGUMENTS: [usize; 6] = [RDI, RSI, RDX, 10, 8, 9];
 
@@ -50,4 +53,13 @@ pub struct Registers {
     /// In the order of their encodings.
     pub general: [u64; 16],
     pub rip: u64,
+}
+
+impl Registers {
+    /// For a domain of which only the stack pointer is known.
+    pub fn on_stack(stack_pointer: u64) -> Self {
+        let mut registers = Self::default();
+        registers.general[RSP] = stack_pointer;
+        registers
+    }
 }

@@ -7,10 +7,12 @@ use sfi_loader::{Description, Grant, HostFunction, Region, SharedDomain};
 use crate::machine::Machine;
 use crate::{Builder, Interface, Library, Ptr, Result, Sandbox, invalid};
 
+const NO_DOMAIN: &str = "with `--backend none` the library has no domain";
+
 impl<I: Interface> Library<I> {
     /// For the loader's own API, such as `rebind` and `wrap`. With `--backend none` there is no domain.
     pub fn domain(&self) -> Result<&Arc<SharedDomain>> {
-        self.shared_domain().map_or_else(|| invalid("with `--backend none` the library has no domain"), Ok)
+        self.shared_domain().map_or_else(|| invalid(NO_DOMAIN), Ok)
     }
 
     /// Lets another domain call the function `name`, with its arguments copied between the two.
@@ -49,9 +51,6 @@ impl<I: Interface> Sandbox<'_, I> {
         let shared = self.shared;
         let inside =
             |guest: &mut _, address| body(&mut Sandbox::new(Machine::Guest(guest), shared), Ptr::from_address(address));
-        self.machine.act(
-            |guest| guest.lend(region, bytes, grant, inside)?,
-            |_| invalid("with `--backend none` the library has no domain"),
-        )
+        self.machine.act(|guest| guest.lend(region, bytes, grant, inside)?, |_| invalid(NO_DOMAIN))
     }
 }

@@ -21,7 +21,8 @@ use super::list::first_tls_block;
 use crate::guest::Core;
 use crate::host::thread::Thread;
 use crate::report::GATE_NAME;
-use crate::x86::gates::{self, Frame, GateArea, ImportFrame, SyscallFrame};
+use crate::x86::cross::{POPPING_LENGTH, SAVED_ABOVE_FRAME};
+use crate::x86::gates::{Frame, GateArea, GateState, ImportFrame, SyscallFrame};
 use crate::x86::registers::{DWARF_NUMBERS, RSP, Registers};
 
 const ENCODING: Encoding = Encoding { format: Format::Dwarf32, version: 4, address_size: 8 };
@@ -99,7 +100,7 @@ fn unwind_table(image: &VerifiedImage, area: &GateArea, base: u64) -> FrameTable
 /// A caller that used `cross!` is shown as it will be once it has popped its `Frame`, as its own rules know
 /// nothing of that. Any other has rules that do, or is another domain's import gate, making a direct call.
 fn way_in(frame: Value) -> Vec<Rule> {
-    let size = size_of::<Frame>() + 8 * gates::SAVED_ABOVE_FRAME.len();
+    let size = size_of::<Frame>() + 8 * SAVED_ABOVE_FRAME.len();
     // Each takes the canonical frame address from the stack.
     let field = |value: Value, offset: usize| value.minus(size - offset).load();
     let outer = |value| field(value, offset_of!(Frame, outer));
@@ -114,14 +115,13 @@ fn way_in(frame: Value) -> Vec<Rule> {
     };
 
     let by_code = |value: Value, cross: &dyn Fn(Value) -> Value, other: &dyn Fn(Value) -> Value| {
-        let mut ending = field(value.op(gimli::DW_OP_dup), 0).plus(gates::POPPING_LENGTH - LAST_POPS.len());
+        let mut ending = field(value.op(gimli::DW_OP_dup), 0).plus(POPPING_LENGTH - LAST_POPS.len());
         ending.0.op_deref_size(LAST_POPS.len() as u8);
         ending.constant(u16::from_le_bytes(LAST_POPS).into()).op(gimli::DW_OP_xor).choose(cross, other)
     };
 
     let return_address = |value| field(value, 0);
-    let resumption =
-        by_code(Value::default(), &|value| return_address(value).plus(gates::POPPING_LENGTH), &return_address);
+    let resumption = by_code(Value::default(), &|value| return_address(value).plus(POPPING_LENGTH), &return_address);
     let mut rules = vec![
         Rule::CfaExpression(frame.plus(size).0),
         Rule::ValExpression(X86_64::RA, resumption.0),
@@ -131,7 +131,7 @@ fn way_in(frame: Value) -> Vec<Rule> {
     for (register, slot) in PUSHED_BY_DIRECT_CALL.into_iter().zip(1..) {
         let direct = |value| outer(value).minus(size_of::<ImportFrame>() + 8 * slot).load();
         let unchanged = |value: Value| value.register(register);
-        let pushed = |value: Value| match gates::SAVED_ABOVE_FRAME.iter().position(|&saved| saved == register) {
+        let pushed = |value: Value| match SAVED_ABOVE_FRAME.iter().position(|&saved| saved == register) {
             Some(index) => field(value, size_of::<Frame>() + 8 * index),
             None if register == X86_64::R15 => field(value, offset_of!(Frame, guest)),
             None => unchanged(value),
@@ -231,7 +231,7 @@ impl Value {
         let untagged = |value: Self| value.register(X86_64::R11).constant(TAG << TAG_SHIFT).op(gimli::DW_OP_xor);
         let innermost = |value: Self| {
             let block = value.constant(0).op(gimli::DW_OP_form_tls_address);
-            block.plus(IN_TLS.wrapping_add(offset_of!(gates::GateState, frame))).load()
+            block.plus(IN_TLS.wrapping_add(offset_of!(GateState, frame))).load()
         };
         untagged(self).constant(TAG_SHIFT).op(gimli::DW_OP_shr).choose(untagged, innermost)
     }

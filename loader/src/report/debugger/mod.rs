@@ -15,7 +15,7 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use object::LittleEndian as LE;
 use object::elf::{SHF_ALLOC, SHT_NOBITS, SHT_PROGBITS};
@@ -31,6 +31,7 @@ use self::shelf::{Shelves, Slot};
 use crate::Module;
 use crate::arbiter::above_streams;
 use crate::host::registry;
+use crate::mutex::locked;
 use crate::x86::gates::GateArea;
 
 /// Bounds what a module's section table adds to each domain. A real one has about 40 short names.
@@ -63,7 +64,7 @@ impl Announcement {
         let description = &module.0.description;
         let tables = &module.image().bytes()[description.unwind_tables.clone()];
         let lock = registry::lock();
-        let mut shelves = description.shelves.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shelves = locked(&description.shelves);
         let (slot, room) = shelves.take(description.gates.len() + description.module.len(), tables);
         let (gates, rest) = room.split_at_mut(description.gates.len());
         description.gates.fill(gates, base);
@@ -83,7 +84,7 @@ impl Drop for Announcement {
             // GDB takes its breakpoints out of a file that has gone only when another comes.
             Listed::new(&elf::EMPTY, &lock).remove(&lock);
         }
-        self.module.0.description.shelves.lock().unwrap_or_else(PoisonError::into_inner).give_back(self.slot);
+        locked(&self.module.0.description.shelves).give_back(self.slot);
     }
 }
 

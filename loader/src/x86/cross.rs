@@ -1,0 +1,106 @@
+//! The host's side of a call into a domain.
+
+use std::arch::asm;
+use std::mem::offset_of;
+
+use super::registers::{Arguments, Results};
+use crate::guest::{Core, flag};
+
+/// Where a call goes. All are addresses in the domain.
+#[derive(Clone, Copy)]
+pub struct Destination {
+    pub base: u64,
+    /// `enter_integers` or `enter_general`, to suit the call.
+    pub gate: u64,
+    pub target: u64,
+    pub r11: u64,
+    pub stack_pointer: u64,
+}
+
+/// For a debugger: what `cross!` leaves above its [`Frame`](super::gates::Frame), from the lowest address up, and the bytes
+/// of code from its `call` to the end of its last `pop`.
+pub const SAVED_ABOVE_FRAME: [gimli::Register; 2] = [gimli::X86_64::RBP, gimli::X86_64::RBX];
+pub const POPPING_LENGTH: usize = 16;
+
+/// Pushes a [`Frame`](super::gates::Frame) and calls the gate. The module may change every register but `%rsp`.
+macro_rules! cross {
+    ($guest:expr, $to:expr, $($operands:tt)*) => {
+        asm!(
+            "push %rbx",
+            "push %rbp",
+            "push %r15",
+            "mov sfi_thread@gottpoff(%rip), %rbx",
+            "mov %fs:(%rbx), %rbp",
+            "push %rbp",
+            "call *%r14",
+            "mov sfi_thread@gottpoff(%rip), %rbx",
+            "pop %rbp",
+            "mov %rbp, %fs:(%rbx)",
+            "pop %r15",
+            "pop %rbp",
+            "pop %rbx",
+            "testb ${float_live}, {flags}(%r15)",
+            "jz 2f",
+            "cld",
+            "2:",
+            float_live = const flag::FLOAT_LIVE,
+            flags = const offset_of!(Core, flags),
+            inout("r10") $to.target => _,
+            inout("r11") $to.r11 => _,
+            inout("r12") $to.stack_pointer => _,
+            inout("r13") $to.base => _,
+            inout("r14") $to.gate => _,
+            in("r15") $guest,
+            $($operands)*
+            clobber_abi("sysv64"),
+            options(att_syntax)
+        )
+    };
+}
+
+/// Returns `%rax` and the module's last `%rsp`.
+///
+/// # Safety
+///
+/// `to` must be a legal target and a gate of `guest`'s domain, the thread must be ready, and the
+/// caller must then settle `guest`'s flags.
+#[inline(always)]
+pub unsafe fn call_integers(guest: *mut Core, to: Destination, integer: [u64; 6]) -> (u64, u64) {
+    let (result, stack_pointer);
+    // SAFETY: every road out of the domain leads to the return gate, which comes back here.
+    unsafe {
+        cross!(guest, to,
+            in("rdi") integer[0], inout("rsi") integer[1] => stack_pointer, in("rdx") integer[2],
+            in("rcx") integer[3], in("r8") integer[4], in("r9") integer[5], out("rax") result,
+        );
+    }
+    (result, stack_pointer)
+}
+
+/// # Safety
+///
+/// As for [`call_integers`].
+#[inline(always)]
+pub unsafe fn call_general(guest: *mut Core, to: Destination, arguments: &Arguments) -> Results {
+    use std::arch::x86_64::__m128i;
+    use std::mem::transmute;
+    let integer = arguments.integer;
+    let (rax, rdx, xmm0, xmm1);
+    // SAFETY: as in `call_integers`. Any bits are a vector, and any vector is two integers.
+    unsafe {
+        let sse = transmute::<[[u64; 2]; 8], [__m128i; 8]>(arguments.sse);
+        cross!(guest, to,
+            in("rdi") integer[0], in("rsi") integer[1], inout("rdx") integer[2] => rdx,
+            in("rcx") integer[3], in("r8") integer[4], in("r9") integer[5],
+            inout("rax") arguments.sse_count => rax,
+            inout("xmm0") sse[0] => xmm0, inout("xmm1") sse[1] => xmm1,
+            in("xmm2") sse[2], in("xmm3") sse[3], in("xmm4") sse[4], in("xmm5") sse[5],
+            in("xmm6") sse[6], in("xmm7") sse[7],
+        );
+        Results {
+            integer: [rax, rdx],
+            sse: transmute::<[__m128i; 2], [[u64; 2]; 2]>([xmm0, xmm1]),
+            ..Results::default()
+        }
+    }
+}
