@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sfi import StubError
-from sfi_stubs.load import MODULE, STUBS, Request, tool
+from sfi._tools import printable, tool
+from sfi_stubs.load import MODULE, STUBS, Request
 from sfi_stubs.marshalling import Rules, read_rules
 from sfi_stubs.outputs import read_make_rule
 from sfi_stubs.printers import python
@@ -17,7 +18,6 @@ from sfi_stubs.readers.clang_source import Headers
 from sfi_stubs.readers.dwarf import read_dwarf
 from sfi_stubs.readers.exports import read_exports
 from sfi_stubs.readers.header import Declared, glue_source, read_headers
-from sfi_stubs.text import printable
 
 
 def _run(*command: str | Path) -> str:

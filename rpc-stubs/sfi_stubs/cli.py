@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from sfi import StubError, __version__
+from sfi._tools import printable
 from sfi_stubs import links
 from sfi_stubs.marshalling import Rules, read_rules
 from sfi_stubs.model import Interface
@@ -15,7 +16,7 @@ from sfi_stubs.readers.clang_source import Headers
 from sfi_stubs.readers.dwarf import read_dwarf
 from sfi_stubs.readers.exports import read_exports
 from sfi_stubs.readers.header import glue_source, read_headers
-from sfi_stubs.text import identifier, is_identifier, printable
+from sfi_stubs.text import identifier, is_identifier
 
 NAMES_IN_A_NOTE = 8
 EXAMPLES = """Examples:

@@ -10,7 +10,6 @@ import importlib.util
 import json
 import os
 import shutil
-import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -46,11 +45,6 @@ class Request:
     @property
     def is_module(self) -> bool:
         return len(self.inputs) == 1 and self.inputs[0].endswith(".sfi")
-
-
-def tool(name: str) -> str:
-    beside = shutil.which(name, path=sysconfig.get_path("scripts"))
-    return beside or shutil.which(name) or name
 
 
 def _cache() -> Path:

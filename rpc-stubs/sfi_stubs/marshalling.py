@@ -113,7 +113,7 @@ def _checked(
     if rule.get("string") or rule.get("kept"):
         known = replace(known, length=None)
     transfer = replace(known, **rule)
-    copied = transfer.string or transfer.length is not None
+    copied = transfer.has_length
     if transfer.direction not in (None, "in", "out", "inout"):
         raise StubError('`direction` is "in", "out" or "inout"')
     is_message = is_field and transfer.string and transfer.direction == "out"

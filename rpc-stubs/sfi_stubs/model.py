@@ -120,6 +120,16 @@ class Transfer:
     used_by: list[str] | None = field(default=None, hash=False)
     """For a field: the only functions that use the memory behind it."""
 
+    @property
+    def has_length(self) -> bool:
+        """Whether it is known how much there is to copy."""
+        return self.string or self.length is not None
+
+    @property
+    def is_only_input(self) -> bool:
+        """For a parameter: whether nothing is copied back."""
+        return self.string or self.direction == "in"
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -144,6 +154,12 @@ class Signature:
 
     def position(self, name: str) -> int:
         return [each.name for each in self.parameters].index(name)
+
+    def in_length_order(self) -> list[tuple[int, Parameter]]:
+        """A length may be behind another pointer, which must be in the domain first."""
+        return sorted(
+            enumerate(self.parameters), key=lambda it: isinstance(it[1].transfer.length, str)
+        )
 
 
 Type: TypeAlias = Void | Int | Float | Pointer | Array | Record | Signature
@@ -241,6 +257,11 @@ def _parts(type: Type) -> list[Type]:
         case Signature():
             return [type.result, *(each.type for each in type.parameters)]
     return []
+
+
+def step_of(target: Type) -> int:
+    """The size of one element behind a pointer. A pointer to void counts in bytes."""
+    return 1 if isinstance(target, Void) else target.size
 
 
 def holds_pointers(type: Type) -> bool:

@@ -15,10 +15,6 @@ def identifier(name: str) -> str:
     return name if is_identifier(name) else f"n{name}"[:LONGEST_NAME]
 
 
-def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
 def comment(text: str) -> str:
     """Keeps only what can neither end nor extend a comment or a docstring, in any of the languages."""
     return re.sub(r"[^A-Za-z0-9_ ,.:;*()\[\]'+-]", "_", text)

@@ -1,18 +1,16 @@
 """An object or a module, read with LIEF."""
 
 import io
-import struct
 from bisect import bisect_right
 from typing import NamedTuple
 
 import lief
 
+from sfi._notes import OtherVersion, read_notes
 from sfi.inspect.records import BadInput, Record, read_records, text
 
 ELF = lief.ELF
 
-NOTE_MODULE, NOTE_EXPORT, NOTE_IMPORT = 1, 2, 3
-FORMAT_VERSION = 1
 
 # An object's sections all start at 0. Here each gets addresses of its own, this far apart.
 SECTION_SPACING = 1 << 32
@@ -51,7 +49,7 @@ class Binary:
         self.exports: list[str] = []
         self.imports: list[str] = []
         if self.is_module:
-            self.read_notes()
+            self.read_module_interface()
         else:
             self.read_object_interface()
 
@@ -61,26 +59,16 @@ class Binary:
     def symbol_address(self, symbol: lief.ELF.Symbol) -> int:
         return symbol.value if self.is_module else symbol.shndx * SECTION_SPACING + symbol.value
 
-    def read_notes(self) -> None:
-        for note in self.elf.notes:
-            if text(note.name).rstrip("\0") != "SFI":
-                continue
-            content = bytes(note.description)
-            if note.original_type == NOTE_MODULE and len(content) == 8:
-                version, matches, writes, threads, library = struct.unpack("<I4?", content)
-                if version != FORMAT_VERSION:
-                    raise BadInput(f"format version {version}; this tool reads {FORMAT_VERSION}")
-                self.kind = "library module" if library else "program module"
-                self.policy = (
-                    f"--mode {'match' if matches else 'sandbox'}"
-                    f" --protect {'writes' if writes else 'all'}{' --threads' * threads}"
-                )
-            elif note.original_type == NOTE_EXPORT:
-                self.exports.append(text(content[8:].partition(b"\0")[0]))
-            elif note.original_type == NOTE_IMPORT:
-                self.imports.append(text(content.partition(b"\0")[0]))
-        if self.policy is None:
+    def read_module_interface(self) -> None:
+        try:
+            notes = read_notes(self.elf)
+        except OtherVersion as error:
+            raise BadInput(error) from None
+        if notes.policy is None:
             raise BadInput("an executable or a shared library, but not a module")
+        self.kind = "library module" if notes.is_library else "program module"
+        self.policy = notes.policy
+        self.exports, self.imports = notes.functions + notes.variables, notes.imports
 
     def read_object_interface(self) -> None:
         if stamp := self.elf.get_section(".sfi.policy"):

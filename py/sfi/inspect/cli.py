@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 from sfi import __version__
+from sfi._tools import printable
 from sfi.inspect.inputs import load
 from sfi.inspect.listing import listings
 from sfi.inspect.records import BadInput
@@ -16,11 +17,6 @@ EXAMPLES = """Examples:
   sfi-inspect z.sfi                 the guards in a module, and what they add to its size
   sfi-inspect libz.a                the same for an archive that is yet to be rewritten
   sfi-inspect z.sfi -f adler32      one function, before and after"""
-
-
-def printable(line: str) -> str:
-    """Names come from the file, and must not drive the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
 
 
 def report(path: Path, function: str | None) -> list[str]:

@@ -1,12 +1,11 @@
 """Turns a path into rewritten objects, or a module."""
 
-import shutil
 import subprocess
-import sysconfig
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from sfi._tools import tool
 from sfi.inspect.binary import Binary
 from sfi.inspect.records import BadInput, text
 
@@ -41,10 +40,10 @@ def parse(data: bytes) -> list[Binary]:
 
 
 def rewritten(path: Path) -> bytes:
-    tool = shutil.which("sfi-rewrite", path=sysconfig.get_path("scripts")) or "sfi-rewrite"
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "rewritten"
-        done = subprocess.run([tool, "-o", output, "--", path], capture_output=True, check=False)
+        command = [tool("sfi-rewrite"), "-o", str(output), "--", str(path)]
+        done = subprocess.run(command, capture_output=True, check=False)
         if done.returncode != 0:
             raise BadInput(text(done.stderr).strip())
         return output.read_bytes()

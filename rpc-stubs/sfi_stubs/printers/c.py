@@ -6,9 +6,10 @@ from sfi_stubs import abi, model
 from sfi_stubs.model import Function, Interface, Parameter, Pointer, Signature, Transfer, Type, Void
 from sfi_stubs.printers import common
 from sfi_stubs.printers.c_types import CTypes
-from sfi_stubs.printers.common import C_KEYWORDS, c_number, c_string, has_length
+from sfi_stubs.printers.common import C_KEYWORDS, c_number, c_string
 from sfi_stubs.text import Scope, comment
 
+_LIBRARY_VERBS = ["open", "from_bytes", "attach", "close", "start", "link", "link_all", "describe"]
 _LOCALS = """library status result returned copies words call free memset extra extra_count function pointer size
 data rest binding domain registers stack results""".split()  # noqa: SIM905
 
@@ -17,25 +18,8 @@ class _Printer:
     def __init__(self, interface: Interface, prefix: str) -> None:
         self.interface, self.prefix = interface, prefix
         self.library = f"{prefix}_library"
-        self.scope = Scope(
-            [
-                *C_KEYWORDS,
-                self.library,
-                *(
-                    f"{self.library}_{it}"
-                    for it in (
-                        "open",
-                        "from_bytes",
-                        "attach",
-                        "close",
-                        "start",
-                        "link",
-                        "link_all",
-                        "describe",
-                    )
-                ),
-            ]
-        )
+        own = (f"{self.library}_{verb}" for verb in _LIBRARY_VERBS)
+        self.scope = Scope([*C_KEYWORDS, self.library, *own])
         # The library's own names come first, so that they are never the ones to change.
         self.names = [self.scope.claim(f"{prefix}_{name}") for name in interface.names()]
         self.types = CTypes(interface, prefix, self.scope)
@@ -53,8 +37,8 @@ class _Printer:
         return f"bool {name}" if type == model.BOOL else self.types.declare(type, name)
 
     def parameter(self, parameter: Parameter, name: str) -> str:
-        if isinstance(parameter.type, Pointer) and has_length(parameter):
-            const = "const " * (parameter.transfer.string or parameter.transfer.direction == "in")
+        if isinstance(parameter.type, Pointer) and parameter.transfer.has_length:
+            const = "const " * parameter.transfer.is_only_input
             return const + self.types.declare(parameter.type.target, f"*{name}")
         return self.by_value(parameter.type, name)
 
@@ -91,7 +75,9 @@ class _Printer:
 
     def is_copied(self, parameter: Parameter) -> bool:
         return (
-            has_length(parameter) if parameter.fixed is None else isinstance(parameter.fixed, bytes)
+            parameter.transfer.has_length
+            if parameter.fixed is None
+            else isinstance(parameter.fixed, bytes)
         )
 
     def crossing(self, signature: Signature, function: str, passed: list[str]) -> Iterator[str]:
@@ -128,7 +114,7 @@ class _Printer:
         """`through` is the type of a function pointer, for a stub that calls one."""
         signature, names = function.signature, self.local_names(function.signature)
         parameters, result, returned = signature.parameters, signature.result, signature.returned
-        is_fetched = returned.string or returned.length is not None
+        is_fetched = returned.has_length
         taken = [f"const {self.library} *library", *([f"{through} pointer"] if through else [])]
         taken += [self.parameter(each, names[parameters.index(each)]) for each in function.visible]
         taken += ["const sfi_value *extra", "size_t extra_count"] * signature.variadic
@@ -159,7 +145,7 @@ class _Printer:
 
         copied = [each for each in parameters if self.is_copied(each)]
         for number, each in enumerate(copied):
-            if each.fixed is None and not each.transfer.string and each.transfer.direction != "in":
+            if each.fixed is None and not each.transfer.is_only_input:
                 yield f"  SFI_THEN(status, sfi_copy_out(library->domain, &copies[{number}]));"
         if is_fetched and isinstance(result, Pointer):
             if not returned.string:

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from sfi_stubs import abi, model
 from sfi_stubs.model import Array, Float, Int, Interface, Pointer, Record, Signature, Type, Void
-from sfi_stubs.printers.common import C_KEYWORDS, c_shape, has_length, is_sized
+from sfi_stubs.printers.common import C_KEYWORDS, c_shape, is_sized
 from sfi_stubs.text import Scope
 
 _SPELLINGS: dict[Type, str] = {
@@ -152,7 +152,7 @@ class CTypes:
         copied = {
             each.type.target
             for each in parameters
-            if isinstance(each.type, Pointer) and has_length(each)
+            if isinstance(each.type, Pointer) and each.transfer.has_length
         }
         for type, name in self.shapes.items():
             masked = type in copied or (

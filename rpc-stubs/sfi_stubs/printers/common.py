@@ -28,10 +28,6 @@ def is_sized(type: Type) -> bool:
     return isinstance(type, Void) or (type.size > 0 and not is_opaque)
 
 
-def has_length(parameter: Parameter) -> bool:
-    return parameter.transfer.string or parameter.transfer.length is not None
-
-
 def may_copy(parameter: Parameter) -> bool:
     """Whether a host container may stand for it. A struct with pointers is likely to be kept."""
     type = parameter.type
@@ -39,15 +35,8 @@ def may_copy(parameter: Parameter) -> bool:
         return False
     if isinstance(type.target, model.Array):
         return False
-    return has_length(parameter) or not (
+    return parameter.transfer.has_length or not (
         isinstance(type.target, Record) and model.holds_pointers(type.target)
-    )
-
-
-def in_length_order(signature: Signature) -> Iterator[tuple[int, Parameter]]:
-    """A length may be behind another pointer, which comes first."""
-    yield from sorted(
-        enumerate(signature.parameters), key=lambda it: isinstance(it[1].transfer.length, str)
     )
 
 

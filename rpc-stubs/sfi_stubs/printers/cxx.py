@@ -89,14 +89,11 @@ class _Printer:
             return f"inline const auto {name} = {cast};"
         return f"inline constexpr {self.type(constant.type)} {name} = {value};"
 
-    def is_input(self, parameter: Parameter) -> bool:
-        return parameter.transfer.string or parameter.transfer.direction == "in"
-
     def parameter_type(self, parameter: Parameter) -> str:
         if isinstance(parameter.type, Pointer) and (
             common.may_copy(parameter) or isinstance(parameter.fixed, bytes)
         ):
-            const = " const" * (self.is_input(parameter) or parameter.fixed is not None)
+            const = " const" * (parameter.transfer.is_only_input or parameter.fixed is not None)
             return f"sfi::argument<{self.stored(parameter.type.target)}{const}{', true' * parameter.transfer.string}>"
         return f"sfi::tainted<{self.type(parameter.type)}>"
 
@@ -119,7 +116,7 @@ class _Printer:
             f"{self.parameter_type(each)} {names[parameters.index(each)]}"
             for each in function.visible
         ]
-        is_fetched = returned.string or returned.length is not None
+        is_fetched = returned.has_length
         result = "std::optional<std::string>" if is_fetched else self.type(signature.result)
         yield f"\n  // {comment(function.declaration)}"
         if signature.variadic:
@@ -135,10 +132,10 @@ class _Printer:
                 yield f"    auto {local} = sfi::detail::at_address<void>({c_number(each.type, each.fixed)});"
             elif each.fixed is not None:
                 yield f"    {self.parameter_type(each)} {local} = {c_number(each.type, each.fixed)};"
-        for index, each in common.in_length_order(signature):
+        for index, each in signature.in_length_order():
             if common.may_copy(each) if each.fixed is None else isinstance(each.fixed, bytes):
                 passed[index] = scope.claim(f"{names[index]}_inside")
-                is_input = self.is_input(each) or each.fixed is not None
+                is_input = each.transfer.is_only_input or each.fixed is not None
                 direction = "IN" if is_input else (each.transfer.direction or "inout").upper()
                 count = self.count(signature, each.transfer, passed)
                 yield f"    auto {passed[index]} = {names[index]}.enter(sfi_backend(), SFI_{direction}, {count});"

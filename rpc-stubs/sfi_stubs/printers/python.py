@@ -22,7 +22,7 @@ from sfi_stubs.model import (
     Type,
     Void,
 )
-from sfi_stubs.runtime.session import VERSION
+from sfi_stubs.runtime.library import VERSION
 from sfi_stubs.text import Scope, comment, is_identifier
 
 CLASS = "Library"
@@ -73,7 +73,7 @@ class _Printer:
     def got(self, type: Type, transfer: Transfer | None = None) -> str:
         """The hint for a value that comes out of the domain."""
         match type:
-            case Pointer() if transfer and (transfer.string or transfer.length is not None):
+            case Pointer() if transfer and transfer.has_length:
                 return f"{self.builtin('bytes')} | None"
             case Pointer(target):
                 return f"{self.reference(target)} | None"
@@ -115,9 +115,7 @@ class _Printer:
     def passed(self, parameter: Parameter) -> str:
         """The hint for a callback's parameter."""
         transfer = parameter.transfer
-        return self.got(
-            parameter.type, transfer if transfer.string or transfer.direction == "in" else None
-        )
+        return self.got(parameter.type, transfer if transfer.is_only_input else None)
 
     def transfer(self, transfer: Transfer) -> str:
         stated = [

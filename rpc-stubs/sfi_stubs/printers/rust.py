@@ -151,16 +151,13 @@ class _Printer:
         parameters, returned = signature.parameters, signature.returned
         names = [scope.claim(each.name) for each in parameters]
         passed, taken, before, after = list(names), {}, [], []
-        for index, each in common.in_length_order(signature):
+        for index, each in signature.in_length_order():
             local, type, transfer = names[index], self.type(each.type), each.transfer
             is_text = isinstance(each.fixed, bytes)
             if isinstance(each.type, Pointer) and (
                 is_text or (each.fixed is None and common.may_copy(each))
             ):
-                lent, is_input = (
-                    scope.claim(f"{local}_inside"),
-                    transfer.string or transfer.direction == "in",
-                )
+                lent, is_input = scope.claim(f"{local}_inside"), transfer.is_only_input
                 given = f"&{_bytes(each.fixed)}" if isinstance(each.fixed, bytes) else f"&{local}"
                 count = "None" if is_text else self.count(signature, transfer, passed)
                 if transfer.string and not is_text:
@@ -191,10 +188,7 @@ class _Printer:
         heading = ["sandbox: &mut Sandbox<'_>", *["pointer: rt::Ptr<Self>"] * is_indirect]
         heading += [taken[parameters.index(each)] for each in function.visible]
         heading += ["extra: &[&dyn rt::Passed]"] * signature.variadic
-        is_fetched, result = (
-            returned.string or returned.length is not None,
-            self.type(signature.result),
-        )
+        is_fetched, result = returned.has_length, self.type(signature.result)
         out = "rt::Tainted<Option<Vec<u8>>>" if is_fetched else self.out(signature.result)
         if abi.is_all_words(signature) and len(passed) <= abi.INTEGER_REGISTERS and not is_indirect:
             words = ", ".join(f"Sandbox::word({each})" for each in passed)

@@ -4,15 +4,9 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from sfi_stubs.runtime.callbacks import Callback, Rest
+from sfi_stubs.runtime.library import Global, Library, NotExported, mark_missing, require_version
 from sfi_stubs.runtime.numbers import LongDouble
-from sfi_stubs.runtime.session import (
-    Global,
-    Library,
-    NotExported,
-    Session,
-    mark_missing,
-    require_version,
-)
+from sfi_stubs.runtime.session import Session
 from sfi_stubs.runtime.values import Member, Pointer, Struct, define
 
 Data: TypeAlias = Any

@@ -9,7 +9,7 @@ from sfi import BadRange, _native
 from sfi_stubs import abi, model
 from sfi_stubs.abi import X87_COUNTS, classes
 from sfi_stubs.lengths import likely_bounds
-from sfi_stubs.model import Function, Int, Parameter, Record, Signature, Transfer, Type, Void
+from sfi_stubs.model import Function, Int, Parameter, Record, Signature, Transfer, Type
 from sfi_stubs.runtime import values
 from sfi_stubs.runtime.copies import GUARD, may_keep
 from sfi_stubs.runtime.frames import Incoming, Outgoing
@@ -71,7 +71,7 @@ class Call:
         ):
             self._structs.append(place._replace(type=target))
         if count is not None and place.address:
-            size = checked(0, count * (1 if isinstance(target, Void) else target.size))[1]
+            size = checked(0, count * model.step_of(target))[1]
             if place.length is not None and size > place.length * place.step:
                 raise BadRange(
                     f"its length is {size} bytes, and it has {place.length * place.step}"
@@ -85,7 +85,7 @@ class Call:
 
     def _copied(self, parameter: Parameter, target: Type, value: Any, count: int | None) -> int:
         transfer = parameter.transfer
-        step = 1 if isinstance(target, Void) else target.size
+        step = model.step_of(target)
         if isinstance(value, list | tuple):
             return self._sequence(parameter, target, value, count)
         if isinstance(value, Reference) and isinstance(value._sfi_place.memory, Copy):
@@ -126,7 +126,7 @@ class Call:
                 self._copies[id(value)] = copy, size, value
         self._guard(parameter, copy)
         self.sizes[parameter.name] = size
-        if transfer.direction != "in" and not transfer.string and size:
+        if not transfer.is_only_input and size:
             self.afterwards.append(lambda: self._copy_out(parameter, copy.address, size, view))
         return copy.address
 
@@ -204,10 +204,7 @@ class Stub:
         self.order = (
             [*range(len(signature.parameters))] if function.order is None else function.order
         )
-        # A length may be behind another pointer, which must be in the domain first.
-        self.steps = sorted(
-            enumerate(signature.parameters), key=lambda it: isinstance(it[1].transfer.length, str)
-        )
+        self.steps = signature.in_length_order()
         self.bounds, self.may_keep = likely_bounds(signature), may_keep(signature)
         self.by_words: Callable[..., int] | None = None
         if abi.is_all_words(signature):
@@ -316,7 +313,7 @@ class Stub:
         if not isinstance(type, model.Pointer):
             return values.decode(memory, type, data)
         address = int.from_bytes(data, "little")
-        if address and (transfer.string or transfer.length is not None):
+        if address and transfer.has_length:
             copy = fetch(
                 memory, type.target, address, length_of(memory, self.signature, transfer, given)
             )

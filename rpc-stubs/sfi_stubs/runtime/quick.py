@@ -76,7 +76,7 @@ def _pointer(general: Stub, index: int, target: Type) -> QuickPointer:
         length = QuickLength(None, transfer.length * step, 0, True)
     elif index in general.bounds:
         length = QuickLength(*general.bounds[index], False)
-    is_output = transfer.direction != "in" and not transfer.string
+    is_output = not transfer.is_only_input
     # The general stub looks for such a buffer in each struct afterwards.
     may_be_stored = (
         is_output

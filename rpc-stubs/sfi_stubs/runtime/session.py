@@ -1,45 +1,33 @@
-"""A library in its domain: the base of each generated class, and the tools in its `sfi` attribute."""
+"""A library in its domain: the tools in the `sfi` attribute of each generated class."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, cast
 
 from sfi import Description, Domain, Error, Fault, Link, Module, NotFound, Pool, _native
 from sfi._targets import HostFunction, as_link
 from sfi_stubs import abi, model
-from sfi_stubs.model import Function, Signature, Type, Void
+from sfi_stubs.model import Function, Signature, Type
 from sfi_stubs.runtime import values
 from sfi_stubs.runtime.callbacks import Callback, host_function
 from sfi_stubs.runtime.calls import Typed
 from sfi_stubs.runtime.copies import Retained
 from sfi_stubs.runtime.memory import Allocation, Memory, located
 from sfi_stubs.runtime.quick import bind
-from sfi_stubs.runtime.values import Given, Got, Place, Reference
+from sfi_stubs.runtime.values import Place, Reference
 
 if TYPE_CHECKING:
-    from _typeshed import StrPath
-    from typing_extensions import Self
+    from sfi_stubs.runtime.library import Library
 
-VERSION = 1
-"""Of the interface between generated modules and this package."""
-
-T = TypeVar("T")
 _ZEROS = memoryview(bytes(1 << 16))
 _TYPES: dict[str, Type] = {**model.SCALARS, "void": model.VOID, "bool": model.BOOL}
 _TYPES |= {f"{'' if it.signed else 'u'}int{it.size * 8}_t": it for it in model.INTEGERS}
 _TYPES |= {"unsigned": model.UINT, "long long": model.LONG, "ssize_t": model.LONG}
 _TYPES |= {"size_t": model.ULONG, "unsigned long long": model.ULONG}
-
-
-def require_version(version: int) -> None:
-    if version != VERSION:
-        raise ImportError(
-            f"these stubs are of version {version}, not {VERSION}; run sfi-stubs again"
-        )
 
 
 class Session:
@@ -152,7 +140,7 @@ class Session:
     def new(self, type: str, content: object = 1) -> Any:
         """Allocates a number of zeroed elements, or a copy of a sequence or a buffer."""
         element = self.type_named(type)
-        step = 1 if isinstance(element, Void) else element.size
+        step = model.step_of(element)
         if not step:
             raise TypeError(f"the size of {type} is not known")
         if isinstance(content, int):
@@ -251,68 +239,3 @@ class Session:
 
     def function_at(self, address: int, signature: Signature) -> Callable[..., Any]:
         return bind(self, Function(signature.name, "", signature), address)
-
-
-class Library:
-    """A library in a domain of its own. The options are those of `sfi.Domain`."""
-
-    sfi: Session
-    _sfi_types: ClassVar[dict[str, Type]] = {}
-    _sfi_imports: ClassVar[dict[str, Signature]] = {}
-    _sfi_links: ClassVar[str] = ""
-
-    def __init__(self, module: Module | Domain | StrPath, **options: Any) -> None:
-        if isinstance(module, Domain) and options:
-            raise TypeError("a domain that exists takes no options")
-        source = module if isinstance(module, Module | Domain) else Module(module)
-        self.sfi = Session(self, source, options)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.sfi.close()
-
-    def _sfi_bind(self, function: Function) -> Callable[..., Any]:
-        return bind(self.sfi, function, function.symbol)
-
-    def _sfi_maker(self, name: str) -> Callable[..., Any]:
-        return lambda **fields: self.sfi.new(name, [fields])
-
-
-class Global(Generic[Got, Given]):
-    """A variable of the library."""
-
-    def __init__(self, symbol: str, type: Type) -> None:
-        self._symbol, self._type = symbol, type
-
-    def _place(self, library: Library) -> Place:
-        return Place(library.sfi.memory, library.sfi.domain.variable(self._symbol), self._type, 1)
-
-    def __get__(self, library: Library | None, _: object = None) -> Got:
-        return cast(Got, self if library is None else values.load(self._place(library)))
-
-    def __set__(self, library: Library, value: Given) -> None:
-        values.store(self._place(library), value)
-
-
-class Missing:
-    """A declaration with no stub. Using it says why."""
-
-    def __init__(self, name: str, reason: str) -> None:
-        self._message = f"{name}: {reason}"
-
-    def __get__(self, library: Library | None, _: object = None) -> Any:
-        if library is None:
-            return self
-        raise NotExported(self._message)
-
-
-class NotExported(NotFound, AttributeError):
-    """The header declares it, but there is no stub."""
-
-
-def mark_missing(library: type[Library], reasons: Mapping[str, str]) -> None:
-    for name, reason in reasons.items():
-        if not hasattr(library, name) and not name.startswith("__") and name != "sfi":
-            setattr(library, name, Missing(name, reason))

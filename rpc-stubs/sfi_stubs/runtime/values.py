@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
-from typing_extensions import Self
-
 from sfi import BadRange
 from sfi_stubs import model
 from sfi_stubs.model import Array, Field, Float, Int, Record, Signature, Type, Void
@@ -41,7 +39,7 @@ class Place(NamedTuple):
 
     @property
     def step(self) -> int:
-        return 1 if isinstance(self.type, Void) else self.type.size
+        return model.step_of(self.type)
 
     def usable(self) -> int:
         if self.owner is not None and not self.owner.block:
@@ -172,18 +170,21 @@ class Member(Generic[Got, Given]):
     def __get__(self, struct: Struct | None, _: object = None) -> Got:
         return cast(Got, self if struct is None else self._load(self._place(struct)))
 
+    def _bytes_of_bits(self, place: Place) -> bytes:
+        return place.memory.read(place.usable(), -(-self.field.end_bit // 8) - self.field.offset)
+
     def _load(self, place: Place) -> Any:
         field = self.field
         if not (field.width and isinstance(field.type, Int)):
             return load(place)
-        raw = place.memory.read(place.usable(), -(-field.end_bit // 8) - field.offset)
+        raw = self._bytes_of_bits(place)
         return from_bits(field.type, int.from_bytes(raw, "little") >> field.bit % 8, field.width)
 
     def __set__(self, struct: Struct, value: Given) -> None:
         field, place = self.field, self._place(struct)
         if not (field.width and isinstance(field.type, Int)):
             return store(place, value)
-        raw = place.memory.read(place.usable(), -(-field.end_bit // 8) - field.offset)
+        raw = self._bytes_of_bits(place)
         shift, mask = field.bit % 8, (1 << field.width) - 1
         bits = (in_range(field.type, value, field.width) & mask) << shift
         merged = int.from_bytes(raw, "little") & ~(mask << shift) | bits
