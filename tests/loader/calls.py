@@ -8,6 +8,7 @@ _HEADER = Path("/usr/include/x86_64-linux-gnu/asm/unistd_64.h").read_text()
 NUMBERS = {name: int(number) for name, number in re.findall(r"__NR_(\w+) (\d+)", _HEADER)}
 
 PAGE = 4096
+CWD = -100
 READ, WRITE, EXEC = 1, 2, 4
 SHARED, PRIVATE, FIXED, ANONYMOUS = 1, 2, 0x10, 0x20
 

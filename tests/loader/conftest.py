@@ -1,5 +1,6 @@
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -47,3 +48,15 @@ def imports_path(tmp_path_factory):
 def pkg_config_environment():
     """Lets pkg-config find the installed libsfi."""
     return {"PKG_CONFIG_PATH": os.environ.get("PKG_CONFIG_PATH", f"{sys.prefix}/lib/pkgconfig")}
+
+
+@pytest.fixture(scope="session")
+def sfi_flags(pkg_config_environment):
+    flags = run("pkg-config", "--cflags", "--libs", "sfi", env=pkg_config_environment)
+    return shlex.split(flags.stdout)
+
+
+@pytest.fixture(scope="session")
+def libsfi_path(pkg_config_environment):
+    folder = run("pkg-config", "--variable=libdir", "sfi", env=pkg_config_environment).stdout
+    return Path(folder.strip(), "libsfi.so")

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -32,12 +31,6 @@ INTERPOSED = {
 
 
 @pytest.fixture(scope="session")
-def sfi_flags(pkg_config_environment):
-    flags = run("pkg-config", "--cflags", "--libs", "sfi", env=pkg_config_environment)
-    return shlex.split(flags.stdout)
-
-
-@pytest.fixture(scope="session")
 def build_host(tmp_path_factory, sfi_flags):
     @functools.cache
     def build(name):
@@ -54,9 +47,8 @@ def test_c_host(host, name, build_host, guest_path, tmp_path):
     run(build_host(host), guest_path, name, cwd=tmp_path)
 
 
-def test_the_header_declares_what_the_library_exports(pkg_config_environment):
-    directory = run("pkg-config", "--variable=libdir", "sfi", env=pkg_config_environment).stdout
-    symbols = run("nm", "--dynamic", "--defined-only", f"{directory.strip()}/libsfi.so").stdout
+def test_the_header_declares_what_the_library_exports(libsfi_path):
+    symbols = run("nm", "--dynamic", "--defined-only", libsfi_path).stdout
     header = (ROOT / "loader/include/sfi.h").read_text()
     declared = set(re.findall(r"\b(sfi_\w+)\(", header))
     for_gdb = {"__jit_debug_register_code"}

@@ -3,7 +3,6 @@
 import contextlib
 import random
 import re
-import shlex
 import shutil
 import struct
 import subprocess
@@ -66,12 +65,10 @@ def guest(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def build_host(tmp_path_factory, pkg_config_environment):
-    flags = run("pkg-config", "--cflags", "--libs", "sfi", env=pkg_config_environment).stdout
-
+def build_host(tmp_path_factory, sfi_flags):
     def build(*options):
         host = tmp_path_factory.mktemp("debugged") / "host"
-        run("gcc", "-g", "-pthread", *options, SOURCES / "host.c", "-o", host, *shlex.split(flags))
+        run("gcc", "-g", "-pthread", *options, SOURCES / "host.c", "-o", host, *sfi_flags)
         return host
 
     return build

@@ -1,7 +1,6 @@
 """SFI_INLINE_CALL, held to the tests of the ordinary call."""
 
 import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -47,13 +46,11 @@ def divider(tmp_path_factory):
 
 
 @pytest.fixture
-def build(tmp_path, pkg_config_environment):
-    flags = run("pkg-config", "--cflags", "--libs", "sfi", env=pkg_config_environment).stdout
-
+def build(tmp_path, sfi_flags):
     def build(source, compiler, *more):
         options = ["-O2", "-Wall", "-Werror", "-pthread", f"-I{HOSTS}", "-include", "inline.h"]
         host = tmp_path / "host"
-        run(compiler, *options, *more, source, "-o", host, *shlex.split(flags), "-lm")
+        run(compiler, *options, *more, source, "-o", host, *sfi_flags, "-lm")
         return host
 
     return build

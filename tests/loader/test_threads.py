@@ -141,8 +141,7 @@ except sfi.Fault:
 """
 
 
-def test_another_copy_of_the_loader_in_front_is_not_relied_on(library_path, pkg_config_environment):
+def test_another_copy_of_the_loader_in_front_is_not_relied_on(library_path, libsfi_path):
     """That copy gets the process's `sigaction` calls, but has no domain to keep them safe for."""
-    directory = run("pkg-config", "--variable=libdir", "sfi", env=pkg_config_environment).stdout
-    environment = {**os.environ, "LD_PRELOAD": f"{directory.strip()}/libsfi.so"}
+    environment = {**os.environ, "LD_PRELOAD": str(libsfi_path)}
     assert run(sys.executable, "-c", IN_FRONT, library_path, env=environment).stdout == "1\nfault\n"

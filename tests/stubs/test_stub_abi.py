@@ -4,7 +4,8 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from stub_signatures import C, Case, Cxx, Native, Rust, python_host
+from stub_dialects import C, Cxx, Native, Rust, python_host
+from stub_signatures import Case
 from stub_tools import build_host, generate
 
 import sfi

@@ -23,7 +23,6 @@ long weigh(long a, long b, long c, long d, long e, long f, long g, long h) {
   return a + 2 * b + 3 * c + 4 * d + 5 * e + 6 * f + 7 * g + 8 * h;
 }
 void *address_of_add(void) { return add; }
-void *stack_address(void) { return __builtin_frame_address(0); }
 char *environment(const char *name) { return getenv(name); }
 void say(const char *text) { fputs(text, stdout); }
 
@@ -57,7 +56,6 @@ struct mixed {
 };
 double scale(long n, double x, float y) { return n * x + y; }
 long sum_big(struct big big) { return big.a + 10 * big.b + 100 * big.c; }
-struct mixed make_mixed(double x, long n) { return (struct mixed){x * 2, n * 2}; }
 __int128 widen(long a, long b) { return (__int128)a * b; }
 long double third(long n) { return n / 3.0L; }
 complex long double pair(long a, long b) { return CMPLXL(a, b); }
