@@ -12,6 +12,7 @@ RUNTIME = {"-lm", "-lstdc++", "-lpthread", "-ldl", "-lrt", "-lutil", "-lmcheck"}
 # Those outside hazards/ that run without `--long`.
 QUICK = {"ffi", "gcrypt", "gmp", "jpeg", "lua_cxx", "luajit", "nettle", "png", "re2", "sqlite"}
 QUICK |= {"call_pop", "classes", "exceptions", "flavours", "function_identity", "locks"}
+QUICK |= {"labels_after_calls"}
 
 # Code that no linker accepts for a shared object, or that looks at how it was linked.
 ONLY_STATIC = {
@@ -19,6 +20,7 @@ ONLY_STATIC = {
     "addresses_without_pic",
     "absolute_addresses",
     "fs_operands",
+    "contended_guards",
     "odd_system_archives",
 }
 

@@ -26,6 +26,8 @@ pub struct Survey {
     pub dispatches: Vec<u64>,
     /// Where the jumps through memory are.
     pub loaded_jumps: Vec<u64>,
+    /// The end of each call, in order.
+    pub return_addresses: Vec<u64>,
     /// Each PLT entry that is branched to, with the function that it leads to.
     pub stubs: HashMap<u64, SymbolId>,
     pub descriptor_calls: Vec<u64>,
@@ -77,6 +79,9 @@ impl Survey {
             }
             if instruction.code() == Code::Jmp_rm64 && instruction.op0_kind() == OpKind::Memory {
                 self.loaded_jumps.push(here);
+            }
+            if instruction.is_call_near() || instruction.is_call_near_indirect() {
+                self.return_addresses.push(instruction.next_ip());
             }
             match instruction.code() {
                 Code::Call_rel32_64 => self.called.push(instruction.near_branch64()),

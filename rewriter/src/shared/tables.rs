@@ -90,11 +90,12 @@ pub fn functions_at_a_distance(memory: &[u8], plan: &Plan, tables: &Tables, name
 }
 
 /// The pointers into the middle of a function that has no jump to use them. They may be meant for an array
-/// further on, so they must keep their distance from it.
+/// further on, so they must keep their distance from it. A return address has a use without any jump.
 pub fn unused_labels(plan: &mut Plan, survey: &Survey, pointers: impl Iterator<Item = u64>) -> Vec<u64> {
     let jumps = survey.dispatches.iter().chain(&survey.loaded_jumps);
     let jumping: HashSet<u32> = jumps.filter_map(|&jump| plan.family_at(jump)).collect();
     pointers
+        .filter(|it| survey.return_addresses.binary_search(it).is_err())
         .filter(|&it| !plan.is_function(it) && plan.family_at(it).is_some_and(|it| !jumping.contains(&it)))
         .collect()
 }
