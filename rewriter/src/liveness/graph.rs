@@ -159,7 +159,12 @@ impl Graph {
                 let is_target = node.is_address_taken || node.starts_function && is_undescribed;
                 if is_possible && (is_target || is_lost && is_kept && !node.is_filler()) {
                     // Plain code calls through pointers by the usual convention, even when it calls itself.
-                    edges.push((if node.starts_function && !is_plain || is_kept { functions } else { labels }, id));
+                    let is_callable = match node.starts_function {
+                        true => !is_plain,
+                        // No path from its function's start comes here, so it may be a function in its own right.
+                        false => id > section.nodes.start && program[id - 1].is_dead_end,
+                    };
+                    edges.push((if is_callable || is_kept { functions } else { labels }, id));
                 }
             }
         }
