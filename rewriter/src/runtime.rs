@@ -48,7 +48,7 @@ impl Runtime {
 pub const VECTORS_BELOW_STACK: i64 = 256;
 
 /// A place in the spill page or, with threads, one that belongs to the thread.
-/// Nothing stays there past the end of one guarded instruction.
+/// Nothing stays there past one guarded instruction, but for what a return with threads leaves for its site.
 #[derive(Clone, Copy, Debug)]
 pub enum Slot {
     Register(Register),
