@@ -211,7 +211,15 @@ impl Guest {
         let _mask = MaskForCall::set(thread, self)?;
         let supervision = Supervision::new(thread, self);
         // SAFETY: nothing replaces the configuration, the canceller or the task during a call.
-        unsafe { supervision.during(thread, || body(self)) }
+        unsafe {
+            supervision.during(thread, || {
+                let result = body(self);
+                if self.member.is_some() && self.needs_reset() {
+                    self.learn_why_stopped();
+                }
+                result
+            })
+        }
     }
 
     /// None if the domain has stopped, or would wait for ever.
@@ -244,7 +252,7 @@ impl Guest {
     }
 
     fn settle(&mut self) -> Result<(), Error> {
-        if self.needs_reset() {
+        if self.has(flag::STOPPED) {
             return Err(self.stop_error());
         }
         self.float_calls = self.float_calls.saturating_add(1);

@@ -318,14 +318,21 @@ impl Guest {
         }
     }
 
-    /// Why the call ended. A host function's panic carries on from here.
-    pub(crate) fn stop_error(&mut self) -> Error {
+    /// Stops this guest too, for the reason that its own trap or another thread gives.
+    #[cold]
+    pub(crate) fn learn_why_stopped(&mut self) {
+        self.flags |= flag::STOPPED;
         if let Some(trap) = self.trap.take() {
             self.halt(Halt::Fault(trap.cause(self)), &trap.registers);
         }
         if let Some(error) = self.error_from_threads() {
             self.stop.get_or_insert(Stop::Error(error));
         }
+    }
+
+    /// Why the call ended. A host function's panic carries on from here.
+    pub(crate) fn stop_error(&mut self) -> Error {
+        self.learn_why_stopped();
         let error = match self.stop.take_if(|stop| matches!(stop, Stop::Panic(_))) {
             Some(Stop::Panic(payload)) => std::panic::resume_unwind(payload),
             _ => match &self.stop {

@@ -109,6 +109,12 @@ fn without_threads_none_starts_and_the_trace_says_why() {
     assert!(matches!(on_new_thread(|| call(&library, "nothing", &[])), Err(Error::Busy)));
 }
 
+fn assert_one_fault(errors: &[Error], expected: FaultKind) {
+    let is_the_first = |error: &Error| error.fault().zip(errors[0].fault()).is_some_and(|(a, b)| std::ptr::eq(a, b));
+    assert!(errors.iter().all(is_the_first), "{errors:?}");
+    assert_eq!(errors[0].fault().unwrap().kind(), expected);
+}
+
 /// With threads of its own and a host's stuck in each way, `end` stops them all with one error.
 fn stop_everything(limit: Option<Duration>, end: impl Fn(&Peer) -> Option<Error>, expected: FaultKind) {
     let ((reader, _writer), mut config) = (std::io::pipe().unwrap(), config());
@@ -123,9 +129,7 @@ fn stop_everything(limit: Option<Duration>, end: impl Fn(&Peer) -> Option<Error>
         assert!(matches!(library.reset(), Err(Error::Busy)));
         end(library).into_iter().chain(hosts.map(|host| host.join().unwrap())).collect()
     });
-    let first = errors[0].fault().unwrap();
-    assert_eq!(first.kind(), expected);
-    assert!(errors.iter().all(|error| error.fault().is_some_and(|fault| std::ptr::eq(fault, first))));
+    assert_one_fault(&errors, expected);
     assert!(matches!(call(library, "nothing", &[]), Err(Error::NeedsReset)));
     assert_no_domain_threads();
     library.reset().unwrap();
@@ -144,6 +148,20 @@ fn whatever_stops_one_thread_stops_them_all() {
     stop_everything(Some(Duration::from_secs(1)), |_| None, FaultKind::Timeout);
     let cancel = |library: &Peer| library.enter().unwrap().canceller().cancel();
     stop_everything(None, |library| (!cancel(library)).then_some(Error::Busy), FaultKind::Cancelled);
+}
+
+/// Each thread here ends by itself, at about the moment that the first one stops the domain.
+#[test]
+fn calls_that_fail_together_get_one_error() {
+    let (_alone, library) = (alone(), &library());
+    for _ in 0..200 {
+        let errors = scope(|scope| {
+            let crash = || call(library, "meet_and_crash", &[4]).unwrap_err();
+            [(); 4].map(|()| scope.spawn(crash)).map(|host| host.join().unwrap())
+        });
+        assert_one_fault(&errors, FaultKind::WildAccess);
+        library.reset().unwrap();
+    }
 }
 
 #[test]

@@ -65,7 +65,7 @@ struct State {
     /// One if the first thread only makes seats, and so does not count.
     ushers: usize,
     handles: Vec<JoinHandle<()>>,
-    /// Why the domain stopped, for each call that was in progress then, or else under `None` for the next.
+    /// Why the domain stopped, for each call that was in progress then, and under `None` until some call is told.
     errors: BTreeMap<Option<u32>, Error>,
 }
 
@@ -160,18 +160,18 @@ impl Threads {
                 state.errors.insert(Some(task.id), copy());
             }
         }
-        if state.errors.is_empty() {
-            state.errors.insert(None, copy());
-        }
+        state.errors.insert(None, copy());
     }
 
-    /// Why the domain stopped, if this thread is the one to tell the host.
+    /// Why the domain stopped, if this thread is one to tell the host.
+    ///
+    /// A call must ask while it is still published, or [`stop`](Self::stop) may pass it over.
     pub fn take_error(&self, task: &Task) -> Option<Error> {
         if let Err(error) = self.check_process() {
             return Some(error);
         }
         let errors = &mut self.state().errors;
-        (!task.is_own).then(|| errors.remove(&Some(task.id)).or_else(|| errors.remove(&None)))?
+        (!task.is_own).then(|| errors.remove(&Some(task.id)).or(errors.remove(&None)))?
     }
 
     /// Cancels the host's calls, and says whether there were any.

@@ -238,16 +238,17 @@ impl Guest {
             let attempt = || seats.usher[0].compare_exchange(0, Thread::id(), Acquire, Relaxed).ok();
             guest.unless_interrupted(waiting::wait(&seats.usher, attempt, supervision::checkpoint))
         };
-        if self.supervised(wait)?.is_none() {
-            return Err(if self.has(flag::STOPPED) { self.stop_error() } else { Error::Busy });
-        }
         struct Unlock<'a>(&'a AtomicUsize);
         impl Drop for Unlock<'_> {
             fn drop(&mut self) {
                 self.0.store(0, Release);
             }
         }
-        let unlock = Unlock(&seats.usher[0]);
+        let unlock = self.supervised(wait)?.map(|_| Unlock(&seats.usher[0]));
+        if self.has(flag::STOPPED) {
+            return Err(self.stop_error());
+        }
+        let unlock = unlock.ok_or(Error::Busy)?;
         // SAFETY: the usher's lock is ours, and this thread's seat keeps a reset out.
         let first: &mut Guest = unsafe { &mut *seats.first };
         let (birth, handle) = first.usher()?;

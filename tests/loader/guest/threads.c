@@ -34,6 +34,10 @@ void *meet(long count) {
   for (arrived++; arrived < count;) sched_yield();
   return __builtin_frame_address(0);
 }
+void meet_and_crash(long count) {
+  meet(count);
+  *(volatile int *)8 = 0;
+}
 void await_arrivals(long count) {
   while (arrived < count) usleep(100);
 }
