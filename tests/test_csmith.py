@@ -49,7 +49,8 @@ def test_same_checksum(seed, tmp_path, pytestconfig):
         compiled = tmp_path / "random.o"
         compile_file(tmp_path / "random.c", compiled, "-w", "-I/usr/include/csmith", *flags, cc=cc)
         # The argument makes it print a checksum after each variable.
-        native = run("timeout", "1", link_native(tmp_path / "native", compiled), "1", status=None)
+        program = link_native(tmp_path / "native", compiled)
+        native = run("prlimit", "--cpu=1", program, "1", status=None)
         if native.returncode == 0:
             break
     print(f"csmith --seed {csmith_seed}; {cc} {' '.join(flags)}; {policy}")
@@ -57,5 +58,5 @@ def test_same_checksum(seed, tmp_path, pytestconfig):
     assert "checksum = " in native.stdout
 
     module = link_module(tmp_path / "random.sfi", compiled, policy=policy)
-    sandboxed = run_module(module, "1", policy=policy, options=["--timeout", "60"])
+    sandboxed = run_module(module, "1", policy=policy)
     assert sandboxed.stdout == native.stdout

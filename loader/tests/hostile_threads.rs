@@ -45,7 +45,7 @@ fn pages_that_are_written_while_they_are_unmapped_are_still_freed() {
 fn threads_that_keep_changing_the_mappings_do_not_keep_the_host_out() {
     let (library, (sender, outcome)) = (peer_of(&HOSTILE, config().timeout(Duration::from_secs(1))), mpsc::channel());
     std::thread::spawn(move || sender.send(call(&library, "read_in_a_crowd", &[])));
-    let error = outcome.recv_timeout(Duration::from_secs(60)).expect("the call ends").unwrap_err();
+    let error = outcome.recv_timeout(common::HANG).expect("the call ends").unwrap_err();
     assert_eq!(error.fault().unwrap().kind(), FaultKind::Timeout);
 }
 
@@ -101,8 +101,10 @@ fn a_host_s_thread_is_not_parked_in_a_nested_call() {
     let (module, returned) = (common::build("nested_seat", "nested", OPTIONS), Arc::new(OnceLock::new()));
     let (function, seen) = (module.function("start_early").unwrap(), returned.clone());
     let nest = HostFunction::new(move |guest, _| Ok(seen.set(guest.call(function, []).is_ok()).is_ok().into()));
-    let library = peer_of(&module, config().import("next", nest).timeout(Duration::from_secs(1)));
-    let _ = call(&library, "nothing", &[]);
+    in_time(|| {
+        let library = peer_of(&module, config().import("next", nest.clone()).timeout(Duration::from_secs(1)));
+        call(&library, "nothing", &[]).or_else(|error| returned.get().map(|_| 0).ok_or(error))
+    });
     assert_eq!(returned.get(), Some(&false));
 }
 
@@ -190,6 +192,6 @@ fn a_handler_gets_the_signal_stack_however_it_is_installed() {
     let start = Instant::now();
     while !is_on_the_signal_stack(libc::SIGUSR2) {
         call(&library, "nothing", &[]).unwrap();
-        assert!(start.elapsed() < Duration::from_secs(10));
+        assert!(start.elapsed() < common::HANG);
     }
 }

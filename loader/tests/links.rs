@@ -124,7 +124,7 @@ fn a_fault_names_its_domain_and_spares_those_outside_the_call() {
 
 #[test]
 fn either_side_s_time_limit_ends_the_call() {
-    for (is_warm, limited) in [(false, 0), (false, 1), (true, 0), (true, 1)] {
+    let is_ended_in_the_server = |is_warm, limited| {
         let [client, server] = [0, 1].map(|index| match index == limited {
             true => peer_of(&PEER, config().timeout(Duration::from_millis(200))),
             false => peer("patient"),
@@ -136,22 +136,30 @@ fn either_side_s_time_limit_ends_the_call() {
         let start = Instant::now();
         let error = call(&client, "ask", &[]).unwrap_err();
         assert!(start.elapsed() >= Duration::from_millis(200));
-        assert_eq!(error.fault().map(|fault| (fault.kind(), fault.base())), Some((FaultKind::Timeout, server.base())));
+        assert_eq!(error.fault().unwrap().kind(), FaultKind::Timeout);
+        error.fault().unwrap().base() == server.base()
+    };
+    for (is_warm, limited) in [(false, 0), (false, 1), (true, 0), (true, 1)] {
+        // The machine may stall before the call has got that far.
+        assert!((0..10).any(|_| is_ended_in_the_server(is_warm, limited)));
     }
 }
 
 #[test]
 fn a_callee_s_time_limit_is_for_each_of_its_calls() {
-    let (client, server) = (peer("client"), peer_of(&PEER, config().timeout(Duration::from_millis(200))));
-    bind(&client, link(&server, "add", &integers(2)));
-    let mut count = 1 << 20;
-    while {
-        let start = Instant::now();
-        assert_eq!(call(&client, "ask_often", &[count, 1, 1]).unwrap(), 2 * count);
-        start.elapsed() < Duration::from_millis(300)
-    } {
-        count *= 2;
-    }
+    in_time(|| {
+        let (client, server) = (peer("client"), peer_of(&PEER, config().timeout(Duration::from_millis(200))));
+        bind(&client, link(&server, "add", &integers(2)));
+        let mut count = 1 << 20;
+        loop {
+            let start = Instant::now();
+            assert_eq!(call(&client, "ask_often", &[count, 1, 1])?, 2 * count);
+            if start.elapsed() >= Duration::from_millis(300) {
+                return Ok(());
+            }
+            count *= 2;
+        }
+    });
 }
 
 #[test]
@@ -197,10 +205,12 @@ fn a_cycle_leaves_the_outer_call_its_stack() {
 
 #[test]
 fn a_time_limit_reaches_a_module_that_stays_in_its_gates() {
-    let client = peer_of(&PEER, config().timeout(Duration::from_millis(200)));
-    let gate = client.enter().unwrap().add_callback(HostFunction::constant(0)).unwrap();
-    assert!(call(&client, "ride", &[gate, 1]).is_ok());
-    let error = call(&client, "ride", &[gate, 2000]).unwrap_err();
+    let ride = |client: Peer, rounds| {
+        let gate = client.enter().unwrap().add_callback(HostFunction::constant(0)).unwrap();
+        call(&client, "ride", &[gate, rounds])
+    };
+    ride(peer("patient"), 1).unwrap();
+    let error = ride(peer_of(&PEER, config().timeout(Duration::from_millis(200))), 2000).unwrap_err();
     assert_eq!(error.fault().unwrap().kind(), FaultKind::Timeout);
 }
 

@@ -46,7 +46,7 @@ fn assert_no_thread_named(prefix: &str) {
     };
     let start = Instant::now();
     while std::fs::read_dir("/proc/self/task").unwrap().flatten().any(|task| is_a_domain_s(&task)) {
-        assert!(start.elapsed() < Duration::from_secs(5), "a thread is left");
+        assert!(start.elapsed() < common::HANG, "a thread is left");
         std::thread::yield_now();
     }
 }
@@ -94,6 +94,7 @@ fn the_host_limits_threads_of_both_kinds() {
 
 #[test]
 fn without_threads_none_starts_and_the_trace_says_why() {
+    let _alone = alone();
     let (lines, module) = (Arc::new(Mutex::new(String::new())), common::build("threads", "plain", &["--import=next"]));
     let log = lines.clone();
     let library = peer_of(
@@ -270,8 +271,13 @@ fn the_child_of_a_fork_is_refused_and_can_make_its_own() {
 #[test]
 fn ten_thousand_threads_come_and_go_with_no_leak() {
     let (_alone, library) = (alone(), peer_of(&THREADS, config().thread_limit(8)));
+    // The kernel may otherwise fill in a huge page at any time.
+    rustix::thread::disable_transparent_huge_pages(true).unwrap();
     let usage = || {
-        let pages = std::fs::read_to_string("/proc/self/statm").unwrap().split(' ').nth(1).unwrap().parse().unwrap();
+        // statm's figure lags by a batch of pages for each processor.
+        let totals = std::fs::read_to_string("/proc/self/smaps_rollup").unwrap();
+        let kibibytes = totals.split_whitespace().skip_while(|&word| word != "Rss:").nth(1).unwrap();
+        let pages = kibibytes.parse::<usize>().unwrap() / 4;
         let mappings = std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
         [pages, mappings, std::fs::read_dir("/proc/self/fd").unwrap().count()]
     };
@@ -318,12 +324,12 @@ extern "C" fn escaped() {
     unsafe { libc::_exit(99) }
 }
 
-/// `SFI_RACE_SECONDS` makes each race longer.
-fn race(mut round: impl FnMut()) {
+/// Goes on until a round says that the attack has been seen to bite. `SFI_RACE_SECONDS` makes each race longer.
+fn race(mut round: impl FnMut() -> bool) {
     let seconds = std::env::var("SFI_RACE_SECONDS").map_or(3, |seconds| seconds.parse().unwrap());
     let start = Instant::now();
-    while start.elapsed() < Duration::from_secs(seconds) {
-        round();
+    while !round() || start.elapsed() < Duration::from_secs(seconds) {
+        assert!(start.elapsed() < Duration::from_secs(seconds) + common::HANG, "the attacker never got in between");
     }
 }
 
@@ -342,8 +348,8 @@ fn one_thread_overwrites_another_s_return_address_and_nothing_escapes() {
             caught += u32::from(outcome.is_err());
             library.reset().unwrap();
         }
+        caught > 0
     });
-    assert!(caught > 0, "the attacker never got in between");
 }
 
 #[test]
@@ -369,10 +375,11 @@ fn one_thread_overwrites_another_s_system_call_arguments_and_nothing_escapes() {
         assert!(successes <= 10_000, "it opened a file that was not granted");
         refusals += 10_000 - successes;
         library.reset().unwrap();
+        // Both kinds of argument have been tried.
+        refusals > 0 && output.metadata().unwrap().len() > 0
     });
     let mut written = Vec::new();
     output.rewind().and_then(|()| output.read_to_end(&mut written)).unwrap();
-    assert!(refusals > 0 && !written.is_empty(), "both kinds of argument were tried");
     assert!(written.chunks(8).all(|chunk| chunk != b"hostonly"));
     assert_eq!(&SECRET.load(Relaxed).to_le_bytes(), b"hostonly");
 }

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import pytest
 from installation import PREFIX, cargo, environment
 
-from support import ROOT, run
+from support import HANG_SECONDS, ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE_PAGES = sorted(ROOT.glob("examples/**/README.md"))
 FENCE = re.compile(r"^( *)(`{3,})(.*)\n((?:.*\n)*?)\1\2$", re.MULTILINE)
-SECONDS_FOR_A_BLOCK = 120
+SECONDS_FOR_A_BLOCK = HANG_SECONDS - 10
 RUST_MANIFEST = """
 [package]
 name = "manual-{name}"

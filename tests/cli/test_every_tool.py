@@ -35,16 +35,18 @@ def test_the_manual_has_every_option(tool):
     assert missing - {"-V"} == {"-h", "--help", "--version"}
 
 
-def slow_link(add_object, tmp_path):
-    """A command and its environment, in which the linker takes a second to start."""
-    (tmp_path / "ld.bfd").write_text(f'#!/bin/sh\nsleep 1\nexec {shutil.which("ld.bfd")} "$@"\n')
+def slow_link(add_object, tmp_path, delay):
+    """A command and its environment, in which the linker starts only after a shell command."""
+    (tmp_path / "ld.bfd").write_text(f'#!/bin/sh\n{delay}\nexec {shutil.which("ld.bfd")} "$@"\n')
     (tmp_path / "ld.bfd").chmod(0o755)
     variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "TERM": "xterm"}
     return ["sfi-link", "-o", tmp_path / "m.sfi", add_object], variables
 
 
 def test_long_work_shows_on_a_terminal_and_is_then_erased(add_object, tmp_path):
-    command, variables = slow_link(add_object, tmp_path)
+    seen, progress = tmp_path / "seen", rb"\[\d+/\d+\] linking"
+    delay = f"for _ in $(seq 600); do test -e {seen} || sleep 0.1; done"
+    command, variables = slow_link(add_object, tmp_path, delay)
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
     shown = b""
@@ -54,14 +56,16 @@ def test_long_work_shows_on_a_terminal_and_is_then_erased(add_object, tmp_path):
         with pytest.raises(OSError):
             while True:
                 shown += os.read(screen, 4096)
+                if re.search(progress, shown):
+                    seen.touch()
     os.close(screen)
     assert link.returncode == 0
-    assert re.search(rb"\[\d+/\d+\] linking", shown)
+    assert seen.exists()
     assert shown.endswith(b"\r\x1b[2K")
 
 
 def test_long_work_is_quiet_in_a_pipe(add_object, tmp_path):
-    command, variables = slow_link(add_object, tmp_path)
+    command, variables = slow_link(add_object, tmp_path, "sleep 1")
     done = run(*command, env=variables)
     assert done.stdout + done.stderr == ""
 

@@ -314,7 +314,9 @@ def test_perf_names_the_functions_of_each_domain(host, guest, tmp_path):
 
 def test_perf_attaches_to_a_host_that_asked_for_it(host, guest, tmp_path):
     with waiting(host, guest, "busy", {"SFI_PERF": "1", "TMPDIR": tmp_path}) as process:
-        shares = profile(tmp_path, "-p", process.pid, "--", "sleep", "0.3")
+        ticks = f"$(cut -d' ' -f14 /proc/{process.pid}/stat)"
+        until_it_has_run = f"end=$(({ticks} + 20)); while [ {ticks} -lt $end ]; do sleep 0.1; done"
+        shares = profile(tmp_path, "-p", process.pid, "--", "sh", "-c", until_it_has_run)
     assert shares["spin_long"] > 50
 
 

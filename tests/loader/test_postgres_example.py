@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from support import ROOT, build_module, run
+from support import HANG_SECONDS, ROOT, build_module, run
 
 EXAMPLE = ROOT / "examples/postgres"
 SQUARE = "'(0,0),(0,2),(2,2),(2,0)'"
@@ -84,7 +84,7 @@ def call(name):
 def errors_of(server, script):
     """Runs a script that goes on after errors, and checks that one backend outlives it."""
     check = f"SELECT pg_backend_pid(), overlap({SQUARE}, {SQUARE});"
-    done = run(*server.psql, stdin=f"{check}\n{script}\n{check}", timeout=60)
+    done = run(*server.psql, stdin=f"{check}\n{script}\n{check}")
     first, *_, last = done.stdout.splitlines()
     assert re.fullmatch(r"\d+\|t", first), done.stderr
     assert last == first
@@ -96,9 +96,8 @@ def running(server, name):
     """A client whose backend is in that function, and the backend's process id."""
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen(server.psql, text=True, **pipes) as client:
-        client.stdin.write(
-            f"SET plsfi.time_limit = '30s'; SELECT pg_backend_pid();\n{call(name)}\n"
-        )
+        limit = f"SET plsfi.time_limit = '{HANG_SECONDS}s';"
+        client.stdin.write(f"{limit} SELECT pg_backend_pid();\n{call(name)}\n")
         client.stdin.flush()
         backend = int(client.stdout.readline())
         state = f"SELECT query FROM pg_stat_activity WHERE pid = {backend} AND state = 'active'"
@@ -146,8 +145,9 @@ def test_a_crash_is_an_sql_error(server, name):
 
 @pytest.mark.parametrize("name", ENDLESS)
 def test_statement_timeout_and_the_time_limit_end_a_call(server, name):
-    script = f"""SET statement_timeout = '200ms'; {call(name)} RESET statement_timeout;
-        SET plsfi.time_limit = '50ms'; {call(name)}"""
+    # The error ends each transaction and so its setting, which no other statement runs under.
+    limits = ["statement_timeout = '200ms'", "plsfi.time_limit = '50ms'"]
+    script = "".join(f"BEGIN; SET LOCAL {limit}; {call(name)} ROLLBACK;\n" for limit in limits)
     assert errors_of(server, script) == [
         "canceling statement due to statement timeout",
         "the function ran for longer than plsfi.time_limit",
@@ -157,7 +157,7 @@ def test_statement_timeout_and_the_time_limit_end_a_call(server, name):
 def test_a_query_can_be_cancelled(server):
     with running(server, "loops") as (client, backend):
         server.sql(f"SELECT pg_cancel_backend({backend})")
-        output, errors = client.communicate("SELECT pg_backend_pid();", timeout=20)
+        output, errors = client.communicate("SELECT pg_backend_pid();")
     assert "canceling statement due to user request" in errors
     assert int(output) == backend
 
@@ -165,7 +165,7 @@ def test_a_query_can_be_cancelled(server):
 def test_a_backend_can_be_terminated(server):
     with running(server, "loops") as (client, backend):
         server.sql(f"SELECT pg_terminate_backend({backend})")
-        assert "due to administrator command" in client.communicate(timeout=20)[1]
+        assert "due to administrator command" in client.communicate()[1]
 
 
 def test_plpgsql_catches_a_fault_and_the_next_call_has_a_new_domain(server):

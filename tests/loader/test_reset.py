@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -57,6 +58,8 @@ def test_a_new_domain_in_the_same_place_is_clean(module):
 
 def test_the_arbiter_forgets_too(module, tmp_path):
     domain = sfi.Domain(module, directories={tmp_path: "rw"})
+    # Earlier tests' domains must not close their files meanwhile.
+    gc.collect()
     descriptors = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
     for _ in range(3):
         assert syscall(domain, "open", tmp_path, os.O_RDONLY) == 0

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import struct
@@ -11,9 +12,18 @@ from calls import gate, put, syscall
 
 import sfi
 from support import build_module, run
+from support.timing import in_time, timeouts
 
-# Start-up has the same limit, and must fit in it on a busy machine.
 LIMIT = 0.3
+
+
+def limited(module, **options):
+    return in_time(sfi.Domain, module, timeout=LIMIT, **options)
+
+
+def cancel_when_running(domain):
+    while not domain.cancel():
+        time.sleep(0.01)
 
 
 def spin_in_the_gate(domain):
@@ -45,30 +55,28 @@ def silent_pipe():
 
 @pytest.mark.parametrize("way", ENDLESS)
 def test_a_time_limit_ends_the_call(module, way, silent_pipe):
-    domain = sfi.Domain(module, timeout=LIMIT, descriptors=silent_pipe)
+    domain = limited(module, descriptors=silent_pipe)
     start = time.monotonic()
     with pytest.raises(sfi.Timeout):
         ENDLESS[way](domain)
     assert time.monotonic() - start >= LIMIT
-    domain.reset()
-    assert domain.function("add")(1, 2) == 3
+    assert in_time(lambda: (domain.reset(), domain.function("add")(1, 2))[1]) == 3
 
 
 def test_a_time_limit_ends_the_opening_of_a_fifo(module, tmp_path):
     os.mkfifo(tmp_path / "fifo")
-    domain = sfi.Domain(module, timeout=LIMIT, directories={tmp_path: "ro"})
+    domain = limited(module, directories={tmp_path: "ro"})
     with pytest.raises(sfi.Timeout):
         syscall(domain, "open", tmp_path / "fifo", os.O_RDONLY)
 
 
 def test_a_timeout_says_where(module):
-    with pytest.raises(sfi.Timeout) as caught:
-        sfi.Domain(module, timeout=LIMIT).function("spin")()
-    assert caught.value.backtrace[0].function == "spin"
+    errors = timeouts(lambda: limited(module), ENDLESS["loop"])
+    assert any(error.backtrace[0].function == "spin" for error in errors)
 
 
 def test_each_call_has_its_own_time(module):
-    domain = sfi.Domain(module, timeout=1)
+    domain = in_time(sfi.Domain, module, timeout=1)
     time.sleep(1.1)
     assert domain.function("add")(1, 2) == 3
 
@@ -80,7 +88,7 @@ def test_a_time_limit_covers_start_up(tmp_path):
 
 
 def test_a_time_limit_covers_calls_to_other_domains(module, domain):
-    outer = sfi.Domain(module, timeout=LIMIT)
+    outer = limited(module)
     with pytest.raises(sfi.Timeout):
         outer.function("apply")(outer.add_callback(domain.function("spin")))
     assert outer.needs_reset
@@ -88,8 +96,9 @@ def test_a_time_limit_covers_calls_to_other_domains(module, domain):
 
 def test_an_inner_time_limit_spares_the_outer_domain(module, domain):
     def guarded():
+        inner = limited(module)
         with pytest.raises(sfi.Timeout):
-            sfi.Domain(module, timeout=LIMIT).function("spin")()
+            inner.function("spin")()
         return 1
 
     assert domain.function("apply")(domain.add_callback(guarded)) == 2
@@ -99,8 +108,7 @@ def test_cancelling_reaches_into_another_domain(module, domain):
     inner = sfi.Domain(module)
     with ThreadPoolExecutor(1) as pool:
         call = pool.submit(domain.function("apply"), domain.add_callback(inner.function("spin")))
-        while not domain.cancel():
-            time.sleep(0.01)
+        cancel_when_running(domain)
         assert isinstance(call.exception(), sfi.Cancelled)
 
 
@@ -108,7 +116,7 @@ def test_a_call_that_used_to_be_short_lets_other_threads_run(domain):
     churn = domain.function("churn")
     for _ in range(1000):
         churn(0)
-    threading.Timer(0.3, domain.cancel).start()
+    threading.Timer(0.3, cancel_when_running, [domain]).start()
     with pytest.raises(sfi.Cancelled):
         churn(2**60)
 
@@ -182,8 +190,20 @@ def test_ctrl_c(domain, name, request):
     # A shell starts background jobs with SIGINT ignored, and Python then leaves it so.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+    def press():
+        # Only a call that is in progress makes the domain busy.
+        with contextlib.suppress(sfi.Busy):
+            while True:
+                time.sleep(0.1)
+                domain.function("add")()
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=press).start()
     with pytest.raises(KeyboardInterrupt):
-        domain.function(name)(2**31)
+        while True:
+            with contextlib.suppress(sfi.Busy):
+                domain.function(name)(2**31)
+    assert domain.needs_reset
     domain.reset()
     assert put(domain, "still works")

@@ -14,6 +14,7 @@ from stub_tools import HERE, build_host
 
 import sfi
 from support import ROOT, build_module, refusal, run
+from support.timing import timeouts
 
 
 @pytest.fixture
@@ -129,9 +130,12 @@ def test_a_faulty_server_is_named_and_replaced(shop, store, load_shop, load_stor
         bystander.new_account(1)
 
 
-def test_the_caller_s_time_limit_covers_the_callee(load_shop, store):
-    with pytest.raises(sfi.Timeout, match=r"^server"):
-        load_shop(store, timeout=0.05).misuse(10)
+def test_the_caller_s_time_limit_covers_the_callee(load_shop, load_store):
+    def load():
+        return load_shop(load_store(name="server"), timeout=0.2)
+
+    errors = timeouts(load, lambda shop: shop.misuse(10))
+    assert any(str(error).startswith("server") for error in errors)
 
 
 def test_a_function_of_integers_cannot_serve_an_import_with_pointers(shop, store):

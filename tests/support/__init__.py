@@ -3,6 +3,7 @@
 from support.tools import (
     BUILD,
     DEFAULT,
+    HANG_SECONDS,
     POLICIES,
     ROOT,
     TESTBINS,
@@ -23,6 +24,7 @@ from support.tools import (
 __all__ = [
     "BUILD",
     "DEFAULT",
+    "HANG_SECONDS",
     "POLICIES",
     "ROOT",
     "TESTBINS",

@@ -6,8 +6,12 @@ pub mod peers;
 
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use sfi_loader::Module;
+
+/// Only there so that a wait for something that never comes is a failure.
+pub const HANG: Duration = Duration::from_secs(120);
 
 /// `name` is the module's, and must differ between options.
 pub fn build(source: &str, name: &str, options: &[&str]) -> Module {

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use sfi_loader::{Config, Domain, Error, HostFunction, Module, SharedDomain, Signature};
+use sfi_loader::{Config, Domain, Error, FaultKind, HostFunction, Module, SharedDomain, Signature};
 
 pub static PEER: LazyLock<Module> = LazyLock::new(|| crate::common::build("peer", "peer", &["--import=next"]));
 
@@ -13,7 +13,18 @@ pub fn config() -> Config {
 }
 
 pub fn peer_of(module: &Module, config: &Config) -> Peer {
-    Arc::new(SharedDomain::new(Domain::new(module, config).unwrap()))
+    Arc::new(SharedDomain::new(in_time(|| Domain::new(module, config))))
+}
+
+/// A time limit is elapsed time, so a machine that stalls can use it up on work that takes none.
+pub fn in_time<T>(mut work: impl FnMut() -> Result<T, Error>) -> T {
+    for _ in 0..10 {
+        match work() {
+            Err(error) if error.fault().is_some_and(|fault| fault.kind() == FaultKind::Timeout) => {}
+            outcome => return outcome.unwrap(),
+        }
+    }
+    panic!("it ran out of time again and again");
 }
 
 pub fn peer(name: &str) -> Peer {

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <time.h>
 #include <unistd.h>
 
 static sfi_module *module;
@@ -45,6 +46,14 @@ static void open_from_memory(const char *path) {
   static char bytes[16 << 20];
   size_t size = fread(bytes, 1, sizeof bytes, fopen(path, "rb"));
   check(sfi_module_from_bytes("embedded", bytes, size, SFI_PROTECT_ALL, &module));
+}
+
+/* By the clock that perf samples, so that any processor gives as many samples. */
+static void spend(long milliseconds, const char *name, uint64_t argument, int calls) {
+  sfi_function function;
+  check(sfi_module_function(module, name, &function));
+  for (clock_t end = clock() + milliseconds * CLOCKS_PER_SEC / 1000; clock() < end;)
+    for (int i = 0; i < calls; i++) check(sfi_call(domain, &function, &argument, 1, NULL));
 }
 
 #define IS(scene) (strcmp(argv[2], scene) == 0)
@@ -103,11 +112,11 @@ int main(int argc, char **argv) {
     puts("ready");
     for (;;) call("spin_long", 1000000, 0);
   } else if (IS("spin")) {
-    call("spin_long", 60000000, 0);
+    spend(400, "spin_long", 1000000, 1);
     call("format", 1, 0);
     check(sfi_domain_new(module, config, &domain));
-    call("spin_short", 15000000, 0);
-    for (int round = 0; round < 500000; round++) call("nothing", 0, 0);
+    spend(100, "spin_short", 1000000, 1);
+    spend(200, "nothing", 0, 10000);
   } else {
     printf("result %lu\n", call("measure", 3, 4));
   }

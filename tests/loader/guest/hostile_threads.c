@@ -12,9 +12,10 @@
 
 long next(long a, long b, long c, long d, long e, long f);
 
-static void start(void *(*routine)(void *), long argument) {
+static pthread_t start(void *(*routine)(void *), long argument) {
   pthread_t thread;
   pthread_create(&thread, NULL, routine, (void *)argument);
+  return thread;
 }
 
 long nothing(void) { return 0; }
@@ -44,11 +45,15 @@ long hoard(long rounds) {
     struct pollfd *batch = batches[round];
     for (int i = 0, ends[2]; i < BATCH; i += 2, count += 2) {
       if (pipe(ends)) return count;
-      batch[i].fd = ends[0], batch[i + 1].fd = ends[1];
+      batch[i].fd = ends[1], batch[i + 1].fd = ends[0];
     }
-    start(await_batch, (long)batch);
-    usleep(50000);
-    for (int i = 0; i < BATCH; i++) close(batch[i].fd);
+    pthread_t thread = start(await_batch, (long)batch);
+    usleep(20000);
+    /* The last pipe keeps its reader only if the thread has got there. If not, the round does not count. */
+    close(batch[BATCH - 1].fd);
+    int is_late = poll(&(struct pollfd){batch[BATCH - 2].fd}, 1, 0);
+    if (is_late) pthread_join(thread, NULL), round--, count -= BATCH;
+    for (int i = 0; i < BATCH - 1; i++) close(batch[i].fd);
   }
   return count;
 }

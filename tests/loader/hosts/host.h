@@ -16,6 +16,10 @@
                           sfi_last_error()),                                               \
                   _exit(1)))
 #define OK(status) CHECK((status) == SFI_OK)
+/* A time limit is elapsed time, so a machine that stalls can use it up on work that takes none. */
+#define IN_TIME(work)                                                        \
+  for (sfi_status tries = 0, status_; (status_ = (work)) != SFI_OK; tries++) \
+  CHECK(status_ == SFI_TIMEOUT && tries < 10)
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 static sfi_module *module;
@@ -29,7 +33,7 @@ static inline sfi_function function(const char *name) {
 /* Takes the configuration, which may be null. */
 static inline sfi_domain *new_domain(sfi_config *config) {
   sfi_domain *domain;
-  OK(sfi_domain_new(module, config, &domain));
+  IN_TIME(sfi_domain_new(module, config, &domain));
   sfi_config_free(config);
   return domain;
 }

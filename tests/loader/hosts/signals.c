@@ -33,6 +33,8 @@ static void weather(sfi_domain *domain) {
   uint64_t expected = call(domain, "churn", 200, 0);
   OK(sfi_base(domain, &base));
   pthread_t self = pthread_self(), sender;
+  done = false;
+  handled = 0;
   pthread_create(&sender, NULL, send_storm, &self);
   while (handled < 2000) {
     CHECK(call(domain, "churn", 200, 0) == expected);
@@ -97,8 +99,7 @@ TEST(a_storm_for_an_unseen_handler_that_is_held_back) {
 TEST(a_storm_for_an_unseen_handler_that_nobody_announced) {
   sfi_domain *domain = new_domain(NULL);
   handle_storm_unseen();
-  weather(domain);
-  CHECK(handled_in_domain > 0);
+  for (int storms = 0; handled_in_domain == 0; storms++) CHECK(storms < 100), weather(domain);
 }
 
 static int flags_of(int signal) {
@@ -160,10 +161,14 @@ TEST(a_thread_may_lose_its_signal_stack) {
 
 TEST(a_storm_while_the_stack_is_unmapped) {
   handle_storm(0);
-  sfi_domain *domain = new_domain(with_timeout(0.5));
   pthread_t self = pthread_self(), sender;
   pthread_create(&sender, NULL, send_storm, &self);
-  CHECK(try_call(domain, "spin_with_stack", 64, 0) == SFI_TIMEOUT && handled > 0);
+  for (long during = 0; during < 10;) {
+    sfi_domain *domain = new_domain(with_timeout(0.5));
+    long before = handled;
+    CHECK(try_call(domain, "spin_with_stack", 64, 0) == SFI_TIMEOUT);
+    during += handled - before;
+  }
   done = true;
   pthread_join(sender, NULL);
 }

@@ -2,6 +2,7 @@
 #include "host.h"
 
 #include <dirent.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 
 static void *fault_often(void *unused) {
@@ -62,7 +63,11 @@ static struct usage usage(void) {
   FILE *file = fopen("/proc/self/maps", "r");
   for (int c; (c = getc(file)) != EOF;) now.mappings += c == '\n';
   file = freopen("/proc/self/statm", "r", file);
-  CHECK(fscanf(file, "%ld %ld", &now.address_space, &now.resident) == 2);
+  CHECK(fscanf(file, "%ld", &now.address_space) == 1);
+  /* statm's figure for this lags by a batch of pages for each processor. */
+  file = freopen("/proc/self/smaps_rollup", "r", file);
+  CHECK(fscanf(file, "%*[^\n] Rss: %ld", &now.resident) == 1);
+  now.resident /= 4;
   fclose(file);
   DIR *directory = opendir("/proc/self/fd");
   while (readdir(directory)) now.descriptors++;
@@ -71,6 +76,8 @@ static struct usage usage(void) {
 }
 
 static void check_no_leak(void (*round)(void), long count) {
+  /* The kernel may otherwise fill in a huge page at any time. */
+  CHECK(prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0);
   for (int i = 0; i < 100; i++) round();
   struct usage before = usage();
   for (long i = 0; i < count; i++) round();
