@@ -192,6 +192,26 @@ TEST(a_closed_pipe_does_not_kill_the_host) {
   CHECK(sfi_last_fault()->signal == SIGPIPE);
 }
 
+TEST(a_configuration_shares_a_region) {
+  sfi_region *region;
+  sfi_domain *sharers[2];
+  uint64_t word = 7;
+  OK(sfi_region_new(8, &region));
+  OK(sfi_region_write(region, 0, &word, 8));
+  for (int writable = 0; writable < 2; writable++) {
+    sfi_config *config = sfi_config_new();
+    sfi_config_share(config, region, writable);
+    sharers[writable] = new_domain(config);
+  }
+  uint64_t place = sfi_region_offset(region);
+  CHECK(try_call(sharers[0], "store", place, 0) == SFI_FAULT && call(sharers[1], "load", place, 0) == 7);
+  call(sharers[1], "store", place, 0);
+  CHECK(sfi_region_read(region, 0, &word, 8) == SFI_OK && word == 1);
+  sfi_region_free(region);
+  OK(sfi_domain_reset(sharers[0]));
+  CHECK(call(sharers[0], "load", place, 0) == 1 && try_call(new_domain(NULL), "load", place, 0) == SFI_FAULT);
+}
+
 static void *cancel_when_running(void *canceller) {
   while (!sfi_cancel(canceller)) usleep(100);
   return NULL;
