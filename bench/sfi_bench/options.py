@@ -12,7 +12,7 @@ from sfi_bench.sides import POLICIES
 from sfi_bench.suite import SCALES, choose_libraries
 from sfi_bench.workshop import Word
 
-PARTS = ["suite", "shared", "peers", "hosts", "tools"]
+PARTS = ["suite", "shared", "threads", "peers", "hosts", "tools"]
 EXAMPLES = """examples:
   sfi-bench -k zlib,lua.calls --policies sandbox
   sfi-bench parse.o -lexpat --function parse_all"""

@@ -15,9 +15,9 @@ from typing import Any
 from rich.console import Console, RenderableType
 from rich.progress import Progress
 
-from sfi_bench import peers, plots, suite, tables
+from sfi_bench import peers, plots, suite, tables, threads
 from sfi_bench.hosting import Hosts
-from sfi_bench.measure import measure, pinned
+from sfi_bench.measure import Times, measure, pinned
 from sfi_bench.overheads import Overheads, summarise
 from sfi_bench.peer_sources import SOURCES
 from sfi_bench.sides import find_library
@@ -68,6 +68,7 @@ class Bench:
         parts = {
             "suite": self.run_suite,
             "shared": self.run_shared,
+            "threads": self.run_threads,
             "peers": self.run_peers,
             "hosts": self.run_hosts,
             "tools": self.run_tools,
@@ -103,6 +104,16 @@ class Bench:
         if programs:
             overheads = self.compare("shared", "Shared objects in place of archives", programs)
             show(tables.shared_table(overheads))
+
+    def run_threads(self, shop: Workshop) -> None:
+        programs = self.build_all(
+            [each for each in threads.counterparts(self.libraries) if self.has(each)],
+            lambda library: threads.build(shop, library, threads.worker_count()),
+        )
+        if programs:
+            speed_ups = threads.speed_ups(self.time("threads", programs))
+            self.record("threads", speed_ups)
+            show(tables.threads_table(speed_ups))
 
     def run_peers(self, shop: Workshop) -> None:
         options, versions = self.options, peers.installed_peers()
@@ -166,15 +177,18 @@ class Bench:
                 advance(library.name)
         return programs
 
-    def compare(self, part: str, title: str, programs: Sequence[Program]) -> Overheads:
+    def time(self, part: str, programs: Sequence[Program]) -> Times:
         options = self.options
         steps = options.rounds * sum(len(program.cases) for program in programs)
-        with progress(part, steps) as advance, pinned(options.cpu):
-            times = measure(programs, options.rounds, options.milliseconds, advance)
-        overheads = summarise(programs, times)
+        with progress(part, steps) as advance:
+            return measure(programs, options.rounds, options.milliseconds, advance)
+
+    def compare(self, part: str, title: str, programs: Sequence[Program]) -> Overheads:
+        with pinned(self.options.cpu):
+            overheads = summarise(programs, self.time(part, programs))
         self.record(part, overheads)
         show(tables.kernel_table(title, overheads))
-        plots.plot_overheads(title, overheads, options.output / f"{part}.png")
+        plots.plot_overheads(title, overheads, self.options.output / f"{part}.png")
         return overheads
 
     def record(self, part: str, results: object) -> None:

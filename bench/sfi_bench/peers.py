@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sfi_bench.peer_sources import SOURCES, c_files, fetch
 from sfi_bench.sides import Side, build_sides
-from sfi_bench.suite import SERVER, Library, Program
+from sfi_bench.suite import ELAPSED_TIME, SERVER, Library, Program
 from sfi_bench.workshop import PACKAGE, Workshop, find_tool, run, tool
 
 CLANG = "clang-22"
@@ -18,8 +18,6 @@ WASM = PACKAGE / "wasm"
 WASI_LIBRARIES = Path("/usr/lib/wasm32-wasi")
 WASI_ENOSYS = 52
 
-# WASI has no clock of processor time, and all sides must use the same one.
-COMMON_FLAGS = ["-DKERNEL_CLOCK=CLOCK_MONOTONIC"]
 WASM_FLAGS = [
     "--target=wasm32-wasip1",
     "-nostdlibinc",
@@ -102,7 +100,8 @@ def build(
 ) -> Program:
     shop, source = shop.at(library.name), SOURCES[library.name]
     folder = fetch(shop.at("crate"), source)
-    flags = [*COMMON_FLAGS, *source.flags.split(), f"-I{folder}"]
+    # WASI has no clock of processor time, and all sides must use the same one.
+    flags = [ELAPSED_TIME, *source.flags.split(), f"-I{folder}"]
 
     def compile_all(target: Workshop, *more: str) -> list[Path]:
         groups = {"kernels": [library.source, *SERVER], "library": c_files(folder, source)}

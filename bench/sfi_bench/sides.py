@@ -47,9 +47,13 @@ def code_size(path: Path) -> int:
     return sum(section.size for section in binary.sections if section.has(executable))
 
 
-def find_library(name: str, suffix: str = "a") -> Path | None:
-    found = Path(run("cc", f"-print-file-name=lib{name}.{suffix}").strip())
+def find_file(name: str) -> Path | None:
+    found = Path(run("cc", f"-print-file-name={name}").strip())
     return found if found.is_absolute() else None
+
+
+def find_library(name: str, suffix: str = "a") -> Path | None:
+    return find_file(f"lib{name}.{suffix}")
 
 
 def own_library(word: Word) -> str | None:

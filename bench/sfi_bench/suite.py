@@ -6,10 +6,18 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from sfi_bench.sides import Side, build_shared_sides, build_sides, find_library, own_library
+from sfi_bench.sides import (
+    Side,
+    build_shared_sides,
+    build_sides,
+    find_file,
+    find_library,
+    own_library,
+)
 from sfi_bench.workshop import HARNESS, PACKAGE, Word, Workshop
 
 SCALES = {"small": 1, "large": 10}
+ELAPSED_TIME = "-DKERNEL_CLOCK=CLOCK_MONOTONIC"
 SERVER = [HARNESS / "serve.c", HARNESS / "samples.c"]
 FUNCTION_KERNEL = """
 uint64_t sfi_bench_run_{index}(void) __asm__("{name}");
@@ -24,10 +32,7 @@ __attribute__((constructor)) static void sfi_bench_add_{index}(void) {{
 class Case:
     kernel: str
     size: str = ""
-
-    @property
-    def scale(self) -> int:
-        return SCALES.get(self.size, 1)
+    scale: int = 1
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Library:
-    """A file in kernels/, and those of its kernels that were chosen."""
+    """A file of kernels, and those of its kernels that were chosen."""
 
     source: Path
     kernels: Sequence[str]
@@ -57,14 +62,20 @@ class Library:
         return found[1].split() if found else []
 
     def is_installed(self) -> bool:
-        return all(find_library(option.removeprefix("-l")) for option in self.directive("link"))
+        names = (option.removeprefix("-l") for option in self.directive("link"))
+        return all(find_file(name[1:]) if name[0] == ":" else find_library(name) for name in names)
 
     def has_shared_objects(self) -> bool:
         own = [name for option in self.directive("link") if (name := own_library(option))]
         return bool(own) and all(find_library(name, "so") for name in own)
 
     def cases(self, sizes: Sequence[str]) -> list[Case]:
-        return [Case(kernel, size) for kernel in self.kernels for size in sizes]
+        return [Case(kernel, size, SCALES[size]) for kernel in self.kernels for size in sizes]
+
+    def inputs(self, shop: Workshop, *server_flags: str) -> list[Word]:
+        kernels = shop.at(self.name).compile(self.source, *self.directive("flags"))
+        server = [shop.compile(source, *server_flags) for source in SERVER]
+        return [kernels, *server, *self.directive("link")]
 
     def build(
         self,
@@ -73,12 +84,14 @@ class Library:
         sizes: Sequence[str],
         with_shared: bool = False,
     ) -> Program:
-        own = shop.at(self.name)
-        kernels = own.compile(self.source, *self.directive("flags"))
-        inputs: list[Word] = [kernels, *map(shop.compile, SERVER), *self.directive("link")]
+        own, inputs = shop.at(self.name), self.inputs(shop)
         sides = build_sides(own, inputs, policies)
         sides += build_shared_sides(own, inputs) if with_shared else []
         return Program(self.name, sides, self.cases(sizes))
+
+
+def read_library(source: Path) -> Library:
+    return Library(source, re.findall(r"^KERNEL\((\w+)", source.read_text(), re.MULTILINE))
 
 
 def choose_libraries(patterns: Sequence[str] = ("*",)) -> list[Library]:
@@ -87,7 +100,7 @@ def choose_libraries(patterns: Sequence[str] = ("*",)) -> list[Library]:
     for source in sorted((PACKAGE / "kernels").iterdir()):
         kernels = [
             kernel
-            for kernel in re.findall(r"^KERNEL\((\w+)", source.read_text(), re.MULTILINE)
+            for kernel in read_library(source).kernels
             if any(
                 fnmatchcase(name, pattern)
                 for name in (source.stem, f"{source.stem}.{kernel}")
@@ -110,7 +123,9 @@ def build_functions(
     shared = "add_kernel", "produced", "restart_random", "scale"
     renames = [f"-D{name}=sfi_bench_{name}" for name in shared]
     sources = shop.write("functions.c", source), HARNESS / "serve.c"
-    harness = [shop.at("harness").compile(path, *renames) for path in sources]
+    # The user's code may have threads.
+    clock = "-DKERNEL_CLOCK=CLOCK_PROCESS_CPUTIME_ID"
+    harness = [shop.at("harness").compile(path, *renames, clock) for path in sources]
     sides = build_sides(shop, [*harness, *inputs], policies)
     return Program("own", sides, [Case(name) for name in functions])
 

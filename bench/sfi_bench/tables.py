@@ -9,6 +9,7 @@ from rich.table import Column, Table
 from sfi_bench.hosting import Placement
 from sfi_bench.overheads import Overheads, Ratio
 from sfi_bench.sides import CONTROL, NATIVE, SHARED
+from sfi_bench.threads import SpeedUp
 from sfi_bench.timing import Timing
 
 
@@ -87,6 +88,16 @@ def shared_table(overheads: Overheads) -> Table:
         table.add_row(name, *cells(times))
     table.add_section()
     table.add_row("all", *cells(overheads.geometric_mean))
+    return table
+
+
+def threads_table(speed_ups: Sequence[SpeedUp]) -> Table:
+    columns = ["side", "1 worker", f"{speed_ups[0].workers} workers", "speed-up"]
+    table = new_table("Codecs with worker threads", "kernel", columns)
+    for row in speed_ups:
+        for side, one in row.one.items():
+            several = row.several[side]
+            table.add_row(row.title, side, duration(one), duration(several), ratio(one, several))
     return table
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sfi_bench import hosting, plots, tables
+from sfi_bench import hosting, plots, tables, threads
 from sfi_bench.suite import choose_libraries
 from sfi_bench.tooling import Tools
 from sfi_bench.workshop import Workshop
@@ -48,6 +48,36 @@ def test_a_shared_object_is_compared_with_its_own_native_build(tmp_path):
     kept = tmp_path / "kept/shared/zlib"
     assert "libz.so" in run("readelf", "--dynamic", kept / "native-shared").stdout
     assert "libz.so.1:0x" in run("nm", kept / "shared.sfi").stdout
+
+
+def test_threads(tmp_path):
+    table, results = bench(tmp_path, "--parts=threads", "-k", "zstd,zlib")
+    [row] = results["threads"]
+    assert (row["title"], row["workers"]) == ("zstd.compress", threads.worker_count())
+    assert list(row["one"]) == list(row["several"]) == ["native", "sandbox-threads"]
+    assert f"{row['one']['native'] / row['several']['native']:.2f}" in table
+
+
+ON_A_THREAD = """
+#include <pthread.h>
+#include <time.h>
+static void *work(void *unused) {
+    for (struct timespec spent = {0}; spent.tv_nsec < 5000000;) clock_gettime(CLOCK_THREAD_CPUTIME_ID, &spent);
+    return unused;
+}
+long NAME(void) {
+    pthread_t thread;
+    return pthread_create(&thread, 0, work, 0) || pthread_join(thread, 0);
+}
+"""
+
+
+@pytest.mark.parametrize(("name", "options"), [("main", []), ("own", ["--function=own"])])
+def test_own_code_s_threads_are_timed(tmp_path, name, options):
+    own = compile_text(tmp_path / "own.c", ON_A_THREAD, f"-DNAME={name}")
+    _, results = bench(tmp_path, own, "--policies=sandbox-threads", *options)
+    [row] = results["suite"]["rows"]
+    assert min(map(min, row["nanoseconds"].values())) >= 4_000_000
 
 
 def test_own_shared_object(tmp_path):

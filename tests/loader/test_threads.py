@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 
 import sfi
+from sfi_bench import threads as codecs
+from sfi_bench.suite import choose_libraries
+from sfi_bench.workshop import Workshop
 from support import Policy, build_module, compile_file, link_module, run, run_module, run_native
-from support.tools import TESTBINS
 
 THREADS = Policy(threads=True)
 GUEST = Path(__file__).with_name("guest")
@@ -69,18 +71,15 @@ def test_without_threads_the_trace_says_why(tmp_path):
     assert "EAGAIN (the module was not built with --threads)" in done.stderr
 
 
-def test_codecs_with_workers_agree_with_native(tmp_path):
-    """Only the shared build of the system's zstd has threads."""
-    source, include = GUEST / "codecs.c", TESTBINS / "include"
-    compiled = compile_file(source, tmp_path / "codecs.o", "-O2", "-I", include)
-    zstd = run("gcc", "-print-file-name=libzstd.so").stdout.strip()
-    libraries = ["-l:libvpx.a", "-l:libx264.a", zstd, "-lm"]
-    run("gcc", "-o", tmp_path / "native", compiled, *libraries)
-    module = link_module(tmp_path / "codecs.sfi", compiled, *libraries, policy=THREADS)
-    for codec in ("vpx", "x264", "zstd"):
-        done = run_module(module, codec, options=["--trace"])
-        assert done.stdout == run_native(tmp_path / "native", codec).stdout
-        assert len(re.findall(r"clone3?\(.*\) = \d+", done.stderr)) >= 3
+@pytest.mark.parametrize("name", ["vpx", "x264", "zstd"])
+def test_codecs_with_workers_agree_with_native(name, tmp_path):
+    [library] = codecs.counterparts(choose_libraries([name]))
+    program = codecs.build(Workshop(tmp_path), library, 4)
+    native, domain = (side.command for side in program.sides)
+    request = f"{library.kernels[0]} 4 1\n"
+    done = run_module(domain[-1], options=["--trace"], stdin=request)
+    assert done.stdout.split()[1] == run_native(*native, stdin=request).stdout.split()[1]
+    assert len(re.findall(r"clone3?\(.*\) = \d+", done.stderr)) >= 3
 
 
 def test_python_threads_are_inside_at_once(library):

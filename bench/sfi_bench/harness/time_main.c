@@ -4,9 +4,9 @@
 
 static struct timespec start, end;
 
-__attribute__((constructor(101))) static void start_clock(void) { clock_gettime(CLOCK_THREAD_CPUTIME_ID, &start); }
+__attribute__((constructor(101))) static void start_clock(void) { clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &start); }
 
 __attribute__((destructor(101))) static void stop_clock(void) {
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &end);
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &end);
     fprintf(stderr, "\nsfi-bench %ld\n", (end.tv_sec - start.tv_sec) * 1000000000 + end.tv_nsec - start.tv_nsec);
 }
