@@ -202,6 +202,52 @@ def test_glue_and_the_static_loader(build, project, do):
     assert "libsfi" not in do("readelf", "--dynamic", "host")
 
 
+THREADED = {
+    "CMakeLists.txt": """
+        cmake_minimum_required(VERSION 3.21)
+        project(threaded C)
+        find_package(sfi REQUIRED)
+        add_library(crew STATIC crew.c)
+        sfi_add_sandbox(with LIBRARIES crew THREADS NAME with HEADERS crew.h EMBED)
+        sfi_add_sandbox(without LIBRARIES crew NAME without HEADERS crew.h EMBED)
+        add_executable(host host.c)
+        target_link_libraries(host PRIVATE with without)
+    """,
+    "crew.h": "int start(void);",
+    "crew.c": """
+        #include <pthread.h>
+        static void *work(void *result) { return result; }
+        int start(void) {
+          pthread_t thread;
+          void *result;
+          return pthread_create(&thread, 0, work, (void *)42) || pthread_join(thread, &result) ? -1 : (long)result;
+        }
+    """,
+    "host.c": """
+        #include <stdio.h>
+        #include "with_module.h"
+        #include "with_stubs.h"
+        #include "without_module.h"
+        #include "without_stubs.h"
+        #define SHOW(name) do { \\
+            name##_library library; \\
+            int result; \\
+            if (name##_library_from_bytes(&library, name##_module_bytes, name##_module_size, NULL)) return 1; \\
+            if (name##_start(&library, &result)) return 2; \\
+            printf("%d\\n", result); \\
+          } while (0)
+        int main(void) { SHOW(with); SHOW(without); }
+    """,
+}
+
+
+def test_cmake_s_threads_keyword(project, do):
+    write_files(project, THREADED)
+    do("cmake", "-B", "build", "-G", "Ninja")
+    do("cmake", "--build", "build")
+    assert do("build/host") == "42\n-1\n"
+
+
 def test_cmake_names_a_mistake(project, do):
     text = "cmake_minimum_required(VERSION 3.21)\nproject(p NONE)\nfind_package(sfi REQUIRED)\n"
     write_files(project, {"CMakeLists.txt": text + "sfi_add_sandbox(boxed z)"})
