@@ -33,13 +33,22 @@ pub struct OffsetMap {
     pub hops: Vec<Hop>,
 }
 
-/// An instruction of a return with threads, before which `%rsp` is not the module's.
+/// Code in a guard during which a register that the unwind rules may need is elsewhere.
 #[derive(Clone, Copy, Debug)]
 pub enum Hop<At = NewOffset> {
-    /// The `ret`. `%r11` is where the function's frame began, plus the bytes of arguments that it pops.
+    /// The `ret` of a return with threads. `%r11` is where the function's frame began, plus the bytes of arguments that it pops.
     Return(At, u16),
-    /// `%r11` is the stack pointer.
+    /// The instruction that it returns to. `%r11` is the stack pointer.
     Site(At),
+    /// From one place to the other `%rax` carries the flags. Its value is at this offset in the domain, or else in a private word.
+    Flags(At, At, Option<u32>),
+}
+
+impl Hop {
+    pub fn start(self) -> NewOffset {
+        let (Self::Return(at, _) | Self::Site(at) | Self::Flags(at, ..)) = self;
+        at
+    }
 }
 
 pub type OffsetMaps = BTreeMap<SectionId, OffsetMap>;

@@ -56,7 +56,7 @@ fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, ask
     // These read the original code and symbols, so they run before either is replaced.
     let needs = Needs::of(&object, &program, unconventional);
     let report = report::describe(&object, &program, &guarded, &maps);
-    debug::rewrite(&mut object, &maps).context("debug information")?;
+    debug::rewrite(&mut object, &maps, policy.threads).context("debug information")?;
     let copies = kept::copy_sections(&mut object, &program);
 
     // Now everything that refers to code follows it.

@@ -100,6 +100,8 @@ class Tables:
                 stack.append(registers[int(name[4:])] + step.args[0])
             elif name.startswith("lit"):
                 stack.append(int(name[3:]))
+            elif name == "const8u":
+                stack.append(step.args[0])
             elif name == "deref":
                 stack.append(child.word(stack.pop()))
             elif name == "plus_uconst":
@@ -150,8 +152,8 @@ def essence(registers):
     return [registers[number] for number in (RIP, RSP, *PRESERVED)]
 
 
-def unwinds_to(calls, tables, bias, registers, child):
-    """Whether unwinding gives back each call's return address and preserved registers."""
+def unwinding_error(calls, tables, bias, registers, child):
+    """None if unwinding gives back each call's return address and preserved registers."""
     address = registers[RIP] - bias
     remaining = list(calls)
     # A cold stub is a frame of its own, which no call made.
@@ -160,17 +162,19 @@ def unwinds_to(calls, tables, bias, registers, child):
         try:
             registers = tables.caller(address, registers, child)
         except (OSError, OverflowError):
-            return False
-        if registers is None or not (is_stub or essence(registers) == remaining.pop()):
-            return False
+            return "goes astray"
+        if registers is None:
+            return "ends"
+        if not (is_stub or essence(registers) == remaining.pop()):
+            return "goes astray"
         if not remaining:
-            return True
+            return None
         address = registers[RIP] - bias - 1
-    return not calls
+    return "goes astray" if calls else None
 
 
 def step_through(command, image):
-    """Returns the functions that ran between two int3s, and where in each unwinding failed."""
+    """Returns the functions that ran between two int3s, and where and how unwinding failed in each."""
     tables = Tables(image)
     functions, failures, calls = set(), {}, []
     with traced(command) as child:
@@ -188,8 +192,8 @@ def step_through(command, image):
                 calls.pop()
             name = tables.name(at - bias)
             functions.add(name)
-            if not unwinds_to(calls, tables, bias, registers, child):
-                failures.setdefault(name, {})[hex(at - bias)] = f"{mnemonic} {operands}"
+            if error := unwinding_error(calls, tables, bias, registers, child):
+                failures.setdefault(name, {})[f"{at - bias:#x} {mnemonic} {operands}"] = error
             if mnemonic.endswith("call"):
                 calls.append([at + size, *essence(registers)[1:]])
             registers = child.resume(STEP)

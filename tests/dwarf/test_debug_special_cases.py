@@ -159,3 +159,24 @@ def test_random_damage_gives_an_object_or_one_line(cc, version, tmp_path, pytest
         assert (done.returncode, done.stderr.count("\n")) in [(0, 0), (1, 1)], done.stderr
         statuses.add(done.returncode)
     assert statuses == {0, 1}
+
+
+WILD_JUMPS = """
+static char data[64];
+long (*volatile target)(void) = (void *)data;
+__attribute__((noinline)) long tail(void) { return target(); }
+__attribute__((noinline)) void within(void) { asm("push %0; jmp *%1" : : "r"(tail), "r"(target)); }
+int main(int count, char **words) {
+    if (count > 1) within();
+    return tail() + 1;
+}
+"""
+
+
+@pytest.mark.parametrize("policy", [DEFAULT, Policy(threads=True)], ids=str)
+def test_a_wild_tail_call_has_its_callers_and_another_jump_no_false_ones(policy, tmp_path):
+    module = build_module(tmp_path / "wild.c", WILD_JUMPS, policy=policy, flags=["-O2", "-g"])
+    report = run_module(module, status=139).stderr
+    assert re.search(r"#0 .*__sfi_miss_jump.*\n.*#1 .*main.*wild\.c:8\b", report), report
+    report = run_module(module, "within", status=139).stderr
+    assert "#0" in report and "#1" not in report

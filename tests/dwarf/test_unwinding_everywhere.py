@@ -5,15 +5,21 @@ from pathlib import Path
 import pytest
 from stepper import step_through
 
-from support import DEFAULT, POLICIES, Policy, compile_file, link_module, link_native
+from support import (
+    DEFAULT,
+    POLICIES,
+    Policy,
+    compile_file,
+    compile_text,
+    link_module,
+    link_native,
+    refusal,
+)
 
 SOURCES = Path(__file__).parent / "sources"
 
 BUILDS = ["gcc -O2 -fstack-clash-protection", "clang -O2", "gcc -O0", "clang -O0"]
 MUST_RUN = {"probed", "realigned", "compare", "frame_in_memory", "beside_data", "__sfi_cold"}
-
-# Functions in frames.s whose rules are wrong for a few instructions inside one guard.
-KNOWN_GAPS = {"frame_in_rax"}
 
 
 def build(folder, compiler, *assembler_flags):
@@ -45,7 +51,9 @@ def pytest_generate_tests(metafunc):
 def test_every_step_unwinds(compiler, policy, tmp_path):
     functions, failures = step_module(tmp_path, build(tmp_path, compiler), policy)
     assert functions >= MUST_RUN
-    assert failures.keys() == KNOWN_GAPS, failures
+    # With threads, %rax waits in a private word, which no rule can name.
+    gaps = {"frame_in_rax": {"ends"}} if policy.threads else {}
+    assert {name: set(errors.values()) for name, errors in failures.items()} == gaps, failures
 
 
 def test_the_originals_unwind(tmp_path):
@@ -59,3 +67,48 @@ def test_a_wrong_rule_is_noticed(tmp_path):
     objects = build(tmp_path, BUILDS[1], "-Wa,--defsym,WRONG_RULE=1")
     _, failures = step_module(tmp_path, objects, DEFAULT)
     assert "flags_live" in failures
+
+
+# Each of its 200 entries covers all of the code, and names an exception table if there is a `tables`.
+PILED = """
+        .globl code
+        .type code, @function
+code:   .rept 100
+        call code
+        .endr
+        ret
+end:
+        .section .eh_frame, "{flags}"
+cie:    .long 1f - . - 4, 0
+        .ascii "\\1zLR\\0"
+        .byte 1, 0x78, 16, 2, {table_encoding}, 0x1b, 0x0c, 7, 8
+1:      .set n, 0
+        .rept 200
+        .long 17
+        .long . - cie, code - ., end - code
+        .byte 4
+        .long tables + 8 * n - .
+        .set n, n + 1
+        .endr
+
+        # The call sites of each table are the bytes of the next 21.
+        .section .gcc_except_table, "a"
+tables: .rept 222
+        .byte 0xff, 0xff, 1, 0xa8, 1, 0x80, 0, 0
+        .endr
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "table_encoding", "cause"),
+    [
+        ("a", 0xFF, "too many entries cover the same code"),
+        ("a", 0x1B, "overlaps another"),
+        ("ax", 0xFF, "its .eh_frame is marked as code"),
+    ],
+)
+def test_tables_that_would_take_quadratic_time_or_be_rewritten_twice(
+    flags, table_encoding, cause, tmp_path
+):
+    text = PILED.format(flags=flags, table_encoding=table_encoding)
+    assert cause in refusal("sfi-rewrite", "--threads", compile_text(tmp_path / "piled.s", text))

@@ -15,6 +15,7 @@ pub const LONGEST_NAME: usize = 1024;
 /// The processor time that one C++ name may take. A real one takes well under a millisecond.
 const PARSING_TIME: Duration = Duration::from_millis(10);
 const COLD: &[u8] = b"__sfi_cold";
+const MISSED_JUMP: &[u8] = b"__sfi_miss_jump_";
 const TRANSLATE: &[u8] = b"__sfi_translate";
 
 struct Symbol {
@@ -72,6 +73,11 @@ impl Symbols {
     /// Whether the address is in the routine that an indirect call's guard calls when its check fails.
     pub fn is_translation(&self, module: &Module, address: u64) -> bool {
         self.find(module, address).is_some_and(|(name, _)| name == TRANSLATE)
+    }
+
+    /// Whether the address is in a routine that an indirect jump's guard jumps to when its check fails.
+    pub fn is_missed_jump(&self, module: &Module, address: u64) -> bool {
+        self.find(module, address).is_some_and(|(name, _)| name.starts_with(MISSED_JUMP))
     }
 
     pub fn function(&self, module: &Module, address: u64) -> Option<(String, u64)> {

@@ -14,6 +14,7 @@ use crate::x86::registers::{DWARF_NUMBERS, RSP, Registers};
 const MOST_FRAMES: usize = 64;
 const LONGEST_ENTRY: usize = 256 << 10;
 const LONGEST_COLD_PATH: usize = 256;
+const LONGEST_CALL: u64 = 8;
 const RETURN_ADDRESS: gimli::Register = gimli::X86_64::RA;
 
 /// The module's virtual addresses of the stopped instruction, and of the calls that led to it.
@@ -25,9 +26,7 @@ pub fn walk(guest: &Guest, registers: &Registers) -> Vec<u64> {
     let mut is_return = code_address(guest, registers.rip).is_none();
     if is_return {
         // In a gate or in the wild, with luck just after a call.
-        let stack = registers.general[RSP];
-        registers.rip = word(guest, stack).unwrap_or(0);
-        registers.general[RSP] = stack.wrapping_add(8);
+        registers = returned(guest, &registers);
     }
     while addresses.len() < MOST_FRAMES
         && let Some(address) = code_address(guest, registers.rip.wrapping_sub(is_return.into()))
@@ -35,7 +34,13 @@ pub fn walk(guest: &Guest, registers: &Registers) -> Vec<u64> {
         let is_cold = Symbols::of(&guest.module).is_cold(&guest.module, address);
         let address = is_cold.then(|| site(guest, registers.rip)).flatten().unwrap_or(address);
         addresses.push(address);
-        match tables.and_then(|tables| step(guest, tables, &mut context, address, &registers)) {
+        // Nothing says where a jump came from, but most that go wild are tail calls.
+        let is_missed_jump = Symbols::of(&guest.module).is_missed_jump(&guest.module, address);
+        let caller = match is_missed_jump {
+            true => Some(returned(guest, &registers)).filter(|caller| follows_call(guest, caller.rip)),
+            false => tables.and_then(|tables| step(guest, tables, &mut context, address, &registers)),
+        };
+        match caller {
             Some(caller) => (registers, is_return) = (caller, true),
             None => break,
         }
@@ -45,6 +50,19 @@ pub fn walk(guest: &Guest, registers: &Registers) -> Vec<u64> {
         addresses.remove(0);
     }
     addresses
+}
+
+/// After a `ret`.
+fn returned(guest: &Guest, registers: &Registers) -> Registers {
+    let (mut caller, stack) = (*registers, registers.general[RSP]);
+    caller.rip = word(guest, stack).unwrap_or(0);
+    caller.general[RSP] = stack.wrapping_add(8);
+    caller
+}
+
+fn follows_call(guest: &Guest, address: u64) -> bool {
+    let mut before = (2..=LONGEST_CALL).map(|length| decode(&guest.memory, address.wrapping_sub(length)));
+    before.any(|instruction| instruction.mnemonic() == Mnemonic::Call && instruction.next_ip() == address)
 }
 
 fn word(guest: &Guest, address: u64) -> Option<u64> {

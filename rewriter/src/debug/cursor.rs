@@ -3,11 +3,10 @@
 use std::ops::{Deref, DerefMut, Range};
 
 use anyhow::{Result, ensure};
-use gimli::{EndianSlice, LittleEndian, Reader};
+use gimli::{LittleEndian, Reader};
 
 use crate::elf::{Object, Place, SectionId};
-
-pub type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+use crate::unwind::Bytes;
 
 pub const ADDRESS_SIZE: u8 = 8;
 
@@ -24,7 +23,7 @@ pub struct Field {
 #[derive(Clone, Copy)]
 pub struct Cursor<'a> {
     pub section: SectionId,
-    pub whole: Bytes<'a>,
+    whole: Bytes<'a>,
     rest: Bytes<'a>,
 }
 

@@ -11,6 +11,7 @@ use super::cursor::{Field, Record};
 use super::is_debug;
 use crate::elf::{Object, Place, Relocation, SectionId, Splice, Spliced, SymbolId, text};
 use crate::offsets::{NewOffset, OffsetMaps};
+use crate::unwind::push_unsigned;
 
 /// A ULEB128 number of this many bytes holds any distance within a file.
 const ROOMY_LEB: u8 = 5;
@@ -88,7 +89,7 @@ impl<'a> Editor<'a> {
         }
         if field.is_leb && !fits(field, value) {
             let mut bytes = Vec::new();
-            gimli::leb128::write::unsigned(&mut bytes, value)?;
+            push_unsigned(&mut bytes, value);
             return self.replace(field.section, Splice { range: field.range(), bytes });
         }
         let original = &self.object[field.section].data;

@@ -1,31 +1,36 @@
 //! `.debug_frame`, which takes the place of `.eh_frame` under `-fno-asynchronous-unwind-tables`.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use gimli::Reader;
 
-use super::cursor::{ADDRESS_SIZE, Cursor, Record};
+use super::cursor::{Cursor, Record};
 use super::editor::Editor;
 use crate::elf::Splice;
-use crate::unwind::move_rows;
+use crate::unwind::{Entry, Mover};
 
-pub fn follow(editor: &mut Editor, record: Record) -> Result<()> {
+pub fn follow(editor: &mut Editor, mover: &mut Mover, record: Record) -> Result<()> {
     let mut body = record.body;
     let cie_pointer = body.fixed(record.offset_size())?;
     if cie_pointer.value.count_ones() == u32::from(cie_pointer.size) * 8 {
-        return check_cie(body);
+        return Ok(());
     }
     let Some(start) = editor.instruction(body.address()?) else { return Ok(()) };
     let length = body.address()?;
     editor.set(length, start.map.range(start.old, length.value).1.into())?;
     editor.keep_length(&record)?;
 
-    let mut bytes = move_rows(body.slice(), start.old, length.value, start.map)?;
-    let header = body.offset() - record.offset;
-    bytes.resize((header + bytes.len()).next_multiple_of(ADDRESS_SIZE.into()) - header, gimli::DW_CFA_nop.0);
+    let cie = cie_pointer.target(editor.object).filter(|cie| cie.section == body.section);
+    let cie = cie.context("an entry has no CIE")?;
+    let initial = initial_instructions(Cursor::at(editor.object, cie)?.record()?)?;
+    let header_size = body.offset() - record.offset;
+    let entry = Entry { start: start.old, length: length.value, initial, instructions: body.slice(), header_size };
+    let bytes = mover.move_rows(&entry, start.map)?;
     editor.replace(body.section, Splice { range: body.offset()..body.offset() + body.len(), bytes })
 }
 
-fn check_cie(mut cie: Cursor) -> Result<()> {
+fn initial_instructions(record: Record<'_>) -> Result<&[u8]> {
+    let mut cie = record.body;
+    cie.fixed(record.offset_size())?;
     let version = cie.read_u8()?;
     ensure!(matches!(version, 1 | 3 | 4), "CIE version {version}");
     let letters = cie.read_null_terminated_slice()?.slice();
@@ -34,5 +39,8 @@ fn check_cie(mut cie: Cursor) -> Result<()> {
         cie.expect_flat_addresses()?;
     }
     ensure!(cie.read_uleb128()? == 1, "a code alignment factor that is not 1");
-    Ok(())
+    // The data alignment factor, and the return address's column.
+    cie.read_sleb128()?;
+    cie.read_uleb128()?;
+    Ok(cie.slice())
 }

@@ -7,6 +7,7 @@ use super::code::CodeAddress;
 use super::cursor::{ADDRESS_SIZE, Cursor, Record};
 use super::editor::Editor;
 use crate::elf::Splice;
+use crate::unwind::push_unsigned;
 
 struct Header<'a> {
     line_range: u8,
@@ -74,7 +75,8 @@ impl<'a> Header<'a> {
         // default_is_stmt and line_base
         header.skip(2)?;
         let (line_range, opcode_base) = (header.read_u8()?, header.read_u8()?);
-        ensure!(line_range > 0 && opcode_base > 0, "a line range or opcode base of zero");
+        ensure!(line_range > 0, "a line range of zero");
+        ensure!(opcode_base > gimli::DW_LNS_advance_pc.0, "an opcode base of {opcode_base} leaves no long advance");
         let operand_counts = header.take((opcode_base - 1).into())?.slice();
         Ok(Self { line_range, opcode_base, operand_counts })
     }
@@ -147,6 +149,6 @@ impl<'a> Header<'a> {
 fn push_advance(bytes: &mut Vec<u8>, distance: u64) {
     if distance != 0 {
         bytes.push(gimli::DW_LNS_advance_pc.0);
-        gimli::leb128::write::unsigned(bytes, distance).expect("a vector takes any write");
+        push_unsigned(bytes, distance);
     }
 }

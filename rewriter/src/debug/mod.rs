@@ -10,15 +10,18 @@ mod editor;
 mod frames;
 mod lines;
 mod lists;
+mod thread_local;
 mod units;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::elf::{Object, Section, text};
 use crate::offsets::OffsetMaps;
+use crate::unwind::Mover;
 
 use cursor::{Cursor, Record};
 use editor::Editor;
+pub use thread_local::symbols as thread_local_symbols;
 use units::Units;
 
 pub fn is_debug(section: &Section) -> bool {
@@ -27,11 +30,12 @@ pub fn is_debug(section: &Section) -> bool {
 
 /// Runs while symbols still have their old values. Leaves each reference to an instruction as a
 /// section's symbol plus a new offset.
-pub fn rewrite(object: &mut Object, maps: &OffsetMaps) -> Result<()> {
+pub fn rewrite(object: &mut Object, maps: &OffsetMaps, threads: bool) -> Result<()> {
     object.sections.iter_mut().filter(|section| is_out_of_reach(section)).for_each(Section::remove);
     if !object.sections.iter().any(is_debug) {
         return Ok(());
     }
+    object.sections.iter_mut().filter(|it| is_debug(it)).for_each(|it| thread_local::follow(it, threads));
     let edits = plan(object, maps).map(Editor::finish);
     edits
         .and_then(|edits| edits.apply(object, maps))
@@ -53,7 +57,8 @@ fn plan<'a>(object: &'a Object<'a>, maps: &'a OffsetMaps) -> Result<Editor<'a>> 
     each_record(object, b".debug_loclists", |record| lists::follow_table(&mut editor, record))?;
     each_record(object, b".debug_aranges", |record| lists::follow_address_ranges(&mut editor, record))?;
     each_record(object, b".debug_line", |record| lines::follow(&mut editor, record))?;
-    each_record(object, b".debug_frame", |record| frames::follow(&mut editor, record))?;
+    let mut mover = Mover::new(maps);
+    each_record(object, b".debug_frame", |record| frames::follow(&mut editor, &mut mover, record))?;
     Ok(editor)
 }
 

@@ -2,8 +2,10 @@
 
 use anyhow::{Context, Result};
 use iced_x86::{Code, IcedError, Instruction, MemoryOperand, Register};
+use sfi_verifier::layout::BASE_SLOT;
 
 use crate::assembler::{Assembler, Position};
+use crate::offsets::Hop;
 use crate::operation::{Operation, Reference};
 use crate::registers::{Effects, Registers, part};
 use crate::runtime::{Runtime, Slot};
@@ -22,6 +24,7 @@ const SPILLABLE: [Register; 9] = {
 
 pub struct Emitter {
     pub code: Assembler,
+    pub hops: Vec<Hop<Position>>,
     threads: bool,
     /// Each with whether it was saved.
     loans: Vec<(Register, bool)>,
@@ -34,7 +37,15 @@ pub struct Emitter {
 
 impl Emitter {
     pub fn new(code: Assembler, threads: bool) -> Self {
-        Self { code, threads, loans: Vec::new(), operands: Registers::NONE, done: None, has_lent: false }
+        Self {
+            code,
+            hops: Vec::new(),
+            threads,
+            loans: Vec::new(),
+            operands: Registers::NONE,
+            done: None,
+            has_lent: false,
+        }
     }
 
     pub fn begin(&mut self, effects: Effects) {
@@ -165,9 +176,10 @@ impl Emitter {
     pub fn save_flags(&mut self) -> Result<()> {
         self.store(Code::Mov_rm64_r64, Slot::Accumulator, Register::RAX)?;
         self.put(Instruction::with(Code::Lahf))?;
+        let since = self.code.position();
         self.put(Instruction::with1(Code::Seto_rm8, Register::AL)?)?;
         self.store(Code::Mov_rm32_r32, Slot::Flags, Register::EAX)?;
-        self.fetch(Code::Mov_r64_rm64, Register::RAX, Slot::Accumulator)
+        self.restore_rax(since)
     }
 
     pub fn restore_flags(&mut self) -> Result<()> {
@@ -179,8 +191,16 @@ impl Emitter {
     /// had when the flags were saved.
     pub fn restore_flags_and_rax(&mut self) -> Result<()> {
         self.fetch(Code::Mov_r32_rm32, Register::EAX, Slot::Flags)?;
+        let since = self.code.position();
         self.set_flags_from_ax()?;
-        self.fetch(Code::Mov_r64_rm64, Register::RAX, Slot::Accumulator)
+        self.restore_rax(since)
+    }
+
+    fn restore_rax(&mut self, since: Position) -> Result<()> {
+        self.fetch(Code::Mov_r64_rm64, Register::RAX, Slot::Accumulator)?;
+        let slot = (!self.threads).then(|| BASE_SLOT.wrapping_add_signed(Slot::Accumulator.distance() as i32));
+        self.hops.push(Hop::Flags(since, self.code.position(), slot));
+        Ok(())
     }
 
     /// Sets the overflow flag from `%al`, which is 0 or 1, and the others from `%ah`.

@@ -35,7 +35,7 @@ impl SectionGuard<'_> {
         let above = MemoryOperand::with_base_displ(Register::RSP, 8 + i64::from(popped));
         self.out.memory(Code::Lea_r64_m, Register::R11, above)?;
         self.out.memory(Code::Mov_r64_rm64, Register::RSP, private_word(private::HOP_STACK))?;
-        self.hops.push(Hop::Return(self.out.code.position(), popped));
+        self.out.hops.push(Hop::Return(self.out.code.position(), popped));
         self.out.put(Instruction::with(Code::Retnq))
     }
 
@@ -66,7 +66,7 @@ impl SectionGuard<'_> {
         if !self.policy.threads {
             return Ok(());
         }
-        self.hops.push(Hop::Site(self.out.code.position()));
+        self.out.hops.push(Hop::Site(self.out.code.position()));
         self.out.registers(Code::Mov_r64_rm64, Register::RSP, Register::R11)?;
         r11.map_or(Ok(()), |slot| self.out.fetch(Code::Mov_r64_rm64, Register::R11, slot))
     }

@@ -22,7 +22,7 @@ use iced_x86::{Code, Instruction, Register};
 use sfi_verifier::forms;
 
 use crate::anchors::Anchors;
-use crate::assembler::{Assembler, Destination, Fixup, Jump, Label, Position};
+use crate::assembler::{Assembler, Destination, Fixup, Jump, Label};
 use crate::elf::Object;
 use crate::lift::{CodeSection, Flow, Node, NodeId, Program, Role};
 use crate::liveness::Liveness;
@@ -81,7 +81,6 @@ struct SectionGuard<'a> {
     labelled_sites: BTreeMap<NodeId, Label>,
     chains: chains::Chains<'a>,
     folder: folding::Folder,
-    hops: Vec<Hop<Position>>,
     cold: Vec<cold::Pending>,
     tally: Tally,
     uses_lazy_state: bool,
@@ -112,7 +111,6 @@ pub fn guard(
         unbranched_until: 0,
         has_returned: false,
         labelled_sites,
-        hops: Vec::new(),
         chains: chains::Chains::new(program, section.nodes.clone()),
         folder: Default::default(),
         cold,
@@ -165,9 +163,10 @@ impl<'a> SectionGuard<'a> {
             done: offset(done),
             end: offset(end),
         });
-        let hops = self.hops.iter().map(|&hop| match hop {
+        let hops = self.out.hops.iter().map(|&hop| match hop {
             Hop::Return(at, popped) => Hop::Return(offset(at), popped),
             Hop::Site(at) => Hop::Site(offset(at)),
+            Hop::Flags(from, to, slot) => Hop::Flags(offset(from), offset(to), slot),
         });
         Ok(Guarded {
             map: OffsetMap {
@@ -196,13 +195,14 @@ impl<'a> SectionGuard<'a> {
 
     /// What cannot be guarded is refused, unless it may well be data and not code.
     fn instruction_or_trap(&mut self) -> Result<()> {
-        let (start, stubs) = (self.out.code.position(), self.cold.len());
+        let (start, stubs, hops) = (self.out.code.position(), self.cold.len(), self.out.hops.len());
         let result = self.instruction();
         if result.is_ok() || self.section.doubt.is_none() {
             return result.with_context(|| self.object.describe(self.program.place_of(self.id)));
         }
         self.out.code.rewind(start);
         self.cold.truncate(stubs);
+        self.out.hops.truncate(hops);
         self.forbid()
     }
 

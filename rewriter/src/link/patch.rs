@@ -76,6 +76,7 @@ pub fn finish(mut bytes: Vec<u8>, room: u64, libraries: usize, threads: bool) ->
     }
     image.fill_stubs(&plt, &stubs)?;
     image.complete_exports()?;
+    image.edits.extend(crate::debug::thread_local_symbols(&image.file, threads));
     ensure!(
         image.kept.len() == 1 + libraries,
         "a rewritten shared object must be an input of its own, not part of another"

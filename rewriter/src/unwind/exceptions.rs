@@ -65,6 +65,11 @@ impl ExceptionTable {
         Ok(Self { place, function, type_encoding, call_sites, end, types_distance })
     }
 
+    /// Of the part that depends on the code.
+    pub fn size(&self) -> usize {
+        self.end - self.place.offset as usize
+    }
+
     pub fn landing_pads(&self) -> impl Iterator<Item = Place> {
         let sites = self.call_sites.iter().filter(|site| site.landing_pad != 0);
         sites.map(|site| Place { offset: self.old_offset(site.landing_pad), ..self.function })

@@ -20,8 +20,9 @@ use crate::offsets::OffsetMaps;
 
 use exceptions::ExceptionTable;
 use records::{Fde, Records};
+pub use rows::{Entry, Mover};
 
-type Bytes<'data> = EndianSlice<'data, LittleEndian>;
+pub type Bytes<'data> = EndianSlice<'data, LittleEndian>;
 
 const SECTION: &[u8] = b".eh_frame";
 
@@ -38,13 +39,20 @@ impl Frames {
     pub fn read(object: &Object) -> Result<Self> {
         let mut frames = Self { sections: Vec::new(), tables: Vec::new() };
         let mut owners: BTreeMap<Place, Place> = BTreeMap::new();
+        let mut table_sizes: BTreeMap<SectionId, usize> = BTreeMap::new();
         for id in object.section_ids().filter(|&id| is_eh_frame(&object[id])) {
+            ensure!(!object[id].is_code(), "its .eh_frame is marked as code");
             let records = Records::read(object, id).context("damaged or unsupported .eh_frame")?;
             for fde in &records.fdes {
                 let (Some(function), Some(place)) = (fde.start, fde.exception_table) else { continue };
                 let context = || format!("the exception table of {}", object.describe(function));
                 ensure!(owners.insert(place, function).is_none(), "{} is another function's too", context());
-                frames.tables.push(ExceptionTable::read(object, place, function).with_context(context)?);
+                let table = ExceptionTable::read(object, place, function).with_context(context)?;
+                // Tables inside each other would take quadratic time and memory.
+                let total = table_sizes.entry(place.section).or_default();
+                *total += table.size();
+                ensure!(*total <= object[place.section].data.len(), "{} overlaps another", context());
+                frames.tables.push(table);
             }
             frames.sections.push((id, records));
         }
@@ -77,8 +85,12 @@ impl Frames {
         for (id, splices) in by_section {
             spliced.apply(object, id, splices)?;
         }
+        let mut mover = Mover::new(maps);
         for (id, records) in &self.sections {
-            rewrite_section(object, *id, records, maps, &mut spliced)?;
+            let splices =
+                records.fdes.iter().filter_map(|fde| rewrite_fde(object, *id, fde, maps, &mut mover).transpose());
+            let splices = splices.collect::<Result<_>>()?;
+            rewrite_section(object, *id, records, splices, &mut spliced)?;
         }
         spliced.follow(object);
 
@@ -90,7 +102,7 @@ impl Frames {
                     object.add_section(Section { sh_addralign: 4, ..Section::new(SECTION, elf::SHF_ALLOC, Vec::new()) })
                 }
             };
-            cold::describe(object, id, cold, maps);
+            cold::describe(object, id, cold, maps)?;
         }
         Ok(())
     }
@@ -100,13 +112,9 @@ fn rewrite_section(
     object: &mut Object,
     id: SectionId,
     records: &Records,
-    maps: &OffsetMaps,
+    splices: Vec<Splice>,
     spliced: &mut Spliced,
 ) -> Result<()> {
-    let mut splices = Vec::with_capacity(records.fdes.len());
-    for fde in &records.fdes {
-        splices.extend(rewrite_fde(object, id, fde, maps)?);
-    }
     let section = &mut object[id];
     for &at in &records.encodings {
         make_encoding_relative(&mut section.data.to_mut()[at]);
@@ -123,7 +131,13 @@ fn rewrite_section(
 }
 
 /// Edits the fixed fields at once, and returns the new instructions.
-fn rewrite_fde(object: &mut Object, id: SectionId, fde: &Fde, maps: &OffsetMaps) -> Result<Option<Splice>> {
+fn rewrite_fde(
+    object: &mut Object,
+    id: SectionId,
+    fde: &Fde,
+    maps: &OffsetMaps,
+    mover: &mut Mover,
+) -> Result<Option<Splice>> {
     let Some(start) = fde.start else {
         // The linker gives up on a table in which an entry has no relocation.
         return Ok(fde.is_orphan.then(|| Splice { range: fde.offset..fde.instructions.end, bytes: Vec::new() }));
@@ -131,9 +145,10 @@ fn rewrite_fde(object: &mut Object, id: SectionId, fde: &Fde, maps: &OffsetMaps)
     let map = &maps[&start.section];
     let (new_start, new_length) = map.range(start.offset, fde.length);
     let header = fde.instructions.start - fde.offset;
-    let mut bytes = move_rows(&object[id].data[fde.instructions.clone()], start.offset, fde.length, map)
-        .with_context(|| format!("the unwind table of {}", object.describe(start)))?;
-    bytes.resize((header + bytes.len()).next_multiple_of(8) - header, gimli::DW_CFA_nop.0);
+    let [initial, instructions] = [&fde.initial, &fde.instructions].map(|range| &object[id].data[range.clone()]);
+    let entry = Entry { start: start.offset, length: fde.length, initial, instructions, header_size: header };
+    let bytes =
+        mover.move_rows(&entry, map).with_context(|| format!("the unwind table of {}", object.describe(start)))?;
     ensure!(
         object[id].relocations_in(fde.instructions.start as u64, fde.instructions.end as u64).is_empty(),
         "the unwind table of {} has a relocation among its rules",
@@ -150,8 +165,6 @@ fn rewrite_fde(object: &mut Object, id: SectionId, fde: &Fde, maps: &OffsetMaps)
     data[fde.offset + 8 + size..][..size].copy_from_slice(&u64::from(new_length).to_le_bytes()[..size]);
     Ok(Some(Splice { range: fde.instructions.clone(), bytes }))
 }
-
-pub use rows::move_rows;
 
 /// Code built with `-fno-pic` has 32-bit absolute pointers here. Relative ones take the same room.
 fn make_encoding_relative(encoding: &mut u8) {
@@ -176,6 +189,10 @@ fn pointer_size(encoding: DwEhPe) -> Result<usize> {
     }
 }
 
-fn push_unsigned(bytes: &mut Vec<u8>, value: u64) {
+fn push_signed(bytes: &mut Vec<u8>, value: i64) {
+    gimli::leb128::write::signed(bytes, value).expect("a vector takes any write");
+}
+
+pub fn push_unsigned(bytes: &mut Vec<u8>, value: u64) {
     gimli::leb128::write::unsigned(bytes, value).expect("a vector takes any write");
 }

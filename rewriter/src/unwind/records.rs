@@ -27,13 +27,16 @@ pub struct Fde {
     pub length: u64,
     pub address_size: usize,
     pub exception_table: Option<Place>,
+    /// Its CIE's instructions.
+    pub initial: Range<usize>,
     pub instructions: Range<usize>,
     /// These start a byte early, and so not at an instruction.
     pub is_signal_frame: bool,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Default)]
 struct Cie {
+    instructions: Range<usize>,
     address_size: usize,
     has_augmentation: bool,
     has_exception_table: bool,
@@ -81,6 +84,7 @@ impl Records {
                 length,
                 address_size: cie.address_size,
                 exception_table,
+                initial: cie.instructions.clone(),
                 instructions: record.offset_from(whole)..rest.offset_from(whole),
                 is_signal_frame: cie.is_signal_frame,
             });
@@ -97,13 +101,16 @@ impl Records {
         // The return address's column: one byte, which is also how a small ULEB128 reads.
         record.read_uleb128()?;
 
-        let mut cie =
-            Cie { address_size: 8, has_augmentation: false, has_exception_table: false, is_signal_frame: false };
+        let end = record.offset_from(whole) + record.len();
+        let mut cie = Cie { address_size: 8, instructions: record.offset_from(whole)..end, ..Cie::default() };
         for (index, &letter) in letters.iter().enumerate() {
             match letter {
                 b'z' if index == 0 => {
                     cie.has_augmentation = true;
-                    record.read_uleb128()?;
+                    let size = record.read_uleb128()?;
+                    let augmentation = record.split(size as usize)?;
+                    cie.instructions.start = record.offset_from(whole);
+                    record = augmentation;
                 }
                 b'S' => cie.is_signal_frame = true,
                 b'L' | b'P' | b'R' if cie.has_augmentation => {

@@ -24,6 +24,7 @@ function by_hand
         call frame_in_memory
         call left
         call entered
+        call in_two_parts
         push %rbx
         .cfi_adjust_cfa_offset 8
         call pops_argument
@@ -84,6 +85,7 @@ function frame_in_memory
         mov %rcx, (%rsp)
         # DW_CFA_def_cfa_expression: *%rsp + 8
         .cfi_escape 0x0f, 5, 0x77, 0, 0x06, 0x23, 8
+        call flags_live
         xor %ecx, %ecx
         pop %rsp
         .cfi_def_cfa %rsp, 8
@@ -114,6 +116,30 @@ function entered
         .cfi_restore %rbp
         ret
 end entered
+
+function in_two_parts
+        push %rbp
+        .cfi_def_cfa_offset 16
+        .cfi_offset %rbp, -16
+        mov %rsp, %rbp
+        .cfi_def_cfa_register %rbp
+        sub $32, %rsp
+        jmp second_part
+end in_two_parts
+
+# The assembler puts these first rules in a CIE.
+        .type second_part, @function
+second_part:
+        .cfi_startproc simple
+        .cfi_def_cfa %rbp, 16
+        .cfi_offset %rip, -8
+        .cfi_offset %rbp, -16
+        call flags_live
+        leave
+        .cfi_def_cfa %rsp, 8
+        .cfi_same_value %rbp
+        ret
+end second_part
 
 function pops_argument
         mov 8(%rsp), %rax
