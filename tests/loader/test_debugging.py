@@ -1,6 +1,7 @@
 """The real gdb and perf, on hosts that do nothing for them."""
 
 import contextlib
+import os
 import random
 import re
 import shutil
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from support import DEFAULT, build_module, compile_file, link_module, run
+from support import DEFAULT, build_module, compile_file, compile_text, link_module, run
 
 SOURCES = Path(__file__).with_name("debugging")
 GDB = ["gdb", "--batch", "--nx", "-iex", "set debuginfod enabled off"]
@@ -250,6 +251,41 @@ def test_a_program_under_sfi_run(tmp_path):
     assert "exited with code 04" in output
 
 
+THREAD_LOCAL = """
+extern __thread long bare;
+static __thread struct { char name[8]; int count; } own = {"first", 41};
+__thread _Alignas(64) int zeroed;
+int main(void) {
+  own.count++, zeroed = 7, bare++;
+  return own.count;
+}
+"""
+
+
+def debug_thread_locals(folder, cc, flag, *options):
+    """`bare` has a symbol and no DWARF."""
+    bare = compile_text(folder / "bare.c", "__thread long bare = 99;")
+    main = compile_text(folder / "main.c", THREAD_LOCAL, flag, cc=cc)
+    program = link_module(folder / "program.sfi", main, bare, *options)
+    prints = ["own", "zeroed", "(long) bare"]
+    commands = ["break main.c:7", "run", *(f"print {each}" for each in prints)]
+    return debug([shutil.which("sfi-run"), program], *commands, "set var own.count = 5", "continue")
+
+
+@pytest.mark.parametrize(("cc", "flag"), [("gcc", "-g"), ("gcc", "-gdwarf-3"), ("clang", "-g")])
+def test_thread_local_variables(cc, flag, tmp_path):
+    output = debug_thread_locals(tmp_path, cc, flag)
+    values = re.findall(r"^\$\d = (.*)", output, re.MULTILINE)
+    assert values == [r'{name = "first\000\000", count = 42}', "7", "100"], output
+    assert "exited with code 05" in output
+
+
+def test_with_threads_they_have_no_value_rather_than_a_wrong_one(tmp_path):
+    output = debug_thread_locals(tmp_path, "gcc", "-g", "--threads")
+    assert re.findall(r"^\$\d = (.*)", output, re.MULTILINE) == ["<optimized out>"] * 2, output
+    assert "Cannot access memory at address" in output
+
+
 def test_a_modules_script_does_not_run(host, guest, tmp_path):
     script = b"\4inline.py\nprint('sc' + 'ripted')\n\0"
     scripted = tmp_path / "with-script.sfi"
@@ -329,3 +365,27 @@ def test_the_codes_file_has_no_name_and_no_writer(host, guest, tmp_path, setting
         states = [(path.stat().st_nlink, path.lstat().st_mode & 0o200) for path in files]
     assert states == [(0, 0)] * folders
     assert len(list(tmp_path.iterdir())) == folders
+
+
+def test_perf_s_files_do_not_pile_up(host, guest, tmp_path):
+    def load(status=0):
+        return run(host, guest, "plain", env={"SFI_PERF": 1, "TMPDIR": tmp_path}, status=status)
+
+    store = tmp_path / f"sfi-perf-{os.geteuid()}"
+    load()
+    [own] = store.iterdir()
+    recent, stale = store / "recent", store / "stale"
+    for folder in recent, stale:
+        folder.mkdir()
+        (folder / "module").touch()
+    for folder in own, stale:
+        os.utime(folder, (0, 0))
+    load(), load()
+    assert [*tmp_path.iterdir()] == [store] and {*store.iterdir()} == {own, recent}
+    assert len({path.stat().st_ino for path in own.iterdir()}) == 1
+
+    store.chmod(0o770)
+    assert "is not a private folder of this user's" in load(status=1).stdout
+    store.chmod(0o700)
+    store.symlink_to(store.rename(tmp_path / "elsewhere"))
+    assert "is not a private folder of this user's" in load(status=1).stdout

@@ -1,14 +1,17 @@
 //! Letting `perf` name the functions of a module.
 //!
 //! `perf` reads symbols from the path that the kernel gives for a mapping, and a `memfd`'s leads nowhere.
-//! So under it, domains map a file that never has a name, in a new folder. The kernel calls
+//! So under it, domains map a file that never has a name, in a folder for the module. The kernel calls
 //! that `#INODE (deleted)`, and a copy of the module is left there under that very name.
 
 use std::env;
-use std::fs::{DirBuilder, File};
+use std::fs::{self, DirBuilder, File};
+use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
 use object::read::elf::{ElfFile64, FileHeader, SectionHeader};
@@ -20,6 +23,9 @@ use sfi_verifier::layout::{GATE_AREA_SIZE, IMAGE_START};
 use super::GATE_NAME;
 use super::debugger::elf::function;
 use crate::arbiter::above_streams;
+
+/// A report is made after the host has ended, so a module's folder stays for this long after its last load.
+const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
 /// `perf` puts the second variable in the environment of each command that it starts.
 pub fn is_wanted() -> bool {
@@ -36,24 +42,63 @@ fn is_privileged() -> bool {
 
 /// A file that `fill` has written and that nothing can write again, as it has no name and can get none.
 pub fn nameless_file(image: &VerifiedImage, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<File> {
-    let unique = u64::from_le_bytes(crate::guest::random().map_err(io::Error::other)?);
-    let path = env::temp_dir().join(format!("sfi-perf-{unique:016x}"));
-    DirBuilder::new().mode(0o700).create(&path)?;
-    let folder = rustix::fs::open(&path, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
-    if rustix::fs::fstatvfs(&folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
-        return Err(io::Error::other("the temporary folder is mounted noexec, so set TMPDIR to another"));
-    }
-    let create = |name: &str, flags| {
-        let flags = flags | OFlags::WRONLY | OFlags::EXCL | OFlags::CLOEXEC;
-        rustix::fs::openat(&folder, name, flags, Mode::RUSR).and_then(above_streams).map(File::from)
-    };
-    let writer = create(".", OFlags::TMPFILE)?;
+    let store = private_store()?;
+    let mut hasher = DefaultHasher::new();
+    hasher.write(image.bytes());
+    let folder = store.join(format!("{:016x}", hasher.finish()));
+    DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+    File::open(&folder)?.set_modified(SystemTime::now())?;
+    remove_unused(&store)?;
+
+    let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::EXCL | OFlags::CLOEXEC;
+    let writer = File::from(above_streams(rustix::fs::open(&folder, flags, Mode::RUSR)?)?);
     fill(&writer)?;
-    if let Some(symbols) = spaced_as_mapped(image) {
-        create(&format!("#{} (deleted)", writer.metadata()?.ino()), OFlags::CREATE)?.write_all(&symbols)?;
-    }
+    leave_symbols(image, &folder, writer.metadata()?.ino())?;
     let reader = File::open(format!("/proc/thread-self/fd/{}", writer.as_raw_fd()))?;
     Ok(above_streams(reader.into())?.into())
+}
+
+/// Anyone can guess its name, so it must be this user's and nobody else's.
+fn private_store() -> io::Result<PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
+    let path = env::temp_dir().join(format!("sfi-perf-{user}"));
+    unless_it_exists(DirBuilder::new().mode(0o700).create(&path))?;
+    let status = fs::symlink_metadata(&path)?;
+    let objection = if !status.is_dir() || status.uid() != user || status.mode() & 0o077 != 0 {
+        "is not a private folder of this user's"
+    } else if rustix::fs::statvfs(&path)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
+        "is mounted noexec"
+    } else {
+        return Ok(path);
+    };
+    Err(io::Error::other(format!("{path:?} {objection}, so set TMPDIR to another folder")))
+}
+
+fn remove_unused(store: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(store)?.flatten() {
+        let age = entry.metadata().and_then(|status| status.modified()).ok().and_then(|time| time.elapsed().ok());
+        if age.is_some_and(|age| age > KEPT_FOR) {
+            // Another process may be doing the same.
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
+    Ok(())
+}
+
+/// Every load of a module adds a name to the one copy.
+fn leave_symbols(image: &VerifiedImage, folder: &Path, inode: u64) -> io::Result<()> {
+    let copy = folder.join("module");
+    if !copy.exists() {
+        let Some(symbols) = spaced_as_mapped(image) else { return Ok(()) };
+        let unfinished = folder.join(format!("{inode}.new"));
+        File::from(above_streams(File::create(&unfinished)?.into())?).write_all(&symbols)?;
+        fs::rename(unfinished, &copy)?;
+    }
+    unless_it_exists(fs::hard_link(copy, folder.join(format!("#{inode} (deleted)"))))
+}
+
+fn unless_it_exists(made: io::Result<()>) -> io::Result<()> {
+    made.or_else(|error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
 }
 
 /// The module's file with its code at the offset where it is mapped from, and a symbol for the gates.
