@@ -7,7 +7,7 @@
 //!
 //! That table has four bytes for each original byte, and four times the alignment. The linker joins
 //! both kinds of section in the same order, so the whole module's lookup is one multiplication.
-//! A shared object's image holds the original bytes of all its code, and has a table of its own.
+//! A shared object's image holds the original bytes of all its code, and has a table of its own: see `shared::forward`.
 
 use std::collections::BTreeMap;
 
@@ -19,10 +19,6 @@ use crate::offsets::OffsetMaps;
 
 pub const BYTES_SECTION: &str = ".sfi.kept";
 pub const FORWARD_SECTION: &str = ".sfi.forward";
-
-const IMAGE_FORWARD_SECTION: &str = ".sfi.image.forward";
-/// For each image, three 64-bit words: where its original code starts, how long that is, and where its table is.
-pub const RANGES_SECTION: &str = ".sfi.ranges";
 
 /// An entry is the distance from itself to the rewritten instruction, or zero.
 pub const ENTRY_SIZE: u64 = 4;
@@ -72,7 +68,7 @@ pub fn copy_sections(object: &mut Object, program: &Program) -> Copies {
 
 pub fn add_forwarding_tables(object: &mut Object, program: &Program, copies: &Copies, maps: &OffsetMaps) {
     let image = object.image.as_ref().map(|image| image.section);
-    add_table_for_image(object, program, maps);
+    crate::shared::forward::add_table(object, program, maps);
     for (&code, copy) in copies.iter().filter(|(_, copy)| Some(copy.section) != image) {
         let symbol = object.section_symbol(code);
         let entries = maps[&code].instructions.iter().map(|moved| Relocation {
@@ -90,36 +86,4 @@ pub fn add_forwarding_tables(object: &mut Object, program: &Program, copies: &Co
             ..Section::new(FORWARD_SECTION.as_bytes(), elf::SHF_ALLOC, zeros)
         });
     }
-}
-
-/// A distance with no relocation may lead to any piece. In one that is lifted exactly, guards may rely on
-/// the instructions before them, so only its labels get entries. A branch to any other place is a fault.
-fn add_table_for_image(object: &mut Object, program: &Program, maps: &OffsetMaps) {
-    let Some(image) = &object.image else { return };
-    let start = image.pieces.first().map_or(0, |piece| piece.addresses.start);
-    let size = image.pieces.last().map_or(0, |piece| piece.addresses.end) - start;
-    let mut entries = Vec::new();
-    for code in &program.sections {
-        let Some(piece) = image.piece(code.id) else { continue };
-        let instructions = program.nodes_of(code).iter().zip(&maps[&code.id].instructions);
-        let targets = instructions.filter(|(node, _)| code.is_open || node.is_label || node.is_address_taken);
-        entries.extend(targets.map(|(_, moved)| Relocation {
-            offset: (piece.addresses.start - start + u64::from(moved.old)) * ENTRY_SIZE,
-            r_type: elf::R_X86_64_PC32,
-            symbol: code.symbol,
-            addend: moved.start.0.into(),
-        }));
-    }
-    let image = image.symbol;
-    let zeros = vec![0; (size * ENTRY_SIZE) as usize];
-    let table = object.add_section(Section {
-        sh_addralign: ENTRY_SIZE,
-        relocations: entries,
-        ..Section::new(IMAGE_FORWARD_SECTION.as_bytes(), elf::SHF_ALLOC, zeros)
-    });
-    let address = |offset, symbol, addend| Relocation { offset, r_type: elf::R_X86_64_64, symbol, addend };
-    let relocations = vec![address(0, image, start as i64), address(16, object.section_symbol(table), 0)];
-    let record = [0, size, 0].into_iter().flat_map(u64::to_le_bytes).collect();
-    object
-        .add_section(Section { relocations, ..Section::new(RANGES_SECTION.as_bytes(), elf::SectionFlags(0), record) });
 }

@@ -11,6 +11,8 @@ use crate::offsets::OffsetMaps;
 /// Linkers keep a section of this name out of the image, and `strip` removes it.
 const SECTION: &[u8] = b".debug_sfi";
 const VERSION: u8 = 1;
+/// This names the original bytes by their address, since a shared object's image holds them anyway.
+const PIECE_VERSION: u8 = 2;
 
 #[derive(Clone, Copy)]
 pub enum Guard {
@@ -37,7 +39,14 @@ pub struct Tally {
 }
 
 /// One record for each code section that is not empty.
-pub struct Report(Vec<(SectionId, Vec<u8>)>);
+pub struct Report(Vec<Record>);
+
+struct Record {
+    code: SectionId,
+    bytes: Vec<u8>,
+    /// For the address of the original bytes.
+    original: Option<Relocation>,
+}
 
 pub fn describe(object: &Object, program: &Program, guarded: &[Guarded], maps: &OffsetMaps) -> Report {
     let sections = program.sections.iter().zip(guarded).filter(|(code, _)| !object[code.id].data.is_empty());
@@ -47,11 +56,20 @@ pub fn describe(object: &Object, program: &Program, guarded: &[Guarded], maps: &
             format!("{} ({}{offset:+#x})", doubt.description(), crate::elf::text(&section.name))
         });
         let mut record = Vec::with_capacity(section.data.len() * 2 + 128);
-        record.extend([VERSION, 0, 0, 0, 0, 0, 0, 0, 0]);
-        for bytes in [&section.name, reason.as_bytes(), &section.data] {
+        let piece = object.image.as_ref().zip(code.piece(object));
+        record.extend([if piece.is_some() { PIECE_VERSION } else { VERSION }, 0, 0, 0, 0, 0, 0, 0, 0]);
+        for bytes in [&section.name, reason.as_bytes()] {
             number(&mut record, bytes.len() as u32);
             record.extend_from_slice(bytes);
         }
+        number(&mut record, section.data.len() as u32);
+        let original = piece.map(|(image, piece)| Relocation {
+            offset: record.len() as u64,
+            r_type: elf::R_X86_64_64,
+            symbol: image.symbol,
+            addend: piece.addresses.start as i64,
+        });
+        record.extend_from_slice(if piece.is_some() { &[0; 8] } else { &section.data });
         number(&mut record, guarded.code.len() as u32);
         for list in [&guarded.tally.guards[..], &guarded.tally.traps] {
             number(&mut record, list.len() as u32);
@@ -65,7 +83,7 @@ pub fn describe(object: &Object, program: &Program, guarded: &[Guarded], maps: &
             number(&mut record, moved.start.0 - std::mem::replace(&mut new, moved.start.0));
         }
         number(&mut record, maps[&code.id].end.0 - new);
-        (code.id, record)
+        Record { code: code.id, bytes: record, original }
     });
     Report(records.collect())
 }
@@ -73,7 +91,7 @@ pub fn describe(object: &Object, program: &Program, guarded: &[Guarded], maps: &
 impl Report {
     pub fn attach(self, object: &mut Object) {
         let mut report = Section::new(SECTION, elf::SectionFlags(0), Vec::new());
-        for (code, record) in self.0 {
+        for Record { code, bytes: record, original } in self.0 {
             let symbol = object.section_symbol(code);
             let address = |at: usize| Relocation { offset: at as u64 + 1, r_type: elf::R_X86_64_64, symbol, addend: 0 };
             match object[code].group {
@@ -87,7 +105,9 @@ impl Report {
                     });
                 }
                 None => {
-                    report.relocations.push(address(report.data.len()));
+                    let start = report.data.len();
+                    report.relocations.push(address(start));
+                    report.relocations.extend(original.map(|it| Relocation { offset: it.offset + start as u64, ..it }));
                     report.data.to_mut().extend(record);
                 }
             }

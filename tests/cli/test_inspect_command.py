@@ -145,7 +145,7 @@ def test_bad_input(files, tmp_path):
         ("text", "not an ELF"),
         ("cut.a", "truncated"),
         ("stripped.o", "strip"),
-        ("/bin/sh", "not a module"),
+        ("/bin/sh", "an executable, not a"),
     ]:
         message = refusal("sfi-inspect", path, cwd=tmp_path)
         assert path in message

@@ -240,3 +240,30 @@ def test_a_pointer_far_before_its_array_may_fall_in_a_function(shop):
     bias: .quad 1b - . + 32"""
     library = shop.library("a.s", source + NO_STACK)
     assert shop.agree(shop.compile("main.c", MAIN), library) == "5\n6\n7\n"
+
+
+def test_inspect_shows_the_original_code_of_a_library(shop):
+    library = shop.library("a.c", "int third(int *p) { return p[3]; }")
+    for file in library, shop.link(library):
+        [line] = [
+            it
+            for it in run("sfi-inspect", file, "-f", "third").stdout.splitlines()
+            if "%gs:0xc" in it
+        ]
+        assert "0xc(%rdi)" in line
+
+
+def test_a_module_does_not_grow_by_a_word_for_each_byte_of_code(shop):
+    def size(count):
+        source = f'void work(void) {{ __asm__(".rept {count}; add $1000,%r8; .endr"); }}'
+        return shop.link(shop.library("a.c", source)).stat().st_size
+
+    # The original, the rewritten code, the table and what sfi-inspect reads.
+    assert size(100_001) - size(1) < 3 * 700_000
+
+
+def test_a_rewritten_library_without_the_table_is_made_again(shop):
+    rewritten = shop.folder / "libnew.so"
+    run("sfi-rewrite", shop.library("a.c", 'int main(void) { puts("hello"); }'), "-o", rewritten)
+    run("objcopy", "--rename-section", ".sfi.image.blocks=.sfi.image.forward", rewritten)
+    assert run_module(shop.link(rewritten)).stdout == "hello\n"

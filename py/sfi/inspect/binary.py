@@ -16,6 +16,10 @@ ELF = lief.ELF
 SECTION_SPACING = 1 << 32
 
 
+class NotAModule(BadInput):
+    """It is linked, so it is an executable or a shared object."""
+
+
 class Symbol(NamedTuple):
     address: int
     size: int
@@ -37,6 +41,11 @@ class Binary:
             for index, section in enumerate(self.sections)
             if section.has(ELF.Section.FLAGS.EXECINSTR) and section.size
         )
+        self.images = [
+            (self.section_address(index), section.content)
+            for index, section in enumerate(self.sections)
+            if section.name == ".sfi.image"
+        ]
         self.symbols = sorted(
             Symbol(self.symbol_address(symbol), symbol.size, text(symbol.name))
             for symbol in elf.symtab_symbols
@@ -65,7 +74,7 @@ class Binary:
         except OtherVersion as error:
             raise BadInput(error) from None
         if notes.policy is None:
-            raise BadInput("an executable or a shared library, but not a module")
+            raise NotAModule("an executable, not a module")
         self.kind = "library module" if notes.is_library else "program module"
         self.policy = notes.policy
         self.exports, self.imports = notes.functions + notes.variables, notes.imports
@@ -103,11 +112,18 @@ class Binary:
                     raise BadInput(
                         ".debug_sfi is compressed: see objcopy --decompress-debug-sections"
                     )
-                records += read_records(bytes(section.content), addresses.get(index, {}))
+                relocated = addresses.get(index, {})
+                records += read_records(bytes(section.content), relocated, self.image_at)
         if self.code and not records:
             raise BadInput("it has no .debug_sfi section, which strip removes")
         # A linker leaves the address of a section that it has dropped as zero.
         return [record for record in records if record.address]
+
+    def image_at(self, start: int, size: int) -> bytes:
+        for base, content in self.images:
+            if base <= start <= base + len(content) - size:
+                return bytes(content[start - base : start - base + size])
+        raise BadInput(".debug_sfi is damaged: it names bytes outside the image")
 
     def code_at(self, start: int, end: int) -> bytes:
         for base, content in self.code:

@@ -37,7 +37,7 @@ def report(path: Path, function: str | None) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(
         prog="sfi-inspect",
-        description="Show what the rewriter did, or would do, to an object, an archive or a module.",
+        description="Show what the rewriter did, or would do, to an object, a library or a module.",
         epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -3,10 +3,11 @@
 import subprocess
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from sfi._tools import tool
-from sfi.inspect.binary import Binary
+from sfi.inspect.binary import Binary, NotAModule
 from sfi.inspect.records import BadInput, text
 
 ARCHIVE, THIN_ARCHIVE = b"!<arch>\n", b"!<thin>\n"
@@ -53,7 +54,9 @@ def load(path: Path) -> tuple[list[Binary], bool]:
     """Also says whether the input was plain, so that what is shown is a rewritten copy."""
     data = path.read_bytes()
     if not data.startswith(THIN_ARCHIVE):
-        binaries = parse(data)
-        if binaries and all(binary.policy for binary in binaries):
-            return binaries, False
+        # sfi-rewrite takes a shared object, and says what is wrong with an executable.
+        with suppress(NotAModule):
+            binaries = parse(data)
+            if binaries and all(binary.policy for binary in binaries):
+                return binaries, False
     return parse(rewritten(path)), True

@@ -1,10 +1,11 @@
 """Reads the records of `.debug_sfi`. docs/format.md has their layout."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
-VERSION = 1
+# The second names the original bytes by their address in a shared object's image.
+VERSIONS = (1, 2)
 
 GUARD_KINDS = (
     "load",
@@ -74,16 +75,23 @@ class Reader:
         return [self.number() for _ in range(each * self.number())]
 
 
-def read_records(data: bytes, relocated: dict[int, int]) -> Iterator[Record]:
+def read_records(
+    data: bytes, relocated: dict[int, int], image_at: Callable[[int, int], bytes]
+) -> Iterator[Record]:
     """`relocated` has the addresses that an object's relocations would put in, by position."""
     reader = Reader(data)
+
+    def take_address() -> int:
+        position = reader.position
+        return relocated.get(position, int.from_bytes(reader.take(8), "little"))
+
     while reader.position < len(data):
         [version] = reader.take(1)
-        if version != VERSION:
-            raise BadInput(f".debug_sfi has version {version}, and this tool reads {VERSION}")
-        position = reader.position
-        address = relocated.get(position, int.from_bytes(reader.take(8), "little"))
-        name, why_kept, original = text(reader.string()), text(reader.string()), reader.string()
+        if version not in VERSIONS:
+            raise BadInput(f".debug_sfi has version {version}, and this tool reads 1 and 2")
+        address = take_address()
+        name, why_kept, length = text(reader.string()), text(reader.string()), reader.number()
+        original = reader.take(length) if version == 1 else image_at(take_address(), length)
         size = reader.number()
         guards = dict(zip(GUARD_KINDS, reader.numbers(), strict=False))
         traps = reader.numbers()

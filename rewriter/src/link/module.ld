@@ -28,7 +28,7 @@ SECTIONS
   .rodata : { *(.rodata .rodata.* .rodata1 .lrodata .lrodata.* .gnu.linkonce.r.*) }
   .sfi.kept : ONLY_IF_RO { *(.sfi.kept) }
   .sfi.forward : { *(.sfi.forward) }
-  .sfi.image.forward : { *(.sfi.image.forward) }
+  .sfi.image.blocks : { *(.sfi.image.blocks) }
   .eh_frame_hdr : { *(.eh_frame_hdr) } :constants :unwind
   .eh_frame : ONLY_IF_RO { KEEP(*(.eh_frame)) } :constants
   .gcc_except_table : { *(.gcc_except_table .gcc_except_table.*) } :constants

@@ -10,8 +10,9 @@ use object::{LittleEndian as LE, Object, ObjectSection, ObjectSymbol, SymbolKind
 use sfi_verifier::layout::{GATE_AREA_SIZE, IMAGE_START, NOTE_EXPORT};
 
 use super::interface::NOTE_SECTION;
-use crate::kept::{BYTES_SECTION, ENTRY_SIZE, FORWARD_SECTION, RANGES_SECTION};
+use crate::kept::{BYTES_SECTION, ENTRY_SIZE, FORWARD_SECTION};
 use crate::needs::{self, Needs};
+use crate::shared::forward::{self, RANGES_SECTION};
 
 pub fn stub_size(threads: bool) -> u64 {
     if threads { 64 } else { 32 }
@@ -222,10 +223,13 @@ impl<'data> Image<'data> {
 
     /// The rewritten instruction for an address in the kept bytes.
     fn forwarded(&self, address: u64) -> Option<u64> {
+        let word = |at: u64| Some(i32::from_le_bytes(self.read(at..at + 4).ok()?.try_into().ok()?));
         let (bytes, table) = self.kept_at(address)?;
+        if *bytes != self.kept[0].0 {
+            return forward::look_up(*table, address - bytes.start, word);
+        }
         let entry = table + (address - bytes.start) * ENTRY_SIZE;
-        let distance = i32::from_le_bytes(self.read(entry..entry + ENTRY_SIZE).ok()?.try_into().ok()?);
-        (distance != 0).then(|| entry.wrapping_add_signed(distance.into()))
+        word(entry).filter(|&distance| distance != 0).map(|distance| entry.wrapping_add_signed(distance.into()))
     }
 
     /// Sends direct branches past the PLT and the kept bytes, and those that lead nowhere to a trap.

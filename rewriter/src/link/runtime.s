@@ -72,21 +72,16 @@
         .cfi_restore_state
 .endm
 
-.macro look_up elsewhere
-        sub __sfi_kept+12*.Lrange(%rip), %r11d
-        cmp __sfi_kept+12*.Lrange+4(%rip), %r11d
-        jae \elsewhere
-        shl $2, %r11d
-        add __sfi_kept+12*.Lrange+8(%rip), %r11d
-        add %gs:(%r11d), %r11d
-.endm
-
 # Turns the address of a kept original instruction, in %r11d, into that of the rewritten one, and checks it.
 # Any other address is checked as it is. A branch to a return site, as by `longjmp`, goes past its one instruction.
 .macro translate
         put %r11d, TARGET
-        .set .Lrange, 0
-        look_up 7f
+        sub __sfi_kept(%rip), %r11d
+        cmp __sfi_kept+4(%rip), %r11d
+        jae 7f
+        shl $2, %r11d
+        add __sfi_kept+8(%rip), %r11d
+        add %gs:(%r11d), %r11d
 8:
 .if .LTHREADS
         cmpb $.LRETURN_SITE, %gs:-.LMAP_DISTANCE(%r11d)
@@ -98,15 +93,39 @@
         check 9f
 .endm
 
+# The rest of `translate`. shared/forward.rs describes the tables of shared objects.
 .macro trap_untranslated
-7:      get TARGET, %r11d
+7:
+.if .LLIBRARIES
+        put %rax, RAX
+        .set .Lrange, __sfi_kept
 .rept .LLIBRARIES
-        .set .Lrange, .Lrange + 1
-        look_up 6f
-        jmp 8b
-6:      get TARGET, %r11d
+        .set .Lrange, .Lrange + 12
+        get TARGET, %r11d
+        mov .Lrange+8(%rip), %eax
+        sub .Lrange(%rip), %r11d
+        cmp .Lrange+4(%rip), %r11d
+        jb 4f
 .endr
+6:      get RAX, %rax
+.endif
+        get TARGET, %r11d
         jmp 8b
+.if .LLIBRARIES
+4:      shr $4, %r11d
+        lea (%rax,%r11,8), %eax         # The block's entry.
+        get TARGET, %r11d
+        and $15, %r11d
+        lea (%rax,%r11,4), %r11d
+        add %gs:4(%eax), %r11d
+        mov %gs:(%r11d), %r11d          # The word in its row.
+        test %r11d, %r11d
+        jz 6b
+        add %gs:(%eax), %eax
+        add %eax, %r11d
+        get RAX, %rax
+        jmp 8b
+.endif
 9:      get TARGET, %r11d
         add __sfi_base(%rip), %r11
 .if .LTHREADS

@@ -8,6 +8,7 @@
 mod code;
 mod dynamic;
 mod file;
+pub mod forward;
 mod frames;
 mod image;
 mod pieces;
@@ -56,9 +57,18 @@ pub fn original(bytes: &[u8]) -> Option<Vec<u8>> {
     if is_shared(bytes) {
         return Some(bytes.to_vec());
     }
-    let sections = file::Header::parse(bytes).ok()?.sections(LE, bytes).ok()?;
-    sections.section_by_name(LE, IMAGE_SECTION.as_bytes())?;
+    has_section(bytes, IMAGE_SECTION).then_some(())?;
     crate::policy::original(&Object::read(bytes).ok()?).filter(|it| is_shared(it)).map(<[u8]>::to_vec)
+}
+
+/// Whether it is a rewritten shared object that lacks what the runtime reads, so that only its original will do.
+pub fn is_stale(bytes: &[u8]) -> bool {
+    has_section(bytes, IMAGE_SECTION) && !has_section(bytes, forward::TABLE_SECTION)
+}
+
+fn has_section(bytes: &[u8], name: &str) -> bool {
+    let sections = file::Header::parse(bytes).and_then(|header| header.sections(LE, bytes));
+    sections.is_ok_and(|sections| sections.section_by_name(LE, name.as_bytes()).is_some())
 }
 
 /// The functions that a program could call by name.
