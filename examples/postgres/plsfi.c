@@ -146,8 +146,8 @@ static pg_noinline Site *new_site(FmgrInfo *info) {
     site->sandbox->buffers[i].constant_of = NULL; /* an old site may have had this address */
   }
   watch_prepare();
-  /* The server's sigaction is the C library's, so the loader does not see it. PL/Perl, for one,
-   * installs the handler of SIGFPE again when it starts. */
+  /* PL/Perl, for one, installs the handler of SIGFPE again when it starts. The loader misses that
+   * where the system forbids it to redirect sigaction. */
   WATCHED(site->sandbox, sfi_claim_signals());
   return info->fn_extra = site;
 }

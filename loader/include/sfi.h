@@ -155,6 +155,7 @@ sfi_config *sfi_config_clone(const sfi_config *config);
 void sfi_config_free(sfi_config *config); /* may be null */
 /* What errors call the domain. The default is the module's name. */
 void sfi_config_name(sfi_config *config, const char *name);
+/* The default is 1 GiB, and with --threads 8 MiB more for the stack of each that it may have. */
 void sfi_config_memory_limit(sfi_config *config, uint64_t bytes);
 void sfi_config_mapping_limit(sfi_config *config, size_t count);
 /* With --threads: the module's own, and each of the host's that has called it. The default is 256. */
@@ -162,6 +163,8 @@ void sfi_config_thread_limit(sfi_config *config, size_t count);
 sfi_status sfi_config_timeout(sfi_config *config, double seconds); /* for each call */
 /* Holds the host's signals back during each call. */
 void sfi_config_block_signals(sfi_config *config);
+/* Quicker calls with --threads, for a host that never installs a handler by a raw system call. */
+void sfi_config_trust_signal_handlers(sfi_config *config);
 /* Quicker loads, for one domain in the process. A host's null or truncated pointer may land in it. */
 void sfi_config_at_address_zero(sfi_config *config);
 void sfi_config_argument(sfi_config *config, const char *argument);
@@ -365,7 +368,7 @@ bool sfi_cancel(const sfi_canceller *canceller);
 bool sfi_interrupt(void *context);
 
 /* Call this after installing a signal handler while domains exist, if it was not by sigaction or
- * signal, or if this library came by dlopen. Making a domain does it too. */
+ * signal, as with a raw system call. Making a domain does it too. */
 sfi_status sfi_claim_signals(void);
 
 /* Define SFI_INLINE_CALL before this header, and gcc or Clang makes sfi_call inline and quicker.

@@ -7,9 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::arbiter::{Directory, MAX_DESCRIPTORS, above_streams};
+use sfi_verifier::layout::DOMAIN_SIZE;
+
+use crate::arbiter::{Directory, MAX_DESCRIPTORS, OpenFile, above_streams};
+use crate::memory::STACK_SIZE;
 use crate::table::Layer;
-use crate::{Entries, Error, HostError, HostFunction, Memory, Region, Syscall, Trace, Verdict, Wrapper};
+use crate::{Entries, Error, HostError, HostFunction, Memory, Module, Region, Syscall, Trace, Verdict, Wrapper};
 
 pub(crate) type Poll = dyn Fn() -> Result<(), HostError> + Send + Sync;
 
@@ -27,15 +30,16 @@ pub struct Config {
     /// Already escaped.
     pub(crate) name: Option<String>,
     pub(crate) thread_limit: usize,
-    pub(crate) memory_limit: u64,
+    memory_limit: Option<u64>,
     pub(crate) mapping_limit: usize,
     pub(crate) timeout: Option<Duration>,
     pub(crate) block_signals: bool,
+    pub(crate) trusts_signal_handlers: bool,
     pub(crate) at_address_zero: bool,
     pub(crate) arguments: Vec<Vec<u8>>,
     pub(crate) environment: Vec<Vec<u8>>,
     pub(crate) streams: bool,
-    pub(crate) descriptors: Vec<(usize, Arc<OwnedFd>)>,
+    pub(crate) descriptors: Vec<(usize, Arc<OpenFile>)>,
     pub(crate) directories: Vec<Arc<Directory>>,
     pub(crate) imports: HashMap<String, HostFunction>,
     pub(crate) regions: Vec<(Region, Grant)>,
@@ -51,10 +55,11 @@ impl Default for Config {
             stamp: 0,
             name: None,
             thread_limit: 256,
-            memory_limit: 1 << 30,
+            memory_limit: None,
             mapping_limit: 1024,
             timeout: None,
             block_signals: false,
+            trusts_signal_handlers: false,
             at_address_zero: false,
             arguments: Vec::new(),
             environment: Vec::new(),
@@ -94,10 +99,17 @@ impl Config {
         self.changed()
     }
 
-    /// Bounds the module's data and heap. The stack's 8 MiB come on top.
+    /// Bounds the module's data, its heap and its threads' stacks. The first stack's 8 MiB come on top.
+    ///
+    /// The default is 1 GiB, and with threads 8 MiB more for each that the [limit](Self::thread_limit) allows.
     pub fn memory_limit(&mut self, bytes: u64) -> &mut Self {
-        self.memory_limit = bytes;
+        self.memory_limit = Some(bytes);
         self.changed()
+    }
+
+    pub(crate) fn memory_limit_for(&self, module: &Module) -> u64 {
+        let stacks = if module.image().has_threads() { self.thread_limit as u64 } else { 0 };
+        self.memory_limit.unwrap_or(stacks.saturating_mul(STACK_SIZE.into()).saturating_add(1 << 30).min(DOMAIN_SIZE))
     }
 
     /// Bounds the separate runs of pages that a domain may have, as the process has only so many.
@@ -114,9 +126,18 @@ impl Config {
 
     /// Holds the host's signals back during each call, at the cost of two system calls.
     ///
-    /// This is for hosts that may install a handler without `SA_ONSTACK` at any time.
+    /// This is for hosts that may install a handler without `SA_ONSTACK` by a raw system call at any time.
     pub fn block_signals(&mut self) -> &mut Self {
         self.block_signals = true;
+        self.changed()
+    }
+
+    /// Spares each call of a module with threads, and each of its host functions, three system calls.
+    ///
+    /// The host promises that handlers and alternate stacks change only through the C library's usual
+    /// functions. A handler without `SA_ONSTACK` from a raw system call could let the module out.
+    pub fn trust_signal_handlers(&mut self) -> &mut Self {
+        self.trusts_signal_handlers = true;
         self.changed()
     }
 
@@ -156,11 +177,11 @@ impl Config {
 
     /// Grants an open file, pipe or socket as the domain's descriptor `number`.
     pub fn descriptor(&mut self, number: u32, file: OwnedFd) -> Result<&mut Self, Error> {
+        let file = OpenFile::granted(above_streams(file).map_err(Error::system("duplicate a descriptor"))?);
         if number as usize >= MAX_DESCRIPTORS {
             return Err(Error::invalid(format!("a domain's descriptors are below {MAX_DESCRIPTORS}")));
         }
         crate::arbiter::refuse_procfs(&file).map_err(|_| Error::invalid("a descriptor in procfs cannot be granted"))?;
-        let file = above_streams(file).map_err(Error::system("duplicate a descriptor"))?;
         self.descriptors.push((number as usize, Arc::new(file)));
         Ok(self.changed())
     }

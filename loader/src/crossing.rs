@@ -13,9 +13,9 @@ use crate::host::waiting::Interruption;
 use crate::report::{Cause, FaultKind};
 use crate::x86::cross::{Destination, call_general, call_integers};
 use crate::x86::gates::{Resume, SyscallFrame};
-use crate::x86::private::PrivateWords;
+use crate::x86::interrupted::Saved;
 use crate::x86::registers::{R11, RCX, RSP, Registers};
-use crate::{Arguments, Error, Function, Guest, RegionLock, Results, arbiter};
+use crate::{Arguments, Error, Function, Guest, Results, Turn, arbiter};
 
 /// After this many calls the lazy pages are shut again, so that one `printf` does not slow every
 /// later call. Opening them costs about as much as swapping the state for fifty.
@@ -223,11 +223,12 @@ impl Guest {
     }
 
     /// None if the domain has stopped, or would wait for ever.
-    fn await_turns(&mut self) -> Option<Vec<RegionLock>> {
+    fn await_turns(&mut self) -> Option<Vec<Turn>> {
         self.memory.end_views();
         if let Some(threads) = self.threads() {
             // See `Threads::stop`.
             fence(SeqCst);
+            self.arbiter.keep_signals_coming();
             return (!threads.is_stopped()).then(Vec::new);
         }
         let turns = self.memory.map(|map| {
@@ -286,7 +287,8 @@ impl Guest {
         }
     }
 
-    fn serve_gate(&mut self, registers: &mut Registers) -> Result<Resume, Halt> {
+    fn serve_gate(&mut self, saved: &mut Saved) -> Result<Resume, Halt> {
+        let registers = &mut saved.frame.registers;
         if self.has(flag::PAUSED) {
             (registers.rip, registers.general[R11]) = self.paused_at;
             *registers = self.starts_with.take().map_or(*registers, |first| *first);
@@ -295,13 +297,17 @@ impl Guest {
             self.memory.map(|map| map.set_paused(true));
             let outcome = supervision::checkpoint();
             self.memory.map(|map| map.set_paused(false));
-            return outcome.map(|()| Resume::AtRip);
+            return outcome.and_then(|()| self.resume_or_interrupt(saved));
         }
         if self.parks(registers) {
             return Ok(Resume::Never);
         }
         registers.rip = registers.general[RCX];
-        arbiter::serve(self, registers)?;
+        // This call may be one that a wrapper makes after an outer call's `sigreturn`.
+        let outer = self.arbiter.resumes.take();
+        let served = arbiter::serve(self, registers);
+        let interrupted = std::mem::replace(&mut self.arbiter.resumes, outer);
+        served?;
         if self.has(flag::SHARING) {
             self.memory.end_views();
         }
@@ -313,10 +319,23 @@ impl Guest {
         if !self.module.image().is_target(resume) {
             return Err(Cause::at(FaultKind::WildBranch, registers.rip).into());
         }
-        registers.general[RCX] = self.memory.address(resume);
         // A signal handler's return may have chosen it.
         registers.general[RSP] = self.memory.address(registers.general[RSP] as u32);
-        Ok(Resume::AtRcx)
+        registers.rip = self.memory.address(resume);
+        let Some(interrupted) = interrupted else {
+            registers.general[RCX] = registers.rip;
+            return Ok(Resume::AtRcx);
+        };
+        saved.put_back(&interrupted);
+        self.resume_or_interrupt(saved)
+    }
+
+    /// A handler's return can lead only to a legal target, so inside a guard a signal waits for the next pause.
+    fn resume_or_interrupt(&mut self, saved: &mut Saved) -> Result<Resume, Halt> {
+        if self.member.is_some() && self.module.image().is_target(saved.frame.registers.rip as u32) {
+            arbiter::interrupt(self, saved)?;
+        }
+        Ok(Resume::AtRip)
     }
 }
 
@@ -328,16 +347,19 @@ impl Guest {
 pub unsafe extern "sysv64" fn on_syscall(core: *mut Core, frame: &mut SyscallFrame) -> Resume {
     // SAFETY: the call that made the frame lent its `&mut Guest` to the gate.
     let guest: &mut Guest = unsafe { &mut *core };
-    let registers = &mut frame.registers;
     guest.leave_float_state(&mut []);
-    let words = guest.member.is_some().then(PrivateWords::save);
-    let resume = catch_unwind(AssertUnwindSafe(|| guest.serve_gate(registers)))
+    // SAFETY: the gate made the frame.
+    let mut saved = unsafe { Saved::new(frame, guest.member.is_some()) };
+    let resume = catch_unwind(AssertUnwindSafe(|| guest.serve_gate(&mut saved)))
         .unwrap_or_else(|payload| Err(Halt::Panic(payload)))
         .unwrap_or_else(|halt| {
-            guest.halt(halt, registers);
+            guest.halt(halt, &saved.frame.registers);
             Resume::Never
         });
-    words.inspect(PrivateWords::restore);
+    if let Some(words) = &saved.words {
+        words.restore();
+        guest.arbiter.keep_signals_coming();
+    }
     guest.enter_float_state();
     resume
 }

@@ -106,8 +106,9 @@ impl Pool {
     ) -> Result<Lease, Error> {
         let (place, evicted) = locked(&self.state).claim(&key, self.limit)?;
         let claim = Claim { state: self.state.clone(), key };
-        let mut place = place.occupy()?;
-        if let Some(mut old) = evicted.and_then(|evicted| locked(&evicted.tenancy).take()) {
+        let mut evicted = evicted.and_then(|evicted| locked(&evicted.tenancy).take());
+        let mut place = place.occupy().inspect_err(|_| _ = evicted.take().map(Tenancy::end))?;
+        if let Some(mut old) = evicted {
             // Whoever still holds the domain, such as a link, must not reach its next tenant.
             let is_reusable = place.is_none()
                 && (old.domain.module().0.id, old.stamp) == (claim.key.0, stamp)

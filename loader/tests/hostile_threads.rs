@@ -59,7 +59,36 @@ fn many_threads_fit_on_a_machine_with_many_processors() {
         Ok(crossing.guest().memory_mut().write(address, &[0xff; 8])?)
     });
     library.enter().unwrap().wrap(Entries::Syscall(libc::SYS_sched_getaffinity as u64), sixty_four).unwrap();
-    assert_eq!(call(&library, "crowd_the_heap", &[100]).unwrap(), 100);
+    assert_eq!(call(&library, "crowd_the_heap", &[255]).unwrap(), 255);
+}
+
+#[test]
+fn a_memory_limit_that_the_host_sets_covers_the_stacks() {
+    let library = peer_of(&HOSTILE, config().memory_limit(100 << 20));
+    assert!((8..12).contains(&call(&library, "crowd_the_heap", &[255]).unwrap()));
+}
+
+#[test]
+fn a_reset_that_is_refused_does_not_disturb_other_threads() {
+    let library = &peer_of(&HOSTILE, &config());
+    let (seated, inside) = (std::sync::Barrier::new(2), std::sync::Barrier::new(3));
+    std::thread::scope(|scope| {
+        // Seats are locked in the order in which they were made.
+        let caller = scope.spawn(|| {
+            call(library, "nothing", &[]).unwrap();
+            seated.wait();
+            inside.wait();
+            (0..20_000).filter(|_| call(library, "nothing", &[]).is_err()).count()
+        });
+        seated.wait();
+        let _entered = library.enter().unwrap();
+        let resetter = scope.spawn(|| {
+            inside.wait();
+            (0..200_000).all(|_| matches!(library.reset(), Err(Error::Busy)))
+        });
+        inside.wait();
+        assert_eq!((caller.join().unwrap(), resetter.join().unwrap()), (0, true));
+    });
 }
 
 #[test]

@@ -52,6 +52,7 @@ def native_options(
     hook: Callable[[_native.Syscall], int | None] | None = None,
     trace: Callable[[str], object] | None = None,
     block_signals: bool = False,
+    trust_signal_handlers: bool = False,
     at_address_zero: bool = False,
 ) -> dict[str, object]:
     return {
@@ -74,6 +75,7 @@ def native_options(
         "hook": hook,
         "trace": trace,
         "block_signals": block_signals,
+        "trust_signal_handlers": trust_signal_handlers,
         "at_address_zero": at_address_zero,
     }
 
@@ -93,7 +95,8 @@ class Domain(_native.Domain):
 
     name: what errors call it. The default is the module's.
     timeout: seconds, for start-up and for each call.
-    memory_limit: the limit on its data and heap, in bytes.
+    memory_limit: the limit on its data, heap and threads' stacks, in bytes. With `--threads` the
+        default has 8 MiB more for each thread that it may have.
     mapping_limit: the limit on its separate runs of pages.
     thread_limit: the limit on its threads, the host's included, if the module has `--threads`.
     imports: for each of the module's imports, a host function (see `add_callback`), another
@@ -108,6 +111,8 @@ class Domain(_native.Domain):
         it, or its result.
     trace: is given a line about each system call afterwards.
     block_signals: holds the process's signals back from the calling thread during each call.
+    trust_signal_handlers: makes calls of a module with threads quicker, in a process that never
+        installs a handler by a raw system call.
     at_address_zero: makes loads quicker, for one domain in the process. A null or truncated
         pointer in the host may then land in the module's memory.
     """
@@ -136,6 +141,7 @@ class Domain(_native.Domain):
         hook: Callable[[_native.Syscall], int | None] | None = None,
         trace: Callable[[str], object] | None = None,
         block_signals: bool = False,
+        trust_signal_handlers: bool = False,
         at_address_zero: bool = False,
     ) -> Self:
         options = {key: value for key, value in locals().items() if key in _OPTIONS}

@@ -12,7 +12,7 @@ _Integer: TypeAlias = Literal["bool", "i8", "i16", "i32", "i64", "u8", "u16", "u
 __version__: str
 
 def claim_signals() -> None:
-    """Call this after installing a handler, or enabling `faulthandler`, while domains exist."""
+    """Call this after installing a signal handler by a raw system call while domains exist."""
 
 def run(module: Module, options: Mapping[str, object]) -> int: ...
 
@@ -122,7 +122,7 @@ class Stub:
     def general(self) -> object: ...
 
 @final
-class RegionLock:
+class Turn:
     def release(self) -> None: ...
 
 class Region:
@@ -135,7 +135,7 @@ class Region:
     def read(self, index: int, size: int) -> bytes: ...
     def write(self, index: int, data: ReadableBuffer) -> None: ...
     def _view(self, writable: bool) -> memoryview: ...
-    def _lock(self) -> RegionLock: ...
+    def _lock(self) -> Turn: ...
 
 @final
 class Lease:

@@ -25,7 +25,7 @@ mod wrapper;
 
 use pyo3::prelude::*;
 
-/// Call this after installing a signal handler, or enabling `faulthandler`, while domains exist.
+/// Call this after installing a signal handler by a raw system call while domains exist.
 #[pyfunction]
 fn claim_signals() -> PyResult<()> {
     sfi_loader::claim_signals().map_err(errors::raise)
@@ -42,7 +42,7 @@ mod _native {
         link::{Description, Link},
         module::Module,
         pool::{Lease, Pool},
-        region::{Region, RegionLock},
+        region::{Region, Turn},
         stub::Stub,
         syscall::Syscall,
         wrapper::Crossing,

@@ -34,6 +34,7 @@ pub struct Options {
     hook: Option<Py<PyAny>>,
     trace: Option<Py<PyAny>>,
     block_signals: bool,
+    trust_signal_handlers: bool,
     at_address_zero: bool,
 }
 
@@ -93,6 +94,9 @@ impl Options {
         }
         if self.block_signals {
             config.block_signals();
+        }
+        if self.trust_signal_handlers {
+            config.trust_signal_handlers();
         }
         if self.at_address_zero {
             config.at_address_zero();

@@ -57,16 +57,16 @@ impl Region {
         Mapped::Region(self.0.clone(), grant(writable)).into_view(py)
     }
 
-    fn _lock(&self, py: Python) -> PyResult<RegionLock> {
-        gil::without(py, || self.0.lock()).map(Some).map(RegionLock).map_err(raise)
+    fn _lock(&self, py: Python) -> PyResult<Turn> {
+        gil::without(py, || self.0.lock()).map(Some).map(Turn).map_err(raise)
     }
 }
 
 #[pyclass(unsendable, module = "sfi._native")]
-pub struct RegionLock(Option<sfi_loader::RegionLock>);
+pub struct Turn(Option<sfi_loader::Turn>);
 
 #[pymethods]
-impl RegionLock {
+impl Turn {
     fn release(&mut self) {
         self.0 = None;
     }

@@ -98,8 +98,6 @@ def test_python_threads_are_inside_at_once(library):
 
 
 def test_a_signal_waits_for_the_host_s_stack_but_is_not_lost(library):
-    """The loader does not see Python's handlers installed, so it must hold signals back."""
-
     class Alarm(Exception):
         pass
 
@@ -123,16 +121,18 @@ def test_a_signal_waits_for_the_host_s_stack_but_is_not_lost(library):
             domain.function("act")(SPIN)
         sender.join()
     signal.signal(signal.SIGUSR1, old)
-    assert seen == [True] and masks() == before
+    assert seen == [False] and masks() == before
 
 
 IN_FRONT = """
 import ctypes, signal, sys, sfi
-def is_blocked():
-    return signal.SIGUSR1 in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+seen = set()
+def note(call):
+    seen.add(signal.SIGUSR1 in signal.pthread_sigmask(signal.SIG_BLOCK, []))
 assert ctypes.CDLL(None).sfi_call
-domain = sfi.Domain(sfi.Module(sys.argv[1]), imports={"next": is_blocked})
-print(domain.function("ask")() - 1)
+module = sfi.Module(sys.argv[1])
+domain = sfi.Domain(module, imports={"next": int}, hook=note, trust_signal_handlers=True)
+print(int(seen == {True}))
 try:
     domain.function("run")(5)
 except sfi.Fault:

@@ -82,6 +82,11 @@ pub extern "C" fn sfi_config_block_signals(this: &mut CConfig) {
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn sfi_config_trust_signal_handlers(this: &mut CConfig) {
+    this.config.trust_signal_handlers();
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn sfi_config_at_address_zero(this: &mut CConfig) {
     this.config.at_address_zero();
 }

@@ -1,6 +1,6 @@
 //! `sfi_region`.
 
-use sfi_loader::{Error, Guest, Region, RegionLock, SharedDomain};
+use sfi_loader::{Error, Guest, Region, SharedDomain, Turn};
 
 use crate::config::{CConfig, grant};
 use crate::domain::Handle;
@@ -54,7 +54,7 @@ pub unsafe extern "C" fn sfi_region_write(region: &Region, index: usize, bytes: 
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_region_lock(region: &Region, turn: Out<Box<RegionLock>>, view: Out<*mut u8>) -> Status {
+pub extern "C" fn sfi_region_lock(region: &Region, turn: Out<Box<Turn>>, view: Out<*mut u8>) -> Status {
     produce(turn, || {
         let turn = region.lock()?;
         view.write(region.as_ptr().cast());
@@ -63,7 +63,7 @@ pub extern "C" fn sfi_region_lock(region: &Region, turn: Out<Box<RegionLock>>, v
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_region_unlock(_: Option<Box<RegionLock>>) {}
+pub extern "C" fn sfi_region_unlock(_: Option<Box<Turn>>) {}
 
 #[unsafe(no_mangle)]
 pub extern "C" fn sfi_config_share(config: &mut CConfig, region: &Region, writable: bool) {

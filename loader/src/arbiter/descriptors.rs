@@ -9,7 +9,7 @@ use libc::*;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use super::{Call, Failure, Outcome, kernel, refusal};
+use super::{Call, Failure, OpenFile, Outcome, kernel, refusal};
 use crate::host::supervision::checkpoint;
 use crate::{Config, Grant};
 
@@ -21,25 +21,12 @@ pub fn above_streams(file: OwnedFd) -> Result<OwnedFd, Errno> {
     if file.as_raw_fd() > STDERR_FILENO { Ok(file) } else { rustix::io::fcntl_dupfd_cloexec(file, STDERR_FILENO + 1) }
 }
 
-/// A descriptor that the domain has opened. It counts against the limit for as long as the host has it open,
-/// which a thread that is waiting on it can make longer than the domain has.
-pub struct Counted {
-    file: OwnedFd,
-    _share: Arc<()>,
-}
-
-impl AsFd for Counted {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
-    }
-}
-
 /// An open file, by where the domain got it.
 pub enum File {
     Stream(usize),
-    Granted(Arc<OwnedFd>),
-    Pipe(Counted),
-    Opened { file: Counted, path: PathBuf, grant: Grant },
+    Granted(Arc<OpenFile>),
+    Pipe(OpenFile),
+    Opened { file: OpenFile, path: PathBuf, grant: Grant },
 }
 
 impl File {
@@ -78,12 +65,17 @@ struct Descriptor {
 #[derive(Default)]
 pub struct Table {
     places: Vec<Option<Descriptor>>,
-    /// Each [`Counted`] has a share.
+    /// Each file that the domain has opened has a share for as long as the host has it open, which a thread
+    /// that is waiting on it can make longer than the domain has.
     open: Arc<()>,
 }
 
 fn too_many() -> Failure {
     refusal(Errno::MFILE, "the domain is at its limit of descriptors")
+}
+
+fn no_such_descriptor() -> Failure {
+    refusal(Errno::BADF, "the domain has no such descriptor")
 }
 
 impl Table {
@@ -108,7 +100,11 @@ impl Table {
 
     fn get(&mut self, number: u64) -> Outcome<&mut Descriptor> {
         let found = self.places.get_mut(number as u32 as usize).and_then(Option::as_mut);
-        found.ok_or_else(|| refusal(Errno::BADF, "the domain has no such descriptor"))
+        found.ok_or_else(no_such_descriptor)
+    }
+
+    fn take(&mut self, number: usize) -> Option<Descriptor> {
+        self.places.get_mut(number)?.take()
     }
 
     pub(super) fn free_number(&self, lowest: usize) -> Outcome<usize> {
@@ -117,9 +113,9 @@ impl Table {
             .ok_or_else(too_many)
     }
 
-    pub(super) fn count(&mut self, file: OwnedFd) -> Outcome<Counted> {
+    pub(super) fn count(&mut self, file: OpenFile) -> Outcome<OpenFile> {
         let has_room = Arc::strong_count(&self.open) <= MAX_DESCRIPTORS;
-        has_room.then(|| Counted { file, _share: self.open.clone() }).ok_or_else(too_many)
+        has_room.then(|| file.counted(self.open.clone())).ok_or_else(too_many)
     }
 
     pub(super) fn add(&mut self, file: File, flags: c_int) -> Outcome {
@@ -160,9 +156,8 @@ impl Call<'_> {
 
     pub(super) fn close(&mut self, number: u64) -> Outcome {
         // The last reference goes after the lock, as closing a file may block.
-        let _file = self.file(number)?;
-        self.common().descriptors.places[number as u32 as usize] = None;
-        Ok(0)
+        let closed = self.common().descriptors.take(number as u32 as usize);
+        closed.map(|_| 0).ok_or_else(no_such_descriptor)
     }
 
     pub(super) fn dup_from(&mut self, number: u64, lowest: u64, close_on_exec: bool) -> Outcome {
@@ -179,8 +174,11 @@ impl Call<'_> {
             Some(_) if number as u32 == new => Err(Errno::INVAL.into()),
             _ => {
                 let close_on_exec = flags.is_some_and(|flags| flags as c_int & O_CLOEXEC != 0);
-                let _replaced = self.file(new.into());
-                Ok(self.common().descriptors.set(new as usize, file, close_on_exec))
+                let mut common = self.common();
+                let _replaced = common.descriptors.take(new as usize);
+                common.descriptors.set(new as usize, file, close_on_exec);
+                drop(common);
+                Ok(new.into())
             }
         }
     }
@@ -241,7 +239,8 @@ impl Call<'_> {
         table.free_number(table.free_number(0)? + 1)?;
         let nonblocking = PipeFlags::from_bits_retain(flags as u32) & PipeFlags::NONBLOCK;
         let (reader, writer) = pipe_with(nonblocking | PipeFlags::CLOEXEC)?;
-        let (reader, writer) = (table.count(above_streams(reader)?)?, table.count(above_streams(writer)?)?);
+        let mut count = |end| table.count(OpenFile::new(above_streams(end)?));
+        let (reader, writer) = (count(reader)?, count(writer)?);
         let reader = table.add(File::Pipe(reader), flags as c_int)?;
         let writer = table.add(File::Pipe(writer), flags as c_int)?;
         drop(common);

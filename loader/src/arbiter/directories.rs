@@ -87,6 +87,7 @@ impl Location<'_> {
         }
     }
 
+    /// Unless it is `O_PATH`, the result must become an [`OpenFile`](super::OpenFile).
     pub(super) fn open(&self, flags: i32, mode: u32) -> Outcome<OwnedFd> {
         match self.resolve(flags, mode, libc::RESOLVE_NO_XDEV) {
             Err(Failure::Errno(Errno::XDEV, _)) => {}

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use super::{Failure, Outcome, above_streams};
 use crate::Memory;
-use crate::host::masks::change_mask;
+use crate::host::masks::with_blocked;
 use crate::host::signals::bit;
 use crate::host::supervision::checkpoint;
 use crate::host::thread::Thread;
@@ -173,14 +173,14 @@ pub(super) fn truncate(file: BorrowedFd, length: u64) -> Outcome {
 /// host. It comes only with a result other than `success`.
 fn without_signals(success: u64, body: impl FnOnce() -> Outcome) -> Outcome {
     const DEADLY: u64 = bit(libc::SIGPIPE) | bit(libc::SIGXFSZ);
-    let old = change_mask(libc::SIG_BLOCK, DEADLY);
-    let outcome = body();
-    if outcome.as_ref().ok() != Some(&success) {
-        // SAFETY: it reads a mask, and a time of zero.
-        unsafe { libc::syscall(libc::SYS_rt_sigtimedwait, &DEADLY, 0usize, &[0u64; 2], 8usize) };
-    }
-    change_mask(libc::SIG_SETMASK, old);
-    outcome
+    with_blocked(DEADLY, || {
+        let outcome = body();
+        if outcome.as_ref().ok() != Some(&success) {
+            // SAFETY: it reads a mask, and a time of zero.
+            unsafe { libc::syscall(libc::SYS_rt_sigtimedwait, &DEADLY, 0usize, &[0u64; 2], 8usize) };
+        }
+        outcome
+    })
 }
 
 /// `resolve` adds to the restrictions.
@@ -230,15 +230,40 @@ pub(super) fn seek(file: BorrowedFd, offset: u64, whence: u64) -> Outcome {
 }
 
 pub(super) fn flock(file: BorrowedFd, operation: u64) -> Outcome {
+    let may_wait = operation as i32 & libc::LOCK_NB == 0;
     // SAFETY: there is no pointer.
-    unsafe { syscall(libc::SYS_flock, [raw(file), operation]) }
+    let got_without_waiting = || unsafe { libc::flock(file.as_raw_fd(), operation as i32 | libc::LOCK_NB) } == 0;
+    // SAFETY: as above.
+    unsafe { blocking(libc::SYS_flock, [raw(file), operation], || may_wait && !got_without_waiting()) }
 }
 
 /// Tests, takes or waits for a lock that belongs to the open file, and so not to the host.
 pub(super) fn lock(file: BorrowedFd, command: i32, lock: &mut [u8; FLOCK_SIZE]) -> Outcome {
     assert!((libc::F_OFD_GETLK..=libc::F_OFD_SETLKW).contains(&command));
+    let lock = target(lock);
     // SAFETY: these commands read and write one `struct flock`.
-    unsafe { syscall(libc::SYS_fcntl, [raw(file), command as u64, target(lock)]) }
+    unsafe {
+        let would_wait =
+            || command == libc::F_OFD_SETLKW && libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, lock) != 0;
+        blocking(libc::SYS_fcntl, [raw(file), command as u64, lock], would_wait)
+    }
+}
+
+/// Gives the kind of lock that the kernel leaves in the request, unless that fails.
+fn lock_all_of(file: BorrowedFd, command: i32, kind: i32) -> Option<i32> {
+    let mut lock = libc::flock { l_type: kind as i16, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    // SAFETY: as in `lock`.
+    (unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } == 0).then_some(lock.l_type.into())
+}
+
+/// Whether the file has any record lock but this open file's. Unlike `F_GETLK`, it sees those of the process.
+pub(super) fn is_locked(file: BorrowedFd) -> bool {
+    lock_all_of(file, libc::F_OFD_GETLK, libc::F_WRLCK).is_some_and(|kind| kind != libc::F_UNLCK)
+}
+
+/// Releases this open file's record locks.
+pub(super) fn unlock(file: BorrowedFd) {
+    lock_all_of(file, libc::F_OFD_SETLK, libc::F_UNLCK);
 }
 
 /// The answer to an `ioctl` that changes nothing, or none for any other.

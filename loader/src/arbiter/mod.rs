@@ -3,6 +3,7 @@
 //! Others may write the domain's memory meanwhile. So whatever is checked is copied out first, and only
 //! buffers whose content does not matter go to the kernel in place.
 
+mod closing;
 mod descriptors;
 mod directories;
 mod dispatch;
@@ -25,6 +26,7 @@ use libc::{c_int, c_long};
 use rustix::io::Errno;
 use sfi_verifier::layout::CPUID_SYSCALL;
 
+pub use closing::OpenFile;
 pub use descriptors::{MAX_DESCRIPTORS, above_streams};
 pub use directories::{Directory, refuse_procfs};
 pub use process::{MisplacedThreadPointer, USER};
@@ -33,6 +35,7 @@ pub use trace::Trace;
 use crate::guest::Halt;
 use crate::mutex::locked;
 use crate::threads::{Task, Threads};
+use crate::x86::interrupted::{Interrupted, Saved};
 use crate::x86::registers::{RAX, Registers, SYSCALL_ARGUMENTS};
 use crate::{Config, Error, Guest, HostError, Memory, Module};
 
@@ -120,6 +123,10 @@ pub struct Arbiter {
     suspended_mask: Option<u64>,
     /// Set by the return from a handler that interrupted a system call.
     restarts: bool,
+    /// For each handler that has interrupted the module's own code, by the offset of its frame. Oldest first.
+    interrupted: Vec<(u32, Box<Interrupted>)>,
+    /// Set by the return from one of those.
+    pub resumes: Option<Box<Interrupted>>,
     /// The word to clear, and the mutexes to mark, when the thread ends.
     clear_address: u64,
     robust_list: u64,
@@ -148,6 +155,8 @@ impl Arbiter {
             signal_stack: None,
             suspended_mask: None,
             restarts: false,
+            interrupted: Vec::new(),
+            resumes: None,
             clear_address: 0,
             robust_list: 0,
             has_thread_pointer: false,
@@ -205,12 +214,20 @@ pub fn serve(guest: &mut Guest, registers: &mut Registers) -> Result<(), Halt> {
             return Ok(());
         }
         registers.general[RAX] = guest.syscall_through_wrappers(syscall, registers)?;
+        if guest.arbiter.resumes.is_some() {
+            return Ok(());
+        }
         if !std::mem::take(&mut guest.arbiter.restarts) {
             return Call::new(guest).deliver_signal(syscall, registers);
         }
         // A forged frame can ask for `sigreturn` again and again.
         crate::host::supervision::checkpoint()?;
     }
+}
+
+/// Sends a thread that is paused at a legal target to the handler of a pending signal, if there is one.
+pub fn interrupt(guest: &mut Guest, saved: &mut Saved) -> Result<(), Halt> {
+    Call::new(guest).interrupt(saved)
 }
 
 /// Applies the arbiter's own rules.

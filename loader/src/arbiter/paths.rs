@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use super::descriptors::{File, permissions};
 use super::directories::Location;
-use super::{Call, Outcome, kernel, refusal};
+use super::{Call, OpenFile, Outcome, kernel, refusal};
 use crate::Grant;
 
 /// A directory's descriptor, and the address of a path from there.
@@ -127,7 +127,7 @@ impl<'a> Call<'a> {
         if creates || flags & (O_ACCMODE | O_TRUNC) != O_RDONLY {
             location = location.writable()?;
         }
-        let file = location.open(flags, if creates { self.creation_mode(mode).bits() } else { 0 })?;
+        let file = OpenFile::open(&location, flags, if creates { self.creation_mode(mode).bits() } else { 0 })?;
         let mut path = location.path();
         if fs::FileType::from_raw_mode(fs::fstat(&file)?.st_mode).is_dir() {
             path = path.canonicalize().map_err(|_| Errno::NOENT)?;
@@ -212,13 +212,13 @@ impl<'a> Call<'a> {
 
     pub(super) fn truncate(&mut self, path: u64, length: u64) -> Outcome {
         let location = self.locate([AT_FDCWD as u64, path])?.writable()?;
-        kernel::truncate(location.open(O_WRONLY | O_NOCTTY | O_NONBLOCK, 0)?.as_fd(), length)
+        kernel::truncate(OpenFile::open(&location, O_WRONLY | O_NOCTTY | O_NONBLOCK, 0)?.as_fd(), length)
     }
 
     pub(super) fn chmod(&mut self, directory: u64, path: u64, mode: u64) -> Outcome {
         // `fchmod` does not take a bare handle.
         let location = self.locate([directory, path])?.writable()?;
-        fs::fchmod(location.open(O_RDONLY | O_NOCTTY | O_NONBLOCK, 0)?, permissions(mode))?;
+        fs::fchmod(OpenFile::open(&location, O_RDONLY | O_NOCTTY | O_NONBLOCK, 0)?, permissions(mode))?;
         Ok(0)
     }
 

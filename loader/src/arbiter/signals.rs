@@ -1,6 +1,5 @@
 //! The signals that a domain sends to itself. No real signal is involved, and a fault is never
-//! offered to the module's handlers. A thread handles one only as a system call returns, and one that is
-//! waiting in a call is woken for it.
+//! offered to the module's handlers. A thread handles one as a system call returns, or is woken or paused for it.
 
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::SeqCst;
@@ -13,7 +12,7 @@ use crate::guest::Halt;
 use crate::host::signals::bit;
 use crate::host::supervision;
 use crate::report::{Cause, FaultKind};
-use crate::threads::Task;
+use crate::x86::interrupted::Saved;
 use crate::x86::registers::{CONTEXT_INDEXES, R11, RAX, RDI, RDX, RED_ZONE, RSI, RSP, Registers};
 
 const UNBLOCKABLE: u64 = bit(SIGKILL) | bit(SIGSTOP);
@@ -27,13 +26,35 @@ const SAVED_MASK: usize = CONTEXT + offset_of!(ucontext_t, uc_sigmask) / 8;
 const INFO: usize = CONTEXT + size_of::<ucontext_t>() / 8;
 const FRAME_WORDS: usize = INFO + size_of::<siginfo_t>() / 8;
 
-/// Holds one in a frame whose handler has interrupted a system call that is to be made again.
-const RESTARTS: usize = SAVED_REGISTERS + REG_TRAPNO as usize;
+/// Holds a [`Sequel`].
+const SEQUEL: usize = SAVED_REGISTERS + REG_TRAPNO as usize;
+
+/// A handler that leaves by `longjmp` never says so. Past this many, the oldest is taken to have done that.
+const MOST_INTERRUPTIONS: usize = 32;
+
+/// What follows a handler's return.
+#[derive(Clone, Copy)]
+enum Sequel {
+    /// The system call that it followed is over.
+    Return,
+    Restart,
+    /// It interrupted the module's own code.
+    Resume,
+}
 
 impl Arbiter {
-    /// The signals that this thread could handle now.
+    /// The signals that this thread could handle now, or is waiting for.
+    #[inline]
     pub fn due(&self) -> u64 {
-        (self.task.pending.load(SeqCst) | self.process.pending.load(SeqCst)) & !self.task.blocked.load(SeqCst)
+        (self.task.pending.load(SeqCst) | self.process.pending.load(SeqCst)) & self.task.takes()
+    }
+
+    /// For each way back into the module. A checkpoint may have used up the nudge that came with a signal.
+    #[inline]
+    pub fn keep_signals_coming(&self) {
+        if self.due() != 0 {
+            supervision::rouse_self();
+        }
     }
 
     /// Takes the lowest pending signal of a set.
@@ -72,7 +93,7 @@ fn is_restarted(Syscall { number, arguments }: Syscall, flags: c_int) -> bool {
         libc::SYS_futex if [FUTEX_LOCK_PI, futex::LOCK_PI2].contains(&(arguments[1] as c_int & 0x7f)) => true,
         libc::SYS_futex if arguments[3] != 0 => false,
         number => {
-            let transfers = [SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_futex];
+            let transfers = [SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_futex, SYS_flock, SYS_fcntl];
             flags & SA_RESTART != 0 && transfers.contains(&number)
         }
     }
@@ -137,9 +158,9 @@ impl Call<'_> {
 
     pub(super) fn sigtimedwait(&mut self, set: u64, info: u64, limit: u64) -> Outcome {
         let ([set], limit) = (self.words(set)?, self.optional_duration(limit)?);
-        let blocked = self.state.task.blocked.fetch_and(!set, SeqCst);
+        self.state.task.awaited.store(set & !UNBLOCKABLE, SeqCst);
         let outcome = self.wait(limit);
-        self.state.block(blocked);
+        self.state.task.awaited.store(0, SeqCst);
         if let Err(Failure::Halt(halt)) = outcome {
             return Err(halt.into());
         }
@@ -156,12 +177,17 @@ impl Call<'_> {
         }
         let signal = signal_number(signal)?;
         self.state.process.pending.fetch_or(bit(signal), SeqCst);
-        // Unless this thread takes it, one that could is woken.
-        let takes = |task: &Task| task.blocked.load(SeqCst) & bit(signal) == 0 && task.call.load(SeqCst) != 0;
-        if let Some(task) = self.threads.filter(|_| !takes(&self.state.task)).and_then(|threads| threads.find(takes)) {
-            supervision::rouse(&task.call);
-        }
         Ok(0)
+    }
+
+    /// Wakes another thread for each of the process's signals that this one blocks, perhaps since it was woken.
+    fn pass_signals_on(&self) {
+        let left = self.state.process.pending.load(SeqCst) & !self.state.task.takes();
+        let Some(threads) = self.threads.filter(|_| left != 0) else { return };
+        for signal in (1..=64).map(bit).filter(|signal| left & signal != 0) {
+            let taker = threads.find(|task| task.takes() & signal != 0 && task.call.load(SeqCst) != 0);
+            taker.inspect(|task| supervision::rouse(&task.call));
+        }
     }
 
     pub(super) fn kill_thread(&mut self, id: u64, signal: u64) -> Outcome {
@@ -178,7 +204,8 @@ impl Call<'_> {
             self.raise(signal);
             return Ok(0);
         }
-        let (action, is_blocked) = (self.action(signal), task.blocked.load(SeqCst) & bit(signal) != 0);
+        let (action, is_blocked) =
+            (self.action(signal), (task.blocked.load(SeqCst) | task.awaited.load(SeqCst)) & bit(signal) != 0);
         if is_blocked || !is_ignored(signal, action) {
             if !is_blocked && action[0] == SIG_DFL as u64 {
                 return Err(death(signal).into());
@@ -189,30 +216,52 @@ impl Call<'_> {
         Ok(0)
     }
 
-    /// Acts on a pending signal, as a system call returns.
-    ///
-    /// A handler's frame has no vector registers. They are dead across the C library's functions
-    /// that can get here.
-    pub(super) fn deliver_signal(&mut self, syscall: Syscall, registers: &mut Registers) -> Result<(), Halt> {
-        let suspended = self.state.suspended_mask.take();
+    /// Takes the next pending signal that has a handler.
+    fn next_handler(&self) -> Result<Option<(c_int, [u64; 4])>, Halt> {
         while self.state.due() != 0
             && let Some(signal) = self.state.take(!self.state.task.blocked.load(SeqCst))
         {
-            let action = self.action(signal);
-            if is_ignored(signal, action) {
-                continue;
+            match self.action(signal) {
+                action if is_ignored(signal, action) => {}
+                [handler, ..] if handler == SIG_DFL as u64 => return Err(death(signal)),
+                action => return Ok(Some((signal, action))),
             }
-            if action[0] == SIG_DFL as u64 {
-                return Err(death(signal));
-            }
-            let restarts = registers.general[RAX] == negated(Errno::INTR) && is_restarted(syscall, action[1] as c_int);
-            if restarts {
-                registers.general[RAX] = syscall.number;
+        }
+        Ok(None)
+    }
+
+    /// Acts on a pending signal, as a system call returns.
+    ///
+    /// No vector register is kept. They are dead across the C library's functions that can get here.
+    pub(super) fn deliver_signal(&mut self, syscall: Syscall, registers: &mut Registers) -> Result<(), Halt> {
+        let suspended = self.state.suspended_mask.take();
+        if let Some((signal, action)) = self.next_handler()? {
+            let mut sequel = Sequel::Return;
+            if registers.general[RAX] == negated(Errno::INTR) && is_restarted(syscall, action[1] as c_int) {
+                (registers.general[RAX], sequel) = (syscall.number, Sequel::Restart);
             }
             let mask = suspended.unwrap_or_else(|| self.state.task.blocked.load(SeqCst));
-            return self.enter_handler(registers, signal, action, [mask, restarts.into()]);
+            self.enter_handler(registers, signal, action, (mask, sequel))?;
+        } else if let Some(mask) = suspended {
+            self.state.block(mask);
         }
-        suspended.map(|mask| self.state.block(mask));
+        self.pass_signals_on();
+        Ok(())
+    }
+
+    /// Acts on a pending signal between two of the module's instructions.
+    pub(super) fn interrupt(&mut self, saved: &mut Saved) -> Result<(), Halt> {
+        if let Some((signal, action)) = self.next_handler()? {
+            let mask = self.state.task.blocked.load(SeqCst);
+            self.enter_handler(&mut saved.frame.registers, signal, action, (mask, Sequel::Resume))?;
+            let (at, interrupted) = (saved.frame.registers.general[RSP] as u32, &mut self.state.interrupted);
+            interrupted.retain(|&(offset, _)| offset != at);
+            if interrupted.len() == MOST_INTERRUPTIONS {
+                interrupted.remove(0);
+            }
+            interrupted.push((at, saved.set_aside()));
+        }
+        self.pass_signals_on();
         Ok(())
     }
 
@@ -221,7 +270,7 @@ impl Call<'_> {
         registers: &mut Registers,
         signal: c_int,
         [handler, flags, restorer, mask]: [u64; 4],
-        [saved_mask, restarts]: [u64; 2],
+        (saved_mask, sequel): (u64, Sequel),
     ) -> Result<(), Halt> {
         let has = |flag: c_int| flags as c_int & flag != 0;
         let function = self.module.function_at(handler).map_err(|error| Halt::Host(error.into()))?;
@@ -231,7 +280,7 @@ impl Call<'_> {
             frame[SAVED_REGISTERS + index] = register;
         }
         frame[SAVED_REGISTERS + REG_RIP as usize] = registers.rip;
-        (frame[SAVED_MASK], frame[RESTARTS]) = (saved_mask, restarts);
+        (frame[SAVED_MASK], frame[SEQUEL]) = (saved_mask, sequel as u64);
         frame[INFO..INFO + 3].copy_from_slice(&information(signal));
 
         let rsp = registers.general[RSP];
@@ -240,9 +289,8 @@ impl Call<'_> {
             _ => rsp.wrapping_sub(RED_ZONE),
         };
         let at = (top.wrapping_sub(size_of_val(&frame) as u64) & !15).wrapping_sub(8);
-        // Having been written, the frame is known to be in the domain.
         (self.put_words(at, &frame)).map_err(|_| Cause::at(FaultKind::StackOverflow, at))?;
-        registers.general[RSP] = at;
+        registers.general[RSP] = self.memory.address(at as u32);
         registers.general[RDI] = signal as u64;
         registers.general[RSI] = at + INFO as u64 * 8;
         registers.general[RDX] = at + CONTEXT as u64 * 8;
@@ -259,11 +307,16 @@ impl Call<'_> {
 
     /// The gate checks the new `%rip`, like any other.
     pub(super) fn sigreturn(&mut self, registers: &mut Registers) -> Outcome {
-        let frame: [u64; FRAME_WORDS] = self.words(registers.general[RSP].wrapping_sub(8))?;
+        let at = registers.general[RSP].wrapping_sub(8);
+        let frame: [u64; FRAME_WORDS] = self.words(at)?;
+        if frame[SEQUEL] == Sequel::Resume as u64 {
+            let state = self.state.interrupted.extract_if(.., |(offset, _)| *offset == at as u32).next();
+            self.state.resumes = Some(state.ok_or(Halt::Fault(Cause::at(FaultKind::StackOverflow, at)))?.1);
+        }
         registers.general = CONTEXT_INDEXES.map(|index| frame[SAVED_REGISTERS + index]);
         registers.rip = frame[SAVED_REGISTERS + REG_RIP as usize];
         self.state.block(frame[SAVED_MASK]);
-        self.state.restarts = frame[RESTARTS] == 1;
+        self.state.restarts = frame[SEQUEL] == Sequel::Restart as u64;
         Ok(registers.general[RAX])
     }
 }

@@ -84,7 +84,7 @@ fn run(options: &Options) -> Result<u8, Error> {
     let mut config = Config::new();
     // The process has one domain, which may have half of its mappings.
     config.standard_streams().memory_limit(options.memory).mapping_limit(32 << 10);
-    config.thread_limit(options.max_threads.get());
+    config.thread_limit(options.max_threads.get()).trust_signal_handlers();
     if let Some(limit) = options.timeout {
         config.timeout(limit);
     }

@@ -2,16 +2,16 @@
 //!
 //! A call makes no system call, so it cannot look for changes. In a program that is linked with the
 //! loader these come before the C library's, and act on each change as it is made. Like the
-//! originals, they are safe in a signal handler. Where the loader came by `dlopen`, nobody calls them.
+//! originals, they are safe in a signal handler. Where the loader came by `dlopen`, `redirect` puts them there.
 
-use std::ffi::c_int;
-use std::sync::LazyLock;
+use std::ffi::{CStr, c_int};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::{io, mem, ptr};
 
 use libc::{sighandler_t, sigset_t, stack_t};
 
 use super::masks::NEVER_BLOCKED;
+use super::redirect;
 use super::signals::{self, __sigaction, CLAIMED_MASK, bit};
 use super::thread::Thread;
 
@@ -20,7 +20,7 @@ static INTERRUPTING: AtomicU64 = AtomicU64::new(0);
 
 /// Makes a static link take these functions, even if only a shared library calls them.
 pub(super) fn keep_linked() {
-    std::hint::black_box(&INTERRUPTING);
+    std::hint::black_box(&exported::ANCHOR);
 }
 
 /// Not a signal. Only the `sigaction` here accepts it.
@@ -28,18 +28,67 @@ const PROBE: c_int = -0x5f1;
 
 static WAS_PROBED: AtomicBool = AtomicBool::new(false);
 
-/// Whether the process's libraries get these functions, and not the C library's or another copy of the loader's.
-pub(super) fn is_in_effect() -> bool {
-    type Sigaction = unsafe extern "C" fn(c_int, *const libc::sigaction, *mut libc::sigaction) -> c_int;
-    // SAFETY: whatever has that name has that type, and is given no pointer.
-    static ANSWER: LazyLock<bool> = LazyLock::new(|| unsafe {
-        let found: Option<Sigaction> = mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"sigaction".as_ptr()));
-        found.is_some_and(|sigaction| sigaction(PROBE, ptr::null(), ptr::null_mut()) == 0) && WAS_PROBED.load(Relaxed)
-    });
-    *ANSWER
+static WAS_TRIED: AtomicBool = AtomicBool::new(false);
+static IS_IN_EFFECT: AtomicBool = AtomicBool::new(false);
+
+/// The exported names are only wrappers, as in a shared library their addresses may be the C library's.
+macro_rules! interpose {
+    ($($name:ident = $function:ident($($parameter:ident: $type:ty),*) -> $result:ty;)*) => {
+        mod exported {
+            use super::*;
+
+            pub static ANCHOR: AtomicBool = AtomicBool::new(false);
+            $(
+                #[unsafe(no_mangle)]
+                unsafe extern "C" fn $name($($parameter: $type),*) -> $result {
+                    // SAFETY: passed on.
+                    unsafe { super::$function($($parameter),*) }
+                }
+            )*
+        }
+
+        fn replacements() -> Vec<redirect::Replacement> {
+            let name = |text: &'static str| CStr::from_bytes_with_nul(text.as_bytes()).expect("it ends with a zero");
+            vec![$((name(concat!(stringify!($name), "\0")), $function as *const () as usize)),*]
+        }
+    };
 }
 
-#[unsafe(no_mangle)]
+interpose! {
+    sigaction = sigaction(number: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
+    signal = signal(number: c_int, handler: sighandler_t) -> sighandler_t;
+    bsd_signal = signal(number: c_int, handler: sighandler_t) -> sighandler_t;
+    ssignal = signal(number: c_int, handler: sighandler_t) -> sighandler_t;
+    sysv_signal = sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t;
+    __sysv_signal = sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t;
+    sigset = sigset(number: c_int, handler: sighandler_t) -> sighandler_t;
+    siginterrupt = siginterrupt(number: c_int, interrupts: c_int) -> c_int;
+    sigaltstack = sigaltstack(new: *const stack_t, old: *mut stack_t) -> c_int;
+    sigprocmask = sigprocmask(how: c_int, new: *const sigset_t, old: *mut sigset_t) -> c_int;
+    pthread_sigmask = pthread_sigmask(how: c_int, new: *const sigset_t, old: *mut sigset_t) -> c_int;
+}
+
+/// Whether the process's libraries get these functions, and not the C library's or another copy of the loader's.
+pub(super) fn is_in_effect() -> bool {
+    IS_IN_EFFECT.load(Relaxed)
+}
+
+fn answers_probe() -> bool {
+    type Sigaction = unsafe extern "C" fn(c_int, *const libc::sigaction, *mut libc::sigaction) -> c_int;
+    // SAFETY: whatever has that name has that type, and is given no pointer.
+    unsafe {
+        let found: Option<Sigaction> = mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"sigaction".as_ptr()));
+        found.is_some_and(|sigaction| sigaction(PROBE, ptr::null(), ptr::null_mut()) == 0) && WAS_PROBED.load(Relaxed)
+    }
+}
+
+/// It takes the dynamic linker's lock, whose holder may be making a domain. So it waits for no other caller.
+pub(super) fn take_effect() {
+    if !WAS_TRIED.swap(true, Relaxed) {
+        IS_IN_EFFECT.store(answers_probe() || redirect::redirect(&replacements()) && answers_probe(), Relaxed);
+    }
+}
+
 unsafe extern "C" fn sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
     if signal == PROBE {
         WAS_PROBED.store(true, Relaxed);
@@ -82,7 +131,6 @@ unsafe fn set_handler(signal: c_int, handler: sighandler_t, flags: c_int) -> sig
     }
 }
 
-#[unsafe(no_mangle)]
 unsafe extern "C" fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t {
     let interrupts = (1..=64).contains(&signal) && INTERRUPTING.load(Relaxed) & bit(signal) != 0;
     // SAFETY: passed on.
@@ -90,25 +138,11 @@ unsafe extern "C" fn signal(signal: c_int, handler: sighandler_t) -> sighandler_
 }
 
 /// What `signal` means in strict ISO C.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn __sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t {
+unsafe extern "C" fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t {
     // SAFETY: passed on.
     unsafe { set_handler(signal, handler, libc::SA_RESETHAND | libc::SA_NODEFER) }
 }
 
-macro_rules! aliases {
-    ($($name:ident = $original:ident),*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(number: c_int, handler: sighandler_t) -> sighandler_t {
-            // SAFETY: passed on.
-            unsafe { $original(number, handler) }
-        }
-    )*};
-}
-
-aliases!(bsd_signal = signal, ssignal = signal, sysv_signal = __sysv_signal);
-
-#[unsafe(no_mangle)]
 unsafe extern "C" fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t {
     const SIG_HOLD: sighandler_t = 2;
     // SAFETY: all zeros is a `sigaction` and a set, and the handler is the caller's promise.
@@ -128,8 +162,7 @@ unsafe extern "C" fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_
 }
 
 /// It is here because `signal` has to know of it.
-#[unsafe(no_mangle)]
-extern "C" fn siginterrupt(signal: c_int, interrupts: c_int) -> c_int {
+unsafe extern "C" fn siginterrupt(signal: c_int, interrupts: c_int) -> c_int {
     // SAFETY: all zeros is a `sigaction`, and the one that goes back differs in one flag.
     unsafe {
         let mut action = mem::zeroed();
@@ -147,7 +180,6 @@ extern "C" fn siginterrupt(signal: c_int, interrupts: c_int) -> c_int {
     }
 }
 
-#[unsafe(no_mangle)]
 unsafe extern "C" fn sigaltstack(new: *const stack_t, old: *mut stack_t) -> c_int {
     if !new.is_null() {
         Thread::current().doubt();
@@ -156,7 +188,6 @@ unsafe extern "C" fn sigaltstack(new: *const stack_t, old: *mut stack_t) -> c_in
     unsafe { libc::syscall(libc::SYS_sigaltstack, new, old) as c_int }
 }
 
-#[unsafe(no_mangle)]
 unsafe extern "C" fn sigprocmask(how: c_int, new: *const sigset_t, old: *mut sigset_t) -> c_int {
     // SAFETY: the caller's own request. The kernel's set is the first word of the C library's.
     unsafe {
@@ -169,7 +200,6 @@ unsafe extern "C" fn sigprocmask(how: c_int, new: *const sigset_t, old: *mut sig
     }
 }
 
-#[unsafe(no_mangle)]
 unsafe extern "C" fn pthread_sigmask(how: c_int, new: *const sigset_t, old: *mut sigset_t) -> c_int {
     // SAFETY: passed on.
     match unsafe { sigprocmask(how, new, old) } {

@@ -29,10 +29,13 @@ pub unsafe fn interrupt(context: *mut c_void) -> bool {
     };
     // SAFETY: as above.
     let guest = unsafe { handler::interrupted(machine) };
-    if !is_blocked && !guest.is_some_and(|guest| handler::can_pause(guest, machine)) {
+    let watch = &Thread::current().watch;
+    if !is_blocked
+        && !watch.takes_interrupts.load(SeqCst)
+        && !guest.is_some_and(|guest| handler::can_pause(guest, machine))
+    {
         return false;
     }
-    let watch = &Thread::current().watch;
     watch.interrupted.store(true, SeqCst);
     watch.ask_attention();
     // SAFETY: as above.

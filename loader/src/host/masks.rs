@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use super::interpose;
 use super::signals::{CLAIMED_MASK, NUDGE, bit};
 use super::thread::Thread;
+use crate::guest::Halt;
 use crate::{Error, Guest};
 
 /// Returns this thread's mask as it was.
@@ -34,62 +35,89 @@ pub fn with_all_blocked<T>(body: impl FnOnce() -> T) -> T {
 /// glibc's signal for `setuid`, which waits for every thread, has `SA_ONSTACK` or is given it.
 const FOREIGN: u64 = !(CLAIMED_MASK | bit(33));
 
+const BLOCKABLE: u64 = !(bit(libc::SIGKILL) | bit(libc::SIGSTOP));
+
 /// For a thread that a module started, so that the host's signals go to the host's threads.
 pub fn admit_only_ours() {
     change_mask(libc::SIG_SETMASK, FOREIGN);
 }
 
-/// Lets in the signals that a call of a module with threads is holding back. The thread is on the host's stack.
-pub(super) fn let_signals_in(thread: &Thread) {
-    if let (true, mask) = thread.own_mask.get() {
-        change_mask(libc::SIG_SETMASK, change_mask(libc::SIG_SETMASK, mask));
+/// Runs the host's code with the signals that a call of a module with threads is holding back.
+/// The thread is on the host's stack.
+pub fn letting_signals_in<T>(body: impl FnOnce() -> Result<T, Halt>) -> Result<T, Halt> {
+    struct HoldAgain(u64);
+    impl Drop for HoldAgain {
+        fn drop(&mut self) {
+            Thread::current().own_mask.set((true, change_mask(libc::SIG_SETMASK, self.0)));
+        }
     }
+    let thread = Thread::current();
+    let (true, own) = thread.own_mask.take() else { return body() };
+    let _hold = HoldAgain(change_mask(libc::SIG_SETMASK, own));
+    let result = body()?;
+    check_signal_stack(thread).map_err(|error| Halt::Host(error.into()))?;
+    Ok(result)
 }
 
-/// The signal mask to put back after a call, if the call needs another.
-pub struct MaskForCall {
-    old: Option<u64>,
-    holds_back: bool,
+/// Blocks `signals` during `body`, even while it lets the others in.
+pub fn with_blocked<T>(signals: u64, body: impl FnOnce() -> T) -> T {
+    let own_mask = &Thread::current().own_mask;
+    let (old, (is_held, own)) = (change_mask(libc::SIG_BLOCK, signals), own_mask.get());
+    own_mask.set((is_held, own | signals));
+    let result = body();
+    own_mask.set((is_held, own));
+    change_mask(libc::SIG_SETMASK, old);
+    result
+}
+
+fn check_signal_stack(thread: &Thread) -> Result<(), Error> {
+    thread.ensure_signal_stack().map_err(Error::system("make a signal stack"))
+}
+
+/// What a call has done to the signal mask, which it undoes.
+pub enum MaskForCall {
+    Nothing,
+    Replaced(u64),
+    /// The old one is the thread's `own_mask`.
+    HeldBack,
 }
 
 impl MaskForCall {
     /// A handler that runs on the stack of a module with threads is an escape, as another thread can rewrite its
-    /// frame. So its calls hold signals back, and look at the alternate stack, unless the loader sees each change.
+    /// frame. A system call can install one unseen, so its calls hold signals back, and look at the alternate stack.
     #[inline(always)]
     pub fn set(thread: &Thread, guest: &Guest) -> Result<Self, Error> {
         let config = &guest.config;
-        let is_blind = guest.member.is_some() && !guest.is_own_thread() && !interpose::is_in_effect();
-        if is_blind {
-            thread.ensure_signal_stack().map_err(Error::system("make a signal stack"))?;
-        }
-        if is_blind && !config.block_signals {
+        if guest.member.is_some()
+            && !guest.is_own_thread()
+            && (config.block_signals || !(config.trusts_signal_handlers && interpose::is_in_effect()))
+        {
+            check_signal_stack(thread)?;
             let old = change_mask(libc::SIG_SETMASK, FOREIGN);
-            let holds_back = !thread.own_mask.get().0;
-            if holds_back {
-                thread.own_mask.set((true, old));
+            if config.block_signals || thread.own_mask.get().0 || old == FOREIGN & BLOCKABLE {
+                return Ok(Self::Replaced(old));
             }
-            return Ok(Self { old: Some(old), holds_back });
+            thread.own_mask.set((true, old));
+            return Ok(Self::HeldBack);
         }
-        let old = if config.block_signals {
-            let mask = if guest.member.is_some() { FOREIGN } else { !(CLAIMED_MASK | NEVER_BLOCKED) };
-            Some(change_mask(libc::SIG_SETMASK, mask))
+        let old = if config.block_signals && guest.member.is_none() {
+            Some(change_mask(libc::SIG_SETMASK, !(CLAIMED_MASK | NEVER_BLOCKED)))
         } else if config.timeout.is_some() || guest.has_timed_callee || thread.blocks_signals.get() {
             Some(change_mask(libc::SIG_UNBLOCK, CLAIMED_MASK)).filter(|old| old & CLAIMED_MASK != 0)
         } else {
             None
         };
-        Ok(Self { old, holds_back: false })
+        Ok(old.map_or(Self::Nothing, Self::Replaced))
     }
 }
 
 impl Drop for MaskForCall {
     #[inline]
     fn drop(&mut self) {
-        if let Some(mask) = self.old {
-            if self.holds_back {
-                Thread::current().own_mask.set((false, 0));
-            }
-            change_mask(libc::SIG_SETMASK, mask);
+        match *self {
+            Self::Nothing => {}
+            Self::Replaced(mask) => _ = change_mask(libc::SIG_SETMASK, mask),
+            Self::HeldBack => _ = change_mask(libc::SIG_SETMASK, Thread::current().own_mask.take().1),
         }
     }
 }

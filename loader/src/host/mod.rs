@@ -5,6 +5,7 @@ mod handler;
 mod interpose;
 pub mod interrupt;
 pub mod masks;
+mod redirect;
 pub mod registry;
 pub mod signals;
 pub mod supervision;

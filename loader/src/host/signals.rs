@@ -125,9 +125,10 @@ pub(super) fn are_claimed() -> bool {
 
 /// Puts the loader's fault handlers in front of the host's, and gives `SA_ONSTACK` to all others.
 ///
-/// Making a domain does this, and so does the host's `sigaction` or `signal` if it is linked with the
-/// loader. Call it after installing a handler in any other way while domains exist.
+/// Making a domain does this, and from then on so does the host's `sigaction` or `signal`. Call it
+/// after installing a handler in any other way while domains exist.
 pub fn claim_signals() -> Result<(), Error> {
+    interpose::take_effect();
     claim(&registry::lock())
 }
 

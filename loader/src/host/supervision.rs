@@ -52,9 +52,14 @@ pub fn cancel(call: &AtomicUsize, persists: bool) -> bool {
     nudge(call, CANCELLED, persists)
 }
 
-/// Breaks the system call that a word's thread is blocked in, or is about to be.
+/// Nudges a word's thread until it reaches a checkpoint.
 pub fn rouse(call: &AtomicUsize) {
     nudge(call, 0, true);
+}
+
+/// Does that for this thread, in a call of a module with threads.
+pub fn rouse_self() {
+    Thread::current().watch.cancelled.store(true, SeqCst);
 }
 
 fn nudge(call: &AtomicUsize, mark: usize, persists: bool) -> bool {
@@ -229,9 +234,7 @@ pub fn limits() -> Result<(), Halt> {
 #[cold]
 fn take_stock(thread: &Thread) -> Result<(), Halt> {
     thread.watch.attention.store(false, SeqCst);
-    if thread.watch.interrupted.swap(false, SeqCst) {
-        return Err(Cause::new(FaultKind::Cancelled).into());
-    }
+    heed_interrupt(thread)?;
     limits()?;
     // SAFETY: as in `limits`.
     let Some(terms) = (unsafe { thread.supervision.get().as_ref() }) else {
@@ -240,13 +243,18 @@ fn take_stock(thread: &Thread) -> Result<(), Halt> {
     if terms.needs_watchdog() {
         watchdog::ensure_running().map_err(|error| Halt::Host(error.into()))?;
     }
-    masks::let_signals_in(thread);
     let own = directly_called(thread).find_map(|guest| guest.config.poll.as_ref().map(Arc::as_ptr));
     // SAFETY: the configuration outlives the call.
-    match own.filter(|_| !thread.belongs_to_domain.get()).or(terms.poll).map(|poll| unsafe { &*poll }) {
-        Some(poll) => {
-            interruptible(false, || catch_unwind(AssertUnwindSafe(poll))).map_err(Halt::Panic)?.map_err(Halt::Host)
-        }
-        None => Ok(()),
-    }
+    let poll = own.filter(|_| !thread.belongs_to_domain.get()).or(terms.poll).map(|poll| unsafe { &*poll });
+    thread.watch.takes_interrupts.store(true, SeqCst);
+    masks::letting_signals_in(|| {
+        thread.watch.takes_interrupts.store(false, SeqCst);
+        heed_interrupt(thread)?;
+        let Some(poll) = poll else { return Ok(()) };
+        interruptible(false, || catch_unwind(AssertUnwindSafe(poll))).map_err(Halt::Panic)?.map_err(Halt::Host)
+    })
+}
+
+fn heed_interrupt(thread: &Thread) -> Result<(), Halt> {
+    if thread.watch.interrupted.swap(false, SeqCst) { Err(Cause::new(FaultKind::Cancelled).into()) } else { Ok(()) }
 }

@@ -52,6 +52,8 @@ pub struct Watch {
     pub(super) cancelled: AtomicBool,
     /// Left by `interrupt`, for the next checkpoint.
     pub(super) interrupted: AtomicBool,
+    /// Set while a checkpoint lets in the signals that it held back, whose handlers may call `interrupt`.
+    pub(super) takes_interrupts: AtomicBool,
     /// False while the host's own code runs, whose system calls a signal could disturb.
     pub(super) interruptible: AtomicBool,
     /// Asks the thread to take stock at its next gate.

@@ -57,7 +57,7 @@ impl Map {
             file_copies: Extents::default(),
             heap_area: module.image().data().offset..HEAP_END,
             break_span: 0..0,
-            memory_limit: config.memory_limit,
+            memory_limit: config.memory_limit_for(module),
             mapping_limit: config.mapping_limit,
             windows: Vec::new(),
             pins: Mutex::default(),

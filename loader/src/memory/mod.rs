@@ -31,7 +31,7 @@ pub(crate) use extents::Protection;
 use fair::FairLock;
 pub(crate) use heap::Placement;
 pub(crate) use map::Map;
-pub use region::{Region, RegionLock};
+pub use region::{Region, Turn};
 pub(crate) use seeds::Seeds;
 pub(crate) use snapshot::Snapshot;
 use space::Space;

@@ -43,11 +43,11 @@ struct Inner {
     pages: Range<u32>,
     /// Of the host's mapping. Its low half is the offset.
     address: usize,
-    turn: Arc<Turn>,
+    turn: Arc<Turns>,
 }
 
 #[derive(Default)]
-struct Turn {
+struct Turns {
     /// The first is the thread that has it.
     holders: Holders,
     /// A waiting thread that goes next, so that a busy one cannot starve it.
@@ -62,7 +62,7 @@ struct Record {
     pages: Range<u32>,
     address: usize,
     file: File,
-    turn: Arc<Turn>,
+    turn: Arc<Turns>,
     mappings: Vec<Mapping>,
     /// For the child of a fork in progress.
     copy: Option<io::Result<File>>,
@@ -114,7 +114,7 @@ impl Region {
             None => free_offset(&records, length)
                 .ok_or_else(|| Error::Invalid(format!("other regions leave no offsets free for {size} bytes")))?,
         };
-        let (pages, turn) = (start..start + length, Arc::<Turn>::default());
+        let (pages, turn) = (start..start + length, Arc::<Turns>::default());
         let file = new_file(pages.len()).map_err(Error::system("make a region"))?;
         let address = space::map_at_offset(&file, pages.clone()).map_err(Error::system("map a region"))?;
         let (mappings, copy) = (Vec::new(), None);
@@ -175,11 +175,11 @@ impl Region {
     ///
     /// It fails with [`Error::Busy`] if the wait could never end, if the call in progress runs out of
     /// time, and in a poll or a signal handler that has interrupted such a domain.
-    pub fn lock(&self) -> Result<RegionLock, Error> {
+    pub fn lock(&self) -> Result<Turn, Error> {
         self.lock_unless(supervision::limits).map_err(|_| Error::Busy)
     }
 
-    pub(crate) fn lock_unless(&self, stop: waiting::Check) -> Result<RegionLock, Interruption> {
+    pub(crate) fn lock_unless(&self, stop: waiting::Check) -> Result<Turn, Interruption> {
         self.try_lock().or_else(|_| {
             let (turn, me) = (&self.0.turn, Thread::id());
             let attempt = || {
@@ -201,7 +201,7 @@ impl Region {
             && !Thread::current().is_in_signal_handler()
     }
 
-    pub(super) fn try_lock(&self) -> Result<RegionLock, Error> {
+    pub(super) fn try_lock(&self) -> Result<Turn, Error> {
         let (turn, me) = (&self.0.turn, Thread::id());
         let is_ours = match turn.holders[0].load(Relaxed) {
             holder if holder == me => self.is_locked_here(),
@@ -212,7 +212,7 @@ impl Region {
             return Err(Error::Busy);
         }
         turn.depth.store(turn.depth.load(Relaxed) + 1, Relaxed);
-        Ok(RegionLock { region: self.clone(), _unsendable: PhantomData })
+        Ok(Turn { region: self.clone(), _unsendable: PhantomData })
     }
 
     /// The holder calls this as a domain that can write the region is paused, and as it goes on.
@@ -344,12 +344,12 @@ impl fmt::Debug for Region {
 }
 
 /// This thread's turn to write a [`Region`].
-pub struct RegionLock {
+pub struct Turn {
     region: Region,
     _unsendable: PhantomData<*const ()>,
 }
 
-impl Drop for RegionLock {
+impl Drop for Turn {
     fn drop(&mut self) {
         let turn = &self.region.0.turn;
         let depth = turn.depth.load(Relaxed) - 1;

@@ -12,7 +12,7 @@ use std::sync::{Arc, PoisonError};
 
 use super::space::Space;
 use super::windows::Window;
-use super::{Keeper, Map, Memory, Protection, Region, RegionLock, overlap};
+use super::{Keeper, Map, Memory, Protection, Region, Turn, overlap};
 use crate::Error;
 use crate::mutex::locked;
 
@@ -70,7 +70,7 @@ pub(super) unsafe fn copy_volatile(from: *const u8, to: *mut u8, length: usize) 
 impl Place<'_> {
     /// Keeps out each domain whose return a write here could race.
     #[inline]
-    fn turn_to_write(&self, map: &Map) -> Result<Option<RegionLock>, Error> {
+    fn turn_to_write(&self, map: &Map) -> Result<Option<Turn>, Error> {
         self.window.filter(|_| !map.has_threads).map(|window| window.region.try_lock()).transpose()
     }
 

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use super::link::Stub;
 use super::wrappers::Route;
 use crate::guest::{Core, Halt, flag};
-use crate::host::supervision;
 use crate::host::thread::Thread;
+use crate::host::{masks, supervision};
 use crate::x86::gates::ImportFrame;
 use crate::x86::registers::Registers;
 use crate::{Arguments, Guest, HostError, Results};
@@ -99,6 +99,9 @@ unsafe extern "sysv64" fn look_up(core: *mut Core, frame: &mut ImportFrame, _: u
     let number = frame.number;
     guest.serve_import(frame, |guest, arguments, stack, results| {
         let route = guest.route(&guest.table.content(), number);
+        if route.runs_host_code() {
+            return masks::letting_signals_in(|| route.follow(guest, arguments, stack, results));
+        }
         route.follow(guest, arguments, stack, results)
     })
 }
@@ -152,6 +155,9 @@ impl Guest {
         });
         match outcome {
             Ok(results) if !self.needs_reset() => {
+                if self.member.is_some() {
+                    self.arbiter.keep_signals_coming();
+                }
                 self.enter_float_state();
                 if results.x87_count != 0 {
                     self.float.push(results);

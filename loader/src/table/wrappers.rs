@@ -243,6 +243,11 @@ impl<'a> Crossing<'a> {
 }
 
 impl Route {
+    /// False for a bare link or constant.
+    pub fn runs_host_code(&self) -> bool {
+        !self.layers.is_empty() || self.function.as_ref().is_some_and(|function| function.stub.is_none())
+    }
+
     #[inline]
     pub fn follow(
         &self,

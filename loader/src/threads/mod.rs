@@ -39,6 +39,8 @@ pub struct Task {
     /// Signals, as the module sees them.
     pub pending: AtomicU64,
     pub blocked: AtomicU64,
+    /// During `sigwait`.
+    pub awaited: AtomicU64,
     /// Whether the module started it, so that no host is waiting for it.
     pub is_own: bool,
 }
@@ -46,6 +48,12 @@ pub struct Task {
 impl Task {
     pub fn first() -> Self {
         Self { id: FIRST_ID, ..Self::default() }
+    }
+
+    /// The signals for which it should be woken.
+    #[inline]
+    pub fn takes(&self) -> u64 {
+        !self.blocked.load(SeqCst) | self.awaited.load(SeqCst)
     }
 }
 

@@ -130,7 +130,8 @@ impl Seats {
         // SAFETY: the thread keeps its seat until it ends or the domain is closed, which this borrow and
         // then the seat's lock prevent.
         let seat = unsafe { &*known.or_else(|| self.add_seat(thread))? };
-        if !seat.lock() {
+        // A reset that is about to fail as busy has some seats locked, for as long as it has the list.
+        if !(seat.lock() || (self.list(), seat.lock()).1) {
             return None;
         }
         // SAFETY: it is locked.

@@ -56,7 +56,9 @@ pub struct ImportFrame {
 #[repr(C)]
 pub struct SyscallFrame {
     pub registers: Registers,
-    _cs_flags_rsp_ss: [u64; 4],
+    _cs: u64,
+    pub flags: u64,
+    _rsp_ss: [u64; 2],
 }
 
 /// What the system call gate does next.
@@ -72,7 +74,7 @@ const PLACEHOLDER: i32 = 0x7a5b_3c00;
 
 /// x87, SSE, AVX and the three parts of AVX-512, which end by `XSAVE_SIZE` in the standard format.
 const XSAVE_MASK: u32 = 0xe7;
-const XSAVE_SIZE: u32 = 2688;
+pub const XSAVE_SIZE: u32 = 2688;
 
 // The gates call Rust with the stack aligned: a frame lies at 8 modulo 16.
 const _: () = assert!(size_of::<ImportFrame>() % 16 == 8 && size_of::<SyscallFrame>() == 168);

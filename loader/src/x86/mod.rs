@@ -5,6 +5,7 @@ pub mod cross;
 pub mod float;
 pub mod gates;
 pub mod inline_call;
+pub mod interrupted;
 pub mod matching;
 pub mod private;
 pub mod registers;

@@ -16,7 +16,7 @@ static void on_storm(int signal) {
 
 static void handle_storm(int flags) { sigaction(SIGUSR1, &(struct sigaction){.sa_handler = on_storm, .sa_flags = flags}, NULL); }
 
-/* The C library's own, which is what a host calls if the loader came by dlopen. */
+/* The C library's own, which the loader does not define again. */
 int __sigaction(int, const struct sigaction *, struct sigaction *);
 
 static void handle_storm_unseen(void) { __sigaction(SIGUSR1, &(struct sigaction){.sa_handler = on_storm}, NULL); }
