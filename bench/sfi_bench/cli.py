@@ -23,7 +23,10 @@ def main(words: Sequence[str] | None = None) -> None:
         with tempfile.TemporaryDirectory(prefix="sfi-bench-") as scratch:
             Bench(options, Workshop(Path(options.work or scratch).resolve())).run()
     except (BenchError, OSError) as error:
-        line = " ".join(str(error).split())
+        text = str(error)
+        if isinstance(error, OSError) and error.filename:
+            text = f"{error.filename}: {error.strerror}"
+        line = " ".join(text.split())
         sys.exit("sfi-bench: " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
     except KeyboardInterrupt:
         sys.exit(130)

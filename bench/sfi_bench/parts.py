@@ -76,7 +76,7 @@ class Bench:
         for part in self.options.parts:
             parts[part](self.shop.at(part))
         if not self.results.keys() & parts:
-            raise BenchError("nothing was measured")
+            raise BenchError("nothing was measured: none of those parts can run those kernels")
         print(f"The figures and plots are in {self.options.output}.")
 
     def run_suite(self, shop: Workshop) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -32,6 +33,11 @@ def tool(name: str) -> Path:
 
 
 def failure(name: str, status: int, errors: str) -> BenchError:
+    if errors.startswith(f"{name}: "):
+        return BenchError(errors.strip()[:1000])
+    if missing := re.findall(r"undefined reference to .(.+).$", errors, re.MULTILINE):
+        hint = "; name what to time with --function" if "main" in missing else ""
+        return BenchError(f"nothing defines {', '.join(dict.fromkeys(missing))[:1000]}{hint}")
     return BenchError(f"{name} ended with status {status}: {errors.strip()[:1000]}")
 
 

@@ -1,6 +1,7 @@
 """sfi-bench as a user runs it. Nothing here depends on how long anything takes."""
 
 import json
+import re
 
 import pytest
 
@@ -113,6 +114,21 @@ def test_a_wrong_run_gives_no_figure(tmp_path, body, complaint):
     own = compile_text(tmp_path / "own.c", f"#include <unistd.h>\nlong f(void) {{ {body} }}")
     assert complaint in refusal("sfi-bench", *QUICK, own, "--function=f", cwd=tmp_path)
     assert not (tmp_path / "sfi-bench-results/results.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["own.o"], "nothing defines main; name what to time with --function\n"),
+        (["own.o", "--function=g", "--function=h"], "nothing defines (g, h|h, g)\n"),
+        (["none.o"], "sfi-link: .*none.o: No such file"),
+        (["own.o", "-o", "own.c"], "own.c: File exists\n"),
+        (["--parts=threads", "-k", "zlib"], "nothing was measured: none of those parts"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, arguments, complaint):
+    compile_text(tmp_path / "own.c", "long f(void) { return 0; }")
+    assert re.match(f"sfi-bench: {complaint}", refusal("sfi-bench", *arguments, cwd=tmp_path))
 
 
 @pytest.mark.parametrize(
