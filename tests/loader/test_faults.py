@@ -176,7 +176,18 @@ def test_the_layout(domain):
     assert {permissions for _, _, permissions in near} == {"---p", "rw-p", "r--p", "r-xp"}
 
 
-def test_no_host_address_is_in_the_stack_or_the_gates(domain):
+PRINT_GATES = f"""
+import sfi, sys
+domain = sfi.Domain(sfi.Module(sys.argv[1]))
+print(domain.read(domain.add_callback(lambda: 0) - 32 - {PAGE}, 2 * {PAGE}).hex())
+"""
+
+
+def unaligned_words(data):
+    return {struct.unpack_from("Q", data, at)[0] for at in range(len(data) - 7)}
+
+
+def test_no_host_address_is_in_the_stack_or_the_gates(domain, guest_path):
     domain.function("apply")(domain.add_callback(lambda: domain.function("sleeps")(20_000)))
     domain.function("churn")(50_000)
     host = [
@@ -187,7 +198,9 @@ def test_no_host_address_is_in_the_stack_or_the_gates(domain):
     stack = domain.read(domain.base + 0xFFF000 - 2**16, 2**16 + PAGE)
     gates = domain.read(domain.add_callback(lambda: 0) - 48 - PAGE, 2 * PAGE)
     words = {word for (word,) in struct.iter_unpack("Q", stack)}
-    words |= {struct.unpack_from("Q", gates, at)[0] for at in range(len(gates) - 8)}
+    # Some runs of code read as addresses. Unlike a real one, they are the same in another process.
+    others = bytes.fromhex(run(sys.executable, "-c", PRINT_GATES, guest_path).stdout)
+    words |= unaligned_words(gates) - unaligned_words(others)
     assert not [
         hex(word)
         for word in words
