@@ -215,7 +215,8 @@ fn put(signal: c_int, action: Action) -> io::Result<Action> {
 
 /// What to install when the host asks for `action`.
 pub(super) fn adapted(signal: c_int, action: libc::sigaction) -> libc::sigaction {
-    safe_form(signal, Action::from(&action)).map_or(action, Into::into)
+    let on_signal_stack = libc::sigaction { sa_flags: action.sa_flags | libc::SA_ONSTACK, ..action };
+    safe_form(signal, Action::from(&action)).map_or(on_signal_stack, Into::into)
 }
 
 /// Replaces one of the loader's actions with the one that the host takes to be installed.

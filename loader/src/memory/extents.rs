@@ -62,11 +62,11 @@ impl Extents {
     #[inline]
     pub fn reach(&self, range: Range<u32>, least: Protection) -> u32 {
         let mut end = range.start;
-        for extent in self.within(range) {
-            if extent.pages.start != end || extent.protection < least {
+        for extent in &self.0[self.0.partition_point(|extent| extent.pages.end <= range.start)..] {
+            if end >= range.end || extent.pages.start > end || extent.protection < least {
                 break;
             }
-            end = extent.pages.end;
+            end = extent.pages.end.min(range.end);
         }
         end
     }

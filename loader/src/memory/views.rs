@@ -12,7 +12,7 @@ use std::sync::{Arc, PoisonError};
 
 use super::space::Space;
 use super::windows::Window;
-use super::{Keeper, Map, Memory, Protection, Region, Turn, overlap};
+use super::{Keeper, Map, Memory, Protection, Region, STACK_PAGES, Turn, overlap};
 use crate::Error;
 use crate::mutex::locked;
 
@@ -98,7 +98,9 @@ impl Map {
         }
         let span = |start: u32| Some(start..start.checked_add(length.try_into().ok()?)?);
         if let Some(range) = self.space.offset(address).and_then(span)
-            && self.extents.reach(range.clone(), least) == range.end
+            // The stack is always there, and most arguments lie in it.
+            && (STACK_PAGES.start <= range.start && range.end <= STACK_PAGES.end
+                || self.extents.reach(range.clone(), least) == range.end)
         {
             return Ok(Place { pointer: self.space.pointer(range.start), window: None, is_volatile: self.has_threads });
         }

@@ -98,7 +98,7 @@ unsafe extern "sysv64" fn look_up(core: *mut Core, frame: &mut ImportFrame, _: u
     let guest: &mut Guest = unsafe { &mut *core };
     let number = frame.number;
     guest.serve_import(frame, |guest, arguments, stack, results| {
-        let route = guest.route(&guest.table.content(), number);
+        let route = guest.look_up(number);
         if route.runs_host_code() {
             return masks::letting_signals_in(|| route.follow(guest, arguments, stack, results));
         }

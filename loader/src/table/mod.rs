@@ -44,6 +44,8 @@ struct Content {
     functions: Vec<Option<HostFunction>>,
     /// Innermost first.
     layers: Arc<[Layer]>,
+    /// Those that have been looked up since the last change, by entry number.
+    routes: Vec<Option<Arc<Route>>>,
     /// Entries are taken in rotation, so that a stale pointer stays dead for as long as it can.
     next_callback: usize,
 }
@@ -160,6 +162,7 @@ impl Guest {
         let (mut content, first) = (self.table.content(), first_callback(&self.module));
         let first = first.min(content.functions.len());
         self.slots.retire(content.functions.split_off(first));
+        content.routes.clear();
         content.next_callback = 0;
         drop(content);
         self.slots.slots.truncate(first.max(1));
@@ -203,6 +206,7 @@ impl Guest {
         }
         table.wrapped_syscalls.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
         content.layers = layers.into();
+        content.routes.clear();
         (0..content.functions.len()).for_each(|number| self.update_slot(&content, number));
         drop(content);
         self.drop_retired();
@@ -233,6 +237,7 @@ impl Guest {
         }
         content.functions.resize(content.functions.len().max(number + 1), None);
         let old = std::mem::replace(&mut content.functions[number], function);
+        content.routes.get_mut(number).map(Option::take);
         self.update_slot(content, number);
         old.map(|old| self.slots.retire(old)).is_some()
     }
@@ -248,6 +253,16 @@ impl Guest {
             }
             function => self.slots.set(number, function.map_or(LOOK_UP, HostFunction::slot), None),
         }
+    }
+
+    fn look_up(&self, number: usize) -> Arc<Route> {
+        let mut content = self.table.content();
+        if let Some(Some(route)) = content.routes.get(number) {
+            return route.clone();
+        }
+        let (route, count) = (Arc::new(self.route(&content, number)), content.routes.len().max(number + 1));
+        content.routes.resize(count, None);
+        content.routes[number].insert(route).clone()
     }
 
     fn drop_retired(&mut self) {

@@ -109,7 +109,11 @@ impl Signature {
         apply(&mut arguments.integer, &masks.integers);
         apply(arguments.sse.as_flattened_mut(), masks.vectors.as_flattened());
         arguments.sse_count = masks.vector_count;
-        let mut bytes = if self.stack == 0 { Vec::new() } else { memory.read_vec(stack, self.stack)? };
+        let mut bytes = Vec::new();
+        if self.stack != 0 {
+            bytes.resize(self.stack, 0);
+            memory.read_into(stack, &mut bytes)?;
+        }
         for (count, &(position, value)) in (self.integers.len()..).zip(&self.constants) {
             let mut pushed_out = value;
             if let Some(later) = arguments.integer.get_mut(position..).filter(|later| !later.is_empty()) {

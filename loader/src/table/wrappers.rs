@@ -256,6 +256,9 @@ impl Route {
         stack: u64,
         results: &mut Results,
     ) -> Result<(), Halt> {
+        if let Some(function) = self.function.as_ref().filter(|_| self.layers.is_empty()) {
+            return (function.closure)(guest, arguments, stack, results).map_err(Halt::Host);
+        }
         let call = (guest.entry(&self.module, self.number), Target::Function(self.function.as_ref()), &self.layers[..]);
         *results = Crossing::run(guest, call, arguments, stack)?;
         Ok(())
