@@ -23,8 +23,7 @@ pub fn rewrite_object<'data>(bytes: &'data [u8], policy: Policy, asked: &Needs) 
     let Some(name) = asked.first_concerning(&object) else { return Ok(bytes.into()) };
     let again = || -> Result<Vec<u8>> {
         let original = policy::original(&object).context("it does not hold its original")?;
-        let as_before = run(shared::read_any(original)?, original, policy, &Needs::default())?;
-        ensure!(as_before == bytes, "it has changed since it was rewritten");
+        ensure!(policy::is_intact(bytes), "it has changed since it was rewritten");
         run(shared::read_any(original)?, original, policy, asked)
     };
     let context =
@@ -68,6 +67,5 @@ fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, ask
     report.attach(&mut object);
     needs.attach(&mut object);
     shared::label_symbols(&mut object);
-    policy.stamp(&mut object, bytes);
-    object.write()
+    policy.stamp_and_write(object, bytes)
 }

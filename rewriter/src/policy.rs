@@ -38,17 +38,18 @@ impl std::fmt::Display for Policy {
 impl Policy {
     /// Marks the object as rewritten. One with code also gets the file that it was made from, which
     /// `sfi-link` rewrites again if other objects turn out to need more of it.
-    pub(crate) fn stamp<'data>(self, object: &mut Object<'data>, original: &'data [u8]) {
+    pub(crate) fn stamp_and_write<'data>(self, mut object: Object<'data>, original: &'data [u8]) -> Result<Vec<u8>> {
         let stamp = format!("{FORMAT_VERSION} {self}\0");
         object.add_section(Section::new(STAMP_SECTION, elf::SectionFlags(0), stamp.into_bytes()));
-        if crate::shared::is_shared(original)
-            || object.sections.iter().any(|section| section.is_code() && !section.data.is_empty())
-        {
-            object.add_section(Section {
-                data: original.into(),
-                ..Section::new(ORIGINAL_SECTION, elf::SHF_EXCLUDE, Vec::new())
-            });
+        let has_code = object.sections.iter().any(|section| section.is_code() && !section.data.is_empty());
+        if !has_code && !crate::shared::is_shared(original) {
+            return object.write();
         }
+        let section = Section::new(ORIGINAL_SECTION, elf::SHF_EXCLUDE, Vec::new());
+        object.add_section(Section { data: original.into(), ..section });
+        let mut file = object.write()?;
+        file.extend(blake3::hash(&file).as_bytes());
+        Ok(file)
     }
 
     /// Whether the object is already rewritten. It is an error if that was done some other way.
@@ -73,4 +74,9 @@ impl Policy {
 /// The file that a rewritten object was made from.
 pub(crate) fn original<'a>(object: &'a Object) -> Option<&'a [u8]> {
     object.section_named(ORIGINAL_SECTION).map(|section| &*object[section].data)
+}
+
+/// Whether no tool has changed a file that holds its original. A digest tells, whichever release wrote it.
+pub(crate) fn is_intact(file: &[u8]) -> bool {
+    file.split_last_chunk().is_some_and(|(rest, digest)| blake3::hash(rest) == *digest)
 }
