@@ -129,6 +129,8 @@ static void *vandalise(void *what) {
       long was = *word;
       /* Putting it back lets the victim last long enough to be caught between a check and a use. */
       if (turn % 64 == 0) *word = bait, *word = was;
+      /* On one processor the victim sees the bait only if this thread sleeps on it. */
+      if (turn % (1 << 20) == (1 << 20) - 1) *word = bait, usleep(1);
     } else {
       *(void *volatile *)&vector.iov_base = turn % 2 ? (void *)bait : message;
       for (int i = 0; i < sizeof path; i++) ((volatile char *)path)[i] = (turn % 2 ? paths[0] : paths[1])[i];
