@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
 use sfi_verifier::Mode;
 
 use crate::anchors::Anchors;
@@ -13,6 +14,9 @@ use crate::offsets::OffsetMaps;
 use crate::policy::{self, Policy};
 use crate::unwind::Frames;
 use crate::{debug, kept, lift, liveness, prune, relink, report, shared};
+
+/// A shared object is one object with thousands of sections. An archive's members keep the threads busy as it is.
+const SECTIONS_PER_JOB: usize = 64;
 
 /// `asked` is what other objects need of this one's functions.
 pub fn rewrite_object<'data>(bytes: &'data [u8], policy: Policy, asked: &Needs) -> Result<Cow<'data, [u8]>> {
@@ -40,11 +44,11 @@ fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, ask
     let program = lift::lift(&mut object, &frames, asked)?;
     let (liveness, unconventional) = liveness::analyse(&object, &program, asked);
     let anchors = (policy.mode == Mode::Match).then(|| Anchors::find(&program, policy.protect));
-    let mut guarded: Vec<Guarded> = program
-        .sections
-        .iter()
+    // Collected twice, so that the first error in order is the one reported.
+    let guarded: Vec<Result<Guarded>> = (program.sections.par_iter().with_min_len(SECTIONS_PER_JOB))
         .map(|section| guard(&object, &program, &liveness, anchors.as_ref(), section, policy))
-        .collect::<Result<_>>()?;
+        .collect();
+    let mut guarded: Vec<Guarded> = guarded.into_iter().collect::<Result<_>>()?;
     let maps: OffsetMaps = program
         .sections
         .iter()

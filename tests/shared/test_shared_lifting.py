@@ -262,8 +262,65 @@ def test_a_module_does_not_grow_by_a_word_for_each_byte_of_code(shop):
     assert size(100_001) - size(1) < 3 * 700_000
 
 
-def test_a_rewritten_library_without_the_table_is_made_again(shop):
-    rewritten = shop.folder / "libnew.so"
-    run("sfi-rewrite", shop.library("a.c", 'int main(void) { puts("hello"); }'), "-o", rewritten)
-    run("objcopy", "--rename-section", ".sfi.image.blocks=.sfi.image.forward", rewritten)
-    assert run_module(shop.link(rewritten)).stdout == "hello\n"
+@pytest.mark.parametrize("is_described", [False, True])
+@pytest.mark.parametrize("first", ["0", "1b - one"])
+def test_tables_whose_index_does_not_start_at_zero(shop, is_described, first):
+    """The second's start lies in the first, whose last entry names an instruction from either start."""
+    begin, end = (".cfi_startproc", ".cfi_endproc") if is_described else ("", "")
+    source = f"""
+    .macro dispatch table
+        lea \\table(%rip), %rdx
+        lea 1(%rdi), %ecx
+        movslq (%rdx,%rcx,4), %rcx
+        add %rdx, %rcx
+        xor %eax, %eax
+        jmp *%rcx
+    .endm
+    .macro work
+        .rept 4; add $3, %rax; cmp -4(%rdx), %rcx; .endr
+    .endm
+    .globl answer, other
+    .type answer, @function
+    .type other, @function
+    answer: {begin}
+        dispatch one
+    1:  work
+        ret
+    2:  work
+    3:  add $1, %rax
+        cmp -4(%rdx), %rcx
+        nopl (%rax)
+        ret
+        {end}
+    other: {begin}
+        jmp 9f
+        .p2align 2
+    4:  work
+    5:  work
+    6:  work
+        ret
+    9:  dispatch two
+        {end}
+    .section .rodata
+    one: .long {first}, 1b - one, 2b - one
+    two: .long 3b - one, 4b - two, 5b - two, 6b - two"""
+    main = MAIN.replace("answer(i)", "answer(i) * 100 + other(i)")
+    shop.agree(
+        shop.compile("main.c", "long other(long);" + main), shop.library("a.s", source + NO_STACK)
+    )
+
+
+def test_a_computed_call_that_keeps_a_register_slows_no_other_code(shop):
+    source = """
+    .globl answer
+    .type answer, @function
+    answer: lea 7(%rdi), %r11
+        lea 1f(%rip), %rax
+        lea (%rax,%rdi,4), %rax
+        call *%rax
+        lea (%rdi,%r11), %rax
+        ret
+    1:  .rept 3; add $5, %edi; ret; .endr"""
+    shop.agree(shop.compile("main.c", MAIN), shop.library("a.s", source + NO_STACK))
+    run("sfi-rewrite", shop.folder / "liba.so")
+    assert ".sfi.needs" not in run("readelf", "-SW", shop.folder / "liba.sfi.so").stdout

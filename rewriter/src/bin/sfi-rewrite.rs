@@ -25,6 +25,10 @@ const EXAMPLES: &str = "Examples:
   sfi-rewrite vendor/libshape.so
   sfi-rewrite --mode match decoder.o";
 
+/// glibc's allocator gives memory back between objects, and takes page faults to get it again.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     output::conclude("sfi-rewrite", run(Arguments::parse()))
 }

@@ -1,6 +1,5 @@
 //! Finds loads whose result is the next round's address: list walks, hash chains, table-driven decoders.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 
 use iced_x86::Register;
@@ -21,7 +20,7 @@ pub struct Chains<'a> {
     is_in_loop: Vec<bool>,
     /// For each node, the last load whose search came by, and what was derived from it there.
     visits: Vec<(NodeId, Registers)>,
-    pending: VecDeque<(NodeId, Registers, u8)>,
+    pending: Vec<(NodeId, Registers, u8)>,
 }
 
 impl<'a> Chains<'a> {
@@ -37,7 +36,7 @@ impl<'a> Chains<'a> {
             }
         }
         let visits = vec![(NodeId::MAX, Registers::NONE); nodes.len()];
-        Self { program, nodes, is_in_loop, visits, pending: VecDeque::new() }
+        Self { program, nodes, is_in_loop, visits, pending: Vec::new() }
     }
 
     pub fn is_in_loop(&self, id: NodeId) -> bool {
@@ -52,8 +51,8 @@ impl<'a> Chains<'a> {
         let instruction = &self.program[load].operation.instruction;
         self.pending.clear();
         self.pending.extend(self.program[load].next.map(|next| (next, Registers::of(instruction.op0_register()), 1)));
-        for _ in 0..SEARCH_LIMIT {
-            let Some((id, derived, length)) = self.pending.pop_front() else { break };
+        for index in 0..SEARCH_LIMIT {
+            let Some(&(id, derived, length)) = self.pending.get(index) else { break };
             if id == load && derived.meets(Registers::in_address(instruction)) {
                 return true;
             }
@@ -66,15 +65,17 @@ impl<'a> Chains<'a> {
                 false => derived - node.effects.kills,
             } - Registers::of(Register::RSP);
             if !(derived - Registers::FLAGS).is_empty() {
-                self.pending
-                    .extend([node.next, node.target].into_iter().flatten().map(|next| (next, derived, length + 1)));
+                node.next.inspect(|&next| self.pending.push((next, derived, length + 1)));
+                node.target.inspect(|&target| self.pending.push((target, derived, length + 1)));
             }
         }
         false
     }
 
     fn is_news(&mut self, id: NodeId, load: NodeId, derived: Registers) -> bool {
-        let Some(visit) = self.visits.get_mut(id.wrapping_sub(self.nodes.start) as usize) else { return false };
+        let index = id.wrapping_sub(self.nodes.start) as usize;
+        // From outside every loop there is no way back.
+        let Some(visit) = self.visits.get_mut(index).filter(|_| self.is_in_loop[index]) else { return false };
         let known = if visit.0 == load { visit.1 } else { Registers::NONE };
         *visit = (load, known | derived);
         !(derived - known).is_empty()

@@ -1,11 +1,9 @@
 //! Decodes one instruction, and makes every address in it symbolic.
 
-use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, MemoryOperand, Mnemonic, OpKind,
-    Register,
-};
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, MemoryOperand, Mnemonic, OpKind, Register};
 use object::elf;
 
+use super::effects::KnownEffects;
 use super::{CodeSection, Flow, Node, Role};
 use crate::elf::{Object, Relocation, Section, SymbolId, field_size, is_pc_relative};
 use crate::operation::{Reference, Target};
@@ -33,7 +31,7 @@ impl<'a> SectionDecoder<'a> {
         Self { section, symbol: code.symbol, origin, decoder, relocations: &section.relocations }
     }
 
-    pub fn decode(&mut self, offset: u32, factory: &mut InstructionInfoFactory) -> Node {
+    pub fn decode(&mut self, offset: u32, known: &mut KnownEffects) -> Node {
         if self.decoder.position() != offset as usize {
             self.decoder.set_position(offset as usize).expect("the offset is in the section");
             self.relocations = self.section.relocations_in(offset.into(), u64::MAX);
@@ -94,7 +92,7 @@ impl<'a> SectionDecoder<'a> {
         }
         bypass_got(&mut node);
         if node.role != Role::Padding {
-            node.effects = Effects::of(&node.operation.instruction, factory);
+            node.effects = known.of(&node, &self.section.data[offset as usize..]);
         }
         node
     }

@@ -1,11 +1,12 @@
 //! Finds where instructions start. A wrong guess costs only space: data that is decoded as code is
 //! rewritten like code, and never runs.
 
-use iced_x86::{InstructionInfoFactory, Mnemonic};
+use iced_x86::Mnemonic;
 use object::elf;
 
 use super::decode::SectionDecoder;
-use super::{Node, NodeId, Program, Table};
+use super::effects::KnownEffects;
+use super::{CodeSection, Node, NodeId, Program, Table};
 use crate::elf::{Object, Place};
 use crate::operation::Target;
 use crate::unwind::{Frames, is_eh_frame};
@@ -45,8 +46,10 @@ const INSIDE: u32 = u32::MAX - 1;
 struct Explorer<'a> {
     object: &'a Object<'a>,
     program: &'a Program,
-    factory: InstructionInfoFactory,
-    sections: Vec<(SectionDecoder<'a>, Vec<u32>, Vec<Node>)>,
+    known: &'a mut KnownEffects,
+    sections: Vec<(SectionDecoder<'a>, Vec<u32>)>,
+    /// In the order in which they were found.
+    nodes: Vec<Node>,
     /// Destinations of direct branches.
     certain: Vec<Place>,
     /// Addresses that were taken, of code or of data.
@@ -54,16 +57,15 @@ struct Explorer<'a> {
 }
 
 /// Fills in the nodes: from the roots, then from addresses that are taken, then in every gap.
-pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program) {
-    let sections = program.sections.iter().map(|code| {
-        let size = object[code.id].data.len();
-        (SectionDecoder::new(object, code), vec![UNSEEN; size], Vec::with_capacity(size / 4))
-    });
+pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program, known: &mut KnownEffects) {
+    let size = |code: &CodeSection| object[code.id].data.len();
+    let sections = program.sections.iter().map(|code| (SectionDecoder::new(object, code), vec![UNSEEN; size(code)]));
     let mut explorer = Explorer {
         object,
         program,
-        factory: InstructionInfoFactory::new(),
+        known,
         sections: sections.collect(),
+        nodes: Vec::with_capacity(program.sections.iter().map(size).sum::<usize>() / 3),
         certain: [&roots.functions[..], &roots.labels].concat(),
         possible: Vec::new(),
     };
@@ -72,12 +74,33 @@ pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program) {
         explorer.sweep(index);
     }
 
-    let decoded: Vec<_> = explorer.sections.into_iter().map(|(_, bytes, nodes)| (bytes, nodes)).collect();
-    program.nodes.reserve_exact(decoded.iter().map(|(_, nodes)| nodes.len()).sum());
-    for (section, (bytes, nodes)) in program.sections.iter_mut().zip(decoded) {
-        let start = program.nodes.len() as NodeId;
-        program.nodes.extend(bytes.iter().filter_map(|&byte| nodes.get(byte as usize)).cloned());
-        section.nodes = start..program.nodes.len() as NodeId;
+    let mut nodes = explorer.nodes;
+    let starts: Vec<Vec<u32>> = explorer.sections.into_iter().map(|(_, bytes)| bytes).collect();
+    let mut order = Vec::with_capacity(nodes.len());
+    for (section, bytes) in program.sections.iter_mut().zip(starts) {
+        let start = order.len() as NodeId;
+        order.extend(bytes.into_iter().filter(|&byte| byte < INSIDE));
+        section.nodes = start..order.len() as NodeId;
+    }
+    arrange(&mut nodes, order);
+    program.nodes = nodes;
+}
+
+/// `order` names the node that belongs in each place. Nodes are most of the rewriter's memory, so they move in place.
+fn arrange(nodes: &mut [Node], mut order: Vec<u32>) {
+    for first in 0..nodes.len() {
+        if order[first] as usize == first {
+            continue;
+        }
+        let (displaced, mut gap) = (nodes[first], first);
+        loop {
+            let source = std::mem::replace(&mut order[gap], gap as u32) as usize;
+            if source == first {
+                break;
+            }
+            (nodes[gap], gap) = (nodes[source], source);
+        }
+        nodes[gap] = displaced;
     }
 }
 
@@ -91,21 +114,24 @@ impl Explorer<'_> {
     }
 
     fn sweep(&mut self, index: usize) {
-        let data = &self.object[self.program.sections[index].id].data;
-        for (offset, &byte) in data.iter().enumerate() {
+        let data = &self.object[self.program.sections[index].id].data[..];
+        let mut offset = 0;
+        while let Some(distance) = self.sections[index].1[offset..].iter().position(|&byte| byte == UNSEEN) {
+            offset += distance;
             // An odd number of zeros as fill would swallow the start of the code after it.
-            if self.sections[index].1[offset] == UNSEEN && byte != 0 {
+            if data[offset] != 0 {
                 self.run(index, offset as u32);
                 self.follow();
             }
+            offset += 1;
         }
     }
 
     /// Decodes until control cannot go on, or joins what is already decoded.
     fn run(&mut self, index: usize, mut offset: u32) {
-        let (decoder, bytes, nodes) = &mut self.sections[index];
+        let ((decoder, bytes), nodes) = (&mut self.sections[index], &mut self.nodes);
         while bytes.get(offset as usize).is_some_and(|&byte| byte >= INSIDE) {
-            let node = decoder.decode(offset, &mut self.factory);
+            let node = decoder.decode(offset, self.known);
             bytes[offset as usize] = nodes.len() as u32;
             for byte in &mut bytes[offset as usize + 1..node.end() as usize] {
                 *byte = INSIDE.min(*byte);

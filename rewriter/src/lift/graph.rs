@@ -18,19 +18,18 @@ pub struct Edges {
 impl Edges {
     pub fn new(nodes: usize, pairs: impl Iterator<Item = (NodeId, NodeId)> + Clone) -> Self {
         let mut starts = vec![0; nodes + 1];
-        for (from, _) in pairs.clone() {
-            starts[from as usize] += 1;
-        }
+        pairs.clone().for_each(|(from, _)| starts[from as usize] += 1);
         let mut total = 0;
         for start in &mut starts {
             total += *start;
             *start = total;
         }
         let mut ends = vec![0; total as usize];
-        for (from, to) in pairs {
+        // Nested iterators are much faster this way than in a loop.
+        pairs.for_each(|(from, to)| {
             starts[from as usize] -= 1;
             ends[starts[from as usize] as usize] = to;
-        }
+        });
         Self { starts, ends }
     }
 
@@ -40,6 +39,13 @@ impl Edges {
 }
 
 pub fn connect(object: &Object, roots: &Roots, program: &mut Program) {
+    // A search of these touches far less memory than one of the nodes.
+    let offsets: Vec<u32> = program.nodes.iter().map(|node| node.offset).collect();
+    let node_at = |program: &Program, place: Place| {
+        let nodes = &program.sections[program.section_index(place.section)?].nodes;
+        let own = &offsets[nodes.start as usize..nodes.end as usize];
+        Some(nodes.start + own.binary_search(&place.offset.try_into().ok()?).ok()? as NodeId)
+    };
     for index in 0..program.sections.len() {
         let (section, nodes) = (program.sections[index].id, program.sections[index].nodes.clone());
         for id in nodes.clone() {
@@ -49,10 +55,10 @@ pub fn connect(object: &Object, roots: &Roots, program: &mut Program) {
             } else if id + 1 < nodes.end && program[id + 1].offset == node.end() {
                 Some(id + 1)
             } else {
-                program.node_at(Place { section, offset: node.end().into() })
+                node_at(program, Place { section, offset: node.end().into() })
             };
             let destination = node.operation.displacement.filter(|_| node.flow.is_direct());
-            let target = destination.and_then(|it| program.node_at(it.place(object)?));
+            let target = destination.and_then(|it| node_at(program, it.place(object)?));
             (program[id].next, program[id].target) = (next, target);
             if let Some(target) = target {
                 program[target].is_label = true;
@@ -61,20 +67,21 @@ pub fn connect(object: &Object, roots: &Roots, program: &mut Program) {
         }
     }
     for &place in &roots.functions {
-        if let Some(id) = program.node_at(place) {
+        if let Some(id) = node_at(program, place) {
             program[id].starts_function = true;
         }
     }
     let starts = roots.functions.iter().chain(&roots.labels);
-    let starts: Vec<NodeId> = starts.filter_map(|&place| program.node_at(place)).collect();
+    let starts: Vec<NodeId> = starts.filter_map(|&place| node_at(program, place)).collect();
     for &id in &starts {
         (program[id].is_label, program[id].is_root) = (true, true);
     }
     mark_reached(program, starts);
 
     for id in program.node_ids() {
-        if let (Flow::Call, Some(callee)) = (program[id].flow, program[id].target)
-            && uses_return_address(object, program, id, callee)
+        if program[id].flow == Flow::Call
+            && (program[id].target.is_some_and(|callee| uses_return_address(object, program, id, callee))
+                || asks_for_stack(program, id))
         {
             program[id].role = Role::CallForAddress;
         }
@@ -83,10 +90,10 @@ pub fn connect(object: &Object, roots: &Roots, program: &mut Program) {
 
 fn mark_reached(program: &mut Program, mut pending: Vec<NodeId>) {
     while let Some(id) = pending.pop() {
-        let node = &mut program[id];
-        if !std::mem::replace(&mut node.is_reached, true) {
-            pending.extend(node.target);
-            pending.extend(node.next);
+        let mut next = Some(id);
+        while let Some(id) = next.filter(|&id| !std::mem::replace(&mut program[id].is_reached, true)) {
+            pending.extend(program[id].target);
+            next = program[id].next;
         }
     }
 }
@@ -126,6 +133,17 @@ fn uses_return_address(object: &Object, program: &Program, call: NodeId, entry: 
         }
     }
     false
+}
+
+/// A split stack's prologue passes two sizes in `%r10` and `%r11`. Its callee goes on after the `ret` that follows.
+fn asks_for_stack(program: &Program, call: NodeId) -> bool {
+    let sets = |back: NodeId, register| {
+        let node = call.checked_sub(back).map(|id| &program[id]);
+        node.is_some_and(|node| node.effects.kills.has(register) && !node.operation.has_memory_operand())
+    };
+    program[call].next.is_some_and(|next| program[next].flow == Flow::Return)
+        && sets(2, Register::R10)
+        && sets(1, Register::R11)
 }
 
 fn counts_from(instruction: &Instruction, address: Register) -> bool {

@@ -4,6 +4,7 @@
 mod bodies;
 mod callees;
 mod decode;
+mod effects;
 mod exactness;
 mod explore;
 mod graph;
@@ -37,7 +38,7 @@ const LONGEST_PADDING: usize = 64;
 pub type NodeId = u32;
 
 /// One decoding of the bytes at one offset. Decodings may overlap.
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub struct Node {
     pub operation: Operation,
     pub offset: u32,
@@ -117,6 +118,8 @@ pub struct Program {
     pub tables: Vec<Table>,
     /// Each indirect jump whose every destination is in these of `tables`.
     pub switches: Vec<(NodeId, Vec<usize>)>,
+    /// In order, the indirect calls whose target is always made by arithmetic, and never a pointer from elsewhere.
+    pub computed_calls: Vec<NodeId>,
 }
 
 pub fn lift(object: &mut Object, frames: &Frames, asked: &Needs) -> Result<Program> {
@@ -135,9 +138,9 @@ pub fn lift(object: &mut Object, frames: &Frames, asked: &Needs) -> Result<Progr
         sections.push(CodeSection { id, symbol, nodes: 0..0, doubt: None, is_open: false, family });
     }
     let tables = tables::find(object);
-    let mut program = Program { nodes: Vec::new(), sections, tables, switches: Vec::new() };
+    let mut program = Program { nodes: Vec::new(), sections, tables, switches: Vec::new(), computed_calls: Vec::new() };
     let roots = explore::roots(object, frames, &program.tables);
-    explore::decode_all(object, &roots, &mut program);
+    effects::KNOWN_EFFECTS.with_borrow_mut(|known| explore::decode_all(object, &roots, &mut program, known));
     tls::lower(object, &mut program);
     weak::make_absolute(object, &mut program);
     graph::connect(object, &roots, &mut program);

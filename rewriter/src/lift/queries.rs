@@ -50,11 +50,23 @@ impl Program {
         (is_stored || instruction.mnemonic() == Mnemonic::Push).then_some(before)
     }
 
+    /// Whether the only way to an indirect jump is from the addition of two registers that makes its target.
+    pub fn follows_its_sum(&self, jump: NodeId) -> bool {
+        let (node, Some(before)) = (&self[jump], jump.checked_sub(1).map(|id| &self[id])) else { return false };
+        let sum = &before.operation.instruction;
+        before.next == Some(jump)
+            && !(node.is_label || node.is_address_taken)
+            && matches!(sum.code(), Code::Add_rm64_r64 | Code::Add_r64_rm64)
+            && !before.operation.has_memory_operand()
+            && sum.op0_register() == node.operation.instruction.op0_register()
+    }
+
     /// The register that holds an indirect branch's target, and the instruction that reads it.
     pub(super) fn target_register(&self, id: NodeId) -> Option<(NodeId, Register)> {
         let at = match self[id].flow {
             Flow::IndirectJump | Flow::IndirectCall => id,
-            _ => self.sets_return_address(id)?,
+            Flow::Return => self.sets_return_address(id)?,
+            _ => return None,
         };
         let instruction = &self[at].operation.instruction;
         let register = instruction.op_register(instruction.op_count() - 1);

@@ -143,7 +143,13 @@ impl Graph {
                     Flow::IndirectCall => vertex.callee = Some(functions),
                     Flow::IndirectJump => match program.switch_tables(id) {
                         Some(tables) => edges.extend(tables.iter().map(|&table| (id, first_table + table as NodeId))),
-                        None => edges.extend(is_possible.then_some((id, unknown))),
+                        None => {
+                            edges.extend(is_possible.then_some((id, unknown)));
+                            // Other jumps may bring their cases flags, but nobody wants those of an address.
+                            if program.follows_its_sum(id) {
+                                vertex.kills |= Registers::FLAGS;
+                            }
+                        }
                     },
                     Flow::Return => {
                         vertex.returns = true;

@@ -8,7 +8,7 @@
 mod graph;
 mod solve;
 
-use crate::elf::{Object, SymbolId};
+use crate::elf::{Object, Symbol, SymbolId};
 use crate::lift::{Flow, NodeId, Program};
 use crate::needs::Needs;
 use crate::registers::Registers;
@@ -25,11 +25,16 @@ pub struct Unconventional {
 }
 
 pub fn analyse(object: &Object, program: &Program, asked: &Needs) -> (Liveness, Unconventional) {
-    let exposed = object.symbols.iter().map(|symbol| (symbol, asked.preserved_by(symbol)));
-    let exposed = exposed.filter(|(_, preserved)| !preserved.is_empty());
-    let exposed: Vec<_> =
-        exposed.filter_map(|(symbol, preserved)| Some((program.node_at(symbol.place()?)?, preserved))).collect();
-    let solve = |paths, carried: &[_]| Liveness::solve(Graph::new(object, program, paths, carried), &exposed);
+    let exposed = |of_all: Registers| -> Vec<_> {
+        let wanted =
+            |symbol: &Symbol| asked.preserved_by(symbol) | if symbol.is_entry() { of_all } else { Registers::NONE };
+        let symbols = object.symbols.iter().map(|symbol| (symbol, wanted(symbol))).filter(|(_, it)| !it.is_empty());
+        symbols.filter_map(|(symbol, preserved)| Some((program.node_at(symbol.place()?)?, preserved))).collect()
+    };
+    let solve_for =
+        |paths, carried: &[_], exposed: &[_]| Liveness::solve(Graph::new(object, program, paths, carried), exposed);
+    let by_others = exposed(Registers::NONE);
+    let solve = |paths, carried: &[_]| solve_for(paths, carried, &by_others);
 
     // Compiled code only seems to break the convention, on paths that are never taken. Acting on
     // that would slow down half the C library, so look again without the doubtful paths.
@@ -47,14 +52,23 @@ pub fn analyse(object: &Object, program: &Program, asked: &Needs) -> (Liveness, 
         object.image.is_some() && is_open && program[id].flow == Flow::IndirectJump
     };
     let through_pointers = carried.iter().filter(|&&(id, _)| !program[id].flow.is_direct() && !is_computed(id));
+    // A call whose target it computes stays in the library, so no other need be slowed for that.
+    let (within, beyond): (Vec<_>, Vec<_>) = through_pointers
+        .partition(|(id, _)| object.image.is_some() && program.computed_calls.binary_search(id).is_ok());
+    let all = |calls: Vec<&(NodeId, Registers)>| calls.into_iter().fold(Registers::NONE, |all, it| all | it.1);
     let unconventional = Unconventional {
         named: carried
             .iter()
             .filter_map(|&(id, registers)| Some((replaceable_destination(object, &program[id])?, registers)))
             .collect(),
-        of_any: through_pointers.fold(Registers::NONE, |all, &(_, registers)| all | registers),
+        of_any: all(beyond),
     };
-    (solve(Paths::Possible, &carried), unconventional)
+    if within.is_empty() {
+        return (solve(Paths::Possible, &carried), unconventional);
+    }
+    let exposed = exposed(all(within));
+    let carried = carried_outside(object, program, &solve_for(Paths::Evident, &[], &exposed));
+    (solve_for(Paths::Possible, &carried, &exposed), unconventional)
 }
 
 /// Each branch that may leave the object, with what is read of `%r11` and the flags once it returns.

@@ -65,7 +65,7 @@ impl Liveness {
                 vertex.passes | callee.reads | callee.survives & self.after_call(id)
             }
             None if vertex.returns => Registers::CONVENTIONAL | self.after_return(id) | self.after(id),
-            None => vertex.passes | self.after(id),
+            None => vertex.passes | (self.after(id) - vertex.kills),
         }
     }
 

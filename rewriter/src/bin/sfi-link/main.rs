@@ -79,6 +79,10 @@ const EXAMPLES: &str = "Examples:
   sfi-link -o png.sfi $(pkg-config --static --libs libpng) --depfile png.sfi.d
   sfi-link -o big.sfi @objects.txt --whole-archive libplugins.a --no-whole-archive -lstdc++";
 
+/// glibc's allocator gives memory back between objects, and takes page faults to get it again.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     output::conclude("sfi-link", run())
 }

@@ -8,7 +8,7 @@ use crate::lift::trace::Tracer;
 use crate::lift::{Flow, NodeId, Table};
 
 impl Judge<'_> {
-    fn family(&self, section: SectionId) -> Option<u32> {
+    pub(super) fn family(&self, section: SectionId) -> Option<u32> {
         Some(self.program.sections[self.program.section_index(section)?].family)
     }
 
@@ -31,12 +31,15 @@ impl Judge<'_> {
 
         let mut with_unknown_table = BTreeMap::new();
         let mut with_arithmetic: BTreeMap<SectionId, Place> = BTreeMap::new();
-        let mut bounds: BTreeMap<usize, Option<usize>> = BTreeMap::new();
         for (id, explanation) in explained {
             let is_switch = self.program[id].flow == Flow::IndirectJump
                 && !(explanation.is_computed || explanation.uses_unknown_table || explanation.uses_pointer);
+            let is_sum = explanation.is_computed || explanation.uses_unknown_table || !explanation.tables.is_empty();
+            if self.program[id].flow == Flow::IndirectCall && is_sum && !explanation.uses_pointer {
+                self.program.computed_calls.push(id);
+            }
             for &table in &explanation.tables {
-                let bound = bounds.entry(table).or_default();
+                let bound = self.bounds.entry(table).or_default();
                 *bound = explanation.entries.max(*bound);
                 self.read_below.extend(explanation.reads_below.then_some(table));
                 self.program.tables[table].is_confirmed = true;
@@ -51,7 +54,7 @@ impl Judge<'_> {
                 self.program.switches.push((id, explanation.tables.into_iter().collect()));
             }
         }
-        self.table_ends(&bounds);
+        self.table_ends();
         for &place in with_arithmetic.values() {
             self.doubt(place, Doubt::ComputedBranch);
         }
@@ -74,51 +77,6 @@ impl Judge<'_> {
             // A table that was not found has no relocations to give it away, and leads to the original bytes.
             for (_, &place) in with_unknown_table.iter().filter(|(function, _)| !with_table.contains(function)) {
                 self.doubt(place, Doubt::UnexplainedOffset);
-            }
-        }
-    }
-
-    /// A shared object does not say where a table ends, and a number after it may pass for a case. So an entry
-    /// counts only if a check of the index allows it or, with no check, if it comes before any other named address.
-    /// The rest become unexplained offsets, which keep their bytes.
-    fn table_ends(&mut self, bounds: &BTreeMap<usize, Option<usize>>) {
-        let Some(image) = &self.object.image else { return };
-        for (index, table) in self.program.tables.iter_mut().enumerate() {
-            let bound = bounds.get(&index).copied().flatten().filter(|&bound| bound <= table.entries.len());
-            table.entries.truncate(bound.or(image.tables.get(&table.start).copied()).unwrap_or(usize::MAX));
-        }
-    }
-
-    /// Where one table directly follows another, the entries at the boundary may count from the other's start.
-    pub(super) fn table_boundaries(&mut self) {
-        for index in 0..self.program.tables.len() {
-            let (before, table) =
-                (index.checked_sub(1).map(|it| &self.program.tables[it]), &self.program.tables[index]);
-            let before = before.filter(|it| it.covers(Place { offset: table.start.offset - 1, ..table.start }));
-            let Some(before) = before else { continue };
-            let distance = table.start.offset - before.start.offset;
-            let rebased = |entry: Option<&Option<Place>>, by: i64| {
-                let case = (*entry?)?;
-                Some(&self.program[self.program.node_at(Place { offset: case.offset.wrapping_add(by), ..case })?])
-            };
-            let others = [rebased(before.entries.last(), distance), rebased(table.entries.first(), -distance)];
-            let is_lost = others.iter().flatten().any(|node| !node.is_reached && !node.is_filler());
-            if is_lost || others[0].is_some() && self.read_below.contains(&index) {
-                self.program.tables[index - 1].is_confirmed = false;
-                self.program.tables[index].is_confirmed = false;
-            }
-        }
-        // A shared object has no relocations to show the entries that lie before the start.
-        for &index in self.read_below.iter().filter(|_| self.object.image.is_some()) {
-            let table = &self.program.tables[index];
-            let image = self.object.image.as_ref().expect("the filter saw it");
-            let entry = usize::try_from(table.start.offset - 4)
-                .ok()
-                .and_then(|at| self.object[image.section].data.get(at..)?.first_chunk());
-            let case =
-                entry.map(|&bytes| image.place((table.start.offset + i64::from(i32::from_le_bytes(bytes))) as u64));
-            if case.is_some_and(|case| self.program.node_at(case).is_some()) {
-                self.program.tables[index].is_confirmed = false;
             }
         }
     }

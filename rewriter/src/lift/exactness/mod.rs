@@ -5,8 +5,9 @@
 //! bytes are kept too: see `kept`.
 
 mod branches;
+mod extents;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, bail};
 use iced_x86::Mnemonic;
@@ -68,10 +69,13 @@ struct Judge<'a> {
     unexplained: HashSet<u32>,
     /// The tables whose index may be negative.
     read_below: HashSet<usize>,
+    /// For each table that a jump uses, how many entries the checks of its index allow, if there are any.
+    bounds: HashMap<usize, Option<usize>>,
 }
 
 pub fn judge(object: &Object, bodies: &Bodies, program: &mut Program, asked: &Needs) -> Result<()> {
-    let mut judge = Judge { object, program, unexplained: HashSet::new(), read_below: HashSet::new() };
+    let mut judge =
+        Judge { object, program, unexplained: HashSet::new(), read_below: HashSet::new(), bounds: HashMap::new() };
     for &(place, doubt) in object.image.iter().flat_map(|image| &image.doubts) {
         judge.doubt(place, doubt);
     }
@@ -80,6 +84,7 @@ pub fn judge(object: &Object, bodies: &Bodies, program: &mut Program, asked: &Ne
     let addresses = judge.references_in_code(&pointers);
     judge.indirect_branches(&addresses);
     judge.table_boundaries();
+    judge.table_starts(&addresses);
     judge.offsets_in_data();
     judge.return_address_checks(&addresses)?;
     for index in 0..judge.program.sections.len() {
