@@ -15,7 +15,7 @@ use crate::operation::Target;
 use crate::runtime::Runtime;
 
 /// The linker script puts this last, where the loader can tell when a domain first runs it.
-const LAZY_STATE_SECTION: &[u8] = b".sfi.x87";
+pub const LAZY_STATE_SECTION: &[u8] = b".sfi.x87";
 
 const COLD_SYMBOL: &[u8] = b"__sfi_cold";
 

@@ -159,13 +159,15 @@ def test_old_versions_of_the_c_library_bind_only_if_they_do_the_same(shop):
     library = shop.library("old.c", harmless, "-lm", flags=["-fno-builtin"])
     assert shop.agree(main, library) == "aabcde\n36\n"
 
-    # The old one refuses a null buffer.
-    different = """__asm__(".symver realpath,realpath@GLIBC_2.2.5");
-    int answer(void) { return !realpath("/", 0); }"""
+    # The old one takes no size.
+    different = """__asm__(".symver sched_getaffinity,sched_getaffinity@GLIBC_2.3.3");
+    int sched_getaffinity(int, void *);
+    int answer(void) { char set[128]; return sched_getaffinity(0, set); }"""
     library = shop.library("older.c", different)
-    assert "undefined symbol: realpath (version GLIBC_2.2.5)" in refused_link(shop, main, library)
+    refused = refused_link(shop, main, library)
+    assert "undefined symbol: sched_getaffinity (version GLIBC_2.3.3)" in refused
     done = run_module(shop.link(main, library, "--allow-undefined"), status=139)
-    assert "realpath" in done.stderr
+    assert "sched_getaffinity" in done.stderr
 
 
 def test_a_missing_symbol_is_named(shop):

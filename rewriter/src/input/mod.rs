@@ -5,6 +5,7 @@ mod script;
 mod search;
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
@@ -85,6 +86,16 @@ impl File {
 
     pub fn is_shared(&self) -> bool {
         crate::shared::is_shared(&self.bytes)
+    }
+
+    /// The global names that a shared object defines, or an archive by its index. Damage is for others to report.
+    pub(crate) fn definitions(&self) -> Option<HashSet<&[u8]>> {
+        if self.is_shared() {
+            let symbols = crate::shared::SharedFile::parse(&self.bytes).and_then(|file| file.symbols()).ok()?;
+            return Some(symbols.into_iter().filter(|it| it.is_defined()).map(|it| it.name).collect());
+        }
+        let index = object::read::archive::ArchiveFile::parse(&*self.bytes).ok()?.symbols().ok()??;
+        index.map(|symbol| Some(symbol.ok()?.name())).collect()
     }
 
     pub fn is_archive(&self) -> bool {
@@ -195,9 +206,13 @@ pub fn rewrite(files: &[File], policy: Policy, asked: &Needs) -> Result<Vec<u8>>
     let rewrite = |member| progress::rewriting(member, || Member::rewrite(member, policy, asked));
     // Collected twice, so that the first error in order is the one reported.
     let rewritten: Vec<Result<_>> = members.par_iter().with_max_len(1).map(rewrite).collect();
-    let mut rewritten: Vec<Cow<[u8]>> = rewritten.into_iter().collect::<Result<_>>()?;
+    pack(files, &members, rewritten.into_iter().collect::<Result<_>>()?)
+}
+
+/// Makes one file of the members of `files`, each with its new contents.
+pub fn pack(files: &[File], members: &[Member], mut contents: Vec<Cow<[u8]>>) -> Result<Vec<u8>> {
     match files {
-        [file] if !file.is_archive() => Ok(rewritten.remove(0).into_owned()),
-        _ => archive::write(&members, rewritten),
+        [file] if !file.is_archive() => Ok(contents.remove(0).into_owned()),
+        _ => archive::write(members, contents),
     }
 }

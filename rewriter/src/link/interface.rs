@@ -10,6 +10,7 @@ use sfi_verifier::layout::{
     RETURN_GATE,
 };
 
+use super::dynamic::Renames;
 use super::libraries::Libraries;
 use super::{Request, Unit};
 use crate::elf::{Object, Relocation, Section, Symbol, SymbolId};
@@ -82,7 +83,7 @@ impl Interface {
     }
 
     /// The notes, and a function for each import that jumps to its gate.
-    pub fn object(&self, policy: Policy) -> Result<Vec<u8>> {
+    pub fn object(&self, policy: Policy, renames: &Renames) -> Result<Vec<u8>> {
         let mut object = Object::empty();
         let code = object.add_section(Section {
             sh_addralign: 8,
@@ -118,8 +119,12 @@ impl Interface {
             add_note(&mut notes, NOTE_IMPORT, &[name.as_bytes(), &[0]].concat());
         }
         let services = SERVICES.into_iter().chain(THREAD_SERVICES.into_iter().filter(|_| policy.threads));
-        for (name, definition) in self.exports.iter().map(|name| (name.as_str(), name.as_str())).chain(services) {
-            let gate = gates.iter().find(|(import, _)| *import == definition);
+        let exports = self
+            .exports
+            .iter()
+            .map(|name| (name.as_str(), renames.get(name.as_bytes()).map_or(name.as_bytes(), Vec::as_slice)));
+        for (name, definition) in exports.chain(services.map(|(name, symbol)| (name, symbol.as_bytes()))) {
+            let gate = gates.iter().find(|(import, _)| import.as_bytes() == definition);
             let symbol = gate.map_or_else(|| global(&mut object, definition), |&(_, symbol)| symbol);
             // `patch` fills in the kind, once it can see where the symbol is.
             let offset = add_note(&mut notes, NOTE_EXPORT, &[&[0; 8], name.as_bytes(), &[0]].concat());
@@ -149,8 +154,8 @@ fn is_rust(name: &[u8]) -> bool {
         || name.starts_with(b"_ZN") && name.len() > 20 && name[name.len() - 20..].starts_with(b"17h")
 }
 
-fn global(object: &mut Object, name: &str) -> SymbolId {
-    object.add_symbol(Symbol { name: name.as_bytes().to_vec().into(), st_bind: elf::STB_GLOBAL, ..Symbol::default() })
+fn global(object: &mut Object, name: impl AsRef<[u8]>) -> SymbolId {
+    object.add_symbol(Symbol { name: name.as_ref().to_vec().into(), st_bind: elf::STB_GLOBAL, ..Symbol::default() })
 }
 
 /// Returns the offset of the description.

@@ -80,9 +80,7 @@ impl<'a> Libraries<'a> {
             // No part of glibc is linked as a shared object, so one with such a name is the user's.
             Role::Linked(_) => {
                 let is_namesake = input::short_name(&text(&name)).is_some_and(input::is_named_like_glibc);
-                let is_stale = shared::is_stale(&unit.file.bytes);
-                let file = if is_stale { File { bytes: bytes.clone(), ..unit.file } } else { unit.file };
-                units.push(Unit { file, is_runtime: unit.is_runtime && !is_namesake, ..unit });
+                units.push(Unit { is_runtime: unit.is_runtime && !is_namesake, ..unit });
             }
             Role::Replaced(Some(archive)) if units.iter().all(|known| known.file.path != *archive) => {
                 let expansion = File::read(archive)?.expand(self.system)?;

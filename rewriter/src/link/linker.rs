@@ -22,11 +22,13 @@ const MOST_NAMES: usize = 16;
 
 const CXX_PREFIXES: [&str; 4] = ["__gxx_personality", "__cxa_", "std::", "operator "];
 
+#[derive(Clone)]
 pub struct Operand {
     pub path: PathBuf,
     /// What the user calls it.
     pub original: PathBuf,
     pub is_whole: bool,
+    pub is_glibc: bool,
 }
 
 pub struct Options {
@@ -78,6 +80,12 @@ impl Linker {
                 Ok(image) => return Ok(image),
                 Err(messages) => messages,
             };
+            // The dynamic linker lets anything define a name that the C library has too.
+            let is_dynamic = self.options.libraries != 0;
+            if is_dynamic && !self.options.allow_duplicates && only_glibc_repeats(&messages, operands) {
+                self.options.allow_duplicates = true;
+                continue;
+            }
             let undefined: BTreeSet<String> = messages.lines().filter_map(undefined_symbol).map(String::from).collect();
             if !self.options.allow_undefined || undefined.is_subset(&self.missing) {
                 return Err(explain(&messages, &undefined, operands).into());
@@ -123,6 +131,9 @@ impl Linker {
             let statements: String = self.options.starters.iter().map(statement).collect();
             script = script.replace(&format!("@LIBRARIES_{name}@"), &statements);
         }
+        // With shared objects `exit.c` runs the destructors, and the C library is to see none.
+        let last = if self.options.libraries == 0 { "__sfi_destructors_start" } else { "__sfi_destructors_end" };
+        script += &format!("PROVIDE_HIDDEN(__fini_array_start = {last});\n");
         // Each gets an address of its own, so that a fault can name it.
         for (index, name) in self.missing.iter().filter(|name| !name.contains('"')).enumerate() {
             script += &format!("\"{name}\" = __sfi_nowhere + {};\n", index % MISSING_ADDRESSES * 16);
@@ -158,6 +169,17 @@ impl Linker {
 
 fn undefined_symbol(line: &str) -> Option<&str> {
     line.split_once("undefined reference to `")?.1.strip_suffix('\'')
+}
+
+/// Whether symbols are defined twice, and each time the later definition, which would lose, is the C library's.
+fn only_glibc_repeats(messages: &str, operands: &[Operand]) -> bool {
+    let is_in_glibc = |line: &str| operands.iter().any(|it| it.is_glibc && line.contains(&*it.path.to_string_lossy()));
+    let with_previous = messages.lines().zip([""].into_iter().chain(messages.lines()));
+    let mut verdicts = with_previous.filter_map(|(line, previous)| {
+        let (place, _) = line.split_once("multiple definition of `")?;
+        Some(is_in_glibc(place) || previous.ends_with(':') && is_in_glibc(previous))
+    });
+    verdicts.next() == Some(true) && verdicts.all(|it| it)
 }
 
 fn explain(messages: &str, undefined: &BTreeSet<String>, operands: &[Operand]) -> Details {

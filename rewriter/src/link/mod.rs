@@ -1,7 +1,7 @@
 //! Links objects, archives and shared objects, rewritten or not, into a verified module.
 
-mod binding;
 pub mod cache;
+mod dynamic;
 pub mod embed;
 mod interface;
 mod libraries;
@@ -19,8 +19,8 @@ use crate::needs::Needs;
 use crate::output::progress;
 use crate::policy::Policy;
 
-use binding::Bindings;
 use cache::Cache;
+use dynamic::Bindings;
 use interface::Interface;
 use libraries::Libraries;
 use linker::{Linker, Operand};
@@ -112,6 +112,24 @@ impl Unit {
     fn is_optional(&self) -> bool {
         self.file.is_archive() && !self.is_whole
     }
+
+    /// Leaves out the names that it does not define, so that another's needs do not have it rewritten again.
+    fn share_of(&self, asked: &Needs) -> Needs {
+        let mut share = asked.clone();
+        let lists = [&mut share.preserving, &mut share.preserving_r11, &mut share.inspected];
+        if lists.iter().any(|list| !list.is_empty())
+            && let Some(defined) = self.file.definitions()
+        {
+            lists.into_iter().for_each(|list| list.retain(|name| defined.contains(&name[..])));
+        }
+        share
+    }
+
+    /// One of its archives, whose name may end in a release, as `libm-2.36.a` does.
+    fn is_glibc(&self) -> bool {
+        let name = self.file.path.file_name().and_then(|name| input::short_name(name.to_str()?)?.split('-').next());
+        self.is_runtime && self.file.is_archive() && name.is_some_and(input::is_named_like_glibc)
+    }
 }
 
 pub fn link(request: &Request) -> Result<Linked> {
@@ -120,11 +138,11 @@ pub fn link(request: &Request) -> Result<Linked> {
     let mut libraries = Libraries::new(request, &toolchain.library_directories);
     let units = gather(request, &toolchain, &mut libraries, &mut sources)?;
     let interface = Interface::choose(request, &units, &libraries)?;
-    let bindings = match libraries.all.is_empty() {
+    let linked = (0..units.len()).filter_map(|unit| Some((unit, libraries.of_unit(unit)?))).collect::<Vec<_>>();
+    let bindings = match linked.is_empty() {
         true => Bindings::default(),
         false => Bindings::new(&libraries.all, &units, request)?,
     };
-    let linked = (0..units.len()).filter_map(|unit| Some((unit, libraries.of_unit(unit)?))).collect::<Vec<_>>();
 
     let cache = Cache::open()?;
     let options = linker::Options {
@@ -135,18 +153,29 @@ pub fn link(request: &Request) -> Result<Linked> {
         // The start-up files and the parts of the C library overlap when all of one is linked.
         allow_duplicates: units.iter().any(|unit| unit.is_runtime && unit.is_whole),
     };
-    let mut linker = Linker::new(interface.object(request.policy)?, options)?;
+    let renames = bindings.renames();
+    let mut linker = Linker::new(interface.object(request.policy, &renames)?, options)?;
+    let support = match linked.is_empty() {
+        true => Vec::new(),
+        false => dynamic::support(&bindings, request.policy, &cache, &linker, units.len())?,
+    };
     let mut asked = Needs::default();
     let mut stubs = USUAL_STUBS;
     // Once, unless the linked objects turn out to need more of each other or of the runtime.
     let module = loop {
         let mut operands = rewrite_units(&units, &asked, request.policy, &cache, &linker)?;
-        for &(unit, library) in &linked {
-            let operand = &mut operands[unit];
-            let bound = bindings.apply(library, &File::read(&operand.path)?.bytes);
-            let bound = bound.with_context(|| operand.original.display().to_string())?;
-            operand.path = linker.stage(unit, &operand.original, &bound)?;
+        for (unit, operand) in operands.iter_mut().enumerate() {
+            let bound = match libraries.of_unit(unit) {
+                Some(library) => bindings.apply(library, &File::read(&operand.path)?.bytes).map(Some),
+                None if renames.is_empty() || operand.is_glibc => Ok(None),
+                None => dynamic::rename_references(&File::read(&operand.path)?, &renames),
+            };
+            if let Some(bound) = bound.with_context(|| operand.original.display().to_string())? {
+                operand.path = linker.stage(unit, &operand.original, &bound)?;
+            }
         }
+        // These cannot come last, as the start-up files end the unwind tables.
+        operands.splice(0..0, support.iter().cloned());
         progress::stage("linking");
         let image = linker.run(&operands, stubs)?;
         let before = asked.clone();
@@ -223,8 +252,8 @@ fn rewrite_units(
 ) -> Result<Vec<Operand>> {
     // The languages' own functions promise no more than the usual convention.
     let of_runtime = Needs { inspected: asked.inspected.clone(), ..Needs::default() };
-    let asked_of = |unit: &Unit| if unit.is_runtime { &of_runtime } else { asked };
-    let rewrite = |unit: &Unit| input::rewrite(std::slice::from_ref(&unit.file), policy, asked_of(unit));
+    let asked_of = |unit: &Unit| unit.share_of(if unit.is_runtime { &of_runtime } else { asked });
+    let rewrite = |unit: &Unit| input::rewrite(std::slice::from_ref(&unit.file), policy, &asked_of(unit));
     // A thin archive's bytes do not change when its members do.
     let is_library =
         |unit: &Unit| unit.is_runtime || unit.file.is_shared() || unit.file.is_archive() && !unit.file.is_thin();
@@ -235,8 +264,9 @@ fn rewrite_units(
     let staged: Vec<Option<Result<PathBuf>>> = units.par_iter().enumerate().map(stage).collect();
     // One library at a time: a thread that waited for another's members while holding a lock could deadlock.
     let operand = |(unit, staged): (&Unit, Option<_>)| {
-        let cached = || cache.get_or_make(&unit.file, policy, asked_of(unit), || rewrite(unit));
-        Ok(Operand { path: staged.unwrap_or_else(cached)?, original: unit.file.path.clone(), is_whole: unit.is_whole })
+        let cached = || cache.get_or_make(&unit.file, policy, &asked_of(unit), || rewrite(unit));
+        let (path, original) = (staged.unwrap_or_else(cached)?, unit.file.path.clone());
+        Ok(Operand { path, original, is_whole: unit.is_whole, is_glibc: unit.is_glibc() })
     };
     units.iter().zip(staged).map(operand).collect()
 }

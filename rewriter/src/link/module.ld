@@ -65,16 +65,18 @@ SECTIONS
   {
     PROVIDE_HIDDEN(__init_array_start = .);
     @LIBRARIES_INIT@
+    KEEP(*(.sfi.init.started))
     KEEP(*(SORT_BY_INIT_PRIORITY(.init_array.*) SORT_BY_INIT_PRIORITY(.ctors.*)))
     KEEP(*(.init_array .ctors))
     PROVIDE_HIDDEN(__init_array_end = .);
   } :data
   .fini_array :
   {
-    PROVIDE_HIDDEN(__fini_array_start = .);
+    HIDDEN(__sfi_destructors_start = .);
     @LIBRARIES_FINI@
     KEEP(*(SORT_BY_INIT_PRIORITY(.fini_array.*) SORT_BY_INIT_PRIORITY(.dtors.*)))
     KEEP(*(.fini_array .dtors))
+    HIDDEN(__sfi_destructors_end = .);
     PROVIDE_HIDDEN(__fini_array_end = .);
   }
   .sfi.kept : ONLY_IF_RW { *(.sfi.kept) }

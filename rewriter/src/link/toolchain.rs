@@ -12,7 +12,7 @@ use crate::input::find;
 /// GNU ld searches these by itself, so the compiler does not list them.
 const LINKER_DIRECTORIES: [&str; 3] = ["/usr/local/lib/x86_64-linux-gnu", "/usr/local/lib64", "/usr/local/lib"];
 
-const GCC: &str = "a C compiler (the package gcc)";
+pub const GCC: &str = "a C compiler (the package gcc)";
 const GLIBC: &str = "the static C library (the package libc6-dev, or glibc-static on Fedora and RHEL)";
 pub const BINUTILS: &str = "the GNU assembler and linker (the package binutils)";
 

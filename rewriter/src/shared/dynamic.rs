@@ -42,6 +42,10 @@ impl DynamicSymbol<'_> {
         self.entry.st_shndx(LE) != elf::SHN_UNDEF
     }
 
+    pub fn is_thread_local(&self) -> bool {
+        self.entry.st_type() == elf::STT_TLS
+    }
+
     /// Other libraries can bind to it.
     pub fn is_exported(&self) -> bool {
         // Linkers define a symbol for each version's name.

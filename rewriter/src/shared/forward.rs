@@ -13,7 +13,7 @@ use crate::elf::{Object, Relocation, Section, SymbolId};
 use crate::lift::Program;
 use crate::offsets::OffsetMaps;
 
-pub(super) const TABLE_SECTION: &str = ".sfi.image.blocks";
+const TABLE_SECTION: &str = ".sfi.image.blocks";
 /// For each image, three 64-bit words: where its original code starts, how long that is, and where its table is.
 pub const RANGES_SECTION: &str = ".sfi.ranges";
 

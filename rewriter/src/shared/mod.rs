@@ -40,9 +40,19 @@ const ZEROS_SECTION: &str = ".sfi.image.zeros";
 pub const INIT_SECTION: &str = ".sfi.init";
 pub const FINI_SECTION: &str = ".sfi.fini";
 
+const GO_SECTION: &[u8] = b".go.buildinfo";
+
 /// Reads a relocatable or a shared object.
 pub fn read_any(bytes: &[u8]) -> Result<Object<'_>> {
-    if is_shared(bytes) { read(&SharedFile::parse(bytes)?) } else { Object::read(bytes) }
+    const GO: &str = "built by Go, whose runtime needs its code to stay where the compiler put it";
+    if is_shared(bytes) {
+        let file = SharedFile::parse(bytes)?;
+        ensure!(file.sections().section_by_name(LE, GO_SECTION).is_none(), GO);
+        return read(&file);
+    }
+    let object = Object::read(bytes)?;
+    ensure!(object.section_named(GO_SECTION).is_none(), GO);
+    Ok(object)
 }
 
 /// Gives symbols their versions. Until now they had the names by which other objects know them.
@@ -57,18 +67,9 @@ pub fn original(bytes: &[u8]) -> Option<Vec<u8>> {
     if is_shared(bytes) {
         return Some(bytes.to_vec());
     }
-    has_section(bytes, IMAGE_SECTION).then_some(())?;
+    let sections = file::Header::parse(bytes).ok()?.sections(LE, bytes).ok()?;
+    sections.section_by_name(LE, IMAGE_SECTION.as_bytes())?;
     crate::policy::original(&Object::read(bytes).ok()?).filter(|it| is_shared(it)).map(<[u8]>::to_vec)
-}
-
-/// Whether it is a rewritten shared object that lacks what the runtime reads, so that only its original will do.
-pub fn is_stale(bytes: &[u8]) -> bool {
-    has_section(bytes, IMAGE_SECTION) && !has_section(bytes, forward::TABLE_SECTION)
-}
-
-fn has_section(bytes: &[u8], name: &str) -> bool {
-    let sections = file::Header::parse(bytes).and_then(|header| header.sections(LE, bytes));
-    sections.is_ok_and(|sections| sections.section_by_name(LE, name.as_bytes()).is_some())
 }
 
 /// The functions that a program could call by name.

@@ -2,7 +2,9 @@
 //!
 //! The program's own definitions come first, then each library's in the order of the search. The first
 //! default definition of a name keeps that name. Any other gets one of its own, which the references
-//! to its version are given too.
+//! to its version are given too. So does one that would take the place of a function inside the C library.
+
+mod outcome;
 
 use std::collections::{HashMap, HashSet};
 
@@ -11,30 +13,28 @@ use object::read::archive::ArchiveFile;
 use object::read::elf::Sym;
 use object::{LittleEndian as LE, elf};
 
-use super::libraries::{Library, Role};
-use super::{Request, Unit};
+use super::directory;
+use super::stand_ins::{OLD_PREFIX, stand_in};
 use crate::elf::{Object, Symbol};
+use crate::input;
+use crate::link::libraries::{Library, Role};
+use crate::link::{Request, Unit};
 use crate::shared::{self, DynamicSymbol, SharedFile};
 
-/// glibc's old versions that are other code than the default, with the function that does the same. The old
-/// `memcpy` lets its operands overlap. The rest differ in serving `matherr`, which no program can now turn on.
-const EQUIVALENTS: [(&str, &str); 14] = [
-    ("memcpy", "memmove"),
-    ("exp", "exp"),
-    ("expf", "expf"),
-    ("exp2", "exp2"),
-    ("exp2f", "exp2f"),
-    ("exp10f", "exp10f"),
-    ("log", "log"),
-    ("logf", "logf"),
-    ("log2", "log2"),
-    ("log2f", "log2f"),
-    ("pow", "pow"),
-    ("powf", "powf"),
-    ("hypot", "hypot"),
-    ("hypotf", "hypotf"),
+/// The manual lets a program replace these, and glibc then uses the replacements itself.
+const ALLOCATOR: [&[u8]; 11] = [
+    b"malloc",
+    b"free",
+    b"calloc",
+    b"realloc",
+    b"aligned_alloc",
+    b"malloc_usable_size",
+    b"memalign",
+    b"posix_memalign",
+    b"pvalloc",
+    b"valloc",
+    b"cfree",
 ];
-const OLDEST_GLIBC: &[u8] = b"GLIBC_2.2.5";
 
 #[derive(Clone, Copy)]
 struct Definition<'a> {
@@ -61,6 +61,14 @@ pub struct Bindings<'a> {
     archived: HashSet<&'a [u8]>,
     /// The program's common symbols that a library's variable stands for.
     tentative: HashSet<Vec<u8>>,
+    /// What glibc's archives define, and its shared form would keep using whoever else defined it.
+    internal: HashSet<&'a [u8]>,
+    /// The names in an archive of each address in the library that it stands in for.
+    aliases: HashMap<(usize, u64), Vec<&'a [u8]>>,
+    /// The functions of `dlfcn.c` that anything calls.
+    lookups: HashSet<&'static [u8]>,
+    /// The names of archived symbols that the inputs hold as strings, and so may give to `dlsym`.
+    spelled: HashSet<&'a [u8]>,
 }
 
 impl<'a> Bindings<'a> {
@@ -80,6 +88,7 @@ impl<'a> Bindings<'a> {
                 );
                 definitions.push(Definition { library: index, symbol });
             }
+            bindings.note_lookups(symbols.iter().filter(|it| !it.is_defined()).map(|it| it.name));
             bindings.symbols.push(symbols);
         }
         for (index, unit) in units.iter().enumerate() {
@@ -87,7 +96,37 @@ impl<'a> Bindings<'a> {
                 bindings.add_static(unit)?;
             }
         }
+        for (index, library) in libraries.iter().enumerate().filter(|(_, it)| matches!(it.role, Role::Replaced(_))) {
+            bindings.add_replaced(index).with_context(|| library.path.display().to_string())?;
+        }
+        bindings.internal.retain(|name| !ALLOCATOR.contains(&name.strip_prefix(b"__libc_").unwrap_or(name)));
+        if bindings.lookups.iter().any(|name| name.ends_with(b"sym")) {
+            for (index, unit) in units.iter().enumerate().filter(|(_, unit)| !unit.is_runtime) {
+                let library = libraries.iter().find(|library| library.role == Role::Linked(index));
+                let names = directory::names_in(library.map_or(&unit.file.bytes, |it| &it.bytes));
+                bindings.spelled.extend(names.filter(|name| bindings.archived.contains(name)));
+            }
+        }
         Ok(bindings)
+    }
+
+    fn note_lookups<'n>(&mut self, references: impl Iterator<Item = &'n [u8]>) {
+        self.lookups.extend(references.filter_map(|name| directory::FUNCTIONS.into_iter().find(|&it| it == name)));
+    }
+
+    fn add_replaced(&mut self, index: usize) -> Result<()> {
+        let (library, symbols) = (&self.libraries[index], &self.symbols[index]);
+        let is_usable = |it: &&DynamicSymbol| it.is_exported() && !it.is_superseded && !it.is_thread_local();
+        for symbol in symbols.iter().filter(is_usable).filter(|it| self.archived.contains(it.name)) {
+            self.aliases.entry((index, symbol.entry.st_value(LE))).or_default().push(symbol.name);
+        }
+        if input::part_of_glibc(&library.name).is_some() {
+            for relocation in SharedFile::parse(&library.bytes)?.relocations()? {
+                let symbol = &symbols[relocation.symbol];
+                symbol.is_defined().then(|| self.internal.remove(symbol.name));
+            }
+        }
+        Ok(())
     }
 
     fn add_static(&mut self, unit: &'a Unit) -> Result<()> {
@@ -96,6 +135,7 @@ impl<'a> Bindings<'a> {
             let names = index.and_then(|it| it.into_iter().flatten().map(|symbol| Ok(symbol?.name())).collect());
             let names: Vec<_> =
                 names.with_context(|| format!("{}: truncated or damaged archive", unit.file.path.display()))?;
+            self.internal.extend(names.iter().filter(|_| unit.is_glibc()));
             self.archived.extend(names);
         }
         if unit.is_runtime {
@@ -103,6 +143,7 @@ impl<'a> Bindings<'a> {
         }
         for member in unit.file.members()?.iter().filter(|member| member.is_object()) {
             let object = Object::read(&member.bytes).with_context(|| member.description())?;
+            self.note_lookups(object.symbols.iter().filter(|it| it.is_undefined()).map(|it| &*it.name));
             for symbol in object.symbols.iter().filter(|symbol| !symbol.is_local()) {
                 let is_hidden = matches!(symbol.st_other.visibility(), elf::STV_HIDDEN | elf::STV_INTERNAL);
                 if is_hidden && !(unit.is_optional() && symbol.section.is_some() && symbol.st_bind == elf::STB_GLOBAL) {
@@ -173,6 +214,9 @@ impl<'a> Bindings<'a> {
             }
         }
         object.symbols.extend(definitions);
+        if self.uses_directory() {
+            directory::mark_ranges(&mut object, index);
+        }
         shared::name_after(&mut object, &self.libraries[index].name, index);
         object.write()
     }
@@ -184,7 +228,8 @@ impl<'a> Bindings<'a> {
     /// Those that the link can really supply.
     fn definitions_of(&self, name: &[u8]) -> impl Iterator<Item = Definition<'a>> + Clone {
         let is_archived = self.archived.contains(name);
-        self.definitions.get(name).into_iter().flatten().copied().filter(move |it| is_archived || !self.is_replaced(it))
+        let all = self.definitions.get(name).into_iter().flatten().copied();
+        all.filter(move |it| is_archived || !self.is_replaced(it) || self.substitutes(*it).next().is_some())
     }
 
     fn look_up(&self, reference: &DynamicSymbol) -> Option<Definition<'a>> {
@@ -220,7 +265,7 @@ impl<'a> Bindings<'a> {
 
     fn name_of(&self, definition: Definition) -> Vec<u8> {
         let DynamicSymbol { name, version, .. } = definition.symbol;
-        let is_taken = self.hidden.contains(name) || self.interposed.contains(name);
+        let is_taken = self.hidden.contains(name) || self.interposed.contains(name) || self.is_internal(name);
         if !is_taken && self.is_plain(definition) {
             return name.to_vec();
         }
@@ -231,7 +276,7 @@ impl<'a> Bindings<'a> {
         let name = reference.name;
         let bound = match found {
             _ if self.interposed.contains(name) => Some(name.to_vec()),
-            Some(definition) if self.is_replaced(&definition) => self.static_form(definition).map(<[u8]>::to_vec),
+            Some(definition) if self.is_replaced(&definition) => self.static_form(definition),
             Some(definition) => Some(self.name_of(definition)),
             None => self.optional.contains(name).then(|| name.to_vec()),
         };
@@ -241,23 +286,35 @@ impl<'a> Bindings<'a> {
         })
     }
 
-    /// An archive has only the default version of a name. Another serves if it is the same code or data.
-    fn static_form(&self, definition: Definition<'a>) -> Option<&'a [u8]> {
-        let DynamicSymbol { name, version, entry, is_superseded } = definition.symbol;
-        let default = self.plain(name);
-        if default.is_some_and(|it| !self.is_replaced(&it)) {
-            return None;
+    /// Whether the C library keeps this name to itself, so that a shared object's definition needs another.
+    fn is_internal(&self, name: &[u8]) -> bool {
+        self.internal.contains(name)
+            && ![&self.optional, &self.tentative, &self.hidden].iter().any(|it| it.contains(name))
+    }
+
+    /// The name in the link of a definition in a library that an archive stands in for.
+    fn static_form(&self, definition: Definition<'a>) -> Option<Vec<u8>> {
+        let DynamicSymbol { name, entry, is_superseded, .. } = definition.symbol;
+        if self.uses_directory() && directory::FUNCTIONS.contains(&name) {
+            return Some([b"__sfi_", name].concat());
         }
-        // With no default at all, the archive's is what was kept for old programs.
+        // An archive has only the default version of a name. With no default, it has what was kept for old programs.
+        let mut defaults = self.definitions_of(name).filter(|it| self.is_replaced(it) && !it.symbol.is_superseded);
         let is_same =
             |it: Definition| it.library == definition.library && it.symbol.entry.st_value(LE) == entry.st_value(LE);
-        if !is_superseded || default.is_none_or(is_same) {
-            return Some(name);
-        }
-        let equivalent = EQUIVALENTS
-            .iter()
-            .find(|(old, _)| old.as_bytes() == name && version.is_some_and(|it| it.name == OLDEST_GLIBC));
-        equivalent.map(|(_, function)| function.as_bytes())
+        let is_archived = self.archived.contains(name) && (!is_superseded || defaults.next().is_none_or(is_same));
+        let is_free = |name: &Vec<u8>| {
+            !self.interposed.contains(name)
+                && (self.is_internal(name) || self.plain(name).is_none_or(|it| self.is_replaced(&it)))
+        };
+        is_archived.then(|| name.to_vec()).into_iter().chain(self.substitutes(definition)).find(is_free)
+    }
+
+    /// The names of what is the same code or data as a replaced definition, or does the same.
+    fn substitutes(&self, Definition { library, symbol }: Definition) -> impl Iterator<Item = Vec<u8>> {
+        let aliases = self.aliases.get(&(library, symbol.entry.st_value(LE))).filter(|_| !symbol.is_thread_local());
+        let other = stand_in(&symbol).filter(|name| name.starts_with(OLD_PREFIX) || self.archived.contains(&name[..]));
+        aliases.into_iter().flatten().map(|name| name.to_vec()).chain(other)
     }
 
     /// A weak definition would silently lose to a common symbol, or to a member that is fetched from an archive.

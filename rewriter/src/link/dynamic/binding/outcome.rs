@@ -1,0 +1,82 @@
+//! What the bindings mean for the rest of the link.
+
+use std::collections::BTreeSet;
+
+use object::read::elf::Sym;
+use object::{LittleEndian as LE, elf};
+
+use super::{Bindings, Definition};
+use crate::link::dynamic::Renames;
+use crate::link::dynamic::directory::{self, Entry};
+use crate::link::dynamic::stand_ins::OLD_PREFIX;
+use crate::link::libraries::{Library, Role};
+use crate::shared::DynamicSymbol;
+
+impl<'a> Bindings<'a> {
+    pub fn libraries(&self) -> &[Library] {
+        self.libraries
+    }
+
+    pub fn uses_directory(&self) -> bool {
+        !self.lookups.is_empty()
+    }
+
+    /// For the references of every object and archive but the C library.
+    pub fn renames(&self) -> Renames {
+        let internal = self.internal.iter().filter(|name| self.is_internal(name)).filter_map(|name| self.plain(name));
+        let lookups = directory::FUNCTIONS.into_iter().filter_map(|name| self.plain(name));
+        let lookups =
+            lookups.filter(|it| !self.optional.contains(it.symbol.name) && !self.hidden.contains(it.symbol.name));
+        let definitions = internal.filter(|it| !self.is_replaced(it)).chain(lookups);
+        let pairs = definitions.map(|it| (it.symbol.name.to_vec(), self.name_for(&it.symbol, Some(it))));
+        pairs.filter(|(name, meant)| name != meant).collect()
+    }
+
+    /// What the libraries use of `old_versions.c`, without its prefix.
+    pub fn old_versions(&self) -> BTreeSet<Vec<u8>> {
+        let references = self.linked_symbols().filter(|it| !it.is_defined());
+        let names = references.filter_map(|it| self.look_up(it)).filter(|it| self.is_replaced(it));
+        names.filter_map(|it| Some(self.static_form(it)?.strip_prefix(OLD_PREFIX)?.to_vec())).collect()
+    }
+
+    fn linked_symbols(&self) -> impl Iterator<Item = &DynamicSymbol<'a>> {
+        let all = self.libraries.iter().zip(&self.symbols);
+        all.filter(|(library, _)| matches!(library.role, Role::Linked(_))).flat_map(|(_, symbols)| symbols)
+    }
+
+    /// What `dlsym` finds in the program: that which a library names, as in an executable.
+    pub fn program_entries(&self) -> Vec<Entry<'a>> {
+        let named = self.linked_symbols().filter(|it| !it.is_thread_local() && self.interposed.contains(it.name));
+        let names: BTreeSet<&[u8]> = named.map(|it| it.name).collect();
+        names
+            .into_iter()
+            .map(|name| Entry { name, version: b"", is_superseded: false, is_indirect: true, symbol: name.into() })
+            .collect()
+    }
+
+    /// What it finds in a library. An archive gives only the members that something may ask for.
+    pub fn entries(&self, library: usize) -> Vec<Entry<'a>> {
+        let entry = |&symbol: &DynamicSymbol<'a>| {
+            let definition = Definition { library, symbol };
+            let DynamicSymbol { name, is_superseded, .. } = symbol;
+            let symbol_name = match self.is_replaced(&definition) {
+                true if is_superseded || !self.spelled.contains(name) => return None,
+                true => self.static_form(definition).filter(|it| !it.starts_with(OLD_PREFIX))?,
+                false => self.name_of(definition),
+            };
+            let is_indirect = self.is_replaced(&definition)
+                || symbol.entry.st_type() == elf::STT_GNU_IFUNC
+                || self.optional.contains(name);
+            Some(Entry {
+                name,
+                version: symbol.version.map_or(b"", |it| it.name),
+                is_superseded,
+                is_indirect,
+                symbol: symbol_name,
+            })
+        };
+        let has_address =
+            |it: &&DynamicSymbol| it.is_exported() && !it.is_thread_local() && it.entry.st_shndx(LE) != elf::SHN_ABS;
+        self.symbols[library].iter().filter(has_address).filter_map(entry).collect()
+    }
+}

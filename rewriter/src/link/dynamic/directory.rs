@@ -1,0 +1,158 @@
+//! The tables of libraries and symbols that `dlfcn.c` reads.
+
+use std::collections::HashSet;
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::Result;
+use object::elf;
+
+use super::Bindings;
+use crate::elf::{Object, Relocation, Section, SectionId, Symbol, SymbolId};
+use crate::link::libraries::{Library, Role};
+use crate::relink::LAZY_STATE_SECTION;
+use crate::shared::IMAGE_SECTION;
+
+/// `dlfcn.c` has each of these, after `__sfi_`.
+pub const FUNCTIONS: [&[u8]; 7] = [b"dlopen", b"dlsym", b"dlvsym", b"dladdr", b"dlinfo", b"dlclose", b"dlerror"];
+
+/// The linker keeps a library's sections of each kind together.
+const KINDS: [&[u8]; 3] = [IMAGE_SECTION.as_bytes(), b".text", LAZY_STATE_SECTION];
+
+/// No function of the C library has a longer name.
+const LONGEST_NAME: usize = 48;
+
+pub struct Entry<'a> {
+    pub name: &'a [u8],
+    pub version: &'a [u8],
+    pub is_superseded: bool,
+    /// It may be an IFUNC, whose size the linker will not give.
+    pub is_indirect: bool,
+    /// What the linker calls it.
+    pub symbol: Vec<u8>,
+}
+
+/// Every name that the bytes hold as a C string. A linker lets one string be the end of another.
+pub fn names_in(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    bytes.split(|&byte| byte == 0).flat_map(|string| {
+        let is_in_name = |byte: &&u8| byte.is_ascii_alphanumeric() || **byte == b'_';
+        let length = string.iter().rev().take(LONGEST_NAME).take_while(is_in_name).count();
+        (2..=length).map(move |length| &string[string.len() - length..])
+    })
+}
+
+fn bound(library: usize, kind: usize, end: &str) -> Vec<u8> {
+    format!("__sfi_library.{library}.{kind}.{end}").into()
+}
+
+/// Gives a rewritten library the symbols that say where it is.
+pub fn mark_ranges(object: &mut Object, library: usize) {
+    let sections_of = |kind: &[u8]| -> Vec<SectionId> {
+        object.section_ids().filter(|&id| object[id].is_loaded() && object[id].name.starts_with(kind)).collect()
+    };
+    let mut sections = KINDS.map(sections_of);
+    sections[0].retain(|&id| object[id].sh_flags.contains(elf::SHF_WRITE));
+    let size = |id: SectionId| object[id].zero_fill.max(object[id].data.len() as u64);
+    let mut marks = Vec::new();
+    for (kind, own) in sections.iter().enumerate() {
+        let places = match &own[..] {
+            [] => [(sections[0].first().copied(), 0); 2],
+            [first, ..] => [(Some(*first), 0), (own.last().copied(), size(own[own.len() - 1]))],
+        };
+        for (end, (section, value)) in ["start", "end"].into_iter().zip(places) {
+            let name = bound(library, kind, end).into();
+            marks.push(Symbol { name, st_bind: elf::STB_GLOBAL, section, value, ..Symbol::default() });
+        }
+    }
+    object.symbols.extend(marks);
+}
+
+/// The object so far, with its sections.
+struct Tables {
+    object: Object<'static>,
+    libraries: SectionId,
+    symbols: SectionId,
+    scopes: SectionId,
+    strings: SectionId,
+}
+
+pub fn object(bindings: &Bindings) -> Result<Vec<u8>> {
+    let mut object = Object::empty();
+    let [libraries, symbols, scopes, strings] = [(); 4].map(|()| {
+        object.add_section(Section { sh_addralign: 4, ..Section::new(b".rodata", elf::SHF_ALLOC, Vec::new()) })
+    });
+    let mut tables = Tables { object, libraries, symbols, scopes, strings };
+    let start = tables.global(b"__sfi_libraries".into());
+    tables.object[start].section = Some(libraries);
+
+    let all = bindings.libraries();
+    tables.add_library(None, bindings.program_entries(), (0..=all.len()).collect());
+    for (index, library) in all.iter().enumerate() {
+        tables.add_library(Some((index, library)), bindings.entries(index), scope(all, index));
+    }
+    tables.object.write()
+}
+
+/// The library and all that it needs, breadth first. The program has the number zero.
+fn scope(libraries: &[Library], root: usize) -> Vec<usize> {
+    let (mut order, mut seen) = (vec![root], HashSet::from([root]));
+    for next in 0.. {
+        let Some(&library) = order.get(next) else { break };
+        order.extend(libraries[library].needs.iter().filter(|&&needed| seen.insert(needed)));
+    }
+    order.into_iter().map(|index| index + 1).collect()
+}
+
+impl Tables {
+    fn add_library(&mut self, library: Option<(usize, &Library)>, mut entries: Vec<Entry>, scope: Vec<usize>) {
+        let Self { libraries, symbols, scopes, .. } = *self;
+        self.string(libraries, library.map_or(b"", |(_, it)| it.path.as_os_str().as_bytes()));
+        self.string(libraries, library.map_or(b"", |(_, it)| &it.name));
+        let linked = library.filter(|(_, it)| matches!(it.role, Role::Linked(_)));
+        for (kind, end) in (0..KINDS.len()).flat_map(|kind| [(kind, "start"), (kind, "end")]) {
+            let mark = self.global(linked.map_or(b"__executable_start".into(), |(index, _)| bound(index, kind, end)));
+            self.field(libraries, elf::R_X86_64_PC32, mark, 0);
+        }
+        for (list, length) in [(symbols, entries.len()), (scopes, scope.len())] {
+            self.end_of(libraries, list);
+            self.number(libraries, length);
+        }
+        scope.into_iter().for_each(|index| self.number(scopes, index));
+        entries.sort_by_key(|entry| entry.name);
+        for entry in entries {
+            self.string(symbols, entry.name);
+            self.string(symbols, entry.version);
+            let symbol = self.global(entry.symbol);
+            self.field(symbols, elf::R_X86_64_PC32, symbol, 0);
+            match entry.is_indirect {
+                true => self.number(symbols, 0),
+                false => self.field(symbols, elf::R_X86_64_SIZE32, symbol, 0),
+            }
+            self.number(symbols, entry.is_superseded.into());
+        }
+    }
+
+    fn global(&mut self, name: Vec<u8>) -> SymbolId {
+        self.object.add_symbol(Symbol { name: name.into(), st_bind: elf::STB_GLOBAL, ..Symbol::default() })
+    }
+
+    fn number(&mut self, section: SectionId, value: usize) {
+        self.object[section].data.to_mut().extend((value as u32).to_le_bytes());
+    }
+
+    fn field(&mut self, section: SectionId, r_type: elf::RelocationType, symbol: SymbolId, addend: i64) {
+        let offset = self.object[section].data.len() as u64;
+        self.object[section].relocations.push(Relocation { offset, r_type, symbol, addend });
+        self.number(section, 0);
+    }
+
+    /// Adds the distance to what comes next in `other`.
+    fn end_of(&mut self, section: SectionId, other: SectionId) {
+        let symbol = self.object.section_symbol(other);
+        self.field(section, elf::R_X86_64_PC32, symbol, self.object[other].data.len() as i64);
+    }
+
+    fn string(&mut self, section: SectionId, string: &[u8]) {
+        self.end_of(section, self.strings);
+        self.object[self.strings].data.to_mut().extend(string.iter().chain(&[0]));
+    }
+}

@@ -1,0 +1,142 @@
+/* dlopen and its kin, for the libraries that are linked into the module. directory.rs makes the tables. */
+
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <string.h>
+
+/* From the field itself. */
+typedef int32_t distance;
+
+struct symbol {
+    distance name, version, address;
+    uint32_t size, is_superseded;
+};
+
+struct library {
+    distance path, name;
+    /* The start and the end of its image, and of the two kinds of rewritten code. */
+    distance ranges[3][2];
+    /* In order of name. */
+    distance symbols;
+    uint32_t symbol_count;
+    /* The numbers of the libraries that its handle searches. */
+    distance scope;
+    uint32_t scope_size;
+};
+
+/* The program, then the libraries in the order of the search. */
+extern const struct library __sfi_libraries[];
+#define PROGRAM __sfi_libraries
+#define LIBRARIES_END (PROGRAM + PROGRAM->scope_size)
+
+extern char __executable_start[], _end[];
+
+static __thread char message[512];
+static __thread int has_failed;
+
+static void *at(const distance *field) { return (void *)((uintptr_t)field + *field); }
+
+static const char *path_of(const struct library *library) {
+    return library == PROGRAM ? program_invocation_name : at(&library->path);
+}
+
+static void *fail(const char *subject, const char *cause, const char *detail) {
+    snprintf(message, sizeof message, "%s: %s%s", subject, cause, detail);
+    has_failed = 1;
+    return NULL;
+}
+
+static const struct library *library_at(const void *address) {
+    for (const struct library *library = PROGRAM + 1; library < LIBRARIES_END; library++)
+        for (int kind = 0; kind < 3; kind++)
+            if (at(&library->ranges[kind][0]) <= address && address < at(&library->ranges[kind][1])) return library;
+    return PROGRAM;
+}
+
+static void *find_in(const struct library *library, const char *name, const char *version) {
+    const struct symbol *symbol = at(&library->symbols), *end = symbol + library->symbol_count;
+    for (const struct symbol *limit = end; symbol < limit;) {
+        const struct symbol *middle = symbol + (limit - symbol) / 2;
+        if (strcmp(at(&middle->name), name) < 0) symbol = middle + 1;
+        else limit = middle;
+    }
+    for (; symbol < end && !strcmp(at(&symbol->name), name); symbol++) {
+        const char *own = at(&symbol->version);
+        if (version && *own ? !strcmp(own, version) : !symbol->is_superseded) return at(&symbol->address);
+    }
+    return NULL;
+}
+
+static void *find(void *handle, const char *name, const char *version, const void *return_address) {
+    const struct library *caller = library_at((const char *)return_address - 1);
+    int is_global = handle == RTLD_DEFAULT || handle == RTLD_NEXT;
+    const struct library *root = is_global ? PROGRAM : handle;
+    const uint32_t *scope = at(&root->scope);
+    has_failed = 0;
+    for (uint32_t index = handle == RTLD_NEXT ? caller - PROGRAM + 1 : 0; index < root->scope_size; index++) {
+        void *address = find_in(PROGRAM + scope[index], name, version);
+        if (address) return address;
+    }
+    return fail(path_of(is_global ? caller : root), "undefined symbol: ", name);
+}
+
+void *__sfi_dlsym(void *handle, const char *name) { return find(handle, name, NULL, __builtin_return_address(0)); }
+
+void *__sfi_dlvsym(void *handle, const char *name, const char *version) {
+    return find(handle, name, version, __builtin_return_address(0));
+}
+
+void *__sfi_dlopen(const char *path, int flags) {
+    (void)flags;
+    has_failed = 0;
+    if (!path || !*path) return (void *)PROGRAM;
+    const struct library *namesake = NULL;
+    const char *file = basename(path);
+    for (const struct library *library = LIBRARIES_END; --library > PROGRAM;) {
+        if (!strcmp(path, path_of(library))) return (void *)library;
+        if (!strcmp(file, at(&library->name)) || !strcmp(file, basename(path_of(library)))) namesake = library;
+    }
+    return namesake ? (void *)namesake : fail(path, "cannot open shared object file: ", "it is not linked into the module");
+}
+
+int __sfi_dlclose(void *handle) {
+    (void)handle;
+    return has_failed = 0;
+}
+
+int __sfi_dlinfo(void *handle, int request, void *result) {
+    (void)request, (void)result;
+    fail(path_of(handle), "unsupported dlinfo request", "");
+    return -1;
+}
+
+char *__sfi_dlerror(void) {
+    char *result = has_failed ? message : NULL;
+    has_failed = 0;
+    return result;
+}
+
+static const struct symbol *symbol_at(const struct library *library, const void *address) {
+    const struct symbol *symbols = at(&library->symbols), *nearest = NULL;
+    for (const struct symbol *symbol = symbols; symbol < symbols + library->symbol_count; symbol++) {
+        uintptr_t offset = (uintptr_t)address - (uintptr_t)at(&symbol->address);
+        if ((offset == 0 || offset < symbol->size) && (!nearest || at(&symbol->address) > at(&nearest->address)))
+            nearest = symbol;
+    }
+    return nearest;
+}
+
+int __sfi_dladdr(const void *address, Dl_info *info) {
+    if (address < (void *)__executable_start || address >= (void *)_end) return 0;
+    const struct library *library = library_at(address);
+    const struct symbol *symbol = symbol_at(library, address);
+    /* An archive that stands in for a library has no ranges. */
+    for (const struct library *other = PROGRAM; !symbol && library == PROGRAM && ++other < LIBRARIES_END;)
+        if ((symbol = symbol_at(other, address))) library = other;
+    *info = (Dl_info){path_of(library), at(&library->ranges[0][0]), NULL, NULL};
+    if (symbol) info->dli_sname = at(&symbol->name), info->dli_saddr = at(&symbol->address);
+    return 1;
+}

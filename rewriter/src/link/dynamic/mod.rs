@@ -1,0 +1,90 @@
+//! Does at link time what the dynamic linker would do for shared objects.
+//!
+//! | module | job |
+//! |---|---|
+//! | `binding` | chooses the definition for each symbol, and names them so that the static linker agrees |
+//! | `stand_ins` | finds what serves for a symbol that an archive lacks |
+//! | `directory` | lists the libraries and their symbols for `dlopen`, `dlsym` and `dladdr` |
+//!
+//! What has to happen at run time is in the C files, which are compiled when a link first needs them.
+
+mod binding;
+mod directory;
+mod stand_ins;
+
+use std::collections::HashMap;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::cache::Cache;
+use super::linker::{Linker, Operand};
+use super::toolchain::{GCC, run};
+use crate::elf::{Object, text};
+use crate::input::{self, File};
+use crate::needs::Needs;
+use crate::policy::Policy;
+
+pub use binding::Bindings;
+
+/// For each symbol that is not to be taken at its word, the one that is meant.
+pub type Renames = HashMap<Vec<u8>, Vec<u8>>;
+
+/// The objects that a module with shared objects needs besides. `index` is that of the next operand.
+pub fn support(
+    bindings: &Bindings,
+    policy: Policy,
+    cache: &Cache,
+    linker: &Linker,
+    index: usize,
+) -> Result<Vec<Operand>> {
+    let mut sources = vec![("exit.o", include_str!("exit.c").to_string())];
+    let old = bindings.old_versions();
+    if !old.is_empty() {
+        let wanted: String = old.iter().map(|name| format!("#define WANT_{}\n", text(name))).collect();
+        sources.push(("old_versions.o", wanted + include_str!("old_versions.c")));
+    }
+    let mut paths = Vec::new();
+    if bindings.uses_directory() {
+        sources.push(("dlfcn.o", include_str!("dlfcn.c").into()));
+        paths.push(linker.stage(index, "directory.o".as_ref(), &directory::object(bindings)?)?);
+    }
+    for (name, source) in sources {
+        let source = File { path: name.into(), bytes: source.into() };
+        let make = || input::rewrite(&[compile(&source)?], policy, &Needs::default());
+        paths.push(cache.get_or_make(&source, policy, &Needs::default(), make)?);
+    }
+    Ok(paths
+        .into_iter()
+        .map(|path| Operand { original: path.clone(), path, is_whole: false, is_glibc: false })
+        .collect())
+}
+
+fn compile(source: &File) -> Result<File> {
+    let folder = tempfile::tempdir().context("cannot make a temporary directory")?;
+    let name = source.path.with_extension("c");
+    std::fs::write(folder.path().join(&name), &source.bytes).context("cannot write a temporary file")?;
+    let output = run(Command::new("cc").current_dir(&folder).args(["-c", "-O2", "-fPIE"]).arg(&name), GCC)?;
+    ensure!(output.status.success(), "cannot compile {}: {}", name.display(), text(&output.stderr));
+    File::read(&folder.path().join(&source.path))
+}
+
+/// The object or archive with other names for its undefined symbols, if it has any of these.
+pub fn rename_references(file: &File, renames: &Renames) -> Result<Option<Vec<u8>>> {
+    let members = file.members()?;
+    let mut contents: Vec<_> = members.iter().map(|member| member.bytes[..].into()).collect();
+    let mut is_changed = false;
+    for (member, content) in members.iter().zip(&mut contents).filter(|(member, _)| member.is_object()) {
+        let mut object = Object::read(&member.bytes)?;
+        let mut is_concerned = false;
+        for symbol in object.symbols.iter_mut().filter(|symbol| symbol.is_undefined()) {
+            if let Some(name) = renames.get(&*symbol.name) {
+                (symbol.name, is_concerned) = (name.clone().into(), true);
+            }
+        }
+        if is_concerned {
+            (*content, is_changed) = (object.write()?.into(), true);
+        }
+    }
+    is_changed.then(|| input::pack(std::slice::from_ref(file), &members, contents)).transpose()
+}

@@ -1,0 +1,259 @@
+"""A shared object finds in a module what the dynamic linker and the shared C library would give it."""
+
+import pytest
+
+import sfi
+from support import refusal, run, run_module, run_native
+
+MAIN = "void work(void); int main(void) { work(); }"
+
+
+def old(**versions):
+    return "".join(f'__asm__(".symver {name},{name}@{it}");\n' for name, it in versions.items())
+
+
+def test_old_functions_that_have_a_twin(shop):
+    first = "GLIBC_2.2.5"
+    source = old(lgamma=first, pow10=first, cfree=first, pthread_yield=first, __secure_getenv=first)
+    source += old(
+        __pow_finite="GLIBC_2.15", __fmodf_finite="GLIBC_2.15", __gamma_r_finite="GLIBC_2.15"
+    )
+    source += r"""
+    double lgamma(double), pow10(double), __pow_finite(double, double), __gamma_r_finite(double, int *);
+    float __fmodf_finite(float, float);
+    extern int signgam;
+    int pthread_yield(void), cfree(void *);
+    char *__secure_getenv(const char *);
+    void work(void) {
+        int sign;
+        printf("%a %a %a %a\n", lgamma(-0.5), pow10(2.5), __pow_finite(2, 0.3), __fmodf_finite(7, 2.5));
+        printf("%a\n", __gamma_r_finite(4.5, &sign));
+        cfree(malloc(1));
+        printf("%d %d %p\n", signgam, pthread_yield(), __secure_getenv("NONE"));
+    }"""
+    library = shop.library("old.c", source, "-lm", flags=["-fno-builtin"])
+    assert shop.agree(shop.compile("main.c", MAIN), library).endswith("-1 0 (nil)\n")
+
+
+def test_an_old_condition_variable(shop):
+    wait = "_ZNSt18condition_variable4waitERSt11unique_lockISt5mutexE"
+    source = old(**{wait: "GLIBCXX_3.4.11"})
+    source += f"void {wait}(void); void (*wait_for)(void) = {wait};"
+    source += r'void work(void) { printf("%d\n", !!wait_for); }'
+    shop.agree(shop.compile("main.c", MAIN), shop.library("old.c", source, "-lstdc++"))
+
+
+def test_old_functions_that_did_something_else(shop):
+    first = "GLIBC_2.2.5"
+    source = old(glob=first, realpath=first, regexec=first, nftw=first, pthread_kill=first)
+    source += old(sys_errlist="GLIBC_2.12", sys_nerr="GLIBC_2.12", sys_siglist="GLIBC_2.3.3")
+    source += old(__free_hook=first, quick_exit="GLIBC_2.10")
+    source += r"""
+    #include <errno.h>
+    #include <ftw.h>
+    #include <glob.h>
+    #include <pthread.h>
+    #include <regex.h>
+    #include <signal.h>
+    extern const char *const sys_errlist[], *const sys_siglist[];
+    extern const int sys_nerr;
+    extern void *__free_hook, *__dso_handle;
+    int __cxa_thread_atexit_impl(void *, void *, void *), nftw();
+    static int visit(void) { return 2; }
+    static void farewell(void *text) { puts(text), fflush(stdout); }
+    void work(void) {
+        const char *patterns[] = {FOLDER "/*", FOLDER "/dangling", FOLDER "/none*"};
+        for (int i = 0; i < 3; i++) {
+            glob_t found = {0};
+            printf("%d", glob(patterns[i], GLOB_MARK, 0, &found));
+            for (size_t n = 0; n < found.gl_pathc; n++) printf(" %s %x", found.gl_pathv[n], found.gl_flags);
+        }
+        glob_t own = {.gl_stat = (void *)sched_yield};
+        printf(" %d", glob("anything", GLOB_ALTDIRFUNC, 0, &own));
+        printf("\n%p", realpath("/", 0));
+        regex_t pattern;
+        regmatch_t match = {2, 3};
+        regcomp(&pattern, "a", 0);
+        printf(" %d %d", regexec(&pattern, "abc", 1, &match, REG_STARTEND), nftw(FOLDER, visit, 4, 16));
+        printf(" %d %p\n", pthread_kill(pthread_self(), 0), __free_hook);
+        for (int i = 0; i < sys_nerr; i++) puts(sys_errlist[i] ?: "-");
+        for (int i = 0; i < 65; i++) puts(sys_siglist[i] ?: "-");
+        __cxa_thread_atexit_impl(farewell, "farewell", &__dso_handle);
+        quick_exit(0);
+    }"""
+    folder = shop.write("files/plain", "").parent
+    (folder / "dangling").symlink_to("nowhere")
+    inputs = (
+        shop.compile("main.c", MAIN),
+        shop.library("old.c", source, flags=[f'-DFOLDER="{folder}"']),
+    )
+    run("gcc", "-o", shop.folder / "native", *inputs, f"-Wl,-rpath,{shop.folder}")
+    expected = run_native(shop.folder / "native").stdout
+    assert expected.endswith("farewell\n")
+    assert run_module(shop.link(*inputs), options=["--dir", folder]).stdout == expected
+
+
+def test_an_old_memory_stream(shop):
+    source = old(fmemopen="GLIBC_2.2.5")
+    source += r"""
+    void work(void) {
+        const char *modes[] = {"r", "w", "a", "r+", "w+", "a+", "rb", "wb", "ab+", "wb+"};
+        for (int round = 0; round < 500; round++) {
+            char bytes[12] = "abcde", got[8];
+            FILE *file = fmemopen(bytes, rand() % 12, modes[round % 10]);
+            if (!file) continue;
+            setbuf(file, 0);
+            for (int step = 0; step < 6; step++) {
+                int count = rand() % 6;
+                switch (rand() % 3) {
+                case 0: printf("r%zu ", fread(got, 1, count, file)); break;
+                case 1: printf("w%zu ", fwrite("XY\0ZW", 1, count, file)); break;
+                case 2: printf("s%d ", fseek(file, count - 1, rand() % 3));
+                }
+                printf("%ld ", ftell(file));
+            }
+            fclose(file);
+            for (int i = 0; i < 12; i++) printf("%02x", bytes[i]);
+            puts("");
+        }
+    }"""
+    shop.agree(shop.compile("main.c", MAIN), shop.library("old.c", source))
+
+
+OWN_STRLEN = r"""
+int calls;
+size_t strlen(const char *text) { size_t n = 0; for (calls++; text[n]; n++); return n + 100; }
+int _nl_find_msg(void) { return calls += 1000; }
+"""
+
+
+@pytest.mark.parametrize("is_archived", [False, True])
+def test_the_c_library_keeps_its_own_functions(shop, is_archived):
+    library = shop.library("own.c", OWN_STRLEN, flags=["-fno-builtin"])
+    other = 'size_t strlen(const char *); int other(void) { return strlen("abc"); }'
+    main = r"""
+    size_t strlen(const char *);
+    extern int calls;
+    int other(void), _nl_find_msg(void);
+    int main(void) {
+        puts("hello"), perror(0);
+        int own = strlen("ab"), others = other();
+        printf("%d %d %d\n", own, others, _nl_find_msg());
+    }"""
+    program = shop.compile("main.c", main, "-fno-builtin")
+    if is_archived:
+        run("ar", "rc", shop.folder / "libmain.a", program)
+        program = shop.folder / "libmain.a"
+    second = shop.library("other.c", other, flags=["-fno-builtin"])
+    assert shop.agree(program, library, second) == "hello\n102 103 1002\n"
+
+
+def test_a_library_exports_its_own_function_of_that_name(shop):
+    library = shop.library("own.c", "int abs(int x) { return 7; }", flags=["-fno-builtin"])
+    assert sfi.Domain(sfi.Module(shop.link(library))).function("abs")(-1) == 7
+
+
+def test_a_library_that_wraps_the_allocator(shop):
+    source = r"""
+    #include <dlfcn.h>
+    #include <malloc.h>
+    #include <string.h>
+    static volatile int calls;
+    void *malloc(size_t size) {
+        static void *(*next)(size_t);
+        if (!next) next = dlsym(RTLD_NEXT, "malloc");
+        return calls++, next(size);
+    }
+    void work(void) {
+        int before = calls;
+        free(strdup("text"));
+        malloc_trim(0);
+        printf("%d\n", calls - before);
+    }"""
+    library = shop.library("wrap.c", source, flags=["-fno-builtin"])
+    assert shop.agree(shop.compile("main.c", MAIN), library) == "1\n"
+
+
+def test_two_objects_still_may_not_define_one_name(shop):
+    twice = [shop.compile(f"{name}.c", "int rand(void) { return 1; }") for name in "ab"]
+    inputs = shop.compile("main.c", MAIN), *twice, shop.library("c.c", "void work(void) {}")
+    done = run("sfi-link", "-o", shop.folder / "module.sfi", *inputs, status=1)
+    assert "multiple definition of `rand'" in done.stderr
+
+
+def test_symbols_are_found_by_name_and_by_address(shop):
+    inner = shop.library(
+        "inner.c",
+        """int deep[4] = {5}; int which(void) { return 2; }
+        int first(void) { return 10; } int second(void) { return 20; }
+        __asm__(".symver first,changed@ONE; .symver second,changed@@TWO");""",
+        versions="ONE {}; TWO {} ONE;",
+    )
+    outer = r"""
+    #include <dlfcn.h>
+    int hook(void);
+    int which(void) { return hook(); }
+    int next(void) { return ((int (*)(void))dlsym(RTLD_NEXT, "which"))(); }
+    long double wide(long double x) { return x * 3; }
+    static int unnamed(int x) { return x * 5; }
+    void *private(void) { return unnamed; }"""
+    main = r"""
+    #include <dlfcn.h>
+    #include <string.h>
+    int next(void);
+    void *private(void);
+    int hook(void) { return 1; }
+    static int call(void *function) { return function ? ((int (*)(void))function)() : -1; }
+    static void describe(void *address) {
+        Dl_info info;
+        if (!dladdr(address, &info)) return (void)puts("nowhere");
+        printf("%s %s %d %.3s\n", basename(info.dli_fname), info.dli_sname ?: "-",
+               info.dli_sname ? (int)(address - info.dli_saddr) : 0, (char *)info.dli_fbase + 1);
+    }
+    int main(void) {
+        void *inner = dlopen("libinner.so", RTLD_NOW), *outer = dlopen("libouter.so", RTLD_LAZY);
+        void *handles[] = {RTLD_DEFAULT, RTLD_NEXT, dlopen(0, RTLD_NOW), inner, outer};
+        const char *names[] = {"which", "changed", "next", "hook", "absent"};
+        for (int h = 0; h < 5; h++)
+            for (int n = 0; n < 5; n++) {
+                int result = call(dlsym(handles[h], names[n]));
+                printf("%d/%d ", result, !!dlerror());
+            }
+        printf("%d %d %d\n", call(dlvsym(inner, "changed", "ONE")), call(dlvsym(inner, "changed", "SIX")), next());
+        printf("%ld\n", ((long (*)(const char *))dlsym(RTLD_DEFAULT, "a64l"))("sfi"));
+        printf("%d", dlsym(outer, "next") == next);
+        printf(" %d", !dlopen("libabsent.so", RTLD_NOW));
+        printf(" %d", !!strstr(dlerror(), "libabsent.so"));
+        printf(" %d %d\n", !dlerror(), dlclose(inner));
+        describe(dlsym(outer, "deep") + 5), describe(next + 1), describe(dlsym(outer, "wide"));
+        describe(private()), describe(&inner);
+    }"""
+    inputs = shop.compile("main.c", main, "-D_GNU_SOURCE"), shop.library("outer.c", outer, inner)
+    assert "libinner.so deep 5 ELF\nlibouter.so next 1 ELF\n" in shop.agree(*inputs)
+
+
+def test_exit_handlers_and_destructors_keep_their_order(shop):
+    source = """
+    #define SAY(what) static void what(void) { puts(NAME " " #what); }
+    SAY(early) SAY(late)
+    __attribute__((destructor)) SAY(destructor)
+    __attribute__((constructor)) static void start(void) { atexit(early); }
+    namespace { struct Global { ~Global() { puts(NAME " global"); } } global; }
+    """
+
+    def text(name, rest):
+        return f'#define NAME "{name}"' + source + rest
+
+    inner = shop.library("inner.cc", text("inner", "void inner() { atexit(late); }"))
+    outer = text("outer", "void inner(); void outer() { inner(), atexit(late); }")
+    main = shop.compile(
+        "main.cc", text("main", "void outer(); int main() { atexit(late), outer(); }")
+    )
+    printed = shop.agree(main, shop.library("outer.cc", outer, inner), "-lstdc++")
+    assert "main destructor\nouter destructor\nouter global\nouter early\n" in printed
+
+
+def test_the_runtime_of_go_is_refused(shop):
+    library = shop.library("go.c", '__attribute__((section(".go.buildinfo"))) char info[32] = {1};')
+    for file in library, shop.folder / "go.o":
+        assert "built by Go" in refusal("sfi-rewrite", file)
