@@ -324,3 +324,21 @@ def test_a_computed_call_that_keeps_a_register_slows_no_other_code(shop):
     shop.agree(shop.compile("main.c", MAIN), shop.library("a.s", source + NO_STACK))
     run("sfi-rewrite", shop.folder / "liba.so")
     assert ".sfi.needs" not in run("readelf", "-SW", shop.folder / "liba.sfi.so").stdout
+
+
+@pytest.mark.parametrize("call", ["call nothing@PLT", "call *pointer(%rip)"])
+def test_a_register_survives_a_call_to_another_library(shop, call):
+    source = f"""
+    .globl answer
+    .type answer, @function
+    answer: .cfi_startproc
+        lea 7(%rdi), %r11
+        {call}
+        mov %r11, %rax
+        ret
+        .cfi_endproc
+    .data
+    pointer: .quad nothing"""
+    other = shop.library("b.c", "void nothing(void) {}")
+    library = shop.library("a.s", source + NO_STACK, other, "-Wl,-z,now")
+    assert shop.agree(shop.compile("main.c", MAIN), library) == "7\n8\n9\n"

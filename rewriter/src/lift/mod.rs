@@ -118,7 +118,7 @@ pub struct Program {
     pub tables: Vec<Table>,
     /// Each indirect jump whose every destination is in these of `tables`.
     pub switches: Vec<(NodeId, Vec<usize>)>,
-    /// In order, the indirect calls whose target is always made by arithmetic, and never a pointer from elsewhere.
+    /// In order, the indirect calls whose target is made by arithmetic.
     pub computed_calls: Vec<NodeId>,
 }
 

@@ -11,7 +11,7 @@ use crate::operation::Target;
 use crate::registers::Registers;
 
 /// How far before a branch to look for what was set up for it.
-const NEARBY: usize = 32;
+pub const NEARBY: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Paths {

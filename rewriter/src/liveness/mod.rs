@@ -13,7 +13,7 @@ use crate::lift::{Flow, NodeId, Program};
 use crate::needs::Needs;
 use crate::registers::Registers;
 
-use graph::{Graph, Paths, replaceable_destination};
+use graph::{Graph, NEARBY, Paths, replaceable_destination};
 pub use solve::Liveness;
 
 /// The callees in other objects that are trusted with `%r11` or the flags.
@@ -52,13 +52,19 @@ pub fn analyse(object: &Object, program: &Program, asked: &Needs) -> (Liveness, 
         object.image.is_some() && is_open && program[id].flow == Flow::IndirectJump
     };
     let through_pointers = carried.iter().filter(|&&(id, _)| !program[id].flow.is_direct() && !is_computed(id));
-    // A call whose target it computes stays in the library, so no other need be slowed for that.
-    let (within, beyond): (Vec<_>, Vec<_>) = through_pointers
-        .partition(|(id, _)| object.image.is_some() && program.computed_calls.binary_search(id).is_ok());
+    // Nor need other libraries be slowed for a call that it computes, or for an `%r11` that is read only far on:
+    // compilers copy registers that hold nothing, and the dynamic linker may change that one between libraries.
+    let concerns_others = |&&(id, registers): &&(NodeId, Registers)| {
+        object.image.is_none()
+            || program.computed_calls.binary_search(&id).is_err()
+                && (registers.meets(Registers::FLAGS) || reads_r11_next(program, id))
+    };
+    let (beyond, within): (Vec<_>, Vec<_>) = through_pointers.partition(concerns_others);
     let all = |calls: Vec<&(NodeId, Registers)>| calls.into_iter().fold(Registers::NONE, |all, it| all | it.1);
     let unconventional = Unconventional {
         named: carried
             .iter()
+            .filter(concerns_others)
             .filter_map(|&(id, registers)| Some((replaceable_destination(object, &program[id])?, registers)))
             .collect(),
         of_any: all(beyond),
@@ -69,6 +75,13 @@ pub fn analyse(object: &Object, program: &Program, asked: &Needs) -> (Liveness, 
     let exposed = exposed(all(within));
     let carried = carried_outside(object, program, &solve_for(Paths::Evident, &[], &exposed));
     (solve_for(Paths::Possible, &carried, &exposed), unconventional)
+}
+
+/// Whether the code straight after a call reads `%r11`.
+fn reads_r11_next(program: &Program, call: NodeId) -> bool {
+    let after = std::iter::successors(program[call].next, |&id| program[id].next).map(|id| &program[id]);
+    let first = after.take(NEARBY).find(|node| node.flow.is_call() || node.effects.mentions().meets(Registers::R11));
+    first.is_some_and(|node| node.effects.reads.meets(Registers::R11))
 }
 
 /// Each branch that may leave the object, with what is read of `%r11` and the flags once it returns.

@@ -35,7 +35,7 @@ impl Judge<'_> {
             let is_switch = self.program[id].flow == Flow::IndirectJump
                 && !(explanation.is_computed || explanation.uses_unknown_table || explanation.uses_pointer);
             let is_sum = explanation.is_computed || explanation.uses_unknown_table || !explanation.tables.is_empty();
-            if self.program[id].flow == Flow::IndirectCall && is_sum && !explanation.uses_pointer {
+            if self.program[id].flow == Flow::IndirectCall && is_sum {
                 self.program.computed_calls.push(id);
             }
             for &table in &explanation.tables {
