@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from calls import gate, put, syscall
+from calls import ANONYMOUS, EXEC, PAGE, PRIVATE, gate, put, syscall
 
 import sfi
 from support import build_module, run
@@ -73,6 +73,19 @@ def test_a_time_limit_ends_the_opening_of_a_fifo(module, tmp_path):
 def test_a_timeout_says_where(module):
     errors = timeouts(lambda: limited(module), ENDLESS["loop"])
     assert any(error.backtrace[0].function == "spin" for error in errors)
+
+
+def test_a_refusal_to_make_code_is_not_blamed_for_a_call_that_was_ended(module):
+    def ask_for_code(domain):
+        assert syscall(domain, "mmap", 0, PAGE, EXEC, PRIVATE | ANONYMOUS, -1) < 0
+        return domain
+
+    cancelled = ask_for_code(sfi.Domain(module))
+    threading.Thread(target=cancel_when_running, args=[cancelled]).start()
+    for domain in cancelled, in_time(lambda: ask_for_code(limited(module))):
+        with pytest.raises((sfi.Cancelled, sfi.Timeout)) as caught:
+            domain.function("spin")()
+        assert "code at run time" not in str(caught.value)
 
 
 def test_each_call_has_its_own_time(module):

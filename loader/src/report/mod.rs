@@ -168,6 +168,7 @@ impl Fault {
             base: guest.base,
             addresses: if is_end { Vec::new() } else { unwind::walk(guest, registers) },
             made_code: guest.arbiter.was_refused_code()
+                && !matches!(cause.kind, FaultKind::Timeout | FaultKind::Cancelled)
                 || target.is_some_and(|target| guest.memory.is_writable(target as u32)),
             backtrace: OnceLock::new(),
         }
