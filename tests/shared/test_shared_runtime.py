@@ -257,3 +257,19 @@ def test_the_runtime_of_go_is_refused(shop):
     library = shop.library("go.c", '__attribute__((section(".go.buildinfo"))) char info[32] = {1};')
     for file in library, shop.folder / "go.o":
         assert "built by Go" in refusal("sfi-rewrite", file)
+
+
+def test_a_resolver_may_use_the_c_library(shop):
+    source = r"""
+    #include <errno.h>
+    #include <string.h>
+    char name[] = "abc";
+    static int one(void) { return 1; }
+    static int two(void) { return 2; }
+    static void *choose(void) { return errno = 0, strlen(name) == 3 ? two : one; }
+    int public(void) __attribute__((ifunc("choose")));
+    static int private(void) __attribute__((ifunc("choose")));
+    __attribute__((constructor)) static void start(void) { printf("%d ", public()); }
+    void work(void) { printf("%d %d\n", public(), private()); }"""
+    library = shop.library("a.c", source, flags=["-fstack-protector-all", "-fno-plt"])
+    assert shop.agree(shop.compile("main.c", MAIN), library) == "2 2 2\n"

@@ -131,7 +131,7 @@ impl Linker {
             let statements: String = self.options.starters.iter().map(statement).collect();
             script = script.replace(&format!("@LIBRARIES_{name}@"), &statements);
         }
-        // With shared objects `exit.c` runs the destructors, and the C library is to see none.
+        // With shared objects `startup.c` runs the destructors, and the C library is to see none.
         let last = if self.options.libraries == 0 { "__sfi_destructors_start" } else { "__sfi_destructors_end" };
         script += &format!("PROVIDE_HIDDEN(__fini_array_start = {last});\n");
         // Each gets an address of its own, so that a fault can name it.

@@ -12,6 +12,7 @@ pub mod forward;
 mod frames;
 mod image;
 mod pieces;
+mod resolvers;
 mod survey;
 mod symbols;
 mod tables;
@@ -125,6 +126,7 @@ fn read<'data>(file: &SharedFile<'data>) -> Result<Object<'data>> {
         section.relocations.sort_by_key(|it| it.offset);
     }
     add_initialisers(&mut object, &image, file)?;
+    resolvers::defer(&mut object, image.section);
 
     code::add(&mut object, &mut image, file, &frames)?;
     frames.attach(file, &image, &mut object)?;

@@ -38,7 +38,7 @@ pub fn support(
     linker: &Linker,
     index: usize,
 ) -> Result<Vec<Operand>> {
-    let mut sources = vec![("exit.o", include_str!("exit.c").to_string())];
+    let mut sources = vec![("startup.o", include_str!("startup.c").to_string())];
     let old = bindings.old_versions();
     if !old.is_empty() {
         let wanted: String = old.iter().map(|name| format!("#define WANT_{}\n", text(name))).collect();

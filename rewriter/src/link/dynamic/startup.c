@@ -1,0 +1,51 @@
+/* The steps of starting and ending that the dynamic linker takes at another time than a static program does. */
+
+#include <elf.h>
+#include <stdint.h>
+
+/* The libraries' IFUNC resolvers answer with zero until this is set: see shared/resolvers.rs. */
+char __sfi_has_started;
+
+extern char __executable_start[];
+extern const Elf64_Dyn _DYNAMIC[];
+
+static uintptr_t tag(Elf64_Sxword wanted) {
+    const Elf64_Dyn *entry = _DYNAMIC;
+    while (entry->d_tag != DT_NULL && entry->d_tag != wanted) entry++;
+    return entry->d_un.d_val;
+}
+
+static void resolve(uintptr_t table, uintptr_t size) {
+    uintptr_t base = (uintptr_t)__executable_start;
+    /* glibc may have added the base to the dynamic section's addresses. */
+    const Elf64_Rela *entry = (const Elf64_Rela *)(table < base ? base + table : table);
+    for (const Elf64_Rela *end = entry + size / sizeof *entry; entry < end; entry++) {
+        void **slot = (void **)(base + entry->r_offset);
+        if (ELF64_R_TYPE(entry->r_info) == R_X86_64_IRELATIVE && !*slot)
+            *slot = ((void *(*)(void))(base + entry->r_addend))();
+    }
+}
+
+static void run_resolvers(void) {
+    __sfi_has_started = 1;
+    resolve(tag(DT_JMPREL), tag(DT_PLTRELSZ));
+    resolve(tag(DT_RELA), tag(DT_RELASZ));
+}
+
+__attribute__((used, section(".preinit_array"))) static void (*first)(void) = run_resolvers;
+
+/* The dynamic linker registers one exit handler, after the libraries have started and before the program does,
+   which runs every destructor. A static link would register it first, and so run it last. */
+
+typedef void destructor(void);
+extern destructor *__sfi_destructors_start[], *__sfi_destructors_end[];
+int __cxa_atexit(void (*handler)(void *), void *argument, void *library);
+
+static void run_destructors(void *unused) {
+    (void)unused;
+    for (destructor **next = __sfi_destructors_end; next > __sfi_destructors_start;) (*--next)();
+}
+
+static void register_destructors(void) { __cxa_atexit(run_destructors, 0, 0); }
+
+__attribute__((used, section(".sfi.init.started"))) static destructor *entry = register_destructors;
