@@ -5,12 +5,23 @@ import fcntl
 import os
 import sqlite3
 import struct
+import sys
+from contextlib import ExitStack
+from itertools import count, takewhile
 from pathlib import Path
 
 import pytest
 from calls import syscall
 
 import sfi
+from support import run
+
+
+@pytest.fixture(autouse=True)
+def leave_no_descriptor_waiting(module, tmp_path):
+    yield
+    with granted(module, tmp_path / "file") as domain:
+        syscall(domain, "open", tmp_path)
 
 
 @pytest.fixture
@@ -106,13 +117,75 @@ def test_a_descriptor_that_stays_open_serves_again_as_new(module, file):
 def test_resets_do_not_use_up_the_host_s_descriptors(module, file):
     domain = granted(module, file.name)
     for flags in (os.O_RDONLY, os.O_WRONLY, os.O_RDWR):
-        while syscall(domain, "open", file.name, flags) >= 0:
-            pass
+        fill(domain, file.name, flags)
         domain.reset()
     assert descriptors(file.name) <= 257
     fcntl.lockf(file, fcntl.LOCK_UN)
     syscall(domain, "close", syscall(domain, "open", file.name))
     assert descriptors(file.name) == 1
+
+
+def fill(domain, path, flags=os.O_RDONLY):
+    return list(
+        takewhile(lambda n: n >= 0, (syscall(domain, "open", path, flags) for _ in count()))
+    )
+
+
+def test_many_locked_files_do_not_use_them_up_either(module, tmp_path):
+    paths = [tmp_path / str(number) for number in range(5)]
+    domain = granted(module, paths[0])
+    with ExitStack() as files:
+        for path in paths:
+            fcntl.lockf(files.enter_context(path.open("w")), fcntl.LOCK_EX)
+            fill(domain, path)
+            domain.reset()
+        assert sum(map(descriptors, paths)) <= 512 + len(paths)
+    assert syscall(domain, "open", paths[0], os.O_RDWR) >= 0
+    assert sum(map(descriptors, paths)) == 1
+
+
+def test_a_domain_at_its_limit_can_open_again_what_it_has_closed(module, file):
+    domain = granted(module, file.name)
+    numbers = fill(domain, file.name)
+    for number in numbers:
+        syscall(domain, "close", number)
+    assert fill(domain, file.name) == numbers
+
+
+def test_opening_to_read_can_truncate(module, file):
+    domain = granted(module, file.name)
+    for flags in (os.O_RDONLY, os.O_RDONLY | os.O_TRUNC):
+        assert syscall(domain, "close", syscall(domain, "open", file.name, flags)) == 0
+    assert os.fstat(file.fileno()).st_size == 0
+
+
+FORKING_HOST = """
+import fcntl, os, sys, sfi
+from calls import syscall
+module, path = sfi.Module(sys.argv[1]), sys.argv[2]
+fcntl.lockf(file := open(path), fcntl.LOCK_SH)
+first, second = (sfi.Domain(module, directories={os.path.dirname(path): "ro"}) for _ in range(2))
+number, (reader, writer) = syscall(first, "open", path), os.pipe()
+if os.fork() == 0:
+    os.close(writer)
+    os.read(reader, 1)
+    os._exit(syscall(first, "lseek", number, 3, os.SEEK_SET))
+syscall(first, "close", number)
+number = syscall(second, "open", path)
+os.close(writer)
+assert os.waitstatus_to_exitcode(os.wait()[1]) == 3
+assert syscall(second, "lseek", number, 0, os.SEEK_CUR) == 0
+syscall(second, "close", number)
+for _ in range(3):
+    before = len(os.listdir("/proc/self/fd"))
+    os.wait() if os.fork() else os._exit(0)
+    syscall(second, "close", syscall(second, "open", path))
+    assert len(os.listdir("/proc/self/fd")) == before
+"""
+
+
+def test_a_descriptor_that_a_child_s_domain_has_too_serves_no_other(guest_path, file):
+    run(sys.executable, "-B", "-c", FORKING_HOST, guest_path, file.name, cwd=Path(__file__).parent)
 
 
 def test_a_host_s_sqlite_transaction_keeps_its_lock(module, tmp_path):

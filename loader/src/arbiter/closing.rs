@@ -4,8 +4,9 @@
 //! that file. So one that the host may have locked is *parked*: it stays open until a later close finds no lock,
 //! and meanwhile serves the next domain that opens the file.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use libc::*;
@@ -18,15 +19,19 @@ use crate::host::registry;
 use crate::mutex::locked;
 
 /// The flags of an open file that cannot be changed.
-const FIXED_FLAGS: c_int = O_ACCMODE | O_SYNC;
+const FIXED_FLAGS: c_int = O_ACCMODE | O_SYNC | O_NOFOLLOW;
+
+/// With this many parked, a file that has one gets no new descriptor. With twice as many, no file does. One reset after
+/// another could otherwise use up the host's.
+const CROWD: usize = MAX_DESCRIPTORS;
 
 /// A descriptor of the host's that a domain uses.
 pub struct OpenFile(Option<Open>);
 
 struct Open {
     file: OwnedFd,
-    /// The count of forks when the arbiter opened it. None if the host did, and so may share its offset and locks.
-    opened_at: Option<u64>,
+    /// The generation in which a domain got it from the arbiter. None if from the host, which may share its locks.
+    opened_at: Option<[u64; 2]>,
     /// Counts it against a domain's limit until it is really closed.
     share: Option<Arc<()>>,
 }
@@ -35,31 +40,50 @@ struct Parked {
     open: Open,
     identity: (u64, u64),
     fixed_flags: c_int,
+    /// False if the host has it too, or the domain's copy in a child does.
+    is_unshared: bool,
 }
 
-static ANY_PARKED: AtomicBool = AtomicBool::new(false);
+static PARKED_COUNT: AtomicUsize = AtomicUsize::new(0);
 
 /// The registry's lock keeps forks out, so `body` must not block.
-fn with_parked<T>(body: impl FnOnce(&mut Vec<Parked>) -> T) -> T {
-    static PARKED: Mutex<Vec<Parked>> = Mutex::new(Vec::new());
+fn with_parked<T>(body: impl FnOnce(&mut VecDeque<Parked>) -> T) -> T {
+    static PARKED: Mutex<VecDeque<Parked>> = Mutex::new(VecDeque::new());
     let _watches = registry::lock();
     let mut parked = locked(&PARKED);
     let result = body(&mut parked);
-    ANY_PARKED.store(!parked.is_empty(), Relaxed);
+    PARKED_COUNT.store(parked.len(), Relaxed);
     result
 }
 
+/// It takes them out one at a time, so that other threads still count the rest.
+fn close_unlocked() {
+    for _ in 0..PARKED_COUNT.load(Relaxed) {
+        if let Some(file) = with_parked(VecDeque::pop_front).filter(|it| kernel::is_locked(it.open.file.as_fd())) {
+            with_parked(|parked| parked.push_back(file));
+        }
+    }
+}
+
 impl Open {
-    fn is_unshared(&self) -> bool {
-        self.opened_at == Some(registry::forks())
+    fn is_from_this_process(&self) -> bool {
+        self.opened_at.is_some_and(|[forks, _]| forks == registry::forks())
     }
 
     /// Or else closes it. Anyone's lock counts, as the kernel reports only one, which may hide the host's.
-    fn park_if_locked(self) -> Option<Parked> {
-        let stat = kernel::is_locked(self.file.as_fd()).then(|| fs::fstat(&self.file))?.ok()?;
+    fn park_if_locked(self) -> Option<()> {
+        let stat = kernel::is_locked(self.file.as_fd()).then(|| fs::fstat(&self.file))?.ok();
+        let stat = stat.filter(|stat| FileType::from_raw_mode(stat.st_mode).is_file())?;
         let fixed_flags = fs::fcntl_getfl(&self.file).ok()?.bits() as c_int & FIXED_FLAGS;
-        let parked = Parked { open: self, identity: (stat.st_dev, stat.st_ino), fixed_flags };
-        FileType::from_raw_mode(stat.st_mode).is_file().then_some(parked)
+        if self.is_from_this_process() {
+            kernel::unlock(self.file.as_fd());
+            let _ = fs::flock(&self.file, FlockOperation::Unlock);
+        }
+        with_parked(|parked| {
+            let is_unshared = self.opened_at == Some(registry::generation());
+            parked.push_back(Parked { open: self, identity: (stat.st_dev, stat.st_ino), fixed_flags, is_unshared });
+        });
+        Some(())
     }
 }
 
@@ -69,7 +93,7 @@ impl OpenFile {
     }
 
     pub(super) fn new(file: OwnedFd) -> Self {
-        Self(Some(Open { file, opened_at: Some(registry::forks()), share: None }))
+        Self(Some(Open { file, opened_at: Some(registry::generation()), share: None }))
     }
 
     pub(super) fn counted(mut self, share: Arc<()>) -> Self {
@@ -86,27 +110,30 @@ impl OpenFile {
 
     /// Does what `open` would, with a parked descriptor.
     fn unpark(location: &Location, flags: c_int) -> Outcome<Option<Self>> {
-        let is_new = flags & (O_CREAT | O_EXCL) == O_CREAT | O_EXCL;
-        if !ANY_PARKED.load(Relaxed) || is_new || flags & (O_PATH | O_DIRECTORY) != 0 {
+        if PARKED_COUNT.load(Relaxed) >= CROWD {
+            close_unlocked();
+        }
+        if PARKED_COUNT.load(Relaxed) == 0 || flags & (O_PATH | O_DIRECTORY) != 0 {
             return Ok(None);
         }
-        let Ok(handle) = location.open(O_PATH | flags & O_NOFOLLOW, 0) else { return Ok(None) };
-        let identity = fs::fstat(&handle).map(|stat| (stat.st_dev, stat.st_ino))?;
+        let handle = location.open(O_PATH | flags & O_NOFOLLOW, 0).ok();
+        let identity = handle.as_ref().map(fs::fstat).transpose()?.map(|stat| (stat.st_dev, stat.st_ino));
+        // These need a real `open`: one to fail, and one to truncate a file that it cannot then write.
+        let can_reuse = flags & (O_CREAT | O_EXCL) != O_CREAT | O_EXCL && flags & (O_ACCMODE | O_TRUNC) != O_TRUNC;
         let found = with_parked(|parked| {
-            let is_same_file = |it: &Parked| it.identity == identity;
-            let fits = |it: &Parked| is_same_file(it) && it.fixed_flags == flags & FIXED_FLAGS && it.open.is_unshared();
-            match parked.iter().position(fits) {
-                Some(index) => Ok(Some(Self(Some(parked.swap_remove(index).open)))),
-                // One reset after another could otherwise use up the host's descriptors.
-                None if parked.len() >= MAX_DESCRIPTORS && parked.iter().any(is_same_file) => {
-                    Err(refusal(Errno::NFILE, "too many descriptors are waiting for locks to be released"))
-                }
-                None => Ok(None),
+            let is_same_file = |it: &Parked| Some(it.identity) == identity;
+            let is_free = |it: &Parked| it.is_unshared && it.open.is_from_this_process();
+            let fits =
+                |it: &Parked| can_reuse && is_same_file(it) && it.fixed_flags == flags & FIXED_FLAGS && is_free(it);
+            let found = parked.iter().position(fits).and_then(|index| parked.remove(index));
+            if found.is_none() && parked.len() >= if parked.iter().any(is_same_file) { CROWD } else { 2 * CROWD } {
+                return Err(refusal(Errno::NFILE, "too many descriptors are waiting for locks to be released"));
             }
+            Ok(found.map(|it| Self::new(it.open.file)))
         });
-        let Some(file) = found? else { return Ok(None) };
+        let Some((file, handle)) = found?.zip(handle) else { return Ok(None) };
         let access = match flags & O_ACCMODE {
-            O_RDONLY if flags & O_TRUNC == 0 => R_OK,
+            O_RDONLY => R_OK,
             O_WRONLY => W_OK,
             _ => R_OK | W_OK,
         };
@@ -128,15 +155,7 @@ impl AsFd for OpenFile {
 
 impl Drop for OpenFile {
     fn drop(&mut self) {
-        let own = self.0.take().and_then(Open::park_if_locked);
-        if let Some(Parked { open, .. }) = own.as_ref().filter(|parked| parked.open.is_unshared()) {
-            kernel::unlock(open.file.as_fd());
-            let _ = fs::flock(&open.file, FlockOperation::Unlock);
-        }
-        if own.is_some() || ANY_PARKED.load(Relaxed) {
-            let earlier = with_parked(std::mem::take).into_iter();
-            let mut left: Vec<_> = earlier.filter(|it| kernel::is_locked(it.open.file.as_fd())).chain(own).collect();
-            with_parked(|parked| parked.append(&mut left));
-        }
+        self.0.take().and_then(Open::park_if_locked);
+        close_unlocked();
     }
 }

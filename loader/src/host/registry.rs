@@ -32,6 +32,13 @@ pub fn forks() -> u64 {
     FORKS.load(Relaxed)
 }
 
+static CHILDREN: AtomicU64 = AtomicU64::new(0);
+
+/// Changes at each fork, on both sides of it.
+pub fn generation() -> [u64; 2] {
+    [forks(), CHILDREN.load(Relaxed)]
+}
+
 static SURVIVOR: AtomicUsize = AtomicUsize::new(0);
 
 /// The [id](Thread::id) of the thread that made this process, if a fork did.
@@ -59,6 +66,7 @@ fn held_for_fork() -> Option<Watches> {
 }
 
 extern "C" fn in_parent() {
+    CHILDREN.fetch_add(1, Relaxed);
     if let Some(watches) = held_for_fork() {
         region::at_fork(Fork::InParent, &watches);
     }
