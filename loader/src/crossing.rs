@@ -211,7 +211,7 @@ impl Guest {
         let _mask = MaskForCall::set(thread, self)?;
         let supervision = Supervision::new(thread, self);
         // SAFETY: nothing replaces the configuration, the canceller or the task during a call.
-        unsafe {
+        let result = unsafe {
             supervision.during(thread, || {
                 let result = body(self);
                 if self.member.is_some() && self.needs_reset() {
@@ -219,7 +219,11 @@ impl Guest {
                 }
                 result
             })
+        };
+        if self.member.is_some() {
+            arbiter::give_up_signals(self);
         }
+        result
     }
 
     /// None if the domain has stopped, or would wait for ever.
@@ -303,11 +307,8 @@ impl Guest {
             return Ok(Resume::Never);
         }
         registers.rip = registers.general[RCX];
-        // This call may be one that a wrapper makes after an outer call's `sigreturn`.
-        let outer = self.arbiter.resumes.take();
-        let served = arbiter::serve(self, registers);
-        let interrupted = std::mem::replace(&mut self.arbiter.resumes, outer);
-        served?;
+        let way = arbiter::serve(self, saved)?;
+        let registers = &mut saved.frame.registers;
         if self.has(flag::SHARING) {
             self.memory.end_views();
         }
@@ -322,12 +323,11 @@ impl Guest {
         // A signal handler's return may have chosen it.
         registers.general[RSP] = self.memory.address(registers.general[RSP] as u32);
         registers.rip = self.memory.address(resume);
-        let Some(interrupted) = interrupted else {
-            registers.general[RCX] = registers.rip;
-            return Ok(Resume::AtRcx);
-        };
-        saved.put_back(&interrupted);
-        self.resume_or_interrupt(saved)
+        if matches!(way, Resume::AtRip) {
+            return self.resume_or_interrupt(saved);
+        }
+        registers.general[RCX] = registers.rip;
+        Ok(Resume::AtRcx)
     }
 
     /// A handler's return can lead only to a legal target, so inside a guard a signal waits for the next pause.

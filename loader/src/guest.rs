@@ -11,6 +11,7 @@ use sfi_verifier::layout::THREAD_POINTER;
 
 use crate::arbiter::Arbiter;
 use crate::host::supervision::Canceller;
+use crate::host::thread::Thread;
 use crate::report::{Cause, Trap, debugger};
 use crate::table::{Slots, Table};
 use crate::threads::{Member, Role, Threads};
@@ -273,7 +274,14 @@ impl Guest {
     /// If one of the domain's own threads stopped it between calls, the next call is told why.
     #[inline]
     pub(crate) fn refuse_if_stopped(&self) -> Result<(), Error> {
-        if self.needs_reset() { Err(self.error_from_threads().unwrap_or(Error::NeedsReset)) } else { Ok(()) }
+        if self.needs_reset() { Err(self.refusal()) } else { Ok(()) }
+    }
+
+    /// A nested call leaves the reason to the outer one.
+    #[cold]
+    fn refusal(&self) -> Error {
+        let is_outermost = !Thread::current().is_inside(self.base);
+        is_outermost.then(|| self.error_from_threads()).flatten().unwrap_or(Error::NeedsReset)
     }
 
     fn error_from_threads(&self) -> Option<Error> {
@@ -373,7 +381,7 @@ impl Guest {
     /// Makes the lazy pages executable. It is safe in a signal handler.
     pub(crate) fn wake_float_state(&mut self) -> rustix::io::Result<()> {
         if !self.has(flag::FLOAT_LIVE) {
-            self.memory.set_executable(self.module.lazy_code(), true)?;
+            self.memory.set_lazy_code_executable(&self.module, true)?;
             self.flags |= flag::FLOAT_LIVE;
         }
         Ok(())
@@ -382,7 +390,7 @@ impl Guest {
     /// Makes the lazy pages unexecutable. No call of this domain may be in progress.
     pub(crate) fn put_float_state_to_sleep(&mut self) -> Result<(), Error> {
         if self.has(flag::FLOAT_LIVE) {
-            (self.memory.set_executable(self.module.lazy_code(), false))
+            (self.memory.set_lazy_code_executable(&self.module, false))
                 .map_err(Error::system("protect a domain's code"))?;
             self.flags &= !flag::FLOAT_LIVE;
             self.float = FloatState::default();

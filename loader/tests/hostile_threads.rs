@@ -35,6 +35,13 @@ fn files_that_are_closed_but_still_in_use_count_against_the_limit() {
 }
 
 #[test]
+fn only_one_of_two_racing_closes_succeeds() {
+    let mut config = config();
+    config.descriptor(3, File::open("/dev/null").unwrap().into()).unwrap();
+    assert_eq!(call(&peer_of(&HOSTILE, &config), "close_twice", &[100_000]).unwrap(), 0);
+}
+
+#[test]
 fn pages_that_are_written_while_they_are_unmapped_are_still_freed() {
     let mut config = config();
     config.descriptor(3, File::open("/dev/urandom").unwrap().into()).unwrap();

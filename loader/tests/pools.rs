@@ -58,6 +58,14 @@ fn a_pool_reuses_no_domain_that_can_still_be_reached() {
 }
 
 #[test]
+fn an_evicted_domain_is_closed_even_if_its_successor_cannot_be_made() {
+    let pool = Pool::new(1);
+    let stale = pool.get(&PEER, b"a", &config()).unwrap().clone();
+    assert!(matches!(pool.get_with(&PEER, b"b", || Err(Error::Busy)), Err(Error::Busy)));
+    assert!(matches!(stale.enter(), Err(Error::Closed)) && pool.is_empty());
+}
+
+#[test]
 fn start_up_that_asks_a_pool_for_its_own_domain_gets_an_error() {
     let (pool, refusals) = (Pool::new(2), Arc::new(AtomicU64::new(0)));
     let (inner, counted) = (pool.clone(), refusals.clone());

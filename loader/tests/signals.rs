@@ -4,13 +4,13 @@ mod common;
 
 use std::ffi::c_void;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::time::Duration;
+use std::sync::{Barrier, LazyLock, mpsc};
+use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
 use common::peers::*;
-use sfi_loader::{Error, FaultKind, Grant, HostFunction, Module};
+use sfi_loader::{Entries, Error, FaultKind, Grant, HostFunction, Module, Signature, Wrapper};
 
 static SIGNALLED: LazyLock<Module> =
     LazyLock::new(|| common::build("signalled", "signalled", &["--import=next", "--threads"]));
@@ -53,6 +53,11 @@ fn in_a_storm<T>(signal: i32, handler: Handler, body: impl FnOnce() -> T) -> T {
     })
 }
 
+extern "C" fn end(_: i32, _: *mut libc::siginfo_t, context: *mut c_void) {
+    // SAFETY: it is this handler's.
+    unsafe { sfi_loader::interrupt(context) };
+}
+
 fn is_blocked(signal: i32) -> bool {
     // SAFETY: it only reads the mask.
     unsafe {
@@ -85,10 +90,6 @@ fn an_unseen_handler_never_runs_on_the_module_s_stack() {
 
 #[test]
 fn a_handler_can_end_a_call_that_held_its_signal_back() {
-    extern "C" fn end(_: i32, _: *mut libc::siginfo_t, context: *mut c_void) {
-        // SAFETY: it is this handler's.
-        unsafe { sfi_loader::interrupt(context) };
-    }
     let library = peer_of(&SIGNALLED, &config());
     let outcome = in_a_storm(libc::SIGUSR2, end, || call(&library, "count_down", &[u64::MAX]));
     assert_eq!(kind(outcome), FaultKind::Cancelled);
@@ -96,23 +97,79 @@ fn a_handler_can_end_a_call_that_held_its_signal_back() {
     call(&library, "count_down", &[10_000_000]).unwrap();
 }
 
+/// Runs `body` on another thread while this one is in the module's code, which then calls the host.
+fn while_spinning<T: Send>(library: &Peer, body: impl FnOnce() -> T + Send) -> (Result<u64, Error>, T) {
+    let flag = call(library, "spin_flag", &[]).unwrap();
+    std::thread::scope(|scope| {
+        let other = scope.spawn(|| {
+            let mut guest = library.enter().unwrap();
+            while guest.memory().read(flag).unwrap() == [0] {
+                std::thread::yield_now();
+            }
+            (body(), guest.memory_mut().write(flag, &[0]).unwrap()).0
+        });
+        (call(library, "spin_and_ask", &[]), other.join().unwrap())
+    })
+}
+
 #[test]
-fn a_host_function_has_the_host_s_signals() {
-    let library = peer_of(&SIGNALLED, &config());
-    bind(&library, HostFunction::new(|_, _| Ok(is_blocked(libc::SIGINT).into())));
+fn a_handler_can_end_a_call_as_a_host_function_lets_its_signal_in() {
+    install_unseen(libc::SIGALRM, end);
+    // SAFETY: it has no precondition.
+    let (library, target) = (peer_of(&SIGNALLED, &config()), unsafe { libc::pthread_self() });
+    bind(&library, HostFunction::new(|_, _| Ok(0)));
+    // SAFETY: the thread outlives the sender.
+    let attempt = |_| while_spinning(&library, || unsafe { libc::pthread_kill(target, libc::SIGALRM) }).0.err();
+    // One that comes just as a tick has let signals in finds the loader's own code.
+    assert_eq!(kind((0..5).find_map(attempt).map_or(Ok(0), Err)), FaultKind::Cancelled);
+}
+
+#[test]
+fn the_host_s_code_has_the_host_s_signals() {
+    let (library, plain) = (peer_of(&SIGNALLED, &config()), peer("plain"));
+    let look = HostFunction::new(|_, _| Ok(is_blocked(libc::SIGINT).into()));
+    bind(&library, look.clone());
     assert_eq!(call(&library, "ask", &[]).unwrap(), 0);
+
+    bind(&plain, look);
+    bind(&library, link(&plain, "ask", &Signature::integers(0)));
+    assert_eq!(call(&library, "ask", &[]).unwrap() - 1, 0, "under a link");
+
+    let look = Wrapper::new(|crossing| {
+        crossing.answer(is_blocked(libc::SIGINT).into());
+        Ok(())
+    });
+    library.enter().unwrap().wrap(Entries::Syscall(libc::SYS_getppid as u64), look).unwrap();
+    assert_eq!(call(&library, "get_parent", &[]).unwrap(), 0, "in a system call");
     assert!(!is_blocked(libc::SIGINT));
 }
 
 #[test]
 fn a_host_that_vouches_for_its_handlers_keeps_its_signals() {
-    for (config, expected) in [(&mut config(), 1), (config().trust_signal_handlers(), 0)] {
-        // A link's callee has the mask of its caller.
-        let (library, plain) = (peer_of(&SIGNALLED, config), peer("plain"));
-        bind(&library, link(&plain, "ask", &sfi_loader::Signature::integers(0)));
-        bind(&plain, HostFunction::new(|_, _| Ok(is_blocked(libc::SIGINT).into())));
-        assert_eq!(call(&library, "ask", &[]).unwrap() - 1, expected);
-    }
+    let status = std::fs::canonicalize("/proc/thread-self/status").unwrap();
+    let is_held = || !std::fs::read_to_string(&status).unwrap().contains("SigBlk:\t0000");
+    assert!(!while_spinning(&peer_of(&SIGNALLED, config().trust_signal_handlers()), is_held).1);
+    // Each tick lets them in for a moment.
+    let start = Instant::now();
+    let is_ever_held = || std::iter::repeat_with(is_held).take_while(|_| start.elapsed() < common::HANG).any(|it| it);
+    assert!(while_spinning(&peer_of(&SIGNALLED, &config()), is_ever_held).1);
+}
+
+#[test]
+fn a_time_limit_ends_a_wrapped_system_call_on_a_thread_that_blocks_everything() {
+    let (library, (sender, outcome)) =
+        (peer_of(&SIGNALLED, config().timeout(Duration::from_millis(300))), mpsc::channel());
+    library.enter().unwrap().wrap(Entries::Syscalls, Wrapper::new(|_| Ok(()))).unwrap();
+    std::thread::spawn(move || {
+        // SAFETY: it changes only this thread's mask.
+        unsafe {
+            let mut all = mem::zeroed();
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &all, ptr::null_mut());
+        }
+        sender.send((kind(call(&library, "sleep_for_ever", &[])), is_blocked(libc::SIGURG)))
+    });
+    assert_eq!(outcome.recv_timeout(common::HANG), Ok((FaultKind::Timeout, true)));
 }
 
 /// A write that the reader's end cuts short leaves one pending.
@@ -138,8 +195,9 @@ fn a_module_s_handler_cannot_resume_outside_the_rules() {
     assert_eq!(return_with(SPINNING, libc::REG_EFL, !0).unwrap(), stack);
     assert_eq!(kind(return_with(SPINNING, libc::REG_RIP, library.base() + 1)), FaultKind::WildBranch);
     assert_eq!(kind(return_with(SPINNING, libc::REG_RSP, 0x7fff_0000_0000)), FaultKind::StackOverflow);
-    // It claims to have interrupted code, whose registers the loader would have kept.
-    assert_eq!(kind(return_with(IN_A_SYSTEM_CALL, libc::REG_TRAPNO, 2)), FaultKind::StackOverflow);
+    assert_eq!(kind(return_with(IN_A_SYSTEM_CALL, libc::REG_RIP, library.base() + 1)), FaultKind::WildBranch);
+    library.reset().unwrap();
+    assert_eq!(kind(call(&library, "resume_nothing", &[])), FaultKind::StackOverflow);
 }
 
 #[test]
@@ -153,4 +211,68 @@ fn a_wait_for_a_lock_can_be_cancelled() {
     let address = library.enter().unwrap().allocate(name.len()).unwrap();
     library.enter().unwrap().memory_mut().write(address, &name).unwrap();
     assert_eq!(call(&library, "cancel_a_wait_for_a_lock", &[address]).unwrap(), 1);
+}
+
+#[test]
+fn a_handler_after_a_system_call_leaves_the_vector_registers() {
+    assert_eq!(call(&peer_of(&SIGNALLED, &config()), "keep_a_vector", &[7]).unwrap(), 7);
+}
+
+#[test]
+fn a_signal_for_the_process_goes_on_to_a_thread_that_can_take_it() {
+    const CHOSEN: u64 = 0;
+    const RECEIVED: u64 = 3;
+    for suspends in [0, 1] {
+        let (library, meeting, (sender, receipt)) = (peer_of(&SIGNALLED, &config()), Barrier::new(2), mpsc::channel());
+        let step = move |_: &mut sfi_loader::Guest, [step, ..]: [u64; 6]| {
+            match step {
+                CHOSEN => _ = [meeting.wait(), meeting.wait()],
+                RECEIVED => sender.send(())?,
+                _ => _ = meeting.wait(),
+            }
+            Ok(0)
+        };
+        bind(&library, HostFunction::new(step));
+        let canceller = library.enter().unwrap().canceller();
+        std::thread::scope(|scope| {
+            let caller = scope.spawn(|| call(&library, "overlook_a_signal", &[suspends]));
+            let outcome = receipt.recv_timeout(common::HANG);
+            while !caller.is_finished() {
+                canceller.cancel();
+                std::thread::yield_now();
+            }
+            outcome.expect("some thread handles it");
+        });
+    }
+}
+
+#[test]
+fn a_signal_that_another_thread_takes_breaks_no_system_call() {
+    assert_eq!(call(&peer_of(&SIGNALLED, &config()), "compete_for_signals", &[30_000]).unwrap(), 0);
+}
+
+#[test]
+fn ppoll_and_pselect_wait_with_the_mask_that_they_are_given() {
+    for selects in [0, 1] {
+        let library = peer_of(&SIGNALLED, config().timeout(common::HANG));
+        assert_eq!(call(&library, "wait_with_a_mask", &[selects]).unwrap(), 1);
+    }
+}
+
+#[test]
+fn a_refused_nested_call_leaves_the_reason_to_the_outer_one() {
+    let (library, meeting) = (peer_of(&SIGNALLED, &config()), std::sync::Arc::new(Barrier::new(2)));
+    let inside = meeting.clone();
+    let nest = move |guest: &mut sfi_loader::Guest, _| {
+        _ = [inside.wait(), inside.wait()];
+        Ok(guest.call(guest.module().function("get_parent")?, [])?)
+    };
+    bind(&library, HostFunction::new(nest));
+    std::thread::scope(|scope| {
+        let outer = scope.spawn(|| call(&library, "ask", &[]));
+        meeting.wait();
+        let stopped = call(&library, "store", &[0]);
+        meeting.wait();
+        assert_eq!([kind(stopped), kind(outer.join().unwrap())], [FaultKind::WildAccess; 2]);
+    });
 }

@@ -1,5 +1,6 @@
 """A host that gets the loader by `dlopen`, as Python does, has its later handlers seen too."""
 
+import subprocess
 import sys
 
 import pytest
@@ -9,10 +10,17 @@ from support import run
 INSTALLER = r"""
 #define _GNU_SOURCE
 #include <signal.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 static void handle(int number) {}
-int (*kept)(int, const struct sigaction *, struct sigaction *) = sigaction;
+typedef int (*installer)(int, const struct sigaction *, struct sigaction *);
+installer kept = sigaction;
+static const installer constant = sigaction;
+static void *page(const void *address) { return (void *)((long)address & -4096); }
+int open_constants(void) { return mprotect(page(&constant), 4096, PROT_READ | PROT_WRITE); }
+void change_constant(void) { *(volatile installer *)&constant = 0; }
+int protect_data(int protection) { return mprotect(page(&kept), 4096, protection); }
 int install(int way, int number) {
   struct sigaction action = {.sa_handler = handle};
   long seen[4];
@@ -78,4 +86,33 @@ def test_a_library_s_later_changes_are_seen(guest_path, installer, order):
 
 def test_a_second_copy_of_the_loader_leaves_the_first_in_place(guest_path, installer, libsfi_path):
     order = f"make(); load(); assert ctypes.CDLL({str(libsfi_path)!r}).sfi_claim_signals() == 0"
+    run(sys.executable, "-c", HOST.format(order=order), guest_path, installer)
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        "load(); library.open_constants(); make(); library.change_constant()",
+        "load(); library.protect_data(1); make(); library.protect_data(3)",
+    ],
+)
+def test_pages_keep_the_protection_that_the_host_gave_them(guest_path, installer, order):
+    run(sys.executable, "-c", HOST.format(order=order), guest_path, installer)
+
+
+def test_a_loader_that_prefers_its_own_symbols_still_takes_their_place(installer, libsfi_path):
+    host = """
+import ctypes, os, signal, sys
+assert ctypes.CDLL(sys.argv[1], os.RTLD_DEEPBIND).sfi_claim_signals() == 0
+assert ctypes.CDLL(sys.argv[2]).install(0, signal.SIGUSR1)
+"""
+    run(sys.executable, "-c", host, libsfi_path, installer)
+
+
+def test_a_process_that_denies_write_execute(guest_path, installer):
+    deny = "import ctypes; assert ctypes.CDLL(None).prctl(65, 1, 0, 0, 0) == 0"  # PR_SET_MDWE
+    if subprocess.run([sys.executable, "-c", deny], capture_output=True, check=False).returncode:
+        pytest.skip("PR_SET_MDWE needs Linux 6.3")
+    # The x87 code is on a page that becomes executable only when it runs.
+    order = f"{deny}; load(); make(); assert not faults('third', 1)"
     run(sys.executable, "-c", HOST.format(order=order), guest_path, installer)

@@ -125,22 +125,27 @@ def test_a_signal_waits_for_the_host_s_stack_but_is_not_lost(library):
 
 
 IN_FRONT = """
-import ctypes, signal, sys, sfi
-seen = set()
-def note(call):
-    seen.add(signal.SIGUSR1 in signal.pthread_sigmask(signal.SIG_BLOCK, []))
+import ctypes, os, sys, threading, sfi
 assert ctypes.CDLL(None).sfi_call
-module = sfi.Module(sys.argv[1])
-domain = sfi.Domain(module, imports={"next": int}, hook=note, trust_signal_handlers=True)
-print(int(seen == {True}))
-try:
-    domain.function("run")(5)
-except sfi.Fault:
-    print("fault")
+domain = sfi.Domain(sfi.Module(sys.argv[1]), imports={"next": int}, trust_signal_handlers=True)
+def await_a_mask():
+    while "SigBlk:\\tfffffffeff" not in open(f"/proc/self/task/{os.getpid()}/status").read():
+        pass
+    print("held")
+    while not domain.cancel():
+        pass
+threading.Thread(target=await_a_mask).start()
+for name, argument in [("act", int(sys.argv[2])), ("run", 5)]:
+    try:
+        domain.function(name)(argument)
+    except sfi.Error as error:
+        print(type(error).__name__)
+        domain.reset()
 """
 
 
 def test_another_copy_of_the_loader_in_front_is_not_relied_on(library_path, libsfi_path):
     """That copy gets the process's `sigaction` calls, but has no domain to keep them safe for."""
     environment = {**os.environ, "LD_PRELOAD": str(libsfi_path)}
-    assert run(sys.executable, "-c", IN_FRONT, library_path, env=environment).stdout == "1\nfault\n"
+    done = run(sys.executable, "-c", IN_FRONT, library_path, str(SPIN), env=environment)
+    assert done.stdout == "held\nCancelled\nFault\n"

@@ -16,6 +16,7 @@ impl Call<'_> {
     }
 
     pub(super) fn dispatch(&mut self, syscall: Syscall) -> Outcome {
+        const NOT_OFFERED: &str = "the arbiter does not offer this call";
         const CWD: u64 = AT_FDCWD as u64;
         const NOFOLLOW: u64 = AT_SYMLINK_NOFOLLOW as u64;
         let [a, b, c, d, e, f] = syscall.arguments;
@@ -53,9 +54,12 @@ impl Call<'_> {
             SYS_fchmod => self.fchmod(a, b),
             SYS_fadvise64 => Ok(0),
             SYS_poll => self.poll(a, b, time::milliseconds(c)),
-            SYS_ppoll => self.poll(a, b, self.optional_duration(c)?),
+            SYS_ppoll => self.suspend_mask(d).and_then(|()| self.poll(a, b, self.optional_duration(c)?)),
             SYS_select => self.select(a, [b, c, d], self.optional_timeval(e)?),
-            SYS_pselect6 => self.select(a, [b, c, d], self.optional_duration(e)?),
+            SYS_pselect6 => {
+                let [mask] = if f == 0 { [0] } else { self.words(f)? };
+                self.suspend_mask(mask).and_then(|()| self.select(a, [b, c, d], self.optional_duration(e)?))
+            }
 
             SYS_open => self.open(CWD, a, b, c),
             SYS_creat => self.open(CWD, a, (O_CREAT | O_WRONLY | O_TRUNC) as u64, b),
@@ -104,7 +108,8 @@ impl Call<'_> {
             SYS_rt_sigprocmask => self.sigprocmask(a, b, c),
             SYS_rt_sigpending => self.sigpending(a),
             SYS_sigaltstack => self.sigaltstack(a, b),
-            SYS_rt_sigsuspend => self.sigsuspend(a),
+            SYS_rt_sigsuspend if a == 0 => Err(Errno::FAULT.into()),
+            SYS_rt_sigsuspend => self.suspend_mask(a).and_then(|()| self.wait(None)).map(|()| 0),
             SYS_rt_sigtimedwait => self.sigtimedwait(a, b, c),
             SYS_kill => self.kill(a, b),
             // No value can be queued. POSIX's asynchronous I/O sends signal zero for an empty request.
@@ -149,7 +154,9 @@ impl Call<'_> {
             SYS_execve | SYS_execveat => Err(refusal(Errno::PERM, "a domain cannot run programs")),
             SYS_wait4 | SYS_waitid => Err(Errno::CHILD.into()),
             SYS_socket | SYS_socketpair => Err(refusal(Errno::ACCESS, "a domain has no network")),
-            _ => Err(refusal(Errno::NOSYS, "the arbiter does not offer this call")),
+            // Callers take this for a file system that lacks the feature, and do without.
+            SYS_fallocate | SYS_setxattr..=SYS_fremovexattr => Err(refusal(Errno::OPNOTSUPP, NOT_OFFERED)),
+            _ => Err(refusal(Errno::NOSYS, NOT_OFFERED)),
         }
     }
 }

@@ -65,8 +65,8 @@ unsafe fn blocking<const N: usize>(number: c_long, arguments: [u64; N], would_wa
     let [a, b, c, d, e, f] = std::array::from_fn(|index| *arguments.get(index).unwrap_or(&0));
     loop {
         // SAFETY: the guest of a call in progress is alive.
-        let has_signal = Thread::current().guests().next().is_some_and(|core| unsafe { (*core).arbiter.due() } != 0);
-        if has_signal && would_wait() {
+        let arbiter = Thread::current().guests().next().map(|core| unsafe { &(*core).arbiter });
+        if arbiter.is_some_and(|arbiter| arbiter.due() != 0 && would_wait() && arbiter.claims_signal()) {
             return Err(Errno::INTR.into());
         }
         // SAFETY: passed on.

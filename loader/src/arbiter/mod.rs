@@ -19,7 +19,7 @@ mod time;
 mod trace;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst, fence};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use libc::{c_int, c_long};
@@ -30,11 +30,13 @@ pub use closing::OpenFile;
 pub use descriptors::{MAX_DESCRIPTORS, above_streams};
 pub use directories::{Directory, refuse_procfs};
 pub use process::{MisplacedThreadPointer, USER};
+use signals::Sequel;
 pub use trace::Trace;
 
 use crate::guest::Halt;
 use crate::mutex::locked;
 use crate::threads::{Task, Threads};
+use crate::x86::gates::Resume;
 use crate::x86::interrupted::{Interrupted, Saved};
 use crate::x86::registers::{RAX, Registers, SYSCALL_ARGUMENTS};
 use crate::{Config, Error, Guest, HostError, Memory, Module};
@@ -121,12 +123,10 @@ pub struct Arbiter {
     signal_stack: Option<(u64, u64)>,
     /// The mask to go back to after the handler that ends a `sigsuspend`.
     suspended_mask: Option<u64>,
-    /// Set by the return from a handler that interrupted a system call.
-    restarts: bool,
-    /// For each handler that has interrupted the module's own code, by the offset of its frame. Oldest first.
+    /// With threads, for each handler in progress, by the offset of its frame. Oldest first.
     interrupted: Vec<(u32, Box<Interrupted>)>,
-    /// Set by the return from one of those.
-    pub resumes: Option<Box<Interrupted>>,
+    /// Left by `sigreturn`.
+    handler_return: (Sequel, Option<Box<Interrupted>>),
     /// The word to clear, and the mutexes to mark, when the thread ends.
     clear_address: u64,
     robust_list: u64,
@@ -154,9 +154,8 @@ impl Arbiter {
             task,
             signal_stack: None,
             suspended_mask: None,
-            restarts: false,
             interrupted: Vec::new(),
-            resumes: None,
+            handler_return: Default::default(),
             clear_address: 0,
             robust_list: 0,
             has_thread_pointer: false,
@@ -201,9 +200,10 @@ impl<'a> Call<'a> {
     }
 }
 
-/// Serves the system call in `registers`, and leaves in them the result and where to go on.
-pub fn serve(guest: &mut Guest, registers: &mut Registers) -> Result<(), Halt> {
+/// Serves the system call in the registers, and leaves in them the result and where to go on.
+pub fn serve(guest: &mut Guest, saved: &mut Saved) -> Result<Resume, Halt> {
     loop {
+        let registers = &mut saved.frame.registers;
         let syscall = Syscall {
             // The kernel too looks only at %eax.
             number: (registers.general[RAX] as u32).into(),
@@ -211,23 +211,33 @@ pub fn serve(guest: &mut Guest, registers: &mut Registers) -> Result<(), Halt> {
         };
         if syscall.number == u64::from(CPUID_SYSCALL) {
             registers.general[RAX] = returned(Call::new(guest).cpuid(syscall.arguments))?;
-            return Ok(());
+            return Ok(Resume::AtRcx);
         }
-        registers.general[RAX] = guest.syscall_through_wrappers(syscall, registers)?;
-        if guest.arbiter.resumes.is_some() {
-            return Ok(());
+        // This call may be one that a wrapper makes after an outer call's `sigreturn`.
+        let outer = std::mem::take(&mut guest.arbiter.handler_return);
+        let result = guest.syscall_through_wrappers(syscall, registers);
+        let (sequel, kept) = std::mem::replace(&mut guest.arbiter.handler_return, outer);
+        registers.general[RAX] = result?;
+        kept.inspect(|kept| saved.put_back(kept));
+        match sequel {
+            Sequel::Return => return Call::new(guest).deliver_signal(Some(syscall), saved).map(|()| Resume::AtRcx),
+            Sequel::Resume => return Ok(Resume::AtRip),
+            // A forged frame can ask for `sigreturn` again and again.
+            Sequel::Restart => crate::host::supervision::checkpoint()?,
         }
-        if !std::mem::take(&mut guest.arbiter.restarts) {
-            return Call::new(guest).deliver_signal(syscall, registers);
-        }
-        // A forged frame can ask for `sigreturn` again and again.
-        crate::host::supervision::checkpoint()?;
     }
 }
 
 /// Sends a thread that is paused at a legal target to the handler of a pending signal, if there is one.
 pub fn interrupt(guest: &mut Guest, saved: &mut Saved) -> Result<(), Halt> {
-    Call::new(guest).interrupt(saved)
+    Call::new(guest).deliver_signal(None, saved)
+}
+
+/// For a thread that has ended its call or blocked every signal. A sender marks a signal and then looks for a taker, and
+/// this does the opposite, so one sees the other.
+pub fn give_up_signals(guest: &mut Guest) {
+    fence(SeqCst);
+    Call::new(guest).pass_signals_on();
 }
 
 /// Applies the arbiter's own rules.

@@ -70,5 +70,8 @@ pub fn syscall(number: u64) -> Option<(&'static str, &'static str)> {
 }
 
 pub fn error(errno: i32) -> Option<&'static str> {
-    ERRORS.split(' ').nth(usize::try_from(errno).ok()?.checked_sub(1)?)
+    match errno {
+        libc::ENOTSUP => Some("ENOTSUP"),
+        _ => ERRORS.split(' ').nth(usize::try_from(errno).ok()?.checked_sub(1)?),
+    }
 }

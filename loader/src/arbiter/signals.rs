@@ -33,9 +33,10 @@ const SEQUEL: usize = SAVED_REGISTERS + REG_TRAPNO as usize;
 const MOST_INTERRUPTIONS: usize = 32;
 
 /// What follows a handler's return.
-#[derive(Clone, Copy)]
-enum Sequel {
+#[derive(Clone, Copy, Default)]
+pub(super) enum Sequel {
     /// The system call that it followed is over.
+    #[default]
     Return,
     Restart,
     /// It interrupted the module's own code.
@@ -55,6 +56,12 @@ impl Arbiter {
         if self.due() != 0 {
             supervision::rouse_self();
         }
+    }
+
+    /// Whether a signal is due. If only the process has one, it becomes this thread's, so that no other gets there first.
+    pub(super) fn claims_signal(&self) -> bool {
+        let taken = self.take(self.task.takes());
+        taken.map(|signal| self.task.pending.fetch_or(bit(signal), SeqCst)).is_some()
     }
 
     /// Takes the lowest pending signal of a set.
@@ -150,10 +157,14 @@ impl Call<'_> {
         self.offer_words(old, &previous.map_or(none, |(start, size)| [start, 0, size]))
     }
 
-    pub(super) fn sigsuspend(&mut self, mask: u64) -> Outcome {
-        let [mask] = self.words(mask)?;
-        self.state.suspended_mask = Some(self.state.block(mask));
-        self.wait(None).map(|()| 0)
+    /// Replaces the mask until this system call returns, unless the address is null.
+    pub(super) fn suspend_mask(&mut self, address: u64) -> Outcome<()> {
+        if address != 0 {
+            let [mask] = self.words(address)?;
+            self.state.suspended_mask = Some(self.state.block(mask));
+            self.pass_signals_on();
+        }
+        Ok(())
     }
 
     pub(super) fn sigtimedwait(&mut self, set: u64, info: u64, limit: u64) -> Outcome {
@@ -180,10 +191,12 @@ impl Call<'_> {
         Ok(0)
     }
 
-    /// Wakes another thread for each of the process's signals that this one blocks, perhaps since it was woken.
-    fn pass_signals_on(&self) {
-        let left = self.state.process.pending.load(SeqCst) & !self.state.task.takes();
-        let Some(threads) = self.threads.filter(|_| left != 0) else { return };
+    /// Wakes another thread for each of the process's signals that this one will not take. It may have been woken for
+    /// one, and since have blocked it or ended its call.
+    pub(super) fn pass_signals_on(&self) {
+        let own = if self.state.task.call.load(SeqCst) == 0 { 0 } else { self.state.task.takes() };
+        let left = self.state.process.pending.load(SeqCst) & !own;
+        let Some(threads) = self.threads.filter(|threads| left != 0 && !threads.is_stopped()) else { return };
         for signal in (1..=64).map(bit).filter(|signal| left & signal != 0) {
             let taker = threads.find(|task| task.takes() & signal != 0 && task.call.load(SeqCst) != 0);
             taker.inspect(|task| supervision::rouse(&task.call));
@@ -230,36 +243,34 @@ impl Call<'_> {
         Ok(None)
     }
 
-    /// Acts on a pending signal, as a system call returns.
-    ///
-    /// No vector register is kept. They are dead across the C library's functions that can get here.
-    pub(super) fn deliver_signal(&mut self, syscall: Syscall, registers: &mut Registers) -> Result<(), Halt> {
-        let suspended = self.state.suspended_mask.take();
+    /// Acts on a pending signal, as a system call returns or else between two of the module's instructions.
+    pub(super) fn deliver_signal(&mut self, after: Option<Syscall>, saved: &mut Saved) -> Result<(), Halt> {
+        let (suspended, registers) = (after.and_then(|_| self.state.suspended_mask.take()), &mut saved.frame.registers);
         if let Some((signal, action)) = self.next_handler()? {
-            let mut sequel = Sequel::Return;
-            if registers.general[RAX] == negated(Errno::INTR) && is_restarted(syscall, action[1] as c_int) {
-                (registers.general[RAX], sequel) = (syscall.number, Sequel::Restart);
-            }
+            let sequel = match after {
+                Some(call)
+                    if registers.general[RAX] == negated(Errno::INTR) && is_restarted(call, action[1] as c_int) =>
+                {
+                    registers.general[RAX] = call.number;
+                    Sequel::Restart
+                }
+                Some(_) => Sequel::Return,
+                None => Sequel::Resume,
+            };
             let mask = suspended.unwrap_or_else(|| self.state.task.blocked.load(SeqCst));
             self.enter_handler(registers, signal, action, (mask, sequel))?;
+            // Without threads the x87 state may still be the host's. But then only the few calls that raise or unblock
+            // a signal get here, and the C library has no vector register live across those.
+            if self.threads.is_some() {
+                let (at, interrupted) = (registers.general[RSP] as u32, &mut self.state.interrupted);
+                interrupted.retain(|&(offset, _)| offset != at);
+                if interrupted.len() == MOST_INTERRUPTIONS {
+                    interrupted.remove(0);
+                }
+                interrupted.push((at, saved.set_aside()));
+            }
         } else if let Some(mask) = suspended {
             self.state.block(mask);
-        }
-        self.pass_signals_on();
-        Ok(())
-    }
-
-    /// Acts on a pending signal between two of the module's instructions.
-    pub(super) fn interrupt(&mut self, saved: &mut Saved) -> Result<(), Halt> {
-        if let Some((signal, action)) = self.next_handler()? {
-            let mask = self.state.task.blocked.load(SeqCst);
-            self.enter_handler(&mut saved.frame.registers, signal, action, (mask, Sequel::Resume))?;
-            let (at, interrupted) = (saved.frame.registers.general[RSP] as u32, &mut self.state.interrupted);
-            interrupted.retain(|&(offset, _)| offset != at);
-            if interrupted.len() == MOST_INTERRUPTIONS {
-                interrupted.remove(0);
-            }
-            interrupted.push((at, saved.set_aside()));
         }
         self.pass_signals_on();
         Ok(())
@@ -309,14 +320,15 @@ impl Call<'_> {
     pub(super) fn sigreturn(&mut self, registers: &mut Registers) -> Outcome {
         let at = registers.general[RSP].wrapping_sub(8);
         let frame: [u64; FRAME_WORDS] = self.words(at)?;
-        if frame[SEQUEL] == Sequel::Resume as u64 {
-            let state = self.state.interrupted.extract_if(.., |(offset, _)| *offset == at as u32).next();
-            self.state.resumes = Some(state.ok_or(Halt::Fault(Cause::at(FaultKind::StackOverflow, at)))?.1);
+        let kept = self.state.interrupted.extract_if(.., |(offset, _)| *offset == at as u32).next().map(|it| it.1);
+        let sequel = [Sequel::Restart, Sequel::Resume].into_iter().find(|&sequel| sequel as u64 == frame[SEQUEL]);
+        if matches!((sequel, &kept), (Some(Sequel::Resume), None)) {
+            return Err(Halt::Fault(Cause::at(FaultKind::StackOverflow, at)).into());
         }
+        self.state.handler_return = (sequel.unwrap_or_default(), kept);
         registers.general = CONTEXT_INDEXES.map(|index| frame[SAVED_REGISTERS + index]);
         registers.rip = frame[SAVED_REGISTERS + REG_RIP as usize];
         self.state.block(frame[SAVED_MASK]);
-        self.state.restarts = frame[SEQUEL] == Sequel::Restart as u64;
         Ok(registers.general[RAX])
     }
 }

@@ -77,7 +77,9 @@ fn answers_probe() -> bool {
     type Sigaction = unsafe extern "C" fn(c_int, *const libc::sigaction, *mut libc::sigaction) -> c_int;
     // SAFETY: whatever has that name has that type, and is given no pointer.
     unsafe {
-        let found: Option<Sigaction> = mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"sigaction".as_ptr()));
+        // `RTLD_DEFAULT` would search as this library does, which under `RTLD_DEEPBIND` starts with itself.
+        let program = libc::dlopen(ptr::null(), libc::RTLD_LAZY);
+        let found: Option<Sigaction> = mem::transmute(libc::dlsym(program, c"sigaction".as_ptr()));
         found.is_some_and(|sigaction| sigaction(PROBE, ptr::null(), ptr::null_mut()) == 0) && WAS_PROBED.load(Relaxed)
     }
 }

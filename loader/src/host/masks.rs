@@ -1,10 +1,11 @@
 //! Which signals a thread blocks, and what a call does to that.
 
 use std::ffi::c_int;
+use std::sync::atomic::Ordering::SeqCst;
 
-use super::interpose;
 use super::signals::{CLAIMED_MASK, NUDGE, bit};
 use super::thread::Thread;
+use super::{interpose, supervision};
 use crate::guest::Halt;
 use crate::{Error, Guest};
 
@@ -42,18 +43,31 @@ pub fn admit_only_ours() {
     change_mask(libc::SIG_SETMASK, FOREIGN);
 }
 
+#[inline]
+pub fn are_held_back() -> bool {
+    Thread::current().own_mask.get().0
+}
+
 /// Runs the host's code with the signals that a call of a module with threads is holding back.
-/// The thread is on the host's stack.
+/// The thread is on the host's stack. The loader's own stay open, as that code may pass a system call on.
+#[inline]
 pub fn letting_signals_in<T>(body: impl FnOnce() -> Result<T, Halt>) -> Result<T, Halt> {
-    struct HoldAgain(u64);
+    struct HoldAgain {
+        claimed: u64,
+        held: u64,
+    }
     impl Drop for HoldAgain {
         fn drop(&mut self) {
-            Thread::current().own_mask.set((true, change_mask(libc::SIG_SETMASK, self.0)));
+            Thread::current().own_mask.set((true, change_mask(libc::SIG_SETMASK, self.held) | self.claimed));
         }
     }
     let thread = Thread::current();
-    let (true, own) = thread.own_mask.take() else { return body() };
-    let _hold = HoldAgain(change_mask(libc::SIG_SETMASK, own));
+    let (true, own) = thread.own_mask.get() else { return body() };
+    thread.own_mask.take();
+    thread.watch.takes_interrupts.store(true, SeqCst);
+    let _hold = HoldAgain { claimed: own & CLAIMED_MASK, held: change_mask(libc::SIG_SETMASK, own & !CLAIMED_MASK) };
+    thread.watch.takes_interrupts.store(false, SeqCst);
+    supervision::heed_interrupt(thread)?;
     let result = body()?;
     check_signal_stack(thread).map_err(|error| Halt::Host(error.into()))?;
     Ok(result)
@@ -94,7 +108,7 @@ impl MaskForCall {
         {
             check_signal_stack(thread)?;
             let old = change_mask(libc::SIG_SETMASK, FOREIGN);
-            if config.block_signals || thread.own_mask.get().0 || old == FOREIGN & BLOCKABLE {
+            if config.block_signals || are_held_back() || old == FOREIGN & BLOCKABLE {
                 return Ok(Self::Replaced(old));
             }
             thread.own_mask.set((true, old));

@@ -77,6 +77,14 @@ unsafe fn word<'a>(address: usize) -> &'a AtomicUsize {
     unsafe { AtomicUsize::from_ptr(ptr::with_exposed_provenance_mut(address)) }
 }
 
+/// Asks the kernel, as the host may have changed what the object's headers say.
+fn is_writable(address: usize) -> bool {
+    let (command, unused) = (libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG, 0u32);
+    let add_zero = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0);
+    // SAFETY: it atomically adds zero to the word or fails, and nobody waits on either address.
+    unsafe { libc::syscall(libc::SYS_futex, &unused, command, 0, 0usize, address, add_zero) >= 0 }
+}
+
 /// A loaded object. Its tables are sound, as the dynamic linker uses them too.
 struct Object<'a> {
     base: usize,
@@ -144,14 +152,12 @@ impl Object<'_> {
 
     /// Changes a word, and leaves its page's protection as it was.
     fn store(&self, address: usize, value: usize) -> bool {
-        let offset = address - self.base;
-        let find = |kind, rounding: usize| {
-            let span = |header: &Elf64_Phdr| header.p_vaddr as usize..(header.p_vaddr + header.p_memsz) as usize;
-            let covers = |header| (span(header).start..span(header).end & !rounding).contains(&offset);
-            self.headers.iter().find(|&header| header.p_type == kind && covers(header))
+        let covers =
+            |header: &&Elf64_Phdr| ((address - self.base) as u64).wrapping_sub(header.p_vaddr) < header.p_memsz;
+        let Some(segment) = self.headers.iter().filter(covers).find(|header| header.p_type == libc::PT_LOAD) else {
+            return false;
         };
-        let Some(segment) = find(libc::PT_LOAD, 0) else { return false };
-        let is_shut = segment.p_flags & libc::PF_W == 0 || find(libc::PT_GNU_RELRO, PAGE - 1).is_some();
+        let is_shut = !is_writable(address);
         let mut usual = MprotectFlags::READ;
         usual.set(MprotectFlags::EXEC, segment.p_flags & libc::PF_X != 0);
         // SAFETY: the page stays as accessible as it was, and the word gets a function of the same type.

@@ -110,7 +110,7 @@ impl Supervision {
             poll: poll.or_else(|| outer?.poll),
             ticks: poll.is_some()
                 || guest.has_timed_callee && guest.member.is_none()
-                || thread.own_mask.get().0
+                || masks::are_held_back()
                 || outer.is_some_and(|outer| outer.ticks),
             has_threads: guest.member.is_some(),
             call: guest.cancel_word,
@@ -246,15 +246,12 @@ fn take_stock(thread: &Thread) -> Result<(), Halt> {
     let own = directly_called(thread).find_map(|guest| guest.config.poll.as_ref().map(Arc::as_ptr));
     // SAFETY: the configuration outlives the call.
     let poll = own.filter(|_| !thread.belongs_to_domain.get()).or(terms.poll).map(|poll| unsafe { &*poll });
-    thread.watch.takes_interrupts.store(true, SeqCst);
     masks::letting_signals_in(|| {
-        thread.watch.takes_interrupts.store(false, SeqCst);
-        heed_interrupt(thread)?;
         let Some(poll) = poll else { return Ok(()) };
         interruptible(false, || catch_unwind(AssertUnwindSafe(poll))).map_err(Halt::Panic)?.map_err(Halt::Host)
     })
 }
 
-fn heed_interrupt(thread: &Thread) -> Result<(), Halt> {
+pub(super) fn heed_interrupt(thread: &Thread) -> Result<(), Halt> {
     if thread.watch.interrupted.swap(false, SeqCst) { Err(Cause::new(FaultKind::Cancelled).into()) } else { Ok(()) }
 }

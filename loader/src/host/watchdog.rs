@@ -49,10 +49,11 @@ pub struct Watch {
     pub(super) deadline: AtomicU64,
     /// Whether the call wants a nudge at every tick.
     pub ticks: AtomicBool,
+    /// Has the nudge repeated. Only its own thread clears it, which then looks for the reason.
     pub(super) cancelled: AtomicBool,
     /// Left by `interrupt`, for the next checkpoint.
     pub(super) interrupted: AtomicBool,
-    /// Set while a checkpoint lets in the signals that it held back, whose handlers may call `interrupt`.
+    /// Set while a call lets in the signals that it held back, whose handlers may call `interrupt`.
     pub(super) takes_interrupts: AtomicBool,
     /// False while the host's own code runs, whose system calls a signal could disturb.
     pub(super) interruptible: AtomicBool,
@@ -157,7 +158,6 @@ fn watch() {
                 last_busy = time;
             }
             if calls % 2 == 0 {
-                watch.cancelled.store(false, Relaxed);
                 continue;
             }
             let deadline = watch.deadline.load(Relaxed);

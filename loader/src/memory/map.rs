@@ -71,7 +71,7 @@ impl Map {
         (space.map_sealed(image.clone(), &module.0.sealed, 0)).map_err(&failed)?;
         // Past the map's byte for the last data from the module's file, this runs off the end of the file and faults.
         (space.map_sealed(MAP_START..IMAGE_START, &module.0.sealed, image.end - image.start)).map_err(&failed)?;
-        (space.set_executable(module.image().gate_area()..lazy.start, true)).map_err(&failed)?;
+        (space.set_executable(module.image().gate_area()..lazy.start, &module.0.sealed, true)).map_err(&failed)?;
 
         let pages = STACK_BOTTOM..MAP_START;
         (space.protect(pages.clone(), Protection::Write.flags())).map_err(&failed)?;

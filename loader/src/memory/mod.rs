@@ -145,8 +145,8 @@ impl Memory {
         self.map(|map| map.extents.reach(offset..offset.saturating_add(1), Protection::Write) > offset)
     }
 
-    /// For verified code and gates only. It is safe in a signal handler.
-    pub(crate) fn set_executable(&self, code: Range<u32>, executable: bool) -> Result<(), Errno> {
-        self.space.set_executable(code, executable)
+    /// `module` must be the domain's. It is safe in a signal handler.
+    pub(crate) fn set_lazy_code_executable(&self, module: &Module, executable: bool) -> Result<(), Errno> {
+        self.space.set_executable(module.lazy_code(), &module.0.sealed, executable)
     }
 }

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MsyncFlags, ProtFlags};
-use sfi_verifier::layout::{DOMAIN_SIZE, GUARD_ZONE, PAGE_SIZE};
+use sfi_verifier::layout::{DOMAIN_SIZE, GUARD_ZONE, IMAGE_START, PAGE_SIZE};
 
 use super::Protection;
 
@@ -81,10 +81,19 @@ impl Space {
     }
 
     /// For verified code and gates only. It is safe in a signal handler.
-    pub(super) fn set_executable(&self, code: Range<u32>, executable: bool) -> Result<()> {
+    pub(super) fn set_executable(&self, code: Range<u32>, sealed: &File, executable: bool) -> Result<()> {
         let mut flags = MprotectFlags::READ;
         flags.set(MprotectFlags::EXEC, executable);
-        self.protect(code, flags)
+        match self.protect(code.clone(), flags) {
+            // Where the process denies write-execute, only a new mapping can be executable.
+            Err(Errno::ACCESS | Errno::PERM) if executable => {
+                let (at, offset) = (self.at(&code), (code.start - IMAGE_START).into());
+                let (access, flags) = (ProtFlags::READ | ProtFlags::EXEC, MapFlags::PRIVATE | MapFlags::FIXED);
+                // SAFETY: the pages are ours, and get the same bytes again.
+                without_a_hole(at, code.len(), unsafe { mm::mmap(at, code.len(), access, flags, sealed, offset) })
+            }
+            outcome => outcome,
+        }
     }
 
     /// Takes a window out.
@@ -140,13 +149,18 @@ pub unsafe fn replace(base: u64, pages: Range<u32>, file: Option<(&File, u64, Pr
                 mm::mmap_anonymous(at, length, ProtFlags::empty(), flags)
             }
         };
-        // Only a kernel that is out of memory fails half-way. The host's own data could land in the hole.
-        if outcome.is_err() && mm::msync(at, length, MsyncFlags::ASYNC).is_err() {
-            eprintln!("sfi: the kernel left a hole in a domain");
-            std::process::abort();
-        }
-        outcome.map(drop)
+        without_a_hole(at, length, outcome)
     }
+}
+
+/// Only a kernel that is out of memory fails half-way through replacing pages. The host's own data could land there.
+fn without_a_hole(at: *mut c_void, length: usize, outcome: Result<*mut c_void>) -> Result<()> {
+    // SAFETY: it changes no content.
+    if outcome.is_err() && unsafe { mm::msync(at, length, MsyncFlags::ASYNC) }.is_err() {
+        eprintln!("sfi: the kernel left a hole in a domain");
+        std::process::abort();
+    }
+    outcome.map(drop)
 }
 
 /// Maps all of a file for the host, at an address whose low half is `pages.start`.

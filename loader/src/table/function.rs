@@ -76,6 +76,10 @@ where
     // SAFETY: the call in progress lent its `&mut Guest` to the gate. `Slots` keeps the
     // closure alive until no call is in progress.
     let (guest, function): (&mut Guest, &F) = unsafe { (&mut *core, &*ptr::with_exposed_provenance(closure)) };
+    if guest.flags != 0 && masks::are_held_back() {
+        // SAFETY: passed on. A module with threads has called this one through a link.
+        return unsafe { look_up(core, frame, 0) };
+    }
     guest.serve_import(frame, |guest, arguments, stack, results| {
         function(guest, arguments, stack, results).map_err(Halt::Host)
     })
@@ -93,16 +97,13 @@ unsafe extern "sysv64" fn follow(core: *mut Core, frame: &mut ImportFrame, route
     guest.serve_import(frame, |guest, arguments, stack, results| route.follow(guest, arguments, stack, results))
 }
 
+#[inline(never)]
 unsafe extern "sysv64" fn look_up(core: *mut Core, frame: &mut ImportFrame, _: usize) -> bool {
     // SAFETY: as in `run`.
     let guest: &mut Guest = unsafe { &mut *core };
     let number = frame.number;
     guest.serve_import(frame, |guest, arguments, stack, results| {
-        let route = guest.look_up(number);
-        if route.runs_host_code() {
-            return masks::letting_signals_in(|| route.follow(guest, arguments, stack, results));
-        }
-        route.follow(guest, arguments, stack, results)
+        guest.look_up(number).follow(guest, arguments, stack, results)
     })
 }
 

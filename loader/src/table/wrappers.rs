@@ -8,7 +8,7 @@ use sfi_verifier::escape;
 use super::{Content, HostFunction, LAST_SYSCALL};
 use crate::arbiter::{self, Failure};
 use crate::guest::Halt;
-use crate::host::supervision;
+use crate::host::{masks, supervision};
 use crate::report::{Cause, FaultKind};
 use crate::x86::registers::{RED_ZONE, RSP, Registers};
 use crate::{Arguments, Error, Guest, HostError, Module, Results, Syscall, Trace};
@@ -243,11 +243,6 @@ impl<'a> Crossing<'a> {
 }
 
 impl Route {
-    /// False for a bare link or constant.
-    pub fn runs_host_code(&self) -> bool {
-        !self.layers.is_empty() || self.function.as_ref().is_some_and(|function| function.stub.is_none())
-    }
-
     #[inline]
     pub fn follow(
         &self,
@@ -256,12 +251,21 @@ impl Route {
         stack: u64,
         results: &mut Results,
     ) -> Result<(), Halt> {
-        if let Some(function) = self.function.as_ref().filter(|_| self.layers.is_empty()) {
-            return (function.closure)(guest, arguments, stack, results).map_err(Halt::Host);
+        match self.function.as_ref().filter(|_| self.layers.is_empty()) {
+            // A bare link or constant runs none of the host's code.
+            Some(function) if function.stub.is_some() => {
+                (function.closure)(guest, arguments, stack, results).map_err(Halt::Host)
+            }
+            Some(function) => {
+                masks::letting_signals_in(|| (function.closure)(guest, arguments, stack, results).map_err(Halt::Host))
+            }
+            None => masks::letting_signals_in(|| {
+                let (entry, target) =
+                    (guest.entry(&self.module, self.number), Target::Function(self.function.as_ref()));
+                *results = Crossing::run(guest, (entry, target, &self.layers), arguments, stack)?;
+                Ok(())
+            }),
         }
-        let call = (guest.entry(&self.module, self.number), Target::Function(self.function.as_ref()), &self.layers[..]);
-        *results = Crossing::run(guest, call, arguments, stack)?;
-        Ok(())
     }
 }
 
@@ -285,7 +289,9 @@ impl Guest {
         let outer = std::mem::replace(&mut self.stack_pointer, stack.wrapping_sub(RED_ZONE));
         let arguments = Arguments { integer: syscall.arguments, ..Arguments::default() };
         let call = (Entry::Syscall(syscall.number), Target::Arbiter(registers), &layers[..]);
-        let outcome = supervision::interruptible(false, || Crossing::run(self, call, &arguments, stack));
+        let outcome = supervision::interruptible(false, || {
+            masks::letting_signals_in(|| Crossing::run(self, call, &arguments, stack))
+        });
         self.stack_pointer = outer;
         Ok(outcome?.integer[0])
     }

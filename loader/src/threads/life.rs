@@ -147,6 +147,7 @@ impl Guest {
         }
         // The process outlives its first thread.
         self.arbiter.task.blocked.store(!0, Relaxed);
+        crate::arbiter::give_up_signals(self);
         while threads.count() > 1 {
             if let Err(halt) = supervision::checkpoint() {
                 return halt.into();

@@ -1,5 +1,5 @@
-//! What a thread that is paused between two instructions has besides its general registers, while its module's
-//! signal handler runs. It stays with the host, so no module can hand the processor state of its own making.
+//! What a thread has besides its general registers, while its module's signal handler runs.
+//! It stays with the host, so no module can hand the processor state of its own making.
 
 use std::mem::MaybeUninit;
 use std::ptr;

@@ -136,3 +136,19 @@ long modes(void) {
   __asm__ volatile("fnstcw %0" : "=m"(control));
   return (long)control << 32 | (__builtin_ia32_stmxcsr() & ~0x3f);
 }
+
+static _Atomic long closes;
+static void *keep_closing(void *unused) {
+  while (!turns) closes += !close(4);
+  return NULL;
+}
+
+/* Returns how many more closes succeeded than there were descriptors to close. */
+long close_twice(long rounds) {
+  pthread_t thread;
+  pthread_create(&thread, NULL, keep_closing, NULL);
+  for (long round = 0; round < rounds; round++) dup2(3, 4), closes += !close(4);
+  turns = 1;
+  pthread_join(thread, NULL);
+  return closes - rounds;
+}
