@@ -5,6 +5,7 @@ import fcntl
 import os
 import sqlite3
 import struct
+import subprocess
 import sys
 from contextlib import ExitStack
 from itertools import count, takewhile
@@ -186,6 +187,26 @@ for _ in range(3):
 
 def test_a_descriptor_that_a_child_s_domain_has_too_serves_no_other(guest_path, file):
     run(sys.executable, "-B", "-c", FORKING_HOST, guest_path, file.name, cwd=Path(__file__).parent)
+
+
+MOUNTING_HOST = """
+import errno, fcntl, os, subprocess, sys, sfi
+from calls import syscall
+module, path, view = sfi.Module(sys.argv[1]), sys.argv[2], sys.argv[3]
+subprocess.run(["mount", "--bind", "-o", "ro", os.path.dirname(path), view], check=True)
+fcntl.lockf(file := open(path), fcntl.LOCK_SH)
+first, second = (sfi.Domain(module, directories={it: "rw"}) for it in (os.path.dirname(path), view))
+syscall(first, "close", syscall(first, "open", path))
+assert syscall(second, "fchmod", syscall(second, "open", f"{view}/file"), 0) == -errno.EROFS
+"""
+
+
+def test_a_descriptor_does_not_serve_through_another_mount(guest_path, file, tmp_path_factory):
+    isolated = ["unshare", "--map-root-user", "--mount"]
+    if subprocess.run([*isolated, "true"], capture_output=True, check=False).returncode:
+        pytest.skip("this machine does not allow a mount namespace")
+    arguments = [guest_path, file.name, tmp_path_factory.mktemp("view")]
+    run(*isolated, sys.executable, "-B", "-c", MOUNTING_HOST, *arguments, cwd=Path(__file__).parent)
 
 
 def test_a_host_s_sqlite_transaction_keeps_its_lock(module, tmp_path):

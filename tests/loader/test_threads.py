@@ -127,13 +127,15 @@ def test_a_signal_waits_for_the_host_s_stack_but_is_not_lost(library):
 IN_FRONT = """
 import ctypes, os, sys, threading, sfi
 assert ctypes.CDLL(None).sfi_call
-domain = sfi.Domain(sfi.Module(sys.argv[1]), imports={"next": int}, trust_signal_handlers=True)
+module = sfi.Module(sys.argv[1])
+domain = sfi.Domain(module, imports={"next": lambda: 0}, trust_signal_handlers=True)
 def await_a_mask():
     while "SigBlk:\\tfffffffeff" not in open(f"/proc/self/task/{os.getpid()}/status").read():
         pass
     print("held")
     while not domain.cancel():
         pass
+domain.function("ask")()
 threading.Thread(target=await_a_mask).start()
 for name, argument in [("act", int(sys.argv[2])), ("run", 5)]:
     try:

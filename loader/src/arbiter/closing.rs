@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use libc::*;
-use rustix::fs::{self, FileType, FlockOperation, OFlags, SeekFrom};
+use rustix::fs::{self, AtFlags, FileType, FlockOperation, OFlags, SeekFrom, StatxFlags};
 use rustix::io::Errno;
 
 use super::directories::Location;
@@ -38,7 +38,7 @@ struct Open {
 
 struct Parked {
     open: Open,
-    identity: (u64, u64),
+    identity: [u64; 4],
     fixed_flags: c_int,
     /// False if the host has it too, or the domain's copy in a child does.
     is_unshared: bool,
@@ -65,6 +65,14 @@ fn close_unlocked() {
     }
 }
 
+/// None unless it is a regular file. The mount counts, as one may be read-only and another not.
+fn identity(file: impl AsFd) -> Option<[u64; 4]> {
+    let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::MNT_ID;
+    let stat = fs::statx(file, c"", AtFlags::EMPTY_PATH, wanted).ok()?;
+    let identity = [stat.stx_mnt_id, stat.stx_dev_major.into(), stat.stx_dev_minor.into(), stat.stx_ino];
+    FileType::from_raw_mode(stat.stx_mode.into()).is_file().then_some(identity)
+}
+
 impl Open {
     fn is_from_this_process(&self) -> bool {
         self.opened_at.is_some_and(|[forks, _]| forks == registry::forks())
@@ -72,8 +80,7 @@ impl Open {
 
     /// Or else closes it. Anyone's lock counts, as the kernel reports only one, which may hide the host's.
     fn park_if_locked(self) -> Option<()> {
-        let stat = kernel::is_locked(self.file.as_fd()).then(|| fs::fstat(&self.file))?.ok();
-        let stat = stat.filter(|stat| FileType::from_raw_mode(stat.st_mode).is_file())?;
+        let identity = kernel::is_locked(self.file.as_fd()).then(|| identity(&self.file))??;
         let fixed_flags = fs::fcntl_getfl(&self.file).ok()?.bits() as c_int & FIXED_FLAGS;
         if self.is_from_this_process() {
             kernel::unlock(self.file.as_fd());
@@ -81,7 +88,7 @@ impl Open {
         }
         with_parked(|parked| {
             let is_unshared = self.opened_at == Some(registry::generation());
-            parked.push_back(Parked { open: self, identity: (stat.st_dev, stat.st_ino), fixed_flags, is_unshared });
+            parked.push_back(Parked { open: self, identity, fixed_flags, is_unshared });
         });
         Some(())
     }
@@ -117,7 +124,7 @@ impl OpenFile {
             return Ok(None);
         }
         let handle = location.open(O_PATH | flags & O_NOFOLLOW, 0).ok();
-        let identity = handle.as_ref().map(fs::fstat).transpose()?.map(|stat| (stat.st_dev, stat.st_ino));
+        let identity = handle.as_ref().and_then(identity);
         // These need a real `open`: one to fail, and one to truncate a file that it cannot then write.
         let can_reuse = flags & (O_CREAT | O_EXCL) != O_CREAT | O_EXCL && flags & (O_ACCMODE | O_TRUNC) != O_TRUNC;
         let found = with_parked(|parked| {

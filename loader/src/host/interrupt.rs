@@ -11,8 +11,9 @@ use crate::arbiter::kernel;
 
 /// Ends the call that a signal has interrupted, as cancelled, once the handler returns.
 ///
-/// It does nothing and returns false unless the thread was running a module's code, or was blocked
-/// in a system call for one. If the call goes on, try again at a later signal.
+/// It does nothing and returns false unless the thread was running a module's code, was blocked
+/// in a system call for one, or was letting in signals that a call in progress had held back.
+/// If the call goes on, try again at a later signal.
 ///
 /// # Safety
 ///
