@@ -349,3 +349,17 @@ def test_a_hidden_symbol_in_an_archive_counts_only_if_its_member_is_linked(shop,
     main = 'int f(void), inside(void); int main(void) { printf("%d %d\\n", f(), inside()); }'
     inputs = [shop.compile("main.c", main), library, shop.folder / "libb.a", *wanted.split()]
     assert shop.agree(*inputs) == printed
+
+
+def test_an_archive_that_lacks_a_library_points_to_its_shared_twin(shop):
+    inner = shop.library("inner.c", "int half(void) { return 21; }")
+    outer = shop.library("outer.c", "int half(void); int answer(void) { return half(); }", inner)
+    run("ar", "rc", outer.with_suffix(".a"), shop.folder / "outer.o")
+    assert refused_link(shop, "-L", shop.folder, "-louter").endswith(f"or link {outer} instead")
+
+
+def test_hidden_functions_are_exported_only_by_name(shop):
+    hidden = shop.compile("a.c", ANSWER, "-fvisibility=hidden")
+    assert "hidden, so name each with --export" in refused_link(shop, hidden)
+    module = sfi.Module(shop.link(hidden, "--export", "answer"))
+    assert sfi.Domain(module).function("answer")() == 42

@@ -40,7 +40,7 @@ pub struct Interface {
 impl Interface {
     pub fn choose(request: &Request, units: &[Unit], libraries: &Libraries) -> Result<Self> {
         let mut functions = BTreeSet::new();
-        let mut has_main = false;
+        let (mut has_main, mut has_hidden) = (false, false);
         for (index, unit) in units.iter().enumerate().filter(|(_, unit)| unit.is_named && !unit.is_runtime) {
             if let Some(library) = libraries.of_unit(index) {
                 let names = shared::public_functions(&libraries.all[library].bytes);
@@ -58,6 +58,7 @@ impl Interface {
                 let object = Object::read(&member.bytes).with_context(|| member.description())?;
                 let defined = object.symbols.iter().filter(|symbol| symbol.section.is_some() && !symbol.is_local());
                 has_main |= defined.clone().any(|symbol| *symbol.name == *b"main");
+                has_hidden |= defined.clone().any(|symbol| symbol.is_function() && !is_visible(symbol));
                 let public = defined.filter(|symbol| is_public_function(&object, symbol));
                 functions.extend(public.filter_map(|symbol| String::from_utf8(symbol.name.to_vec()).ok()));
             }
@@ -74,7 +75,8 @@ impl Interface {
             true => request.exports.iter().cloned().collect(),
             false => functions.into_iter().filter(|name| !imports.contains(name)).collect::<BTreeSet<_>>(),
         };
-        ensure!(has_main || !exports.is_empty(), "the inputs define no `main` and no function to export");
+        let advice = if has_hidden { "; their functions are hidden, so name each with --export" } else { "" };
+        ensure!(has_main || !exports.is_empty(), "the inputs define no `main` and no function to export{advice}");
         for name in exports.iter().chain(&imports) {
             ensure!(!name.is_empty() && !name.starts_with("__sfi_"), "`{name}` cannot be exported or imported");
         }
@@ -142,10 +144,11 @@ fn is_public_function(object: &Object, symbol: &Symbol) -> bool {
     let is_in_code = symbol.section.is_some_and(|section| {
         object[section].is_code() || *object[section].name == *crate::kept::BYTES_SECTION.as_bytes()
     });
-    is_in_code
-        && symbol.st_type != elf::STT_OBJECT
-        && !is_rust(&symbol.name)
-        && matches!(symbol.st_other.visibility(), elf::STV_DEFAULT | elf::STV_PROTECTED)
+    is_in_code && symbol.st_type != elf::STT_OBJECT && !is_rust(&symbol.name) && is_visible(symbol)
+}
+
+fn is_visible(symbol: &Symbol) -> bool {
+    matches!(symbol.st_other.visibility(), elf::STV_DEFAULT | elf::STV_PROTECTED)
 }
 
 /// Rust's standard library travels inside each staticlib. Its names end in a hash, or start with `_R`.

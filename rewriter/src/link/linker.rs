@@ -182,6 +182,12 @@ fn only_glibc_repeats(messages: &str, operands: &[Operand]) -> bool {
     verdicts.next() == Some(true) && verdicts.all(|it| it)
 }
 
+/// The shared object beside an archive that the linker complains of.
+fn shared_twin(operand: &Operand, messages: &str) -> Option<PathBuf> {
+    let is_blamed = !operand.is_glibc && messages.contains(&format!("{}(", operand.path.display()));
+    Some(operand.original.with_extension("so")).filter(|shared| is_blamed && shared.is_file())
+}
+
 fn explain(messages: &str, undefined: &BTreeSet<String>, operands: &[Operand]) -> Details {
     let in_users_terms = |line: &str| {
         let line = line.trim_start_matches("ld.bfd:").trim_start().replace("interface.o", "--export");
@@ -208,6 +214,11 @@ fn explain(messages: &str, undefined: &BTreeSet<String>, operands: &[Operand]) -
                 summary += "; a shared object wants a version that the libraries here lack, and an archive has only the newest";
             } else if undefined.iter().any(is_cxx) && !operands.iter().any(|it| it.original.ends_with("libstdc++.a")) {
                 summary += "; C++ needs -lstdc++";
+            } else if let Some(shared) = operands.iter().find_map(|it| shared_twin(it, messages)) {
+                summary += &format!(
+                    "; an archive does not say what it needs, so add those libraries, or link {} instead",
+                    shared.display()
+                );
             }
             summary
         }
