@@ -13,3 +13,5 @@ snippet "pushf; std; stosb; popf; stosw; stosb"
 snippet "pushf; orl $0x400, (%rsp); popf; stosb; stosb; cld"
 snippet "movq $77, -16(%rsp); movq $88, -24(%rsp); pushf; popf; mov -16(%rsp), %rax; mov -24(%rsp), %rbx"
 snippet "lahf; add %ebx, %ecx; mov (%rdi), %edx; sahf"
+// The test for cpuid: whether the identification flag can be changed.
+snippet "pushf; pushf; pop %rax; mov %eax, %ecx; xor $0x200000, %eax; push %rax; popf; pushf; pop %rax; popf; xor %ecx, %eax; xor %ecx, %ecx; settle_flags"

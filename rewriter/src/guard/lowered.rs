@@ -6,6 +6,7 @@ use iced_x86::{Code, Instruction, MemoryOperand, Mnemonic, OpKind, Register};
 use super::emitter::{memory_at, with_memory_of};
 use super::{SectionGuard, plain};
 use crate::assembler::{Destination, Jump};
+use crate::lift::NodeId;
 use crate::operation::Operation;
 use crate::registers::{Registers, part};
 use crate::report::Guard;
@@ -13,6 +14,13 @@ use crate::runtime::Runtime;
 
 const DIRECTION_FLAG: i32 = 10;
 const OVERFLOW_FLAG: i32 = 11;
+/// The byte of the flags that has the alignment check and identification flags, and their mask in it.
+const PROBED_BYTE: i64 = 2;
+const PROBED_FLAGS: i32 = 0x24;
+
+fn probed_byte(word: i64) -> MemoryOperand {
+    MemoryOperand::with_base_displ(Register::RSP, word + PROBED_BYTE)
+}
 
 impl SectionGuard<'_> {
     pub(super) fn lower(&mut self) -> Result<()> {
@@ -83,6 +91,9 @@ impl SectionGuard<'_> {
         self.out.take(Register::RAX, true)?;
         self.out.put(Instruction::with1(Code::Pop_r64, Register::RAX)?)?;
         self.out.mark_done();
+        if self.node().next.is_some_and(|next| self.reads_flags_back(next)) {
+            self.out.put(Instruction::with2(Code::And_rm8_imm8, probed_byte(-8), PROBED_FLAGS)?)?;
+        }
         let forwards = self.out.code.new_label();
         self.out.put(Instruction::with(Code::Cld))?;
         self.out.immediate(Code::Bt_rm32_imm8, Register::EAX, DIRECTION_FLAG)?;
@@ -93,6 +104,24 @@ impl SectionGuard<'_> {
         self.out.registers(Code::Mov_r8_rm8, Register::AH, Register::AL)?;
         self.out.put(Instruction::with1(Code::Setb_rm8, Register::AL)?)?;
         self.out.set_flags_from_ax()?;
+        self.out.repay_all()
+    }
+
+    /// Whether it is a `pushf` straight after a `popf`. Code tests for `cpuid` by whether a flag then keeps its value.
+    pub(super) fn reads_flags_back(&self, id: NodeId) -> bool {
+        let is = |id: NodeId, code| self.program[id].operation.instruction.code() == code;
+        is(id, Code::Pushfq)
+            && !self.program[id].is_label
+            && id.checked_sub(1).is_some_and(|before| is(before, Code::Popfq) && self.program[before].next == Some(id))
+    }
+
+    /// The word that was popped is still where this one goes.
+    pub(super) fn push_flags_back(&mut self) -> Result<()> {
+        let byte = part(self.out.borrow(self.live_throughout())?, 1);
+        self.out.put(Instruction::with2(Code::Mov_r8_rm8, byte, probed_byte(-8))?)?;
+        self.out.put(Instruction::with(Code::Pushfq))?;
+        self.out.mark_done();
+        self.out.put(Instruction::with2(Code::Mov_rm8_r8, probed_byte(0), byte)?)?;
         self.out.repay_all()
     }
 

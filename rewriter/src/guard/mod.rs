@@ -234,6 +234,7 @@ impl<'a> SectionGuard<'a> {
             Flow::Jump | Flow::Branch | Flow::Call => self.direct_branch(),
             Flow::IndirectJump => self.indirect_jump(),
             Flow::IndirectCall => self.indirect_call(),
+            _ if self.reads_flags_back(self.id) => self.push_flags_back(),
             _ if stack::writes_stack_pointer(node) => self.stack_pointer_write(plain(node.operation)),
             _ if memory::has_implicit_pointer(instruction) => self.implicit_pointers(),
             _ if self.starts_next_guard(self.id) => self.narrowed_target(),
