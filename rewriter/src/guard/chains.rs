@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use iced_x86::Register;
+use iced_x86::{Code, Register};
 
 use crate::lift::{Flow, NodeId, Program};
 use crate::registers::Registers;
@@ -18,6 +18,8 @@ pub struct Chains<'a> {
     nodes: Range<NodeId>,
     /// For each node, whether a branch after it in its function goes back to before it.
     is_in_loop: Vec<bool>,
+    /// For each node in a loop, the registers that anything in that nest of loops makes from others.
+    computed: Vec<Registers>,
     /// For each node, the last load whose search came by, and what was derived from it there.
     visits: Vec<(NodeId, Registers)>,
     pending: Vec<(NodeId, Registers, u8)>,
@@ -35,8 +37,18 @@ impl<'a> Chains<'a> {
                 earliest = NodeId::MAX;
             }
         }
+        let mut computed = Vec::with_capacity(nodes.len());
+        for run in is_in_loop.chunk_by(|a, b| a == b) {
+            let first = nodes.start as usize + computed.len();
+            let made = program.nodes[first..][..if run[0] { run.len() } else { 0 }].iter().filter(|node| {
+                !(node.effects.reads - Registers::of(Register::RSP)).is_empty()
+                    && node.operation.instruction.code() != Code::Leaveq
+            });
+            let made = made.fold(Registers::NONE, |all, node| all | node.effects.writes);
+            computed.resize(computed.len() + run.len(), made);
+        }
         let visits = vec![(NodeId::MAX, Registers::NONE); nodes.len()];
-        Self { program, nodes, is_in_loop, visits, pending: Vec::new() }
+        Self { program, nodes, is_in_loop, computed, visits, pending: Vec::new() }
     }
 
     pub fn is_in_loop(&self, id: NodeId) -> bool {
@@ -45,10 +57,10 @@ impl<'a> Chains<'a> {
 
     /// Whether a short path leads back to the load with its address made from its own result.
     pub fn feeds_itself(&mut self, load: NodeId) -> bool {
-        if !self.is_in_loop(load) {
+        let instruction = &self.program[load].operation.instruction;
+        if !self.computed[(load - self.nodes.start) as usize].meets(Registers::in_address(instruction)) {
             return false;
         }
-        let instruction = &self.program[load].operation.instruction;
         self.pending.clear();
         self.pending.extend(self.program[load].next.map(|next| (next, Registers::of(instruction.op0_register()), 1)));
         for index in 0..SEARCH_LIMIT {
