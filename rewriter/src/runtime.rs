@@ -1,7 +1,9 @@
 //! What rewritten code calls on. `link/runtime.s` and the linker script define these.
 
 use iced_x86::{MemoryOperand, Register};
-use sfi_verifier::layout::{BASE_SLOT, CPUID_SYSCALL, MAP_DISTANCE, RETURN_SITE, SPILL_PAGE, TARGET_SLOT, private};
+use sfi_verifier::layout::{
+    BASE_SLOT, CPUID_SYSCALL, IN_USE_BELOW_STACK, MAP_DISTANCE, RETURN_SITE, SPILL_PAGE, TARGET_SLOT, private,
+};
 
 use crate::operation::{Reference, Target};
 
@@ -43,10 +45,6 @@ impl Runtime {
     }
 }
 
-/// With threads, vectors go this far below `%rsp`, past the red zone.
-/// They would be slow to scrub from the private words.
-pub const VECTORS_BELOW_STACK: i64 = 256;
-
 /// A place in the spill page or, with threads, one that belongs to the thread.
 /// Nothing stays there past one guarded instruction, but for what a return with threads leaves for its site.
 #[derive(Clone, Copy, Debug)]
@@ -84,8 +82,12 @@ impl Slot {
                 let reference = Reference::relative(Target::Runtime(Runtime::Base), self.distance());
                 return (MemoryOperand::with_base(Register::RIP), Some(reference));
             }
+            // Vectors would be slow to scrub from the private words.
             Self::Vector(offset) => {
-                return (MemoryOperand::with_base_displ(Register::RSP, i64::from(offset) - VECTORS_BELOW_STACK), None);
+                return (
+                    MemoryOperand::with_base_displ(Register::RSP, i64::from(offset) - i64::from(IN_USE_BELOW_STACK)),
+                    None,
+                );
             }
             // No guard saves a register above %r11.
             Self::Register(register) => private::SPILL.start + register.number() as u32 * 8,

@@ -41,6 +41,16 @@ static void *keep_computing(void *unused) {
     return NULL;
 }
 
+// In a domain, the stand-in for this instruction keeps registers below the red zone.
+static void *keep_asking(void *unused) {
+    for (started++; !done;) {
+        long leaf = 0, subleaf = 0, first = 11, second = 22;
+        __asm__ volatile("cpuid" : "+a"(leaf), "+c"(subleaf), "+D"(first), "+S"(second) : : "rbx", "rdx");
+        CHECK(leaf > 0 && first == 11 && second == 22);
+    }
+    return NULL;
+}
+
 static sigjmp_buf again;
 static void leap(int signal) { siglongjmp(again, 1); }
 
@@ -100,12 +110,14 @@ static void mask(int how, int signal) {
 }
 
 static void *unblocked_computing(void *unused) { return mask(SIG_UNBLOCK, SIGUSR1), keep_computing(NULL); }
+static void *unblocked_asking(void *unused) { return mask(SIG_UNBLOCK, SIGUSR1), keep_asking(NULL); }
 static void *unblocked_leaping(void *unused) { return mask(SIG_UNBLOCK, SIGUSR1), keep_leaping(NULL); }
 
 int main(void) {
     SHOW(expected[0] = compute(0)), SHOW(expected[1] = compute(1));
     mask(SIG_BLOCK, SIGUSR1);
     pester(unblocked_computing, handle, 40);
+    pester(unblocked_asking, handle, 40);
     pester(unblocked_leaping, leap, 40);
 
     for (int round = 0; round < 3; round++) {

@@ -17,6 +17,9 @@ pub const GUARD_ZONE: u32 = 4 << 20;
 /// The bound on an unguarded displacement from `%rsp`, and on a constant change to it.
 pub const STACK_REACH: u32 = 1 << 20;
 
+/// The bytes below `%rsp` that a module may be using: the ABI's red zone, then as much again for guards with threads.
+pub const IN_USE_BELOW_STACK: u32 = 256;
+
 /// The stack grows down from here.
 pub const STACK_TOP: u32 = SPILL_PAGE;
 

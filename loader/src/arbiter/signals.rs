@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use libc::*;
 use rustix::io::Errno;
+use sfi_verifier::layout::IN_USE_BELOW_STACK;
 
 use super::{Arbiter, Call, Failure, Outcome, Syscall, futex, negated, process, refusal};
 use crate::guest::Halt;
@@ -13,7 +14,7 @@ use crate::host::signals::bit;
 use crate::host::supervision;
 use crate::report::{Cause, FaultKind};
 use crate::x86::interrupted::Saved;
-use crate::x86::registers::{CONTEXT_INDEXES, R11, RAX, RDI, RDX, RED_ZONE, RSI, RSP, Registers};
+use crate::x86::registers::{CONTEXT_INDEXES, R11, RAX, RDI, RDX, RSI, RSP, Registers};
 
 const UNBLOCKABLE: u64 = bit(SIGKILL) | bit(SIGSTOP);
 /// Those that a process survives by default. A domain is not stopped either.
@@ -297,7 +298,7 @@ impl Call<'_> {
         let rsp = registers.general[RSP];
         let top = match self.state.signal_stack {
             Some((start, size)) if has(SA_ONSTACK) && rsp.wrapping_sub(start) > size => start.wrapping_add(size),
-            _ => rsp.wrapping_sub(RED_ZONE),
+            _ => rsp.wrapping_sub(IN_USE_BELOW_STACK.into()),
         };
         let at = (top.wrapping_sub(size_of_val(&frame) as u64) & !15).wrapping_sub(8);
         (self.put_words(at, &frame)).map_err(|_| Cause::at(FaultKind::StackOverflow, at))?;

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sfi_verifier::escape;
+use sfi_verifier::layout::IN_USE_BELOW_STACK;
 
 use super::{Content, HostFunction, LAST_SYSCALL};
 use crate::arbiter::{self, Failure};
 use crate::guest::Halt;
 use crate::host::{masks, supervision};
 use crate::report::{Cause, FaultKind};
-use crate::x86::registers::{RED_ZONE, RSP, Registers};
+use crate::x86::registers::{RSP, Registers};
 use crate::{Arguments, Error, Guest, HostError, Module, Results, Syscall, Trace};
 
 /// Code that runs in place of some entries, and may [pass each call on](Crossing::proceed).
@@ -286,7 +287,7 @@ impl Guest {
         };
         // A wrapper may call the domain, whose interrupted function may be using its red zone.
         let stack = registers.general[RSP];
-        let outer = std::mem::replace(&mut self.stack_pointer, stack.wrapping_sub(RED_ZONE));
+        let outer = std::mem::replace(&mut self.stack_pointer, stack.wrapping_sub(IN_USE_BELOW_STACK.into()));
         let arguments = Arguments { integer: syscall.arguments, ..Arguments::default() };
         let call = (Entry::Syscall(syscall.number), Target::Arbiter(registers), &layers[..]);
         let outcome = supervision::interruptible(false, || {

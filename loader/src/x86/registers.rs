@@ -34,9 +34,6 @@ pub const RSI: usize = 6;
 pub const RDI: usize = 7;
 pub const R11: usize = 11;
 
-/// The bytes below `%rsp` that a function may be using.
-pub const RED_ZONE: u64 = 128;
-
 /// The registers that hold a system call's arguments.
 pub const SYSCALL_ARGUMENTS: [usize; 6] = [RDI, RSI, RDX, 10, 8, 9];
 
