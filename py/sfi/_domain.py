@@ -55,6 +55,9 @@ def native_options(
     trust_signal_handlers: bool = False,
     at_address_zero: bool = False,
 ) -> dict[str, object]:
+    for option, given in (("directories", directories), ("share", share)):
+        if given and not hasattr(given, "items"):
+            raise TypeError(f'{option} must be a dict that grants each "ro" or "rw"')
     return {
         "name": name,
         "timeout": timeout,

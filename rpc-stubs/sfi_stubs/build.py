@@ -4,8 +4,11 @@ import contextlib
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import lief
 
 from sfi import StubError
 from sfi._tools import printable, tool
@@ -44,8 +47,16 @@ def _survey(request: Request, symbols: Iterable[str], work: Path) -> set[str]:
     """Finds which of `symbols` the inputs or the C library define, by linking all that they can."""
     module = work / "survey.sfi"
     _sfi_link(request, module, ["--export=malloc", *(f"-u{each}" for each in symbols)], work)
-    listed = _run("nm", "--extern-only", "--defined-only", "--format=posix", module)
-    return {line.split()[0] for line in listed.splitlines()}
+    defined, is_hidden = set(), False
+    for line in _run("readelf", "--syms", "--wide", module).splitlines():
+        match line.split():
+            # ld makes hidden symbols local, and lists them after a file with no name.
+            case [_, _, _, "FILE", _, _, _, *name]:
+                is_hidden = not name
+            case [_, _, _, _, binding, _, section, name] if section != "UND":
+                if binding != "LOCAL" or is_hidden:
+                    defined.add(name)
+    return defined
 
 
 def _exports_and_glue(request: Request, declared: Declared, work: Path) -> list[str]:
@@ -66,12 +77,42 @@ def _exports_and_glue(request: Request, declared: Declared, work: Path) -> list[
     return options
 
 
-def _link(request: Request, declared: Declared | None, module: Path) -> list[Path]:
+def _link_as_given(request: Request, declared: Declared | None, module: Path) -> list[Path]:
     with tempfile.TemporaryDirectory() as folder:
         options = [f"--export={each}" for each in request.exports]
         if declared is not None:
             options += _exports_and_glue(request, declared, Path(folder))
         return _sfi_link(request, module, options, Path(folder))
+
+
+def _with_shared_objects(inputs: Sequence[str]) -> list[str]:
+    """Puts the shared object beside each archive that `-l` finds in its place."""
+    listed = _run(tool("sfi-link"), "--list-files", *inputs).split("\0")
+    shared = {
+        f"-l{path.stem.removeprefix('lib')}": str(path)
+        for path in (Path(each).with_suffix(".so") for each in listed if each.endswith(".a"))
+        if path.is_file() and lief.is_elf(str(path))
+    }
+    return [shared.get(each, each) for each in inputs]
+
+
+def _completions(request: Request) -> Iterator[list[str]]:
+    """An archive does not say which libraries it needs, but its shared object does."""
+    yield [*request.inputs, "-lm"]
+    # That could give a library's own copy of a function that was meant to be an import too.
+    if not request.imports and (inputs := _with_shared_objects(request.inputs)) != request.inputs:
+        yield [*inputs, "-lm"]
+
+
+def _link(request: Request, declared: Declared | None, module: Path) -> list[Path]:
+    try:
+        return _link_as_given(request, declared, module)
+    except StubError as error:
+        if str(error).startswith("sfi-link: undefined symbol"):
+            for inputs in _completions(request):
+                with contextlib.suppress(StubError):
+                    return _link_as_given(replace(request, inputs=inputs), declared, module)
+        raise
 
 
 def trim_cache() -> None:

@@ -7,6 +7,7 @@ from sfi_stubs import model
 from sfi_stubs.model import Int, Parameter, Pointer, Signature, Type, Void
 
 _LENGTH = "(len|length|size|sz|capacity|count|bytes?)"
+_ELEMENTS = "(n|num)?(items|elements|elems|samples|frames)"
 
 
 class Bound(NamedTuple):
@@ -48,7 +49,7 @@ def likely_bounds(signature: Signature) -> dict[int, Bound]:
         buffer: at
         for buffer in targets
         for at in counters
-        if re.fullmatch(f"{names[buffer]}{_LENGTH}|(n|num){names[buffer]}", names[at])
+        if re.fullmatch(f"{names[buffer]}n?{_LENGTH}(avail)?|(n|num){names[buffer]}", names[at])
     }
     for at in counters:
         buffer = at - 1
@@ -61,8 +62,19 @@ def likely_bounds(signature: Signature) -> dict[int, Bound]:
         # Text needs no length, so in `version, stream_size` the size is of something else.
         is_text = parameters[buffer].type == model.STRING and buffer == at - 1
         prefix = "(n|num|buf|data|in|input|str)?" if is_text else ".*"
-        if re.fullmatch(f"n|{prefix}{_LENGTH}", names[at]) or (is_unnamed and is_likely):
+        is_counted = buffer == at - 1 and not is_text and re.fullmatch(_ELEMENTS, names[at])
+        is_named = re.fullmatch(f"n|{prefix}{_LENGTH}", names[at])
+        if is_counted or is_named or (is_unnamed and is_likely):
             pairs[buffer] = at
+    for at in counters:
+        # As in `size, data`. Other names would also fit a size that is set, and a label for it.
+        if (
+            at + 1 in targets.keys() - pairs.keys()
+            and at not in (*pairs.values(), *targets)
+            and re.fullmatch("len|length|size", names[at])
+            and re.fullmatch("data|buf|buffer|bytes", names[at + 1])
+        ):
+            pairs[at + 1] = at
     return {
         buffer: Bound(
             at,

@@ -173,6 +173,8 @@ class Function:
     declaration: str = ""
     order: list[int] | None = None
     """For a macro: the parameters that its caller gives, in its order."""
+    is_value: bool = False
+    """For a macro: whether it is written with no parentheses."""
 
     @property
     def visible(self) -> list[Parameter]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import lief
 
-from sfi._notes import OtherVersion, read_notes
+from sfi._notes import OtherVersion, read_notes, without_notes
 from sfi.inspect.records import BadInput, Record, read_records, text
 
 ELF = lief.ELF
@@ -29,7 +29,7 @@ class Symbol(NamedTuple):
 class Binary:
     def __init__(self, data: bytes, member: str = "") -> None:
         lief.logging.disable()
-        elf = ELF.parse(io.BytesIO(data)) if data.startswith(b"\x7fELF") else None
+        elf = ELF.parse(io.BytesIO(data), without_notes()) if data.startswith(b"\x7fELF") else None
         if elf is None:
             raise BadInput("not an ELF object, an archive or a module")
         self.elf = elf

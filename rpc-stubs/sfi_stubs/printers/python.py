@@ -29,7 +29,15 @@ CLASS = "Library"
 _SCALARS = {value: name for name, value in vars(model).items() if isinstance(value, Int | Float)}
 _BUILTINS = ("bool", "bytes", "complex", "float", "int", "property")
 _RESERVED = [*keyword.kwlist, "_m", "_rt", "_t", "_b", "_cached", "_sfi_place"]
-_LIBRARY = ["sfi", "_sfi_types", "_sfi_imports", "_sfi_links", "_sfi_bind", "_sfi_maker"]
+_LIBRARY = [
+    "sfi",
+    "_sfi_types",
+    "_sfi_imports",
+    "_sfi_links",
+    "_sfi_bind",
+    "_sfi_maker",
+    "_sfi_value",
+]
 
 
 def _public(name: str) -> str:
@@ -178,11 +186,17 @@ class _Printer:
             else f"[{', '.join(self.given(it.type) for it in function.visible)}]"
         )
         order = "" if function.order is None else f", order={function.order}"
-        yield "\n    @_cached"
-        yield f"    def {name}(self) -> _t.Callable[{taken}, {self.got(signature.result, signature.returned)}]:"
+        result = self.got(signature.result, signature.returned)
+        if function.is_value:
+            yield f"\n    @{self.builtin('property')}"
+            yield f"    def {name}(self) -> {result}:"
+        else:
+            yield "\n    @_cached"
+            yield f"    def {name}(self) -> _t.Callable[{taken}, {result}]:"
         yield f'        """{comment(function.declaration)}"""'
         described = f"{function.name!a}, {function.symbol!a}, {self.signature(signature, ' ' * 8)}"
-        yield f"        return self._sfi_bind(_m.Function({described}{order}))"
+        bind = "_sfi_value" if function.is_value else "_sfi_bind"
+        yield f"        return self.{bind}(_m.Function({described}{order}))"
 
     def constant(self, name: str, constant: Constant) -> Iterator[str]:
         if isinstance(constant.type, Pointer) and isinstance(constant.value, int):

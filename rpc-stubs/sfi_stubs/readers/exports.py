@@ -7,7 +7,7 @@ from pathlib import Path
 import lief
 
 from sfi import StubError
-from sfi._notes import Notes, OtherVersion, read_notes
+from sfi._notes import Notes, OtherVersion, read_notes, without_notes
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Exports:
 
 def read_exports(path: Path) -> Exports:
     data = path.read_bytes()
-    config = lief.ELF.ParserConfig()
+    config = without_notes()
     config.parse_symtab_symbols = config.parse_dyn_symbols = config.parse_relocations = False
     lief.logging.disable()
     elf = lief.ELF.parse(data, config) if data.startswith(b"\x7fELF") else None

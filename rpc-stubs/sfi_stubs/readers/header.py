@@ -12,6 +12,7 @@ from sfi_stubs.model import Constant, Function, Interface, Variable
 from sfi_stubs.readers import macros
 from sfi_stubs.readers.clang_source import MAIN, Headers, errors, in_main
 from sfi_stubs.readers.clang_types import Types, is_const, is_kind, kind_of
+from sfi_stubs.readers.macro_types import field_names
 from sfi_stubs.text import is_identifier
 
 # What the C and POSIX headers declare is not the library's, unless the user names them.
@@ -88,6 +89,8 @@ def _parse(headers: Headers) -> tuple[Headers, TranslationUnit]:
         hint = ""
         if error.spelling.startswith("unknown type name"):
             hint = "; name the header that defines it first"
+        elif error.spelling.endswith("file not found"):
+            hint = "; install its development package, or name its folder with -I"
         raise StubError(f"{where}: {error.spelling}{hint}")
     return headers, unit
 
@@ -103,6 +106,7 @@ def read_headers(headers: Headers, wanted: set[str], macro_types: dict[str, str]
     constants: dict[str, Constant] = {}
     defined: dict[str, Cursor] = {}
     inline: dict[str, Cursor] = {}
+    structs: dict[str, set[str]] = {}
 
     for cursor in cursors:
         file = cursor.location.file
@@ -144,8 +148,11 @@ def read_headers(headers: Headers, wanted: set[str], macro_types: dict[str, str]
             constants |= {each.name: each for each in _enumerators(cursor, types)}
             if is_kind(cursor, "STRUCT_DECL", "UNION_DECL") and is_identifier(cursor.spelling):
                 found.interface.typedefs.setdefault(cursor.spelling, types.convert(cursor.type))
+                structs.setdefault(cursor.type.spelling, set()).update(field_names(cursor))
 
-    expanded = macros.expand(headers, types, defined, [*inline.values()], functions, macro_types)
+    expanded = macros.expand(
+        headers, types, defined, [*inline.values()], functions, macro_types, structs, variables
+    )
     functions |= {each.name: each for each in expanded.functions}
     constants |= {each.name: each for each in expanded.constants}
     found.glue = expanded.glue

@@ -5,19 +5,20 @@ or a call with constants for some arguments, needs nothing in the module. The re
 function that wraps it, which is compiled and linked into the module.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
 from clang.cindex import Cursor
 
 from sfi_stubs.model import GLUE_PREFIX, STRING, Constant, Float, Function, Int, Pointer
-from sfi_stubs.readers.clang_source import Headers, evaluate, is_function_like, unwrapped
+from sfi_stubs.readers.clang_source import Headers, evaluate, unwrapped
 from sfi_stubs.readers.clang_types import Types, is_kind, kind_of
+from sfi_stubs.readers.macro_types import LENIENT, UNTYPED, Macro, bodies, infer
 
 _PROBE = "sfi_probe_"
 _PARAMETER = "sfi_"
-_LENIENT = ["-Wno-int-conversion", "-Wno-incompatible-function-pointer-types"]
+_CHANGES = {"++", "--", "=", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>="}
 _STRICT = ["-Werror=incompatible-pointer-types", "-Werror=return-stack-address"]
 
 
@@ -34,16 +35,6 @@ class Expanded:
     functions: list[Function] = field(default_factory=list)
     glue: dict[str, Glue] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
-
-
-def _is_expression(tokens: Sequence[str]) -> bool:
-    """Anything else might spoil the lines after its own."""
-    depth = 0
-    for token in tokens:
-        depth += (token in ("(", "[")) - (token in (")", "]"))
-        if depth < 0 or token in ("{", "}", ";", "#", "_Pragma"):
-            return False
-    return bool(tokens) and depth == 0
 
 
 def _evaluated(cursor: Cursor) -> Iterator[Cursor]:
@@ -123,7 +114,7 @@ def _macro_wrapper(name: str, probe: Cursor, body: Cursor, is_typed: bool) -> st
     types = {each.spelling: each.type.spelling for each in probe.get_arguments()}
     parts = list(_evaluated(body))
     used = {it.spelling for each in parts if (it := _referenced(each, "PARM_DECL"))}
-    untyped = set() if is_typed else set(types)
+    untyped = set() if is_typed else {each for each, type in types.items() if type == UNTYPED}
     for call in (each for each in parts if is_kind(each, "CALL_EXPR")):
         for argument in call.get_arguments():
             passed = _referenced(unwrapped(argument), "PARM_DECL")
@@ -139,18 +130,15 @@ def _macro_wrapper(name: str, probe: Cursor, body: Cursor, is_typed: bool) -> st
     )
 
 
-def _probes(macros: Mapping[str, Cursor], declared: Mapping[str, str]) -> Iterator[str]:
+def _probes(macros: Mapping[str, Macro], known: Mapping[str, list[str]]) -> Iterator[str]:
     for name, macro in macros.items():
-        tokens = [each.spelling for each in macro.get_tokens()][1:]
-        if not is_function_like(macro):
-            if _is_expression(tokens):
-                yield f"static const __auto_type {_PROBE}{name} = ({name});"
+        if not macro.is_expression:
             continue
-        end = tokens.index(")")
-        names = [_PARAMETER + each for each in tokens[1:end] if each != ","]
-        if "..." in tokens[:end] or "##" in tokens or not _is_expression(tokens[end + 1 :]):
+        if macro.parameters is None:
+            yield f"static const __auto_type {_PROBE}{name} = ({name});"
             continue
-        types = declared[name].split(",") if name in declared else ["const long"] * len(names)
+        names = [_PARAMETER + each for each in macro.parameters]
+        types = known.get(name, [UNTYPED] * len(names))
         if len(types) == len(names):
             parameters = ", ".join(
                 f"{_specifier(type)} {each}" for type, each in zip(types, names, strict=True)
@@ -158,17 +146,49 @@ def _probes(macros: Mapping[str, Cursor], declared: Mapping[str, str]) -> Iterat
             yield f"void {_PROBE}{name}({parameters or 'void'}) {{ ({name}({', '.join(names)})); }}"
 
 
+def _value_wrappers(
+    headers: Headers, macros: Mapping[str, Macro], taken: set[str]
+) -> dict[str, str]:
+    """For the macros that stand for a variable, its address, or what a function gives."""
+    lines = [
+        f"void {_PROBE}{name}(void) {{ ({name}); }}"
+        for name, macro in macros.items()
+        if macro.parameters is None
+        and macro.is_expression
+        and name not in taken
+        and not any(_CHANGES.intersection(body) for body in bodies(name, macros))
+    ]
+    wrappers = {}
+    for probe in headers.probe(lines, ["-fno-spell-checking"]):
+        name = probe.spelling.removeprefix(_PROBE)
+        blocks = list(probe.get_children()) if name in macros else []
+        if not blocks or (body := next(blocks[-1].get_children(), None)) is None:
+            continue
+        if (
+            any(_referenced(it, "VAR_DECL") or is_kind(it, "CALL_EXPR") for it in _evaluated(body))
+            # A copy of a struct would lose what is written to it.
+            and kind_of(body.type.get_canonical()) not in ("RECORD", "VOID")
+        ):
+            result = _specifier(body.type.spelling)
+            wrappers[name] = f"{result} {GLUE_PREFIX}{name}(void) {{ return {name}; }}"
+    return wrappers
+
+
 def expand(
     headers: Headers,
     types: Types,
-    macros: Mapping[str, Cursor],
+    definitions: Mapping[str, Cursor],
     inline: Sequence[Cursor],
     known: Mapping[str, Function],
     declared: Mapping[str, str],
+    structs: Mapping[str, set[str]],
+    variables: Iterable[str],
 ) -> Expanded:
     """`declared` has the types of some macros' parameters, separated by commas."""
     found, wrappers = Expanded(), {}
-    for probe in headers.probe(list(_probes(macros, declared)), _LENIENT):
+    macros = {name: Macro.read(each) for name, each in definitions.items()}
+    typed = infer(headers, macros, structs) | {name: it.split(",") for name, it in declared.items()}
+    for probe in headers.probe(list(_probes(macros, typed)), LENIENT):
         name = probe.spelling.removeprefix(_PROBE)
         children = list(probe.get_children())
         if name == probe.spelling or not children:
@@ -189,6 +209,9 @@ def expand(
         elif constant := as_constant(name, probe, types):
             found.constants.append(constant)
 
+    taken = {*known, *variables, *(each.name for each in found.functions + found.constants)}
+    values = _value_wrappers(headers, macros, taken)
+    wrappers |= values
     for cursor in inline:
         if kind_of(cursor.type) == "FUNCTIONPROTO" and not cursor.type.is_function_variadic():
             parameters = {
@@ -203,16 +226,15 @@ def expand(
                 replace(each, name=each.name.removeprefix(_PARAMETER))
                 for each in signature.parameters
             ]
-            found.functions.append(
-                Function(name, cursor.spelling, signature, f"{name}, through glue")
-            )
+            function = Function(name, cursor.spelling, signature, f"{name}, through glue")
+            found.functions.append(replace(function, is_value=name in values))
             found.glue[cursor.spelling] = Glue(wrappers[name], _needs(cursor))
 
     done = {each.name for each in found.functions} | set(known)
     for name, macro in macros.items():
-        if name not in done and is_function_like(macro):
+        if name not in done and macro.parameters is not None:
             found.left_out[name] = (
-                "it is a macro that is no expression, or whose types are not known"
+                "it is a macro that is no expression, or whose types a marshalling file must give"
             )
     return found
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from numbers import Integral, Number, Real
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from sfi import BadRange, _native
@@ -35,9 +36,10 @@ def _promoted(value: object) -> Typed:
         if isinstance(value.type, Int) and value.type.size < 4:
             return Typed(model.INT, in_range(value.type, value.value))
         return Typed(model.DOUBLE, value.value) if value.type == model.FLOAT else value
-    if isinstance(value, int):
-        return Typed(model.LONG if value < 0 else model.ULONG, value)
-    return Typed(model.DOUBLE if isinstance(value, float) else model.Pointer(model.VOID), value)
+    # numpy's numbers are buffers too.
+    if isinstance(value, Integral):
+        return Typed(model.LONG if int(value) < 0 else model.ULONG, value)
+    return Typed(model.DOUBLE if isinstance(value, Real) else model.Pointer(model.VOID), value)
 
 
 class Call:
@@ -96,9 +98,13 @@ class Call:
             raise ValueError("a C string cannot hold a zero")
         view = values.as_buffer(target, value)
         if view is None:
+            hint = "; for an address, use `sfi.cast` of the library" * (type(value) is int)
             raise TypeError(
-                f"a pointer to {values.describe(target)} cannot be {type(value).__name__}"
+                f"a pointer to {values.describe(target)} cannot be {type(value).__name__}{hint}"
             )
+        is_text = target == model.CHAR and isinstance(value, str | bytes)
+        if is_text and isinstance(transfer.length, int) and transfer.length == view.nbytes + 1:
+            view = memoryview(view.tobytes() + b"\0")
         size = view.nbytes if count is None else checked(0, count * step)[1]
         if size > view.nbytes or (count is None and 0 < size < step):
             raise BadRange(f"it needs {max(size, step)} bytes, and has {view.nbytes}")
@@ -164,17 +170,55 @@ class Call:
             raise BadRange(f"its length is {count}, and it has {len(items)} elements")
         if transfer.direction in ("out", "inout") and not isinstance(items, list):
             raise TypeError("it is output, so it needs a list")
+        if isinstance(target, model.Void):
+            raise TypeError(
+                "the type of this list's elements is not known; pass an array, or use `sfi.new`"
+                " of the library"
+            )
         size = self.sizes[parameter.name] = len(items) * target.size
-        copy = self.memory.session.zeroed(size + len(GUARD), target.align)
+        session, room = self.memory.session, size + len(GUARD)
+        is_cell = len(items) == 1 and not _is_data(items[0])
+        if self.stub.may_keep and transfer.kept is None and count is None and not is_cell:
+            copy = session.retained.fresh_room(items, room, target.align)
+            self.memory.write(copy.address, bytes(size))
+        else:
+            copy = session.zeroed(room, target.align)
         place = Place(self.memory, copy.address, target, len(items), copy)
         self._guard(parameter, copy)
+        passed = items
         if transfer.direction != "out":
-            values.fill(place, items)
+            if isinstance(target, model.Pointer):
+                passed = [self._row(parameter, target, *each) for each in enumerate(items)]
+            values.fill(place, passed)
         if transfer.direction != "in" and isinstance(items, list):
-            self.afterwards.append(
-                lambda: items.__setitem__(slice(count), [*values.refer(place)][:count])
-            )
+            self.afterwards.append(lambda: _update(items, passed, place, count))
         return copy.address
+
+    def _row(self, parameter: Parameter, type: model.Pointer, index: int, item: object) -> object:
+        """Host data in a list of pointers is copied as an argument would be."""
+        if not _is_data(item):
+            return item
+        is_input = type.const or isinstance(item, str | bytes)
+        transfer = Transfer(direction="in" if is_input else None, kept=parameter.transfer.kept)
+        row = Parameter(f"{parameter.name}[{index}]", type, transfer)
+        known = len(self.owners)
+        address = self._copied(row, type.target, item, None)
+        owner = self.owners[known] if len(self.owners) > known else None
+        return values.refer(Place(self.memory, address, type.target, None, owner))
+
+
+def _is_data(item: object) -> bool:
+    return not (item is None or isinstance(item, Number | Reference) or callable(item))
+
+
+def _update(items: list[Any], passed: Sequence[Any], place: Place, count: int | None) -> None:
+    """A row that was copied back stays in the list, unless the library moved its pointer."""
+    now = [*values.refer(place)][:count]
+    if passed is not items:
+        for index, (item, before, after) in enumerate(zip(items, passed, now, strict=False)):
+            if after == before and _is_data(item) and not isinstance(item, str | bytes):
+                now[index] = item
+    items[:count] = now
 
 
 def length_of(

@@ -46,6 +46,9 @@ class Retained:
         entry = self._entries.get(id(original))
         if entry is not None and entry[1].size == size and entry[1].address % align == 0:
             return entry[1]
+        return self.fresh_room(original, size, align)
+
+    def fresh_room(self, original: object, size: int, align: int) -> Allocation:
         with self._lock:
             return self._add(original, size, align)
 

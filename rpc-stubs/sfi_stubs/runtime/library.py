@@ -50,6 +50,9 @@ class Library:
     def _sfi_bind(self, function: Function) -> Callable[..., Any]:
         return bind(self.sfi, function, function.symbol)
 
+    def _sfi_value(self, function: Function) -> Any:
+        return self._sfi_bind(function)()
+
     def _sfi_maker(self, name: str) -> Callable[..., Any]:
         return lambda **fields: self.sfi.new(name, [fields])
 
@@ -79,6 +82,9 @@ class Missing:
     def __get__(self, library: Library | None, _: object = None) -> Any:
         if library is None:
             return self
+        raise NotExported(self._message)
+
+    def __set__(self, library: Library, value: object) -> None:
         raise NotExported(self._message)
 
 

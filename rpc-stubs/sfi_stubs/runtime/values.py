@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast, overload
 
 from sfi import BadRange
 from sfi_stubs import model
@@ -21,6 +21,7 @@ Got = TypeVar("Got")
 Given = TypeVar("Given")
 
 INTEGER_FORMATS, FLOAT_FORMATS = "?hHiIlLqQnN", "fdg"
+_WIDE_TEXT_FORMATS = "uw"
 
 _classes: dict[Record, type[Struct]] = {}
 
@@ -70,6 +71,13 @@ class Place(NamedTuple):
             raise IndexError(f"index {index} of {self.length}")
         return self.moved(operator.index(index))
 
+    def indices(self, part: slice) -> range:
+        if self.length is not None:
+            return range(self.length)[part]
+        if part.stop is None or min(part.start or 0, part.stop, part.step or 0) < 0:
+            raise TypeError("the length behind this pointer is not known, so give an end")
+        return range(part.stop)[part]
+
 
 class Reference:
     """Its one attribute has a name that no C field is likely to want."""
@@ -108,7 +116,13 @@ class Pointer(Reference, Generic[T]):
 
     __slots__ = ()
 
-    def __getitem__(self, index: int) -> T:
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        if isinstance(index, slice):
+            return [self[each] for each in self._sfi_place.indices(index)]
         return cast(T, load(self._sfi_place.element(index)))
 
     def __setitem__(self, index: int, value: object) -> None:
@@ -116,6 +130,21 @@ class Pointer(Reference, Generic[T]):
 
     def __add__(self, count: int) -> Pointer[T]:
         return Pointer(self._sfi_place.moved(count))
+
+    @overload
+    def __sub__(self, other: int) -> Pointer[T]: ...
+    @overload
+    def __sub__(self, other: Pointer[T]) -> int: ...
+    def __sub__(self, other: int | Pointer[T]) -> Pointer[T] | int:
+        if not isinstance(other, Pointer):
+            return self + -other
+        ours, theirs = self._sfi_place, other._sfi_place
+        if ours.memory is not theirs.memory or not 0 < ours.step == theirs.step:
+            raise TypeError(f"{self!r} and {other!r} are not in one array")
+        return (ours.address - theirs.address) // ours.step
+
+    def __bytes__(self) -> bytes:
+        return self.read()
 
     def __len__(self) -> int:
         return self._sfi_place.span(None)[1] // (self._sfi_place.step or 1)
@@ -130,6 +159,10 @@ class Pointer(Reference, Generic[T]):
     def read(self, count: int | None = None) -> bytes:
         """Copies out `count` elements."""
         return self._sfi_place.memory.read(*self._sfi_place.span(count))
+
+    def write(self, data: object) -> None:
+        """Sets the first elements from a buffer, a string or a sequence."""
+        fill(self._sfi_place, data)
 
     def read_string(self, limit: int = 1 << 32) -> bytes:
         """Copies out a string, which must end within `limit` bytes."""
@@ -157,6 +190,36 @@ class Struct(Reference):
 
     def __getitem__(self, index: int) -> Self:
         return type(self)(self._sfi_place.element(index))
+
+    def __bytes__(self) -> bytes:
+        place = self._sfi_place
+        first = place.element(0)
+        return first.memory.read(*first.span(place.length or 1))
+
+    def __eq__(self, other: object) -> bool:
+        """Those that came by value are equal if their fields are. The rest are pointers."""
+        if not isinstance(other, Struct):
+            return super().__eq__(other)
+        ours, theirs = self._sfi_place, other._sfi_place
+        if isinstance(ours.memory, Copy) and isinstance(theirs.memory, Copy):
+            return ours.type is theirs.type and _content(ours) == _content(theirs)
+        return super().__eq__(other)
+
+    def __hash__(self) -> int:
+        return 0 if isinstance(self._sfi_place.memory, Copy) else super().__hash__()
+
+
+def _content(place: Place) -> object:
+    """What a value means, which leaves its padding out."""
+    type = place.type
+    if isinstance(type, Array):
+        elements = place._replace(type=type.element, length=type.count)
+        return [_content(elements.element(index)) for index in range(type.count)]
+    if not isinstance(type, Record) or type.kind == "complex":
+        return load(place)
+    struct = Struct(place)
+    members: list[Member[object, object]] = [*map(Member, type.members())]
+    return [it.__get__(struct) if it.field.width else _content(it._place(struct)) for it in members]
 
 
 class Member(Generic[Got, Given]):
@@ -278,7 +341,7 @@ def as_buffer(target: Type, value: Any) -> memoryview | None:
     elif code in ("B", "b", "c"):
         fits = target.size == 1 or not hasattr(value, "dtype")
     else:
-        codes = FLOAT_FORMATS if isinstance(target, Float) else INTEGER_FORMATS
+        codes = FLOAT_FORMATS if isinstance(target, Float) else INTEGER_FORMATS + _WIDE_TEXT_FORMATS
         fits = len(code) == 1 and code in codes and view.itemsize == target.size
     if not fits or (isinstance(value, str) and target.size > 1):
         raise TypeError(f"a buffer of {view.format!r} cannot stand for {describe(target)}")
