@@ -211,6 +211,10 @@ pub fn serve(guest: &mut Guest, saved: &mut Saved) -> Result<Resume, Halt> {
         };
         if syscall.number == u64::from(CPUID_SYSCALL) {
             registers.general[RAX] = returned(Call::new(guest).cpuid(syscall.arguments))?;
+            // A nudge would seldom find a thread that keeps asking in its own code.
+            if guest.threads().is_some() {
+                Call::new(guest).deliver_signal(Some(syscall), saved)?;
+            }
             return Ok(Resume::AtRcx);
         }
         // This call may be one that a wrapper makes after an outer call's `sigreturn`.
