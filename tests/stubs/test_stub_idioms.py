@@ -20,12 +20,13 @@ double add(int unused, ...);
 
 #define KIND(it) ((it)->kind)
 #define IS_KIND(it, k) ((it) && KIND(it) == (k))
-#define BOTH(a, b) ((a)->only_here + (b)->first)
+#define BOTH(/* item */ a, b) ((a)->only_here + (b)->first)
 #define SHARED(it) ((it)->shared)
 #define DEFAULT_ITEM (&default_item)
 #define CURRENT_ITEM current_item
 #define TWICE (counter * 2)
-#define LEVEL (*level())
+#define LEVEL \\
+(*level())
 #define NEXT (++counter)
 #define WHOLE_ITEM default_item
 
@@ -36,6 +37,13 @@ void remember(const char *const *words, const int *numbers);
 const char *recall(int index, short *number);
 void churn(item *unused, const char *text);
 int mix(const short *const *in, short **out);
+typedef item boxed[1];
+typedef struct plan plan;
+int unbox(const boxed it);
+double imaginary(const double (*pairs)[2]);
+plan *plan_for(double *out);
+plan *plan_from(double *in);
+int plan_set_output(plan *it, double *out);
 int put(const short *ptr, long items);
 int encode(int size, const unsigned char *data);
 int expand(void *out, size_t out_nbytes_avail);
@@ -43,6 +51,7 @@ int expand(void *out, size_t out_nbytes_avail);
 
 SOURCE = """
 #include <stdarg.h>
+#include <stdlib.h>
 #include <string.h>
 item default_item = {7}, *current_item;
 int counter = 4;
@@ -74,6 +83,19 @@ void churn(item *unused, const char *text) {}
 int mix(const short *const *in, short **out) {
   out[0][1] = in[0][1] + in[1][1], out[1][0] = in[1][0];
   return 0;
+}
+struct plan { double **out; };
+int unbox(const boxed it) { return it->kind; }
+double imaginary(const double (*pairs)[2]) { return pairs[1][1]; }
+int plan_set_output(plan *it, double *out) { return *it->out = out, 0; }
+plan *plan_from(double *in) {
+  plan *it = malloc(sizeof *it);
+  it->out = calloc(1, sizeof *it->out);
+  return it;
+}
+plan *plan_for(double *out) {
+  plan *it = plan_from(0);
+  return plan_set_output(it, out), it;
 }
 int put(const short *ptr, long items) { return items; }
 int encode(int size, const unsigned char *data) { return size; }
@@ -119,6 +141,28 @@ def test_structs_by_value_are_equal_if_their_fields_are(load):
 
 def test_numpy_numbers_are_numbers_to_a_variadic_function(load):
     assert load().add(0, np.int32(-3), np.float32(0.5)) == -2.5
+
+
+def test_arrays_decay_and_complex_numbers_are_pairs(load):
+    lib = load()
+    made, allocated = lib.boxed(), lib.sfi.new("boxed")
+    made.kind, allocated[0].kind = 1, 2
+    assert (lib.unbox(made), lib.unbox(allocated)) == (1, 2)
+    assert lib.imaginary(np.array([1 + 2j, 3 + 4j])) == 4
+    with pytest.raises(TypeError):
+        lib.imaginary(np.zeros(4, np.complex64))
+    assert [*map(lib.sfi.sizeof, ["unsigned short int", "uintptr_t"])] == [2, 8]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_output_buffer_that_an_object_keeps_is_warned_of(load):
+    lib = load()
+    plan = lib.plan_from(np.ones(4))
+    lib.plan_set_output(plan, lib.sfi.buffer(32))
+    with pytest.warns(RuntimeWarning, match="plan_set_output: argument out: .* kept"):
+        lib.plan_set_output(plan, np.zeros(4))
+    with pytest.warns(RuntimeWarning, match="plan_for: argument out"):
+        lib.plan_for(np.zeros(4))
 
 
 def test_pointers_slice_subtract_and_write(load):

@@ -227,9 +227,10 @@ class _Printer:
         for function in interface.functions:
             yield from self.function(scope.claim(_public(function.name)), function)
         for name, type in interface.typedefs.items():
-            if isinstance(type, Record) and type.kind in ("struct", "union", "vector"):
+            is_record = isinstance(type, Record) and type.kind in ("struct", "union", "vector")
+            if is_record or (isinstance(type, Array) and type.size):
                 yield "\n    @_cached"
-                yield f"    def {scope.claim(_public(name))}(self) -> _t.Callable[..., {self.classes[type]}]:"
+                yield f"    def {scope.claim(_public(name))}(self) -> _t.Callable[..., {self.got(type)}]:"
                 yield '        """Allocates one in the domain. Fields that are not named are zero."""'
                 yield f"        return self._sfi_maker({name!a})"
         yield f"\n\n_rt.mark_missing({CLASS}, {{"

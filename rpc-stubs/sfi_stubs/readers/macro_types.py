@@ -1,6 +1,7 @@
 """Finds the parameters of a macro that must point to a struct, by trying each that might fit."""
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -22,7 +23,9 @@ class Macro:
 
     @classmethod
     def read(cls, cursor: Cursor) -> "Macro":
-        tokens = [each.spelling for each in cursor.get_tokens()][1:]
+        # A token that starts a line is spelled with the backslash before it.
+        code = (each.spelling for each in cursor.get_tokens() if each.kind.name != "COMMENT")
+        tokens = [re.sub(r"\\\s*\n", "", each) for each in code][1:]
         if not is_function_like(cursor):
             return cls(None, tokens)
         end = tokens.index(")")

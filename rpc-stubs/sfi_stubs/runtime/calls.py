@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from numbers import Integral, Number, Real
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -12,7 +13,7 @@ from sfi_stubs.abi import X87_COUNTS, classes
 from sfi_stubs.lengths import likely_bounds
 from sfi_stubs.model import Function, Int, Parameter, Record, Signature, Transfer, Type
 from sfi_stubs.runtime import values
-from sfi_stubs.runtime.copies import GUARD, may_keep
+from sfi_stubs.runtime.copies import GUARD, is_reachable, may_adopt, may_keep
 from sfi_stubs.runtime.frames import Incoming, Outgoing
 from sfi_stubs.runtime.memory import Allocation, Copy, Memory, checked, located
 from sfi_stubs.runtime.numbers import in_range
@@ -50,6 +51,8 @@ class Call:
         self.sizes: dict[str, int] = {}
         """Of each copy, by its parameter's name."""
         self._structs: list[Place] = []
+        self.untouched: list[tuple[Parameter, int]] = []
+        """The copies of writable buffers that the library may be saving for later."""
         self.owners: list[Allocation] = []
         self.afterwards: list[Callable[[], object]] = []
         self.always: list[Callable[[], object]] = []
@@ -161,6 +164,10 @@ class Call:
                 " a pointer into the domain, as from `sfi.buffer` of the library"
             )
         else:
+            transfer = parameter.transfer
+            is_suspect = self.stub.may_adopt and transfer.kept is None and not transfer.has_length
+            if is_suspect and self.memory.read(address, size) == view.tobytes()[:size]:
+                self.untouched.append((parameter, address))
             with self.memory.domain.view(address, size) as source:
                 view.cast("B")[:size] = source
 
@@ -250,6 +257,7 @@ class Stub:
         )
         self.steps = signature.in_length_order()
         self.bounds, self.may_keep = likely_bounds(signature), may_keep(signature)
+        self.may_adopt = may_adopt(function)
         self.by_words: Callable[..., int] | None = None
         if abi.is_all_words(signature):
             self.by_words = session.domain.function(target, returns="u64")
@@ -318,10 +326,31 @@ class Stub:
                 data = self._call(call.memory, types, given)
             for copy_out in call.afterwards:
                 copy_out()
+            if call.untouched:
+                self._warn_of_kept(call, given, data)
             return self._result(call, data, given)
         finally:
             for action in call.always:
                 action()
+
+    def _warn_of_kept(self, call: Call, given: list[Any], result: bytes) -> None:
+        """This is no error, as the pointer may be stale, or the buffer only room to work in."""
+        types = [self.signature.result, *(each.type for each in self.signature.parameters)]
+        roots = [
+            address
+            for type, address in zip(
+                types, [int.from_bytes(result, "little"), *given], strict=False
+            )
+            if isinstance(type, model.Pointer) and isinstance(type.target, Record | model.Void)
+        ]
+        for parameter, address in call.untouched:
+            if is_reachable(call.memory, [each for each in roots if each != address], address):
+                warnings.warn(
+                    f"{self.naming(parameter)}: the library seems to have kept its copy, and later"
+                    " writes will not be shared; pass `sfi.buffer` of the library instead",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
 
     def _convert(
         self, call: Call, parameter: Parameter, given: list[Any], value: Any

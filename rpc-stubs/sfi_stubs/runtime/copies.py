@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import re
+import struct
 import sys
 import threading
+from collections.abc import Sequence
 
-from sfi import OutOfMemory
-from sfi_stubs.model import Pointer, Record, Signature, Void
+from sfi import BadRange, OutOfMemory
+from sfi_stubs.model import Function, Pointer, Record, Signature, Void
 from sfi_stubs.runtime.memory import Allocation, Memory
 
 GUARD = b"\0" + bytes(range(0xE1, 0xF0))
@@ -14,6 +19,8 @@ GUARD = b"\0" + bytes(range(0xE1, 0xF0))
 
 _SWEEP_AFTER = 4 << 20
 _LEAST_WEIGHT = 1 << 10
+_SETTING_UP = {"attach", "create", "init", "initialize", "open", "set", "setup"}
+_MOST_OBJECTS, _OBJECT_SIZE, _PAGE_SIZE = 48, 512, 4096
 
 
 def may_keep(signature: Signature) -> bool:
@@ -22,6 +29,36 @@ def may_keep(signature: Signature) -> bool:
         isinstance(each.type, Pointer) and isinstance(each.type.target, Record | Pointer)
         for each in signature.parameters
     )
+
+
+def may_adopt(function: Function) -> bool:
+    """Whether it looks like one that makes or sets up an object, perhaps around a buffer."""
+    result = function.signature.result
+    words = {each.lower() for each in re.findall("[A-Z]?[a-z]+", function.name)}
+    is_maker = isinstance(result, Pointer) and isinstance(result.target, Record | Void)
+    return is_maker or (may_keep(function.signature) and bool(words & _SETTING_UP))
+
+
+def _words(memory: Memory, start: int) -> Sequence[int]:
+    """The start of an object. Its size is not known, and the next page may not be there."""
+    for size in (_OBJECT_SIZE, min(_OBJECT_SIZE, -start % _PAGE_SIZE)):
+        with contextlib.suppress(BadRange):
+            return struct.unpack_from(f"<{size // 8}Q", memory.read(start, size))
+    return ()
+
+
+def is_reachable(memory: Memory, roots: list[int], address: int) -> bool:
+    """Searches the objects nearest to `roots` for a pointer."""
+    pending = [*filter(None, roots)]
+    seen = set(pending)
+    for start in itertools.islice(pending, _MOST_OBJECTS):
+        for word in _words(memory, start):
+            if word == address:
+                return True
+            if word >> 32 == address >> 32 and word % 8 == 0 and word not in seen:
+                seen.add(word)
+                pending.append(word)
+    return False
 
 
 def _references(entry: tuple[object, object]) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, cast
 
 from sfi import Domain, Module, NotFound
-from sfi_stubs.model import Function, Signature, Type
+from sfi_stubs.model import Array, Function, Signature, Type
 from sfi_stubs.runtime import values
 from sfi_stubs.runtime.quick import bind
 from sfi_stubs.runtime.session import Session
@@ -54,6 +54,8 @@ class Library:
         return self._sfi_bind(function)()
 
     def _sfi_maker(self, name: str) -> Callable[..., Any]:
+        if isinstance(self._sfi_types[name], Array):
+            return lambda: self.sfi.new(name)[0]
         return lambda **fields: self.sfi.new(name, [fields])
 
 

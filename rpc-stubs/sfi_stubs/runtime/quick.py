@@ -81,7 +81,7 @@ def _pointer(general: Stub, index: int, target: Type) -> QuickPointer:
     may_be_stored = (
         is_output
         and transfer.kept is None
-        and isinstance(signature.result, Void)
+        and (isinstance(signature.result, Void) or (general.may_adopt and not transfer.has_length))
         and any(
             isinstance(each.type, Pointer) and isinstance(each.type.target, Record)
             for each in signature.parameters

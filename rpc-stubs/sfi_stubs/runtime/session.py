@@ -28,6 +28,9 @@ _TYPES: dict[str, Type] = {**model.SCALARS, "void": model.VOID, "bool": model.BO
 _TYPES |= {f"{'' if it.signed else 'u'}int{it.size * 8}_t": it for it in model.INTEGERS}
 _TYPES |= {"unsigned": model.UINT, "long long": model.LONG, "ssize_t": model.LONG}
 _TYPES |= {"size_t": model.ULONG, "unsigned long long": model.ULONG}
+_TYPES |= {f"{name} int": it for name, it in _TYPES.items() if name.endswith(("short", "long"))}
+_TYPES |= dict.fromkeys(("intptr_t", "ptrdiff_t", "off_t", "time_t"), model.LONG)
+_TYPES |= {"uintptr_t": model.ULONG, "wchar_t": model.INT}
 
 
 class Session:

@@ -298,7 +298,8 @@ def in_domain(memory: Memory, target: Type, value: object) -> Place | None:
     """Where a value points, if it needs no copy: null, a pointer, a buffer there, or a callback."""
     if isinstance(value, Reference):
         place = value._sfi_place
-        if not is_compatible(place.type, target):
+        decayed = place.type.element if isinstance(place.type, Array) else place.type
+        if not (is_compatible(place.type, target) or is_compatible(decayed, target)):
             raise TypeError(
                 f"it needs a pointer to {describe(target)}, not to {describe(place.type)}"
             )
@@ -340,6 +341,8 @@ def as_buffer(target: Type, value: Any) -> memoryview | None:
         fits = True
     elif code in ("B", "b", "c"):
         fits = target.size == 1 or not hasattr(value, "dtype")
+    elif code.startswith("Z"):  # complex numbers, as pairs
+        fits = isinstance(target, Float) and view.itemsize == 2 * target.size
     else:
         codes = FLOAT_FORMATS if isinstance(target, Float) else INTEGER_FORMATS + _WIDE_TEXT_FORMATS
         fits = len(code) == 1 and code in codes and view.itemsize == target.size
