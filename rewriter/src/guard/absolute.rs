@@ -1,7 +1,7 @@
 //! Makes code position-independent that was not built so. A domain is never in the low 4 GiB, so no
 //! address fits a 32-bit field.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use iced_x86::{Code, Instruction, MemoryOperand, Mnemonic, OpKind, Register};
 use object::elf;
 
@@ -67,20 +67,43 @@ impl SectionGuard<'_> {
         self.count(Guard::AbsoluteAddress);
         let instruction = &mut operation.instruction;
         let base = instruction.memory_base();
-        ensure!(!base.is_gpr32() && !instruction.memory_index().is_gpr32(), "a 32-bit address has a relocation");
         let has_high_byte = has_high_byte(instruction);
         let address = match free {
             Some(register) => register,
             None => self.out.borrow_among(live, |register| !has_high_byte || register < Register::R8)?,
         };
         self.materialise(address, reference)?;
-        if base != Register::None {
+        if base.is_gpr32() || instruction.memory_index().is_gpr32() {
+            self.add_narrow_registers(instruction, address, live)?;
+        } else if base != Register::None {
             self.out.memory(Code::Lea_r64_m, address, MemoryOperand::with_base_index(base, address))?;
         }
         instruction.set_memory_base(address);
         instruction.set_memory_displacement64(0);
         instruction.set_memory_displ_size(0);
         Ok(operation)
+    }
+
+    /// Moves the operand's 32-bit registers into `address`. Their sum wraps, and is a distance from it either way.
+    fn add_narrow_registers(
+        &mut self,
+        instruction: &mut Instruction,
+        address: Register,
+        live: Registers,
+    ) -> Result<()> {
+        let mut sum = MemoryOperand::with_base(instruction.memory_base());
+        if instruction.memory_index().is_gpr32() {
+            (sum.index, sum.scale) = (instruction.memory_index(), instruction.memory_index_scale());
+            sum.displ_size = if sum.base == Register::None { 4 } else { 0 };
+            instruction.set_memory_index(Register::None);
+            instruction.set_memory_index_scale(1);
+        }
+        let loans = self.out.loan_count();
+        let distance = self.out.borrow_among(live, |register| register != address)?;
+        self.out.memory(Code::Lea_r32_m, part(distance, 4), sum)?;
+        self.out.registers(Code::Movsxd_r64_rm32, distance, part(distance, 4))?;
+        self.out.memory(Code::Lea_r64_m, address, MemoryOperand::with_base_index(distance, address))?;
+        self.out.repay_down_to(loans)
     }
 
     fn materialise(&mut self, register: Register, reference: Reference) -> Result<()> {
