@@ -264,12 +264,17 @@ def test_a_module_does_not_grow_by_a_word_for_each_byte_of_code(shop):
 
 @pytest.mark.parametrize("is_described", [False, True])
 @pytest.mark.parametrize("first", ["0", "1b - one"])
-def test_tables_whose_index_does_not_start_at_zero(shop, is_described, first):
+@pytest.mark.parametrize("limit, is_spilled", [(None, False), (1, False), (2, False), (1, True)])
+def test_tables_whose_index_does_not_start_at_zero(shop, is_described, first, limit, is_spilled):
     """The second's start lies in the first, whose last entry names an instruction from either start."""
     begin, end = (".cfi_startproc", ".cfi_endproc") if is_described else ("", "")
+    # One jump's check of its index says nothing of another's.
+    checked = f"""test %edi, %edi; jnz 8f; lea 1(%rdi), %ecx; cmp ${limit}, %ecx; ja 8f
+        lea one(%rip), %rdx; movslq (%rdx,%rcx,4), %rax; add %rdx, %rax; jmp *%rax; 8:"""
     source = f"""
-    .macro dispatch table
+    .macro dispatch table, is_spilled=0
         lea \\table(%rip), %rdx
+        .if \\is_spilled; mov %rdx, -8(%rsp); mov -8(%rsp), %rdx; .endif
         lea 1(%rdi), %ecx
         movslq (%rdx,%rcx,4), %rcx
         add %rdx, %rcx
@@ -283,8 +288,10 @@ def test_tables_whose_index_does_not_start_at_zero(shop, is_described, first):
     .type answer, @function
     .type other, @function
     answer: {begin}
-        dispatch one
-    1:  work
+        {checked if limit else ""}
+        dispatch one, {is_spilled:d}
+    1:  xor %eax, %eax
+        work
         ret
     2:  work
     3:  add $1, %rax
@@ -342,3 +349,35 @@ def test_a_register_survives_a_call_to_another_library(shop, call):
     other = shop.library("b.c", "void nothing(void) {}")
     library = shop.library("a.s", source + NO_STACK, other, "-Wl,-z,now")
     assert shop.agree(shop.compile("main.c", MAIN), library) == "7\n8\n9\n"
+
+
+def test_a_library_that_was_rewritten_with_a_flat_table_is_rewritten_again(shop):
+    source = """
+    .globl answer
+    .type answer, @function
+    answer: lea 1f(%rip), %rax
+        lea (%rax,%rdi,4), %rax
+        jmp *%rax
+    1:  .rept 2; add $5, %edi; nop; .endr
+        mov %edi, %eax
+        ret"""
+    run("sfi-rewrite", shop.library("a.s", source + NO_STACK))
+    rewritten, zeros = shop.folder / "liba.sfi.so", shop.write("zeros", "\0" * 4096)
+    run("objcopy", "--rename-section=.sfi.image.blocks=.sfi.image.forward", rewritten)
+    run("objcopy", f"--update-section=.sfi.image.forward={zeros}", rewritten)
+    assert run_module(shop.link(shop.compile("main.c", MAIN), rewritten)).stdout == "10\n6\n2\n"
+
+
+def test_a_register_survives_a_call_to_a_member_that_the_index_omits(shop):
+    source = """
+    .globl answer
+    answer: lea 7(%rdi), %r11
+        call first
+        call second
+        mov %r11, %rax
+        ret"""
+    member = shop.compile("b.s", ".globl first; first: ret" + NO_STACK)
+    run("ar", "rcT", shop.folder / "libb.a", member)
+    shop.compile("b.s", ".globl first, second; first: ret; second: ret" + NO_STACK)
+    caller = shop.compile("a.s", source + NO_STACK)
+    assert shop.agree(shop.compile("main.c", MAIN), caller, shop.folder / "libb.a") == "7\n8\n9\n"

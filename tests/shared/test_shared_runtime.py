@@ -273,3 +273,70 @@ def test_a_resolver_may_use_the_c_library(shop):
     void work(void) { printf("%d %d\n", public(), private()); }"""
     library = shop.library("a.c", source, flags=["-fstack-protector-all", "-fno-plt"])
     assert shop.agree(shop.compile("main.c", MAIN), library) == "2 2 2\n"
+
+
+def test_old_logarithms_give_their_own_nan(shop):
+    names = ["log", "logf", "log2", "log2f"]
+    source = old(**dict.fromkeys(names, "GLIBC_2.2.5"))
+    source += r"""
+    #include <errno.h>
+    #include <fenv.h>
+    #include <math.h>
+    static volatile double values[] = {2.5, 0, -0.0, -1, -INFINITY, INFINITY, NAN, -NAN};
+    #define SHOW(function) for (int i = 0; i < 8; i++) { \
+        errno = 0, feclearexcept(FE_ALL_EXCEPT); \
+        double result = function(values[i]); \
+        printf("%a %d %d\n", result, errno, fetestexcept(FE_INVALID | FE_DIVBYZERO)); }
+    void work(void) { SHOW(log) SHOW(logf) SHOW(log2) SHOW(log2f) }"""
+    library = shop.library("old.c", source, "-lm", flags=["-fno-builtin"])
+    shop.agree(shop.compile("main.c", MAIN), library)
+
+
+def test_plugins_of_one_name_are_told_apart_by_their_folders(shop):
+    plugins = []
+    for number, folder in enumerate(["one/lib", "two/lib", "xtwo/lib"]):
+        compiled = shop.compile(f"{folder}/core.c", f"int which(void) {{ return {number}; }}")
+        plugins.append(compiled.with_suffix(".so"))
+        run("gcc", "-shared", "-o", plugins[-1], compiled)
+    main = r"""
+    #include <dlfcn.h>
+    int main(int count, char **paths) {
+        while (*++paths) {
+            void *plugin = dlopen(*paths, RTLD_NOW);
+            printf("%d ", plugin ? ((int (*)(void))dlsym(plugin, "which"))() : -!!dlerror());
+        }
+    }"""
+    module = shop.link(shop.compile("main.c", main), *plugins)
+    paths = ["./one/lib/core.so", "two/lib/core.so", "/moved/xtwo//lib/./core.so", plugins[1]]
+    paths += ["two/lib/../../one/bin/../lib/core.so", "lib/core.so", "core.so"]
+    assert run_module(module, *paths).stdout == "0 1 2 1 0 -1 -1 "
+
+
+def test_an_old_memcpy_beside_the_programs_own_memmove(shop):
+    source = old(memcpy="GLIBC_2.2.5")
+    source += 'void work(void) { char to[4]; puts(memcpy(to, "abc", 4)); }'
+    main = """
+    void *memmove(void *to, const void *from, size_t count) {
+        volatile char *target = to;
+        for (size_t i = 0; i < count; i++) {
+            size_t at = to < from ? i : count - 1 - i;
+            target[at] = ((const char *)from)[at];
+        }
+        return to;
+    }"""
+    library = shop.library("a.c", "#include <string.h>\n" + source, flags=["-fno-builtin"])
+    assert shop.agree(shop.compile("main.c", MAIN + main, "-fno-builtin"), library) == "abc\n"
+
+
+def test_a_resolver_may_call_another_librarys_ifunc(shop):
+    inner = """static int one(void) { return 1; } static void *pick(void) { return one; }
+    int level(void) __attribute__((ifunc("pick"))); int zlevel(void) __attribute__((ifunc("pick")));"""
+    outer = r"""int level(void), zlevel(void);
+    static int one(void) { return 1; }
+    static int two(void) { return 2; }
+    static void *choose(void) { return level() + zlevel() == 2 ? two : one; }
+    static int private(void) __attribute__((ifunc("choose")));
+    int public(void) __attribute__((ifunc("choose")));
+    void work(void) { printf("%d %d\n", private(), public()); }"""
+    library = shop.library("outer.c", outer, shop.library("inner.c", inner), flags=["-fno-plt"])
+    assert shop.agree(shop.compile("main.c", MAIN), library) == "2 2\n"

@@ -88,14 +88,20 @@ impl File {
         crate::shared::is_shared(&self.bytes)
     }
 
-    /// The global names that a shared object defines, or an archive by its index. Damage is for others to report.
-    pub(crate) fn definitions(&self) -> Option<HashSet<&[u8]>> {
+    /// The names that it defines. An archive's index will not do: it may be stale, and leaves out the symbols of
+    /// inline assembly in a fat LTO object. Damage is for others to report.
+    pub(crate) fn definitions(&self) -> Option<HashSet<Vec<u8>>> {
         if self.is_shared() {
             let symbols = crate::shared::SharedFile::parse(&self.bytes).and_then(|file| file.symbols()).ok()?;
-            return Some(symbols.into_iter().filter(|it| it.is_defined()).map(|it| it.name).collect());
+            return Some(symbols.into_iter().filter(|it| it.is_defined()).map(|it| it.name.to_vec()).collect());
         }
-        let index = object::read::archive::ArchiveFile::parse(&*self.bytes).ok()?.symbols().ok()??;
-        index.map(|symbol| Some(symbol.ok()?.name())).collect()
+        let mut names = HashSet::new();
+        for member in self.members().ok()?.iter().filter(|member| member.is_object()) {
+            let object = crate::elf::Object::read(&member.bytes).ok()?;
+            let defined = object.symbols.iter().filter(|symbol| !symbol.is_local() && !symbol.is_undefined());
+            names.extend(defined.map(|symbol| symbol.name.to_vec()));
+        }
+        Some(names)
     }
 
     pub fn is_archive(&self) -> bool {

@@ -12,7 +12,7 @@ use sfi_verifier::layout;
 
 use super::toolchain::{BINUTILS, run};
 use super::{Details, patch};
-use crate::shared::{FINI_SECTION, INIT_SECTION};
+use crate::shared::{FINI_SECTION, INIT_SECTION, READY_SECTION};
 
 /// As many as stay inside the guard zone.
 const MISSING_ADDRESSES: usize = 1 << 16;
@@ -131,6 +131,11 @@ impl Linker {
             let statements: String = self.options.starters.iter().map(statement).collect();
             script = script.replace(&format!("@LIBRARIES_{name}@"), &statements);
         }
+        let flags = self.options.starters.iter().filter_map(|starter| match starter {
+            Starter::Library(number) => Some(format!("KEEP(*({READY_SECTION}.{number}))\n")),
+            Starter::Archive(_) => None,
+        });
+        script = script.replace("@LIBRARIES_READY@", &flags.collect::<String>());
         // With shared objects `startup.c` runs the destructors, and the C library is to see none.
         let last = if self.options.libraries == 0 { "__sfi_destructors_start" } else { "__sfi_destructors_end" };
         script += &format!("PROVIDE_HIDDEN(__fini_array_start = {last});\n");

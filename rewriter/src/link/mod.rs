@@ -120,7 +120,7 @@ impl Unit {
         if lists.iter().any(|list| !list.is_empty())
             && let Some(defined) = self.file.definitions()
         {
-            lists.into_iter().for_each(|list| list.retain(|name| defined.contains(&name[..])));
+            lists.into_iter().for_each(|list| list.retain(|name| defined.contains(name)));
         }
         share
     }
@@ -253,18 +253,21 @@ fn rewrite_units(
     // The languages' own functions promise no more than the usual convention.
     let of_runtime = Needs { inspected: asked.inspected.clone(), ..Needs::default() };
     let asked_of = |unit: &Unit| unit.share_of(if unit.is_runtime { &of_runtime } else { asked });
-    let rewrite = |unit: &Unit| input::rewrite(std::slice::from_ref(&unit.file), policy, &asked_of(unit));
+    let rewrite = |unit: &Unit, share: &Needs| input::rewrite(std::slice::from_ref(&unit.file), policy, share);
     // A thin archive's bytes do not change when its members do.
     let is_library =
         |unit: &Unit| unit.is_runtime || unit.file.is_shared() || unit.file.is_archive() && !unit.file.is_thin();
 
     let stage = |(index, unit): (usize, &Unit)| {
-        (!is_library(unit)).then(|| linker.stage(index, &unit.file.path, &rewrite(unit)?))
+        (!is_library(unit)).then(|| linker.stage(index, &unit.file.path, &rewrite(unit, &asked_of(unit))?))
     };
     let staged: Vec<Option<Result<PathBuf>>> = units.par_iter().enumerate().map(stage).collect();
     // One library at a time: a thread that waited for another's members while holding a lock could deadlock.
     let operand = |(unit, staged): (&Unit, Option<_>)| {
-        let cached = || cache.get_or_make(&unit.file, policy, &asked_of(unit), || rewrite(unit));
+        let cached = || {
+            let share = asked_of(unit);
+            cache.get_or_make(&unit.file, policy, &share, || rewrite(unit, &share))
+        };
         let (path, original) = (staged.unwrap_or_else(cached)?, unit.file.path.clone());
         Ok(Operand { path, original, is_whole: unit.is_whole, is_glibc: unit.is_glibc() })
     };

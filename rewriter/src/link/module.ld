@@ -85,7 +85,13 @@ SECTIONS
   .dynamic : { *(.dynamic) } :data :dynamic
   .got : { *(.got) *(.igot) } :data
   .got.plt : { *(.got.plt) *(.igot.plt) } :data
-  .data : { *(.data .data.* .data1 .ldata .ldata.* .gnu.linkonce.d.*) }
+  .data :
+  {
+    *(.data .data.* .data1 .ldata .ldata.* .gnu.linkonce.d.*)
+    PROVIDE_HIDDEN(__sfi_ready_start = .);
+    @LIBRARIES_READY@
+    PROVIDE_HIDDEN(__sfi_ready_end = .);
+  }
   .sfi.image : { *(.sfi.image .sfi.image.zeros) }
   _edata = .;
   PROVIDE(edata = .);

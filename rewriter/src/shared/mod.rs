@@ -40,6 +40,8 @@ const ZEROS_SECTION: &str = ".sfi.image.zeros";
 /// `sfi-link` numbers these, so that a library starts after those that it needs and ends before them.
 pub const INIT_SECTION: &str = ".sfi.init";
 pub const FINI_SECTION: &str = ".sfi.fini";
+/// The byte that lets a library's IFUNC resolvers run.
+pub const READY_SECTION: &str = ".sfi.ready";
 
 const GO_SECTION: &[u8] = b".go.buildinfo";
 
@@ -98,7 +100,7 @@ pub fn name_after(object: &mut Object, library: &[u8], number: usize) {
         }
     }
     for section in &mut object.sections {
-        if is_list(section) {
+        if is_list(section) || *section.name == *READY_SECTION.as_bytes() {
             section.name.to_mut().extend(format!(".{number}").bytes());
         } else if section.sh_flags.contains(elf::SHF_EXCLUDE) {
             section.remove();

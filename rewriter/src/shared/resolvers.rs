@@ -2,6 +2,7 @@
 //!
 //! A static program runs resolvers before it has thread-local storage or a `strlen`, and those of a shared object
 //! may count on both. So each gets a front that answers with zero until `link/dynamic/startup.c` asks again.
+//! It takes the libraries one at a time, since a resolver may call the IFUNCs of those that its own needs.
 
 use std::collections::HashMap;
 
@@ -9,9 +10,8 @@ use object::elf;
 
 use crate::elf::{Object, Relocation, Section, SectionId, Symbol, SymbolId};
 
-/// `cmpb $0,STARTED(%rip); jne RESOLVER; xor %eax,%eax; ret`
+/// `cmpb $0,READY(%rip); jne RESOLVER; xor %eax,%eax; ret`
 const FRONT: [u8; 16] = [0x80, 0x3d, 0, 0, 0, 0, 0, 0x0f, 0x85, 0, 0, 0, 0, 0x31, 0xc0, 0xc3];
-const STARTED: &[u8] = b"__sfi_has_started";
 
 pub fn defer(object: &mut Object, image: SectionId) {
     let is_resolver = |id: &SymbolId| object[*id].st_type == elf::STT_GNU_IFUNC && object[*id].section == Some(image);
@@ -19,7 +19,9 @@ pub fn defer(object: &mut Object, image: SectionId) {
     if resolvers.is_empty() {
         return;
     }
-    let started = object.add_symbol(Symbol { name: STARTED.into(), st_bind: elf::STB_GLOBAL, ..Symbol::default() });
+    let flag = Section::new(super::READY_SECTION.as_bytes(), elf::SHF_ALLOC | elf::SHF_WRITE, vec![0]);
+    let flag = object.add_section(flag);
+    let ready = object.section_symbol(flag);
     let section = object.add_section(Section {
         sh_addralign: FRONT.len() as u64,
         ..Section::new(b".text", elf::SHF_ALLOC | elf::SHF_EXECINSTR, Vec::new())
@@ -33,7 +35,7 @@ pub fn defer(object: &mut Object, image: SectionId) {
             let field =
                 |at, symbol, addend| Relocation { offset: start + at, r_type: elf::R_X86_64_PC32, symbol, addend };
             object[section].data.to_mut().extend(FRONT);
-            object[section].relocations.extend([field(2, started, -5), field(9, resolver, -4)]);
+            object[section].relocations.extend([field(2, ready, -5), field(9, resolver, -4)]);
             start
         });
         object[id] = Symbol { section: Some(section), value, size: FRONT.len() as u64, ..object[id].clone() };

@@ -39,8 +39,8 @@ impl Judge<'_> {
                 self.program.computed_calls.push(id);
             }
             for &table in &explanation.tables {
-                let bound = self.bounds.entry(table).or_default();
-                *bound = explanation.entries.max(*bound);
+                let bound = self.bounds.entry(table).or_insert(Some(0));
+                *bound = bound.zip(explanation.entries).map(|(one, other)| one.max(other));
                 self.read_below.extend(explanation.reads_below.then_some(table));
                 self.program.tables[table].is_confirmed = true;
                 self.program.tables[table].has_unknown_jump |= !is_switch;
@@ -54,7 +54,6 @@ impl Judge<'_> {
                 self.program.switches.push((id, explanation.tables.into_iter().collect()));
             }
         }
-        self.table_ends();
         for &place in with_arithmetic.values() {
             self.doubt(place, Doubt::ComputedBranch);
         }
@@ -71,8 +70,10 @@ impl Judge<'_> {
                 with_table.insert(function_of(id));
                 self.program.tables[table].is_confirmed = true;
                 self.program.tables[table].has_unknown_jump = true;
+                self.bounds.insert(table, None);
             }
         }
+        self.table_ends();
         if self.object.image.is_some() {
             // A table that was not found has no relocations to give it away, and leads to the original bytes.
             for (_, &place) in with_unknown_table.iter().filter(|(function, _)| !with_table.contains(function)) {

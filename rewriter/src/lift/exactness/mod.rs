@@ -69,7 +69,7 @@ struct Judge<'a> {
     unexplained: HashSet<u32>,
     /// The tables whose index may be negative.
     read_below: HashSet<usize>,
-    /// For each table that a jump uses, how many entries the checks of its index allow, if there are any.
+    /// For each table that a jump uses, how many entries the checks of its index allow, if every jump has one.
     bounds: HashMap<usize, Option<usize>>,
 }
 

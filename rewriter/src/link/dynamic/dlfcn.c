@@ -89,17 +89,42 @@ void *__sfi_dlvsym(void *handle, const char *name, const char *version) {
     return find(handle, name, version, __builtin_return_address(0));
 }
 
+/* Moves `part` back to the name before it in the path, with `.` and `..` worked out. Returns its length, or zero. */
+static size_t step_back(const char *path, const char **part) {
+    for (size_t undone = 0;;) {
+        while (*part > path && (*part)[-1] == '/') --*part;
+        size_t length = 0;
+        while (*part > path && (*part)[-1] != '/') --*part, length++;
+        if (length == 2 && !memcmp(*part, "..", 2)) undone++;
+        else if (length == 1 && **part == '.') continue;
+        else if (!length || !undone--) return length;
+    }
+}
+
+/* Zero for a library of another name. It grows with each folder that the ends of the two paths share. */
+static size_t likeness(const struct library *library, const char *path) {
+    const char *own = path_of(library), *own_part = basename(own), *part = basename(path);
+    if (!strcmp(path, own)) return SIZE_MAX;
+    if (strcmp(part, own_part) && strcmp(part, at(&library->name))) return 0;
+    for (size_t score = 1;; score += 2) {
+        size_t length = step_back(own, &own_part);
+        if (!length) return score + 1;
+        if (step_back(path, &part) != length || memcmp(part, own_part, length)) return score;
+    }
+}
+
 void *__sfi_dlopen(const char *path, int flags) {
     (void)flags;
     has_failed = 0;
     if (!path || !*path) return (void *)PROGRAM;
-    const struct library *namesake = NULL;
-    const char *file = basename(path);
-    for (const struct library *library = LIBRARIES_END; --library > PROGRAM;) {
-        if (!strcmp(path, path_of(library))) return (void *)library;
-        if (!strcmp(file, at(&library->name)) || !strcmp(file, basename(path_of(library)))) namesake = library;
+    const struct library *found = NULL;
+    size_t best = 0;
+    for (const struct library *library = PROGRAM + 1; library < LIBRARIES_END; library++) {
+        size_t score = likeness(library, path);
+        if (score >= best) found = score > best ? library : NULL, best = score;
     }
-    return namesake ? (void *)namesake : fail(path, "cannot open shared object file: ", "it is not linked into the module");
+    const char *cause = best ? "the module has several libraries of that name" : "it is not linked into the module";
+    return found ? (void *)found : fail(path, "cannot open shared object file: ", cause);
 }
 
 int __sfi_dlclose(void *handle) {

@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <ftw.h>
 #include <glob.h>
+#include <math.h>
 #include <pthread.h>
 #include <regex.h>
 #include <signal.h>
@@ -95,6 +96,23 @@ int __sfi_old_glob(const char *pattern, int flags, int (*on_error)(const char *,
     *result = copy;
     return status;
 }
+#endif
+
+/* The NaN for a negative number had no sign. */
+#define LOGARITHM(type, name) \
+    type __sfi_old_##name(type x) { return isless(x, 0) ? (type)fabs(name(x)) : name(x); }
+
+#ifdef WANT_log
+LOGARITHM(double, log)
+#endif
+#ifdef WANT_logf
+LOGARITHM(float, logf)
+#endif
+#ifdef WANT_log2
+LOGARITHM(double, log2)
+#endif
+#ifdef WANT_log2f
+LOGARITHM(float, log2f)
 #endif
 
 #ifdef WANT_nftw

@@ -10,10 +10,8 @@ const WAIT: &str = "_ZNSt18condition_variable4waitERSt11unique_lockISt5mutexE";
 
 /// In their first version these also served `matherr`, which no program can now turn on, or `signgam` under
 /// another name.
-const MATHS: [&str; 16] = [
-    "exp", "expf", "exp2", "exp2f", "exp10f", "log", "logf", "log2", "log2f", "pow", "powf", "hypot", "hypotf",
-    "lgamma", "lgammaf", "lgammal",
-];
+const MATHS: [&str; 12] =
+    ["exp", "expf", "exp2", "exp2f", "exp10f", "pow", "powf", "hypot", "hypotf", "lgamma", "lgammaf", "lgammal"];
 
 /// A name and a version, with the function that does the same.
 const EQUIVALENTS: [(&str, &str, &str); 9] = [
@@ -32,10 +30,14 @@ const EQUIVALENTS: [(&str, &str, &str); 9] = [
 ];
 
 /// A name and a version, with what `old_versions.c` calls it.
-const REMADE: [(&str, &str, &str); 21] = [
+const REMADE: [(&str, &str, &str); 25] = [
     ("fmemopen", FIRST, "fmemopen"),
     ("glob", FIRST, "glob"),
     ("glob64", FIRST, "glob"),
+    ("log", FIRST, "log"),
+    ("logf", FIRST, "logf"),
+    ("log2", FIRST, "log2"),
+    ("log2f", FIRST, "log2f"),
     ("nftw", FIRST, "nftw"),
     ("nftw64", FIRST, "nftw"),
     ("pthread_kill", FIRST, "pthread_kill"),

@@ -3,8 +3,9 @@
 #include <elf.h>
 #include <stdint.h>
 
-/* The libraries' IFUNC resolvers answer with zero until this is set: see shared/resolvers.rs. */
-char __sfi_has_started;
+/* A library's IFUNC resolvers answer with zero until its byte is set: see shared/resolvers.rs.
+   Each library comes after those that it needs. */
+extern char __sfi_ready_start[], __sfi_ready_end[];
 
 extern char __executable_start[];
 extern const Elf64_Dyn _DYNAMIC[];
@@ -27,9 +28,11 @@ static void resolve(uintptr_t table, uintptr_t size) {
 }
 
 static void run_resolvers(void) {
-    __sfi_has_started = 1;
-    resolve(tag(DT_JMPREL), tag(DT_PLTRELSZ));
-    resolve(tag(DT_RELA), tag(DT_RELASZ));
+    for (char *is_ready = __sfi_ready_start; is_ready < __sfi_ready_end; is_ready++) {
+        *is_ready = 1;
+        resolve(tag(DT_JMPREL), tag(DT_PLTRELSZ));
+        resolve(tag(DT_RELA), tag(DT_RELASZ));
+    }
 }
 
 __attribute__((used, section(".preinit_array"))) static void (*first)(void) = run_resolvers;

@@ -307,7 +307,9 @@ impl<'a> Bindings<'a> {
             !self.interposed.contains(name)
                 && (self.is_internal(name) || self.plain(name).is_none_or(|it| self.is_replaced(&it)))
         };
-        is_archived.then(|| name.to_vec()).into_iter().chain(self.substitutes(definition)).find(is_free)
+        let free = is_archived.then(|| name.to_vec()).into_iter().chain(self.substitutes(definition)).find(is_free);
+        // The program's own `memmove` has taken the place of the archive's, and serves as well for an old `memcpy`.
+        free.or_else(|| stand_in(&definition.symbol).filter(|other| other != name && self.interposed.contains(other)))
     }
 
     /// The names of what is the same code or data as a replaced definition, or does the same.
