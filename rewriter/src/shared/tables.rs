@@ -77,7 +77,7 @@ pub fn functions_at_a_distance(memory: &[u8], plan: &Plan, tables: &Tables, name
     for is_from_entry in [false, true] {
         let mut walked = 0;
         for &start in named.iter().filter(|start| !tables.contains_key(start)) {
-            for at in (start.max(walked)..).step_by(4) {
+            for at in (start.max(walked)..u64::MAX).step_by(4) {
                 let base = if is_from_entry { at } else { start };
                 let target = word(memory, at).filter(|&it| it != 0).map(|it| base.wrapping_add_signed(it));
                 let Some(function) = target.filter(|&it| plan.is_function(it)) else { break };
