@@ -13,6 +13,11 @@ READ, WRITE, EXEC = 1, 2, 4
 SHARED, PRIVATE, FIXED, ANONYMOUS = 1, 2, 0x10, 0x20
 
 
+def descriptors(path):
+    """How many of this process's descriptors name a file."""
+    return sum(entry.resolve() == Path(path) for entry in Path("/proc/self/fd").iterdir())
+
+
 def put(domain, data):
     """Copy bytes, or a string or path and its zero byte, into the domain."""
     if not isinstance(data, bytes):

@@ -12,7 +12,7 @@ from itertools import count, takewhile
 from pathlib import Path
 
 import pytest
-from calls import syscall
+from calls import descriptors, syscall
 
 import sfi
 from support import run
@@ -38,10 +38,6 @@ def locks(path):
     """The kinds of lock on a file. To open it here would release them."""
     lines = Path("/proc/locks").read_text().splitlines()
     return {line.split()[1] for line in lines if f":{Path(path).stat().st_ino} " in line}
-
-
-def descriptors(path):
-    return sum(entry.resolve() == Path(path) for entry in Path("/proc/self/fd").iterdir())
 
 
 def granted(module, path):

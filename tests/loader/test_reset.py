@@ -1,8 +1,7 @@
-import gc
 import os
 
 import pytest
-from calls import PAGE, READ, WRITE, mappings, mmap, put, syscall, word
+from calls import PAGE, READ, WRITE, descriptors, mappings, mmap, put, syscall, word
 
 import sfi
 from support import build_module
@@ -58,15 +57,14 @@ def test_a_new_domain_in_the_same_place_is_clean(module):
 
 def test_the_arbiter_forgets_too(module, tmp_path):
     domain = sfi.Domain(module, directories={tmp_path: "rw"})
-    # Earlier tests' domains must not close their files meanwhile.
-    gc.collect()
-    descriptors = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
+    before = descriptors(tmp_path)
     for _ in range(3):
         assert syscall(domain, "open", tmp_path, os.O_RDONLY) == 0
+        assert descriptors(tmp_path) == before + 1
         assert syscall(domain, "umask", 0) == 0o22
         pointer = domain.add_callback(lambda: 0)
         domain.reset()
-        assert len(os.listdir("/proc/self/fd")) == descriptors  # noqa: PTH208
+        assert descriptors(tmp_path) == before
     with pytest.raises(sfi.Fault, match="unbound"):
         domain.function("apply")(pointer)
 
