@@ -340,3 +340,32 @@ def test_a_resolver_may_call_another_librarys_ifunc(shop):
     void work(void) { printf("%d %d\n", private(), public()); }"""
     library = shop.library("outer.c", outer, shop.library("inner.c", inner), flags=["-fno-plt"])
     assert shop.agree(shop.compile("main.c", MAIN), library) == "2 2\n"
+
+
+def test_an_ifunc_has_one_address(shop):
+    source = """static int one(void) { return 1; } static void *pick(void) { return one; }
+    int chosen(void) __attribute__((ifunc("pick")));"""
+    main = r"""
+    #include <dlfcn.h>
+    #include <string.h>
+    int chosen(void);
+    int main(void) { printf("%d %d", dlsym(0, "chosen") == chosen, dlsym(0, "strlen") == strlen); }"""
+    assert shop.agree(shop.compile("main.c", main), shop.library("a.c", source)) == "1 1"
+
+
+def test_the_maths_library_is_found_when_only_the_program_names_it(shop):
+    main = r"""
+    #include <dlfcn.h>
+    int main(void) {
+        double (*global)(double) = dlsym(0, "cos"), (*own)(double) = dlsym(dlopen("libm.so.6", RTLD_NOW), "sin");
+        printf("%a %a", global(1), own(1));
+    }"""
+    shop.agree(shop.compile("main.c", main), shop.library("a.c", ""), "-lm")
+
+
+def test_the_maths_library_has_its_place_in_the_search(shop):
+    source = r'double cos(double); int main(void) { printf("%g", cos(0)); }'
+    main = shop.compile("main.c", source, "-fno-builtin")
+    library = shop.library("a.c", "double cos(double x) { return 42; }")
+    assert shop.agree(main, "-lm", library) == "1"
+    assert shop.agree(main, library, "-lm") == "42"

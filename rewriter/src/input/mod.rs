@@ -21,7 +21,7 @@ use crate::output::progress;
 use crate::passes::rewrite_object;
 use crate::policy::Policy;
 
-pub use search::{find, find_library, is_named_like_glibc, part_of_glibc, short_name};
+pub use search::{find, find_library, glibc_soname, is_named_like_glibc, part_of_glibc, short_name};
 
 pub struct File {
     pub path: PathBuf,

@@ -27,13 +27,19 @@ pub fn short_name(file: &str) -> Option<&str> {
 
 /// What `-l` calls the part of glibc that has this `DT_SONAME`.
 pub fn part_of_glibc(soname: &[u8]) -> Option<&'static str> {
-    let mut parts = GLIBC_LIBRARIES.into_iter();
-    parts.find(|(name, number)| format!("lib{name}.so.{number}").as_bytes() == soname).map(|(name, _)| name)
+    let mut names = GLIBC_LIBRARIES.into_iter().map(|(name, _)| name);
+    names.find(|name| glibc_soname(name).is_some_and(|it| it.as_bytes() == soname))
+}
+
+/// The `DT_SONAME` of the part of glibc that `-lname` usually means.
+pub fn glibc_soname(name: &str) -> Option<String> {
+    let (_, number) = GLIBC_LIBRARIES.into_iter().find(|&(part, _)| part == name)?;
+    Some(format!("lib{name}.so.{number}"))
 }
 
 /// Whether `-lname` usually means a part of glibc.
 pub fn is_named_like_glibc(name: &str) -> bool {
-    GLIBC_LIBRARIES.iter().any(|&(part, _)| part == name)
+    glibc_soname(name).is_some()
 }
 
 pub fn find(name: &Path, directories: &[PathBuf]) -> Option<PathBuf> {

@@ -67,6 +67,9 @@ impl<'a> Libraries<'a> {
             }
             return Ok(None);
         };
+        if unit.is_named {
+            self.need_named_glibc(units, sources)?;
+        }
         let soname = SharedFile::parse(&bytes).and_then(|file| file.string_of(elf::DT_SONAME));
         let soname = soname.with_context(|| path.display().to_string())?;
         let name = soname.unwrap_or(path.file_name().unwrap_or_default().as_bytes()).to_vec();
@@ -121,6 +124,7 @@ impl<'a> Libraries<'a> {
     /// Adds all that the libraries so far need, breadth first.
     pub fn follow(&mut self, units: &mut Vec<Unit>, sources: &mut Vec<PathBuf>) -> Result<()> {
         if !self.all.is_empty() {
+            self.need_named_glibc(units, sources)?;
             self.need(C_LIBRARY, &[], units, sources)?;
         }
         let mut next = 0;
@@ -130,6 +134,12 @@ impl<'a> Libraries<'a> {
             next += 1;
         }
         Ok(())
+    }
+
+    /// The program's own `-lm` has its place in the order of the search, though it led to an archive.
+    fn need_named_glibc(&mut self, units: &mut Vec<Unit>, sources: &mut Vec<PathBuf>) -> Result<()> {
+        let names: Vec<String> = units.iter().filter(|unit| unit.is_named).filter_map(Unit::glibc_soname).collect();
+        names.iter().try_for_each(|name| self.need(name.as_bytes(), &[], units, sources).map(drop))
     }
 
     fn follow_one(&mut self, index: usize, units: &mut Vec<Unit>, sources: &mut Vec<PathBuf>) -> Result<()> {

@@ -125,10 +125,14 @@ impl Unit {
         share
     }
 
-    /// One of its archives, whose name may end in a release, as `libm-2.36.a` does.
     fn is_glibc(&self) -> bool {
+        self.glibc_soname().is_some()
+    }
+
+    /// For one of its archives, whose name may end in a release, as `libm-2.36.a` does.
+    fn glibc_soname(&self) -> Option<String> {
         let name = self.file.path.file_name().and_then(|name| input::short_name(name.to_str()?)?.split('-').next());
-        self.is_runtime && self.file.is_archive() && name.is_some_and(input::is_named_like_glibc)
+        input::glibc_soname(name.filter(|_| self.is_runtime && self.file.is_archive())?)
     }
 }
 

@@ -25,7 +25,7 @@ pub struct Entry<'a> {
     pub name: &'a [u8],
     pub version: &'a [u8],
     pub is_superseded: bool,
-    /// It may be an IFUNC, whose size the linker will not give.
+    /// It may be an IFUNC, for which the linker gives no size, and the usual address only to a pointer.
     pub is_indirect: bool,
     /// What the linker calls it.
     pub symbol: Vec<u8>,
@@ -73,6 +73,7 @@ struct Tables {
     symbols: SectionId,
     scopes: SectionId,
     strings: SectionId,
+    pointers: SectionId,
 }
 
 pub fn object(bindings: &Bindings) -> Result<Vec<u8>> {
@@ -80,7 +81,9 @@ pub fn object(bindings: &Bindings) -> Result<Vec<u8>> {
     let [libraries, symbols, scopes, strings] = [(); 4].map(|()| {
         object.add_section(Section { sh_addralign: 4, ..Section::new(b".rodata", elf::SHF_ALLOC, Vec::new()) })
     });
-    let mut tables = Tables { object, libraries, symbols, scopes, strings };
+    let pointers = Section::new(b".data.rel.ro", elf::SHF_ALLOC | elf::SHF_WRITE, Vec::new());
+    let pointers = object.add_section(Section { sh_addralign: 8, ..pointers });
+    let mut tables = Tables { object, libraries, symbols, scopes, strings, pointers };
     let start = tables.global(b"__sfi_libraries".into());
     tables.object[start].section = Some(libraries);
 
@@ -104,7 +107,7 @@ fn scope(libraries: &[Library], root: usize) -> Vec<usize> {
 
 impl Tables {
     fn add_library(&mut self, library: Option<(usize, &Library)>, mut entries: Vec<Entry>, scope: Vec<usize>) {
-        let Self { libraries, symbols, scopes, .. } = *self;
+        let Self { libraries, symbols, scopes, pointers, .. } = *self;
         self.string(libraries, library.map_or(b"", |(_, it)| it.path.as_os_str().as_bytes()));
         self.string(libraries, library.map_or(b"", |(_, it)| &it.name));
         let linked = library.filter(|(_, it)| matches!(it.role, Role::Linked(_)));
@@ -122,12 +125,16 @@ impl Tables {
             self.string(symbols, entry.name);
             self.string(symbols, entry.version);
             let symbol = self.global(entry.symbol);
-            self.field(symbols, elf::R_X86_64_PC32, symbol, 0);
-            match entry.is_indirect {
-                true => self.number(symbols, 0),
-                false => self.field(symbols, elf::R_X86_64_SIZE32, symbol, 0),
+            if entry.is_indirect {
+                self.end_of(symbols, pointers);
+                self.number(symbols, 0);
+                self.field(pointers, elf::R_X86_64_64, symbol, 0);
+                self.number(pointers, 0);
+            } else {
+                self.field(symbols, elf::R_X86_64_PC32, symbol, 0);
+                self.field(symbols, elf::R_X86_64_SIZE32, symbol, 0);
             }
-            self.number(symbols, entry.is_superseded.into());
+            self.number(symbols, usize::from(entry.is_superseded) | usize::from(entry.is_indirect) << 16);
         }
     }
 

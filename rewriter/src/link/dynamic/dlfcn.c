@@ -12,7 +12,9 @@ typedef int32_t distance;
 
 struct symbol {
     distance name, version, address;
-    uint32_t size, is_superseded;
+    uint32_t size;
+    /* The `address` of an indirect one leads to a pointer. */
+    uint16_t is_superseded, is_indirect;
 };
 
 struct library {
@@ -38,6 +40,10 @@ static __thread char message[512];
 static __thread int has_failed;
 
 static void *at(const distance *field) { return (void *)((uintptr_t)field + *field); }
+
+static void *address_of(const struct symbol *symbol) {
+    return symbol->is_indirect ? *(void **)at(&symbol->address) : at(&symbol->address);
+}
 
 static const char *path_of(const struct library *library) {
     return library == PROGRAM ? program_invocation_name : at(&library->path);
@@ -65,7 +71,7 @@ static void *find_in(const struct library *library, const char *name, const char
     }
     for (; symbol < end && !strcmp(at(&symbol->name), name); symbol++) {
         const char *own = at(&symbol->version);
-        if (version && *own ? !strcmp(own, version) : !symbol->is_superseded) return at(&symbol->address);
+        if (version && *own ? !strcmp(own, version) : !symbol->is_superseded) return address_of(symbol);
     }
     return NULL;
 }
@@ -147,8 +153,8 @@ char *__sfi_dlerror(void) {
 static const struct symbol *symbol_at(const struct library *library, const void *address) {
     const struct symbol *symbols = at(&library->symbols), *nearest = NULL;
     for (const struct symbol *symbol = symbols; symbol < symbols + library->symbol_count; symbol++) {
-        uintptr_t offset = (uintptr_t)address - (uintptr_t)at(&symbol->address);
-        if ((offset == 0 || offset < symbol->size) && (!nearest || at(&symbol->address) > at(&nearest->address)))
+        uintptr_t offset = (uintptr_t)address - (uintptr_t)address_of(symbol);
+        if ((offset == 0 || offset < symbol->size) && (!nearest || address_of(symbol) > address_of(nearest)))
             nearest = symbol;
     }
     return nearest;
@@ -162,6 +168,6 @@ int __sfi_dladdr(const void *address, Dl_info *info) {
     for (const struct library *other = PROGRAM; !symbol && library == PROGRAM && ++other < LIBRARIES_END;)
         if ((symbol = symbol_at(other, address))) library = other;
     *info = (Dl_info){path_of(library), at(&library->ranges[0][0]), NULL, NULL};
-    if (symbol) info->dli_sname = at(&symbol->name), info->dli_saddr = at(&symbol->address);
+    if (symbol) info->dli_sname = at(&symbol->name), info->dli_saddr = address_of(symbol);
     return 1;
 }
