@@ -24,10 +24,6 @@ pub fn rewrite_object<'data>(bytes: &'data [u8], policy: Policy, asked: &Needs) 
     if !policy.is_applied_to(&object)? {
         return Ok(run(object, bytes, policy, asked)?.into());
     }
-    let library = policy::original(&object).filter(|original| shared::is_shared(original));
-    if let Some(original) = library.filter(|_| !shared::forward::has_table(&object)) {
-        return Ok(run(shared::read_any(original)?, original, policy, asked)?.into());
-    }
     let Some(name) = asked.first_concerning(&object) else { return Ok(bytes.into()) };
     let again = || -> Result<Vec<u8>> {
         let original = policy::original(&object).context("it does not hold its original")?;

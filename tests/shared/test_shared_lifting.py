@@ -351,23 +351,6 @@ def test_a_register_survives_a_call_to_another_library(shop, call):
     assert shop.agree(shop.compile("main.c", MAIN), library) == "7\n8\n9\n"
 
 
-def test_a_library_that_was_rewritten_with_a_flat_table_is_rewritten_again(shop):
-    source = """
-    .globl answer
-    .type answer, @function
-    answer: lea 1f(%rip), %rax
-        lea (%rax,%rdi,4), %rax
-        jmp *%rax
-    1:  .rept 2; add $5, %edi; nop; .endr
-        mov %edi, %eax
-        ret"""
-    run("sfi-rewrite", shop.library("a.s", source + NO_STACK))
-    rewritten, zeros = shop.folder / "liba.sfi.so", shop.write("zeros", "\0" * 4096)
-    run("objcopy", "--rename-section=.sfi.image.blocks=.sfi.image.forward", rewritten)
-    run("objcopy", f"--update-section=.sfi.image.forward={zeros}", rewritten)
-    assert run_module(shop.link(shop.compile("main.c", MAIN), rewritten)).stdout == "10\n6\n2\n"
-
-
 def test_a_register_survives_a_call_to_a_member_that_the_index_omits(shop):
     source = """
     .globl answer

@@ -32,11 +32,6 @@ struct Target {
     new: u32,
 }
 
-/// Whether a rewritten shared object has this form of table, which is the only one that the runtime reads.
-pub fn has_table(object: &Object) -> bool {
-    object.section_named(TABLE_SECTION.as_bytes()).is_some()
-}
-
 pub fn add_table(object: &mut Object, program: &Program, maps: &OffsetMaps) {
     let Some(image) = &object.image else { return };
     let start = image.pieces.first().map_or(0, |piece| piece.addresses.start / BLOCK_SIZE * BLOCK_SIZE);
