@@ -148,7 +148,8 @@ def test_bad_input(files, tmp_path):
         ("/bin/sh", "an executable, not a"),
     ]:
         message = refusal("sfi-inspect", path, cwd=tmp_path)
-        assert path in message
+        assert message.startswith(f"sfi-inspect: {path}: ")
+        assert "sfi-rewrite: " not in message
         assert cause in message.replace(path, "")
     assert "nothing" in refusal("sfi-inspect", files / "sample.sfi", "-f", "nothing")
 

@@ -46,7 +46,8 @@ def rewritten(path: Path) -> bytes:
         command = [tool("sfi-rewrite"), "-o", str(output), "--", str(path)]
         done = subprocess.run(command, capture_output=True, check=False)
         if done.returncode != 0:
-            raise BadInput(text(done.stderr).strip())
+            message = text(done.stderr).strip().removeprefix("sfi-rewrite: ")
+            raise BadInput(message.removeprefix(f"{path}: "))
         return output.read_bytes()
 
 
