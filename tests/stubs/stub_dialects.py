@@ -276,9 +276,13 @@ class Rust(Native):
             return f"LongDouble::from({value})"
         return str(bool(value)).lower() if type.bits == 1 else f"{value}_{type.rust}"
 
+    def cast(self, path, leaf, to):
+        """An array of `char` is one of bytes."""
+        return f" as {to}" * bool(leaf.c == "char" and path and isinstance(path[-1], int))
+
     def make(self, variable, type, value):
         writes = "".join(
-            f"{self.access('write', path, self.literal(leaf, it))};\n"
+            f"{self.access('write', path, self.literal(leaf, it) + self.cast(path, leaf, 'u8'))};\n"
             for path, leaf, it in leaves(type, value)
         )
         return f"let p = s.allocate::<{self.name(type)}>(1)?;\n{writes}let {variable} = s.read(p.ptr())?;"
@@ -291,6 +295,7 @@ class Rust(Native):
                 if leaf.floating
                 else " >> 40" * (leaf.bits > 64)
             )
+            scaled += self.cast(path, leaf, "i8")
             lines.append(f"show(({self.access('read', path)}.unverified(){scaled}) as i64);")
         return "\n".join(lines)
 
