@@ -49,6 +49,13 @@ def identifier(text: str) -> str:
     return text
 
 
+def installation(text: str) -> Path:
+    for name in "sfi-link", "sfi-run":
+        if not Path(text, "bin", name).is_file():
+            raise argparse.ArgumentTypeError(f"{text!r} has no bin/{name}")
+    return Path(text).absolute()
+
+
 def parse_options(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="sfi-bench",
@@ -69,6 +76,14 @@ def parse_options(words: Sequence[str] | None) -> argparse.Namespace:
     )
     for name, choices in ("--policies", POLICIES), ("--sizes", SCALES):
         add(name, type=some_of(choices), default=list(choices), help=f"some of {','.join(choices)}")
+    add(
+        "--against",
+        type=installation,
+        action="append",
+        default=[],
+        metavar="PREFIX",
+        help="also time the suite as another installation of sfi builds and runs it",
+    )
     add("--list", action="store_true", help="name the built-in kernels")
 
     add = parser.add_argument_group("your own code, in place of the suite").add_argument

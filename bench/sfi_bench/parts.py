@@ -60,6 +60,7 @@ class Bench:
             "version": FORMAT_VERSION,
             "machine": describe_machine(),
             "settings": {name: vars(options)[name] for name in ("rounds", "milliseconds", "cpu")},
+            "against": [str(prefix) for prefix in options.against],
             "left_out": [],
         }
 
@@ -81,16 +82,17 @@ class Bench:
 
     def run_suite(self, shop: Workshop) -> None:
         options = self.options
+        builds = options.policies, options.against
         if options.functions:
-            programs = [
-                suite.build_functions(shop, options.inputs, options.functions, options.policies)
-            ]
+            programs = [suite.build_functions(shop, options.inputs, options.functions, *builds)]
         elif options.inputs:
-            programs = [suite.build_main(shop, options.inputs, options.args, options.policies)]
+            programs = [suite.build_main(shop, options.inputs, options.args, *builds)]
         else:
             programs = self.build_all(
                 [library for library in self.libraries if self.has(library)],
-                lambda library: library.build(shop, options.policies, options.sizes),
+                lambda library: library.build(
+                    shop, options.policies, options.sizes, options.against
+                ),
             )
         if programs:
             overheads = self.compare("suite", "Overhead by kernel", programs)

@@ -1,6 +1,7 @@
 """The plots."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, PercentFormatter
 
 from sfi_bench.hosting import HostResults
 from sfi_bench.overheads import Overheads, Ratio
-from sfi_bench.sides import CONTROL, SHARED
+from sfi_bench.sides import CONTROL, OTHER, SHARED
 
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
 STYLES = {
@@ -32,11 +33,11 @@ def draw_ratios(axes: Axes, ratios: list[dict[str, Ratio]], sides: list[str]) ->
     for index, side in enumerate(sides):
         value, low, high = np.array([[r[side].value, r[side].low, r[side].high] for r in ratios]).T
         rows = np.arange(len(ratios)) + (index - (len(sides) - 1) / 2) * 0.7 / len(sides)
-        colour, marker = STYLES[side]
-        errors = [value - low, high - value]
-        axes.errorbar(
-            value - 1, rows, xerr=errors, fmt=marker, color=colour, label=side, ms=4, lw=1
-        )
+        colour, marker = STYLES[side.partition(OTHER)[0]]
+        style: dict[str, Any] = {"fmt": marker, "color": colour, "ms": 4, "lw": 1}
+        if OTHER in side:
+            style |= {"markerfacecolor": "white", "alpha": 0.6}
+        axes.errorbar(value - 1, rows, xerr=[value - low, high - value], label=side, **style)
     for row in range(0, len(ratios), 2):
         axes.axhspan(row - 0.5, row + 0.5, color="#f2f2f2", zorder=0)
     axes.axvline(0, color="black", linewidth=0.8)

@@ -13,6 +13,8 @@ NATIVE = "native"
 CONTROL = "control"
 # The libraries' shared objects, in a module and under the dynamic linker.
 SHARED, NATIVE_SHARED = "shared", "native-shared"
+# Stands between a policy and the number of the other installation that built it.
+OTHER = "@"
 
 # sfi-link takes their archives in any case, and a dynamic executable cannot.
 RUNTIME = {"-lc", "-lm", "-lmvec", "-ldl", "-lrt", "-lpthread", "-lutil", "-lstdc++"}
@@ -86,14 +88,20 @@ def link_native(path: Path, inputs: Sequence[Word]) -> int | None:
     return None if folders else code_size(path)
 
 
-def link_module(shop: Workshop, name: str, inputs: Sequence[Word], policy: str) -> Side:
+def link_module(
+    shop: Workshop, name: str, inputs: Sequence[Word], policy: str, prefix: Path | None = None
+) -> Side:
+    """With the tools of the installation at `prefix`, if one is given."""
+    link, host = (prefix / "bin" / it if prefix else tool(it) for it in ("sfi-link", "sfi-run"))
     for_linking, for_running = (options.split() for options in POLICIES[policy])
     module = shop.folder / f"{name}.sfi"
-    run("sfi-link", "-o", module, *inputs, *for_linking)
-    return Side(name, [tool("sfi-run"), *for_running, module], code_size(module))
+    run(link, "-o", module, *inputs, *for_linking)
+    return Side(name, [host, *for_running, module], code_size(module))
 
 
-def build_sides(shop: Workshop, inputs: Sequence[Word], policies: Sequence[str]) -> list[Side]:
+def build_sides(
+    shop: Workshop, inputs: Sequence[Word], policies: Sequence[str], others: Sequence[Path] = ()
+) -> list[Side]:
     """Link afresh, since a library that `-l` finds may have changed."""
     native = shop.folder / NATIVE
     size = link_native(native, inputs)
@@ -101,6 +109,11 @@ def build_sides(shop: Workshop, inputs: Sequence[Word], policies: Sequence[str])
     control = shop.folder / CONTROL
     shutil.copy(native, control)
     modules = [link_module(shop, policy, inputs, policy) for policy in policies]
+    modules += [
+        link_module(shop, f"{policy}{OTHER}{number}", inputs, policy, prefix)
+        for number, prefix in enumerate(others, 1)
+        for policy in policies
+    ]
     return [Side(NATIVE, [native], size), Side(CONTROL, [control]), *modules]
 
 

@@ -82,10 +82,11 @@ class Library:
         shop: Workshop,
         policies: Sequence[str],
         sizes: Sequence[str],
+        others: Sequence[Path] = (),
         with_shared: bool = False,
     ) -> Program:
         own, inputs = shop.at(self.name), self.inputs(shop)
-        sides = build_sides(own, inputs, policies)
+        sides = build_sides(own, inputs, policies, others)
         sides += build_shared_sides(own, inputs) if with_shared else []
         return Program(self.name, sides, self.cases(sizes))
 
@@ -113,7 +114,11 @@ def choose_libraries(patterns: Sequence[str] = ("*",)) -> list[Library]:
 
 
 def build_functions(
-    shop: Workshop, inputs: Sequence[Word], functions: Sequence[str], policies: Sequence[str]
+    shop: Workshop,
+    inputs: Sequence[Word],
+    functions: Sequence[str],
+    policies: Sequence[str],
+    others: Sequence[Path],
 ) -> Program:
     """Make a kernel of each `long function(void)`. The names must be C identifiers."""
     source = '#include "kernel.h"\nvoid restart_random(void) {}\n' + "".join(
@@ -126,12 +131,16 @@ def build_functions(
     # The user's code may have threads.
     clock = "-DKERNEL_CLOCK=CLOCK_PROCESS_CPUTIME_ID"
     harness = [shop.at("harness").compile(path, *renames, clock) for path in sources]
-    sides = build_sides(shop, [*harness, *inputs], policies)
+    sides = build_sides(shop, [*harness, *inputs], policies, others)
     return Program("own", sides, [Case(name) for name in functions])
 
 
 def build_main(
-    shop: Workshop, inputs: Sequence[Word], arguments: Sequence[str], policies: Sequence[str]
+    shop: Workshop,
+    inputs: Sequence[Word],
+    arguments: Sequence[str],
+    policies: Sequence[str],
+    others: Sequence[Path],
 ) -> Program:
-    sides = build_sides(shop, [shop.compile(HARNESS / "time_main.c"), *inputs], policies)
+    sides = build_sides(shop, [shop.compile(HARNESS / "time_main.c"), *inputs], policies, others)
     return Program("own", sides, [Case("main")], own_main=True, arguments=arguments)

@@ -35,6 +35,20 @@ def test_suite(tmp_path):
     run("sfi-verify", tmp_path / "kept/suite/zlib/match-writes.sfi", status=1)
 
 
+def test_another_installation_links_and_runs_its_own_side(tmp_path):
+    tools = tmp_path / "other/bin"
+    tools.mkdir(parents=True)
+    for name in "sfi-link", "sfi-run":
+        script = f'#!/bin/sh\necho {name} >> "{tmp_path}/used"\nexec {name} "$@"\n'
+        (tools / name).write_text(script)
+        (tools / name).chmod(0o755)
+    table, results = bench(tmp_path, "-k", "zlib.de*", "--sizes=small", "--against=other")
+    assert list(results["suite"]["geometric_mean"]) == ["control", "sandbox", "sandbox@1"]
+    assert results["against"] == [str(tmp_path / "other")]
+    assert (tmp_path / "used").read_text().split() == ["sfi-link", "sfi-run", "sfi-run"]
+    assert "sandbox@1" in table
+
+
 def test_a_shared_object_is_compared_with_its_own_native_build(tmp_path):
     table, results = bench(
         tmp_path, "--parts=shared", "-k", "zlib.de*,libc", "--sizes=small", "--work=kept"
@@ -135,6 +149,7 @@ def test_a_mistake_is_named(tmp_path, arguments, complaint):
     ("arguments", "complaint"),
     [
         (["-k", "zlib,nothing"], "no kernel matches 'nothing'"),
+        (["--against=nowhere"], "'nowhere' has no bin/sfi-link"),
         (["--policies=fast"], "'fast' is not one of"),
         (["--rounds=1"], "at least 2"),
         (["own.o", "--function=f();"], "not a C identifier"),
