@@ -3,9 +3,10 @@
 use std::any::Any;
 use std::cell::Cell;
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, OnceLock};
 
+use once_cell::race::OnceBox;
 use sfi_verifier::ExportKind;
 use sfi_verifier::layout::THREAD_POINTER;
 
@@ -74,7 +75,7 @@ pub struct Guest<Unsized: ?Sized = [()]> {
     pub(crate) has_views: *const AtomicBool,
     pub(crate) table: Arc<Table>,
     /// What the stubs between domains keep, until the next reset.
-    pub(crate) marshalling: Arc<OnceLock<Box<dyn Any + Send + Sync>>>,
+    pub(crate) marshalling: Arc<OnceBox<Box<dyn Any + Send + Sync>>>,
     pub(crate) handlers: Handlers,
     /// Dropped before the memory, while a debugger can still take its breakpoints out.
     announcement: Arc<debugger::Announcement>,

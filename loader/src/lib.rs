@@ -22,12 +22,13 @@
 //! | `threads` | several threads in one domain |
 //! | `arbiter` | system calls |
 //! | `host` | the host's threads and signals, and time limits |
+//! | `sync` | locks that a fork cannot split |
 //! | `report` | what a fault was, and where |
 //! | `x86` | the gates' code, floating-point state and `cpuid` |
 //!
 //! `docs/hosts.md` is the manual, and `docs/security.md` argues that a module cannot leave.
 
-#![deny(unsafe_code, clippy::undocumented_unsafe_blocks)]
+#![deny(unsafe_code, clippy::disallowed_types, clippy::undocumented_unsafe_blocks)]
 
 mod arbiter;
 mod config;
@@ -43,12 +44,13 @@ mod lent;
 mod marshal;
 mod memory;
 mod module;
-mod mutex;
 mod pool;
 mod report;
 #[allow(unsafe_code)]
 mod shared;
 mod start;
+#[doc(hidden)]
+pub mod sync;
 mod table;
 mod threads;
 #[allow(unsafe_code)]

@@ -5,10 +5,11 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
+use once_cell::race::OnceBox;
 use rustix::fs::{MemfdFlags, SealFlags};
 use sfi_verifier::layout::{CODE_LIMIT, IMAGE_START};
 use sfi_verifier::{ExportKind, Kind, Protect, VerifiedImage, escape};
@@ -36,7 +37,7 @@ pub(crate) struct Loaded {
     pub gates: GateArea,
     /// The first break that puts the thread pointer in its place, once known. Zero before.
     pub first_break: AtomicU32,
-    pub symbols: OnceLock<Symbols>,
+    pub symbols: OnceBox<Symbols>,
     pub description: Description,
     exports: HashMap<String, (ExportKind, u32)>,
 }
@@ -90,7 +91,7 @@ impl Module {
             description: Description::new(&image, &gates, path).map_err(Error::system("store the module's symbols"))?,
             gates,
             first_break: AtomicU32::new(0),
-            symbols: OnceLock::new(),
+            symbols: OnceBox::new(),
             exports: exports.map(|export| (export.name.clone(), (export.kind, export.offset))).collect(),
             image,
         })))

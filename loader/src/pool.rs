@@ -1,14 +1,17 @@
 //! One domain for each module and origin, up to a limit.
 
+use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
-use std::ops::{Deref, DerefMut};
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use once_cell::race::OnceBox;
 
 use crate::host::supervision;
 use crate::host::thread::Thread;
 use crate::host::waiting::{self, Holders};
-use crate::mutex::locked;
+use crate::sync::{Mutex, MutexGuard, fork, locked};
 use crate::{Config, Domain, Error, Module, SharedDomain};
 
 /// Keeps a domain for each key: a module, and any bytes that say whose data it handles.
@@ -16,6 +19,9 @@ use crate::{Config, Domain, Error, Module, SharedDomain};
 /// At the limit, a new key takes the place of the one that has been idle longest. If that has the
 /// same module and configuration its domain is reset and used again, with the rebinding, wrappers,
 /// regions and canceller of its last tenant undone. Otherwise it is closed.
+///
+/// In the child of a fork, the leases that other threads took no longer count. A key gets a new domain
+/// there if its own cannot be used.
 #[derive(Clone)]
 pub struct Pool {
     limit: usize,
@@ -24,43 +30,57 @@ pub struct Pool {
 
 type Key = (u64, Vec<u8>);
 
+/// No [`Tenancy`] may be dropped while this is locked, as that runs the host's destructors.
 #[derive(Default)]
 struct State {
-    places: HashMap<Key, Arc<Place>>,
+    places: HashMap<Key, Place>,
     /// The keys with no lease, by when their last one ended.
     idle: BTreeMap<u64, Key>,
-    /// For each key, its number of leases and its place in `idle`.
-    uses: HashMap<Key, (usize, u64)>,
     clock: u64,
+    /// The generation of forks that the threads named here belong to.
+    generation: u64,
 }
 
-/// Locked while its domain is made or reset, so that other keys need not wait.
 #[derive(Default)]
 struct Place {
-    tenancy: Mutex<Option<Tenancy>>,
-    holders: Holders,
+    tenancy: Option<Tenancy>,
+    /// What was evicted to make room. It is used again or closed before the key gets a domain.
+    predecessor: Option<Tenancy>,
+    /// The thread that is making or resetting the domain, so that other keys need not wait.
+    preparer: Arc<Holders>,
+    /// The thread that took each lease, by when it did.
+    leases: BTreeMap<u64, usize>,
+    /// Its key in `idle`, while it has no lease.
+    idle_since: u64,
 }
 
-/// A locked [`Place`].
-struct Occupied<'a>(MutexGuard<'a, Option<Tenancy>>, &'a Holders);
-
+/// One key's use of a domain.
+#[derive(Clone)]
 struct Tenancy {
     domain: Arc<SharedDomain>,
     /// The stamp of the `Config` that it was made from, if the pool saw it.
     stamp: Option<u64>,
+    attachment: Arc<OnceBox<Arc<dyn Any + Send + Sync>>>,
+    /// Whether a fork cancelled a lease of it, which may have been handed to the thread that forked.
+    may_be_in_use: bool,
 }
 
 /// The use of a pool's domain, which is not evicted meanwhile. Keep no clone of the `Arc` any longer.
 pub struct Lease {
     // It goes before the claim, so that the next tenant finds nobody else holding the domain.
-    domain: Arc<SharedDomain>,
+    tenancy: Tenancy,
     _claim: Claim,
 }
 
+/// Keeps a key's place from being evicted.
 struct Claim {
-    state: Arc<Mutex<State>>,
+    pool: Pool,
     key: Key,
+    time: u64,
 }
+
+/// The right to make or reset a key's domain.
+struct Preparing<'a>(&'a Holders);
 
 impl Pool {
     pub fn new(limit: usize) -> Self {
@@ -85,17 +105,25 @@ impl Pool {
 
     /// Closes the key's domain, and says whether it had one with no lease.
     pub fn evict(&self, module: &Module, origin: &[u8]) -> bool {
-        let place = locked(&self.state).take_idle(&(module.0.id, origin.into()));
-        place.and_then(|place| locked(&place.tenancy).take()).map(Tenancy::end).is_some()
+        let evicted = self.state().take_idle(&(module.0.id, origin.into()));
+        evicted.map(Tenancy::end).is_some()
     }
 
     /// How many keys have a domain.
     pub fn len(&self) -> usize {
-        locked(&self.state).places.len()
+        self.state().places.len()
     }
 
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        let mut state = locked(&self.state);
+        if state.generation != fork::generation() {
+            state.forget_lost_threads();
+        }
+        state
     }
 
     fn lease(
@@ -104,105 +132,143 @@ impl Pool {
         stamp: Option<u64>,
         make: impl FnOnce() -> Result<Arc<SharedDomain>, Error>,
     ) -> Result<Lease, Error> {
-        let (place, evicted) = locked(&self.state).claim(&key, self.limit)?;
-        let claim = Claim { state: self.state.clone(), key };
-        let mut evicted = evicted.and_then(|evicted| locked(&evicted.tenancy).take());
-        let mut place = place.occupy().inspect_err(|_| _ = evicted.take().map(Tenancy::end))?;
-        if let Some(mut old) = evicted {
-            // Whoever still holds the domain, such as a link, must not reach its next tenant.
-            let is_reusable = place.is_none()
-                && (old.domain.module().0.id, old.stamp) == (claim.key.0, stamp)
-                && Arc::get_mut(&mut old.domain).is_some();
-            if is_reusable && old.domain.renew().is_ok() { *place = Some(old) } else { old.end() }
-        }
-        if let Some(tenancy) = place.take() {
-            match tenancy.domain.reset_if_stopped() {
-                Ok(()) | Err(Error::Busy) => *place = Some(tenancy),
-                Err(_) => tenancy.end(),
+        let (time, preparer) = self.state().claim(&key, self.limit)?;
+        let claim = Claim { pool: self.clone(), key, time };
+        let _preparing = Preparing::start(&preparer)?;
+        let (own, predecessor) = claim.with_place(|place| (place.tenancy.clone(), place.predecessor.take()));
+        if let Some(tenancy) = own {
+            if tenancy.revive() {
+                return Ok(Lease { tenancy, _claim: claim });
             }
+            let _in_place = claim.with_place(|place| place.tenancy.take());
+            tenancy.end();
         }
-        let domain = match &*place {
-            Some(tenancy) => tenancy.domain.clone(),
-            None => place.insert(Tenancy { domain: make()?, stamp }).domain.clone(),
-        };
-        drop(place);
-        Ok(Lease { domain, _claim: claim })
+        let domain = predecessor.and_then(|old| old.hand_over(claim.key.0, stamp)).map_or_else(make, Ok)?;
+        let tenancy = Tenancy { domain, stamp, attachment: Arc::default(), may_be_in_use: false };
+        claim.with_place(|place| place.tenancy = Some(tenancy.clone()));
+        Ok(Lease { tenancy, _claim: claim })
     }
 }
 
-impl Place {
-    /// A module's start-up runs under this lock, and may call a host function that wants it.
-    fn occupy(&self) -> Result<Occupied<'_>, Error> {
-        let attempt = || self.holders[0].compare_exchange(0, Thread::id(), Relaxed, Relaxed).ok();
+impl<'a> Preparing<'a> {
+    /// A module's start-up may call a host function that asks for the same key, which is an error.
+    fn start(preparer: &'a Holders) -> Result<Self, Error> {
+        let attempt = || preparer[0].compare_exchange(0, Thread::id(), Acquire, Relaxed).ok();
         if attempt().is_none() {
-            waiting::wait(&self.holders, attempt, supervision::limits).map_err(|_| Error::Busy)?;
+            waiting::wait(preparer, attempt, supervision::limits).map_err(|_| Error::Busy)?;
         }
-        Ok(Occupied(locked(&self.tenancy), &self.holders))
+        Ok(Self(preparer))
     }
 }
 
-impl Drop for Occupied<'_> {
+impl Drop for Preparing<'_> {
     fn drop(&mut self) {
-        self.1[0].store(0, Relaxed);
-    }
-}
-
-impl Deref for Occupied<'_> {
-    type Target = Option<Tenancy>;
-
-    fn deref(&self) -> &Option<Tenancy> {
-        &self.0
-    }
-}
-
-impl DerefMut for Occupied<'_> {
-    fn deref_mut(&mut self) -> &mut Option<Tenancy> {
-        &mut self.0
+        self.0[0].store(0, Release);
     }
 }
 
 impl Tenancy {
+    /// Resets the domain if it has stopped, and says whether it can be used.
+    fn revive(&self) -> bool {
+        !self.domain.is_lost() && matches!(self.domain.reset_if_stopped(), Ok(()) | Err(Error::Busy))
+    }
+
+    /// The domain as new for another key, or none if it had to be closed.
+    fn hand_over(mut self, module: u64, stamp: Option<u64>) -> Option<Arc<SharedDomain>> {
+        // Whoever still holds the domain, such as a link, must not reach its next tenant.
+        let is_reusable =
+            (self.domain.module().0.id, self.stamp) == (module, stamp) && Arc::get_mut(&mut self.domain).is_some();
+        if is_reusable && self.domain.renew().is_ok() {
+            return Some(self.domain);
+        }
+        self.end();
+        None
+    }
+
     /// If someone is inside without a lease, the domain lasts until they let go of it.
     fn end(self) {
-        let _ = self.domain.close();
+        if !self.may_be_in_use {
+            let _ = self.domain.close();
+        }
     }
 }
 
 impl State {
-    /// The key's place, and the one that had to go.
-    fn claim(&mut self, key: &Key, limit: usize) -> Result<(Arc<Place>, Option<Arc<Place>>), Error> {
-        let mut evicted = None;
-        if !self.places.contains_key(key) && self.places.len() >= limit {
-            let oldest = self.idle.values().next().ok_or(Error::PoolFull(limit))?.clone();
-            evicted = self.take_idle(&oldest);
-        }
-        let (leases, since) = self.uses.entry(key.clone()).or_default();
-        *leases += 1;
-        self.idle.remove(since);
-        Ok((self.places.entry(key.clone()).or_default().clone(), evicted))
+    fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
     }
 
-    fn take_idle(&mut self, key: &Key) -> Option<Arc<Place>> {
-        self.idle.remove(&self.uses.get(key)?.1)?;
-        self.uses.remove(key);
-        self.places.remove(key)
+    /// Records a lease. Returns its time, and the lock for preparing its domain.
+    fn claim(&mut self, key: &Key, limit: usize) -> Result<(u64, Arc<Holders>), Error> {
+        let mut predecessor = None;
+        if !self.places.contains_key(key) && self.places.len() >= limit {
+            let oldest = self.idle.values().next().ok_or(Error::PoolFull(limit))?.clone();
+            predecessor = self.take_idle(&oldest);
+        }
+        let time = self.tick();
+        let place = self.places.entry(key.clone()).or_insert_with(|| Place { predecessor, ..Place::default() });
+        place.leases.insert(time, Thread::id());
+        self.idle.remove(&place.idle_since);
+        Ok((time, place.preparer.clone()))
+    }
+
+    /// Ends the lease that was taken at `time`, unless a fork has.
+    fn release(&mut self, key: &Key, time: u64) {
+        let now = self.tick();
+        let Some(place) = self.places.get_mut(key) else { return };
+        if place.leases.remove(&time).is_none() || !place.leases.is_empty() {
+            return;
+        }
+        if place.tenancy.is_none() && place.predecessor.is_none() {
+            // Its domain could not be made.
+            self.places.remove(key);
+        } else {
+            place.idle_since = now;
+            self.idle.insert(now, key.clone());
+        }
+    }
+
+    fn take_idle(&mut self, key: &Key) -> Option<Tenancy> {
+        self.idle.remove(&self.places.get(key)?.idle_since)?;
+        self.places.remove(key).and_then(|place| place.tenancy.or(place.predecessor))
+    }
+
+    #[cold]
+    fn forget_lost_threads(&mut self) {
+        let survivor = fork::survivor_since(std::mem::replace(&mut self.generation, fork::generation()));
+        let mut lost_leases = Vec::new();
+        for (key, place) in &mut self.places {
+            if Some(place.preparer[0].load(Relaxed)) != survivor {
+                place.preparer[0].store(0, Relaxed);
+            }
+            for (&time, _) in place.leases.iter().filter(|&(_, &thread)| Some(thread) != survivor) {
+                place.tenancy.iter_mut().for_each(|tenancy| tenancy.may_be_in_use = true);
+                lost_leases.push((time, key.clone()));
+            }
+        }
+        lost_leases.sort();
+        lost_leases.iter().for_each(|(time, key)| self.release(key, *time));
+    }
+}
+
+impl Claim {
+    /// Only for the thread that took it.
+    fn with_place<T>(&self, body: impl FnOnce(&mut Place) -> T) -> T {
+        body(self.pool.state().places.get_mut(&self.key).expect("a claimed place is not evicted"))
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let state = &mut *locked(&self.state);
-        let Some((leases, since)) = state.uses.get_mut(&self.key) else { return };
-        *leases -= 1;
-        if *leases == 0 {
-            state.clock += 1;
-            *since = state.clock;
-            state.idle.insert(state.clock, self.key.clone());
-            // Its domain could not be made.
-            if locked(&state.places[&self.key].tenancy).is_none() {
-                state.take_idle(&self.key);
-            }
-        }
+        self.pool.state().release(&self.key, self.time);
+    }
+}
+
+impl Lease {
+    /// A value of the host's that lasts for as long as the key keeps this domain. The first lease to ask makes it.
+    pub fn attachment(&self, make: impl FnOnce() -> Arc<dyn Any + Send + Sync>) -> &Arc<dyn Any + Send + Sync> {
+        self.tenancy.attachment.get_or_init(|| Box::new(make()))
     }
 }
 
@@ -210,6 +276,6 @@ impl Deref for Lease {
     type Target = Arc<SharedDomain>;
 
     fn deref(&self) -> &Arc<SharedDomain> {
-        &self.domain
+        &self.tenancy.domain
     }
 }

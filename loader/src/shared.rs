@@ -16,6 +16,7 @@ use crate::guest::Core;
 use crate::host::thread::Thread;
 use crate::host::waiting::{self, Holders, Interruption};
 use crate::host::{barrier, registry};
+use crate::sync::fork;
 use crate::threads::seats::Seats;
 use crate::{Arguments, Domain, Error, Function, Guest, Module};
 
@@ -80,7 +81,7 @@ impl SharedDomain {
             biased_to: AtomicUsize::new(0),
             holders: Holders::default(),
             closed: AtomicBool::new(false),
-            forks: registry::forks().into(),
+            forks: fork::generation().into(),
             favourite: Cell::new(0),
             streak: Cell::new((0, 0)),
             module: domain.module.clone(),
@@ -134,16 +135,20 @@ impl SharedDomain {
 
     /// Whether another thread was inside as the process forked, and so will never leave.
     #[cold]
-    fn is_lost(&self) -> bool {
-        if self.forks.load(Relaxed) == registry::forks() {
+    pub(crate) fn is_lost(&self) -> bool {
+        if self.forks.load(Relaxed) == fork::generation() {
             return false;
         }
         let _one_at_a_time = registry::lock();
-        let is_lost = |holder: &AtomicUsize| ![0, registry::survivor()].contains(&holder.load(Relaxed));
-        if !self.holders.iter().any(is_lost) {
-            self.forks.store(registry::forks(), Relaxed);
+        if self.forks.load(Relaxed) == fork::generation() {
+            return false;
         }
-        self.forks.load(Relaxed) != registry::forks()
+        let survivor = fork::survivor_since(self.forks.load(Relaxed)).unwrap_or(0);
+        let is_lost = |holder: &AtomicUsize| ![0, survivor].contains(&holder.load(Relaxed));
+        if !self.holders.iter().chain(self.seats.iter().map(|seats| seats.usher())).any(is_lost) {
+            self.forks.store(fork::generation(), Relaxed);
+        }
+        self.forks.load(Relaxed) != fork::generation()
     }
 
     /// # Safety
@@ -221,7 +226,7 @@ impl SharedDomain {
 
     fn lock(&self) -> Option<Entered<'_>> {
         let (me, locked) = (Thread::id(), &self.holders[1]);
-        if self.forks.load(Relaxed) != registry::forks() {
+        if self.forks.load(Relaxed) != fork::generation() {
             // The first to try in a new process looks before any new thread can be inside.
             self.is_lost();
         }
@@ -292,6 +297,10 @@ impl SharedDomain {
         if self.closed.load(Acquire) {
             return Ok(());
         }
+        if self.is_lost() {
+            self.closed.store(true, Release);
+            return Ok(());
+        }
         let entered = self.lock().ok_or(Error::Busy)?;
         if self.seats.as_ref().is_some_and(|seats| !seats.close()) {
             return Err(Error::Busy);
@@ -340,6 +349,10 @@ impl Drop for SharedDomain {
     fn drop(&mut self) {
         // The host's threads keep their seats, which must not keep the domain's memory.
         self.seats.as_ref().map(|seats| seats.close());
+        if self.is_lost() {
+            // The thread that a fork left behind may have been half-way through any change.
+            std::mem::forget(self.domain.get_mut().take());
+        }
     }
 }
 

@@ -6,8 +6,8 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 
 use libc::*;
 use rustix::fs::{self, AtFlags, FileType, FlockOperation, OFlags, SeekFrom, StatxFlags};
@@ -15,8 +15,7 @@ use rustix::io::Errno;
 
 use super::directories::Location;
 use super::{MAX_DESCRIPTORS, Outcome, kernel, refusal};
-use crate::host::registry;
-use crate::mutex::locked;
+use crate::sync::{Mutex, fork, locked};
 
 /// The flags of an open file that cannot be changed.
 const FIXED_FLAGS: c_int = O_ACCMODE | O_SYNC | O_NOFOLLOW;
@@ -30,7 +29,7 @@ pub struct OpenFile(Option<Open>);
 
 struct Open {
     file: OwnedFd,
-    /// The generation in which a domain got it from the arbiter. None if from the host, which may share its locks.
+    /// The epoch of forks in which a domain got it from the arbiter. None if from the host, which may share its locks.
     opened_at: Option<[u64; 2]>,
     /// Counts it against a domain's limit until it is really closed.
     share: Option<Arc<()>>,
@@ -46,10 +45,9 @@ struct Parked {
 
 static PARKED_COUNT: AtomicUsize = AtomicUsize::new(0);
 
-/// The registry's lock keeps forks out, so `body` must not block.
+/// Forks wait for `body`, so it must not block.
 fn with_parked<T>(body: impl FnOnce(&mut VecDeque<Parked>) -> T) -> T {
     static PARKED: Mutex<VecDeque<Parked>> = Mutex::new(VecDeque::new());
-    let _watches = registry::lock();
     let mut parked = locked(&PARKED);
     let result = body(&mut parked);
     PARKED_COUNT.store(parked.len(), Relaxed);
@@ -75,7 +73,7 @@ fn identity(file: impl AsFd) -> Option<[u64; 4]> {
 
 impl Open {
     fn is_from_this_process(&self) -> bool {
-        self.opened_at.is_some_and(|[forks, _]| forks == registry::forks())
+        self.opened_at.is_some_and(|[forks, _]| forks == fork::generation())
     }
 
     /// Or else closes it. Anyone's lock counts, as the kernel reports only one, which may hide the host's.
@@ -87,7 +85,7 @@ impl Open {
             let _ = fs::flock(&self.file, FlockOperation::Unlock);
         }
         with_parked(|parked| {
-            let is_unshared = self.opened_at == Some(registry::generation());
+            let is_unshared = self.opened_at == Some(fork::epoch());
             parked.push_back(Parked { open: self, identity, fixed_flags, is_unshared });
         });
         Some(())
@@ -100,7 +98,7 @@ impl OpenFile {
     }
 
     pub(super) fn new(file: OwnedFd) -> Self {
-        Self(Some(Open { file, opened_at: Some(registry::generation()), share: None }))
+        Self(Some(Open { file, opened_at: Some(fork::epoch()), share: None }))
     }
 
     pub(super) fn counted(mut self, share: Arc<()>) -> Self {

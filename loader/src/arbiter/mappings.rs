@@ -9,7 +9,7 @@ use sfi_verifier::layout::PAGE_SIZE;
 
 use super::{Call, Failure, NO_NEW_CODE, Outcome, kernel, refusal};
 use crate::memory::{Map, Placement, Protection};
-use crate::mutex::locked;
+use crate::sync::locked;
 use crate::threads::Threads;
 
 fn explain(errno: Errno) -> Failure {

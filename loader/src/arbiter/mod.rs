@@ -19,8 +19,8 @@ mod time;
 mod trace;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst, fence};
-use std::sync::{Arc, Mutex, MutexGuard};
 
 use libc::{c_int, c_long};
 use rustix::io::Errno;
@@ -34,7 +34,7 @@ use signals::Sequel;
 pub use trace::Trace;
 
 use crate::guest::Halt;
-use crate::mutex::locked;
+use crate::sync::{Mutex, MutexGuard, locked};
 use crate::threads::{Task, Threads};
 use crate::x86::gates::Resume;
 use crate::x86::interrupted::{Interrupted, Saved};
@@ -141,7 +141,7 @@ impl Arbiter {
     /// For a domain's first thread.
     pub fn new(config: &Config) -> Self {
         let common = Common { descriptors: descriptors::Table::new(config), umask: 0o022, ..Common::default() };
-        Self::of(Arc::new(Process { common: common.into(), ..Process::default() }), Arc::new(Task::first()))
+        Self::of(Arc::new(Process { common: Mutex::new(common), ..Process::default() }), Arc::new(Task::first()))
     }
 
     pub fn sibling(&self, task: Arc<Task>, clear_address: u64) -> Self {

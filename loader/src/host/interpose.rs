@@ -14,6 +14,7 @@ use super::masks::NEVER_BLOCKED;
 use super::redirect;
 use super::signals::{self, __sigaction, CLAIMED_MASK, bit};
 use super::thread::Thread;
+use crate::sync::fork;
 
 /// The signals that `siginterrupt` has told to break system calls.
 static INTERRUPTING: AtomicU64 = AtomicU64::new(0);
@@ -86,6 +87,8 @@ fn answers_probe() -> bool {
 
 /// It takes the dynamic linker's lock, whose holder may be making a domain. So it waits for no other caller.
 pub(super) fn take_effect() {
+    // A child could not finish what was half done.
+    let _forks = fork::postpone();
     if !WAS_TRIED.swap(true, Relaxed) {
         IS_IN_EFFECT.store(answers_probe() || redirect::redirect(&replacements()) && answers_probe(), Relaxed);
     }

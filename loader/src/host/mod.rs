@@ -1,6 +1,7 @@
 //! Living in someone else's process: its threads, its signal handlers and its forks.
 
 pub mod barrier;
+pub mod forks;
 mod handler;
 mod interpose;
 pub mod interrupt;
@@ -8,6 +9,7 @@ pub mod masks;
 mod redirect;
 pub mod registry;
 pub mod signals;
+pub mod spawn;
 pub mod supervision;
 pub mod thread;
 pub mod waiting;

@@ -1,13 +1,14 @@
 //! Sharing signal handlers with the host. `handler` says what one means for a domain.
 
 use std::ffi::{c_int, c_void};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::{io, mem, ptr};
 
-use super::masks::{change_mask, with_all_blocked};
+use super::masks::change_mask;
+use super::spawn::spawn;
 use super::{handler, interpose, registry};
 use crate::Error;
+use crate::sync::SetOnce;
 
 /// It is ignored by default, so a stray one does no harm, and debuggers pass it on quietly.
 pub(super) const NUDGE: c_int = libc::SIGURG;
@@ -110,12 +111,12 @@ macro_rules! handlers {
 static HANDLERS: [Handler; 32] =
     handlers!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
 
-static DISPLACED: [[OnceLock<Action>; HANDLERS.len()]; CLAIMED.len()] = [const { [const { OnceLock::new() }; _] }; _];
+static DISPLACED: [[SetOnce<Action>; HANDLERS.len()]; CLAIMED.len()] = [const { [const { SetOnce::new() }; _] }; _];
 
 static ARE_CLAIMED: AtomicBool = AtomicBool::new(false);
 
 /// What each of `HANDLERS` stands in front of. None for a signal that the loader does not handle.
-fn displaced(signal: c_int) -> Option<&'static [OnceLock<Action>]> {
+fn displaced(signal: c_int) -> Option<&'static [SetOnce<Action>]> {
     Some(&DISPLACED[CLAIMED.iter().position(|&claimed| claimed == signal)?])
 }
 
@@ -152,8 +153,8 @@ pub fn draw_out_cancel_handler() -> Result<(), Error> {
         libc::pthread_cancel(libc::pthread_self());
     };
     if !IS_DONE.load(SeqCst) {
-        let thread = with_all_blocked(|| std::thread::Builder::new().spawn(cancel_itself));
-        IS_DONE.store(thread.map_err(Error::system("start a thread"))?.join().is_ok(), SeqCst);
+        spawn(c"sfi-cancel", 256 << 10, cancel_itself).map_err(Error::system("start a thread"))?.join();
+        IS_DONE.store(true, SeqCst);
     }
     Ok(())
 }
@@ -193,7 +194,8 @@ fn safe_form(signal: c_int, action: Action) -> Option<Action> {
     if action.mask == MARKS[1] && action.index().is_none() && displaced[0].get().is_some() {
         return Some(action);
     }
-    let index = action.index().or_else(|| displaced.iter().position(|slot| *slot.get_or_init(|| action) == action))?;
+    let index =
+        action.index().or_else(|| displaced.iter().position(|slot| slot.get_or_set(action) == Some(&action)))?;
     // SA_RESTART: a nudge that comes late should not fail the host's system call.
     let flags = (libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART) as u64;
     let is_on_a_copy = displaced[index].get().is_some_and(|behind| MARKS.contains(&behind.mask));

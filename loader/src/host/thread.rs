@@ -4,7 +4,6 @@ use std::arch::{asm, global_asm};
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::sync::OnceLock;
 use std::{io, ptr};
 
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
@@ -15,6 +14,7 @@ use super::{masks, registry};
 use crate::Error;
 use crate::guest::Core;
 use crate::shared::Loan;
+use crate::sync::{Mutex, locked};
 use crate::threads::seats::Taken;
 use crate::x86::gates::GateState;
 
@@ -277,8 +277,8 @@ fn stack_bounds() -> Option<(usize, usize)> {
 
 /// A key's destructor, unlike a `thread_local!`'s, does not run before the host's `atexit` code.
 fn call_at_thread_exit() -> io::Result<()> {
-    static KEY: OnceLock<Result<libc::pthread_key_t, i32>> = OnceLock::new();
-    let key = KEY.get_or_init(|| {
+    static KEY: Mutex<Option<Result<libc::pthread_key_t, i32>>> = Mutex::new(None);
+    let key = *locked(&KEY).get_or_insert_with(|| {
         let mut key = 0;
         // SAFETY: it writes `key`.
         match unsafe { libc::pthread_key_create(&mut key, Some(at_thread_exit)) } {

@@ -4,17 +4,16 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Mutex, MutexGuard};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
+use super::spawn::{JoinHandle, spawn};
 use super::thread::Thread;
 use super::waiting::Holders;
-use super::{barrier, masks, registry, signals};
+use super::{barrier, registry, signals};
 use crate::Error;
-use crate::mutex::locked;
+use crate::sync::{Mutex, MutexGuard, locked};
 
 const TICK: u64 = 5_000_000;
 /// A signal that finds its thread in a gate does nothing, so it is repeated this often.
@@ -23,9 +22,9 @@ const IDLE_LIFE: u64 = 1_000_000_000;
 
 static RUNNING: AtomicBool = AtomicBool::new(false);
 
-/// The watchdog, which ends when it finds that it is not here. A fork never finds this locked.
-fn handle(_: &registry::Watches) -> MutexGuard<'_, Option<JoinHandle<()>>> {
-    static HANDLE: Mutex<Option<JoinHandle<()>>> = Mutex::new(None);
+/// The watchdog, which ends when it finds that it is not here.
+fn handle(_: &registry::Watches) -> MutexGuard<'_, Option<JoinHandle>> {
+    static HANDLE: Mutex<Option<JoinHandle>> = Mutex::new(None);
     locked(&HANDLE)
 }
 
@@ -97,8 +96,7 @@ pub(super) fn start(watches: &registry::Watches) -> Result<(), Error> {
     if !RUNNING.load(Relaxed) {
         // Nobody has looked since the last one ended.
         let _ = signals::claim(watches);
-        let builder = std::thread::Builder::new().name("sfi-watchdog".into());
-        let thread = masks::with_all_blocked(|| builder.stack_size(256 << 10).spawn(watch))
+        let thread = spawn(c"sfi-watchdog", 256 << 10, watch)
             .map_err(Error::system("start the thread that enforces time limits"))?;
         // One that is still here is from before a fork.
         std::mem::forget(handle(watches).replace(thread));
@@ -113,7 +111,7 @@ pub(super) fn forget() {
 }
 
 /// Takes the watchdog off duty, unless a call is in progress.
-fn relieve(watches: &registry::Watches) -> Option<JoinHandle<()>> {
+fn relieve(watches: &registry::Watches) -> Option<JoinHandle> {
     let are_idle = || watches.iter().all(|watch| watch.calls.load(SeqCst).is_multiple_of(2));
     if !RUNNING.load(Relaxed) || !are_idle() {
         return None;
@@ -132,16 +130,16 @@ fn relieve(watches: &registry::Watches) -> Option<JoinHandle<()>> {
 pub fn dismiss_if_idle() {
     let relieved = relieve(&registry::lock());
     if let Some(watchdog) = relieved {
-        watchdog.thread().unpark();
-        let _ = watchdog.join();
+        watchdog.unpark();
+        watchdog.join();
     }
 }
 
 fn watch() {
-    let (mut last_busy, mut last_claim, me) = (now(), now(), std::thread::current().id());
+    let (mut last_busy, mut last_claim) = (now(), now());
     loop {
         let watches = registry::lock();
-        if handle(&watches).as_ref().is_none_or(|watchdog| watchdog.thread().id() != me) {
+        if handle(&watches).as_ref().is_none_or(|watchdog| !watchdog.is_current()) {
             return;
         }
         let time = now();

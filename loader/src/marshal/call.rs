@@ -1,6 +1,6 @@
 //! One call: its arguments go there, it runs, and its output and result come back.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use sfi_verifier::escape;
 
@@ -10,7 +10,7 @@ use super::description::{
     Buffer, Count, Described, Direction, Passes, Pointer, REGISTER_WORDS, Tables, mask_vectors, mask_words,
 };
 use super::structs::Passed;
-use crate::mutex::locked;
+use crate::sync::{Mutex, locked};
 use crate::{Arguments, Error, Function, Guest, Results, SharedDomain};
 
 /// What a table entry needs, to make its calls.

@@ -5,16 +5,18 @@
 use std::any::Any;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 
-use crate::mutex::locked;
+use once_cell::race::OnceBox;
+
+use crate::sync::{Mutex, locked};
 use crate::{Error, Guest};
 
 /// Of each of a connection's tables, which take the host's memory.
 const MOST_ENTRIES: usize = 1 << 18;
 
 /// Stands for a domain from one reset to the next.
-type Tenant = Weak<OnceLock<Box<dyn Any + Send + Sync>>>;
+type Tenant = Weak<OnceBox<Box<dyn Any + Send + Sync>>>;
 
 /// A domain's, from one reset to the next.
 pub struct State {
@@ -41,7 +43,7 @@ impl State {
     }
 
     pub fn of(guest: &Guest) -> &Self {
-        let state = guest.marshalling.get_or_init(|| Box::new(Self::new()));
+        let state = guest.marshalling.get_or_init(|| Box::new(Box::new(Self::new())));
         state.downcast_ref().expect("only this module fills the slot")
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::connection::State;
-use crate::mutex::locked;
+use crate::sync::locked;
 use crate::{Error, Guest};
 
 const SPARE_SIZE: usize = 64 << 10;

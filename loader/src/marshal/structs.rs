@@ -2,7 +2,7 @@
 
 use super::call::{Call, Copied, about, size_of_array};
 use super::description::{Buffer, Direction, Passes, Pointer, Struct};
-use crate::mutex::locked;
+use crate::sync::locked;
 use crate::{Error, Memory};
 
 /// A struct that the callee has a copy of.

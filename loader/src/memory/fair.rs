@@ -2,10 +2,12 @@
 //!
 //! With a plain `RwLock`, a module whose threads keep changing its mappings would keep the host out.
 
+#![expect(clippy::disallowed_types, reason = "each is used under a `Guard`")]
+
 use std::ops::Range;
 use std::sync::{Condvar, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use crate::mutex::locked;
+use crate::sync::Guard;
 
 pub struct FairLock<T> {
     lock: RwLock<T>,
@@ -21,17 +23,17 @@ impl<T> FairLock<T> {
 
     /// Readers need no ticket unless a writer is inside or waiting.
     #[inline]
-    pub fn read(&self) -> RwLockReadGuard<'_, T> {
-        (self.lock.try_read())
-            .unwrap_or_else(|_| self.in_turn(|| self.lock.read()).unwrap_or_else(PoisonError::into_inner))
+    pub fn read(&self) -> Guard<RwLockReadGuard<'_, T>> {
+        let queue = |_| self.in_turn(|| self.lock.read()).unwrap_or_else(PoisonError::into_inner);
+        Guard::new(|| self.lock.try_read().unwrap_or_else(queue))
     }
 
-    pub fn write(&self) -> RwLockWriteGuard<'_, T> {
-        self.in_turn(|| self.lock.write()).unwrap_or_else(PoisonError::into_inner)
+    pub fn write(&self) -> Guard<RwLockWriteGuard<'_, T>> {
+        Guard::new(|| self.in_turn(|| self.lock.write()).unwrap_or_else(PoisonError::into_inner))
     }
 
-    fn in_turn<Guard>(&self, acquire: impl FnOnce() -> Guard) -> Guard {
-        let tickets = || locked(&self.tickets);
+    fn in_turn<G>(&self, acquire: impl FnOnce() -> G) -> G {
+        let tickets = || self.tickets.lock().unwrap_or_else(PoisonError::into_inner);
         let mut queue = tickets();
         let own = queue.end;
         queue.end += 1;

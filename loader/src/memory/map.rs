@@ -1,7 +1,7 @@
 //! The record of a domain's mappings, and its fixed part.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use rustix::io::Errno;
 use rustix::mm::MprotectFlags;
@@ -12,6 +12,7 @@ use super::space::{self, Space};
 use super::views::Pin;
 use super::windows::Window;
 use super::{HEAP_END, MAP_START, Protection, STACK_BOTTOM, STACK_PAGES, page_end};
+use crate::sync::Mutex;
 use crate::{Config, Error, Module};
 
 pub struct Map {

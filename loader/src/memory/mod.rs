@@ -20,8 +20,8 @@ mod views;
 mod windows;
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
 use sfi_verifier::layout::{BASE_SLOT, GUARD_ZONE, IMAGE_START, MAP_DISTANCE, PAGE_SIZE, STACK_TOP};
@@ -37,6 +37,7 @@ pub(crate) use snapshot::Snapshot;
 use space::Space;
 pub use views::Pinned;
 
+use crate::sync::Mutex;
 use crate::{Config, Error, Module};
 
 pub(crate) const STACK_SIZE: u32 = 8 << 20;

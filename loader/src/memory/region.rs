@@ -10,9 +10,9 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fmt, ptr};
 
 use rustix::fs::MemfdFlags;
@@ -27,8 +27,8 @@ use crate::Error;
 use crate::arbiter::above_streams;
 use crate::host::thread::Thread;
 use crate::host::waiting::{self, Holders, Interruption};
-use crate::host::{registry, supervision};
-use crate::mutex::locked;
+use crate::host::{forks, supervision};
+use crate::sync::{Mutex, locked};
 
 /// Well above the first break, from which the heap grows up.
 const LOWEST: u32 = 0x6000_0000;
@@ -78,12 +78,6 @@ pub(super) struct Mapping {
 
 static RECORDS: Mutex<Vec<Record>> = Mutex::new(Vec::new());
 
-/// The registry's lock keeps forks out.
-fn records() -> (MutexGuard<'static, Vec<Record>>, registry::Watches) {
-    let watches = registry::lock();
-    (locked(&RECORDS), watches)
-}
-
 fn new_file(size: usize) -> io::Result<File> {
     let file = File::from(above_streams(rustix::fs::memfd_create("sfi-region", MemfdFlags::CLOEXEC)?)?);
     file.set_len(size as u64).map(|()| file)
@@ -104,7 +98,7 @@ impl Region {
         let length = u32::try_from(size).ok().and_then(|size| size.checked_next_multiple_of(PAGE_SIZE));
         let length = length.filter(|length| (1..=HEAP_END - LOWEST).contains(length));
         let length = length.ok_or_else(|| Error::Invalid(format!("a region cannot have {size} bytes")))?;
-        let (mut records, _watches) = records();
+        let mut records = locked(&RECORDS);
         let start = match offset {
             Some(at) if at % PAGE_SIZE == 0 && (LOWEST..=HEAP_END - length).contains(&at) => at,
             Some(_) => {
@@ -222,7 +216,7 @@ impl Region {
     }
 
     fn with_record<T>(&self, body: impl FnOnce(&mut Record) -> T) -> T {
-        let (mut records, _watches) = records();
+        let mut records = locked(&RECORDS);
         body(records.iter_mut().find(|record| record.address == self.0.address).expect("a live region is recorded"))
     }
 
@@ -299,12 +293,12 @@ impl Record {
 }
 
 /// Turns do not reach across processes, so the child of a fork gets regions of its own.
-pub(crate) fn at_fork(stage: registry::Fork, _: &registry::Watches) {
+pub(crate) fn at_fork(stage: forks::Stage) {
     for record in locked(&RECORDS).iter_mut() {
         match stage {
-            registry::Fork::Before => record.copy = Some(record.duplicate()),
-            registry::Fork::InParent => record.copy = None,
-            registry::Fork::InChild => {
+            forks::Stage::Before => record.copy = Some(record.duplicate()),
+            forks::Stage::InParent => record.copy = None,
+            forks::Stage::InChild => {
                 if let Err(error) = record.move_to_copy() {
                     eprintln!("sfi: cannot copy a shared region for a new process: {error}");
                     std::process::abort();
@@ -324,7 +318,7 @@ pub(crate) fn at_fork(stage: registry::Fork, _: &registry::Watches) {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        let (mut records, _watches) = records();
+        let mut records = locked(&RECORDS);
         records.retain(|record| record.address != self.address);
         // SAFETY: the mapping is ours, and each view of it held a clone of the region.
         let _ = unsafe { rustix::mm::munmap(ptr::with_exposed_provenance_mut(self.address), self.pages.len()) };

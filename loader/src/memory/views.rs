@@ -7,14 +7,14 @@ use std::arch::asm;
 use std::ffi::{CStr, CString};
 use std::ops::Range;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, PoisonError};
 
 use super::space::Space;
 use super::windows::Window;
 use super::{Keeper, Map, Memory, Protection, Region, STACK_PAGES, Turn, overlap};
 use crate::Error;
-use crate::mutex::locked;
+use crate::sync::locked;
 
 /// Memory of a domain that stays mapped while this exists, even if the domain is dropped.
 ///
@@ -235,7 +235,7 @@ impl Memory {
     #[inline]
     pub(crate) fn end_views(&mut self) {
         if self.has_views.load(Relaxed) {
-            self.copies.get_mut().unwrap_or_else(PoisonError::into_inner).clear();
+            self.copies.get_mut().clear();
             self.held.clear();
             self.has_views.store(false, Relaxed);
         }

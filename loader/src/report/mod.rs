@@ -10,8 +10,8 @@ mod trap;
 mod unwind;
 
 use std::fmt;
-use std::sync::OnceLock;
 
+use once_cell::race::OnceBox;
 use sfi_verifier::layout::IMAGE_START;
 
 pub(crate) use symbols::Symbols;
@@ -153,7 +153,7 @@ pub struct Fault {
     /// Innermost first. For callers, the last byte of the call.
     addresses: Vec<u64>,
     made_code: bool,
-    backtrace: OnceLock<Vec<Frame>>,
+    backtrace: OnceBox<Vec<Frame>>,
 }
 
 impl Fault {
@@ -170,7 +170,7 @@ impl Fault {
             made_code: guest.arbiter.was_refused_code()
                 && !matches!(cause.kind, FaultKind::Timeout | FaultKind::Cancelled)
                 || target.is_some_and(|target| guest.memory.is_writable(target as u32)),
-            backtrace: OnceLock::new(),
+            backtrace: OnceBox::new(),
         }
     }
 
@@ -222,13 +222,12 @@ impl Fault {
     pub fn backtrace(&self) -> &[Frame] {
         self.backtrace.get_or_init(|| {
             let sources = lines::find(self.module.image().bytes(), &self.addresses);
-            (self.addresses.iter().zip(sources))
-                .map(|(&address, source)| Frame {
-                    address,
-                    function: Symbols::of(&self.module).function(&self.module, address),
-                    source,
-                })
-                .collect()
+            let frames = (self.addresses.iter().zip(sources)).map(|(&address, source)| Frame {
+                address,
+                function: Symbols::of(&self.module).function(&self.module, address),
+                source,
+            });
+            Box::new(frames.collect())
         })
     }
 }

@@ -30,7 +30,7 @@ pub struct Symbols(Vec<Symbol>);
 
 impl Symbols {
     pub fn of(module: &Module) -> &Self {
-        (module.0.symbols).get_or_init(|| Self::read(module.image().bytes()).unwrap_or_default())
+        (module.0.symbols).get_or_init(|| Box::new(Self::read(module.image().bytes()).unwrap_or_default()))
     }
 
     fn read(bytes: &[u8]) -> Option<Self> {

@@ -8,8 +8,8 @@ mod signature;
 mod wrappers;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard};
 
 use sfi_verifier::layout::{FIRST_IMPORT_GATE, GATE_COUNT, GATE_SIZE};
 
@@ -21,7 +21,7 @@ use wrappers::Route;
 pub use wrappers::{Crossing, Entries, Entry, Wrapper};
 
 use crate::guest::flag;
-use crate::mutex::locked;
+use crate::sync::{Mutex, MutexGuard, locked};
 use crate::{Config, Error, Guest, Module};
 
 const FIRST_IMPORT: usize = FIRST_IMPORT_GATE as usize;

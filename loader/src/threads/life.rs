@@ -17,6 +17,7 @@ use super::seats::Travelling;
 use super::{Member, Role, Task, Threads};
 use crate::arbiter::{Failure, Outcome, refusal};
 use crate::guest::{Halt, flag};
+use crate::host::spawn::{JoinHandle, spawn};
 use crate::host::thread::Thread;
 use crate::host::{masks, supervision};
 use crate::report::{Cause, FaultKind};
@@ -99,13 +100,12 @@ impl Guest {
                 supervision::checkpoint()?;
                 std::thread::sleep(PATIENCE);
             }
-            finished.into_iter().for_each(|handle| _ = handle.join());
+            finished.into_iter().for_each(JoinHandle::join);
         };
         if threads.is_stopped() {
             return Err(Errno::AGAIN.into());
         }
-        let builder = std::thread::Builder::new().name("sfi-domain".into()).stack_size(HOST_STACK_SIZE);
-        let handle = masks::with_all_blocked(|| builder.spawn(move || child.arrive().live(birth.registers)));
+        let handle = spawn(c"sfi-domain", HOST_STACK_SIZE, move || child.arrive().live(birth.registers));
         state.handles.push(handle.map_err(|_| refusal(Errno::AGAIN, "the host cannot start another thread"))?);
         Ok(())
     }

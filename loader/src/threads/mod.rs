@@ -11,16 +11,16 @@ pub mod seats;
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
-use std::thread::JoinHandle;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use life::Birth;
 pub use life::CloneRequest;
 use seats::Seats;
 
-use crate::host::{registry, supervision};
-use crate::mutex::locked;
+use crate::host::spawn::JoinHandle;
+use crate::host::supervision;
+use crate::sync::{Mutex, MutexGuard, fork, locked};
 use crate::x86::registers::Registers;
 use crate::{Error, Guest};
 
@@ -72,7 +72,7 @@ struct State {
     last_id: u32,
     /// One if the first thread only makes seats, and so does not count.
     ushers: usize,
-    handles: Vec<JoinHandle<()>>,
+    handles: Vec<JoinHandle>,
     /// Why the domain stopped, for each call that was in progress then, and under `None` until some call is told.
     errors: BTreeMap<Option<u32>, Error>,
 }
@@ -102,7 +102,7 @@ pub enum Role {
 impl Threads {
     pub fn new(limit: usize) -> Self {
         let (is_stopped, has_leavers) = (AtomicBool::new(true), AtomicBool::new(false));
-        Self { limit, is_stopped, has_leavers, forks: registry::forks(), state: Mutex::default() }
+        Self { limit, is_stopped, has_leavers, forks: fork::generation(), state: Mutex::default() }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -111,14 +111,14 @@ impl Threads {
 
     /// In the child of a fork the threads are gone, and may have left any lock held.
     pub fn check_process(&self) -> Result<(), Error> {
-        match self.forks == registry::forks() {
+        match self.forks == fork::generation() {
             true => Ok(()),
             false => Err(Error::invalid("a domain with threads cannot be used after a fork")),
         }
     }
 
     pub fn is_stopped(&self) -> bool {
-        self.is_stopped.load(SeqCst) || self.forks != registry::forks()
+        self.is_stopped.load(SeqCst) || self.forks != fork::generation()
     }
 
     pub fn count(&self) -> usize {
@@ -200,13 +200,13 @@ impl Threads {
         let errors = std::mem::take(&mut state.errors);
         drop((state, errors));
         // One of them may be here, if its host function has dropped the domain.
-        let others = handles.into_iter().filter(|handle| handle.thread().id() != std::thread::current().id());
+        let others = handles.into_iter().filter(|handle| !handle.is_current());
         for handle in others {
             while !handle.is_finished() {
                 tasks.values().for_each(|task| _ = supervision::cancel(&task.call, false));
                 std::thread::sleep(BETWEEN_NUDGES);
             }
-            let _ = handle.join();
+            handle.join();
         }
     }
 

@@ -5,16 +5,16 @@
 
 use std::cell::{RefCell, UnsafeCell};
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::{Member, Role, Threads};
 use crate::guest::{Core, flag};
 use crate::host::supervision;
 use crate::host::thread::Thread;
 use crate::host::waiting::{self, Holders};
-use crate::mutex::locked;
+use crate::sync::{Mutex, MutexGuard, locked};
 use crate::{Error, Guest};
 
 /// A guest with no call in progress, which may therefore change threads.
@@ -100,6 +100,11 @@ impl Seats {
 
     pub fn threads(&self) -> &Threads {
         &self.threads
+    }
+
+    /// The id of the thread that is using the domain's first thread, or zero.
+    pub fn usher(&self) -> &AtomicUsize {
+        &self.usher[0]
     }
 
     fn list(&self) -> MutexGuard<'_, List> {

@@ -4,7 +4,8 @@
 
 use std::arch::asm;
 use std::arch::x86_64::__cpuid_count;
-use std::sync::LazyLock;
+
+use once_cell::race::OnceBool;
 
 use super::registers::Results;
 
@@ -87,8 +88,8 @@ struct UseRecord(());
 impl UseRecord {
     fn find() -> Option<Self> {
         const XGETBV1: u32 = 1 << 2;
-        static EXISTS: LazyLock<bool> = LazyLock::new(|| __cpuid_count(0xd, 1).eax & XGETBV1 != 0);
-        EXISTS.then_some(Self(()))
+        static EXISTS: OnceBool = OnceBool::new();
+        EXISTS.get_or_init(|| __cpuid_count(0xd, 1).eax & XGETBV1 != 0).then_some(Self(()))
     }
 
     fn is_clean(self) -> bool {

@@ -4,7 +4,6 @@
 //! rule for a way in leaves the next one out, tagged, as the caller's `%r11`, which other rules pass on unchanged.
 
 use std::mem::offset_of;
-use std::sync::LazyLock;
 
 use gimli::write::{
     Address, AttributeValue, CallFrameInstruction as Rule, CommonInformationEntry, DwarfUnit, EndianVec, Expression,
@@ -13,6 +12,7 @@ use gimli::write::{
 use gimli::{DwOp, Encoding, Format, LittleEndian, Register, X86_64};
 use object::bytes_of_slice;
 use object::elf::{SHF_ALLOC, SHF_EXECINSTR, SHT_NOBITS, SHT_STRTAB, SHT_SYMTAB};
+use once_cell::race::OnceBox;
 use sfi_verifier::VerifiedImage;
 use sfi_verifier::layout::{FIRST_IMPORT_GATE, GATE_AREA_SIZE, RETURN_GATE, SYSCALL_GATE};
 
@@ -21,6 +21,7 @@ use super::list::first_tls_block;
 use crate::guest::Core;
 use crate::host::thread::Thread;
 use crate::report::GATE_NAME;
+use crate::sync::fork;
 use crate::x86::cross::{POPPING_LENGTH, SAVED_ABOVE_FRAME};
 use crate::x86::gates::{Frame, GateArea, GateState, ImportFrame, SyscallFrame};
 use crate::x86::registers::{DWARF_NUMBERS, RSP, Registers};
@@ -226,12 +227,16 @@ impl Value {
 
     /// The `Frame` of the call that is being unwound. GDB 13 has no DWARF number for the base of `%fs`.
     fn frame(self) -> Self {
-        static IN_TLS: LazyLock<usize> =
-            LazyLock::new(|| Thread::id().wrapping_add_signed(Thread::offset()).wrapping_sub(first_tls_block()));
+        static IN_TLS: OnceBox<usize> = OnceBox::new();
+        let in_tls = IN_TLS.get_or_init(|| {
+            // A child would find the dynamic linker's list of objects locked.
+            let _forks = fork::postpone();
+            Box::new(Thread::id().wrapping_add_signed(Thread::offset()).wrapping_sub(first_tls_block()))
+        });
         let untagged = |value: Self| value.register(X86_64::R11).constant(TAG << TAG_SHIFT).op(gimli::DW_OP_xor);
         let innermost = |value: Self| {
             let block = value.constant(0).op(gimli::DW_OP_form_tls_address);
-            block.plus(IN_TLS.wrapping_add(offset_of!(GateState, frame))).load()
+            block.plus(in_tls.wrapping_add(offset_of!(GateState, frame))).load()
         };
         untagged(self).constant(TAG_SHIFT).op(gimli::DW_OP_shr).choose(untagged, innermost)
     }

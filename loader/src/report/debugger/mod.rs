@@ -15,7 +15,6 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 
 use object::LittleEndian as LE;
 use object::elf::{SHF_ALLOC, SHT_NOBITS, SHT_PROGBITS};
@@ -31,7 +30,7 @@ use self::shelf::{Shelves, Slot};
 use crate::Module;
 use crate::arbiter::above_streams;
 use crate::host::registry;
-use crate::mutex::locked;
+use crate::sync::{Mutex, locked};
 use crate::x86::gates::GateArea;
 
 /// Bounds what a module's section table adds to each domain. A real one has about 40 short names.
@@ -46,7 +45,6 @@ pub struct Description {
     module: Template,
     /// In the module's file.
     unwind_tables: Range<usize>,
-    /// Locked only under the registry's lock, so never during a fork.
     shelves: Mutex<Shelves>,
     /// Stands in for the file of a module that has none.
     _copy: Option<File>,

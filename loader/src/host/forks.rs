@@ -1,0 +1,59 @@
+//! What the loader does when the host forks.
+
+use super::thread::Thread;
+use super::{registry, watchdog};
+use crate::memory::region;
+use crate::sync::fork;
+
+#[derive(Clone, Copy)]
+pub enum Stage {
+    Before,
+    InParent,
+    InChild,
+}
+
+/// It runs before the host's constructors. Handlers that are registered later run outside these, so the host's may
+/// use the loader, and may take locks under which other threads use it.
+#[used]
+#[unsafe(link_section = ".init_array.00100")]
+static CONSTRUCTOR: extern "C" fn() = register;
+
+/// Makes a static link take the constructor.
+pub(super) fn keep_linked() {
+    std::hint::black_box(&CONSTRUCTOR);
+}
+
+extern "C" fn register() {
+    // An allocator registers its handlers when it is first used. They must run inside these, as holders of locks allocate.
+    drop(std::hint::black_box(Box::new(0u8)));
+    // SAFETY: the C library forgets the three functions if it unloads their library.
+    unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+}
+
+extern "C" fn before() {
+    fork::begin();
+    if fork::is_alone() {
+        region::at_fork(Stage::Before);
+    }
+}
+
+extern "C" fn in_parent() {
+    if fork::is_alone() {
+        region::at_fork(Stage::InParent);
+    }
+    fork::end_in_parent();
+}
+
+/// Only the thread that forked lives on, under a new id, and the watchdog is gone.
+extern "C" fn in_child() {
+    let own = &Thread::current().watch;
+    if fork::is_alone() {
+        registry::lock().retain(|&watch| std::ptr::eq(watch, own));
+        region::at_fork(Stage::InChild);
+    }
+    fork::end_in_child(Thread::id());
+    own.adopt();
+    watchdog::forget();
+    // If the fork came from a host function, its return restarts the watchdog.
+    own.ask_attention();
+}
