@@ -3,6 +3,7 @@
 pub mod cache;
 mod dynamic;
 pub mod embed;
+mod image;
 mod interface;
 mod libraries;
 mod linker;

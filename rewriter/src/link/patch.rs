@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, OpKind};
-use object::read::elf::{ElfFile64, ProgramHeader, SectionHeader};
-use object::{LittleEndian as LE, Object, ObjectSection, ObjectSymbol, SymbolKind, elf};
+use iced_x86::{Code, Instruction, Mnemonic, OpKind};
+use object::read::elf::SectionHeader;
+use object::{LittleEndian as LE, Object, ObjectSection, ObjectSymbol, SymbolKind};
 use sfi_verifier::layout::{GATE_AREA_SIZE, IMAGE_START, NOTE_EXPORT};
 
+use super::image::{INT3, Image, JMP_REL32};
 use super::interface::NOTE_SECTION;
 use crate::kept::{BYTES_SECTION, ENTRY_SIZE, FORWARD_SECTION};
 use crate::needs::{self, Needs};
@@ -20,9 +21,7 @@ pub fn stub_size(threads: bool) -> u64 {
 
 /// The length of the instruction that a stub starts with, which ends in the GOT slot's distance.
 const PLT_LOAD_SIZE: u64 = 7;
-const INT3: u8 = 0xcc;
 const NOP: u8 = 0x90;
-const JMP_REL32: u8 = 0xe9;
 const DATA_EXPORT: u32 = 1;
 
 /// `ud1 0(%rip),%r10d`: the trap for a branch to something that is not code.
@@ -34,14 +33,10 @@ pub enum Patched {
     NeedsStubs(u64),
 }
 
-/// The linker's output, and the changes to make to it.
-struct Image<'data> {
-    file: ElfFile64<'data, LE>,
-    code: Range<u64>,
+struct Patcher<'data> {
+    image: Image<'data>,
     /// Each range of original bytes, with its forwarding table: the kept sections, then each shared object's code.
     kept: Vec<(Range<u64>, u64)>,
-    /// Each is a file offset and its new bytes.
-    edits: Vec<(usize, Vec<u8>)>,
 }
 
 /// Adds what the linked objects need of each other.
@@ -58,11 +53,11 @@ pub fn add_needs(bytes: &[u8], needs: &mut Needs) -> Result<()> {
     Ok(())
 }
 
-pub fn finish(mut bytes: Vec<u8>, room: u64, libraries: usize, threads: bool) -> Result<Patched> {
-    let mut image = Image::parse(&bytes)?;
-    let plt = image.plt_jumps()?;
+pub fn finish(bytes: Vec<u8>, room: u64, libraries: usize, threads: bool) -> Result<Patched> {
+    let mut patcher = Patcher::new(Image::parse(&bytes)?)?;
+    let plt = patcher.plt_jumps()?;
     let mut stubs = Stubs {
-        first: image.symbol("__sfi_stubs")?,
+        first: patcher.image.symbol("__sfi_stubs")?,
         size: stub_size(threads),
         by_target: HashMap::new(),
         strays: Vec::new(),
@@ -70,27 +65,21 @@ pub fn finish(mut bytes: Vec<u8>, room: u64, libraries: usize, threads: bool) ->
     for jump in &plt {
         stubs.of(jump.ip());
     }
-    image.fill_gaps()?;
-    image.mend_code(&mut stubs)?;
+    patcher.fill_gaps()?;
+    patcher.mend_code(&mut stubs)?;
     if stubs.by_target.len() as u64 > room {
         return Ok(Patched::NeedsStubs(stubs.by_target.len() as u64));
     }
-    image.fill_stubs(&plt, &stubs)?;
-    image.complete_exports()?;
+    patcher.fill_stubs(&plt, &stubs)?;
+    patcher.complete_exports()?;
+    let Patcher { mut image, kept } = patcher;
     image.edits.extend(crate::debug::thread_local_symbols(&image.file, threads));
-    ensure!(
-        image.kept.len() == 1 + libraries,
-        "a rewritten shared object must be an input of its own, not part of another"
-    );
-    let facts = image.kept.iter().flat_map(|(bytes, table)| {
+    ensure!(kept.len() == 1 + libraries, "a rewritten shared object must be an input of its own, not part of another");
+    let facts = kept.iter().flat_map(|(bytes, table)| {
         [bytes.start as u32 + IMAGE_START, (bytes.end - bytes.start) as u32, *table as u32 + IMAGE_START]
     });
     image.write(image.symbol("__sfi_kept")?, facts.flat_map(u32::to_le_bytes).collect())?;
-
-    for (offset, new) in image.edits {
-        bytes[offset..][..new.len()].copy_from_slice(&new);
-    }
-    Ok(Patched::Module(bytes))
+    Ok(Patched::Module(image.edited()))
 }
 
 /// Hands out the runtime's stubs: one for each PLT entry, and one for each stray branch target.
@@ -108,78 +97,22 @@ impl Stubs {
     }
 }
 
-impl<'data> Image<'data> {
-    fn parse(bytes: &'data [u8]) -> Result<Self> {
-        let file = ElfFile64::<LE>::parse(bytes)?;
-        let mut segments = file.elf_program_headers().iter();
-        let code = segments
-            .find(|it| it.p_type(LE) == elf::PT_LOAD && it.p_flags(LE).contains(elf::PF_X))
-            .context("the module has no code")?;
-        let code = code.p_vaddr(LE)..code.p_vaddr(LE) + code.p_filesz(LE);
-        let mut image = Self { file, code, kept: Vec::new(), edits: Vec::new() };
-        image.kept.push((image.section(BYTES_SECTION), image.section(FORWARD_SECTION).start));
+impl<'data> Patcher<'data> {
+    fn new(image: Image<'data>) -> Result<Self> {
+        let mut kept = vec![(image.section(BYTES_SECTION), image.section(FORWARD_SECTION).start)];
         let records = image.file.section_by_name(RANGES_SECTION).map_or(Ok(&[][..]), |it| it.data())?;
         for &[start, size, table] in records.as_chunks::<8>().0.as_chunks::<3>().0 {
             let [start, size, table] = [start, size, table].map(u64::from_le_bytes);
-            image.kept.push((start..start.saturating_add(size), table));
+            kept.push((start..start.saturating_add(size), table));
         }
-        Ok(image)
-    }
-
-    fn section(&self, name: &str) -> Range<u64> {
-        self.file.section_by_name(name).map_or(0..0, |it| it.address()..it.address() + it.size())
-    }
-
-    fn symbol(&self, name: &str) -> Result<u64> {
-        Ok(self.file.symbol_by_name(name).with_context(|| format!("the module lacks {name}"))?.address())
-    }
-
-    fn file_offset(&self, address: u64) -> Result<usize> {
-        let mut loads = self.file.elf_program_headers().iter().filter(|it| it.p_type(LE) == elf::PT_LOAD);
-        let load = loads
-            .find(|it| address.wrapping_sub(it.p_vaddr(LE)) < it.p_filesz(LE))
-            .context("an address is outside the module")?;
-        Ok((address - load.p_vaddr(LE) + load.p_offset(LE)) as usize)
-    }
-
-    fn read(&self, range: Range<u64>) -> Result<&'data [u8]> {
-        if range.is_empty() {
-            return Ok(&[]);
-        }
-        Ok(&self.file.data()[self.file_offset(range.start)?..][..(range.end - range.start) as usize])
-    }
-
-    fn write(&mut self, address: u64, bytes: Vec<u8>) -> Result<()> {
-        if !bytes.is_empty() {
-            self.edits.push((self.file_offset(address)?, bytes));
-        }
-        Ok(())
-    }
-
-    /// Sets the 32-bit distance that an instruction or field ends with.
-    fn aim(&mut self, end: u64, destination: u64) -> Result<()> {
-        self.write(end - 4, (destination.wrapping_sub(end) as u32).to_le_bytes().into())
-    }
-
-    fn instructions(&self, range: Range<u64>) -> Result<impl Iterator<Item = Instruction> + use<'data>> {
-        Ok(Decoder::with_ip(64, self.read(range.clone())?, range.start, DecoderOptions::NONE).into_iter())
-    }
-
-    fn code_sections(&self) -> Vec<Range<u64>> {
-        let sections = self
-            .file
-            .sections()
-            .filter(|it| it.elf_section_header().sh_flags(LE).contains(elf::SHF_EXECINSTR | elf::SHF_ALLOC));
-        let mut ranges: Vec<_> = sections.map(|it| it.address()..it.address() + it.size()).collect();
-        ranges.sort_by_key(|range| range.start);
-        ranges
+        Ok(Self { image, kept })
     }
 
     /// Between sections the linker leaves zeros, which decode as a store.
     fn fill_gaps(&mut self) -> Result<()> {
-        let mut end = self.code.start;
-        for section in self.code_sections() {
-            self.write(end, vec![INT3; section.start.saturating_sub(end) as usize])?;
+        let mut end = self.image.code.start;
+        for section in self.image.code_sections() {
+            self.image.write(end, vec![INT3; section.start.saturating_sub(end) as usize])?;
             end = section.end;
         }
         Ok(())
@@ -187,12 +120,13 @@ impl<'data> Image<'data> {
 
     /// The linker script puts the two parts side by side.
     fn plt(&self) -> Range<u64> {
-        let (lazy, bound) = (self.section(".plt"), self.section(".plt.got"));
+        let (lazy, bound) = (self.image.section(".plt"), self.image.section(".plt.got"));
         if lazy.is_empty() { bound } else { lazy.start..lazy.end.max(bound.end) }
     }
 
     fn plt_jumps(&self) -> Result<Vec<Instruction>> {
         Ok(self
+            .image
             .instructions(self.plt())?
             .filter(|it| it.code() == Code::Jmp_rm64 && it.is_ip_rel_memory_operand())
             .collect())
@@ -201,18 +135,18 @@ impl<'data> Image<'data> {
     /// Makes each PLT entry a jump to its guarded stub, and each stray target's stub a trap.
     fn fill_stubs(&mut self, plt_jumps: &[Instruction], stubs: &Stubs) -> Result<()> {
         let plt = self.plt();
-        self.write(plt.start, vec![INT3; (plt.end - plt.start) as usize])?;
+        self.image.write(plt.start, vec![INT3; (plt.end - plt.start) as usize])?;
         for jump in plt_jumps {
             let stub = stubs.by_target[&jump.ip()];
-            self.aim(stub + PLT_LOAD_SIZE, jump.ip_rel_memory_address())?;
-            self.write(jump.ip(), vec![JMP_REL32])?;
-            self.aim(jump.ip() + 5, stub)?;
+            self.image.aim(stub + PLT_LOAD_SIZE, jump.ip_rel_memory_address())?;
+            self.image.write(jump.ip(), vec![JMP_REL32])?;
+            self.image.aim(jump.ip() + 5, stub)?;
         }
         for target in &stubs.strays {
             let stub = stubs.by_target[target];
-            self.write(stub, vec![INT3; stubs.size as usize])?;
-            self.write(stub, BRANCH_TRAP.into())?;
-            self.aim(stub + BRANCH_TRAP.len() as u64, *target)?;
+            self.image.write(stub, vec![INT3; stubs.size as usize])?;
+            self.image.write(stub, BRANCH_TRAP.into())?;
+            self.image.aim(stub + BRANCH_TRAP.len() as u64, *target)?;
         }
         Ok(())
     }
@@ -223,7 +157,7 @@ impl<'data> Image<'data> {
 
     /// The rewritten instruction for an address in the kept bytes.
     fn forwarded(&self, address: u64) -> Option<u64> {
-        let word = |at: u64| Some(i32::from_le_bytes(self.read(at..at + 4).ok()?.try_into().ok()?));
+        let word = |at: u64| Some(i32::from_le_bytes(self.image.read(at..at + 4).ok()?.try_into().ok()?));
         let (bytes, table) = self.kept_at(address)?;
         if *bytes != self.kept[0].0 {
             return forward::look_up(*table, address - bytes.start, word);
@@ -236,11 +170,11 @@ impl<'data> Image<'data> {
     /// Rids the linker's padding of its prefixes. It stays `nop`, as control falls through `.init`.
     fn mend_code(&mut self, stubs: &mut Stubs) -> Result<()> {
         let plt = self.plt();
-        let executable = self.code.start - u64::from(GATE_AREA_SIZE)..self.code.end;
-        for section in self.code_sections().into_iter().filter(|section| !plt.contains(&section.start)) {
-            for instruction in self.instructions(section)? {
+        let executable = self.image.code.start - u64::from(GATE_AREA_SIZE)..self.image.code.end;
+        for section in self.image.code_sections().into_iter().filter(|section| !plt.contains(&section.start)) {
+            for instruction in self.image.instructions(section)? {
                 if instruction.mnemonic() == Mnemonic::Nop && instruction.has_segment_prefix() {
-                    self.write(instruction.ip(), vec![NOP; instruction.len()])?;
+                    self.image.write(instruction.ip(), vec![NOP; instruction.len()])?;
                 }
                 if instruction.op0_kind() != OpKind::NearBranch64 || instruction.len() < 5 {
                     continue;
@@ -253,7 +187,7 @@ impl<'data> Image<'data> {
                     stubs.strays.extend((!stubs.by_target.contains_key(&target)).then_some(target));
                     stubs.of(target)
                 });
-                self.aim(instruction.next_ip(), better)?;
+                self.image.aim(instruction.next_ip(), better)?;
             }
         }
         Ok(())
@@ -261,12 +195,15 @@ impl<'data> Image<'data> {
 
     /// Marks the exports that are data, and points kept functions at their rewritten code.
     fn complete_exports(&mut self) -> Result<()> {
-        let section = self.file.section_by_name(NOTE_SECTION).context("the module lacks its notes")?;
+        let section = self.image.file.section_by_name(NOTE_SECTION).context("the module lacks its notes")?;
         let (start, data) = (section.address(), section.data()?);
         let mut notes =
-            section.elf_section_header().notes(LE, self.file.data())?.context("the module lacks its notes")?;
-        let variables =
-            self.file.symbols().filter(|it| it.kind() == SymbolKind::Data && self.kept_at(it.address()).is_some());
+            section.elf_section_header().notes(LE, self.image.file.data())?.context("the module lacks its notes")?;
+        let variables = self
+            .image
+            .file
+            .symbols()
+            .filter(|it| it.kind() == SymbolKind::Data && self.kept_at(it.address()).is_some());
         let variables: Vec<&[u8]> = variables.filter_map(|it| it.name_bytes().ok()).collect();
         while let Some(note) = notes.next()? {
             let (NOTE_EXPORT, [a, b, c, d, _, _, _, _, name @ .., 0]) = (note.n_type(LE).0, note.desc()) else {
@@ -275,9 +212,9 @@ impl<'data> Image<'data> {
             let field = start + (note.desc().as_ptr().addr() - data.as_ptr().addr()) as u64;
             let address = field.wrapping_add_signed(i32::from_le_bytes([*a, *b, *c, *d]).into());
             match self.forwarded(address).filter(|_| !variables.contains(&name)) {
-                Some(rewritten) => self.aim(field + 4, rewritten + 4)?,
-                None if self.code.contains(&address) => {}
-                None => self.write(field + 4, DATA_EXPORT.to_le_bytes().into())?,
+                Some(rewritten) => self.image.aim(field + 4, rewritten + 4)?,
+                None if self.image.code.contains(&address) => {}
+                None => self.image.write(field + 4, DATA_EXPORT.to_le_bytes().into())?,
             }
         }
         Ok(())

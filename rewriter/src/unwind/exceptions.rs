@@ -10,30 +10,33 @@ use crate::offsets::OffsetMaps;
 pub struct ExceptionTable {
     pub place: Place,
     function: Place,
-    type_encoding: u8,
-    call_sites: Vec<CallSite>,
-    /// Where the call sites end. From here on nothing depends on the code.
-    end: usize,
+    header: Header,
+}
+
+/// The part of a table that depends on the code.
+pub struct Header {
+    pub type_encoding: u8,
+    pub call_sites: Vec<CallSite>,
+    /// Where the call sites end, and the actions start.
+    pub end: usize,
     /// From `end` to the base of the type table.
-    types_distance: u64,
+    pub types_distance: u64,
 }
 
 /// The offsets are from the function's start.
-struct CallSite {
-    start: u64,
-    length: u64,
+pub struct CallSite {
+    pub start: u64,
+    pub length: u64,
     /// Zero if there is none.
-    landing_pad: u64,
-    action: u64,
+    pub landing_pad: u64,
+    pub action: u64,
 }
 
-impl ExceptionTable {
-    pub fn read(object: &Object, place: Place, function: Place) -> Result<Self> {
-        let section = &object[place.section];
-        ensure!(!section.is_code() && !super::is_eh_frame(section), "it is not in a section of its own kind");
-        let whole = Bytes::new(&section.data, LittleEndian);
+impl Header {
+    pub fn read(section: &[u8], offset: usize) -> Result<Self> {
+        let whole = Bytes::new(section, LittleEndian);
         let mut rest = whole;
-        rest.skip(place.offset as usize)?;
+        rest.skip(offset)?;
         ensure!(
             DwEhPe(rest.read_u8()?).is_absent(),
             "its landing pads are in another section; build without -fbasic-block-sections or -fsplit-machine-functions"
@@ -47,7 +50,6 @@ impl ExceptionTable {
         let size = rest.read_uleb128()?;
         let mut sites = rest.split(size as usize)?;
         let end = rest.offset_from(whole);
-        ensure!(section.relocations_in(place.offset as u64, end as u64).is_empty(), "its call sites have relocations");
 
         let mut call_sites = Vec::new();
         while !sites.is_empty() {
@@ -62,16 +64,27 @@ impl ExceptionTable {
         let types_distance =
             types.map_or(Some(0), |base| base.checked_sub(end as u64).filter(|_| base <= whole.len() as u64));
         let types_distance = types_distance.context("its type table is out of place")?;
-        Ok(Self { place, function, type_encoding, call_sites, end, types_distance })
+        Ok(Self { type_encoding, call_sites, end, types_distance })
+    }
+}
+
+impl ExceptionTable {
+    pub fn read(object: &Object, place: Place, function: Place) -> Result<Self> {
+        let section = &object[place.section];
+        ensure!(!section.is_code() && !super::is_eh_frame(section), "it is not in a section of its own kind");
+        let header = Header::read(&section.data, place.offset as usize)?;
+        let relocations = section.relocations_in(place.offset as u64, header.end as u64);
+        ensure!(relocations.is_empty(), "its call sites have relocations");
+        Ok(Self { place, function, header })
     }
 
     /// Of the part that depends on the code.
     pub fn size(&self) -> usize {
-        self.end - self.place.offset as usize
+        self.header.end - self.place.offset as usize
     }
 
     pub fn landing_pads(&self) -> impl Iterator<Item = Place> {
-        let sites = self.call_sites.iter().filter(|site| site.landing_pad != 0);
+        let sites = self.header.call_sites.iter().filter(|site| site.landing_pad != 0);
         sites.map(|site| Place { offset: self.old_offset(site.landing_pad), ..self.function })
     }
 
@@ -83,7 +96,7 @@ impl ExceptionTable {
         let map = &maps[&self.function.section];
         let function = map.start(self.function.offset).0;
         let mut sites = Vec::new();
-        for site in &self.call_sites {
+        for site in &self.header.call_sites {
             let (start, length) = map.range(self.old_offset(site.start), site.length);
             let landing_pad = map.start(self.old_offset(site.landing_pad)).0 - function;
             ensure!((landing_pad == 0) == (site.landing_pad == 0), "a landing pad has moved to its function's start");
@@ -95,16 +108,16 @@ impl ExceptionTable {
         push_unsigned(&mut table, sites.len() as u64);
         table.extend(sites);
 
-        let mut bytes = vec![gimli::DW_EH_PE_omit.0, self.type_encoding];
-        if !DwEhPe(self.type_encoding).is_absent() {
+        let mut bytes = vec![gimli::DW_EH_PE_omit.0, self.header.type_encoding];
+        if !DwEhPe(self.header.type_encoding).is_absent() {
             make_encoding_relative(&mut bytes[1]);
             let relocations = &mut object[self.place.section].relocations;
-            let [first, last] = [0, self.types_distance]
-                .map(|distance| relocations.partition_point(|it| it.offset < self.end as u64 + distance));
+            let [first, last] = [0, self.header.types_distance]
+                .map(|distance| relocations.partition_point(|it| it.offset < self.header.end as u64 + distance));
             make_relocations_relative(&mut relocations[first..last]);
-            push_unsigned(&mut bytes, table.len() as u64 + self.types_distance);
+            push_unsigned(&mut bytes, table.len() as u64 + self.header.types_distance);
         }
         bytes.extend(table);
-        Ok(Splice { range: self.place.offset as usize..self.end, bytes })
+        Ok(Splice { range: self.place.offset as usize..self.header.end, bytes })
     }
 }

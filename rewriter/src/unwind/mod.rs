@@ -4,7 +4,7 @@
 //! type tables stay byte for byte, with their relocations.
 
 mod cold;
-mod exceptions;
+pub mod exceptions;
 mod records;
 mod rows;
 
