@@ -90,11 +90,13 @@ int main(int argc, char **argv) {
   if (argc != 3) return fputs("usage: png_to_ppm MODULE FILE\n", stderr), 2;
   decoder self = {.input = fopen(argv[2], "rb")};
   if (!self.input) return perror(argv[2]), 1;
-  sfi_status status = box_library_open(&self.png, argv[1], NULL);
-  if (status == SFI_OK) status = decode(&self);
-  if (status != SFI_OK) fprintf(stderr, "%s: %s\n", argv[2], *self.problem ? self.problem : sfi_last_error());
+  sfi_error *error = box_try_library_open(&self.png, argv[1], NULL);
+  if (!error) error = sfi_error_of(decode(&self));
   // This frees all that libpng allocated, however it ended.
   box_library_close(&self.png);
   fclose(self.input);
-  return status != SFI_OK;
+  if (!error) return 0;
+  fprintf(stderr, "%s: %s\n", argv[2], *self.problem ? self.problem : sfi_error_message(error));
+  sfi_error_free(error);
+  return 1;
 }

@@ -14,12 +14,16 @@ static long decode_in_domain(const uint8_t *image, size_t size, uint8_t *pixels,
   sfi_domain *domain = NULL;
   sfi_function function;
   uint64_t in, out, count;
-  bool failed = sfi_module_function(module, "decode", &function) ||
-                sfi_domain_new(module, NULL, &domain) || sfi_allocate(domain, size, &in) ||
-                sfi_allocate(domain, capacity, &out) || sfi_write(domain, in, image, size) ||
-                sfi_call(domain, &function, (uint64_t[]){in, size, out, capacity}, 4, &count) ||
-                sfi_read(domain, out, pixels, capacity);
-  if (failed) printf("  error: %s\n", sfi_last_error());
+  sfi_error *error = sfi_try_module_function(module, "decode", &function);
+  if (!error) error = sfi_try_domain_new(module, NULL, &domain);
+  if (!error) error = sfi_try_allocate(domain, size, &in);
+  if (!error) error = sfi_try_allocate(domain, capacity, &out);
+  if (!error) error = sfi_try_write(domain, in, image, size);
+  if (!error) error = sfi_try_call(domain, &function, (uint64_t[]){in, size, out, capacity}, 4, &count);
+  if (!error) error = sfi_try_read(domain, out, pixels, capacity);
+  bool failed = error != NULL;
+  if (failed) printf("  error: %s\n", sfi_error_message(error));
+  sfi_error_free(error);
   sfi_domain_free(domain);
   /* The count is the module's word, like all that comes out of a domain. */
   return failed || count > capacity ? -1 : (long)count;
@@ -44,8 +48,8 @@ int main(int argc, char **argv) {
     uint8_t runs[10];
   } crafted = {40, "admin", 0x31, user, {1, 0, 1, 1, 1, 2, 1, 3, 1, 4}};
 
-  if (argc > 1 && sfi_module_open(argv[1], SFI_PROTECT_ALL, &module))
-    return fprintf(stderr, "%s\n", sfi_last_error()), 1;
+  sfi_error *error = argc > 1 ? sfi_try_module_open(argv[1], SFI_PROTECT_ALL, &module) : NULL;
+  if (error) return fprintf(stderr, "%s\n", sfi_error_message(error)), 1;
   show("good", good, sizeof good);
   show("crafted", &crafted, sizeof crafted);
   show("good", good, sizeof good);

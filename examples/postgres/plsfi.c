@@ -63,8 +63,13 @@ static const char *in_server_encoding(const char *text) {
 
 /* An error is a longjmp, so it is raised only here, after the loader has returned. */
 static pg_noinline void fail(Sandbox *sandbox, sfi_status status) {
-  const sfi_fault *fault = sfi_last_fault();
+  sfi_error *error = sfi_error_of(status);
+  const sfi_fault *fault = sfi_error_fault(error);
+  /* PostgreSQL frees these copies after the longjmp. */
+  const char *message = pstrdup(sfi_error_message(error));
+  const char *report = fault ? pstrdup(fault->report) : NULL;
 
+  sfi_error_free(error);
   if (sandbox) {
     for (int i = 0; i < ARGUMENTS; i++) sfi_unpin(sandbox->buffers[i].pin);
     memset(sandbox->buffers, 0, sizeof sandbox->buffers);
@@ -75,11 +80,11 @@ static pg_noinline void fail(Sandbox *sandbox, sfi_status status) {
     CHECK_FOR_INTERRUPTS();
     ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
             errmsg("the function ran for longer than plsfi.time_limit"),
-            errdetail("%s", in_server_encoding(fault->report)));
+            errdetail("%s", in_server_encoding(report)));
   }
   ereport(ERROR, errcode(ERRCODE_EXTERNAL_ROUTINE_EXCEPTION),
-          errmsg("%s", in_server_encoding(sfi_last_error())),
-          fault ? errdetail("%s", in_server_encoding(fault->report)) : 0);
+          errmsg("%s", in_server_encoding(message)),
+          report ? errdetail("%s", in_server_encoding(report)) : 0);
 }
 
 /* For anything that may run the module's code, which its start-up and its malloc do too. */

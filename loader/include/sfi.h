@@ -66,9 +66,25 @@ typedef struct sfi_fault {
   const char *domain; /* the name of the one that stopped, which may be a linked one */
 } sfi_fault;
 
-/* These describe the calling thread's last failure, and stay valid until its next. */
+/* One call's failure, which any thread may read. Null stands for a success, in all of these.
+ * A function sfi_NAME that returns a status has a form sfi_try_NAME that returns one of these, for
+ * the caller to free. Use it where the next call may be on another thread, as in Go or Node. */
+typedef struct sfi_error sfi_error;
+
+sfi_status sfi_error_status(const sfi_error *error);
+/* These two stay valid until the error is freed, even if its domain and module go first. */
+const char *sfi_error_message(const sfi_error *error);
+const sfi_fault *sfi_error_fault(const sfi_error *error); /* null unless a domain stopped by itself or by time */
+void sfi_error_free(sfi_error *error);
+
+/* For C that goes between the two forms, as the stubs do. */
+sfi_error *sfi_error_new(sfi_status status, const char *message);
+sfi_error *sfi_error_of(sfi_status status);   /* for what a call on this thread has just returned */
+sfi_status sfi_error_raise(sfi_error *error); /* frees it, and makes it this thread's last failure */
+
+/* These describe the calling thread's last failure, and stay valid until its next, or an sfi_try_lend. */
 const char *sfi_last_error(void);
-const sfi_fault *sfi_last_fault(void); /* null unless a domain stopped by itself or by time */
+const sfi_fault *sfi_last_fault(void);
 
 /* Modules. One may be used by many threads at once, and freed before its domains. */
 
@@ -370,6 +386,85 @@ bool sfi_interrupt(void *context);
 /* Call this after installing a signal handler while domains exist, if it was not by sigaction or
  * signal, as with a raw system call. Making a domain does it too. */
 sfi_status sfi_claim_signals(void);
+
+/* Each of these is the function without `try_`, but returns an sfi_error: null for a success. */
+
+sfi_error *sfi_try_module_open(const char *path, sfi_protect weakest, sfi_module **module);
+sfi_error *sfi_try_module_from_bytes(const char *name, const void *bytes, size_t size,
+                                     sfi_protect weakest, sfi_module **module);
+sfi_error *sfi_try_module_function(const sfi_module *module, const char *name,
+                                   sfi_function *function);
+sfi_error *sfi_try_module_function_at(const sfi_module *module, uint64_t pointer,
+                                      sfi_function *function);
+sfi_error *sfi_try_config_timeout(sfi_config *config, double seconds);
+sfi_error *sfi_try_config_env(sfi_config *config, const char *name, const char *value);
+sfi_error *sfi_try_config_descriptor(sfi_config *config, unsigned number, int host_descriptor);
+sfi_error *sfi_try_config_directory(sfi_config *config, const char *path, bool writable);
+sfi_error *sfi_try_domain_new(const sfi_module *module, const sfi_config *config,
+                              sfi_domain **domain);
+sfi_error *sfi_try_domain_free(sfi_domain *domain);
+sfi_error *sfi_try_domain_reset(sfi_domain *domain);
+sfi_error *sfi_try_run(const sfi_module *module, const sfi_config *config, int *exit_status);
+SFI_NO_PLT sfi_error *sfi_try_call(sfi_domain *domain, const sfi_function *function,
+                                   const uint64_t *arguments, size_t count, uint64_t *result);
+sfi_error *sfi_try_call_with(sfi_domain *domain, const sfi_function *function,
+                             const sfi_arguments *arguments, const void *stack, size_t stack_size,
+                             size_t x87_count, sfi_results *results);
+sfi_error *sfi_try_add_callback(sfi_domain *domain, sfi_host_function function, void *data,
+                                uint64_t *pointer);
+sfi_error *sfi_try_remove_callback(sfi_domain *domain, uint64_t pointer);
+sfi_error *sfi_try_base(sfi_domain *domain, uint64_t *address);
+sfi_error *sfi_try_thread_count(sfi_domain *domain, size_t *count);
+sfi_error *sfi_try_variable(sfi_domain *domain, const char *name, uint64_t *address);
+sfi_error *sfi_try_allocate(sfi_domain *domain, size_t size, uint64_t *address);
+sfi_error *sfi_try_allocate_copy(sfi_domain *domain, const void *bytes, size_t size,
+                                 uint64_t *address);
+sfi_error *sfi_try_free(sfi_domain *domain, uint64_t address);
+sfi_error *sfi_try_flush(sfi_domain *domain);
+sfi_error *sfi_try_read(sfi_domain *domain, uint64_t address, void *bytes, size_t size);
+sfi_error *sfi_try_write(sfi_domain *domain, uint64_t address, const void *bytes, size_t size);
+sfi_error *sfi_try_view(sfi_domain *domain, uint64_t address, size_t size, bool writable,
+                        void **view);
+sfi_error *sfi_try_view_string(sfi_domain *domain, uint64_t address, size_t limit, const char **view);
+sfi_error *sfi_try_pin(sfi_domain *domain, uint64_t address, size_t size, sfi_pinned **pin,
+                       void **view);
+sfi_error *sfi_try_target_link(sfi_domain *callee, const sfi_function *function,
+                               const sfi_signature *signature, sfi_target **target);
+sfi_error *sfi_try_target_with_constant(sfi_target *target, uint64_t value);
+sfi_error *sfi_try_rebind(sfi_domain *domain, const char *name, const sfi_target *target);
+sfi_error *sfi_try_add_target(sfi_domain *domain, const sfi_target *target, uint64_t *pointer);
+sfi_error *sfi_try_description_parse(const char *text, size_t size, sfi_description **description);
+sfi_error *sfi_try_description_link(const sfi_description *description, sfi_domain *callee,
+                                    const char *name, sfi_target **target);
+sfi_error *sfi_try_description_link_all(const sfi_description *description, sfi_domain *callee,
+                                        const sfi_module *caller, sfi_config *config);
+sfi_error *sfi_try_crossing_proceed(sfi_crossing *crossing);
+sfi_error *sfi_try_crossing_redirect(sfi_crossing *crossing, const sfi_target *target);
+sfi_error *sfi_try_crossing_answer(sfi_crossing *crossing, uint64_t value);
+sfi_error *sfi_try_crossing_refuse(sfi_crossing *crossing, int errno_value);
+sfi_error *sfi_try_config_wrap(sfi_config *config, sfi_entries entries, const char *name,
+                               sfi_wrapper_function function, void *data);
+sfi_error *sfi_try_wrap(sfi_domain *domain, sfi_entries entries, const char *name,
+                        sfi_wrapper_function function, void *data, sfi_wrapper **wrapper);
+sfi_error *sfi_try_unwrap(sfi_domain *domain, const sfi_wrapper *wrapper);
+sfi_error *sfi_try_region_new(size_t size, sfi_region **region);
+sfi_error *sfi_try_region_at(uint32_t offset, size_t size, sfi_region **region);
+sfi_error *sfi_try_region_locate(const sfi_region *region, uint64_t pointer, size_t size,
+                                 size_t *index);
+sfi_error *sfi_try_region_read(const sfi_region *region, size_t index, void *bytes, size_t size);
+sfi_error *sfi_try_region_write(const sfi_region *region, size_t index, const void *bytes,
+                                size_t size);
+sfi_error *sfi_try_share(sfi_domain *domain, const sfi_region *region, bool writable,
+                         uint64_t *address);
+sfi_error *sfi_try_unshare(sfi_domain *domain, const sfi_region *region);
+sfi_error *sfi_try_lend(sfi_domain *domain, const sfi_region *region, size_t start, size_t size,
+                        bool writable,
+                        sfi_status (*body)(sfi_domain *domain, void *data, uint64_t address),
+                        void *data);
+sfi_error *sfi_try_pool_get(sfi_pool *pool, const sfi_module *module, const void *origin, size_t size,
+                            sfi_lease **lease);
+sfi_error *sfi_try_canceller_new(sfi_domain *domain, sfi_canceller **canceller);
+sfi_error *sfi_try_claim_signals(void);
 
 /* Define SFI_INLINE_CALL before this header, and gcc or Clang makes sfi_call inline and quicker.
  * It is not the default because the compiler must be told which registers a call changes, and this

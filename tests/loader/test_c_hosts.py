@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, run
+from support import ROOT, Policy, build_module, run
 
 HOSTS = Path(__file__).with_name("hosts")
 TESTS = [
@@ -55,6 +55,15 @@ def test_the_header_declares_what_the_library_exports(libsfi_path):
     assert declared | INTERPOSED | for_gdb == set(re.findall(r" T (\w+)", symbols))
 
 
+def test_each_function_that_can_fail_has_a_form_that_returns_the_error():
+    header = " ".join((ROOT / "loader/include/sfi.h").read_text().split())
+    plain = dict(re.findall(r"sfi_status sfi_(?!error_)(\w+)\(([^;{]*)\);", header))
+    # One only serves the inline sfi_call, and the other belongs to its thread.
+    for name in ("call_slowly", "region_lock"):
+        plain.pop(name, None)
+    assert dict(re.findall(r"sfi_error \*sfi_try_(\w+)\(([^;]*)\);", header)) == plain
+
+
 def test_a_rust_host_interposes_for_its_shared_libraries():
     symbols = run("nm", "--dynamic", "--defined-only", shutil.which("sfi-run")).stdout
     assert set(re.findall(r" T (\w+)", symbols)) >= INTERPOSED
@@ -71,6 +80,17 @@ def test_a_go_host(guest_path, pkg_config_environment, tmp_path):
     shutil.copy(HOSTS / "host.go", tmp_path)
     run("go", "build", "host.go", cwd=tmp_path, env=pkg_config_environment)
     assert run(tmp_path / "host", guest_path).stdout == "true\n" * 4
+
+
+@pytest.mark.skipif(not shutil.which("go"), reason="Go is not installed")
+def test_errors_follow_goroutines_between_threads(pkg_config_environment, tmp_path):
+    source = "void store(long address) { *(volatile char *)address = 1; }"
+    module = build_module(tmp_path / "box.c", source, policy=Policy(threads=True))
+    (tmp_path / "box.h").write_text("void store(long address);")
+    run("sfi-stubs", module, "--header=box.h", "--lang=c", "-o.", cwd=tmp_path)
+    shutil.copy(HOSTS / "errors.go", tmp_path)
+    run("go", "build", "errors.go", cwd=tmp_path, env=pkg_config_environment)
+    assert run(tmp_path / "errors", module).stdout == "done\n"
 
 
 @pytest.mark.skipif(not shutil.which("javac"), reason="no JDK is installed")

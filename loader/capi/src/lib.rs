@@ -8,12 +8,14 @@
 
 mod config;
 mod domain;
+mod error;
 mod memory;
 mod module;
 mod pool;
 mod region;
 mod status;
 mod target;
+mod try_calls;
 mod wrapper;
 
 use std::ffi::{CStr, c_char, c_void};

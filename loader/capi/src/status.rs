@@ -1,12 +1,13 @@
-//! Errors as statuses, and each thread's last one as text.
+//! Errors as statuses, and each thread's last one.
 
 use std::cell::RefCell;
-use std::ffi::{CStr, CString, c_char, c_int};
-use std::ptr;
+use std::ffi::{CStr, c_char, c_int};
+use std::sync::Arc;
 
 use sfi_loader::{Error, FaultKind};
 
 use crate::Out;
+use crate::error::{Failure, Fault, Outcome, sfi_error_fault, sfi_error_message};
 
 /// `sfi_status`. A host function may return any number, so this is no `enum`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,61 +41,24 @@ impl Status {
     }
 }
 
-#[repr(C)]
-pub struct Frame {
-    address: u64,
-    function: *const c_char,
-    offset: u64,
-    file: *const c_char,
-    line: u64,
-}
-
-#[repr(C)]
-pub struct Fault {
-    kind: *const c_char,
-    access: *const c_char,
-    has_address: bool,
-    address: u64,
-    signal: c_int,
-    exit_status: c_int,
-    frames: *const Frame,
-    frame_count: usize,
-    report: *const c_char,
-    domain: *const c_char,
-}
-
-/// Owns the strings that C has been shown.
-#[derive(Default)]
-struct Strings(Vec<CString>);
-
-impl Strings {
-    fn keep(&mut self, text: Option<impl Into<Vec<u8>>>) -> *const c_char {
-        let Some(text) = text else { return ptr::null() };
-        self.0.push(CString::new(text).unwrap_or_default());
-        self.0[self.0.len() - 1].as_ptr()
-    }
-}
-
-/// Text is made only when it is asked for, as a backtrace means reading the module's DWARF.
-struct Last {
-    error: Error,
-    strings: Strings,
-    message: Option<*const c_char>,
-    frames: Vec<Frame>,
-    fault: Option<Fault>,
-}
-
 thread_local! {
-    static LAST: RefCell<Option<Last>> = const { RefCell::new(None) };
+    static LAST: RefCell<Option<Arc<Failure>>> = const { RefCell::new(None) };
+}
+
+pub fn set_last(failure: Option<Arc<Failure>>) {
+    // In a thread's last destructors, the status has to do.
+    let _ = LAST.try_with(|slot| slot.replace(failure));
+}
+
+fn last() -> Option<Arc<Failure>> {
+    LAST.try_with(|slot| slot.borrow().clone()).ok()?
 }
 
 #[cold]
 #[inline(never)]
 pub fn fail(error: Error) -> Status {
     let status = Status::of(&error);
-    let last = Last { error, strings: Strings::default(), message: None, frames: Vec::new(), fault: None };
-    // In a thread's last destructors, the status has to do.
-    let _ = LAST.try_with(|slot| slot.replace(Some(last)));
+    set_last(Some(Failure::new(status, error)));
     status
 }
 
@@ -106,10 +70,6 @@ pub fn attempt(body: impl FnOnce() -> Result<(), Error>) -> Status {
 #[inline(always)]
 pub fn produce<T>(out: Out<T>, body: impl FnOnce() -> Result<T, Error>) -> Status {
     attempt(|| body().map(|value| _ = out.write(value)))
-}
-
-fn with_last<T>(body: impl FnOnce(&mut Last) -> Option<T>) -> Option<T> {
-    LAST.try_with(|last| body(last.borrow_mut().as_mut()?)).ok()?
 }
 
 #[unsafe(no_mangle)]
@@ -137,40 +97,37 @@ pub extern "C" fn sfi_status_name(status: Status) -> *const c_char {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn sfi_last_error() -> *const c_char {
-    let message =
-        with_last(|last| Some(*last.message.get_or_insert_with(|| last.strings.keep(Some(last.error.to_string())))));
-    message.unwrap_or(c"".as_ptr())
+    sfi_error_message(last().as_ref())
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn sfi_last_fault() -> *const Fault {
-    let fault = with_last(|last| {
-        let (fault, strings) = (last.error.fault()?, &mut last.strings);
-        Some(ptr::from_ref(last.fault.get_or_insert_with(|| {
-            last.frames.extend(fault.backtrace().iter().map(|frame| {
-                let (function, offset) = frame.function.clone().unzip();
-                let (file, line) = frame.source.clone().unzip();
-                Frame {
-                    address: frame.address,
-                    function: strings.keep(function),
-                    offset: offset.unwrap_or(0),
-                    file: strings.keep(file),
-                    line: line.unwrap_or(0),
-                }
-            }));
-            Fault {
-                kind: strings.keep(Some(fault.kind().name())),
-                access: strings.keep(fault.access().map(|access| access.name())),
-                has_address: fault.address().is_some(),
-                address: fault.address().unwrap_or(0),
-                signal: fault.signal().unwrap_or(0),
-                exit_status: fault.exit_status().map_or(-1, c_int::from),
-                frames: last.frames.as_ptr(),
-                frame_count: last.frames.len(),
-                report: strings.keep(Some(format!("{fault:#}"))),
-                domain: strings.keep(Some(fault.domain())),
-            }
-        })))
-    });
-    fault.unwrap_or(ptr::null())
+    sfi_error_fault(last().as_ref())
+}
+
+/// For the status that a function has just returned on this thread.
+#[inline(always)]
+pub fn outcome(status: Status) -> Outcome {
+    (status != Status::OK).then(|| failure_behind(status))
+}
+
+#[cold]
+#[inline(never)]
+fn failure_behind(status: Status) -> Box<Arc<Failure>> {
+    // A status that the host made up has no failure of its own, and must not borrow an older one.
+    let unexplained = || Failure::new(status, Error::Invalid(format!("the call failed with status {}", status.0)));
+    Box::new(last().filter(|failure| failure.status == status).unwrap_or_else(unexplained))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_error_of(status: Status) -> Outcome {
+    outcome(status)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_error_raise(error: Outcome) -> Status {
+    let Some(failure) = error else { return Status::OK };
+    let status = failure.status;
+    set_last(Some(*failure));
+    status
 }

@@ -24,6 +24,7 @@ class _Printer:
         self.names = [self.scope.claim(f"{prefix}_{name}") for name in interface.names()]
         self.types = CTypes(interface, prefix, self.scope)
         self.table = {symbol: index for index, symbol in enumerate(interface.symbols())}
+        self.imported = {each.signature for each in interface.imports}
 
     def local_names(self, signature: Signature) -> list[str]:
         scope = Scope([*C_KEYWORDS, *_LOCALS])
@@ -106,7 +107,7 @@ class _Printer:
         bound = 1 + sum(each.type.size + each.type.align + 8 for each in signature.parameters)
         if signature.variadic:
             yield f"  unsigned char *stack = sfi_stack_for({bound}, extra, extra_count);"
-            yield "  if (!stack) return SFI_SYSTEM_ERROR;"
+            yield "  if (!stack) return sfi_host_out_of_memory();"
         elif not abi.is_all_words(signature):
             yield f"  unsigned char stack[{bound}] = {{0}};"
 
@@ -121,7 +122,7 @@ class _Printer:
         if not isinstance(result, Void):
             taken.append("sfi_bytes *result" if is_fetched else self.by_value(result, "*result"))
         yield f"\n// {comment(function.declaration)}"
-        yield f"static inline sfi_status {name}({', '.join(taken)}) {{"
+        yield self.types.heading(name, ", ".join(taken))
         if through:
             yield "  sfi_function function;"
             yield "  sfi_status status = sfi_module_function_at(library->module, pointer.address, &function);"
@@ -187,7 +188,7 @@ class _Printer:
         reply = f"{'NULL' if isinstance(result, Void) else '&result'}, {self.types.shape(result)}"
         yield f"  SFI_THEN(status, sfi_reply(&rest, results, {reply}));\n  return status;\n}}"
 
-        if signature in (each.signature for each in self.interface.imports):
+        if signature in self.imported:
             name = self.types.claim(f"{signature.name}_import")
             yield f"// The binding must outlive the domains.\nstatic inline void {name}(sfi_config *config, {binding} *binding) {{"
             yield f'  sfi_config_import(config, "{signature.name}", {stub}, binding);\n}}'
@@ -199,7 +200,9 @@ class _Printer:
         if pointer is None:
             return
         yield "// The binding must last until sfi_remove_callback or a reset."
-        yield f"static inline sfi_status {name}(const {self.library} *library, {binding} *binding, {pointer} *made) {{"
+        yield self.types.heading(
+            name, f"const {self.library} *library, {binding} *binding, {pointer} *made"
+        )
         yield f"  return sfi_add_callback(library->domain, {stub}, binding, &made->address);\n}}"
         plain = Signature(
             signature.name,
@@ -211,7 +214,7 @@ class _Printer:
         yield from self.call_stub(self.types.claim(f"{signature.name}_call"), caller, pointer)
 
     def life(self) -> Iterator[str]:
-        library, count = self.library, len(self.table)
+        library, count, heading = self.library, len(self.table), self.types.heading
         names = "".join(f"\n      {c_string(symbol.encode())}," for symbol in self.table)
         yield f"""
 typedef struct {library} {{
@@ -221,7 +224,7 @@ typedef struct {library} {{
 }} {library};
 
 // Uses a module and a domain that stay the caller's to free. It fails if an export is missing.
-static inline sfi_status {library}_attach({library} *library, sfi_module *module, sfi_domain *domain) {{
+{heading(f"{library}_attach", f"{library} *library, sfi_module *module, sfi_domain *domain")}
   static const char *const names[] = {{{names}
       NULL}};
   sfi_status status = SFI_OK;
@@ -233,7 +236,7 @@ static inline sfi_status {library}_attach({library} *library, sfi_module *module
 }}
 
 // Frees what {library}_open made, unless the domain is busy.
-static inline sfi_status {library}_close({library} *library) {{
+{heading(f"{library}_close", f"{library} *library")}
   sfi_status status = sfi_domain_free(library->domain);
   if (status != SFI_OK) return status;
   sfi_module_free(library->module);
@@ -251,26 +254,26 @@ static inline sfi_status {library}_start({library} *library, sfi_status status, 
 }}
 
 // Verifies the module, and starts it in a new domain. `config` may be null.
-static inline sfi_status {library}_open({library} *library, const char *path, const sfi_config *config) {{
+{heading(f"{library}_open", f"{library} *library, const char *path, const sfi_config *config")}
   memset(library, 0, sizeof *library);
   return {library}_start(library, sfi_module_open(path, SFI_PROTECT_ALL, &library->module), config);
 }}
 
 // The same for a module in memory.
-static inline sfi_status {library}_from_bytes({library} *library, const void *bytes, size_t size, const sfi_config *config) {{
+{heading(f"{library}_from_bytes", f"{library} *library, const void *bytes, size_t size, const sfi_config *config")}
   memset(library, 0, sizeof *library);
   sfi_status status = sfi_module_from_bytes("{self.prefix}.sfi", bytes, size, SFI_PROTECT_ALL, &library->module);
   return {library}_start(library, status, config);
 }}
 
 // How the functions pass between domains. The caller frees it.
-static inline sfi_status {library}_describe(sfi_description **description) {{
+{heading(f"{library}_describe", "sfi_description **description")}
   static const char text[] ={common.c_links(self.interface)};
   return sfi_description_parse(text, sizeof text - 1, description);
 }}
 
 // Makes a target through which another domain calls the function `name`.
-static inline sfi_status {library}_link(const {library} *library, const char *name, sfi_target **target) {{
+{heading(f"{library}_link", f"const {library} *library, const char *name, sfi_target **target")}
   sfi_description *description = NULL;
   sfi_status status = {library}_describe(&description);
   SFI_THEN(status, sfi_description_link(description, library->domain, name, target));
@@ -279,7 +282,7 @@ static inline sfi_status {library}_link(const {library} *library, const char *na
 }}
 
 // Binds each import of `caller` that is one of the library's functions.
-static inline sfi_status {library}_link_all(const {library} *library, const sfi_module *caller, sfi_config *config) {{
+{heading(f"{library}_link_all", f"const {library} *library, const sfi_module *caller, sfi_config *config")}
   sfi_description *description = NULL;
   sfi_status status = {library}_describe(&description);
   SFI_THEN(status, sfi_description_link_all(description, library->domain, caller, config));
@@ -303,8 +306,11 @@ static inline sfi_status {library}_link_all(const {library} *library, const sfi_
         for each in interface.variables:
             pointer = self.types.pointers[each.type]
             yield f"\n// Finds the variable {each.name}."
-            yield f"static inline sfi_status {next(names)}(const {self.library} *library, {pointer} *found) {{"
+            yield self.types.heading(
+                next(names), f"const {self.library} *library, {pointer} *found"
+            )
             yield f"  return sfi_variable(library->domain, {c_string(each.symbol.encode())}, &found->address);\n}}"
+        yield from self.types.try_forms()
         yield ""
         for constant in interface.constants:
             if isinstance(constant.value, bytes):

@@ -1,5 +1,6 @@
 """The library's types in C. They have its layouts, but each pointer is a struct that holds an address."""
 
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -33,6 +34,7 @@ class CTypes:
     def __init__(self, interface: Interface, prefix: str, scope: Scope) -> None:
         self.interface, self.prefix, self.scope = interface, prefix, scope
         self.types = interface.types()
+        self._fallible: dict[str, str] = {}
         self.records = [each for each in self.types if isinstance(each, Record)]
         self.tags = {each: self.claim(each.name) for each in self.records}
         self.typedefs = {
@@ -53,6 +55,21 @@ class CTypes:
 
     def claim(self, name: str) -> str:
         return self.scope.claim(f"{self.prefix}_{name}")
+
+    def heading(self, name: str, parameters: str) -> str:
+        """The start of a function that returns a status. `try_forms` will have its other form."""
+        self._fallible[name] = parameters
+        return f"static inline sfi_status {name}({parameters}) {{"
+
+    def try_forms(self) -> Iterator[str]:
+        """Their names are claimed last, so that no other has to change for one."""
+        yield "\n// Each of these is the function without `try_`, but returns an sfi_error: null for a success."
+        for name, parameters in self._fallible.items():
+            own_name = self.claim(f"try_{name.removeprefix(f'{self.prefix}_')}")
+            # No parameter has parameters of its own, so the last word in each is its name.
+            names = (re.findall(r"[A-Za-z_]\w*", each)[-1] for each in parameters.split(","))
+            yield f"static inline sfi_error *{own_name}({parameters}) {{"
+            yield f"  return sfi_outcome({name}({', '.join(names)}));\n}}"
 
     def stem(self, type: Type) -> str:
         match type:
@@ -171,16 +188,16 @@ class CTypes:
             new, view, edit, read = (
                 self.scope.claim(f"{pointer}_{verb}") for verb in ("new", "view", "edit", "read")
             )
-            yield f"static inline sfi_status {new}(const {library} *library, uint64_t count, {pointer} *made) {{"
+            yield self.heading(new, f"const {library} *library, uint64_t count, {pointer} *made")
             yield f"  return sfi_new_array(library->domain, count, {shape}, &made->address);\n}}"
             taken = f"{pointer} pointer, uint64_t count, {self.declare(target, '*host')}"
-            yield f"static inline sfi_status {read}(const {library} *library, {taken}) {{"
+            yield self.heading(read, f"const {library} *library, {taken}")
             yield f"  return sfi_read(library->domain, pointer.address, host, sfi_size_of(count, ({shape})->size));\n}}"
             for name, const in ((view, "const "), (edit, "")):
                 taken = (
                     f"{pointer} pointer, uint64_t count, {const}{self.declare(target, '**host')}"
                 )
-                yield f"static inline sfi_status {name}(const {library} *library, {taken}) {{"
+                yield self.heading(name, f"const {library} *library, {taken}")
                 yield "  void *view = NULL;"
                 checked = f"library->domain, pointer.address, count, {shape}, {str(not const).lower()}, &view"
                 yield f"  sfi_status status = sfi_view_array({checked});"

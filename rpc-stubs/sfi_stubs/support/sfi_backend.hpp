@@ -13,8 +13,14 @@ namespace sfi {
 
 // Any status but SFI_OK. After a fault, a time limit or a callback's exception, call reset().
 struct error : std::runtime_error {
-  error(sfi_status status, const std::string &message) : std::runtime_error(message), status(status) {}
+  error(sfi_status status, const std::string &message, std::function<const sfi_fault *()> fault = {})
+      : std::runtime_error(message), status(status), fault_(std::move(fault)) {}
+  // Null unless a domain stopped by itself or by time. It lasts as long as the exception.
+  const sfi_fault *fault() const { return fault_ ? fault_() : nullptr; }
   sfi_status status;
+
+ private:
+  std::function<const sfi_fault *()> fault_;
 };
 
 namespace detail {

@@ -7,8 +7,14 @@
 
 namespace sfi::detail {
 
+// The exception owns the failure, as destructors may fail in their turn while it is on its way.
+[[noreturn, gnu::cold, gnu::noinline]] inline void throw_error(sfi_status status) {
+  std::shared_ptr<sfi_error> failure(sfi_error_of(status), sfi_error_free);
+  throw error(status, sfi_error_message(failure.get()), [failure] { return sfi_error_fault(failure.get()); });
+}
+
 inline void check(sfi_status status) {
-  if (status != SFI_OK) throw error(status, sfi_last_error());
+  if (status != SFI_OK) throw_error(status);
 }
 
 // What generated code says of its library.
@@ -115,7 +121,7 @@ class domain_backend final : public backend {
  private:
   [[noreturn, gnu::cold, gnu::noinline]] void fail(sfi_status status) {
     if (status == SFI_HOST_ERROR) rethrow();
-    throw error(status, sfi_last_error());
+    throw_error(status);
   }
 
   std::shared_ptr<sfi_module> module_;

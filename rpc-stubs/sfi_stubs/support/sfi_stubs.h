@@ -13,6 +13,15 @@
 /* Runs `call` unless `status` already holds a failure. */
 #define SFI_THEN(status, call) ((void)((status) == SFI_OK && ((status) = (call)) == SFI_OK))
 
+/* The error behind a status, with no call into the loader for a success. */
+SFI_INLINE sfi_error *sfi_outcome(sfi_status status) {
+  return status == SFI_OK ? NULL : sfi_error_of(status);
+}
+
+static inline sfi_status sfi_host_out_of_memory(void) {
+  return sfi_error_raise(sfi_error_new(SFI_SYSTEM_ERROR, "the host is out of memory"));
+}
+
 #define SFI_SHAPE static const __attribute__((unused)) sfi_shape
 SFI_SHAPE sfi_void_shape = {0, 1, "", false, NULL};
 SFI_SHAPE sfi_i8_shape = {1, 1, "I", true, NULL};
@@ -105,11 +114,12 @@ static inline sfi_status sfi_copy_out(sfi_domain *domain, const sfi_copy *copy) 
 static inline sfi_status sfi_free_copies(sfi_status status, sfi_domain *domain,
                                          const sfi_copy *copies, size_t count) {
   if (status != SFI_OK && (status <= SFI_BUSY || sfi_needs_reset(domain))) return status;
+  sfi_error *first = sfi_outcome(status);
   for (size_t index = 0; index < count; index++) {
     sfi_status freed = copies[index].block ? sfi_free(domain, copies[index].block) : SFI_OK;
-    SFI_THEN(status, freed);
+    if (!first) first = sfi_outcome(freed);
   }
-  return status;
+  return first ? sfi_error_raise(first) : SFI_OK;
 }
 
 /* Copies out a result, a string if `size` is null, and then gives it to `release` if there is one. */
@@ -123,7 +133,7 @@ static inline sfi_status sfi_fetch(sfi_domain *domain, uint64_t address, const s
                              : sfi_view_string(domain, address, SIZE_MAX, &text);
     if (status != SFI_OK) return status;
     copy.size = size ? *size : strlen(text);
-    if (!(copy.data = (char *)calloc(copy.size + 1, 1))) return SFI_SYSTEM_ERROR;
+    if (!(copy.data = (char *)calloc(copy.size + 1, 1))) return sfi_host_out_of_memory();
     if (copy.size) memcpy(copy.data, size ? view : text, copy.size);
     if (release && (status = sfi_call(domain, release, &address, 1, NULL)) != SFI_OK) {
       free(copy.data);

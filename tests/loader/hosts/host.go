@@ -21,15 +21,21 @@ func ownFault() (recovered bool) {
 	return
 }
 
+// The goroutine may be on another thread by now, so sfi_last_error would not do.
+func statusOf(failure *C.sfi_error) C.sfi_status {
+	defer C.sfi_error_free(failure)
+	return C.sfi_error_status(failure)
+}
+
 func call(module *C.sfi_module, config *C.sfi_config, name string) C.sfi_status {
 	var domain *C.sfi_domain
 	var function C.sfi_function
 	C.sfi_module_function(module, C.CString(name), &function)
-	if status := C.sfi_domain_new(module, config, &domain); status != C.SFI_OK {
-		return status
+	if failure := C.sfi_try_domain_new(module, config, &domain); failure != nil {
+		return statusOf(failure)
 	}
 	defer C.sfi_domain_free(domain)
-	return C.sfi_call(domain, &function, nil, 0, nil)
+	return statusOf(C.sfi_try_call(domain, &function, nil, 0, nil))
 }
 
 func main() {

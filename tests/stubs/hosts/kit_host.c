@@ -91,6 +91,13 @@ static void callbacks_and_faults(kit_library *kit) {
   assert(kit_add(kit, 1, 1, &result) == SFI_NEEDS_RESET);
   OK(sfi_domain_reset(kit->domain));
   assert(kit_crash(kit) == SFI_FAULT && strcmp(sfi_last_fault()->kind, "abort") == 0);
+  OK(sfi_domain_reset(kit->domain));
+  assert(!kit_try_add(kit, 1, 1, &result) && result == 2);
+  sfi_error *crash = kit_try_crash(kit), *next = kit_try_add(kit, 1, 1, &result);
+  assert(sfi_error_status(next) == SFI_NEEDS_RESET && !sfi_error_fault(next));
+  assert(sfi_error_status(crash) == SFI_FAULT && strcmp(sfi_error_fault(crash)->kind, "abort") == 0);
+  sfi_error_free(next);
+  assert(sfi_error_raise(crash) == SFI_FAULT && strstr(sfi_last_error(), "abort"));
 }
 
 int main(void) {

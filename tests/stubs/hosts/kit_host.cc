@@ -109,7 +109,13 @@ static void callbacks(kit::library &kit) {
   THROWS(sfi::error, kit.use_operation())
   kit.reset();
 #ifndef NATIVE
-  THROWS(sfi::error, kit.crash())
+  try {
+    kit.crash();
+    assert(false);
+  } catch (const sfi::error &crash) {
+    THROWS(sfi::error, kit.add(1, 2))
+    assert(std::string(crash.fault()->kind) == "abort");
+  }
 #endif
 }
 
