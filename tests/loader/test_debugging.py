@@ -96,6 +96,17 @@ def test_a_pending_breakpoint_locals_and_steps(host, guest, scene):
     assert "result 116" in output
 
 
+@pytest.mark.parametrize("kind", ["-pie", "-no-pie"])
+def test_a_host_with_the_loader_inside(guest, pkg_config_environment, tmp_path, kind):
+    flags = run("pkg-config", "--cflags", "--libs", "sfi-static", env=pkg_config_environment).stdout
+    run("gcc", "-g", kind, SOURCES / "host.c", "-o", tmp_path / "host", *flags.split())
+    output = debug([tmp_path / "host", guest, "plain"], "break measure", "run", "bt")
+    assert callers(output) == ["measure", "sfi_gate", "main"]
+    assert "JIT" not in output
+    with waiting(tmp_path / "host", guest) as process:
+        assert "guest.c" in gdb(["-p", process.pid], "info line measure")
+
+
 @pytest.mark.parametrize("scene", ["nest", "thread"])
 def test_a_backtrace_crosses_each_gate(host, guest, scene):
     commands = ["break measure", "run", "bt"]

@@ -42,7 +42,18 @@ static DESCRIPTOR: Descriptor = Descriptor {
     version: 1,
     action: AtomicU32::new(0),
     relevant: AtomicPtr::new(ptr::null_mut()),
-    first: AtomicPtr::new((&raw const HEAD).cast_mut()),
+    first: AtomicPtr::new(ptr::null_mut()),
+};
+
+/// GDB reads an executable's descriptor before relocations are applied, so the file must hold no address there.
+/// This priority comes before that of any constructor in which another JIT could add an entry.
+#[used]
+#[unsafe(link_section = ".init_array.00100")]
+static START_LIST: extern "C" fn() = {
+    extern "C" fn start_list() {
+        DESCRIPTOR.first.store((&raw const HEAD).cast_mut(), Release);
+    }
+    start_list
 };
 
 /// A debugger keeps a breakpoint here.
