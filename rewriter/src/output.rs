@@ -1,10 +1,10 @@
 //! How the tools deliver files and errors.
 
 pub mod progress;
+pub(crate) mod scratch;
 
-use std::fs::Permissions;
 use std::io::Write;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -12,15 +12,6 @@ use anyhow::{Context, Result, bail, ensure};
 
 /// Writes a file whole or not at all. The umask applies, as it would to any new file.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
-    replace(path, bytes, |_| Ok(()))
-}
-
-/// The same, even if the machine stops.
-pub fn write_durably(path: &Path, bytes: &[u8]) -> Result<()> {
-    replace(path, bytes, std::fs::File::sync_data)
-}
-
-fn replace(path: &Path, bytes: &[u8], settle: fn(&std::fs::File) -> std::io::Result<()>) -> Result<()> {
     let write = || -> Result<()> {
         // Renaming over /dev/null or a pipe would replace it.
         if path.metadata().is_ok_and(|existing| !existing.is_file()) {
@@ -29,16 +20,14 @@ fn replace(path: &Path, bytes: &[u8], settle: fn(&std::fs::File) -> std::io::Res
         let path = path.canonicalize().unwrap_or_else(|_| path.into());
         let directory = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
         ensure!(directory.is_dir(), "no such directory");
-        let mut file = tempfile::Builder::new()
-            .prefix(".sfi")
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(directory)?;
-        file.write_all(bytes)?;
-        settle(file.as_file())?;
-        file.persist(path)?;
-        Ok(())
+        Ok(scratch::write_and_rename(directory, &path, bytes)?)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn print(bytes: &[u8]) -> Result<()> {
+    let mut out = std::io::stdout();
+    out.write_all(bytes).and_then(|()| out.flush()).context("cannot write to standard output")
 }
 
 /// Under any name: the two may be links to one file.
@@ -51,8 +40,10 @@ pub fn ensure_distinct(output: &Path, inputs: &[PathBuf]) -> Result<()> {
     }
 }
 
-/// Prints an error as one line. Only a linker's own messages follow on lines of their own.
-pub fn conclude(tool: &str, result: Result<()>) -> ExitCode {
+/// Does a tool's work, and prints an error as one line. Only a linker's own messages follow on lines of their own.
+pub fn run_tool(tool: &str, work: impl FnOnce() -> Result<()>) -> ExitCode {
+    let result = scratch::clean_up_on_signals().context("cannot handle signals").and_then(|()| work());
+    scratch::end_if_signalled();
     progress::finish();
     let Err(error) = result else { return ExitCode::SUCCESS };
     eprintln!("{tool}: {}", sfi_verifier::escape(format!("{error:#}")));

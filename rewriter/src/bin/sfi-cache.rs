@@ -1,4 +1,3 @@
-use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -34,7 +33,7 @@ const EXAMPLES: &str = "Examples:
   SFI_CACHE_SIZE=200M sfi-cache trim";
 
 fn main() -> ExitCode {
-    output::conclude("sfi-cache", run(Arguments::parse().action.unwrap_or(Action::Show)))
+    output::run_tool("sfi-cache", || run(Arguments::parse().action.unwrap_or(Action::Show)))
 }
 
 fn run(action: Action) -> Result<()> {
@@ -55,5 +54,5 @@ fn show(store: &Store) -> Result<()> {
         HumanBytes(entries.iter().map(|entry| entry.size).sum()),
         HumanBytes(store.limit)
     );
-    Ok(std::io::stdout().write_all(report.as_bytes())?)
+    output::print(report.as_bytes())
 }

@@ -1,4 +1,3 @@
-use std::io::Write;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -31,7 +30,7 @@ fn main() -> ExitCode {
         .group(ArgGroup::new("place").args(PLACES.map(|(name, ..)| name)))
         .get_matches();
     let mut asked = PLACES.into_iter().filter(|(name, ..)| matches.get_flag(name));
-    output::conclude("sfi-config", asked.try_for_each(|(name, place, _)| print(place, name == "makefile")))
+    output::run_tool("sfi-config", || asked.try_for_each(|(name, place, _)| print(place, name == "makefile")))
 }
 
 fn print(place: &str, is_for_make: bool) -> Result<()> {
@@ -45,5 +44,5 @@ fn print(place: &str, is_for_make: bool) -> Result<()> {
         line.push(byte);
     }
     line.push(b'\n');
-    Ok(std::io::stdout().write_all(&line)?)
+    output::print(&line)
 }

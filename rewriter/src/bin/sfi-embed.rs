@@ -28,7 +28,7 @@ const EXAMPLES: &str = "Examples:
   cc host.c z_module.o $(pkg-config --cflags --libs sfi)      (host.c calls z_module_open)";
 
 fn main() -> ExitCode {
-    output::conclude("sfi-embed", run(Arguments::parse()))
+    output::run_tool("sfi-embed", || run(Arguments::parse()))
 }
 
 fn run(Arguments { module, output: folder, name }: Arguments) -> Result<()> {

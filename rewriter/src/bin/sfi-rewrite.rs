@@ -30,7 +30,7 @@ const EXAMPLES: &str = "Examples:
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    output::conclude("sfi-rewrite", run(Arguments::parse()))
+    output::run_tool("sfi-rewrite", || run(Arguments::parse()))
 }
 
 fn run(arguments: Arguments) -> Result<()> {

@@ -2,7 +2,9 @@
 
 /// The names in its `GROUP` and `INPUT` commands, or None if it is anything but such a script.
 pub fn inputs(bytes: &[u8]) -> Option<Vec<String>> {
-    let mut rest = str::from_utf8(bytes).ok()?.trim_start_matches('\u{feff}');
+    // A comment may be in any encoding.
+    let text = String::from_utf8_lossy(bytes);
+    let mut rest = text.trim_start_matches('\u{feff}');
     let mut names = Vec::new();
     // The commands that are open.
     let mut commands: Vec<&str> = Vec::new();
@@ -28,7 +30,8 @@ pub fn inputs(bytes: &[u8]) -> Option<Vec<String>> {
 /// Why a file that is neither ELF nor an archive gives no [`inputs`].
 pub fn complaint(bytes: &[u8]) -> &'static str {
     let has = |text: &str, command| text.split(command).skip(1).any(|rest| rest.trim_start().starts_with('('));
-    match str::from_utf8(bytes).is_ok_and(|text| has(text, "GROUP") || has(text, "INPUT")) {
+    let text = String::from_utf8_lossy(bytes);
+    match has(&text, "GROUP") || has(&text, "INPUT") {
         true => {
             "not an ELF object or archive, and a linker script may hold only GROUP, INPUT, AS_NEEDED, OUTPUT_FORMAT and OUTPUT_ARCH"
         }

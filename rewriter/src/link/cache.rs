@@ -2,7 +2,7 @@
 //!
 //! An entry is a folder whose name is 32 hexadecimal digits; `sfi.load` keeps its own under `stubs/`. Whoever uses one
 //! holds a shared lock on the folder and sets its time. Whoever removes one needs the exclusive lock, and never waits
-//! for it. A file appears by a rename, so it is whole or absent.
+//! for it. A file appears by a rename, and has a checksum beside it. One that does not match is made again.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -16,7 +16,7 @@ use anyhow::{Context, Result, anyhow};
 
 use crate::input::File;
 use crate::needs::Needs;
-use crate::output::{progress, write_durably};
+use crate::output::{progress, write_atomically};
 use crate::policy::Policy;
 
 const USUAL_LIMIT: u64 = 1 << 30;
@@ -112,6 +112,10 @@ fn is_still_there(folder: &fs::File) -> io::Result<bool> {
 
 /// Makes the folder if need be. It stays for as long as the result is open.
 fn hold(folder: &Path) -> io::Result<fs::File> {
+    if !folder.is_dir() {
+        // This cannot remove a folder that another link has made since.
+        let _ = fs::remove_file(folder);
+    }
     for _ in 0..ATTEMPTS {
         let handle = match fs::create_dir_all(folder).and_then(|()| fs::File::open(folder)) {
             // It went away between two steps.
@@ -128,6 +132,40 @@ fn hold(folder: &Path) -> io::Result<fs::File> {
     Err(io::Error::other(format!("{} is not a folder that stays", folder.display())))
 }
 
+/// A file in an entry, and the one that has its checksum.
+struct Checked {
+    path: PathBuf,
+    checksum_path: PathBuf,
+    /// The checksum depends on it, so that another entry's files do not pass for this one's.
+    key: blake3::Hash,
+}
+
+impl Checked {
+    fn hasher(&self) -> blake3::Hasher {
+        blake3::Hasher::new_keyed(self.key.as_bytes())
+    }
+
+    fn is_sound(&self) -> bool {
+        let matches = || -> io::Result<bool> {
+            let checksum = self.hasher().update_reader(fs::File::open(&self.path)?)?.finalize();
+            Ok(checksum == *fs::read(&self.checksum_path)?)
+        };
+        self.path.is_file() && self.checksum_path.is_file() && matches().unwrap_or(false)
+    }
+
+    fn write(&self, bytes: &[u8]) -> Result<()> {
+        let checksum = self.hasher().update(bytes).finalize();
+        for (path, content) in [(&self.path, bytes), (&self.checksum_path, checksum.as_bytes())] {
+            // Writing would follow a link, or fail on a folder.
+            if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+                let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
+            }
+            write_atomically(path, content)?;
+        }
+        Ok(())
+    }
+}
+
 /// One link's use of the store.
 pub(super) struct Cache {
     store: Store,
@@ -140,7 +178,7 @@ pub(super) struct Cache {
 impl Cache {
     pub fn open() -> Result<Self> {
         let mut hasher = blake3::Hasher::new();
-        hasher.update(&fs::read("/proc/self/exe").context("cannot read the running program")?);
+        hasher.update(&fs::read("/proc/self/exe").context("cannot read /proc/self/exe")?);
         Ok(Self { store: Store::find()?, hasher, held: RefCell::default(), has_grown: Cell::new(false) })
     }
 
@@ -160,18 +198,20 @@ impl Cache {
 
         // The linker puts an object's file name in the symbol table, so the entry keeps it.
         let name = file.path.file_name().unwrap_or("input".as_ref());
-        let entry = folder.join(name);
-        if !entry.exists() {
-            // This lock only saves parallel links from doing the same work.
+        let path = folder.join(name);
+        let entry = Checked { checksum_path: path.with_added_extension("sum"), path, key };
+        if !entry.is_sound() {
+            // This lock only saves parallel links from doing the same work, so a link can do without it.
             progress::stage(&format!("waiting for another link to rewrite {}", name.display()));
-            let lock = fs::File::create(entry.with_added_extension("lock")).with_context(advice)?;
-            lock.lock().with_context(advice)?;
-            if !entry.exists() {
+            let lock_path = entry.path.with_added_extension("lock");
+            let lock = fs::File::options().read(true).append(true).create(true).open(&lock_path);
+            let _ = lock.as_ref().map(fs::File::lock);
+            if !entry.is_sound() {
                 self.has_grown.set(true);
-                write_durably(&entry, &make()?).with_context(advice)?;
+                entry.write(&make()?).with_context(advice)?;
             }
         }
-        Ok(entry)
+        Ok(entry.path)
     }
 }
 

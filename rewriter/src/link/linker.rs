@@ -5,13 +5,13 @@ use std::ffi::OsString;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use sfi_verifier::layout;
 
 use super::toolchain::{BINUTILS, run};
 use super::{Details, patch};
+use crate::output::scratch::Folder;
 use crate::shared::{FINI_SECTION, INIT_SECTION, READY_SECTION};
 
 /// As many as stay inside the guard zone.
@@ -49,7 +49,7 @@ pub enum Starter {
 }
 
 pub struct Linker {
-    directory: tempfile::TempDir,
+    directory: Folder,
     options: Options,
     /// Symbols that are to fault when used.
     missing: BTreeSet<String>,
@@ -57,19 +57,16 @@ pub struct Linker {
 
 impl Linker {
     pub fn new(interface: Vec<u8>, options: Options) -> Result<Self> {
-        let directory =
-            tempfile::Builder::new().prefix("sfi-link").tempdir().context("cannot make a temporary directory")?;
-        fs::write(directory.path().join("interface.o"), interface)?;
-        fs::write(directory.path().join("runtime.s"), include_str!("runtime.s"))?;
+        let directory = Folder::new()?;
+        directory.write("interface.o", interface)?;
+        directory.write("runtime.s", include_str!("runtime.s"))?;
         Ok(Self { directory, options, missing: BTreeSet::new() })
     }
 
     /// Stores a rewritten input under its own file name, which the linker puts in the symbol table.
     pub fn stage(&self, index: usize, original: &Path, bytes: &[u8]) -> Result<PathBuf> {
-        let folder = std::path::absolute(self.directory.path().join(index.to_string()))?;
-        let path = folder.join(original.file_name().unwrap_or("input".as_ref()));
-        fs::create_dir_all(&folder).and_then(|()| fs::write(&path, bytes)).context("cannot write a temporary file")?;
-        Ok(path)
+        let name = original.file_name().unwrap_or("input".as_ref());
+        self.directory.write(Path::new(&index.to_string()).join(name), bytes)
     }
 
     /// The runtime gets room for this many `stubs`, which `patch` fills in.
@@ -101,8 +98,8 @@ impl Linker {
             ("LIBRARIES", self.options.libraries as i64),
         ];
         let constants = sizes.into_iter().chain(crate::runtime::constants(self.options.threads));
-        let mut command = Command::new("as");
-        command.current_dir(&self.directory).args(["--64", "-mx86-used-note=no", "-o", "runtime.o", "runtime.s"]);
+        let mut command = self.directory.command("as");
+        command.args(["--64", "-mx86-used-note=no", "-o", "runtime.o", "runtime.s"]);
         command.args(constants.map(|(name, value)| format!("--defsym=.L{name}={value}")));
         let output = run(&mut command, BINUTILS)?;
         ensure!(output.status.success(), "the assembler failed: {}", String::from_utf8_lossy(&output.stderr));
@@ -143,7 +140,7 @@ impl Linker {
         for (index, name) in self.missing.iter().filter(|name| !name.contains('"')).enumerate() {
             script += &format!("\"{name}\" = __sfi_nowhere + {};\n", index % MISSING_ADDRESSES * 16);
         }
-        fs::write(self.directory.path().join("module.ld"), script)?;
+        self.directory.write("module.ld", script)?;
 
         // A response file, since there may be more objects than a command line holds.
         let mut arguments: Vec<OsString> = ["runtime.o", "interface.o", "--start-group"].map(Into::into).into();
@@ -155,18 +152,18 @@ impl Linker {
         let escaped = |argument: &OsString| {
             argument.as_bytes().iter().flat_map(|&byte| [b'\\', byte]).chain([b'\n']).collect::<Vec<_>>()
         };
-        fs::write(self.directory.path().join("inputs"), arguments.iter().flat_map(escaped).collect::<Vec<_>>())?;
+        self.directory.write("inputs", arguments.iter().flat_map(escaped).collect::<Vec<_>>())?;
 
-        let mut command = Command::new("ld.bfd");
-        command.current_dir(&self.directory);
+        let mut command = self.directory.command("ld.bfd");
         command.args(["-m", "elf_x86_64", "-static", "-pie", "--no-dynamic-linker", "--eh-frame-hdr"]);
         command.args(["-z", "text", "-z", "now", "-z", "norelro", "-z", "noexecstack", "-z", "max-page-size=4096"]);
         command.args(["--hash-style=gnu", "-T", "module.ld", "-o", "module", "@inputs"]);
         command.args(self.options.allow_undefined.then_some("--no-demangle"));
         command.args(self.options.allow_duplicates.then_some("--allow-multiple-definition"));
         let output = run(&mut command, BINUTILS)?;
+        let module = self.directory.path().join("module");
         Ok(match output.status.success() {
-            true => Ok(fs::read(self.directory.path().join("module"))?),
+            true => Ok(fs::read(&module).with_context(|| format!("cannot read {}", module.display()))?),
             false => Err(String::from_utf8_lossy(&output.stderr).into()),
         })
     }

@@ -5,9 +5,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::input::find;
+use crate::output::scratch;
+
+const WRITE_FAILURES: [&str; 4] =
+    ["No space left on device", "Disk quota exceeded", "File too large", "Input/output error"];
 
 /// GNU ld searches these by itself, so the compiler does not list them.
 const LINKER_DIRECTORIES: [&str; 3] = ["/usr/local/lib/x86_64-linux-gnu", "/usr/local/lib64", "/usr/local/lib"];
@@ -50,6 +54,16 @@ impl Toolchain {
 
 /// Runs a tool whose messages are to be parsed.
 pub fn run(command: &mut Command, package: &str) -> Result<Output> {
-    let output = command.env("LC_ALL", "C").output();
-    output.with_context(|| format!("cannot run {}; install {package}", command.get_program().display()))
+    let output = scratch::output_of(command.env("LC_ALL", "C"));
+    let program = command.get_program().display();
+    let output = output.with_context(|| format!("cannot run {program}; install {package}"))?;
+    // The tool names its files as they are in its folder, if at all, and the user has never heard of those.
+    if let Some(folder) = command.get_current_dir().filter(|_| !output.status.success()) {
+        let (messages, folder) = (String::from_utf8_lossy(&output.stderr), folder.display());
+        if let Some(cause) = WRITE_FAILURES.into_iter().find(|cause| messages.contains(cause)) {
+            bail!("{program} cannot write in {folder}: {cause}; TMPDIR names another place");
+        }
+        ensure!(output.status.code().is_some(), "{program}, working in {folder}, was ended by {}", output.status);
+    }
+    Ok(output)
 }

@@ -3,7 +3,6 @@ mod foreign;
 mod response;
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -84,7 +83,7 @@ const EXAMPLES: &str = "Examples:
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    output::conclude("sfi-link", run())
+    output::run_tool("sfi-link", run)
 }
 
 fn run() -> Result<()> {
@@ -106,7 +105,7 @@ fn run() -> Result<()> {
     let Some(destination) = arguments.output else {
         let paths =
             link::sources(&request)?.into_iter().map(|path| [path.as_os_str().as_encoded_bytes(), b"\0"].concat());
-        return Ok(std::io::stdout().write_all(&paths.flatten().collect::<Vec<_>>())?);
+        return output::print(&paths.flatten().collect::<Vec<_>>());
     };
     output::progress::show();
     let linked = link::link(&request)?;

@@ -13,9 +13,8 @@ mod directory;
 mod stand_ins;
 
 use std::collections::HashMap;
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::cache::Cache;
 use super::linker::{Linker, Operand};
@@ -23,6 +22,7 @@ use super::toolchain::{GCC, run};
 use crate::elf::{Object, text};
 use crate::input::{self, File};
 use crate::needs::Needs;
+use crate::output::scratch::Folder;
 use crate::policy::Policy;
 
 pub use binding::Bindings;
@@ -61,10 +61,10 @@ pub fn support(
 }
 
 fn compile(source: &File) -> Result<File> {
-    let folder = tempfile::tempdir().context("cannot make a temporary directory")?;
+    let folder = Folder::new()?;
     let name = source.path.with_extension("c");
-    std::fs::write(folder.path().join(&name), &source.bytes).context("cannot write a temporary file")?;
-    let output = run(Command::new("cc").current_dir(&folder).args(["-c", "-O2", "-fPIE"]).arg(&name), GCC)?;
+    folder.write(&name, &source.bytes)?;
+    let output = run(folder.command("cc").args(["-c", "-O2", "-fPIE"]).arg(&name), GCC)?;
     ensure!(output.status.success(), "cannot compile {}: {}", name.display(), text(&output.stderr));
     File::read(&folder.path().join(&source.path))
 }
