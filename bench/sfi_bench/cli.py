@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from sfi._tools import describe, exiting_on_signals, printable
 from sfi_bench.options import parse_options
 from sfi_bench.suite import choose_libraries
 from sfi_bench.workshop import BenchError, Workshop
@@ -20,13 +21,8 @@ def main(words: Sequence[str] | None = None) -> None:
     from sfi_bench.parts import Bench
 
     try:
-        with tempfile.TemporaryDirectory(prefix="sfi-bench-") as scratch:
+        with exiting_on_signals(), tempfile.TemporaryDirectory(prefix="sfi-bench-") as scratch:
             Bench(options, Workshop(Path(options.work or scratch).resolve())).run()
     except (BenchError, OSError) as error:
-        text = str(error)
-        if isinstance(error, OSError) and error.filename:
-            text = f"{error.filename}: {error.strerror}"
-        line = " ".join(text.split())
-        sys.exit("sfi-bench: " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
-    except KeyboardInterrupt:
-        sys.exit(130)
+        text = describe(error) if isinstance(error, OSError) else str(error)
+        sys.exit(f"sfi-bench: {printable(' '.join(text.split()))}")

@@ -196,7 +196,7 @@ class Bench:
     def record(self, part: str, results: object) -> None:
         self.results[part] = results
         text = json.dumps(self.results, default=dataclasses.asdict, indent=1)
-        (self.options.output / "results.json").write_text(text + "\n")
+        Workshop(self.options.output).write("results.json", text + "\n")
 
 
 def show(*shown: RenderableType) -> None:

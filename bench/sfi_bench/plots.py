@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, PercentFormatter
 
+from sfi._tools import naming
 from sfi_bench.hosting import HostResults
 from sfi_bench.overheads import Overheads, Ratio
 from sfi_bench.sides import CONTROL, OTHER, SHARED
@@ -62,7 +63,8 @@ def plot_overheads(title: str, overheads: Overheads, path: Path) -> None:
     row[0].get_yticklabels()[-1].set_fontweight("bold")
     figure.suptitle(title)
     figure.legend(loc="outside lower center", ncols=len(overheads.geometric_mean), frameon=False)
-    figure.savefig(path, dpi=DOTS_PER_INCH)
+    with naming(path):
+        figure.savefig(path, dpi=DOTS_PER_INCH)
 
 
 def round_duration(nanoseconds: float, _position: object = None) -> str:
@@ -104,4 +106,5 @@ def plot_break_even(hosts: HostResults, suite: Overheads | None, path: Path) -> 
         axes.grid(alpha=0.4)
         if axes.get_legend_handles_labels()[0]:
             axes.legend(loc=(0.03, 0.11) if axes is model else "upper right")
-    figure.savefig(path, dpi=DOTS_PER_INCH)
+    with naming(path):
+        figure.savefig(path, dpi=DOTS_PER_INCH)

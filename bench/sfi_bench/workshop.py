@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from sfi import _tools
+
 PACKAGE = Path(__file__).resolve().parent
 HARNESS = PACKAGE / "harness"
 
@@ -44,19 +46,11 @@ def failure(name: str, status: int, errors: str) -> BenchError:
 def run(
     name: Word, *arguments: Word, env: dict[str, str] | None = None, quiet: bool = False
 ) -> str:
-    done = subprocess.run(
-        [tool(str(name)), *arguments],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL if quiet else subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        errors="replace",
-        check=False,
-        env=os.environ | (env or {}),
-    )
+    stdout = subprocess.DEVNULL if quiet else subprocess.PIPE
+    done = _tools.run([tool(str(name)), *arguments], env or {}, stdout)
     if done.returncode:
-        raise failure(Path(name).name, done.returncode, done.stderr)
-    return done.stdout or ""
+        raise failure(Path(name).name, done.returncode, done.stderr.decode(errors="replace"))
+    return done.stdout.decode(errors="replace")
 
 
 @dataclass(frozen=True)
@@ -68,7 +62,8 @@ class Workshop:
         return Workshop(self.folder / name)
 
     def write(self, name: str, text: str) -> Path:
-        (self.folder / name).write_text(text)
+        with _tools.naming(self.folder / name):
+            (self.folder / name).write_text(text)
         return self.folder / name
 
     def make(self, name: str, *command: Word, reads: Iterable[Path] = ()) -> Path:
@@ -84,10 +79,15 @@ class Workshop:
         for path in [*command[1:], *reads]:
             if isinstance(path, Path):
                 key.update(path.read_bytes())
-        if not (output.exists() and stamp.exists() and stamp.read_text() == key.hexdigest()):
+
+        def checksum() -> bytes:
+            return hashlib.sha256(key.digest() + output.read_bytes()).digest()
+
+        if not (output.exists() and stamp.exists() and stamp.read_bytes() == checksum()):
             stamp.unlink(missing_ok=True)
             run(*command, "-o", output)
-            stamp.write_text(key.hexdigest())
+            with _tools.naming(stamp):
+                stamp.write_bytes(checksum())
         return output
 
     def compile(

@@ -6,7 +6,6 @@ C a complex one. The run-time support of each language hands out registers from 
 """
 
 import functools
-from collections.abc import Iterator
 
 from sfi_stubs.model import (
     LDOUBLE,
@@ -19,6 +18,8 @@ from sfi_stubs.model import (
     Signature,
     Type,
     Void,
+    innermost,
+    once_per_record,
 )
 
 INTEGER_REGISTERS = 6
@@ -27,6 +28,7 @@ LARGEST_BY_VALUE = 1 << 16
 X87_COUNTS = {"X": 1, "C": 2}
 
 _X87_UP = "Y"
+_WIDE_VECTOR = "it passes a vector of more than 16 bytes"
 
 
 def _merge(one: str, other: str) -> str:
@@ -45,6 +47,7 @@ def _bit_field_alignment(record: Record, field: Field, width: int) -> int:
     return bits if record.kind == "union" or is_whole else 1
 
 
+@functools.lru_cache(maxsize=4096)
 def _classify(type: Type, bit: int) -> list[str]:
     """The classes of the two eightbytes of an argument, as far as its part at `bit` decides them."""
     found = ["N", "N"]
@@ -130,19 +133,37 @@ def data_bits(type: Type) -> int:
         )
     if not isinstance(type, Record):
         return (1 << (80 if type == LDOUBLE else type.size * 8)) - 1
+    return _record_data_bits(type)
+
+
+@once_per_record
+def _record_data_bits(record: Record) -> int:
     mask = 0
-    for each in type.members():
+    for each in record.members():
         mask |= (data_bits(each.type) if each.width is None else (1 << each.width) - 1) << each.bit
     return mask
 
 
-def _by_value(type: Type) -> Iterator[Type]:
-    yield type
-    if isinstance(type, Array):
-        yield from _by_value(type.element)
-    elif isinstance(type, Record):
-        for part in dict.fromkeys(each.type for each in type.fields):
-            yield from _by_value(part)
+def _obstacle_by_value(type: Type) -> str | None:
+    part = innermost(type)
+    if not isinstance(part, Record):
+        return None
+    found = _record_obstacle(part)
+    return None if found == _WIDE_VECTOR and part.size != type.size else found
+
+
+@once_per_record
+def _record_obstacle(record: Record) -> str | None:
+    if record.kind == "opaque":
+        return f"it passes {record.name} by value, whose layout is not known"
+    if record.kind == "vector" and record.size > 16:
+        return _WIDE_VECTOR
+    for each in record.fields:
+        found = _obstacle_by_value(each.type)
+        # Beside anything else, a vector goes in memory like any struct.
+        if found and (found != _WIDE_VECTOR or each.type.size == record.size):
+            return found
+    return None
 
 
 def obstacle(signature: Signature) -> str | None:
@@ -155,11 +176,8 @@ def obstacle(signature: Signature) -> str | None:
             return "it passes an array or a function by value"
         if type.size > LARGEST_BY_VALUE or type.align > 64:
             return f"it passes more than {LARGEST_BY_VALUE} bytes by value, or aligns them past 64"
-        for part in _by_value(type):
-            if isinstance(part, Record) and part.kind == "opaque":
-                return f"it passes {part.name} by value, whose layout is not known"
-            if isinstance(part, Record) and part.kind == "vector" and 16 < part.size == type.size:
-                return "it passes a vector of more than 16 bytes"
+        if found := _obstacle_by_value(type):
+            return found
     return None
 
 

@@ -1,20 +1,22 @@
 """From a library's archives and headers to a module and its Python stubs."""
 
 import contextlib
-import shutil
-import subprocess
+import marshal
+import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import lief
 
 from sfi import StubError
-from sfi._tools import printable, tool
-from sfi_stubs.load import MODULE, STUBS, Request
+from sfi._tools import naming, printable, run, tool
+from sfi_stubs.load import CODE, MODULE, STUBS, Request
 from sfi_stubs.marshalling import Rules, read_rules
-from sfi_stubs.outputs import read_make_rule
+from sfi_stubs.outputs import read_make_rule, write_whole
 from sfi_stubs.printers import python
 from sfi_stubs.readers import fit
 from sfi_stubs.readers.clang_source import Headers
@@ -23,13 +25,13 @@ from sfi_stubs.readers.exports import read_exports
 from sfi_stubs.readers.header import Declared, glue_source, read_headers
 
 
-def _run(*command: str | Path) -> str:
-    done = subprocess.run(
-        command, capture_output=True, encoding="utf-8", errors="surrogateescape", check=False
-    )
+def _run(*command: str | Path, work: Path | None = None) -> str:
+    done = run(command, {"TMPDIR": str(work)} if work else {})
     if done.returncode != 0:
-        raise StubError("\n".join(map(printable, done.stderr.splitlines())))
-    return done.stdout
+        lines = os.fsdecode(done.stderr).splitlines()
+        said = "\n".join(map(printable, lines))
+        raise StubError(said or f"{command[0]} ended with status {done.returncode}")
+    return os.fsdecode(done.stdout)
 
 
 def _sfi_link(request: Request, module: Path, options: Iterable[str], work: Path) -> list[Path]:
@@ -37,8 +39,11 @@ def _sfi_link(request: Request, module: Path, options: Iterable[str], work: Path
     imports = (f"--import={each}" for each in request.imports)
     policy = ["--mode", request.mode, "--protect", request.protect]
     rule = ["--depfile", str(work / "rule"), "--depfile-target=it"]
-    command = [tool("sfi-link"), "-o", str(module), *options, *request.inputs, *imports]
-    _run(*command, *policy, *["--threads"] * request.threads, *rule)
+    # There may be more exports than a command line holds.
+    escaped = (re.sub(r"""[\s"'\\]""", r"\\\g<0>", each) for each in options)
+    write_whole(work / "options", os.fsencode("\n".join(escaped)))
+    command = [tool("sfi-link"), "-o", str(module), f"@{work}/options", *request.inputs, *imports]
+    _run(*command, *policy, *["--threads"] * request.threads, *rule, work=work)
     paths = read_make_rule((work / "rule").read_bytes())
     return [each for each in paths if work not in each.parents]
 
@@ -70,15 +75,16 @@ def _exports_and_glue(request: Request, declared: Declared, work: Path) -> list[
     source, wrappers = glue_source(declared, defined)
     options = [f"--export={each}" for each in [*sorted(own & defined), *wrappers]]
     if wrappers:
-        (work / "glue.c").write_text(source)
+        write_whole(work / "glue.c", os.fsencode(source))
         flags = ["-c", "-O2", "-fPIE", "-w", *request.flags]
-        _run("gcc", *flags, work / "glue.c", "-o", work / "glue.o")
+        _run("gcc", *flags, work / "glue.c", "-o", work / "glue.o", work=work)
         options.append(str(work / "glue.o"))
     return options
 
 
 def _link_as_given(request: Request, declared: Declared | None, module: Path) -> list[Path]:
-    with tempfile.TemporaryDirectory() as folder:
+    # A library cannot catch the signal that ends its host. In the cache, what is left gets removed.
+    with tempfile.TemporaryDirectory(dir=module.absolute().parent) as folder:
         options = [f"--export={each}" for each in request.exports]
         if declared is not None:
             options += _exports_and_glue(request, declared, Path(folder))
@@ -118,7 +124,19 @@ def _link(request: Request, declared: Declared | None, module: Path) -> list[Pat
 def trim_cache() -> None:
     """A cache that stays too large is no reason to fail."""
     with contextlib.suppress(OSError):
-        subprocess.run([tool("sfi-cache"), "trim"], capture_output=True, check=False)
+        run([tool("sfi-cache"), "trim"])
+
+
+def _read_headers(headers: Headers, wanted: set[str], macro_types: dict[str, str]) -> Declared:
+    """On a thread that runs no signal handlers.
+
+    libclang's callbacks would swallow a KeyboardInterrupt, and give a struct only its first fields.
+    """
+    pool = ThreadPoolExecutor(1)
+    try:
+        return pool.submit(read_headers, headers, wanted, macro_types).result()
+    finally:
+        pool.shutdown(wait=False)
 
 
 def build(request: Request, folder: Path) -> list[Path]:
@@ -130,8 +148,9 @@ def build(request: Request, folder: Path) -> list[Path]:
     if request.is_module:
         sources.append(Path(request.inputs[0]))
         wanted = read_exports(sources[-1]).symbols
-        shutil.copyfile(sources[-1], module)
-    declared = read_headers(headers, wanted, rules.macros) if headers.names else None
+        with naming(sources[-1]):
+            write_whole(module, sources[-1].read_bytes())
+    declared = _read_headers(headers, wanted, rules.macros) if headers.names else None
     if not request.is_module:
         sources += _link(request, declared, module)
     exports = read_exports(module)
@@ -139,5 +158,7 @@ def build(request: Request, folder: Path) -> list[Path]:
         declared.interface if declared else read_dwarf(module, exports, " ".join(request.inputs))
     )
     [text] = python.files(fit(found, exports, rules), "library").values()
-    (folder / STUBS).write_text(text)
+    write_whole(folder / STUBS, text.encode())
+    code = compile(text, folder.absolute() / STUBS, "exec", dont_inherit=True)
+    write_whole(folder / CODE, marshal.dumps(code))
     return sources + (declared.files if declared else [])

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from sfi import StubError, __version__
-from sfi._tools import printable
+from sfi._tools import describe, die_on_interrupt, exiting_on_signals, printable
 from sfi_stubs import links
 from sfi_stubs.marshalling import Rules, read_rules
 from sfi_stubs.model import Interface
@@ -138,6 +138,7 @@ def _generate(given: argparse.Namespace, sources: list[Path]) -> dict[str, str]:
 
 
 def main() -> int:
+    die_on_interrupt()
     parser = _parser()
     given = parser.parse_args()
     if given.name is not None and not is_identifier(given.name):
@@ -148,14 +149,16 @@ def main() -> int:
         parser.error("glue needs --header")
     try:
         sources = [*filter(None, [given.module, given.marshalling])]
-        written = write_files(given.folder, _generate(given, sources))
-        if given.depfile:
-            write_whole(given.depfile, make_rule(written, sources))
+        files = _generate(given, sources)
+        with exiting_on_signals():
+            written = write_files(given.folder, files)
+            if given.depfile:
+                write_whole(given.depfile, make_rule(written, sources))
     except RecursionError:
         print("sfi-stubs: the declarations nest too deeply", file=sys.stderr)
         return 1
     except (StubError, OSError) as error:
-        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else error
+        cause = describe(error) if isinstance(error, OSError) else error
         print(printable(f"sfi-stubs: {cause}"), file=sys.stderr)
         return 1
     return 0

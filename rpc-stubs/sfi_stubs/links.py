@@ -119,6 +119,7 @@ def _require_size(type: Type) -> None:
 class _Describer:
     def __init__(self, interface: Interface) -> None:
         self.interface, self.links = interface, Links()
+        self.refused_structs: dict[Record, str] = {}
 
     def is_handle(self, type: Type) -> bool:
         return isinstance(type, Record) and (
@@ -138,13 +139,17 @@ class _Describer:
             return {"handle": {"kind": name, "ends": transfer.ends}}
         return None
 
+    def matters(self, record: Record) -> bool:
+        """Whether any of its fields may need more than a copy."""
+        return record.size > 0 and (model.holds_pointers(record) or bool(self.interface.fields))
+
     def members(self, record: Record, bit: int, prefix: str) -> Iterator[tuple[Field, Transfer]]:
         """With those of the structs inside it. A length is renamed to match."""
         rules = self.interface.fields.get(record, {})
         for each in record.members():
             rule = rules.get(each.name, Transfer())
             moved = replace(each, name=prefix + each.name, bit=bit + each.bit)
-            if isinstance(each.type, Record) and rule.link != "private":
+            if isinstance(each.type, Record) and rule.link != "private" and self.matters(each.type):
                 yield from self.members(each.type, moved.bit, f"{moved.name}.")
             elif isinstance(rule.length, str):
                 yield moved, replace(rule, length=prefix + rule.length)
@@ -172,8 +177,16 @@ class _Describer:
         return {"buffer": buffer | {"advances": rule.advances}}
 
     def struct(self, record: Record) -> str:
-        if record.name in self.links.structs:
-            return record.name
+        if record.name not in self.links.structs and record not in self.refused_structs:
+            try:
+                self.new_struct(record)
+            except Refusal as refusal:
+                self.refused_structs[record] = str(refusal)
+        if record in self.refused_structs:
+            raise Refusal(self.refused_structs[record])
+        return record.name
+
+    def new_struct(self, record: Record) -> None:
         _require_size(record)
         if record.size > _LARGEST_STRUCT:
             raise Refusal(f"{record.name} is over {_LARGEST_STRUCT} bytes")
@@ -193,7 +206,7 @@ class _Describer:
                 if rule.used_by is not None:
                     pointers[-1]["used_by"] = rule.used_by
         has_twin = any(rule.link == "private" for _, rule in members)
-        return self.define(record.name, record, data, pointers, has_twin)
+        self.define(record.name, record, data, pointers, has_twin)
 
     def define(
         self, name: str, type: Type, data: list[bool], pointers: list[Json], has_twin: bool

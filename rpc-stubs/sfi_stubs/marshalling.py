@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sfi import StubError
+from sfi._tools import naming
 from sfi_stubs.lengths import has_counter_before, is_counter, likely_bounds
 from sfi_stubs.model import (
     CHAR,
@@ -50,8 +51,10 @@ class Rules:
 
 def read_rules(path: Path) -> Rules:
     try:
-        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
+        with naming(path):
+            # All but the comments is ASCII, so those may be in any encoding.
+            tables = tomllib.loads(path.read_text(encoding="utf-8-sig", errors="replace"))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise StubError(f"{path}: not TOML in UTF-8: {error}") from None
     version = tables.pop("version", None)
     if type(version) is not int or version != VERSION:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
+
+_Fact = TypeVar("_Fact")
 
 
 @dataclass(frozen=True)
@@ -266,8 +270,36 @@ def step_of(target: Type) -> int:
     return 1 if isinstance(target, Void) else target.size
 
 
+def once_per_record(find: Callable[[Record], _Fact]) -> Callable[[Record], _Fact]:
+    """Remembers a fact about each finished record. Nested ones are reached by exponentially many paths."""
+    known: weakref.WeakKeyDictionary[Record, _Fact] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(find)
+    def remembered(record: Record) -> _Fact:
+        if record not in known:
+            known[record] = find(record)
+        return known[record]
+
+    return remembered
+
+
+def innermost(type: Type) -> Type:
+    """What an array is made of, whatever its dimensions. Any other type is its own."""
+    while isinstance(type, Array):
+        type = type.element
+    return type
+
+
 def holds_pointers(type: Type) -> bool:
-    return isinstance(type, Pointer) or any(map(holds_pointers, dict.fromkeys(_parts(type))))
+    type = innermost(type)
+    if isinstance(type, Record):
+        return _record_holds_pointers(type)
+    return isinstance(type, Pointer) or any(map(holds_pointers, _parts(type)))
+
+
+@once_per_record
+def _record_holds_pointers(record: Record) -> bool:
+    return any(map(holds_pointers, _parts(record)))
 
 
 GLUE_PREFIX = "sfi_glue_"

@@ -1,25 +1,30 @@
 """Files as build systems need them: written whole, and with Make rules of their sources."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from sfi import StubError
+from sfi._tools import naming
 
 
 def write_whole(path: Path, content: bytes) -> None:
     """Parallel runs share a folder's support headers, so nobody may see half of one."""
     if path.exists() and not path.is_file():
-        path.write_bytes(content)
+        with naming(path):
+            path.write_bytes(content)
         return
     partial = path.with_name(f".{os.getpid()}.{path.name}")
     try:
         partial.write_bytes(content)
         partial.replace(path)
     except OSError as error:
-        partial.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def write_files(folder: Path, files: Mapping[str, str]) -> Path:
@@ -27,9 +32,10 @@ def write_files(folder: Path, files: Mapping[str, str]) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     main = folder / next(iter(files))
     for name, text in reversed([*files.items()]):
-        path, content = folder / name, text.encode()
-        if path == main or not path.is_file() or path.read_bytes() != content:
-            write_whole(path, content)
+        path, content = folder / name, os.fsencode(text)
+        with naming(path):
+            if path == main or not path.is_file() or path.read_bytes() != content:
+                write_whole(path, content)
     return main
 
 

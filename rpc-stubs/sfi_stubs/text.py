@@ -24,12 +24,14 @@ class Scope:
     """Gives out identifiers that differ from each other and from the reserved ones."""
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
-        self._taken = set(reserved)
+        # A frozen set is not copied, so many scopes can share a large one.
+        self._reserved = frozenset(reserved)
+        self._taken: set[str] = set()
         self._repeats: dict[str, int] = {}
 
     def claim(self, wanted: str) -> str:
         name = wanted = identifier(wanted)
-        while name in self._taken:
+        while name in self._taken or name in self._reserved:
             repeat = self._repeats[wanted] = self._repeats.get(wanted, 0) + 1
             name = f"{wanted}_{repeat if repeat > 1 else ''}"
         self._taken.add(name)

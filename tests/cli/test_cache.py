@@ -1,6 +1,7 @@
 """The cache's limit, and what may and may not be removed from it."""
 
 import fcntl
+import json
 import os
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from support import refusal, run, run_module
+from support import link_module, refusal, run, run_module
 
 
 @pytest.fixture
@@ -107,3 +108,51 @@ def test_an_ordinary_user_links_and_runs(main_object, add_object):
             subprocess.check_output(["sh", "-ec", script], cwd=home, env=variables, **user)
             == b"42\n"
         )
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes() or b"0")
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+DAMAGE = {
+    "a bit": flip_a_bit,
+    "emptied": lambda path: path.write_bytes(b""),
+    "a folder": lambda path: (path.unlink(), path.mkdir()),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_library_is_rewritten_again(add_object, main_object, tmp_path, damage):
+    """The cache is the suite's, so only the entry of this test's own archive is touched."""
+    (tmp_path / "unique.txt").write_text(str(tmp_path))
+    archive = tmp_path / f"lib{os.urandom(8).hex()}.a"
+    run("ar", "rc", archive, add_object, tmp_path / "unique.txt")
+    first = link_module(tmp_path / "first.sfi", main_object, archive)
+    [cached] = Path(os.environ["SFI_CACHE_DIR"]).glob(f"*/{archive.name}")
+    sound = cached.read_bytes()
+    for path in (cached, cached.with_suffix(".a.sum")):
+        DAMAGE[damage](path)
+        again = link_module(tmp_path / "again.sfi", main_object, archive)
+        assert again.read_bytes() == first.read_bytes() and cached.read_bytes() == sound
+
+
+def test_python_makes_again_whatever_is_damaged(add_object, tmp_path):
+    link_module(tmp_path / "add.sfi", add_object)
+    (tmp_path / "add.h").write_text("int add(int *total, int amount);\nenum { BASE = 0x414243 };")
+    script = "import sfi; it = sfi.load('add.sfi', header='add.h'); print(it.add([it.BASE], 2))"
+
+    def load():
+        variables = {"SFI_CACHE_DIR": tmp_path / "cache"}
+        done = run(sys.executable, "-c", script, cwd=tmp_path, env=variables)
+        assert done.stdout == f"{0x414245}\n"
+        [receipt] = tmp_path.glob("cache/stubs/*/receipt.json")
+        return receipt.with_name(json.loads(receipt.read_text())["folder"])
+
+    folder = load()
+    assert load() == folder
+    for name in [*(each.name for each in folder.iterdir()), "../receipt.json"]:
+        DAMAGE["a folder" if name.startswith("..") else "a bit"](folder / name)
+        folder, damaged = load(), folder
+        assert folder != damaged

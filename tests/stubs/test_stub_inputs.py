@@ -103,6 +103,34 @@ def test_a_marshalling_file_has_a_version_and_may_come_from_windows(kit, tmp_pat
             read_rules(path)
 
 
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("latin-1", "\n"), ("utf-8-sig", "\r\n"), ("cp1252", "\r")]
+)
+def test_files_and_their_names_may_be_in_any_encoding(tmp_path, encoding, newline):
+    own = "Köln".encode(encoding.removesuffix("-sig"))
+    (folder := tmp_path / os.fsdecode(own)).mkdir()
+    texts = {
+        "town.h": "/* © Jörg */\nstruct { int size; } *unnamed(void);\n"
+        + '#define TOWN \\\n"Köln"\n#define WIDTH(x) (sizeof "ö" + (x))\n'
+        + "int first(const char *text, int size);\n",
+        "town.toml": "# Jörg's\nversion = 1\nfunctions.first.text.length = 'size'\n",
+        "libtown.a": "/* Jörg's */\nINPUT(town.o)\n",
+    }
+    for name, text in texts.items():
+        (folder / name).write_text(text, encoding=encoding, newline=newline)
+    compile_text(folder / "town.c", "int first(const char *text, int size) { return *text; }")
+    header, rules = folder / "town.h", folder / "town.toml"
+    lib = sfi.load(folder / "libtown.a", header=header, marshalling=rules)
+    assert (lib.TOWN, lib.WIDTH(0), lib.first(b"A", 1)) == (own, len(own) - 2, 65)
+    module = link_module(folder / "town.sfi", folder / "town.o")
+    for language in ("c", "c++", "rust", "python", "glue", "links"):
+        generate(module, language, "--header", header, "--marshalling", rules, f"-DP={folder}")
+    header.write_text("#error für alle", encoding=encoding)
+    assert "town.h:1: f" in refusal(
+        "sfi-stubs", module, "--header", header, "--lang=c", "-o", folder
+    )
+
+
 AWKWARD = """
 struct self { int type, def, new, sfi_place, __x, bytes; struct self (*again[2])(struct self); };
 enum { None, Ok, library, result };

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 
 from sfi import __version__
-from sfi._tools import printable
+from sfi._tools import die_on_interrupt, printable
 from sfi.inspect.inputs import load
 from sfi.inspect.listing import listings
 from sfi.inspect.records import BadInput
@@ -47,6 +47,7 @@ def main() -> int:
         "-f", "--function", metavar="SYMBOL", help="list a function before and after, side by side"
     )
     arguments = parser.parse_args()
+    die_on_interrupt()
     # End quietly when piped into `head`.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     # LIEF warns of each field whose value it has no name for.
@@ -58,5 +59,10 @@ def main() -> int:
         cause = error.strerror if isinstance(error, OSError) else error
         print(printable(f"sfi-inspect: {arguments.file}: {cause}"), file=sys.stderr)
         return 1
-    print("\n".join(map(printable, lines)))
+    try:
+        with open(sys.stdout.fileno(), "w", errors="backslashreplace", closefd=False) as output:
+            print("\n".join(map(printable, lines)), file=output)
+    except OSError as error:
+        print(f"sfi-inspect: cannot write to standard output: {error.strerror}", file=sys.stderr)
+        return 1
     return 0

@@ -1,12 +1,10 @@
 """Turns a path into rewritten objects, or a module."""
 
-import subprocess
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from sfi._tools import tool
+from sfi._tools import run, tool
 from sfi.inspect.binary import Binary, NotAModule
 from sfi.inspect.records import BadInput, text
 
@@ -41,14 +39,11 @@ def parse(data: bytes) -> list[Binary]:
 
 
 def rewritten(path: Path) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder) / "rewritten"
-        command = [tool("sfi-rewrite"), "-o", str(output), "--", str(path)]
-        done = subprocess.run(command, capture_output=True, check=False)
-        if done.returncode != 0:
-            message = text(done.stderr).strip().removeprefix("sfi-rewrite: ")
-            raise BadInput(message.removeprefix(f"{path}: "))
-        return output.read_bytes()
+    done = run([tool("sfi-rewrite"), "-o", "/dev/stdout", "--", path])
+    if done.returncode != 0:
+        message = text(done.stderr).strip().removeprefix("sfi-rewrite: ")
+        raise BadInput(message.removeprefix(f"{path}: "))
+    return done.stdout
 
 
 def load(path: Path) -> tuple[list[Binary], bool]:

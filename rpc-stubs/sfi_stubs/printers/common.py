@@ -20,7 +20,7 @@ errno linux unix NULL size_t uint64_t""".split()  # noqa: SIM905
 
 def support(*names: str) -> dict[str, str]:
     folder = resources.files("sfi_stubs") / "support"
-    return {name: (folder / name).read_text() for name in names}
+    return {name: (folder / name).read_text("utf-8") for name in names}
 
 
 def is_sized(type: Type) -> bool:

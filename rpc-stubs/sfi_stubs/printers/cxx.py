@@ -38,6 +38,7 @@ class _Printer:
         self.namespace = Scope(_RESERVED).claim(name)
         self.scope = Scope(_RESERVED)
         self.constants = [(self.scope.claim(each.name), each) for each in interface.constants]
+        self.aliases: dict[Signature, str] = {}
         records = [each for each in interface.types() if isinstance(each, Record)]
         self.tags = {each: self.scope.claim(each.name) for each in records}
         self.table = {symbol: index for index, symbol in enumerate(interface.symbols())}
@@ -51,16 +52,28 @@ class _Printer:
             case Record():
                 return f"::{self.namespace}::{self.tags[type]}"
             case Signature():
-                parts = [
-                    type.result,
-                    *(each.type for each in type.parameters if not isinstance(each.type, Void)),
-                ]
-                if isinstance(type.result, Signature):
-                    return "void"
-                return f"sfi::{'variadic_' * type.variadic}function<{', '.join(map(self.type, parts))}>"
+                return self.aliases.get(type) or self.function_type(type)
             case Void():
                 return "void"
         return _SPELLINGS.get(type, type.name)
+
+    def function_type(self, signature: Signature) -> str:
+        if isinstance(signature.result, Signature):
+            return "void"
+        given = (each.type for each in signature.parameters if not isinstance(each.type, Void))
+        parts = ", ".join(map(self.type, (signature.result, *given)))
+        return f"sfi::{'variadic_' * signature.variadic}function<{parts}>"
+
+    def inner_aliases(self, signature: Signature) -> Iterator[str]:
+        """Names the function types inside this one, whose spelling could double with each level."""
+        for part in (signature.result, *(each.type for each in signature.parameters)):
+            while isinstance(part, Pointer | Array):
+                part = part.target if isinstance(part, Pointer) else part.element
+            if isinstance(part, Signature) and part not in self.aliases:
+                yield from self.inner_aliases(part)
+                name = self.scope.claim(f"sfi_{part.name}")
+                yield f"using {name} = {self.function_type(part)};"
+                self.aliases[part] = f"::{self.namespace}::{name}"
 
     def stored(self, type: Type) -> str:
         """Arrays are copied in bulk, and a domain can put any byte in a bool."""
@@ -229,6 +242,9 @@ class _Printer:
         yield from (f'#pragma push_macro("{name}")\n#undef {name}' for name in shielded)
         yield f"\nnamespace {self.namespace} {{\n"
         yield from (f"struct {tag};" for tag in self.tags.values())
+        for type in interface.types():
+            if isinstance(type, Signature):
+                yield from self.inner_aliases(type)
         for record in self.tags:
             if record.kind != "opaque":
                 yield from self.record(record)

@@ -61,6 +61,7 @@ class _Printer:
         self.shadowed = set(used) & set(_BUILTINS)
         scope = Scope([*_RESERVED, *_BUILTINS, CLASS, *map(_public, used)])
         self.classes = {each: scope.claim(f"{each.kind}_{each.name}") for each in self.records}
+        self.not_members = frozenset([*_RESERVED, *self.classes.values()])
         named = [each for each in self.types if isinstance(each, Record | Signature)]
         self.names = {each: scope.claim(f"_{each.name.lstrip('_')}_type") for each in named}
         self.printed: set[Signature] = set()
@@ -163,7 +164,7 @@ class _Printer:
         return f"_rt.{descriptor}[{self.got(type)}, {self.given(type)}]"
 
     def member_names(self, record: Record) -> list[str]:
-        scope = Scope([*_RESERVED, *self.classes.values()])
+        scope = Scope(self.not_members)
         return [scope.claim(_public(each.name)) for each in record.members()]
 
     def field(self, field: Field) -> str:

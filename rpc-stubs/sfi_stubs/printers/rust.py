@@ -60,15 +60,17 @@ class _Printer:
         self.values = Scope([*_KEYWORDS, *_LOCALS, "Ok", "Some", "None"])
         self.constants = [(self.values.claim(each.name), each) for each in interface.constants]
         # A parameter with a constant's name would be a pattern.
-        self.not_locals = [
-            *_KEYWORDS,
-            *_LOCALS,
-            "Ok",
-            "Err",
-            "Some",
-            "None",
-            *(it for it, _ in self.constants),
-        ]
+        self.not_locals = frozenset(
+            [
+                *_KEYWORDS,
+                *_LOCALS,
+                "Ok",
+                "Err",
+                "Some",
+                "None",
+                *(it for it, _ in self.constants),
+            ]
+        )
         self.type_names = Scope([*_KEYWORDS, *_PRIMITIVES, *_TYPES])
         named = [each for each in interface.types() if isinstance(each, Record | Signature)]
         self.tags: dict[Record | Signature, str] = {}

@@ -3,17 +3,17 @@
 import ast
 import ctypes
 import functools
+import os
 import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from clang import cindex
 from clang.cindex import Cursor, Diagnostic, TranslationUnit
 
 from sfi import StubError
-from sfi_stubs.readers.clang_types import is_kind, kind_of
+from sfi_stubs.readers.clang_library import function, is_kind, kind_of
 
 MAIN = "sfi-stubs.c"
 _EVALUATED_INT, _EVALUATED_FLOAT = 1, 2
@@ -22,7 +22,7 @@ _EVALUATED_INT, _EVALUATED_FLOAT = 1, 2
 @functools.cache
 def _compiler_headers() -> str:
     """libclang comes without stddef.h and its kin."""
-    return subprocess.check_output(["gcc", "-print-file-name=include"], text=True).strip()
+    return os.fsdecode(subprocess.check_output(["gcc", "-print-file-name=include"])).strip()
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Headers:
         for name in self.names:
             path = Path(name)
             spelled = str(path.resolve()) if path.is_file() else name
-            if set(spelled) & set('">\n\r') or not spelled.isprintable():
+            if set(spelled) & set('">\n\r') or min(spelled, default=" ") < " ":
                 raise StubError(f"{name}: `#include` cannot spell this name")
             lines.append(f'#include "{spelled}"' if path.is_file() else f"#include <{spelled}>")
         return lines
@@ -51,7 +51,10 @@ class Headers:
         options = 0 if lines else TranslationUnit.PARSE_DETAILED_PROCESSING_RECORD
         try:
             unit: TranslationUnit = cindex.Index.create().parse(
-                MAIN, [*given, *self.flags, *flags], [(MAIN, text)], options
+                MAIN,
+                [*map(os.fsencode, (*given, *self.flags, *flags))],
+                [(MAIN, os.fsencode(text))],
+                options,
             )
         except cindex.TranslationUnitLoadError:
             raise StubError(
@@ -78,18 +81,6 @@ def errors(unit: TranslationUnit) -> list[Diagnostic]:
     return [each for each in unit.diagnostics if each.severity >= Diagnostic.Error]
 
 
-@functools.cache
-def _function(name: str, result: Any, argument: Any = ctypes.c_void_p) -> Any:
-    """A function of libclang that the bindings lack."""
-    function = cindex.conf.lib[f"clang_{name}"]
-    function.argtypes, function.restype = [argument], result
-    return function
-
-
-def is_function_like(macro: Cursor) -> bool:
-    return bool(_function("Cursor_isMacroFunctionLike", ctypes.c_uint, Cursor)(macro))
-
-
 def unwrapped(expression: Cursor) -> Cursor:
     """Without parentheses, implicit conversions and casts to pointers."""
     while True:
@@ -109,17 +100,17 @@ def evaluate(expression: Cursor) -> int | float | bytes | None:
         # Clang spells it as one ASCII literal, with escapes that Python shares.
         spelling = expression.spelling.removeprefix("u8")
         return bytes(ast.literal_eval(f"b{spelling}")) if spelling.startswith('"') else None
-    result = _function("Cursor_Evaluate", ctypes.c_void_p, Cursor)(expression)
+    result = function("Cursor_Evaluate", ctypes.c_void_p, Cursor)(expression)
     if not result:
         return None
-    kind = _function("EvalResult_getKind", ctypes.c_int)(result)
+    kind = function("EvalResult_getKind", ctypes.c_int)(result)
     value: int | float | None = None
     if kind == _EVALUATED_FLOAT:
-        value = _function("EvalResult_getAsDouble", ctypes.c_double)(result)
+        value = function("EvalResult_getAsDouble", ctypes.c_double)(result)
     elif kind == _EVALUATED_INT and expression.type.get_size() <= 8:
-        if _function("EvalResult_isUnsignedInt", ctypes.c_uint)(result):
-            value = _function("EvalResult_getAsUnsigned", ctypes.c_ulonglong)(result)
+        if function("EvalResult_isUnsignedInt", ctypes.c_uint)(result):
+            value = function("EvalResult_getAsUnsigned", ctypes.c_ulonglong)(result)
         else:
-            value = _function("EvalResult_getAsLongLong", ctypes.c_longlong)(result)
-    _function("EvalResult_dispose", None)(result)
+            value = function("EvalResult_getAsLongLong", ctypes.c_longlong)(result)
+    function("EvalResult_dispose", None)(result)
     return value

@@ -5,6 +5,8 @@ from clang.cindex import Cursor
 
 from sfi_stubs import model
 from sfi_stubs.model import Array, Field, Float, Int, Pointer, Record, Signature, Type
+from sfi_stubs.readers.clang_layout import Layouts
+from sfi_stubs.readers.clang_library import is_kind, kind_of
 from sfi_stubs.readers.types import TypeTable, integer, signature
 from sfi_stubs.text import identifier, is_identifier
 
@@ -20,21 +22,10 @@ _FIXED: dict[str, Type] = {
 }
 _ARRAYS = {"CONSTANTARRAY", "INCOMPLETEARRAY", "VARIABLEARRAY"}
 _FUNCTIONS = {"FUNCTIONPROTO", "FUNCTIONNOPROTO"}
-
-
-def kind_of(type: cindex.Type) -> str:
-    """The bindings raise an error for kinds that are newer than they are."""
-    try:
-        return str(type.kind.name)
-    except ValueError:
-        return "UNKNOWN"
-
-
-def is_kind(cursor: Cursor, *kinds: str) -> bool:
-    try:
-        return cursor.kind.name in kinds
-    except ValueError:
-        return False
+# A type with no name is named after each place that uses it. Past these, the places share one,
+# as the number of places can double with each level of nesting.
+_MOST_NAMESAKES = 8
+_DEEPEST_NAMED_CALLBACK = 3
 
 
 def is_const(type: cindex.Type) -> bool:
@@ -49,6 +40,10 @@ class Types(TypeTable):
         self._records: dict[str, Record] = {}
         self._typedefs: dict[str, Type] = {}
         self._unfilled: list[tuple[Record, cindex.Type]] = []
+        self._layouts = Layouts()
+        self._unnamed: dict[str, dict[str, Record]] = {}
+        self._deep_callbacks: dict[int, Signature] = {}
+        self._callback_depth = 0
 
     def convert(self, type: cindex.Type, place: Cursor | None = None, hint: str = "") -> Type:
         return self._filled(self._convert(type, place, hint))
@@ -62,14 +57,17 @@ class Types(TypeTable):
         # Records are filled from a list, as a chain of pointers can be longer than Python's stack.
         while self._unfilled:
             record, source = self._unfilled.pop()
-            for each in source.get_fields():
+            fields = [*source.get_fields()]
+            for each, bit in zip(fields, self._layouts.offsets(source, fields), strict=True):
                 name = (
                     identifier(each.spelling) if each.spelling and "(" not in each.spelling else ""
                 )
                 member = self._convert(each.type, each, f"{record.name}_{name or 'part'}")
                 width = each.get_bitfield_width() if each.is_bitfield() else None
                 if width != 0:
-                    record.fields.append(Field(name, member, each.get_field_offsetof(), width))
+                    record.fields.append(Field(name, member, bit, width))
+        # Its keys are addresses, which a later parse may use again.
+        self._deep_callbacks.clear()
         return type
 
     def _convert(self, type: cindex.Type, place: Cursor | None, hint: str) -> Type:
@@ -79,7 +77,7 @@ class Types(TypeTable):
         if kind in _SIGNED | _UNSIGNED and (found := integer(type.get_size(), kind in _SIGNED)):
             return found
         if kind in _FUNCTIONS:
-            return self._signature(type, place, self.names.claim(hint))
+            return self._callback(type, place, hint)
         if kind in _ARRAYS:
             element = self._convert(type.element_type, place, hint)
             return Array(element, type.element_count if kind == "CONSTANTARRAY" else 0)
@@ -115,16 +113,33 @@ class Types(TypeTable):
 
     def _record(self, type: cindex.Type, hint: str) -> Record:
         cursor = type.get_declaration()
-        # Anonymous records in one macro expansion, or in one record, share a USR.
-        key = f"{cursor.get_usr()} {'' if is_identifier(cursor.spelling) else hint + str(cursor.hash)}"
-        if key not in self._records:
-            name = self.names.claim(cursor.spelling if is_identifier(cursor.spelling) else hint)
-            record = self._records[key] = Record(name, "opaque")
+        if is_identifier(name := cursor.spelling):
+            known, key = self._records, cursor.get_usr()
+        else:
+            # Anonymous records in one macro expansion, or in one record, share a USR.
+            known = self._unnamed.setdefault(f"{cursor.get_usr()} {cursor.hash}", {})
+            key = name = (
+                hint if hint in known or len(known) < _MOST_NAMESAKES else next(iter(known))
+            )
+        if key not in known:
+            record = known[key] = Record(self.names.claim(name), "opaque")
             if type.get_size() >= 0:
                 record.kind = "union" if is_kind(cursor, "UNION_DECL") else "struct"
                 record.size, record.align = type.get_size(), type.get_align()
                 self._unfilled.append((record, type))
-        return self._records[key]
+        return known[key]
+
+    def _callback(self, type: cindex.Type, place: Cursor | None, hint: str) -> Signature:
+        identity = type.data[0]
+        is_shared = place is None and self._callback_depth >= _DEEPEST_NAMED_CALLBACK
+        if is_shared and identity in self._deep_callbacks:
+            return self._deep_callbacks[identity]
+        self._callback_depth += 1
+        found = self._signature(type, place, self.names.claim(hint))
+        self._callback_depth -= 1
+        if is_shared:
+            self._deep_callbacks[identity] = found
+        return found
 
     def _signature(self, type: cindex.Type, place: Cursor | None, name: str) -> Signature:
         if kind_of(type) not in _FUNCTIONS:

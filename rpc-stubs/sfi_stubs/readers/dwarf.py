@@ -1,6 +1,8 @@
 """A module's DWARF, as an interface. The module chose all of it, so every layout is checked."""
 
 import contextlib
+from collections import OrderedDict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +29,9 @@ from sfi_stubs.readers.exports import Exports
 from sfi_stubs.readers.types import TypeTable, integer, signature
 from sfi_stubs.text import Scope, identifier, is_identifier
 
-DEEPEST = 48
+DEEPEST = 128
 MOST_PARTS = 1 << 16
-"""The fields in a record, counting those of the records that it holds."""
+"""The fields in a record, counting those of its anonymous members."""
 _QUALIFIERS = ("const_type", "volatile_type", "restrict_type", "atomic_type")
 _BOOLEAN, _COMPLEX, _FLOAT, _SIGNED, _SIGNED_CHAR = 2, 3, 4, 5, 6
 _C_LANGUAGES = (0x01, 0x02, 0x0C, 0x1D, 0x2C)
@@ -78,9 +80,7 @@ def _alignment(size: int, fields: list[Field]) -> int:
     """DWARF does not say that a record is packed, but its offsets or its size may show it."""
 
     def is_misplaced_record(field: Field) -> bool:
-        type = field.type
-        while isinstance(type, Array):
-            type = type.element
+        type = model.innermost(field.type)
         return isinstance(type, Record) and field.offset % type.align != 0
 
     # A record with gaps is not packed, so one that is out of place in it must be.
@@ -100,7 +100,8 @@ class _Types(TypeTable):
         self.constants: dict[str, Constant] = {}
         self._by_offset: dict[int, Type] = {}
         self._by_name: dict[tuple[str, int, tuple[str, ...]], Record] = {}
-        self._unfilled: dict[Record, DIE] = {}
+        # A plain dict is slow to find its first key once many have been removed.
+        self._unfilled: OrderedDict[Record, DIE] = OrderedDict()
         self._filling: set[Record] = set()
         self._extent: dict[Type, tuple[int, int]] = {}
 
@@ -129,13 +130,12 @@ class _Types(TypeTable):
             except _Unusable:
                 continue
 
-    def _measure(self, type: Type, parts: list[Type]) -> None:
-        """Bounds the work of anything that walks the type."""
+    def _measure(self, type: Type, parts: list[Type], anonymous: Iterable[Type] = ()) -> None:
+        """Bounds the work of anything that walks the type. Only anonymous parts are walked again."""
         if isinstance(type, Pointer) and isinstance(type.target, Record):
             return
-        extents = [self._extent.get(each, (1, 1)) for each in parts]
-        depth = 1 + max((each[0] for each in extents), default=0)
-        count = 1 + sum(each[1] for each in extents)
+        depth = 1 + max((self._extent.get(each, (1, 1))[0] for each in parts), default=0)
+        count = len(parts) + sum(self._extent.get(each, (1, 1))[1] for each in anonymous)
         if depth > DEEPEST or count > MOST_PARTS or type.size >= 1 << 32:
             raise _Unusable("its types are too large or too deep")
         self._extent[type] = depth, count
@@ -231,7 +231,8 @@ class _Types(TypeTable):
             align = max(_alignment(size, fields), *stated)
             if align.bit_count() != 1 or align > 4096 or size % align or size >= 1 << 32:
                 raise _Unusable(f"{record.name} has an impossible size or alignment")
-            self._measure(record, [each.type for each in fields])
+            anonymous = (each.type for each in fields if not each.name)
+            self._measure(record, [each.type for each in fields], anonymous)
             record.kind = "union" if is_union else "struct"
             record.size, record.align, record.fields = size, align, fields
         finally:

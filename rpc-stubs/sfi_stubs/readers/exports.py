@@ -8,6 +8,7 @@ import lief
 
 from sfi import StubError
 from sfi._notes import Notes, OtherVersion, read_notes, without_notes
+from sfi._tools import naming
 
 
 @dataclass
@@ -22,7 +23,8 @@ class Exports:
 
 
 def read_exports(path: Path) -> Exports:
-    data = path.read_bytes()
+    with naming(path):
+        data = path.read_bytes()
     config = without_notes()
     config.parse_symtab_symbols = config.parse_dyn_symbols = config.parse_relocations = False
     lief.logging.disable()

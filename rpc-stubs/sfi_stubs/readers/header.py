@@ -1,5 +1,6 @@
 """A library's headers, as an interface."""
 
+import os
 import re
 import subprocess
 from dataclasses import dataclass, field, replace
@@ -10,8 +11,9 @@ from clang.cindex import Cursor, TranslationUnit
 from sfi import StubError
 from sfi_stubs.model import Constant, Function, Interface, Variable
 from sfi_stubs.readers import macros
+from sfi_stubs.readers.clang_library import is_kind, kind_of
 from sfi_stubs.readers.clang_source import MAIN, Headers, errors, in_main
-from sfi_stubs.readers.clang_types import Types, is_const, is_kind, kind_of
+from sfi_stubs.readers.clang_types import Types, is_const
 from sfi_stubs.readers.macro_types import field_names
 from sfi_stubs.text import is_identifier
 
@@ -139,9 +141,7 @@ def read_headers(headers: Headers, wanted: set[str], macro_types: dict[str, str]
         elif not is_own:
             continue
         elif is_kind(cursor, "MACRO_DEFINITION"):
-            # Such names are the implementation's, and often stand in for one compiler's built-ins.
-            if is_identifier(cursor.spelling) and not cursor.spelling.startswith("__"):
-                defined[cursor.spelling] = cursor
+            defined[cursor.spelling] = cursor
         elif is_kind(cursor, "TYPEDEF_DECL"):
             found.interface.typedefs[cursor.spelling] = types.convert(cursor.type)
         else:
@@ -183,8 +183,8 @@ def glue_source(declared: Declared, available: set[str]) -> tuple[str, list[str]
     ]
     check += ["-Werror=implicit-function-declaration", "-Werror=int-conversion"]
     report = subprocess.run(
-        check, input=source, capture_output=True, text=True, errors="replace", check=False
+        check, input=os.fsencode(source), capture_output=True, check=False
     ).stderr
-    failed = {int(line) for line in re.findall(r"^<stdin>:(\d+):", report, re.MULTILINE)}
+    failed = {int(line) for line in re.findall(rb"^<stdin>:(\d+):", report, re.MULTILINE)}
     symbols = [name for line, name in numbered if line not in failed]
     return "\n".join([*lines, *(usable[name].source for name in symbols), ""]), symbols

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from clang.cindex import Cursor
 
-from sfi_stubs.readers.clang_source import Headers, is_function_like
-from sfi_stubs.readers.clang_types import is_kind
+from sfi_stubs.readers.clang_library import is_function_like, is_kind
+from sfi_stubs.readers.clang_source import Headers
 
 UNTYPED = "const long"
 LENIENT = ["-Wno-int-conversion", "-Wno-incompatible-function-pointer-types"]
@@ -25,7 +25,7 @@ class Macro:
     def read(cls, cursor: Cursor) -> "Macro":
         # A token that starts a line is spelled with the backslash before it.
         code = (each.spelling for each in cursor.get_tokens() if each.kind.name != "COMMENT")
-        tokens = [re.sub(r"\\\s*\n", "", each) for each in code][1:]
+        tokens = [re.sub(r"\\\s*[\r\n]", "", each) for each in code][1:]
         if not is_function_like(cursor):
             return cls(None, tokens)
         end = tokens.index(")")
@@ -42,6 +42,11 @@ class Macro:
         if self.parameters is not None and ("..." in self.parameters or "##" in self.body):
             return False
         return bool(self.body) and depth == 0
+
+    @property
+    def is_parenthesised(self) -> bool:
+        depths = itertools.accumulate((each == "(") - (each == ")") for each in self.body[:-1])
+        return self.body[-1:] == [")"] and all(depths)
 
 
 def bodies(name: str, macros: Mapping[str, Macro]) -> Iterator[list[str]]:
@@ -67,6 +72,10 @@ def infer(
     headers: Headers, macros: Mapping[str, Macro], structs: Mapping[str, set[str]]
 ) -> dict[str, list[str]]:
     """`structs` has the fields of each type. A macro that suits several types gets none."""
+    owners: dict[str, list[str]] = {}
+    for struct, fields in structs.items():
+        for each in fields:
+            owners.setdefault(each, []).append(struct)
     trials: list[tuple[str, tuple[str, ...]]] = []
     for name, macro in macros.items():
         if not macro.parameters or not macro.is_expression:
@@ -74,7 +83,9 @@ def infer(
         pairs = (pair for body in bodies(name, macros) for pair in itertools.pairwise(body))
         if not (followed := {field for arrow, field in pairs if arrow == "->"}):
             continue
-        choices = [UNTYPED, *(f"{it} *const" for it, has in structs.items() if has & followed)]
+        # More than this many are too many to try, whichever they are.
+        candidates = {it for each in followed for it in owners.get(each, [])[:_MOST_TRIALS]}
+        choices = [UNTYPED, *(f"{it} *const" for it in sorted(candidates))]
         if 1 < len(choices) ** len(macro.parameters) <= _MOST_TRIALS:
             every = itertools.product(choices, repeat=len(macro.parameters))
             trials += [(name, types) for types in every]

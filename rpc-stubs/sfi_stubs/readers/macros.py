@@ -12,9 +12,12 @@ from typing import cast
 from clang.cindex import Cursor
 
 from sfi_stubs.model import GLUE_PREFIX, STRING, Constant, Float, Function, Int, Pointer
+from sfi_stubs.readers.clang_library import is_kind, kind_of
 from sfi_stubs.readers.clang_source import Headers, evaluate, unwrapped
-from sfi_stubs.readers.clang_types import Types, is_kind, kind_of
+from sfi_stubs.readers.clang_types import Types
+from sfi_stubs.readers.macro_sizes import in_steps, too_large
 from sfi_stubs.readers.macro_types import LENIENT, UNTYPED, Macro, bodies, infer
+from sfi_stubs.text import is_identifier
 
 _PROBE = "sfi_probe_"
 _PARAMETER = "sfi_"
@@ -38,11 +41,11 @@ class Expanded:
 
 
 def _evaluated(cursor: Cursor) -> Iterator[Cursor]:
-    """The parts of an expression, but for those under `sizeof`."""
+    """The parts of an expression, but for those under `sizeof` or in a type."""
     pending = [cursor]
     while pending:
         yield (cursor := pending.pop())
-        if not is_kind(cursor, "CXX_UNARY_EXPR"):
+        if not is_kind(cursor, "CXX_UNARY_EXPR", "STRUCT_DECL", "UNION_DECL"):
             pending += cursor.get_children()
 
 
@@ -52,15 +55,19 @@ def _referenced(cursor: Cursor, kind: str) -> Cursor | None:
     return None
 
 
-def _needs(definition: Cursor) -> set[str]:
-    symbols, seen, pending = set(), set(), [definition]
+def _needs(definition: Cursor, known: Mapping[str, set[str]]) -> set[str]:
+    """`known` has the answers for some inline functions, by USR."""
+    symbols: set[str] = set()
+    seen, pending = set(), [definition]
     while pending:
         for part in _evaluated(pending.pop()):
             used = _referenced(part, "FUNCTION_DECL") or _referenced(part, "VAR_DECL")
             if used is None or used.get_usr() in seen or used.spelling.startswith("__builtin"):
                 continue
             seen.add(used.get_usr())
-            if (body := used.get_definition()) is not None and used.linkage.name != "EXTERNAL":
+            if used.get_usr() in known:
+                symbols |= known[used.get_usr()]
+            elif (body := used.get_definition()) is not None and used.linkage.name != "EXTERNAL":
                 pending.append(body)
             elif used.linkage.name == "EXTERNAL":
                 symbols.add(used.mangled_name)
@@ -174,6 +181,24 @@ def _value_wrappers(
     return wrappers
 
 
+def _large_constants(
+    headers: Headers, types: Types, macros: Mapping[str, Macro], wanted: set[str]
+) -> Iterator[Constant]:
+    """Computes numbers that are too long to expand, by putting variables in place of their parts."""
+    lines = []
+    for name, is_named in in_steps(macros) if wanted else ():
+        if is_named or name in wanted:
+            lines.append(f"static const __typeof__(({name})) {_PROBE}{name} = ({name});")
+        if is_named:
+            lines += [f"#undef {name}", f"#define {name} ({_PROBE}{name})"]
+    for probe in headers.probe(lines, LENIENT):
+        name = probe.spelling.removeprefix(_PROBE)
+        constant = as_constant(name, probe, types) if name in wanted else None
+        # A string may have been made from the spelling of a part.
+        if constant and not isinstance(constant.value, bytes):
+            yield constant
+
+
 def expand(
     headers: Headers,
     types: Types,
@@ -186,7 +211,11 @@ def expand(
 ) -> Expanded:
     """`declared` has the types of some macros' parameters, separated by commas."""
     found, wrappers = Expanded(), {}
-    macros = {name: Macro.read(each) for name, each in definitions.items()}
+    every = {name: Macro.read(each) for name, each in definitions.items()}
+    # Other names are the implementation's, and often stand in for one compiler's built-ins.
+    public = [name for name in every if is_identifier(name) and not name.startswith("__")]
+    large = too_large(every).intersection(public)
+    macros = {name: every[name] for name in public if name not in large}
     typed = infer(headers, macros, structs) | {name: it.split(",") for name, it in declared.items()}
     for probe in headers.probe(list(_probes(macros, typed)), LENIENT):
         name = probe.spelling.removeprefix(_PROBE)
@@ -209,10 +238,13 @@ def expand(
         elif constant := as_constant(name, probe, types):
             found.constants.append(constant)
 
+    found.constants += _large_constants(headers, types, every, large)
     taken = {*known, *variables, *(each.name for each in found.functions + found.constants)}
     values = _value_wrappers(headers, macros, taken)
     wrappers |= values
+    inline_needs: dict[str, set[str]] = {}
     for cursor in inline:
+        inline_needs[cursor.get_usr()] = _needs(cursor, inline_needs)
         if kind_of(cursor.type) == "FUNCTIONPROTO" and not cursor.type.is_function_variadic():
             parameters = {
                 _PARAMETER + each.spelling: each.type.spelling for each in cursor.get_arguments()
@@ -228,8 +260,10 @@ def expand(
             ]
             function = Function(name, cursor.spelling, signature, f"{name}, through glue")
             found.functions.append(replace(function, is_value=name in values))
-            found.glue[cursor.spelling] = Glue(wrappers[name], _needs(cursor))
+            found.glue[cursor.spelling] = Glue(wrappers[name], _needs(cursor, inline_needs))
 
+    for name in sorted(large - taken):
+        found.left_out[name] = "it is a macro whose expansion is too long or too deep"
     done = {each.name for each in found.functions} | set(known)
     for name, macro in macros.items():
         if name not in done and macro.parameters is not None:
