@@ -1,6 +1,5 @@
 //! What a host gives to a domain.
 
-use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,8 +8,9 @@ use std::time::Duration;
 
 use sfi_verifier::layout::DOMAIN_SIZE;
 
-use crate::arbiter::{Directory, MAX_DESCRIPTORS, OpenFile, above_streams};
+use crate::arbiter::{Directory, MAX_DESCRIPTORS, OpenFile};
 use crate::memory::STACK_SIZE;
+use crate::sync::cancellation::{self, HashMap};
 use crate::table::Layer;
 use crate::{Entries, Error, HostError, HostFunction, Memory, Module, Region, Syscall, Trace, Verdict, Wrapper};
 
@@ -66,7 +66,7 @@ impl Default for Config {
             streams: false,
             descriptors: Vec::new(),
             directories: Vec::new(),
-            imports: HashMap::new(),
+            imports: HashMap::default(),
             regions: Vec::new(),
             layers: Vec::new(),
             tracer: None,
@@ -177,21 +177,28 @@ impl Config {
 
     /// Grants an open file, pipe or socket as the domain's descriptor `number`.
     pub fn descriptor(&mut self, number: u32, file: OwnedFd) -> Result<&mut Self, Error> {
-        let file = OpenFile::granted(above_streams(file).map_err(Error::system("duplicate a descriptor"))?);
+        let _cancellation = cancellation::postpone();
+        let file = OpenFile::granted(file).map_err(Error::system("keep a descriptor"))?;
         if number as usize >= MAX_DESCRIPTORS {
             return Err(Error::invalid(format!("a domain's descriptors are below {MAX_DESCRIPTORS}")));
         }
-        crate::arbiter::refuse_procfs(&file).map_err(|_| Error::invalid("a descriptor in procfs cannot be granted"))?;
+        if !file.fd().get().is_ok_and(|file| crate::arbiter::refuse_procfs(file).is_ok()) {
+            return Err(Error::invalid("a descriptor in procfs cannot be granted"));
+        }
         self.descriptors.push((number as usize, Arc::new(file)));
         Ok(self.changed())
     }
 
     /// Grants a directory and all beneath it, under the name that it has for the host.
     pub fn directory(&mut self, path: impl AsRef<Path>, grant: Grant) -> Result<&mut Self, Error> {
-        let path = path.as_ref();
+        let (path, _cancellation) = (path.as_ref(), cancellation::postpone());
         let directory = Directory::open(path, grant).map_err(|source| Error::File { path: path.into(), source })?;
         self.directories.push(Arc::new(directory));
         Ok(self.changed())
+    }
+
+    pub(crate) fn grants_files(&self) -> bool {
+        self.streams || !self.descriptors.is_empty() || !self.directories.is_empty()
     }
 
     /// Supplies an import. One that the module does not ask for is ignored.

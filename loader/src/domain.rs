@@ -8,7 +8,7 @@ use sfi_verifier::layout::STACK_TOP;
 
 use crate::guest::flag;
 use crate::host::thread::Thread;
-use crate::host::{signals, watchdog};
+use crate::host::{requirements, signals, watchdog};
 use crate::memory::{Map, STACK_BOTTOM, Seeds, Snapshot};
 use crate::{Config, Error, Guest, Module, claim_signals, keep_signals};
 
@@ -143,6 +143,7 @@ fn require(module: &Module, kind: Kind, otherwise: &str) -> Result<(), Error> {
 
 /// Takes the chance to look again at signal handlers and this thread's signal state.
 fn new_guest(module: &Module, config: &Config) -> Result<Box<Guest>, Error> {
+    requirements::check_system_calls(config)?;
     if module.image().has_threads() {
         signals::draw_out_cancel_handler()?;
     }

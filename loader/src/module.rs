@@ -1,27 +1,22 @@
-//! A verified module, laid out once in a sealed file that all of its domains map.
+//! A verified module, with what all of its domains share.
 
-use std::collections::HashMap;
-use std::fs::File;
+use std::fmt;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::{fmt, io};
 
 use once_cell::race::OnceBox;
-use rustix::fs::{MemfdFlags, SealFlags};
-use sfi_verifier::layout::{CODE_LIMIT, IMAGE_START};
+use sfi_verifier::layout::IMAGE_START;
 use sfi_verifier::{ExportKind, Kind, Protect, VerifiedImage, escape};
 
 use crate::Error;
-use crate::arbiter::above_streams;
+use crate::host::stack;
+use crate::memory::code::{Code, MOST_ZEROS};
+use crate::report::Symbols;
 use crate::report::debugger::Description;
-use crate::report::{Symbols, profiler};
+use crate::sync::cancellation::{self, HashMap};
 use crate::x86::gates::GateArea;
-
-/// Reading a hole in the sealed file takes memory that no domain's limit counts, so there are few.
-const MOST_ZEROS: u32 = 4 << 20;
 
 /// A module that passed the verifier. Clones share everything.
 #[derive(Clone)]
@@ -32,8 +27,7 @@ pub(crate) struct Loaded {
     /// Already escaped.
     pub name: String,
     pub image: VerifiedImage,
-    /// The image up to the end of the code, spaced as in a domain, and then the target map for it.
-    pub sealed: File,
+    pub code: Code,
     pub gates: GateArea,
     /// The first break that puts the thread pointer in its place, once known. Zero before.
     pub first_break: AtomicU32,
@@ -62,18 +56,22 @@ impl Module {
     /// Reads and verifies a module whose protection is no weaker than `weakest`.
     pub fn open_accepting(path: impl AsRef<Path>, weakest: Protect) -> Result<Self, Error> {
         let path = path.as_ref();
-        let bytes = sfi_verifier::read_module(path).map_err(|source| Error::File { path: path.into(), source })?;
-        let name = path.as_os_str().as_encoded_bytes();
-        Self::load(name, verify(name, bytes, weakest)?, Some(path))
+        loading(|| {
+            let bytes = sfi_verifier::read_module(path).map_err(|source| Error::File { path: path.into(), source })?;
+            let name = path.as_os_str().as_encoded_bytes();
+            Self::load(name, verify(name, bytes, weakest)?, Some(path))
+        })
     }
 
     /// Verifies a module in memory. `name` is for messages.
     pub fn from_bytes(name: impl AsRef<[u8]>, bytes: Vec<u8>, weakest: Protect) -> Result<Self, Error> {
-        Self::from_image(&name, verify(name.as_ref(), bytes, weakest)?)
+        let name = name.as_ref();
+        loading(|| Self::load(name, verify(name, bytes, weakest)?, None))
     }
 
     pub fn from_image(name: impl AsRef<[u8]>, image: VerifiedImage) -> Result<Self, Error> {
-        Self::load(name.as_ref(), image, None)
+        let name = name.as_ref();
+        loading(|| Self::load(name, image, None))
     }
 
     fn load(name: &[u8], image: VerifiedImage, path: Option<&Path>) -> Result<Self, Error> {
@@ -87,7 +85,7 @@ impl Module {
         Ok(Self(Arc::new(Loaded {
             id: NEXT_ID.fetch_add(1, Relaxed),
             name: escape(name),
-            sealed: store(&image, &gate_code)?,
+            code: Code::new(&image, gate_code)?,
             description: Description::new(&image, &gates, path).map_err(Error::system("store the module's symbols"))?,
             gates,
             first_break: AtomicU32::new(0),
@@ -147,47 +145,14 @@ impl Module {
     }
 }
 
-/// The target map covers the image up to here: over the data from the file too, where the kept bytes
-/// of code go if they hold pointers. More would let a module allocate memory by reading it.
-fn mapped_end(image: &VerifiedImage) -> u32 {
-    let data = image.data();
-    let start = data.offset.min(image.code().offset + image.code().memory_size + MOST_ZEROS);
-    (start + data.bytes.len() as u32).min(CODE_LIMIT)
+/// Loading opens files, and takes far more stack than a call.
+fn loading(body: impl FnOnce() -> Result<Module, Error>) -> Result<Module, Error> {
+    let _cancellation = cancellation::postpone();
+    stack::with_room(body)
 }
 
 fn verify(name: &[u8], bytes: Vec<u8>, weakest: Protect) -> Result<VerifiedImage, Error> {
     sfi_verifier::verify(bytes, weakest).map_err(|rejection| Error::Rejected { name: escape(name), rejection })
-}
-
-/// Makes the file that domains map, which nothing can write afterwards.
-fn store(image: &VerifiedImage, gate_code: &[u8]) -> Result<File, Error> {
-    let fill = |file: &File| lay_out(file, image, gate_code);
-    match profiler::is_wanted() {
-        true => profiler::nameless_file(image, fill).map_err(Error::system("store the module's code for perf")),
-        false => sealed_file(fill).map_err(Error::system("store the module's code")),
-    }
-}
-
-fn sealed_file(fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<File> {
-    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    let file = File::from(above_streams(rustix::fs::memfd_create("sfi-module", flags)?)?);
-    fill(&file)?;
-    rustix::fs::fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
-    Ok(file)
-}
-
-/// The file is sparse: only pages that hold something take memory.
-fn lay_out(file: &File, image: &VerifiedImage, gate_code: &[u8]) -> io::Result<()> {
-    let image_size = image.code().offset + image.code().memory_size - IMAGE_START;
-    for (offset, bytes) in [
-        (image.gate_area() + image_size, image.target_map()),
-        (image.read_only().offset, image.read_only().bytes),
-        (image.gate_area(), gate_code),
-        (image.code().offset, image.code().bytes),
-    ] {
-        file.write_all_at(bytes, (offset - IMAGE_START).into())?;
-    }
-    file.set_len((image_size + mapped_end(image) - IMAGE_START).into())
 }
 
 impl fmt::Debug for Module {

@@ -1,7 +1,7 @@
 //! One domain for each module and origin, up to a limit.
 
 use std::any::Any;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -11,6 +11,7 @@ use once_cell::race::OnceBox;
 use crate::host::supervision;
 use crate::host::thread::Thread;
 use crate::host::waiting::{self, Holders};
+use crate::sync::cancellation::HashMap;
 use crate::sync::{Mutex, MutexGuard, fork, locked};
 use crate::{Config, Domain, Error, Module, SharedDomain};
 

@@ -1,8 +1,10 @@
 """Granted directories, and the ways in which a path could lead out of one."""
 
 import errno
+import fcntl
 import os
 import stat
+import struct
 from pathlib import Path
 
 import pytest
@@ -187,3 +189,54 @@ def test_nothing_tells_which_names_procfs_has(module, tmp_path):
         assert syscall(domain, "lstat", link, bytes(200)) == 0
     assert syscall(domain, "open", "/dev/null") == 0
     assert syscall(domain, "open", "/dev/absent") == -errno.ENOENT
+
+
+@pytest.mark.parametrize(
+    ("target", "place", "is_inside"),
+    [
+        ("file", "rw/link", True),
+        ("./a//b/", "rw/link", True),
+        ("../../file", "rw/a/b/link", True),
+        ("..", "rw/link", False),
+        ("/etc/passwd", "rw/link", False),
+        ("../../../rw2", "rw/a/b/link", False),
+        ("here/..", "rw/a/link", False),
+        ("..", "rw/here/here/link", False),
+    ],
+)
+def test_no_link_that_leads_out_can_be_made(domain, target, place, is_inside):
+    Path("rw/a/b").mkdir(parents=True)
+    assert syscall(domain, "symlink", ".", "rw/here") == 0
+    assert syscall(domain, "symlink", target, place) == (0 if is_inside else -errno.EPERM)
+
+
+def test_no_link_can_be_moved_to_where_it_leads_out(module, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for path in "rw/a/b/c", "rw/d/e", "second":
+        Path(path).mkdir(parents=True)
+    domain = sfi.Domain(module, directories={"rw": "rw", "second": "rw"})
+    assert syscall(domain, "symlink", "../../..", "rw/a/b/c/link") == 0
+    exchange = 2
+    for call in [
+        ("rename", "rw/a/b/c/link", "rw/a/link"),
+        ("link", "rw/a/b/c/link", "rw/a/b/link"),
+        ("rename", "rw/a/b", "rw/b"),
+        ("rename", "rw/a/b/", "second/b"),
+        ("renameat2", CWD, "rw/d", CWD, "rw/a/b", exchange),
+    ]:
+        assert syscall(domain, *call) == -errno.EPERM, call
+    for old, new in ("rw/a/b", "rw/d/e/b"), ("rw/d/e/b", "rw/a/b"), ("rw/a", "second/a"):
+        assert syscall(domain, "rename", old, new) == 0
+
+
+def test_links_and_moves_wait_for_those_of_another_process(module, tmp_path):
+    """That process is played by the lock that it would hold."""
+    domain = sfi.Domain(module, directories={tmp_path: "rw"}, timeout=1)
+    whole_file = struct.pack("h30x", fcntl.F_RDLCK)
+    number = syscall(domain, "open", tmp_path)
+    assert syscall(domain, "fcntl", number, fcntl.F_SETLK, whole_file) == -errno.ENOLCK
+    other = os.open(tmp_path, os.O_RDONLY)
+    fcntl.fcntl(other, fcntl.F_OFD_SETLK, whole_file)
+    with pytest.raises(sfi.Timeout):
+        syscall(domain, "symlink", "x", tmp_path / "link")
+    os.close(other)

@@ -213,3 +213,69 @@ def test_a_host_s_sqlite_transaction_keeps_its_lock(module, tmp_path):
         assert syscall(domain, "close", syscall(domain, "open", path)) == 0
     assert locks(path) == {"POSIX"}
     database.close()
+
+
+RACING_HOST = r"""
+#include "host.h"
+#include <fcntl.h>
+#include <sys/syscall.h>
+
+static atomic_long closes;
+static int flags;
+
+static void *open_and_close(void *unused) {
+  sfi_config *config = sfi_config_new();
+  OK(sfi_config_directory(config, ".", true));
+  sfi_domain *domain = new_domain(config);
+  sfi_function raw = function("raw_syscall");
+  uint64_t path, number;
+  OK(sfi_allocate(domain, 5, &path));
+  OK(sfi_write(domain, path, "file", 5));
+  for (;; closes++) {
+    OK(sfi_call(domain, &raw, (uint64_t[]){SYS_open, path, flags}, 3, &number));
+    call(domain, "raw_syscall", SYS_close, number);
+  }
+}
+
+static void race(int domain_s_flags, short kind) {
+  int file = open("file", O_RDWR | O_CREAT, 0600);
+  pthread_t thread;
+  flags = domain_s_flags;
+  CHECK(pthread_create(&thread, NULL, open_and_close, NULL) == 0);
+  while (closes < 50000) {
+    struct flock lock = {.l_type = kind}, seen = {.l_type = F_WRLCK};
+    if (fcntl(file, F_SETLK, &lock) != 0) continue;
+    for (int i = 0; i < 8; i++) sched_yield();
+    CHECK(fcntl(file, F_OFD_GETLK, &seen) == 0 && seen.l_type == kind && seen.l_pid == getpid());
+    lock.l_type = F_UNLCK;
+    CHECK(fcntl(file, F_SETLK, &lock) == 0);
+    for (int i = rand() % 32; i > 0; i--) sched_yield();
+  }
+  _exit(0);
+}
+
+TEST(read_lock) { race(O_RDWR, F_RDLCK); }
+TEST(write_lock) { race(O_RDONLY, F_WRLCK); }
+"""
+
+
+@pytest.mark.parametrize("kind", ["read_lock", "write_lock"])
+def test_a_lock_that_is_taken_as_a_domain_closes_the_file(guest_path, sfi_flags, tmp_path, kind):
+    (tmp_path / "host.c").write_text(RACING_HOST)
+    headers = f"-I{Path(__file__).with_name('hosts')}"
+    run("gcc", "-pthread", headers, "host.c", "-o", "host", *sfi_flags, cwd=tmp_path)
+    run(tmp_path / "host", guest_path, kind, cwd=tmp_path)
+
+
+def test_a_file_that_would_land_on_a_closed_stream(guest_path, tmp_path):
+    host = """
+import fcntl, os, struct, sys, sfi
+from calls import syscall
+domain = sfi.Domain(sfi.Module(sys.argv[1]), directories={os.path.dirname(sys.argv[2]): "ro"})
+fcntl.lockf(file := open(sys.argv[2], "w"), fcntl.LOCK_EX)
+os.close(0)
+assert syscall(domain, "open", sys.argv[2]) >= 0
+query = struct.pack("h30x", fcntl.F_WRLCK)
+assert fcntl.fcntl(file, fcntl.F_OFD_GETLK, query)[0] == fcntl.F_WRLCK
+"""
+    run(sys.executable, "-B", "-c", host, guest_path, tmp_path / "file", cwd=Path(__file__).parent)

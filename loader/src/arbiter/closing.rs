@@ -3,19 +3,24 @@
 //! To close any descriptor of a file, unless it is `O_PATH`, releases every `fcntl` record lock that the process has on
 //! that file. So one that the host may have locked is *parked*: it stays open until a later close finds no lock,
 //! and meanwhile serves the next domain that opens the file.
+//!
+//! So that no lock comes between the test and the close, the open file first locks the whole file itself. The kernel
+//! drops that lock after the process's. One that cannot write gets only a read lock, which keeps only write locks out.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use libc::*;
-use rustix::fs::{self, AtFlags, FileType, FlockOperation, OFlags, SeekFrom, StatxFlags};
+use rustix::fs::{self, FileType, FlockOperation, Mode, OFlags, SeekFrom};
 use rustix::io::Errno;
 
 use super::directories::Location;
+use super::kernel::Fd;
 use super::{MAX_DESCRIPTORS, Outcome, kernel, refusal};
-use crate::sync::{Mutex, fork, locked};
+use crate::host::descriptor::{Descriptor, Identity};
+use crate::sync::{Mutex, cancellation, fork, locked};
 
 /// The flags of an open file that cannot be changed.
 const FIXED_FLAGS: c_int = O_ACCMODE | O_SYNC | O_NOFOLLOW;
@@ -28,16 +33,17 @@ const CROWD: usize = MAX_DESCRIPTORS;
 pub struct OpenFile(Option<Open>);
 
 struct Open {
-    file: OwnedFd,
+    file: Descriptor,
     /// The epoch of forks in which a domain got it from the arbiter. None if from the host, which may share its locks.
     opened_at: Option<[u64; 2]>,
+    /// The epoch in which the arbiter opened it, which is earlier if it was parked. Any fork since then has copied it.
+    created_at: Option<[u64; 2]>,
     /// Counts it against a domain's limit until it is really closed.
     share: Option<Arc<()>>,
 }
 
 struct Parked {
     open: Open,
-    identity: [u64; 4],
     fixed_flags: c_int,
     /// False if the host has it too, or the domain's copy in a child does.
     is_unshared: bool,
@@ -57,18 +63,28 @@ fn with_parked<T>(body: impl FnOnce(&mut VecDeque<Parked>) -> T) -> T {
 /// It takes them out one at a time, so that other threads still count the rest.
 fn close_unlocked() {
     for _ in 0..PARKED_COUNT.load(Relaxed) {
-        if let Some(file) = with_parked(VecDeque::pop_front).filter(|it| kernel::is_locked(it.open.file.as_fd())) {
+        let Some(file) = with_parked(VecDeque::pop_front) else { return };
+        if file.open.file.get().is_ok_and(kernel::is_locked) {
             with_parked(|parked| parked.push_back(file));
+        } else {
+            file.open.close_or_park();
         }
     }
 }
 
-/// None unless it is a regular file. The mount counts, as one may be read-only and another not.
-fn identity(file: impl AsFd) -> Option<[u64; 4]> {
-    let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::MNT_ID;
-    let stat = fs::statx(file, c"", AtFlags::EMPTY_PATH, wanted).ok()?;
-    let identity = [stat.stx_mnt_id, stat.stx_dev_major.into(), stat.stx_dev_minor.into(), stat.stx_ino];
-    FileType::from_raw_mode(stat.stx_mode.into()).is_file().then_some(identity)
+/// Whether anyone has a record lock on the file. If not, `file` has one that keeps out all that it can.
+/// Anyone's counts, as the kernel reports only one, which may hide the host's.
+fn is_locked_or_take(file: BorrowedFd, access: c_int) -> bool {
+    let kind = if access == O_RDONLY { F_RDLCK } else { F_WRLCK };
+    let is_locked = match kernel::lock_all_of(file, kind) {
+        Ok(()) if kind == F_WRLCK => false,
+        Err(Errno::AGAIN | Errno::ACCESS) => true,
+        _ => kernel::is_locked(file),
+    };
+    if is_locked {
+        kernel::unlock(file);
+    }
+    is_locked
 }
 
 impl Open {
@@ -76,29 +92,62 @@ impl Open {
         self.opened_at.is_some_and(|[forks, _]| forks == fork::generation())
     }
 
-    /// Or else closes it. Anyone's lock counts, as the kernel reports only one, which may hide the host's.
-    fn park_if_locked(self) -> Option<()> {
-        let identity = kernel::is_locked(self.file.as_fd()).then(|| identity(&self.file))??;
-        let fixed_flags = fs::fcntl_getfl(&self.file).ok()?.bits() as c_int & FIXED_FLAGS;
-        if self.is_from_this_process() {
-            kernel::unlock(self.file.as_fd());
-            let _ = fs::flock(&self.file, FlockOperation::Unlock);
+    fn close_or_park(self) {
+        let Ok(file) = self.file.get() else { return };
+        let Ok(flags) = fs::fcntl_getfl(file).map(|flags| flags.bits() as c_int) else { return };
+        if flags & O_PATH != 0 || fs::fstat(file).is_ok_and(|stat| !FileType::from_raw_mode(stat.st_mode).is_file()) {
+            return;
         }
+        // A child would keep the open file, and so its lock.
+        let _forks = fork::postpone();
+        if self.created_at == Some(fork::epoch()) {
+            if !is_locked_or_take(file, flags & O_ACCMODE) {
+                return drop(self);
+            }
+        } else if !kernel::is_locked(file) {
+            // The open file outlives this descriptor, so another must hold the lock.
+            let access = OFlags::from_bits_retain((flags & O_ACCMODE) as u32) | OFlags::NONBLOCK | OFlags::CLOEXEC;
+            let path = format!("/proc/thread-self/fd/{}", file.as_raw_fd());
+            match fs::open(path, access, Mode::empty()).and_then(Descriptor::new) {
+                Ok(other) if other.get().is_ok_and(|other| is_locked_or_take(other, flags & O_ACCMODE)) => {
+                    Open { file: other, opened_at: Some(fork::epoch()), created_at: Some(fork::epoch()), share: None }
+                        .park(flags & O_ACCMODE);
+                }
+                _held_meanwhile => return drop(self),
+            }
+        }
+        if self.is_from_this_process() {
+            kernel::unlock(file);
+            let _ = fs::flock(file, FlockOperation::Unlock);
+        }
+        self.park(flags);
+    }
+
+    fn park(self, flags: c_int) {
         with_parked(|parked| {
             let is_unshared = self.opened_at == Some(fork::epoch());
-            parked.push_back(Parked { open: self, identity, fixed_flags, is_unshared });
+            parked.push_back(Parked { open: self, fixed_flags: flags & FIXED_FLAGS, is_unshared });
         });
-        Some(())
     }
 }
 
 impl OpenFile {
-    pub fn granted(file: OwnedFd) -> Self {
-        Self(Some(Open { file, opened_at: None, share: None }))
+    pub fn granted(file: OwnedFd) -> Result<Self, Errno> {
+        Ok(Self(Some(Open { file: Descriptor::new(file)?, opened_at: None, created_at: None, share: None })))
     }
 
-    pub(super) fn new(file: OwnedFd) -> Self {
-        Self(Some(Open { file, opened_at: Some(fork::epoch()), share: None }))
+    /// `epoch` is from before the file was opened, so that it shows any fork that may have copied it.
+    pub(super) fn new(file: OwnedFd, epoch: [u64; 2]) -> Result<Self, Errno> {
+        Ok(Self(Some(Open {
+            file: Descriptor::new(file)?,
+            opened_at: Some(epoch),
+            created_at: Some(epoch),
+            share: None,
+        })))
+    }
+
+    pub fn fd(&self) -> Fd<'_> {
+        Fd::Kept(&self.0.as_ref().expect("only `drop` takes it").file)
     }
 
     pub(super) fn counted(mut self, share: Arc<()>) -> Self {
@@ -109,7 +158,10 @@ impl OpenFile {
     pub(super) fn open(location: &Location, flags: c_int, mode: u32) -> Outcome<Self> {
         match Self::unpark(location, flags)? {
             Some(file) => Ok(file),
-            None => location.open(flags, mode).map(Self::new),
+            None => {
+                let (_streams, epoch) = (location.directory.fill_closed_streams()?, fork::epoch());
+                Ok(Self::new(location.open(flags, mode)?, epoch)?)
+            }
         }
     }
 
@@ -122,19 +174,19 @@ impl OpenFile {
             return Ok(None);
         }
         let handle = location.open(O_PATH | flags & O_NOFOLLOW, 0).ok();
-        let identity = handle.as_ref().and_then(identity);
+        let identity = handle.as_ref().and_then(|handle| Identity::of(handle).ok());
         // These need a real `open`: one to fail, and one to truncate a file that it cannot then write.
         let can_reuse = flags & (O_CREAT | O_EXCL) != O_CREAT | O_EXCL && flags & (O_ACCMODE | O_TRUNC) != O_TRUNC;
         let found = with_parked(|parked| {
-            let is_same_file = |it: &Parked| Some(it.identity) == identity;
-            let is_free = |it: &Parked| it.is_unshared && it.open.is_from_this_process();
+            let is_same_file = |it: &Parked| Some(it.open.file.identity()) == identity;
+            let is_free = |it: &Parked| it.is_unshared && it.open.is_from_this_process() && it.open.file.get().is_ok();
             let fits =
                 |it: &Parked| can_reuse && is_same_file(it) && it.fixed_flags == flags & FIXED_FLAGS && is_free(it);
             let found = parked.iter().position(fits).and_then(|index| parked.remove(index));
             if found.is_none() && parked.len() >= if parked.iter().any(is_same_file) { CROWD } else { 2 * CROWD } {
                 return Err(refusal(Errno::NFILE, "too many descriptors are waiting for locks to be released"));
             }
-            Ok(found.map(|it| Self::new(it.open.file)))
+            Ok(found.map(|it| Self(Some(Open { opened_at: Some(fork::epoch()), share: None, ..it.open }))))
         });
         let Some((file, handle)) = found?.zip(handle) else { return Ok(None) };
         let access = match flags & O_ACCMODE {
@@ -142,25 +194,20 @@ impl OpenFile {
             O_WRONLY => W_OK,
             _ => R_OK | W_OK,
         };
-        kernel::access(handle.as_fd(), access as u64)?;
-        fs::fcntl_setfl(&file, OFlags::from_bits_retain((flags & (O_APPEND | O_NONBLOCK)) as u32))?;
-        fs::seek(&file, SeekFrom::Start(0))?;
+        kernel::access((&handle).into(), access as u64)?;
+        fs::fcntl_setfl(file.fd().get()?, OFlags::from_bits_retain((flags & (O_APPEND | O_NONBLOCK)) as u32))?;
+        fs::seek(file.fd().get()?, SeekFrom::Start(0))?;
         if flags & O_TRUNC != 0 {
-            kernel::truncate(file.as_fd(), 0)?;
+            kernel::truncate(file.fd(), 0)?;
         }
         Ok(Some(file))
     }
 }
 
-impl AsFd for OpenFile {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_ref().expect("only `drop` takes it").file.as_fd()
-    }
-}
-
 impl Drop for OpenFile {
     fn drop(&mut self) {
-        self.0.take().and_then(Open::park_if_locked);
+        let _cancellation = cancellation::postpone();
+        self.0.take().into_iter().for_each(Open::close_or_park);
         close_unlocked();
     }
 }

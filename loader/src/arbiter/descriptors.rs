@@ -1,25 +1,20 @@
 //! A domain's own descriptors, and the system calls on them.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use libc::*;
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 
+use super::kernel::Fd;
 use super::{Call, Failure, OpenFile, Outcome, kernel, refusal};
 use crate::host::supervision::checkpoint;
+use crate::sync::fork;
 use crate::{Config, Grant};
 
 pub const MAX_DESCRIPTORS: usize = 256;
-
-/// Moves a file off a standard stream that the host has closed, where it would get the host's output
-/// and be open to each domain that was granted the streams.
-pub fn above_streams(file: OwnedFd) -> Result<OwnedFd, Errno> {
-    if file.as_raw_fd() > STDERR_FILENO { Ok(file) } else { rustix::io::fcntl_dupfd_cloexec(file, STDERR_FILENO + 1) }
-}
 
 /// An open file, by where the domain got it.
 pub enum File {
@@ -30,16 +25,16 @@ pub enum File {
 }
 
 impl File {
-    pub fn fd(&self) -> BorrowedFd<'_> {
+    pub fn fd(&self) -> Fd<'_> {
         match self {
             Self::Stream(number) => kernel::stream(*number),
-            Self::Granted(file) => file.as_fd(),
-            Self::Pipe(file) | Self::Opened { file, .. } => file.as_fd(),
+            Self::Granted(file) => file.fd(),
+            Self::Pipe(file) | Self::Opened { file, .. } => file.fd(),
         }
     }
 
     /// The descriptor, for changes that the kernel allows however the file was opened.
-    pub(super) fn changeable(&self) -> Outcome<BorrowedFd<'_>> {
+    pub(super) fn changeable(&self) -> Outcome<Fd<'_>> {
         match self {
             Self::Opened { grant: Grant::Writable, .. } => Ok(self.fd()),
             _ => Err(refusal(Errno::PERM, "the file is not in a writable directory")),
@@ -47,7 +42,7 @@ impl File {
     }
 
     /// The descriptor, for changes to state that the host would otherwise share.
-    fn unshared(&self) -> Outcome<BorrowedFd<'_>> {
+    fn unshared(&self) -> Outcome<Fd<'_>> {
         match self {
             Self::Pipe(_) | Self::Opened { .. } => Ok(self.fd()),
             _ => Err(refusal(Errno::PERM, "the host shares this descriptor")),
@@ -193,10 +188,10 @@ impl Call<'_> {
                 self.common().descriptors.get(number)?.close_on_exec = argument & 1 != 0;
                 Ok(0)
             }
-            F_GETFL => Ok(rustix::fs::fcntl_getfl(file.fd())?.bits().into()),
+            F_GETFL => Ok(rustix::fs::fcntl_getfl(file.fd().get()?)?.bits().into()),
             F_SETFL => {
                 let flags = OFlags::from_bits_retain(argument as u32);
-                rustix::fs::fcntl_setfl(file.unshared()?, flags & (OFlags::APPEND | OFlags::NONBLOCK))?;
+                rustix::fs::fcntl_setfl(file.unshared()?.get()?, flags & (OFlags::APPEND | OFlags::NONBLOCK))?;
                 Ok(0)
             }
             command @ F_GETLK..=F_SETLKW => self.lock(&file, command - F_GETLK + F_OFD_GETLK, argument),
@@ -209,6 +204,9 @@ impl Call<'_> {
         const PID: usize = std::mem::offset_of!(flock, l_pid);
         let mut lock: [u8; kernel::FLOCK_SIZE] = self.memory.read(address)?;
         lock[PID..].fill(0);
+        if FileType::from_raw_mode(rustix::fs::fstat(file.fd().get()?)?.st_mode).is_dir() {
+            return Err(refusal(Errno::NOLCK, "the arbiter keeps record locks on directories for itself"));
+        }
         kernel::lock(file.unshared()?, command, &mut lock)?;
         if command == F_OFD_GETLK {
             self.memory.write(address, &lock[..PID])?;
@@ -229,8 +227,7 @@ impl Call<'_> {
 
     pub(super) fn pipe(&mut self, address: u64, flags: u64) -> Outcome {
         use rustix::pipe::{PipeFlags, pipe_with};
-        let config = self.config;
-        if !config.streams && config.descriptors.is_empty() && config.directories.is_empty() {
+        if !self.config.grants_files() {
             return Err(refusal(Errno::MFILE, "a domain that was granted no file gets no pipe"));
         }
         self.memory.check_range(address, 8, true)?;
@@ -239,7 +236,7 @@ impl Call<'_> {
         table.free_number(table.free_number(0)? + 1)?;
         let nonblocking = PipeFlags::from_bits_retain(flags as u32) & PipeFlags::NONBLOCK;
         let (reader, writer) = pipe_with(nonblocking | PipeFlags::CLOEXEC)?;
-        let mut count = |end| table.count(OpenFile::new(above_streams(end)?));
+        let mut count = |end| table.count(OpenFile::new(end, fork::epoch())?);
         let (reader, writer) = (count(reader)?, count(writer)?);
         let reader = table.add(File::Pipe(reader), flags as c_int)?;
         let writer = table.add(File::Pipe(writer), flags as c_int)?;
@@ -263,12 +260,12 @@ impl Call<'_> {
     }
 
     pub(super) fn fsync(&mut self, number: u64) -> Outcome {
-        rustix::fs::fsync(self.file(number)?.fd())?;
+        rustix::fs::fsync(self.file(number)?.fd().get()?)?;
         Ok(0)
     }
 
     pub(super) fn fchmod(&mut self, number: u64, mode: u64) -> Outcome {
-        rustix::fs::fchmod(self.file(number)?.changeable()?, permissions(mode))?;
+        rustix::fs::fchmod(self.file(number)?.changeable()?.get()?, permissions(mode))?;
         Ok(0)
     }
 
@@ -279,14 +276,13 @@ impl Call<'_> {
         let open: Vec<_> = wanted.iter().map(|&(number, _)| self.file(number as u64).ok()).collect();
         let mut files = Vec::new();
         for ((&(number, events), file), is_invalid) in wanted.iter().zip(&open).zip(&mut is_invalid) {
-            let fd = file.as_ref().map_or(-1, |file| file.fd().as_raw_fd());
-            *is_invalid = fd < 0 && number >= 0;
+            let fd = file.as_ref().map(|file| file.fd());
+            *is_invalid = fd.is_none() && number >= 0;
             limit = if *is_invalid { Some(Duration::ZERO) } else { limit };
-            files.push(pollfd { fd, events, revents: 0 });
+            files.push((fd, events));
         }
-        kernel::poll(&mut files, limit)?;
-        let events = files.iter().zip(is_invalid);
-        Ok(events.map(|(file, invalid)| if invalid { POLLNVAL } else { file.revents }).collect())
+        let events = kernel::poll(&files, limit)?.into_iter().zip(is_invalid);
+        Ok(events.map(|(events, invalid)| if invalid { POLLNVAL } else { events }).collect())
     }
 
     pub(super) fn poll(&mut self, address: u64, count: u64, limit: Option<Duration>) -> Outcome {

@@ -8,18 +8,22 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
-use rustix::fs::{Mode, OFlags, PROC_SUPER_MAGIC};
+use rustix::fs::{Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags};
 use rustix::io::Errno;
 
-use super::{Failure, Outcome, above_streams, kernel, refusal};
+use super::kernel::Fd;
+use super::{Failure, Outcome, kernel, refusal};
 use crate::Grant;
+use crate::host::descriptor::{Descriptor, Identity, Renewable};
 
 /// The kernel follows no more in one path.
 const MOST_LINKS: usize = 40;
 
 pub struct Directory {
-    file: OwnedFd,
+    file: Renewable,
+    pub(super) identity: Identity,
     pub(super) grant: Grant,
     /// Without symbolic links, and as the host wrote it.
     names: [PathBuf; 2],
@@ -38,13 +42,50 @@ fn outside_procfs(file: OwnedFd) -> Outcome<OwnedFd> {
     Ok(file)
 }
 
+/// `O_NOFOLLOW` has no effect on `.`, but tells this handle from any that the host is likely to have.
+fn handle(directory: &Path) -> Result<Descriptor, Errno> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    Descriptor::new(rustix::fs::open(directory.join("."), flags, Mode::empty())?)
+}
+
 impl Directory {
     pub fn open(path: &Path, grant: Grant) -> io::Result<Self> {
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let file = above_streams(rustix::fs::open(path, flags, Mode::empty())?)?;
-        refuse_procfs(&file).map_err(|_| io::Error::other("procfs cannot be granted"))?;
-        let names = [path.canonicalize()?, std::path::absolute(path)?];
-        Ok(Self { file, grant, names })
+        let (names, file) = ([path.canonicalize()?, std::path::absolute(path)?], Renewable::default());
+        let first = file.get_or_open(|| handle(path))?;
+        refuse_procfs(first.get()?).map_err(|_| io::Error::other("procfs cannot be granted"))?;
+        if let Err(errno) =
+            rustix::fs::openat2(first.get()?, ".", OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::BENEATH)
+        {
+            return Err(io::Error::other(format!("a grant needs the system call openat2, which fails: {errno}")));
+        }
+        Ok(Self { file, identity: first.identity(), grant, names })
+    }
+
+    /// If the host has closed the descriptor, the directory must still have its name.
+    fn file(&self) -> Outcome<Arc<Descriptor>> {
+        self.file.get_or_open(|| {
+            let file = handle(&self.names[0]).ok().filter(|file| file.identity().is_same_file(&self.identity));
+            file.ok_or_else(|| {
+                refusal(Errno::STALE, "the host has closed the grant, and its name no longer leads to it")
+            })
+        })
+    }
+
+    /// A new open file of its own, for reading.
+    pub(super) fn reopen(&self) -> Outcome<Descriptor> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        Ok(Descriptor::new(rustix::fs::openat(self.file()?.get()?, ".", flags, Mode::empty())?)?)
+    }
+
+    /// Takes the numbers of the standard streams that the host has closed. A file that landed on one would have to be
+    /// moved, and the close that this takes would release the host's locks on it.
+    pub(super) fn fill_closed_streams(&self) -> Outcome<Vec<OwnedFd>> {
+        if (0..3).all(|number| kernel::stream(number).get().is_ok_and(|it| rustix::io::fcntl_getfd(it).is_ok())) {
+            return Ok(Vec::new());
+        }
+        let file = self.file()?;
+        let copies = (0..3).map(|_| rustix::io::fcntl_dupfd_cloexec(file.get()?, 0));
+        Ok(copies.collect::<Result<_, _>>()?)
     }
 
     /// If the path starts with one of this directory's names, the rest of it.
@@ -68,7 +109,15 @@ pub struct Location<'a> {
     pub rest: Vec<u8>,
 }
 
-impl Location<'_> {
+/// A name in a directory of a writable grant.
+pub struct Entry<'a> {
+    pub grant: &'a Directory,
+    pub parent: OwnedFd,
+    /// It may end with one slash. Of the calls that change entries, only `linkat` then follows a symbolic link.
+    pub name: Vec<u8>,
+}
+
+impl<'a> Location<'a> {
     /// How many names lie between the grant and it.
     pub(super) fn depth(&self) -> usize {
         let parts = Path::new(OsStr::from_bytes(&self.rest)).components();
@@ -107,7 +156,7 @@ impl Location<'_> {
         let rest = CString::new(self.rest.clone()).map_err(|_| Errno::INVAL)?;
         let mut attempts = 0..16;
         loop {
-            match kernel::open_beneath(self.directory.file.as_fd(), &rest, flags, mode, resolve) {
+            match kernel::open_beneath(Fd::Kept(&*self.directory.file()?), &rest, flags, mode, resolve) {
                 // A rename or a mount anywhere, while the kernel was resolving a `..`.
                 Err(Failure::Errno(Errno::AGAIN, _)) if attempts.next().is_some() => {}
                 outcome => return outcome,
@@ -120,6 +169,8 @@ impl Location<'_> {
     fn avoid_procfs(&self, follows_last: bool) -> Outcome<()> {
         let names = |path: &[u8]| path.rsplit(|&byte| byte == b'/').map(<[u8]>::to_vec).collect::<Vec<_>>();
         let (mut left, mut here, mut depth, mut links) = (names(&self.rest), None::<OwnedFd>, 0usize, 0);
+        let root = self.directory.file()?;
+        let root = root.get()?;
         while let Some(name) = left.pop() {
             let next_depth = match &name[..] {
                 b"" | b"." => continue,
@@ -128,11 +179,10 @@ impl Location<'_> {
                 _ => depth + 1,
             };
             let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-            let next =
-                match rustix::fs::openat(here.as_ref().unwrap_or(&self.directory.file), name, flags, Mode::empty()) {
-                    Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) => break,
-                    next => outside_procfs(next?)?,
-                };
+            let next = match rustix::fs::openat(here.as_ref().map_or(root, AsFd::as_fd), name, flags, Mode::empty()) {
+                Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) => break,
+                next => outside_procfs(next?)?,
+            };
             match rustix::fs::readlinkat(&next, c"", Vec::new()) {
                 Err(_) => (here, depth) = (Some(next), next_depth),
                 Ok(target) if target.as_bytes().starts_with(b"/") || left.is_empty() && !follows_last => break,
@@ -146,10 +196,8 @@ impl Location<'_> {
         Ok(())
     }
 
-    /// The parent directory and the last name, for calls that change a directory's entries.
-    ///
-    /// The name may end with one slash. Of those calls, only `linkat` then follows a symbolic link.
-    pub(super) fn entry(self) -> Outcome<(OwnedFd, Vec<u8>)> {
+    /// For calls that change a directory's entries.
+    pub(super) fn entry(self) -> Outcome<Entry<'a>> {
         let mut parent = self.writable()?;
         let is_slash = |byte: &u8| *byte == b'/';
         let end = parent.rest.len() - usize::from(parent.rest.ends_with(b"/"));
@@ -160,6 +208,6 @@ impl Location<'_> {
             name = b".".into();
         }
         parent.rest.push(b'.');
-        Ok((parent.open(libc::O_PATH | libc::O_DIRECTORY, 0)?, name))
+        Ok(Entry { grant: parent.directory, parent: parent.open(libc::O_PATH | libc::O_DIRECTORY, 0)?, name })
     }
 }

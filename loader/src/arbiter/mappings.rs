@@ -175,7 +175,7 @@ impl Call<'_> {
         }
         let file = (flags & MAP_ANONYMOUS == 0).then(|| self.file(descriptor)).transpose()?;
         if let Some(file) = &file {
-            let mode = rustix::fs::fcntl_getfl(file.fd())?;
+            let mode = rustix::fs::fcntl_getfl(file.fd().get()?)?;
             // A copy would not follow writes to the file, nor the file writes to the copy.
             if flags & MAP_SHARED != 0
                 && (protection == Protection::Write || mode.bits() as c_int & O_ACCMODE != O_RDONLY)

@@ -10,6 +10,7 @@ mod dispatch;
 mod futex;
 #[allow(unsafe_code)]
 pub mod kernel;
+mod links;
 mod mappings;
 mod names;
 mod paths;
@@ -27,13 +28,14 @@ use rustix::io::Errno;
 use sfi_verifier::layout::CPUID_SYSCALL;
 
 pub use closing::OpenFile;
-pub use descriptors::{MAX_DESCRIPTORS, above_streams};
+pub use descriptors::MAX_DESCRIPTORS;
 pub use directories::{Directory, refuse_procfs};
 pub use process::{MisplacedThreadPointer, USER};
 use signals::Sequel;
 pub use trace::Trace;
 
 use crate::guest::Halt;
+use crate::sync::cancellation;
 use crate::sync::{Mutex, MutexGuard, locked};
 use crate::threads::{Task, Threads};
 use crate::x86::gates::Resume;
@@ -246,6 +248,7 @@ pub fn give_up_signals(guest: &mut Guest) {
 
 /// Applies the arbiter's own rules.
 pub fn perform(guest: &mut Guest, syscall: Syscall, registers: &mut Registers) -> Outcome {
+    let _cancellation = cancellation::postpone();
     let outcome = match syscall.number as c_long {
         libc::SYS_rt_sigreturn => Call::new(guest).sigreturn(registers),
         libc::SYS_exit => Err(guest.exit_thread(syscall.arguments[0])),

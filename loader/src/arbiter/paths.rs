@@ -1,7 +1,7 @@
 //! System calls that name files.
 
 use std::ffi::OsStr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -10,7 +10,8 @@ use rustix::fs::{self, AtFlags, Mode, RenameFlags};
 use rustix::io::Errno;
 
 use super::descriptors::{File, permissions};
-use super::directories::Location;
+use super::directories::{Entry, Location};
+use super::links::{self, TreeLock};
 use super::{Call, OpenFile, Outcome, kernel, refusal};
 use crate::Grant;
 
@@ -76,7 +77,7 @@ impl<'a> Call<'a> {
             AT_FDCWD => Some(self.working_directory()),
             _ => match &*self.file(directory)? {
                 File::Opened { file, path, .. } => {
-                    Some(Start { path: path.clone(), identity: identity(fs::fstat(file)) })
+                    Some(Start { path: path.clone(), identity: identity(fs::fstat(file.fd().get()?)) })
                 }
                 _ => return Err(refusal(Errno::NOTDIR, "the descriptor is not from a granted directory")),
             },
@@ -129,7 +130,7 @@ impl<'a> Call<'a> {
         }
         let file = OpenFile::open(&location, flags, if creates { self.creation_mode(mode).bits() } else { 0 })?;
         let mut path = location.path();
-        if fs::FileType::from_raw_mode(fs::fstat(&file)?.st_mode).is_dir() {
+        if fs::FileType::from_raw_mode(fs::fstat(file.fd().get()?)?.st_mode).is_dir() {
             path = path.canonicalize().map_err(|_| Errno::NOENT)?;
         }
         let grant = location.directory.grant;
@@ -145,14 +146,14 @@ impl<'a> Call<'a> {
             true => self.locate_path(directory, Path::new("."))?,
             false => self.locate([directory, path])?,
         };
-        let stat = kernel::stat(Self::handle(&location, flags)?.as_fd())?;
+        let stat = kernel::stat((&Self::handle(&location, flags)?).into())?;
         self.memory.write(address, &stat)?;
         Ok(0)
     }
 
     pub(super) fn access(&mut self, directory: u64, path: u64, mode: u64, flags: u64) -> Outcome {
         let location = self.locate([directory, path])?;
-        kernel::access(Self::handle(&location, flags)?.as_fd(), mode)?;
+        kernel::access((&Self::handle(&location, flags)?).into(), mode)?;
         if mode as c_int & W_OK != 0 {
             location.writable()?;
         }
@@ -170,13 +171,13 @@ impl<'a> Call<'a> {
     }
 
     pub(super) fn mkdir(&mut self, directory: u64, path: u64, mode: u64) -> Outcome {
-        let (parent, name) = self.locate([directory, path])?.entry()?;
+        let Entry { parent, name, .. } = self.locate([directory, path])?.entry()?;
         fs::mkdirat(parent, name, self.creation_mode(mode))?;
         Ok(0)
     }
 
     pub(super) fn unlink(&mut self, directory: u64, path: u64, flags: u64) -> Outcome {
-        let (parent, name) = self.locate([directory, path])?.entry()?;
+        let Entry { parent, name, .. } = self.locate([directory, path])?.entry()?;
         fs::unlinkat(parent, name, AtFlags::from_bits_retain(flags as u32))?;
         Ok(0)
     }
@@ -187,7 +188,12 @@ impl<'a> Call<'a> {
             return Err(Errno::INVAL.into());
         }
         let (old, new) = (self.locate(old)?.entry()?, self.locate(new)?.entry()?);
-        fs::renameat_with(old.0, old.1, new.0, new.1, flags)?;
+        let lock = TreeLock::new(self.config)?;
+        links::check_move(&old, &new, &lock)?;
+        if flags.contains(RenameFlags::EXCHANGE) {
+            links::check_move(&new, &old, &lock)?;
+        }
+        fs::renameat_with(old.parent, old.name, new.parent, new.name, flags)?;
         Ok(0)
     }
 
@@ -197,28 +203,32 @@ impl<'a> Call<'a> {
             return Err(refusal(Errno::INVAL, "a link cannot be made through another"));
         }
         let (old, new) = (self.locate(old)?.entry()?, self.locate(new)?.entry()?);
-        if old.1.ends_with(b"/") {
+        if old.name.ends_with(b"/") {
             return Err(Errno::PERM.into());
         }
-        fs::linkat(old.0, old.1, new.0, new.1, AtFlags::empty())?;
+        let lock = TreeLock::new(self.config)?;
+        links::check_move(&old, &new, &lock)?;
+        fs::linkat(old.parent, old.name, new.parent, new.name, AtFlags::empty())?;
         Ok(0)
     }
 
     pub(super) fn symlink(&mut self, target: u64, directory: u64, path: u64) -> Outcome {
-        let (parent, name) = self.locate([directory, path])?.entry()?;
-        fs::symlinkat(self.text(target)?, parent, name)?;
+        let (place, target) = (self.locate([directory, path])?.entry()?, self.text(target)?);
+        let lock = TreeLock::new(self.config)?;
+        links::check_new(target.as_os_str().as_bytes(), &place, &lock)?;
+        fs::symlinkat(target, place.parent, place.name)?;
         Ok(0)
     }
 
     pub(super) fn truncate(&mut self, path: u64, length: u64) -> Outcome {
         let location = self.locate([AT_FDCWD as u64, path])?.writable()?;
-        kernel::truncate(OpenFile::open(&location, O_WRONLY | O_NOCTTY | O_NONBLOCK, 0)?.as_fd(), length)
+        kernel::truncate(OpenFile::open(&location, O_WRONLY | O_NOCTTY | O_NONBLOCK, 0)?.fd(), length)
     }
 
     pub(super) fn chmod(&mut self, directory: u64, path: u64, mode: u64) -> Outcome {
         // `fchmod` does not take a bare handle.
         let location = self.locate([directory, path])?.writable()?;
-        fs::fchmod(OpenFile::open(&location, O_RDONLY | O_NOCTTY | O_NONBLOCK, 0)?, permissions(mode))?;
+        fs::fchmod(OpenFile::open(&location, O_RDONLY | O_NOCTTY | O_NONBLOCK, 0)?.fd().get()?, permissions(mode))?;
         Ok(0)
     }
 
@@ -228,7 +238,7 @@ impl<'a> Call<'a> {
             return kernel::set_times(self.file(directory)?.changeable()?, times.as_ref());
         }
         let location = self.locate([directory, path])?.writable()?;
-        kernel::set_times(Self::handle(&location, flags)?.as_fd(), times.as_ref())
+        kernel::set_times((&Self::handle(&location, flags)?).into(), times.as_ref())
     }
 
     pub(super) fn getcwd(&mut self, address: u64, size: u64) -> Outcome {

@@ -78,7 +78,7 @@ impl Call<'_> {
     }
 
     pub(super) fn wait(&self, limit: Option<Duration>) -> Outcome<()> {
-        kernel::poll(&mut [], limit).map(drop)
+        kernel::poll(&[], limit).map(drop)
     }
 
     pub(super) fn sleep(&mut self, clock: u64, flags: u64, address: u64, remainder: u64) -> Outcome {

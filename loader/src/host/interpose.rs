@@ -12,6 +12,7 @@ use libc::{sighandler_t, sigset_t, stack_t};
 
 use super::masks::NEVER_BLOCKED;
 use super::redirect;
+use super::sanitizer::{self, Sigaction};
 use super::signals::{self, __sigaction, CLAIMED_MASK, bit};
 use super::thread::Thread;
 use crate::sync::fork;
@@ -75,7 +76,6 @@ pub(super) fn is_in_effect() -> bool {
 }
 
 fn answers_probe() -> bool {
-    type Sigaction = unsafe extern "C" fn(c_int, *const libc::sigaction, *mut libc::sigaction) -> c_int;
     // SAFETY: whatever has that name has that type, and is given no pointer.
     unsafe {
         // `RTLD_DEFAULT` would search as this library does, which under `RTLD_DEEPBIND` starts with itself.
@@ -104,7 +104,10 @@ unsafe extern "C" fn sigaction(signal: c_int, new: *const libc::sigaction, old: 
         let new = new.as_ref().copied();
         let install = |adapt: bool, old| {
             let new = new.map(|new| if adapt { signals::adapted(signal, new) } else { new });
-            __sigaction(signal, new.as_ref().map_or(ptr::null(), ptr::from_ref), old)
+            // A sanitizer would take the loader's handler for the host's, and put off running it.
+            let is_ours = adapt && signals::is_claimed(signal);
+            let next = sanitizer::displaced_sigaction().filter(|_| !is_ours).unwrap_or(__sigaction);
+            next(signal, new.as_ref().map_or(ptr::null(), ptr::from_ref), old)
         };
         let were_claimed = signals::are_claimed();
         if install(were_claimed, old) != 0 {

@@ -1,6 +1,7 @@
 //! Living in someone else's process: its threads, its signal handlers and its forks.
 
 pub mod barrier;
+pub mod descriptor;
 pub mod forks;
 mod handler;
 mod interpose;
@@ -8,8 +9,11 @@ pub mod interrupt;
 pub mod masks;
 mod redirect;
 pub mod registry;
+pub mod requirements;
+mod sanitizer;
 pub mod signals;
 pub mod spawn;
+pub mod stack;
 pub mod supervision;
 pub mod thread;
 pub mod waiting;

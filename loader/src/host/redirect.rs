@@ -21,7 +21,9 @@ pub fn redirect(replacements: &[Replacement]) -> bool {
     let (mut moves, mut is_whole) = (Vec::new(), true);
     for_each_object(|object| {
         let first = |name| object.definitions(name).next().map(|symbol| object.address(symbol));
-        if first(c"gnu_get_libc_version").is_none() || first(c"sigaction") != first(c"__sigaction") {
+        // Before glibc 2.34, libpthread has its own `sigaction`, and comes first.
+        let is_glibc = first(c"gnu_get_libc_version").or_else(|| first(c"__pthread_get_minstack")).is_some();
+        if !is_glibc || first(c"sigaction") != first(c"__sigaction") {
             return;
         }
         for &(name, new) in replacements {

@@ -6,9 +6,11 @@ use std::{io, mem, ptr};
 
 use super::masks::change_mask;
 use super::spawn::spawn;
+use super::thread::Thread;
 use super::{handler, interpose, registry};
 use crate::Error;
 use crate::sync::SetOnce;
+use crate::sync::cancellation;
 
 /// It is ignored by default, so a stray one does no harm, and debuggers pass it on quietly.
 pub(super) const NUDGE: c_int = libc::SIGURG;
@@ -120,6 +122,10 @@ fn displaced(signal: c_int) -> Option<&'static [SetOnce<Action>]> {
     Some(&DISPLACED[CLAIMED.iter().position(|&claimed| claimed == signal)?])
 }
 
+pub(super) fn is_claimed(signal: c_int) -> bool {
+    CLAIMED.contains(&signal)
+}
+
 pub(super) fn are_claimed() -> bool {
     ARE_CLAIMED.load(SeqCst)
 }
@@ -142,14 +148,10 @@ pub fn keep_signals() -> Result<(), Error> {
 /// glibc installs a handler at the process's first `pthread_cancel`, unseen and without `SA_ONSTACK`, and may send
 /// its signal at once. This has that happen now, for the next claim to find.
 pub fn draw_out_cancel_handler() -> Result<(), Error> {
-    const PTHREAD_CANCEL_DISABLE: c_int = 1;
-    unsafe extern "C" {
-        fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
-    }
     static IS_DONE: AtomicBool = AtomicBool::new(false);
     // SAFETY: the request stays pending until the thread has ended.
     let cancel_itself = || unsafe {
-        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut 0);
+        mem::forget(cancellation::postpone());
         libc::pthread_cancel(libc::pthread_self());
     };
     if !IS_DONE.load(SeqCst) {
@@ -249,7 +251,9 @@ unsafe extern "C" fn on_signal<const INDEX: usize>(signal: c_int, info: *mut lib
         let is_ours = if signal == NUDGE {
             // Signals of one number merge, so anyone's may stand for a nudge as well.
             handler::on_nudge(machine);
+            let expects_plain = Thread::current().watch.expects_plain_nudge.swap(false, SeqCst);
             queued.code == libc::SI_QUEUE && queued.value == nudge_value()
+                || queued.code == libc::SI_TKILL && expects_plain
         } else {
             handler::on_fault(&*info, machine)
         };
@@ -287,10 +291,30 @@ unsafe fn pass_on(action: &Action, signal: c_int, info: *mut libc::siginfo_t, co
     }
 }
 
-pub(super) fn send_nudge(thread_id: i32) {
-    let info =
-        Queued { signal: NUDGE, errno: 0, code: libc::SI_QUEUE, sender: [0; 3], value: nudge_value(), rest: [0; _] };
-    let process = std::process::id();
+fn queue(signal: c_int, thread_id: i32) -> bool {
+    let info = Queued { signal, errno: 0, code: libc::SI_QUEUE, sender: [0; 3], value: nudge_value(), rest: [0; _] };
     // SAFETY: it reads `info`, which is as large as a `siginfo_t`.
-    unsafe { libc::syscall(libc::SYS_rt_tgsigqueueinfo, process, thread_id, NUDGE, &info) };
+    unsafe { libc::syscall(libc::SYS_rt_tgsigqueueinfo, std::process::id(), thread_id, signal, &info) == 0 }
+}
+
+fn send_plainly(signal: c_int, thread_id: i32) -> bool {
+    // SAFETY: there is no pointer.
+    unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), thread_id, signal) == 0 }
+}
+
+/// Where a seccomp filter refuses to queue a value, the thread's `expects_plain` says whose the signal is.
+pub(super) fn send_nudge(thread_id: i32, expects_plain: &AtomicBool) {
+    if !queue(NUDGE, thread_id) {
+        expects_plain.store(true, SeqCst);
+        send_plainly(NUDGE, thread_id);
+    }
+}
+
+/// Whether this thread, and so any that it starts, can send nudges. Signal zero is only a test.
+pub(super) fn check_nudges() -> Result<(), Error> {
+    let own = rustix::thread::gettid().as_raw_nonzero().get();
+    if send_plainly(0, own) || queue(0, own) {
+        return Ok(());
+    }
+    Err(Error::system("stop a running domain, with tgkill or rt_tgsigqueueinfo")(io::Error::last_os_error()))
 }

@@ -12,6 +12,7 @@ use std::{io, ptr};
 use once_cell::race::OnceBox;
 
 use super::masks;
+use crate::sync::cancellation;
 
 /// Dropping it detaches the thread.
 pub struct JoinHandle {
@@ -93,7 +94,7 @@ impl JoinHandle {
     }
 
     pub fn join(self) {
-        let mut this = ManuallyDrop::new(self);
+        let (mut this, _cancellation) = (ManuallyDrop::new(self), cancellation::postpone());
         // SAFETY: the thread is joined once and never detached, and `parker` is not used again.
         unsafe {
             libc::pthread_join(this.id, ptr::null_mut());

@@ -10,7 +10,7 @@ use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use super::supervision::Supervision;
 use super::watchdog::Watch;
-use super::{masks, registry};
+use super::{masks, registry, requirements};
 use crate::Error;
 use crate::guest::Core;
 use crate::shared::Loan;
@@ -173,6 +173,11 @@ impl Thread {
         Ok(())
     }
 
+    /// False wherever the stack's size is unknown.
+    pub fn has_stack_for(&self, bytes: usize) -> bool {
+        (bytes..self.stack_size.get()).contains(&stack_pointer().wrapping_sub(self.stack_end.get()))
+    }
+
     /// It can tell only on a prepared thread.
     pub fn is_in_signal_handler(&self) -> bool {
         let (here, (signal_stack, size)) = (stack_pointer(), self.signal_stack.get());
@@ -183,6 +188,7 @@ impl Thread {
 
     /// Readies the thread for calls, or checks again what the host may have changed since.
     pub fn prepare(&'static self) -> Result<(), Error> {
+        requirements::refuse_shadow_stack()?;
         if !self.prepared.get() {
             call_at_thread_exit().map_err(Error::system("register a thread"))?;
             let (end, size) = stack_bounds().unwrap_or_default();

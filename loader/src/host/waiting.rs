@@ -10,6 +10,7 @@ use std::time::Duration;
 use super::registry;
 use super::thread::Thread;
 use crate::guest::Halt;
+use crate::sync::cancellation;
 
 const YIELDS: u32 = 64;
 const LONGEST_SLEEP: Duration = Duration::from_micros(500);
@@ -45,7 +46,7 @@ pub fn wait<T>(holders: &Holders, mut attempt: impl FnMut() -> Option<T>, check:
         match round.checked_sub(YIELDS) {
             None => std::thread::yield_now(),
             Some(_) if closes_circle(thread, holders) => break,
-            Some(sleeps) => std::thread::sleep(Duration::from_micros(sleeps.into()).min(LONGEST_SLEEP)),
+            Some(sleeps) => cancellation::sleep(Duration::from_micros(sleeps.into()).min(LONGEST_SLEEP)),
         }
     }
     Err(Interruption::Deadlock)

@@ -56,6 +56,8 @@ pub struct Watch {
     pub(super) takes_interrupts: AtomicBool,
     /// False while the host's own code runs, whose system calls a signal could disturb.
     pub(super) interruptible: AtomicBool,
+    /// Set as a nudge is sent without its value.
+    pub(super) expects_plain_nudge: AtomicBool,
     /// Asks the thread to take stock at its next gate.
     pub attention: AtomicBool,
 }
@@ -81,7 +83,7 @@ impl Watch {
     pub(super) fn nudge(&self, _: &registry::Watches) {
         self.ask_attention();
         if self.interruptible.load(Relaxed) {
-            signals::send_nudge(self.thread_id.load(Relaxed));
+            signals::send_nudge(self.thread_id.load(Relaxed), &self.expects_plain_nudge);
         }
     }
 }
@@ -94,6 +96,7 @@ pub fn ensure_running() -> Result<(), Error> {
 #[cold]
 pub(super) fn start(watches: &registry::Watches) -> Result<(), Error> {
     if !RUNNING.load(Relaxed) {
+        signals::check_nudges()?;
         // Nobody has looked since the last one ended.
         let _ = signals::claim(watches);
         let thread = spawn(c"sfi-watchdog", 256 << 10, watch)

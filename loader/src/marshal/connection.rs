@@ -3,12 +3,12 @@
 //! No lock here is held while a domain runs.
 
 use std::any::Any;
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use once_cell::race::OnceBox;
 
+use crate::sync::cancellation::HashMap;
 use crate::sync::{Mutex, locked};
 use crate::{Error, Guest};
 

@@ -2,11 +2,10 @@
 //!
 //! A *word* numbers an argument: 0 to 5 are the integer registers, and the stack's eightbytes follow.
 
-use std::collections::HashMap;
-
 use serde::Deserialize;
 
 use crate::Signature;
+use crate::sync::cancellation::HashMap;
 
 pub const VERSION: u32 = 1;
 pub const REGISTER_WORDS: usize = 6;

@@ -11,7 +11,7 @@ use super::extents::Extents;
 use super::space::{self, Space};
 use super::views::Pin;
 use super::windows::Window;
-use super::{HEAP_END, MAP_START, Protection, STACK_BOTTOM, STACK_PAGES, page_end};
+use super::{HEAP_END, MAP_START, Protection, STACK_BOTTOM, STACK_PAGES, code, page_end};
 use crate::sync::Mutex;
 use crate::{Config, Error, Module};
 
@@ -68,11 +68,8 @@ impl Map {
         };
         let failed = Error::system("map a domain");
         let (space, base) = (map.space.clone(), map.space.base());
-        let (image, lazy) = (IMAGE_START..module.code().end, module.lazy_code());
-        (space.map_sealed(image.clone(), &module.0.sealed, 0)).map_err(&failed)?;
-        // Past the map's byte for the last data from the module's file, this runs off the end of the file and faults.
-        (space.map_sealed(MAP_START..IMAGE_START, &module.0.sealed, image.end - image.start)).map_err(&failed)?;
-        (space.set_executable(module.image().gate_area()..lazy.start, &module.0.sealed, true)).map_err(&failed)?;
+        let image = IMAGE_START..module.code().end;
+        code::map(&space, module)?;
 
         let pages = STACK_BOTTOM..MAP_START;
         (space.protect(pages.clone(), Protection::Write.flags())).map_err(&failed)?;

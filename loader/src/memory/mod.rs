@@ -5,6 +5,8 @@
 
 #[allow(unsafe_code)]
 mod arguments;
+#[allow(unsafe_code)]
+pub(crate) mod code;
 mod extents;
 mod fair;
 mod heap;
@@ -12,8 +14,10 @@ mod map;
 #[allow(unsafe_code)]
 pub(crate) mod region;
 mod seeds;
-mod snapshot;
 #[allow(unsafe_code)]
+mod shared_pages;
+mod snapshot;
+#[allow(unsafe_code, dead_code)]
 mod space;
 #[allow(unsafe_code)]
 mod views;
@@ -146,8 +150,8 @@ impl Memory {
         self.map(|map| map.extents.reach(offset..offset.saturating_add(1), Protection::Write) > offset)
     }
 
-    /// `module` must be the domain's. It is safe in a signal handler.
+    /// `module` must be the domain's. It is safe in a handler whose signal interrupted the module.
     pub(crate) fn set_lazy_code_executable(&self, module: &Module, executable: bool) -> Result<(), Errno> {
-        self.space.set_executable(module.lazy_code(), &module.0.sealed, executable)
+        code::set_executable(&self.space, module, module.lazy_code(), executable)
     }
 }

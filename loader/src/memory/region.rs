@@ -6,8 +6,6 @@
 //! store would fault. Domains with threads need none either, but cannot be made to wait for one,
 //! so the two kinds never both write one region.
 
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,16 +13,15 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::{fmt, ptr};
 
-use rustix::fs::MemfdFlags;
 use rustix::io::Errno;
 use sfi_verifier::layout::{DOMAIN_SIZE, PAGE_SIZE};
 
 use super::extents::Extents;
-use super::space::{self, Space};
+use super::shared_pages::SharedPages;
+use super::space::Space;
 use super::views::copy_volatile;
 use super::{HEAP_END, Protection};
 use crate::Error;
-use crate::arbiter::above_streams;
 use crate::host::thread::Thread;
 use crate::host::waiting::{self, Holders, Interruption};
 use crate::host::{forks, supervision};
@@ -61,11 +58,11 @@ struct Turns {
 struct Record {
     pages: Range<u32>,
     address: usize,
-    file: File,
+    memory: SharedPages,
     turn: Arc<Turns>,
     mappings: Vec<Mapping>,
     /// For the child of a fork in progress.
-    copy: Option<io::Result<File>>,
+    copy: Option<Result<SharedPages, Errno>>,
 }
 
 #[derive(PartialEq)]
@@ -77,11 +74,6 @@ pub(super) struct Mapping {
 }
 
 static RECORDS: Mutex<Vec<Record>> = Mutex::new(Vec::new());
-
-fn new_file(size: usize) -> io::Result<File> {
-    let file = File::from(above_streams(rustix::fs::memfd_create("sfi-region", MemfdFlags::CLOEXEC)?)?);
-    file.set_len(size as u64).map(|()| file)
-}
 
 impl Region {
     /// At least `size` bytes of zeros, at an offset that no other region has.
@@ -109,10 +101,10 @@ impl Region {
                 .ok_or_else(|| Error::Invalid(format!("other regions leave no offsets free for {size} bytes")))?,
         };
         let (pages, turn) = (start..start + length, Arc::<Turns>::default());
-        let file = new_file(pages.len()).map_err(Error::system("make a region"))?;
-        let address = space::map_at_offset(&file, pages.clone()).map_err(Error::system("map a region"))?;
+        let memory = SharedPages::new(pages.len()).map_err(Error::system("make a region"))?;
+        let address = memory.map_at_offset(start).map_err(Error::system("map a region"))?;
         let (mappings, copy) = (Vec::new(), None);
-        records.push(Record { pages: pages.clone(), address, file, turn: turn.clone(), mappings, copy });
+        records.push(Record { pages: pages.clone(), address, memory, turn: turn.clone(), mappings, copy });
         Ok(Self(Arc::new(Inner { pages, address, turn })))
     }
 
@@ -259,29 +251,13 @@ impl Record {
     ///
     /// The mapping's pages must be ours to replace.
     unsafe fn show(&self, mapping: &Mapping) -> Result<(), Errno> {
-        let at = (mapping.pages.start - self.pages.start).into();
-        // SAFETY: passed on.
-        unsafe { space::replace(mapping.base, mapping.pages.clone(), Some((&self.file, at, mapping.protection))) }
+        let (index, to) = (mapping.pages.start - self.pages.start, mapping.base + u64::from(mapping.pages.start));
+        // SAFETY: the caller's promise.
+        unsafe { self.memory.map(index as usize, to as usize, mapping.pages.len(), mapping.protection) }
     }
 
-    /// It copies only the pages that have been used.
-    fn duplicate(&self) -> io::Result<File> {
-        use rustix::fs::{SeekFrom::Data, SeekFrom::Hole, seek};
-        let (mut copy, mut end) = (new_file(self.pages.len())?, 0);
-        loop {
-            let start = match seek(&self.file, Data(end)) {
-                Err(Errno::NXIO) => return Ok(copy),
-                start => start?,
-            };
-            end = seek(&self.file, Hole(start))?;
-            (&self.file).seek(SeekFrom::Start(start))?;
-            copy.seek(SeekFrom::Start(start))?;
-            io::copy(&mut (&self.file).take(end - start), &mut copy)?;
-        }
-    }
-
-    fn move_to_copy(&mut self) -> io::Result<()> {
-        self.file = self.copy.take().ok_or(io::ErrorKind::NotFound)??;
+    fn move_to_copy(&mut self) -> Result<(), Errno> {
+        self.memory = self.copy.take().ok_or(Errno::NOENT)??;
         let base = self.address as u64 & !(DOMAIN_SIZE - 1);
         let host = Mapping { base, pages: self.pages.clone(), protection: Protection::Write, has_threads: false };
         for mapping in self.mappings.iter().chain([&host]) {
@@ -296,7 +272,7 @@ impl Record {
 pub(crate) fn at_fork(stage: forks::Stage) {
     for record in locked(&RECORDS).iter_mut() {
         match stage {
-            forks::Stage::Before => record.copy = Some(record.duplicate()),
+            forks::Stage::Before => record.copy = Some(record.memory.duplicate()),
             forks::Stage::InParent => record.copy = None,
             forks::Stage::InChild => {
                 if let Err(error) = record.move_to_copy() {

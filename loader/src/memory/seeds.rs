@@ -61,7 +61,7 @@ mod tests {
         let all: Vec<_> =
             FLIPS.iter().flat_map(|flip| ROTATIONS.map(|by| flip.rotate_left(by).to_le_bytes())).collect();
         for place in 0..8 {
-            let bytes: std::collections::HashSet<_> = all.iter().map(|bytes| bytes[place]).chain([0]).collect();
+            let bytes: std::collections::BTreeSet<_> = all.iter().map(|bytes| bytes[place]).chain([0]).collect();
             assert_eq!(bytes.len(), all.len() + 1);
         }
     }

@@ -18,6 +18,7 @@ pub(crate) use symbols::Symbols;
 pub(crate) use trap::Trap;
 
 use crate::guest::Halt;
+use crate::host::stack;
 use crate::x86::registers::Registers;
 use crate::{Guest, Module};
 
@@ -166,7 +167,7 @@ impl Fault {
             module: guest.module.clone(),
             domain: guest.name().into(),
             base: guest.base,
-            addresses: if is_end { Vec::new() } else { unwind::walk(guest, registers) },
+            addresses: if is_end { Vec::new() } else { stack::with_room(|| unwind::walk(guest, registers)) },
             made_code: guest.arbiter.was_refused_code()
                 && !matches!(cause.kind, FaultKind::Timeout | FaultKind::Cancelled)
                 || target.is_some_and(|target| guest.memory.is_writable(target as u32)),
@@ -221,13 +222,15 @@ impl Fault {
     /// Innermost first. The first use reads the module's line tables.
     pub fn backtrace(&self) -> &[Frame] {
         self.backtrace.get_or_init(|| {
-            let sources = lines::find(self.module.image().bytes(), &self.addresses);
-            let frames = (self.addresses.iter().zip(sources)).map(|(&address, source)| Frame {
-                address,
-                function: Symbols::of(&self.module).function(&self.module, address),
-                source,
-            });
-            Box::new(frames.collect())
+            stack::with_room(|| {
+                let sources = lines::find(self.module.image().bytes(), &self.addresses);
+                let frames = (self.addresses.iter().zip(sources)).map(|(&address, source)| Frame {
+                    address,
+                    function: Symbols::of(&self.module).function(&self.module, address),
+                    source,
+                });
+                Box::new(frames.collect())
+            })
         })
     }
 }
@@ -261,7 +264,8 @@ impl fmt::Display for Fault {
         let target = offset.filter(|_| self.kind() == FaultKind::WildBranch);
         let library = target.and_then(|it| symbols::library(&self.module, it.wrapping_sub(IMAGE_START.into())));
         if let Some(offset) = offset.filter(|offset| offset >> 32 == 0) {
-            match library.clone().or_else(|| symbols::covering(&self.module, offset.wrapping_sub(IMAGE_START.into()))) {
+            let covering = || symbols::covering(&self.module, offset.wrapping_sub(IMAGE_START.into()));
+            match library.clone().or_else(|| stack::with_room(covering)) {
                 Some((name, 0)) => write!(f, " ({name})")?,
                 Some((name, offset)) => write!(f, " ({name}+{offset:#x})")?,
                 None => write!(f, " (offset {offset:#x} in the domain)")?,

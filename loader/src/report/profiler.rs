@@ -22,7 +22,7 @@ use sfi_verifier::layout::{GATE_AREA_SIZE, IMAGE_START};
 
 use super::GATE_NAME;
 use super::debugger::elf::function;
-use crate::arbiter::above_streams;
+use crate::host::descriptor::{above_streams, check_file_size};
 
 /// A report is made after the host has ended, so a module's folder stays for this long after its last load.
 const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 60 * 60);
@@ -54,8 +54,7 @@ pub fn nameless_file(image: &VerifiedImage, fill: impl FnOnce(&File) -> io::Resu
     let writer = File::from(above_streams(rustix::fs::open(&folder, flags, Mode::RUSR)?)?);
     fill(&writer)?;
     leave_symbols(image, &folder, writer.metadata()?.ino())?;
-    let reader = File::open(format!("/proc/thread-self/fd/{}", writer.as_raw_fd()))?;
-    Ok(above_streams(reader.into())?.into())
+    File::open(format!("/proc/thread-self/fd/{}", writer.as_raw_fd()))
 }
 
 /// Anyone can guess its name, so it must be this user's and nobody else's.
@@ -90,6 +89,7 @@ fn leave_symbols(image: &VerifiedImage, folder: &Path, inode: u64) -> io::Result
     let copy = folder.join("module");
     if !copy.exists() {
         let Some(symbols) = spaced_as_mapped(image) else { return Ok(()) };
+        check_file_size(symbols.len() as u64)?;
         let unfinished = folder.join(format!("{inode}.new"));
         File::from(above_streams(File::create(&unfinished)?.into())?).write_all(&symbols)?;
         fs::rename(unfinished, &copy)?;

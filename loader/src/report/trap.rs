@@ -1,15 +1,17 @@
 //! From a signal to its cause.
 
-use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, Register};
+use iced_x86::{Decoder, DecoderOptions, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register};
 use sfi_verifier::layout::{MAP_DISTANCE, PAGE_SIZE, STACK_REACH, STACK_TOP};
 
 use super::{Access, Cause, FaultKind};
+use crate::host::stack;
 use crate::memory::STACK_BOTTOM;
-use crate::x86::matching::trapped_address;
+use crate::x86::matching::{trapped_address, value_of};
 use crate::x86::registers::{RSP, Registers};
 use crate::{Guest, Memory};
 
 const FPE_INTDIV: i32 = 1;
+const LONGEST_INSTRUCTION: usize = 15;
 const PAGE_ERROR_WRITE: u64 = 1 << 1;
 const PAGE_ERROR_FETCH: u64 = 1 << 4;
 
@@ -19,18 +21,39 @@ pub struct Trap {
     pub signal: i32,
     pub code: i32,
     pub address: u64,
+    /// The processor's error code. For a page fault it is never zero, but gVisor leaves it so.
     pub page_error: u64,
     pub registers: Registers,
 }
 
 /// The instruction at an address in a domain, or an invalid one.
 pub fn decode(memory: &Memory, address: u64) -> Instruction {
-    Decoder::with_ip(64, memory.view_up_to(address, 15), address, DecoderOptions::NONE).decode()
+    Decoder::with_ip(64, memory.view_up_to(address, LONGEST_INSTRUCTION), address, DecoderOptions::NONE).decode()
 }
 
 impl Trap {
     pub fn is_fetch(&self) -> bool {
-        self.is_page_fault() && self.page_error & PAGE_ERROR_FETCH != 0
+        let is_in_instruction = match self.address.wrapping_sub(self.registers.rip) as usize {
+            0 => true,
+            1..LONGEST_INSTRUCTION => self.address.is_multiple_of(PAGE_SIZE.into()),
+            _ => false,
+        };
+        self.is_page_fault()
+            && if self.page_error == 0 { is_in_instruction } else { self.page_error & PAGE_ERROR_FETCH != 0 }
+    }
+
+    fn is_write(&self, guest: &Guest, instruction: &Instruction) -> bool {
+        if self.page_error != 0 {
+            return self.page_error & PAGE_ERROR_WRITE != 0;
+        }
+        // An instruction that both reads one place and writes another is judged by the nearer.
+        let mut factory = InstructionInfoFactory::new();
+        let nearest = factory.info(instruction).used_memory().iter().min_by_key(|operand| {
+            let address =
+                operand.virtual_address(0, |register, _, _| Some(value_of(register, guest.base, &self.registers)));
+            address.map(|address| address.abs_diff(self.address))
+        });
+        nearest.is_some_and(|operand| !matches!(operand.access(), OpAccess::Read | OpAccess::CondRead))
     }
 
     fn is_page_fault(&self) -> bool {
@@ -38,6 +61,10 @@ impl Trap {
     }
 
     pub fn cause(&self, guest: &Guest) -> Cause {
+        stack::with_room(|| self.find_cause(guest))
+    }
+
+    fn find_cause(&self, guest: &Guest) -> Cause {
         let instruction = decode(&guest.memory, self.registers.rip);
         match self.signal {
             libc::SIGFPE if self.code == FPE_INTDIV => Cause::new(FaultKind::DivisionByZero),
@@ -70,7 +97,7 @@ impl Trap {
         };
         let overflowed = is_at_end && self.address.abs_diff(rsp) <= STACK_REACH.into();
         let kind = if overflowed { FaultKind::StackOverflow } else { FaultKind::WildAccess };
-        let wrote = self.page_error & PAGE_ERROR_WRITE != 0;
+        let wrote = self.is_write(guest, instruction);
         Cause::at(kind, self.address).by(if wrote { Access::Write } else { Access::Read })
     }
 

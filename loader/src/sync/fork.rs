@@ -60,7 +60,7 @@ fn give_way(count: &AtomicUsize) {
     while IS_FORKING.load(SeqCst) {
         count.fetch_sub(1, Release);
         while IS_FORKING.load(Relaxed) {
-            std::thread::sleep(PAUSE);
+            super::cancellation::sleep(PAUSE);
         }
         count.fetch_add(1, SeqCst);
     }
@@ -110,7 +110,7 @@ pub(crate) fn begin() {
     if LOCAL.with(|local| local.depth.replace(local.depth.get() + 1)) == 0 {
         // A holder may be waiting for a lock of the C library's, whose own holder has come to take one of ours.
         while !try_to_exclude_others() {
-            std::thread::sleep(10 * PAUSE);
+            super::cancellation::sleep(10 * PAUSE);
         }
     }
 }
@@ -131,7 +131,7 @@ fn try_to_exclude_others() -> bool {
                 IS_FORKING.store(false, Release);
                 return false;
             }
-            std::thread::sleep(PAUSE);
+            super::cancellation::sleep(PAUSE);
         }
     }
     true

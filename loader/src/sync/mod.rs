@@ -8,6 +8,8 @@
 //!
 //! Clippy refuses the standard library's locks in this crate, and in those that use these.
 
+#[allow(unsafe_code)]
+pub(crate) mod cancellation;
 pub mod fork;
 mod mutex;
 mod set_once;

@@ -7,7 +7,6 @@ pub(crate) mod link;
 mod signature;
 mod wrappers;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -21,6 +20,7 @@ use wrappers::Route;
 pub use wrappers::{Crossing, Entries, Entry, Wrapper};
 
 use crate::guest::flag;
+use crate::sync::cancellation::HashMap;
 use crate::sync::{Mutex, MutexGuard, locked};
 use crate::{Config, Error, Guest, Module};
 
@@ -67,7 +67,7 @@ impl Default for Slots {
     fn default() -> Self {
         let slots = vec![LOOK_UP];
         let (address, count) = (slots.as_ptr().expose_provenance(), slots.len());
-        Self { address, count, slots, routes: HashMap::new(), retired: Vec::new() }
+        Self { address, count, slots, routes: HashMap::default(), retired: Vec::new() }
     }
 }
 

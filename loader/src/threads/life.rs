@@ -21,6 +21,7 @@ use crate::host::spawn::{JoinHandle, spawn};
 use crate::host::thread::Thread;
 use crate::host::{masks, supervision};
 use crate::report::{Cause, FaultKind};
+use crate::sync::cancellation;
 use crate::x86::registers::{RAX, RDI, RSP, Registers};
 use crate::{Error, Guest};
 
@@ -98,7 +99,7 @@ impl Guest {
             drop(state);
             if finished.is_empty() {
                 supervision::checkpoint()?;
-                std::thread::sleep(PATIENCE);
+                cancellation::sleep(PATIENCE);
             }
             finished.into_iter().for_each(JoinHandle::join);
         };
@@ -152,7 +153,7 @@ impl Guest {
             if let Err(halt) = supervision::checkpoint() {
                 return halt.into();
             }
-            std::thread::sleep(10 * PATIENCE);
+            cancellation::sleep(10 * PATIENCE);
         }
         exit
     }

@@ -20,6 +20,7 @@ use seats::Seats;
 
 use crate::host::spawn::JoinHandle;
 use crate::host::supervision;
+use crate::sync::cancellation;
 use crate::sync::{Mutex, MutexGuard, fork, locked};
 use crate::x86::registers::Registers;
 use crate::{Error, Guest};
@@ -204,7 +205,7 @@ impl Threads {
         for handle in others {
             while !handle.is_finished() {
                 tasks.values().for_each(|task| _ = supervision::cancel(&task.call, false));
-                std::thread::sleep(BETWEEN_NUDGES);
+                cancellation::sleep(BETWEEN_NUDGES);
             }
             handle.join();
         }

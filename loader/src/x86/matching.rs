@@ -19,10 +19,15 @@ pub fn resumable_trap(code: &[u8], base: u64, registers: &Registers) -> Option<(
 
 /// The address in the memory operand of a guard's `ud1`, if it has one.
 pub fn trapped_address(trap: &Instruction, base: u64, registers: &Registers) -> Option<u64> {
-    let value = |register: Register, _, _| match register {
-        Register::GS => Some(base),
-        _ if register.is_gpr() => Some(registers.general[register.full_register().number()]),
-        _ => Some(0),
-    };
+    let value = |register, _, _| Some(value_of(register, base, registers));
     (trap.op1_kind() == OpKind::Memory).then(|| trap.virtual_address(1, 0, value))?
+}
+
+/// What a register adds to an address.
+pub fn value_of(register: Register, base: u64, registers: &Registers) -> u64 {
+    match register {
+        Register::GS => base,
+        _ if register.is_gpr() => registers.general[register.full_register().number()],
+        _ => 0,
+    }
 }

@@ -22,6 +22,7 @@
   CHECK(status_ == SFI_TIMEOUT && tries < 10)
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
+static const char *module_path;
 static sfi_module *module;
 
 static inline sfi_function function(const char *name) {
@@ -85,7 +86,7 @@ struct test {
 
 int main(int argc, char **argv) {
   extern struct test __start_tests[], __stop_tests[];
-  OK(sfi_module_open(argv[1], SFI_PROTECT_ALL, &module));
+  OK(sfi_module_open(module_path = argv[1], SFI_PROTECT_ALL, &module));
   for (struct test *test = __start_tests; test < __stop_tests; test++)
     if (strcmp(test->name, argv[2]) == 0) return test->run(), 0;
   return 2;

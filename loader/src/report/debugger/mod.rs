@@ -10,7 +10,6 @@ mod gates;
 mod list;
 mod shelf;
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
@@ -19,7 +18,6 @@ use std::path::{Path, PathBuf};
 use object::LittleEndian as LE;
 use object::elf::{SHF_ALLOC, SHT_NOBITS, SHT_PROGBITS};
 use object::read::elf::{ElfFile64, FileHeader, SectionHeader};
-use rustix::fs::MemfdFlags;
 use sfi_verifier::VerifiedImage;
 use sfi_verifier::layout::IMAGE_START;
 
@@ -28,7 +26,7 @@ use self::list::Listed;
 pub use self::list::is_attached;
 use self::shelf::{Shelves, Slot};
 use crate::Module;
-use crate::arbiter::above_streams;
+use crate::host::descriptor::{Descriptor, memory_file};
 use crate::host::registry;
 use crate::sync::{Mutex, locked};
 use crate::x86::gates::GateArea;
@@ -47,7 +45,7 @@ pub struct Description {
     unwind_tables: Range<usize>,
     shelves: Mutex<Shelves>,
     /// Stands in for the file of a module that has none.
-    _copy: Option<File>,
+    _copy: Option<Descriptor>,
 }
 
 /// Keeps a domain in the debugger's list.
@@ -90,12 +88,8 @@ impl Description {
     pub fn new(image: &VerifiedImage, area: &GateArea, path: Option<&Path>) -> io::Result<Self> {
         let (path, copy) = match path.and_then(|path| path.canonicalize().ok()).filter(|path| path.is_file()) {
             Some(path) => (path, None),
-            None => {
-                let mut copy =
-                    File::from(above_streams(rustix::fs::memfd_create("sfi-symbols", MemfdFlags::CLOEXEC)?)?);
-                copy.write_all(image.bytes())?;
-                (PathBuf::from(format!("/proc/{}/fd/{}", std::process::id(), copy.as_raw_fd())), Some(copy))
-            }
+            // The module works without, and then a debugger has no symbols for it.
+            None => copy_of(image.bytes()).map(|(path, copy)| (path, Some(copy))).unwrap_or_default(),
         };
         let link = debug_link(&path, image.bytes());
         let (sections, unwind_tables) = loaded_sections(image).unwrap_or_default();
@@ -107,6 +101,13 @@ impl Description {
             _copy: copy,
         })
     }
+}
+
+fn copy_of(contents: &[u8]) -> io::Result<(PathBuf, Descriptor)> {
+    let mut copy = memory_file("sfi-symbols", contents.len() as u64)?;
+    copy.write_all(contents)?;
+    let path = format!("/proc/{}/fd/{}", std::process::id(), copy.as_raw_fd());
+    Ok((path.into(), Descriptor::new(copy.into())?))
 }
 
 /// The checksum makes a debugger refuse a file that has changed since it was loaded.

@@ -1,0 +1,157 @@
+//! A module's fixed pages: its read-only data, gates and code, and the target map.
+//!
+//! Domains share them through a sealed file, which is made again from the verified image if the host closes it.
+//! Where there can be no such file, as under a low `RLIMIT_FSIZE`, each domain gets a copy.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use rustix::fs::SealFlags;
+use rustix::io::Errno;
+use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
+use sfi_verifier::VerifiedImage;
+use sfi_verifier::layout::{CODE_LIMIT, IMAGE_START, MAP_DISTANCE};
+
+use super::shared_pages::without_a_hole;
+use super::space::Space;
+use super::{MAP_START, Protection, page_end};
+use crate::host::descriptor::{Descriptor, Renewable, check_file_size, memory_file};
+use crate::report::profiler;
+use crate::sync::cancellation;
+use crate::{Error, Module};
+
+/// Reading a hole in the sealed file takes memory that no domain's limit counts, so there are few.
+pub const MOST_ZEROS: u32 = 4 << 20;
+
+pub struct Code {
+    gates: Vec<u8>,
+    is_for_perf: bool,
+    /// The image up to the end of the code, spaced as in a domain, and then the target map for it.
+    file: Renewable,
+}
+
+/// The pages of a domain that come from the file, in the file's order.
+fn ranges(image: &VerifiedImage) -> [Range<u32>; 2] {
+    let (code_end, data) = (image.code().offset + image.code().memory_size, image.data());
+    // The target map covers the data from the module's file too, where the kept bytes of code go if they hold
+    // pointers. More would let a module allocate memory by reading it.
+    let covered_end = (data.offset.min(code_end + MOST_ZEROS) + data.bytes.len() as u32).min(CODE_LIMIT);
+    [IMAGE_START..code_end, MAP_START..page_end(covered_end) - MAP_DISTANCE]
+}
+
+impl Code {
+    pub fn new(image: &VerifiedImage, gates: Vec<u8>) -> Result<Self, Error> {
+        let code = Self { gates, is_for_perf: profiler::is_wanted(), file: Renewable::default() };
+        match code.file(image) {
+            Err(error) if code.is_for_perf => Err(Error::system("store the module's code for perf")(error)),
+            _ => Ok(code),
+        }
+    }
+
+    /// By their offsets in a domain. All else is zeros.
+    fn contents<'a>(&'a self, image: &'a VerifiedImage) -> [(u32, &'a [u8]); 4] {
+        [
+            (image.read_only().offset, image.read_only().bytes),
+            (image.gate_area(), &self.gates),
+            (image.code().offset, image.code().bytes),
+            (image.gate_area() - MAP_DISTANCE, image.target_map()),
+        ]
+    }
+
+    /// Nothing can write it. It is sparse: only pages that hold something take memory.
+    fn file(&self, image: &VerifiedImage) -> io::Result<Arc<Descriptor>> {
+        self.file.get_or_open(|| {
+            let _cancellation = cancellation::postpone();
+            let [first, second] = ranges(image);
+            let size = (first.len() + second.len()) as u64;
+            let position =
+                |offset| offset - if first.contains(&offset) { first.start } else { second.start - first.len() as u32 };
+            let fill = |file: &File| {
+                let mut contents = self.contents(image).into_iter();
+                contents.try_for_each(|(offset, bytes)| file.write_all_at(bytes, position(offset).into()))
+            };
+            let file = if self.is_for_perf {
+                check_file_size(size)?;
+                profiler::nameless_file(image, |file| file.set_len(size).and_then(|()| fill(file)))?
+            } else {
+                let file = memory_file("sfi-module", size)?;
+                fill(&file)?;
+                let seals = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL;
+                rustix::fs::fcntl_add_seals(&file, seals)?;
+                file
+            };
+            Ok(Descriptor::new(file.into())?)
+        })
+    }
+}
+
+/// Gives a new domain the module's pages. All but the lazy code is executable. After a failure the space must be dropped.
+pub(super) fn map(space: &Space, module: &Module) -> Result<(), Error> {
+    let (code, image, failed) = (&module.0.code, module.image(), Error::system("map a domain"));
+    let ([first, second], eager) = (ranges(image), image.gate_area()..module.lazy_code().start);
+    match code.file(image) {
+        Ok(file) => {
+            // Past the map's last page, the second runs off the end of the file and faults.
+            let parts = [(first.clone(), 0), (second.start..IMAGE_START, first.len() as u32)];
+            map_file(space, &parts, MprotectFlags::READ, &file).map_err(&failed)?;
+            set_executable(space, module, eager, true).map_err(failed)
+        }
+        Err(reason) => {
+            copy(space, &[first, second], &code.contents(image)).map_err(&failed)?;
+            set_executable(space, module, eager, true).map_err(|errno| match errno {
+                Errno::ACCESS => Error::system("store the module's code, which needs a file in this process")(reason),
+                _ => failed(errno),
+            })
+        }
+    }
+}
+
+/// For some of the module's code and gates. It is safe in a handler whose signal interrupted the module.
+pub(super) fn set_executable(space: &Space, module: &Module, pages: Range<u32>, executable: bool) -> Result<(), Errno> {
+    let mut flags = MprotectFlags::READ;
+    flags.set(MprotectFlags::EXEC, executable);
+    match space.protect(pages.clone(), flags) {
+        // Where the process denies write-execute, only a new mapping of a file can be executable.
+        Err(Errno::ACCESS | Errno::PERM) if executable => {
+            let file = module.0.code.file(module.image()).map_err(|_| Errno::ACCESS)?;
+            map_file(space, &[(pages.clone(), pages.start - IMAGE_START)], flags, &file)
+        }
+        outcome => outcome,
+    }
+}
+
+/// Maps some pages from each offset of the module's file, never for writing.
+fn map_file(space: &Space, parts: &[(Range<u32>, u32)], access: MprotectFlags, file: &Descriptor) -> Result<(), Errno> {
+    let (access, flags) = (ProtFlags::from_bits_retain(access.bits()), MapFlags::PRIVATE | MapFlags::FIXED);
+    let number = file.get()?;
+    let outcome = parts.iter().try_for_each(|(pages, offset)| {
+        let (at, length) = (space.pointer(pages.start).cast(), pages.len());
+        // SAFETY: the pages are the domain's, and are either unused or get the same bytes again.
+        without_a_hole(at, length, unsafe { mm::mmap(at, length, access, flags, number, (*offset).into()) })
+    });
+    // Another thread may have closed it and opened another meanwhile. What is ours afterwards was ours throughout.
+    if let Err(errno) = file.get() {
+        for (pages, _) in parts {
+            space.reserve_again(pages.clone()).unwrap_or_else(|_| std::process::abort());
+        }
+        return Err(errno);
+    }
+    outcome
+}
+
+/// Makes unused pages read-only, with these bytes at these offsets in them.
+fn copy(space: &Space, ranges: &[Range<u32>], contents: &[(u32, &[u8])]) -> Result<(), Errno> {
+    let protect = |access: Protection| ranges.iter().try_for_each(|pages| space.protect(pages.clone(), access.flags()));
+    protect(Protection::Write)?;
+    for &(offset, bytes) in contents {
+        assert!(
+            ranges.iter().any(|pages| pages.start <= offset && offset as usize + bytes.len() <= pages.end as usize)
+        );
+        // SAFETY: they lie in pages of the domain that are writable, and nothing refers to those yet.
+        unsafe { space.pointer(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
+    protect(Protection::Read)
+}
