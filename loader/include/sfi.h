@@ -241,7 +241,8 @@ sfi_status sfi_view(sfi_domain *domain, uint64_t address, size_t size, bool writ
 sfi_status sfi_view_string(sfi_domain *domain, uint64_t address, size_t limit, const char **view);
 
 /* A writable view that is good until sfi_unpin, so it is checked once and not for each call. Meanwhile
- * the domain cannot unmap it or be reset. Nothing may write through it while the domain runs. */
+ * the domain cannot unmap it or be reset. Any thread may read and write it at any time, even during
+ * a call. A view of the domain's own stack slows its returns until the next reset. */
 typedef struct sfi_pinned sfi_pinned;
 sfi_status sfi_pin(sfi_domain *domain, uint64_t address, size_t size, sfi_pinned **pin, void **view);
 void sfi_unpin(sfi_pinned *pin); /* may be null */
@@ -325,23 +326,19 @@ void sfi_wrapper_free(sfi_wrapper *wrapper); /* frees only the handle; may be nu
 /* Regions: memory at the same offset in several domains. One lasts while any domain has it. */
 
 typedef struct sfi_region sfi_region;
-typedef struct sfi_turn sfi_turn;
 
 sfi_status sfi_region_new(size_t size, sfi_region **region);
 sfi_status sfi_region_at(uint32_t offset, size_t size, sfi_region **region);
 void sfi_region_free(sfi_region *region); /* may be null */
 uint32_t sfi_region_offset(const sfi_region *region);
 size_t sfi_region_size(const sfi_region *region);
-/* The host's mapping. An address in it serves as a pointer in each domain that has the region. */
-const void *sfi_region_view(const sfi_region *region);
+/* The host's mapping. An address in it serves as a pointer in each domain that has the region.
+ * Any thread may read and write it at any time, and so may the sharers. */
+void *sfi_region_view(const sfi_region *region);
 /* Finds the `size` bytes that any sharer's pointer names. */
 sfi_status sfi_region_locate(const sfi_region *region, uint64_t pointer, size_t size, size_t *index);
 sfi_status sfi_region_read(const sfi_region *region, size_t index, void *bytes, size_t size);
 sfi_status sfi_region_write(const sfi_region *region, size_t index, const void *bytes, size_t size);
-/* Keeps other threads out of the domains that can write the region. Write through `view` only until
- * the same thread unlocks it. */
-sfi_status sfi_region_lock(const sfi_region *region, sfi_turn **turn, void **view);
-void sfi_region_unlock(sfi_turn *turn); /* may be null */
 
 void sfi_config_share(sfi_config *config, const sfi_region *region, bool writable);
 /* A reset does not undo it. `address` may be null. */

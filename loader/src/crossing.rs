@@ -3,19 +3,20 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{Ordering::SeqCst, fence};
 
-use sfi_verifier::layout::SYSCALL_GATE;
+use sfi_verifier::layout::{OTHER_STACKS_SYSCALL, SYSCALL_GATE};
 
 use crate::guest::{Core, Halt, flag};
 use crate::host::masks::MaskForCall;
 use crate::host::supervision::{self, Supervision};
 use crate::host::thread::Thread;
 use crate::host::waiting::Interruption;
+use crate::memory::{Map, is_on_own_stack};
 use crate::report::{Cause, FaultKind};
 use crate::x86::cross::{Destination, call_general, call_integers};
 use crate::x86::gates::{Resume, SyscallFrame};
 use crate::x86::interrupted::Saved;
-use crate::x86::registers::{R11, RCX, RSP, Registers};
-use crate::{Arguments, Error, Function, Guest, Results, Turn, arbiter};
+use crate::x86::registers::{R11, RAX, RCX, RSP, Registers};
+use crate::{Arguments, Error, Function, Guest, Results, arbiter};
 
 /// After this many calls the lazy pages are shut again, so that one `printf` does not slow every
 /// later call. Opening them costs about as much as swapping the state for fifty.
@@ -94,6 +95,7 @@ impl Guest {
         let stack_pointer = self.stack_pointer.wrapping_sub(stack.len() as u64) & !63;
         if !stack.is_empty() {
             self.memory.write(stack_pointer, stack)?;
+            self.admit_stack_pointer(stack_pointer)?;
         }
         let gate = self.memory.address(self.module.0.gates.enter_general);
         let to = self.destination(function, gate, stack_pointer);
@@ -110,6 +112,15 @@ impl Guest {
         }
         (results.x87, results.x87_count) = (x87, x87_count as u64);
         Ok(results)
+    }
+
+    /// Before the loader itself gives `%rsp` a value, does what the module's guard would.
+    #[inline]
+    fn admit_stack_pointer(&mut self, stack_pointer: u64) -> Result<(), Error> {
+        if self.member.is_some() || is_on_own_stack(stack_pointer as u32) {
+            return Ok(());
+        }
+        self.memory.map_mut(Map::allow_other_stacks)
     }
 
     /// A host thread has no stack in a domain with threads until its first call.
@@ -186,7 +197,9 @@ impl Guest {
         }
         let was_careful = self.flags & flag::CAREFUL;
         let result = self.supervised(|guest| {
-            let _turns = if guest.has(flag::SHARING) { Some(guest.await_turns()?) } else { None };
+            if guest.has(flag::SHARING) && !guest.start_beside_others() {
+                return None;
+            }
             guest.flags |= flag::CAREFUL;
             guest.enter_float_state();
             let result = cross(guest.core());
@@ -226,19 +239,14 @@ impl Guest {
         result
     }
 
-    /// None if the domain has stopped, or would wait for ever.
-    fn await_turns(&mut self) -> Option<Vec<Turn>> {
+    /// Starts a call of a domain that others can write. False if one of its threads has stopped it.
+    fn start_beside_others(&mut self) -> bool {
         self.memory.end_views();
-        if let Some(threads) = self.threads() {
-            // See `Threads::stop`.
-            fence(SeqCst);
-            self.arbiter.keep_signals_coming();
-            return (!threads.is_stopped()).then(Vec::new);
-        }
-        let turns = self.memory.map(|map| {
-            map.regions_to_lock().map(|region| region.lock_unless(supervision::checkpoint)).collect::<Result<_, _>>()
-        });
-        self.unless_interrupted(turns)
+        let Some(threads) = self.threads() else { return true };
+        // See `Threads::stop`.
+        fence(SeqCst);
+        self.arbiter.keep_signals_coming();
+        !threads.is_stopped()
     }
 
     pub(crate) fn unless_interrupted<T>(&mut self, waited: Result<T, Interruption>) -> Option<T> {
@@ -297,17 +305,19 @@ impl Guest {
             (registers.rip, registers.general[R11]) = self.paused_at;
             *registers = self.starts_with.take().map_or(*registers, |first| *first);
             self.flags &= !flag::PAUSED;
-            // It may be between the store of a checked address and the branch, and a poll is the host's code.
-            self.memory.map(|map| map.set_paused(true));
-            let outcome = supervision::checkpoint();
-            self.memory.map(|map| map.set_paused(false));
-            return outcome.and_then(|()| self.resume_or_interrupt(saved));
+            return supervision::checkpoint().and_then(|()| self.resume_or_interrupt(saved));
         }
         if self.parks(registers) {
             return Ok(Resume::Never);
         }
         registers.rip = registers.general[RCX];
-        let way = arbiter::serve(self, saved)?;
+        let failed = |error: Error| Halt::Host(error.into());
+        let way = if registers.general[RAX] == u64::from(OTHER_STACKS_SYSCALL) && self.member.is_none() {
+            self.memory.map_mut(Map::allow_other_stacks).map_err(failed)?;
+            Resume::AtRcx
+        } else {
+            arbiter::serve(self, saved)?
+        };
         let registers = &mut saved.frame.registers;
         if self.has(flag::SHARING) {
             self.memory.end_views();
@@ -322,6 +332,7 @@ impl Guest {
         }
         // A signal handler's return may have chosen it.
         registers.general[RSP] = self.memory.address(registers.general[RSP] as u32);
+        self.admit_stack_pointer(registers.general[RSP]).map_err(failed)?;
         registers.rip = self.memory.address(resume);
         if matches!(way, Resume::AtRip) {
             return self.resume_or_interrupt(saved);

@@ -13,6 +13,7 @@ use sfi_verifier::layout::THREAD_POINTER;
 use crate::arbiter::Arbiter;
 use crate::host::supervision::Canceller;
 use crate::host::thread::Thread;
+use crate::memory::{Map, is_on_own_stack};
 use crate::report::{Cause, Trap, debugger};
 use crate::table::{Slots, Table};
 use crate::threads::{Member, Role, Threads};
@@ -33,7 +34,7 @@ pub(crate) mod flag {
     pub const CAREFUL: u8 = 8;
     /// The signal handler has sent the domain to the system call gate.
     pub const PAUSED: u8 = 16;
-    /// Others can write some of its memory, so a call may have to wait its turn, and ends views.
+    /// Others can write some of its memory, so each call ends the views that are copies.
     pub const SHARING: u8 = 32;
     /// Each call sets the signal mask.
     pub const MASKED: u8 = 64;
@@ -69,9 +70,7 @@ pub struct Guest<Unsized: ?Sized = [()]> {
     /// The canceller's or the thread's, or null.
     pub(crate) cancel_word: *const AtomicUsize,
     pub(crate) has_timed_callee: bool,
-    /// Stands for the turns that a call needs: zero for none, and equal in two domains only if they need the same.
-    pub(crate) turns: usize,
-    /// The memory's.
+    /// Points to `Memory::has_views`. A direct link takes the slow path while the host holds a view.
     pub(crate) has_views: *const AtomicBool,
     pub(crate) table: Arc<Table>,
     /// What the stubs between domains keep, until the next reset.
@@ -177,7 +176,6 @@ impl Guest {
             direct_deadline: Cell::new(0),
             cancel_word: std::ptr::null(),
             has_timed_callee: false,
-            turns: 0,
             has_views: &memory.has_views,
             table: Arc::default(),
             marshalling: Arc::default(),
@@ -254,6 +252,9 @@ impl Guest {
     pub fn allocate(&mut self, size: usize) -> Result<u64, Error> {
         match self.call(self.module.function("__sfi_malloc")?, [size as u64])? {
             0 => Err(Error::OutOfMemory(size)),
+            address if is_on_own_stack(address as u32) => {
+                Err(Error::BadRange { address, length: size, wanted: "heap" })
+            }
             address => self.memory.check_range(address, size, true).map(|_| address),
         }
     }
@@ -366,7 +367,10 @@ impl Guest {
         self.marshalling = Arc::default();
         self.memory.end_views();
         self.arbiter = Arbiter::new(&self.config);
-        let Some(threads) = self.threads() else { return self.put_float_state_to_sleep() };
+        let Some(threads) = self.threads() else {
+            self.memory.map_mut(Map::reset_returns)?;
+            return self.put_float_state_to_sleep();
+        };
         threads.begin(self.arbiter.task.clone());
         self.cancel_word = &self.arbiter.task.call;
         // The lazy pages cannot be executable for one thread and not for another.
@@ -382,7 +386,7 @@ impl Guest {
     /// Makes the lazy pages executable. It is safe in a signal handler.
     pub(crate) fn wake_float_state(&mut self) -> rustix::io::Result<()> {
         if !self.has(flag::FLOAT_LIVE) {
-            self.memory.set_lazy_code_executable(&self.module, true)?;
+            self.memory.set_lazy_code_executable(true)?;
             self.flags |= flag::FLOAT_LIVE;
         }
         Ok(())
@@ -391,8 +395,7 @@ impl Guest {
     /// Makes the lazy pages unexecutable. No call of this domain may be in progress.
     pub(crate) fn put_float_state_to_sleep(&mut self) -> Result<(), Error> {
         if self.has(flag::FLOAT_LIVE) {
-            (self.memory.set_lazy_code_executable(&self.module, false))
-                .map_err(Error::system("protect a domain's code"))?;
+            (self.memory.set_lazy_code_executable(false)).map_err(Error::system("protect a domain's code"))?;
             self.flags &= !flag::FLOAT_LIVE;
             self.float = FloatState::default();
             self.float_calls = 0;

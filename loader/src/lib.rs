@@ -66,7 +66,7 @@ pub use host::signals::{claim_signals, keep_signals};
 pub use host::supervision::Canceller;
 pub use lent::LentCrossing;
 pub use marshal::{Description, Scratch};
-pub use memory::{Memory, Pinned, Region, Turn};
+pub use memory::{Memory, Pinned, Region};
 pub use module::{Function, Module};
 pub use pool::{Lease, Pool};
 pub use report::{Access, Fault, FaultKind, Frame};

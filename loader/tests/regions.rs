@@ -1,10 +1,6 @@
-//! Shared memory, and the rule that it lets nobody race a return.
+//! Shared memory. `returns.rs` shows that it lets nobody race a return.
 
 mod common;
-
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Barrier, OnceLock};
-use std::time::{Duration, Instant};
 
 use common::peers::*;
 use sfi_loader::{Error, FaultKind, Grant, HostFunction, Module, Region, Signature};
@@ -98,121 +94,26 @@ fn a_lent_window_is_only_its_pages_and_is_gone_afterwards() {
     assert!(peer.enter().unwrap().lend(&region, 1..PAGE, Grant::ReadOnly, |_, _| ()).is_err());
 }
 
-/// Where a raced return would go.
-extern "C" fn escaped() {
-    // SAFETY: it ends the process.
-    unsafe { libc::_exit(99) }
-}
-
-fn bait() -> u64 {
-    escaped as *const () as u64
-}
-
-/// The victim's return slot is in the region, and `write` keeps putting a host address there.
-fn race(write: impl Fn(&Region, &Peer, u64) + Sync) {
+#[test]
+fn sharers_write_at_the_same_time_with_threads_or_without() {
     let region = Region::new(PAGE).unwrap();
-    let ((victim, top), (rival, slot)) =
-        (sharer(&PEER, &region, Grant::Writable), sharer(&PEER, &region, Grant::Writable));
-    let (is_over, writes) = (AtomicBool::new(false), AtomicU32::new(0));
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            while !is_over.load(Relaxed) {
-                write(&region, &rival, slot + 1016);
-                writes.fetch_add(1, Relaxed);
-            }
-        });
-        let (start, mut outcome) = (Instant::now(), Ok(0));
-        while outcome.is_ok() && (start.elapsed() < Duration::from_millis(500) || writes.load(Relaxed) < 20) {
-            // Any write during the call would be a wild branch, if it were not an escape.
-            outcome = call(&victim, "return_often", &[top + 1024, 100_000]);
-        }
-        is_over.store(true, Relaxed);
-        outcome.unwrap();
-    });
-}
-
-#[test]
-fn another_domain_cannot_race_a_return() {
-    race(|_, rival, slot| _ = call(rival, "store_often", &[slot, bait(), 100_000]).unwrap());
-}
-
-#[test]
-fn nor_can_one_that_is_reached_through_a_link() {
-    let (other, go_betweens) = (Region::new(PAGE).unwrap(), OnceLock::new());
-    race(|_, rival, slot| {
-        // One has no turn, and the other has that of another region.
-        let go_betweens = go_betweens.get_or_init(|| {
-            warm(rival);
-            [peer("plain"), sharer(&PEER, &other, Grant::Writable).0]
-        });
-        for go_between in go_betweens {
-            bind(go_between, link(rival, "store_often", &Signature::integers(3)));
-            call(go_between, "ask", &[slot, bait(), 100_000]).unwrap();
-        }
-    });
-}
-
-#[test]
-fn the_host_cannot_race_a_return() {
-    race(|region, _, _| region.write(1016, &bait().to_le_bytes()).unwrap());
-    race(|_, rival, slot| {
-        let mut guest = rival.enter().unwrap();
-        let memory = guest.memory_mut();
-        assert!(matches!(memory.write(slot, &bait().to_le_bytes()), Ok(()) | Err(Error::Busy)));
-        assert!(memory.view_mut(slot, 8).is_err() && memory.pin(slot, 8).is_err());
-        assert!(memory.raw_view(slot, 8, true).is_err());
-    });
-}
-
-#[test]
-fn nobody_writes_while_a_domain_is_paused() {
-    let region = Region::new(PAGE).unwrap();
-    let (rival, slot) = sharer(&PEER, &region, Grant::Writable);
-    let (polls, is_armed, inner) = (AtomicU32::new(0), Arc::new(AtomicBool::new(false)), region.clone());
-    let armed = is_armed.clone();
-    let poll = move || {
-        // The rival's call polls too while it waits.
-        if armed.swap(false, Relaxed) {
-            assert!(matches!(inner.write(1016, &bait().to_le_bytes()), Err(Error::Busy)));
-            assert!(matches!(call(&rival, "store", &[slot + 1016, bait()]), Err(Error::Busy)));
-            polls.fetch_add(1, Relaxed);
-            armed.store(true, Relaxed);
-        }
-        if polls.load(Relaxed) < 3 { Ok(()) } else { Err("enough".into()) }
-    };
-    let victim = peer_of(&PEER, config().share(&region, Grant::Writable).poll(poll));
-    is_armed.store(true, Relaxed);
-    let outcome = call(&victim, "return_often", &[victim.base() + u64::from(region.offset()) + 1024, 0]);
-    assert!(matches!(outcome, Err(Error::Host(error)) if error.to_string() == "enough"));
-}
-
-#[test]
-fn a_host_function_may_write_and_readers_need_no_turn() {
-    let region = Region::new(PAGE).unwrap();
-    let ((writer, _), (reader, address)) =
-        (sharer(&PEER, &region, Grant::Writable), sharer(&PEER, &region, Grant::ReadOnly));
+    let with_threads = common::build("peer", "threaded", &["--import=next", "--threads"]);
+    let (waiting, _) = sharer(&PEER, &region, Grant::Writable);
+    let others = [&*PEER, &with_threads].map(|module| sharer(module, &region, Grant::Writable));
+    let inner = region.clone();
     let update = HostFunction::new(move |_, _| {
-        region.write(0, &[42])?;
-        Ok(std::thread::scope(|scope| scope.spawn(|| call(&reader, "load", &[address])).join().unwrap())?)
+        let write_all = || {
+            for (index, (other, address)) in (0..).zip(&others) {
+                call(other, "store", &[address + 8 * index, 1 + index]).unwrap();
+            }
+            inner.write(16, &[3]).unwrap();
+        };
+        std::thread::scope(|scope| scope.spawn(write_all).join().unwrap());
+        Ok(0)
     });
-    bind(&writer, update);
-    assert_eq!(call(&writer, "ask", &[]).unwrap(), 43);
-}
-
-#[test]
-fn a_time_limit_covers_the_wait_for_a_turn() {
-    let (region, barrier) = (Region::new(PAGE).unwrap(), Barrier::new(2));
-    let peer = peer_of(&PEER, config().share(&region, Grant::Writable).timeout(Duration::from_millis(200)));
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            let _turn = region.lock().unwrap();
-            (0..2).for_each(|_| _ = barrier.wait());
-        });
-        barrier.wait();
-        let outcome = call(&peer, "nothing", &[]);
-        barrier.wait();
-        assert_eq!(kind(outcome), Some(FaultKind::Timeout));
-    });
+    bind(&waiting, update);
+    call(&waiting, "ask", &[]).unwrap();
+    assert_eq!([0, 8, 16].map(|index| word(&region, index)), [1, 2, 3]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import lief
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _MODULE, _EXPORT, _IMPORT = 1, 2, 3
 _HEADER = struct.Struct("<3I")
 
@@ -53,8 +53,10 @@ def read_notes(elf: lief.ELF.Binary) -> Notes:
     for type, content in (note for each in segments for note in _own_notes(each)):
         if type == _MODULE and len(content) == 8:
             version, matches, writes, threads, notes.is_library = struct.unpack("<I4?", content)
-            if version != _FORMAT_VERSION:
-                raise OtherVersion(f"format version {version}; this tool reads {_FORMAT_VERSION}")
+            if not 1 <= version <= _FORMAT_VERSION:
+                raise OtherVersion(
+                    f"format version {version}; this tool reads up to {_FORMAT_VERSION}"
+                )
             notes.policy = (
                 f"--mode {'match' if matches else 'sandbox'}"
                 f" --protect {'writes' if writes else 'all'}{' --threads' * threads}"

@@ -6,12 +6,12 @@ use std::marker::PhantomData;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
-use sfi_loader::{Error, Grant, Memory, Pinned, Region};
+use sfi_loader::{Error, Memory, Pinned, Region};
 
 /// What a `memoryview` of a domain or a region refers to.
 pub enum Mapped {
     Domain(Pinned),
-    Region(Region, Grant),
+    Region(Region),
 }
 
 #[pyclass(frozen, module = "sfi")]
@@ -26,11 +26,11 @@ impl Mapped {
 #[pymethods]
 impl DomainBuffer {
     unsafe fn __getbuffer__(this: Bound<Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
-        let (bytes, grant) = match &this.get().0 {
-            Mapped::Domain(pinned) => (pinned.as_ptr(), Grant::Writable),
-            Mapped::Region(region, grant) => (region.as_ptr(), *grant),
+        let bytes = match &this.get().0 {
+            Mapped::Domain(pinned) => pinned.as_ptr(),
+            Mapped::Region(region) => region.as_ptr(),
         };
-        let (length, is_read_only) = (bytes.len() as isize, (grant == Grant::ReadOnly).into());
+        let (length, is_read_only) = (bytes.len() as isize, 0);
         // SAFETY: the view keeps this object alive, and so the memory mapped.
         match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), bytes.cast(), length, is_read_only, flags) } {
             0 => Ok(()),

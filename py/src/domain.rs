@@ -218,6 +218,12 @@ impl Domain {
         self.with(|guest| read(py, guest.memory(), address.0, size))
     }
 
+    /// Fills a writable, contiguous buffer of the host's.
+    fn _read_into(&self, address: Word, mut buffer: Source) -> PyResult<()> {
+        let size = buffer.bytes().len();
+        self.with(|guest| buffer.fill_from(guest.memory(), address.0, size))
+    }
+
     /// Copies out a C string, which must end within `limit` bytes.
     #[pyo3(signature = (address, limit = usize::MAX))]
     fn read_string<'py>(&self, py: Python<'py>, address: Word, limit: usize) -> PyResult<Bound<'py, PyBytes>> {
@@ -231,7 +237,7 @@ impl Domain {
 
     /// Returns writable memory of the domain with no copy. It stays mapped while the view lives.
     ///
-    /// No other thread may write to it while the domain runs.
+    /// Any thread may read and write it at any time.
     fn view<'py>(&self, py: Python<'py>, address: Word, size: usize) -> PyResult<Bound<'py, PyMemoryView>> {
         let pinned = self.with(|guest| guest.memory_mut().pin(address.0, size))?;
         Mapped::Domain(pinned).into_view(py)

@@ -42,7 +42,7 @@ mod _native {
         link::{Description, Link},
         module::Module,
         pool::{Lease, Pool},
-        region::{Region, Turn},
+        region::Region,
         stub::Stub,
         syscall::Syscall,
         wrapper::Crossing,

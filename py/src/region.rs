@@ -6,7 +6,6 @@ use sfi_loader::Grant;
 
 use crate::buffer::{Mapped, Source};
 use crate::errors::raise;
-use crate::gil;
 use crate::values::Word;
 
 pub fn grant(writable: bool) -> Grant {
@@ -47,27 +46,13 @@ impl Region {
         PyBytes::new_with(py, size.min(self.0.size() + 1), |bytes| self.0.read(index, bytes).map_err(raise))
     }
 
-    /// Takes the lock, and copies a contiguous buffer in.
-    fn write(&self, py: Python, index: usize, data: Source) -> PyResult<()> {
-        let _turn = self._lock(py)?;
+    /// Copies a contiguous buffer in. A domain on another thread may see half of the change.
+    fn write(&self, index: usize, data: Source) -> PyResult<()> {
         self.0.write(index, data.bytes()).map_err(raise)
     }
 
-    fn _view<'py>(&self, py: Python<'py>, writable: bool) -> PyResult<Bound<'py, PyMemoryView>> {
-        Mapped::Region(self.0.clone(), grant(writable)).into_view(py)
-    }
-
-    fn _lock(&self, py: Python) -> PyResult<Turn> {
-        gil::without(py, || self.0.lock()).map(Some).map(Turn).map_err(raise)
-    }
-}
-
-#[pyclass(unsendable, module = "sfi._native")]
-pub struct Turn(Option<sfi_loader::Turn>);
-
-#[pymethods]
-impl Turn {
-    fn release(&mut self) {
-        self.0 = None;
+    /// Returns the bytes themselves, which any thread may read and write at any time.
+    fn view<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
+        Mapped::Region(self.0.clone()).into_view(py)
     }
 }

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 use sfi_verifier::Mode;
+use sfi_verifier::layout::FORMAT_VERSION;
 
 use crate::anchors::Anchors;
 use crate::elf::Object;
@@ -21,8 +22,12 @@ const SECTIONS_PER_JOB: usize = 64;
 /// `asked` is what other objects need of this one's functions.
 pub fn rewrite_object<'data>(bytes: &'data [u8], policy: Policy, asked: &Needs) -> Result<Cow<'data, [u8]>> {
     let object = shared::read_any(bytes)?;
-    if !policy.is_applied_to(&object)? {
-        return Ok(run(object, bytes, policy, asked)?.into());
+    let Some(format) = policy.format_of(&object)? else { return Ok(run(object, bytes, policy, asked)?.into()) };
+    // One of an older format that another tool has changed since is linked as it is.
+    if format < FORMAT_VERSION
+        && let Some(original) = policy::original(&object).filter(|_| policy::is_intact(bytes))
+    {
+        return Ok(run(shared::read_any(original)?, original, policy, asked)?.into());
     }
     let Some(name) = asked.first_concerning(&object) else { return Ok(bytes.into()) };
     let again = || -> Result<Vec<u8>> {

@@ -1,8 +1,8 @@
 //! The policy, and the marks that a rewritten object carries.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use object::elf;
-use sfi_verifier::layout::FORMAT_VERSION;
+use sfi_verifier::layout::{FORMAT_VERSION, OLDEST_FORMAT_VERSION};
 use sfi_verifier::{Mode, Protect};
 
 use crate::elf::{Object, Section, text};
@@ -52,22 +52,24 @@ impl Policy {
         Ok(file)
     }
 
-    /// Whether the object is already rewritten. It is an error if that was done some other way.
-    pub(crate) fn is_applied_to(self, object: &Object) -> Result<bool> {
-        let Some(section) = object.section_named(STAMP_SECTION) else { return Ok(false) };
+    /// The oldest format among the parts of a rewritten object, or None if it is not rewritten. It is an error if that
+    /// was done some other way.
+    pub(crate) fn format_of(self, object: &Object) -> Result<Option<u32>> {
+        let Some(section) = object.section_named(STAMP_SECTION) else { return Ok(None) };
+        let mut oldest = FORMAT_VERSION;
         // `ld -r` joins the stamps of its inputs.
         for stamp in text(&object[section].data).split_terminator('\0') {
             let (version, policy) = stamp.split_once(' ').unwrap_or_default();
-            ensure!(
-                version == FORMAT_VERSION.to_string(),
-                "rewritten in format {version}, and this release reads format {FORMAT_VERSION}"
-            );
+            let known = version.parse().ok().filter(|it| (OLDEST_FORMAT_VERSION..=FORMAT_VERSION).contains(it));
+            oldest = oldest.min(known.with_context(|| {
+                format!("rewritten in format {version}, and this release reads formats up to {FORMAT_VERSION}")
+            })?);
             ensure!(
                 policy == self.to_string(),
                 "already rewritten with `{policy}`; start from the original to get `{self}`"
             );
         }
-        Ok(true)
+        Ok(Some(oldest))
     }
 }
 

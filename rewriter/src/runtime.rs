@@ -2,7 +2,8 @@
 
 use iced_x86::{MemoryOperand, Register};
 use sfi_verifier::layout::{
-    BASE_SLOT, CPUID_SYSCALL, IN_USE_BELOW_STACK, MAP_DISTANCE, RETURN_SITE, SPILL_PAGE, TARGET_SLOT, private,
+    BASE_SLOT, CPUID_SYSCALL, IN_USE_BELOW_STACK, MAP_DISTANCE, OTHER_STACKS_SYSCALL, RETURN_SITE, SPILL_PAGE,
+    TARGET_SLOT, private,
 };
 
 use crate::operation::{Reference, Target};
@@ -22,6 +23,8 @@ pub enum Runtime {
     Return,
     MissReturn,
     MissReturnSaved,
+    /// Has the stack limit lifted, and jumps to `%rcx`. That register's own value is in [`Slot::BorrowedForCall`].
+    OtherStacks,
 }
 
 impl Runtime {
@@ -36,6 +39,7 @@ impl Runtime {
             Self::Return => "return",
             Self::MissReturn => "miss_return",
             Self::MissReturnSaved => "miss_return_saved",
+            Self::OtherStacks => "other_stacks",
         };
         format!("__sfi_{name}")
     }
@@ -56,8 +60,10 @@ pub enum Slot {
     Accumulator,
     /// A checked branch target.
     Target,
-    /// With threads, the result of [`Runtime::Translate`], whose return needs `%r11`.
+    /// The result of [`Runtime::Translate`], whose return needs `%r11`.
     Translated,
+    /// Without threads, a register that carries the address to come back to.
+    BorrowedForCall,
     /// A vector of indexes, and then of masks: 64 bytes each.
     Vector(u32),
 }
@@ -69,7 +75,9 @@ impl Slot {
             Self::Register(register) => register.number() as u32 * 8,
             Self::Flags => 128,
             Self::Accumulator => 136,
-            Self::Target | Self::Translated => TARGET_SLOT - SPILL_PAGE,
+            Self::Translated => 144,
+            Self::BorrowedForCall => 152,
+            Self::Target => TARGET_SLOT - SPILL_PAGE,
             Self::Vector(offset) => 256 + offset,
         };
         i64::from(SPILL_PAGE + offset) - i64::from(BASE_SLOT)
@@ -91,7 +99,7 @@ impl Slot {
             }
             // No guard saves a register above %r11.
             Self::Register(register) => private::SPILL.start + register.number() as u32 * 8,
-            Self::Translated => private::TARGET - 24,
+            Self::Translated | Self::BorrowedForCall => private::TARGET - 24,
             Self::Flags => private::TARGET - 16,
             Self::Accumulator => private::TARGET - 8,
             Self::Target => private::TARGET,
@@ -110,6 +118,7 @@ pub fn constants(threads: bool) -> impl Iterator<Item = (&'static str, i64)> {
         ("THREADS", threads.into()),
         ("MAP_DISTANCE", MAP_DISTANCE),
         ("CPUID_SYSCALL", CPUID_SYSCALL),
+        ("OTHER_STACKS_SYSCALL", OTHER_STACKS_SYSCALL),
         ("RETURN_SITE", RETURN_SITE.into()),
         ("HOP_STACK", private::HOP_STACK),
     ];
@@ -119,6 +128,7 @@ pub fn constants(threads: bool) -> impl Iterator<Item = (&'static str, i64)> {
         ("RAX_SLOT", Slot::Accumulator),
         ("TARGET_SLOT", Slot::Target),
         ("TRANSLATED_SLOT", Slot::Translated),
+        ("BORROWED_SLOT", Slot::BorrowedForCall),
         ("OWN_SLOTS", Slot::Vector(0)),
     ];
     let place = |slot: Slot| if threads { slot.operand(true).0.displacement } else { slot.distance() };

@@ -153,14 +153,9 @@ def test_regions(make):
     address = reader.share(region, "ro")
     assert (region.size, address) == (8192, reader.base + region.offset)
     writer.function("store")(address + 8, 5)
-    with region.lock() as view:
-        view[8] += 1
+    region.view()[8] += 1
     assert reader.function("load")(region.offset + 8) == region.view()[8] == 6
     assert region.read(region.locate(address + 8), 1) == b"\6" and region.locate(0) is None
-    with pytest.raises(ValueError, match="released"):
-        view[8] = 0
-    with pytest.raises(TypeError, match="read-only"):
-        region.view()[8] = 0
     with pytest.raises(sfi.Error, match="do not fit"):
         region.read(0, 2**40)
     with pytest.raises(sfi.Fault, match="write"):
@@ -171,19 +166,6 @@ def test_regions(make):
     assert region.read(4096, 1) == b"\x09"
     with pytest.raises(sfi.Fault):
         writer.function("load")(region.offset + 4096)
-
-
-def test_the_host_s_lock_keeps_writers_out_and_python_running(make):
-    region = sfi.Region(1)
-    store = make(share={region: "rw"}).function("store")
-    assert [store(region.offset, 1) for _ in range(5)] == [1] * 5
-    thread = threading.Thread(target=store, args=(region.offset, 2))
-    with region.lock() as view:
-        thread.start()
-        thread.join(0.05)
-        assert thread.is_alive() and view[0] == 1
-    thread.join()
-    assert region.view()[0] == 2
 
 
 def test_pools(node):

@@ -18,6 +18,7 @@ CODE = 0x11000
 DATA = 0x200_0000
 SYMBOLS = {
     "BASE": 0xFFF000 - IMAGE_START,
+    "LIMIT": 0xFFF008 - IMAGE_START,
     "TARGET": 0xFFEFF8 - IMAGE_START,
     "SPILL": 0xFFE000 - IMAGE_START,
     "DOMAIN": -IMAGE_START,
@@ -33,7 +34,7 @@ def note(kind, description, owner=b"SFI\0"):
     return struct.pack("<III", len(owner), len(description), kind) + owner + description + padding
 
 
-def module_note(version=1, mode=0, protect=0, threads=0, kind=0):
+def module_note(version=2, mode=0, protect=0, threads=0, kind=0):
     return note(1, struct.pack("<IBBBB", version, mode, protect, threads, kind))
 
 

@@ -192,7 +192,10 @@ CASES = {
         "one import twice": lambda: notes(note(3, b"f\0") * 2),
         "one export twice": lambda: Module(exports=[(b"f", CODE, FUNCTION)] * 2),
     },
-    "format-version": {"the next": lambda: Module(notes=module_note(version=2))},
+    "format-version": {
+        "the next": lambda: Module(notes=module_note(version=3)),
+        "zero": lambda: Module(notes=module_note(version=0)),
+    },
     "weak-policy": {"sound under all": lambda: Module(notes=module_note(protect=1))},
     "entry-point": {
         "inside an instruction": lambda: replace(guarded().lay_out(), entry=CODE + 1),

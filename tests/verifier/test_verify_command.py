@@ -20,6 +20,8 @@ def test_an_accepted_module_is_described(tmp_path):
         "violations": [],
         "protect": "all",
         "threads": False,
+        "format_version": 2,
+        "heeds_stack_limit": True,
         "claimed_mode": "match",
         "kind": "library",
         "code_size": PAGE,

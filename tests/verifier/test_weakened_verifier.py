@@ -19,6 +19,7 @@ RULES = re.findall(
 )
 CRATES = ["fuzz/oracles", "loader", "verifier"]
 THREAD_TESTS = "tests/verifier/test_thread_rules.py"
+STACK_TESTS = "tests/verifier/test_stack_limit.py"
 RULE_TESTS = ["tests/verifier/test_near_misses.py", "tests/verifier/test_module_structure.py"]
 
 # Those whose absence lets a short random program out.
@@ -84,6 +85,26 @@ CHOICES = {
 }
 THREAD_RULES = {name: (*place, "true") for name, place in CONDITIONS.items()} | CHOICES
 
+# The same for the rules that keep `ret` off a stack that others can write.
+STACK_RULES = {
+    "limit-everywhere": ("code", "&= «limited.is_some()»", "true"),
+    "limit-truncates": ("guards", "«self.back(4).truncates(register)»", "true"),
+    "limit-same-register": (
+        "guards",
+        "«compare.instruction.op0_register().full_register() == register»",
+        "true",
+    ),
+    "limit-slot": ("guards", "«compare.names(Shape::Rip, STACK_LIMIT_SLOT.into())»", "true"),
+    "limit-passes-below": (
+        "guards",
+        "«matches!(self.back(2).instruction.code(), Code::Jae_rel8_64 | Code::Jae_rel32_64)»",
+        "true",
+    ),
+}
+NO_RETURNS = {
+    "returns-are-cut-off": ("image", "in «&self.findings.return_checks»", "&const { Vec::new() }")
+}
+
 # The processor is the slower judge, so it gets one of each kind. The last two take a race.
 THREAD_ESCAPES = [
     "private-use",
@@ -92,8 +113,10 @@ THREAD_ESCAPES = [
     "no-return-through-stack",
     "no-target-in-spill-page",
 ]
-JUDGED = [("model", rule) for rule in [*ESCAPES, *THREAD_RULES]]
-JUDGED += [("processor", rule) for rule in [*ESCAPES, *THREAD_ESCAPES]]
+JUDGED = [("model", rule) for rule in [*ESCAPES, *THREAD_RULES, *STACK_RULES, *NO_RETURNS]]
+JUDGED += [
+    ("processor", rule) for rule in [*ESCAPES, *THREAD_ESCAPES, "limit-everywhere", *NO_RETURNS]
+]
 
 
 def pytest_generate_tests(metafunc):
@@ -102,9 +125,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("thread_rule", THREAD_RULES if long else THREAD_ESCAPES[:1])
 
 
-def weaken_thread_rules(copy):
+def weaken_conditions(copy):
     """Makes the text between each pair of « and » depend on $OVERLOOK."""
-    for name, (file, context, weaker) in THREAD_RULES.items():
+    for name, (file, context, weaker) in (THREAD_RULES | STACK_RULES | NO_RETURNS).items():
         before, text, after = re.split("[«»]", context)
         switch = f'std::env::var("OVERLOOK").as_deref() == Ok("{name}")'
         choice = f"(if {switch} {{ {weaker} }} else {{ {text} }})"
@@ -142,7 +165,7 @@ def weakened():
         report = "verifier/src/report.rs"
         switch = 'std::env::var("OVERLOOK").as_deref() != Ok(rule.name())'
         patch(ROOT / report, copy / report, r"if !self\.is_full\(\)", rf"\g<0> && {switch}")
-        weaken_thread_rules(copy)
+        weaken_conditions(copy)
         quick = '--config=profile.dev.package."*".opt-level=0'
         decoder = "--config=profile.dev.package.iced-x86.opt-level=1"
         packages = ["--package=sfi-verifier", "--package=sfi-oracles"]
@@ -157,7 +180,9 @@ def run_rule_tests(weakened, rule, *options, status, tests=RULE_TESTS):
 
 
 def test_the_copy_passes_with_every_rule_on(weakened):
-    run_rule_tests(weakened, "", status=pytest.ExitCode.OK, tests=[*RULE_TESTS, THREAD_TESTS])
+    run_rule_tests(
+        weakened, "", status=pytest.ExitCode.OK, tests=[*RULE_TESTS, THREAD_TESTS, STACK_TESTS]
+    )
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -167,6 +192,11 @@ def test_a_test_fails_without(weakened, rule):
 
 def test_a_thread_test_fails_without(weakened, thread_rule):
     run_rule_tests(weakened, thread_rule, status=pytest.ExitCode.TESTS_FAILED, tests=[THREAD_TESTS])
+
+
+@pytest.mark.parametrize("rule", STACK_RULES)
+def test_a_stack_test_fails_without(weakened, rule):
+    run_rule_tests(weakened, rule, status=pytest.ExitCode.TESTS_FAILED, tests=[STACK_TESTS])
 
 
 @pytest.mark.parametrize(("judge", "rule"), JUDGED)

@@ -1,5 +1,7 @@
 //! The one pass over the code.
 
+use std::ops::Range;
+
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, Register};
 
 use crate::forms::{Facts, MemoryUse, Prefixes, VectorRegisters};
@@ -15,6 +17,9 @@ pub(crate) struct Findings {
     pub targets: TargetMap,
     pub first_lazy_page: Option<u32>,
     pub vector_registers: VectorRegisters,
+    pub heeds_stack_limit: bool,
+    /// Without threads, the `jbe` of each return guard.
+    pub return_checks: Vec<Range<u32>>,
 }
 
 /// A byte for each address of the gate area and the code.
@@ -60,6 +65,8 @@ pub(crate) fn check(code: Segment<'_>, claim: Claim, report: &mut Report) -> Fin
         untried_stack_change: None,
         open_hop: None,
         first_lazy_page: None,
+        heeds_stack_limit: true,
+        return_checks: Vec::new(),
     };
     let mut seen = Facts::NONE;
     let mut decoder = Decoder::with_ip(64, code.bytes, code.offset.into(), DecoderOptions::NONE);
@@ -89,7 +96,8 @@ pub(crate) fn check(code: Segment<'_>, claim: Claim, report: &mut Report) -> Fin
         // Only now, as a direct branch may name it: the gate trusts no register.
         pass.targets.set(pass.targets.start + u64::from(JUMP_TABLE_OFFSET + RETURN_GATE * GATE_SIZE), RETURN_SITE);
     }
-    Findings { targets: pass.targets, first_lazy_page: pass.first_lazy_page, vector_registers: seen.vector_registers() }
+    let Pass { targets, first_lazy_page, heeds_stack_limit, return_checks, .. } = pass;
+    Findings { targets, first_lazy_page, vector_registers: seen.vector_registers(), heeds_stack_limit, return_checks }
 }
 
 struct Pass<'a> {
@@ -105,6 +113,8 @@ struct Pass<'a> {
     /// Where `%rsp` last went to the host's memory, if that has not turned out to be in a return guard.
     open_hop: Option<u64>,
     first_lazy_page: Option<u32>,
+    heeds_stack_limit: bool,
+    return_checks: Vec<Range<u32>>,
 }
 
 impl Pass<'_> {
@@ -163,6 +173,10 @@ impl Pass<'_> {
         if matches!(self.current().code(), Code::Retnq | Code::Retnq_imm16) {
             let guard = if self.threads { self.window.hop_guard() } else { self.window.return_guard() };
             self.open_hop.take_if(|_| guard.is_some());
+            if let Some(length) = guard.filter(|_| !self.threads) {
+                let check = &self.window.back(length - 2).instruction;
+                self.return_checks.push(check.ip32()..check.next_ip32());
+            }
             self.seal(guard, Rule::UnguardedReturn, "the return address was not just checked and stored");
         } else {
             let guard = self.window.branch_guard(self.threads);
@@ -202,7 +216,9 @@ impl Pass<'_> {
                 self.targets.set(step.instruction.ip(), RETURN_SITE);
             } else {
                 let source = copied_register(step);
-                let guard = source.and_then(|register| self.window.confinement(&[register]));
+                let limited = source.and_then(|register| self.window.limited_confinement(register));
+                self.heeds_stack_limit &= limited.is_some();
+                let guard = limited.or_else(|| self.window.confinement(&[source?]));
                 self.seal(guard, Rule::StackPointer, "this could take %rsp out of the domain");
             }
         }

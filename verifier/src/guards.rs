@@ -5,7 +5,7 @@
 
 use iced_x86::{Code, Instruction, Register};
 
-use crate::layout::{BASE_SLOT, MAP_DISTANCE, RETURN_SITE, TARGET_SLOT, private};
+use crate::layout::{BASE_SLOT, MAP_DISTANCE, RETURN_SITE, STACK_LIMIT_SLOT, TARGET_SLOT, private};
 use crate::operand::Shape;
 
 /// How many instructions may give back borrowed registers and flags.
@@ -60,6 +60,25 @@ impl Window {
             self.back(2 * nth + 1).adds_base_to(register) && self.back(2 * nth + 2).truncates(register)
         };
         registers.iter().rev().enumerate().all(is_confined).then_some(2 * registers.len())
+    }
+
+    /// Ending just before the newest instruction:
+    ///
+    /// ```text
+    /// mov r/m32,R32   or   lea m,R32
+    /// cmp STACK_LIMIT,R32
+    /// jae miss
+    /// add BASE,R
+    /// ```
+    pub fn limited_confinement(&self, register: Register) -> Option<usize> {
+        let compare = self.back(3);
+        let matches = self.back(4).truncates(register)
+            && compare.instruction.code() == Code::Cmp_r32_rm32
+            && compare.instruction.op0_register().full_register() == register
+            && compare.names(Shape::Rip, STACK_LIMIT_SLOT.into())
+            && matches!(self.back(2).instruction.code(), Code::Jae_rel8_64 | Code::Jae_rel32_64)
+            && self.back(1).adds_base_to(register);
+        matches.then_some(4)
     }
 
     /// ```text

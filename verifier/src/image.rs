@@ -179,6 +179,38 @@ impl VerifiedImage {
         self.findings.vector_registers
     }
 
+    /// Whether each write to `%rsp` is first compared with the [stack limit](crate::layout::STACK_LIMIT_SLOT).
+    /// It means nothing with threads.
+    pub fn heeds_stack_limit(&self) -> bool {
+        self.findings.heeds_stack_limit
+    }
+
+    /// The bytes of [`code`](Self::code), with the check of each return guard made to fail. Without threads no `ret`
+    /// can then run, and the module returns by a checked jump.
+    ///
+    /// They are as safe as the code: a branch that might have been taken now always is, and the targets are the same.
+    pub fn code_without_returns(&self) -> Vec<u8> {
+        const NOP: u8 = 0x90;
+        const SHORT_JUMP: u8 = 0xeb;
+        const NEAR_JUMP: u8 = 0xe9;
+        let Segment { offset, bytes, .. } = self.code();
+        let mut code = bytes.to_vec();
+        for check in &self.findings.return_checks {
+            let jump = &mut code[(check.start - offset) as usize..(check.end - offset) as usize];
+            // Either form of `jbe` may have a REX prefix. The displacement stays, at the end.
+            let (opcode, displacement_size) = if jump.len() < 6 { (SHORT_JUMP, 1) } else { (NEAR_JUMP, 4) };
+            let opcode_at = jump.len() - displacement_size - 1;
+            jump[..opcode_at].fill(NOP);
+            jump[opcode_at] = opcode;
+        }
+        code
+    }
+
+    /// The version of the module's format. No rule depends on it.
+    pub fn format_version(&self) -> u32 {
+        self.claim.version
+    }
+
     /// The module's claim, which nothing checks or depends on.
     pub fn mode(&self) -> Mode {
         self.claim.mode

@@ -4,7 +4,10 @@
 //! [`FORMAT_VERSION`]. `docs/format.md` draws the same layout.
 
 /// The version of rewritten objects and of modules.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
+
+/// The oldest version that is still read.
+pub const OLDEST_FORMAT_VERSION: u32 = 1;
 
 pub const PAGE_SIZE: u32 = 4096;
 
@@ -32,6 +35,10 @@ pub const TARGET_SLOT: u32 = BASE_SLOT - 8;
 
 /// A read-only page that starts with the domain's base address, as eight bytes.
 pub const BASE_SLOT: u32 = IMAGE_START - MAP_DISTANCE - PAGE_SIZE;
+
+/// A `u32` in that page, with which a write to `%rsp` is compared. It is [`BASE_SLOT`], so that `%rsp` stays on
+/// the domain's own stack, until the module asks for [other stacks](OTHER_STACKS_SYSCALL).
+pub const STACK_LIMIT_SLOT: u32 = BASE_SLOT + 8;
 
 /// The target map's byte for an address lies this far below it.
 pub const MAP_DISTANCE: u32 = 256 << 20;
@@ -89,6 +96,9 @@ pub const FIRST_IMPORT_GATE: u32 = 2;
 
 /// The system call number with which a module asks what `cpuid` would answer.
 pub const CPUID_SYSCALL: u32 = 0x5f1_0000;
+
+/// The system call number with which a module without threads asks to have its stack limit lifted.
+pub const OTHER_STACKS_SYSCALL: u32 = CPUID_SYSCALL + 1;
 
 /// The owner's name in a module's ELF notes.
 pub const NOTE_OWNER: &[u8] = b"SFI";

@@ -36,13 +36,18 @@
 //! it to the domain, where only the mapped range is executable. So a guard runs whole or not at
 //! all, and control stays on decoded instructions until it leaves through the jump table.
 //!
+//! *Returns* (`code`, `image`). Without threads a `ret` reads its checked address back from the stack,
+//! so nobody else may write there. The verifier reports whether every confined value for `%rsp` is first
+//! compared with a read-only limit. If so `%rsp` stays below that limit, or steps up from there and faults
+//! in a gap. For a stack that others may write, it gives a form of the code in which no `ret` can run.
+//!
 //! *Threads* (`private`). A module that claims them may take no checked value back from the domain's
 //! memory. It has a few words at `%fs` that only its own thread can reach, and returns with `%rsp` at
 //! one of them. Such a return goes only to a *return site*, and nothing else goes there. The site's
 //! one instruction restores (2) from `%r11`, where the guard left an address in the domain.
 //!
 //! The rest is the loader's: it maps what [`VerifiedImage`] describes and nothing else executable,
-//! keeps the guard zones empty, and lets nothing else write a domain without threads while it runs.
+//! keeps the guard zones empty, and never lets a `ret` run on a stack that anyone else can write.
 //! `docs/security.md` has the whole argument, and `docs/format.md` the grammar.
 
 #![forbid(unsafe_code)]

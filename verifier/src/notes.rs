@@ -7,13 +7,16 @@ use object::elf::PT_NOTE;
 use object::read::elf::ProgramHeader;
 
 use crate::elf::Elf;
-use crate::layout::{FORMAT_VERSION, IMAGE_START, NOTE_EXPORT, NOTE_IMPORT, NOTE_MODULE, NOTE_OWNER};
+use crate::layout::{
+    FORMAT_VERSION, IMAGE_START, NOTE_EXPORT, NOTE_IMPORT, NOTE_MODULE, NOTE_OWNER, OLDEST_FORMAT_VERSION,
+};
 use crate::limits::{MAX_EXPORTS, MAX_IMPORTS};
 use crate::report::{Report, quote};
 use crate::{Export, ExportKind, Kind, Mode, Protect, Rule};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Claim {
+    pub version: u32,
     pub mode: Mode,
     pub protect: Protect,
     pub threads: bool,
@@ -82,11 +85,14 @@ impl Notes {
             NOTE_MODULE if self.has_module_note => report.file(Rule::Note, "there are two module notes"),
             NOTE_MODULE => {
                 self.has_module_note = true;
-                if description.starts_with(&FORMAT_VERSION.to_le_bytes()) {
-                    self.claim = claim(description);
+                let version = description.first_chunk().map_or(0, |bytes| u32::from_le_bytes(*bytes));
+                if (OLDEST_FORMAT_VERSION..=FORMAT_VERSION).contains(&version) {
+                    self.claim = claim(version, description);
                     report.require(self.claim.is_some(), Rule::Note, "the module note states no known policy");
                 } else {
-                    let message = format!("the format is not version {FORMAT_VERSION}: link the module again");
+                    let message = format!(
+                        "the format is not a version from {OLDEST_FORMAT_VERSION} to {FORMAT_VERSION}: link the module again"
+                    );
                     report.file(Rule::FormatVersion, &message);
                 }
             }
@@ -103,11 +109,12 @@ impl Notes {
     }
 }
 
-fn claim(description: &[u8]) -> Option<Claim> {
+fn claim(version: u32, description: &[u8]) -> Option<Claim> {
     let &[_, _, _, _, mode, protect, threads @ (0 | 1), kind] = description else {
         return None;
     };
     Some(Claim {
+        version,
         mode: Mode::from_byte(mode)?,
         protect: Protect::from_byte(protect)?,
         threads: threads == 1,

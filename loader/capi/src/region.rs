@@ -1,6 +1,6 @@
 //! `sfi_region`.
 
-use sfi_loader::{Error, Guest, Region, SharedDomain, Turn};
+use sfi_loader::{Error, Guest, Region, SharedDomain};
 
 use crate::config::{CConfig, grant};
 use crate::domain::Handle;
@@ -31,7 +31,7 @@ pub extern "C" fn sfi_region_size(region: &Region) -> usize {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_region_view(region: &Region) -> *const u8 {
+pub extern "C" fn sfi_region_view(region: &Region) -> *mut u8 {
     region.as_ptr().cast()
 }
 
@@ -52,18 +52,6 @@ pub unsafe extern "C" fn sfi_region_write(region: &Region, index: usize, bytes: 
     // SAFETY: as in `sfi_region_read`.
     attempt(|| region.write(index, unsafe { array(bytes, size.min(region.size() + 1)) }))
 }
-
-#[unsafe(no_mangle)]
-pub extern "C" fn sfi_region_lock(region: &Region, turn: Out<Box<Turn>>, view: Out<*mut u8>) -> Status {
-    produce(turn, || {
-        let turn = region.lock()?;
-        view.write(region.as_ptr().cast());
-        Ok(Box::new(turn))
-    })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn sfi_region_unlock(_: Option<Box<Turn>>) {}
 
 #[unsafe(no_mangle)]
 pub extern "C" fn sfi_config_share(config: &mut CConfig, region: &Region, writable: bool) {

@@ -3,6 +3,7 @@
 //! Domains share them through a sealed file, which is made again from the verified image if the host closes it.
 //! Where there can be no such file, as under a low `RLIMIT_FSIZE`, each domain gets a copy.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -26,11 +27,27 @@ use crate::{Error, Module};
 /// Reading a hole in the sealed file takes memory that no domain's limit counts, so there are few.
 pub const MOST_ZEROS: u32 = 4 << 20;
 
+/// `returns.rs` says when a domain has which.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Form {
+    WithReturns,
+    WithoutReturns,
+}
+
+impl Form {
+    fn bytes(self, image: &VerifiedImage) -> Cow<'_, [u8]> {
+        match self {
+            Self::WithReturns => image.code().bytes.into(),
+            Self::WithoutReturns => image.code_without_returns().into(),
+        }
+    }
+}
+
 pub struct Code {
     gates: Vec<u8>,
     is_for_perf: bool,
-    /// The image up to the end of the code, spaced as in a domain, and then the target map for it.
-    file: Renewable,
+    /// For each form: the image up to the end of the code, spaced as in a domain, and then the target map for it.
+    files: [Renewable; 2],
 }
 
 /// The pages of a domain that come from the file, in the file's order.
@@ -42,35 +59,42 @@ fn ranges(image: &VerifiedImage) -> [Range<u32>; 2] {
     [IMAGE_START..code_end, MAP_START..page_end(covered_end) - MAP_DISTANCE]
 }
 
+/// Nothing is readable from here up to the image.
+pub(super) fn target_map_end(image: &VerifiedImage) -> u32 {
+    let [_, target_map] = ranges(image);
+    target_map.end
+}
+
 impl Code {
     pub fn new(image: &VerifiedImage, gates: Vec<u8>) -> Result<Self, Error> {
-        let code = Self { gates, is_for_perf: profiler::is_wanted(), file: Renewable::default() };
-        match code.file(image) {
+        let code = Self { gates, is_for_perf: profiler::is_wanted(), files: Default::default() };
+        match code.file(image, Form::WithReturns) {
             Err(error) if code.is_for_perf => Err(Error::system("store the module's code for perf")(error)),
             _ => Ok(code),
         }
     }
 
     /// By their offsets in a domain. All else is zeros.
-    fn contents<'a>(&'a self, image: &'a VerifiedImage) -> [(u32, &'a [u8]); 4] {
+    fn contents<'a>(&'a self, image: &'a VerifiedImage, code: &'a [u8]) -> [(u32, &'a [u8]); 4] {
         [
             (image.read_only().offset, image.read_only().bytes),
             (image.gate_area(), &self.gates),
-            (image.code().offset, image.code().bytes),
+            (image.code().offset, code),
             (image.gate_area() - MAP_DISTANCE, image.target_map()),
         ]
     }
 
     /// Nothing can write it. It is sparse: only pages that hold something take memory.
-    fn file(&self, image: &VerifiedImage) -> io::Result<Arc<Descriptor>> {
-        self.file.get_or_open(|| {
+    fn file(&self, image: &VerifiedImage, form: Form) -> io::Result<Arc<Descriptor>> {
+        self.files[form as usize].get_or_open(|| {
             let _cancellation = cancellation::postpone();
             let [first, second] = ranges(image);
             let size = (first.len() + second.len()) as u64;
             let position =
                 |offset| offset - if first.contains(&offset) { first.start } else { second.start - first.len() as u32 };
             let fill = |file: &File| {
-                let mut contents = self.contents(image).into_iter();
+                let code = form.bytes(image);
+                let mut contents = self.contents(image, &code).into_iter();
                 contents.try_for_each(|(offset, bytes)| file.write_all_at(bytes, position(offset).into()))
             };
             let file = if self.is_for_perf {
@@ -92,16 +116,16 @@ impl Code {
 pub(super) fn map(space: &Space, module: &Module) -> Result<(), Error> {
     let (code, image, failed) = (&module.0.code, module.image(), Error::system("map a domain"));
     let ([first, second], eager) = (ranges(image), image.gate_area()..module.lazy_code().start);
-    match code.file(image) {
+    match code.file(image, Form::WithReturns) {
         Ok(file) => {
             // Past the map's last page, the second runs off the end of the file and faults.
             let parts = [(first.clone(), 0), (second.start..IMAGE_START, first.len() as u32)];
             map_file(space, &parts, MprotectFlags::READ, &file).map_err(&failed)?;
-            set_executable(space, module, eager, true).map_err(failed)
+            set_executable(space, module, Form::WithReturns, eager, true).map_err(failed)
         }
         Err(reason) => {
-            copy(space, &[first, second], &code.contents(image)).map_err(&failed)?;
-            set_executable(space, module, eager, true).map_err(|errno| match errno {
+            copy(space, &[first, second], &code.contents(image, image.code().bytes)).map_err(&failed)?;
+            set_executable(space, module, Form::WithReturns, eager, true).map_err(|errno| match errno {
                 Errno::ACCESS => Error::system("store the module's code, which needs a file in this process")(reason),
                 _ => failed(errno),
             })
@@ -109,14 +133,32 @@ pub(super) fn map(space: &Space, module: &Module) -> Result<(), Error> {
     }
 }
 
+/// Puts another form of the code in place of a domain's. After a failure no page may be made executable.
+pub(super) fn replace(space: &Space, module: &Module, form: Form, is_lazy_executable: bool) -> Result<(), Error> {
+    let (image, pages) = (module.image(), module.code());
+    let end = if is_lazy_executable { pages.end } else { module.lazy_code().start };
+    match module.0.code.file(image, form) {
+        Ok(file) => map_file(space, &[(pages.clone(), pages.start - IMAGE_START)], MprotectFlags::READ, &file),
+        Err(_) => copy(space, std::slice::from_ref(&pages), &[(pages.start, &form.bytes(image))]),
+    }
+    .and_then(|()| set_executable(space, module, form, pages.start..end, true))
+    .map_err(Error::system("replace a domain's code"))
+}
+
 /// For some of the module's code and gates. It is safe in a handler whose signal interrupted the module.
-pub(super) fn set_executable(space: &Space, module: &Module, pages: Range<u32>, executable: bool) -> Result<(), Errno> {
+pub(super) fn set_executable(
+    space: &Space,
+    module: &Module,
+    form: Form,
+    pages: Range<u32>,
+    executable: bool,
+) -> Result<(), Errno> {
     let mut flags = MprotectFlags::READ;
     flags.set(MprotectFlags::EXEC, executable);
     match space.protect(pages.clone(), flags) {
         // Where the process denies write-execute, only a new mapping of a file can be executable.
         Err(Errno::ACCESS | Errno::PERM) if executable => {
-            let file = module.0.code.file(module.image()).map_err(|_| Errno::ACCESS)?;
+            let file = module.0.code.file(module.image(), form).map_err(|_| Errno::ACCESS)?;
             map_file(space, &[(pages.clone(), pages.start - IMAGE_START)], flags, &file)
         }
         outcome => outcome,
@@ -129,7 +171,7 @@ fn map_file(space: &Space, parts: &[(Range<u32>, u32)], access: MprotectFlags, f
     let number = file.get()?;
     let outcome = parts.iter().try_for_each(|(pages, offset)| {
         let (at, length) = (space.pointer(pages.start).cast(), pages.len());
-        // SAFETY: the pages are the domain's, and are either unused or get the same bytes again.
+        // SAFETY: the pages are the domain's, and are unused or hold code that no thread is running or that stays the same.
         without_a_hole(at, length, unsafe { mm::mmap(at, length, access, flags, number, (*offset).into()) })
     });
     // Another thread may have closed it and opened another meanwhile. What is ours afterwards was ours throughout.
@@ -142,7 +184,7 @@ fn map_file(space: &Space, parts: &[(Range<u32>, u32)], access: MprotectFlags, f
     outcome
 }
 
-/// Makes unused pages read-only, with these bytes at these offsets in them.
+/// Makes pages that nothing is using read-only, with these bytes at these offsets in them.
 fn copy(space: &Space, ranges: &[Range<u32>], contents: &[(u32, &[u8])]) -> Result<(), Errno> {
     let protect = |access: Protection| ranges.iter().try_for_each(|pages| space.protect(pages.clone(), access.flags()));
     protect(Protection::Write)?;
@@ -150,7 +192,7 @@ fn copy(space: &Space, ranges: &[Range<u32>], contents: &[(u32, &[u8])]) -> Resu
         assert!(
             ranges.iter().any(|pages| pages.start <= offset && offset as usize + bytes.len() <= pages.end as usize)
         );
-        // SAFETY: they lie in pages of the domain that are writable, and nothing refers to those yet.
+        // SAFETY: they lie in pages of the domain that are writable, and nothing refers to those.
         unsafe { space.pointer(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
     }
     protect(Protection::Read)

@@ -1,13 +1,16 @@
 //! The record of a domain's mappings, and its fixed part.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use rustix::io::Errno;
 use rustix::mm::MprotectFlags;
 use sfi_verifier::layout::{BASE_SLOT, IMAGE_START, MAP_DISTANCE, PAGE_SIZE, STACK_TOP};
 
+use super::code::Form;
 use super::extents::Extents;
+use super::returns::Returns;
 use super::space::{self, Space};
 use super::views::Pin;
 use super::windows::Window;
@@ -30,6 +33,11 @@ pub struct Map {
     pub(super) mapping_limit: usize,
     pub(super) pins: Mutex<Vec<Weak<Pin>>>,
     pub(super) has_threads: bool,
+    pub(super) module: Module,
+    pub(super) returns: Returns,
+    /// None after a change of form has failed, when the lazy pages may hold anything.
+    code_form: Option<Form>,
+    is_lazy_code_executable: AtomicBool,
     /// Whether the heap area's mappings may differ from the last snapshot's.
     pub(super) rearranged: bool,
     /// The kernel's last refusal of something that was within the domain's limits.
@@ -63,24 +71,43 @@ impl Map {
             windows: Vec::new(),
             pins: Mutex::default(),
             has_threads: module.image().has_threads(),
+            module: module.clone(),
+            returns: Returns::at_start(module),
+            code_form: Some(Form::WithReturns),
+            is_lazy_code_executable: false.into(),
             rearranged: true,
             shortage: None,
         };
         let failed = Error::system("map a domain");
-        let (space, base) = (map.space.clone(), map.space.base());
+        let space = map.space.clone();
         let image = IMAGE_START..module.code().end;
         code::map(&space, module)?;
 
-        let pages = STACK_BOTTOM..MAP_START;
-        (space.protect(pages.clone(), Protection::Write.flags())).map_err(&failed)?;
+        (space.protect(STACK_BOTTOM..MAP_START, Protection::Write.flags())).map_err(&failed)?;
         space.populate(STACK_TOP - PAGE_SIZE..MAP_START);
-        map.extents.set(pages, Some(Protection::Write));
-        map.put(BASE_SLOT, &base.to_le_bytes())?;
-        (space.protect(BASE_SLOT..MAP_START, Protection::Read.flags())).map_err(&failed)?;
+        map.extents.set(STACK_PAGES, Some(Protection::Write));
+        space.set_base_page(map.returns.words()).map_err(&failed)?;
         (map.extents).set(BASE_SLOT..image.end - MAP_DISTANCE, Some(Protection::Read));
         (map.extents).set(image, Some(Protection::Read));
         map.unite_heap_area().map_err(&failed)?;
         Ok(map)
+    }
+
+    /// Gives the code this form, unless it has it. No thread may be running it.
+    pub(super) fn set_code_form(&mut self, form: Form) -> Result<(), Error> {
+        if self.code_form.take() != Some(form) {
+            code::replace(&self.space, &self.module, form, self.is_lazy_code_executable.load(Relaxed))?;
+        }
+        self.code_form = Some(form);
+        Ok(())
+    }
+
+    /// It is safe in a handler whose signal interrupted the module.
+    pub(super) fn set_lazy_code_executable(&self, executable: bool) -> Result<(), Errno> {
+        let form = self.code_form.ok_or(Errno::ACCESS)?;
+        code::set_executable(&self.space, &self.module, form, self.module.lazy_code(), executable)?;
+        self.is_lazy_code_executable.store(executable, Relaxed);
+        Ok(())
     }
 
     /// The kernel never joins mappings that were first written while apart, as each then has its own

@@ -13,11 +13,12 @@ mod heap;
 mod map;
 #[allow(unsafe_code)]
 pub(crate) mod region;
+mod returns;
 mod seeds;
 #[allow(unsafe_code)]
 mod shared_pages;
 mod snapshot;
-#[allow(unsafe_code, dead_code)]
+#[allow(unsafe_code)]
 mod space;
 #[allow(unsafe_code)]
 mod views;
@@ -35,7 +36,8 @@ pub(crate) use extents::Protection;
 use fair::FairLock;
 pub(crate) use heap::Placement;
 pub(crate) use map::Map;
-pub use region::{Region, Turn};
+pub use region::Region;
+pub(crate) use returns::{RETURNS_BY_JUMP_SLOT, is_on_own_stack};
 pub(crate) use seeds::Seeds;
 pub(crate) use snapshot::Snapshot;
 use space::Space;
@@ -150,8 +152,8 @@ impl Memory {
         self.map(|map| map.extents.reach(offset..offset.saturating_add(1), Protection::Write) > offset)
     }
 
-    /// `module` must be the domain's. It is safe in a handler whose signal interrupted the module.
-    pub(crate) fn set_lazy_code_executable(&self, module: &Module, executable: bool) -> Result<(), Errno> {
-        code::set_executable(&self.space, module, module.lazy_code(), executable)
+    /// Without threads it is safe in a handler whose signal interrupted the module.
+    pub(crate) fn set_lazy_code_executable(&self, executable: bool) -> Result<(), Errno> {
+        self.map(|map| map.set_lazy_code_executable(executable))
     }
 }

@@ -1,16 +1,7 @@
 //! Memory that several domains and the host see, at the same offset in each.
-//!
-//! A module without threads stores a checked return address and then returns, wherever it has put
-//! `%rsp`. So nobody else may write a region while such a domain that can write it runs: those
-//! domains and the host's writes take *turns*. A domain that can only read needs no turn, as that
-//! store would fault. Domains with threads need none either, but cannot be made to wait for one,
-//! so the two kinds never both write one region.
 
-use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::{fmt, ptr};
 
 use rustix::io::Errno;
@@ -22,9 +13,7 @@ use super::space::Space;
 use super::views::copy_volatile;
 use super::{HEAP_END, Protection};
 use crate::Error;
-use crate::host::thread::Thread;
-use crate::host::waiting::{self, Holders, Interruption};
-use crate::host::{forks, supervision};
+use crate::host::forks;
 use crate::sync::{Mutex, locked};
 
 /// Well above the first break, from which the heap grows up.
@@ -40,18 +29,6 @@ struct Inner {
     pages: Range<u32>,
     /// Of the host's mapping. Its low half is the offset.
     address: usize,
-    turn: Arc<Turns>,
-}
-
-#[derive(Default)]
-struct Turns {
-    /// The first is the thread that has it.
-    holders: Holders,
-    /// A waiting thread that goes next, so that a busy one cannot starve it.
-    next: AtomicUsize,
-    /// Only the holder uses these two.
-    depth: AtomicU32,
-    pauses: AtomicU32,
 }
 
 /// What a fork must know of a region.
@@ -59,7 +36,6 @@ struct Record {
     pages: Range<u32>,
     address: usize,
     memory: SharedPages,
-    turn: Arc<Turns>,
     mappings: Vec<Mapping>,
     /// For the child of a fork in progress.
     copy: Option<Result<SharedPages, Errno>>,
@@ -70,7 +46,6 @@ pub(super) struct Mapping {
     pub base: u64,
     pub pages: Range<u32>,
     pub protection: Protection,
-    pub has_threads: bool,
 }
 
 static RECORDS: Mutex<Vec<Record>> = Mutex::new(Vec::new());
@@ -100,12 +75,12 @@ impl Region {
             None => free_offset(&records, length)
                 .ok_or_else(|| Error::Invalid(format!("other regions leave no offsets free for {size} bytes")))?,
         };
-        let (pages, turn) = (start..start + length, Arc::<Turns>::default());
+        let pages = start..start + length;
         let memory = SharedPages::new(pages.len()).map_err(Error::system("make a region"))?;
         let address = memory.map_at_offset(start).map_err(Error::system("map a region"))?;
         let (mappings, copy) = (Vec::new(), None);
-        records.push(Record { pages: pages.clone(), address, memory, turn: turn.clone(), mappings, copy });
-        Ok(Self(Arc::new(Inner { pages, address, turn })))
+        records.push(Record { pages: pages.clone(), address, memory, mappings, copy });
+        Ok(Self(Arc::new(Inner { pages, address })))
     }
 
     /// From the base of each domain that has the region.
@@ -119,7 +94,7 @@ impl Region {
 
     /// The host's mapping. An address in it serves as a pointer in each domain that has the region.
     ///
-    /// Whoever writes through it must hold the [`lock`](Self::lock), unless no domain can write the region.
+    /// Any thread may read and write through it at any time, and so may the sharers.
     pub fn as_ptr(&self) -> *mut [u8] {
         ptr::slice_from_raw_parts_mut(self.pointer(self.offset()), self.size())
     }
@@ -148,63 +123,12 @@ impl Region {
         Ok(())
     }
 
-    /// Takes the [`lock`](Self::lock) and writes.
+    /// It waits for nobody, so a domain on another thread may see half of the change.
     pub fn write(&self, index: usize, bytes: &[u8]) -> Result<(), Error> {
-        let (to, _turn) = (self.span(index, bytes.len())?, self.lock()?);
+        let to = self.span(index, bytes.len())?;
         // SAFETY: as in `read`.
         unsafe { copy_volatile(bytes.as_ptr(), to, bytes.len()) };
         Ok(())
-    }
-
-    /// Waits until no other thread runs a domain without threads that can write the region, and
-    /// keeps it so. This thread may go on calling those domains.
-    ///
-    /// It fails with [`Error::Busy`] if the wait could never end, if the call in progress runs out of
-    /// time, and in a poll or a signal handler that has interrupted such a domain.
-    pub fn lock(&self) -> Result<Turn, Error> {
-        self.lock_unless(supervision::limits).map_err(|_| Error::Busy)
-    }
-
-    pub(crate) fn lock_unless(&self, stop: waiting::Check) -> Result<Turn, Interruption> {
-        self.try_lock().or_else(|_| {
-            let (turn, me) = (&self.0.turn, Thread::id());
-            let attempt = || {
-                let _ = turn.next.compare_exchange(0, me, Relaxed, Relaxed);
-                self.try_lock().ok()
-            };
-            let outcome = waiting::wait(&turn.holders, attempt, stop);
-            let _ = turn.next.compare_exchange(me, 0, Relaxed, Relaxed);
-            outcome
-        })
-    }
-
-    /// At a gate a domain has no checked address in memory. Anywhere else it may, so a pause or a
-    /// signal handler does not count.
-    pub(super) fn is_locked_here(&self) -> bool {
-        let turn = &self.0.turn;
-        turn.holders[0].load(Relaxed) == Thread::id()
-            && turn.pauses.load(Relaxed) == 0
-            && !Thread::current().is_in_signal_handler()
-    }
-
-    pub(super) fn try_lock(&self) -> Result<Turn, Error> {
-        let (turn, me) = (&self.0.turn, Thread::id());
-        let is_ours = match turn.holders[0].load(Relaxed) {
-            holder if holder == me => self.is_locked_here(),
-            _ if ![0, me].contains(&turn.next.load(Relaxed)) => false,
-            _ => turn.holders[0].compare_exchange(0, me, Acquire, Relaxed).is_ok(),
-        };
-        if !is_ours {
-            return Err(Error::Busy);
-        }
-        turn.depth.store(turn.depth.load(Relaxed) + 1, Relaxed);
-        Ok(Turn { region: self.clone(), _unsendable: PhantomData })
-    }
-
-    /// The holder calls this as a domain that can write the region is paused, and as it goes on.
-    pub(super) fn set_paused(&self, paused: bool) {
-        let pauses = &self.0.turn.pauses;
-        pauses.store(if paused { pauses.load(Relaxed) + 1 } else { pauses.load(Relaxed) - 1 }, Relaxed);
     }
 
     fn with_record<T>(&self, body: impl FnOnce(&mut Record) -> T) -> T {
@@ -214,11 +138,6 @@ impl Region {
 
     pub(super) fn map(&self, space: &Space, mapping: Mapping) -> Result<(), Error> {
         self.with_record(|record| {
-            let writes = |mapping: &Mapping| mapping.protection == Protection::Write;
-            let clashes = |other: &Mapping| writes(other) && other.has_threads != mapping.has_threads;
-            if writes(&mapping) && record.mappings.iter().any(clashes) {
-                return Err(Error::invalid("domains with and without threads cannot both write one region"));
-            }
             assert_eq!(space.base(), mapping.base);
             // SAFETY: the caller has found those pages of its domain free.
             unsafe { record.show(&mapping) }.map_err(Error::system("map a region"))?;
@@ -259,7 +178,7 @@ impl Record {
     fn move_to_copy(&mut self) -> Result<(), Errno> {
         self.memory = self.copy.take().ok_or(Errno::NOENT)??;
         let base = self.address as u64 & !(DOMAIN_SIZE - 1);
-        let host = Mapping { base, pages: self.pages.clone(), protection: Protection::Write, has_threads: false };
+        let host = Mapping { base, pages: self.pages.clone(), protection: Protection::Write };
         for mapping in self.mappings.iter().chain([&host]) {
             // SAFETY: each is a mapping of this region, and gets the same content.
             unsafe { self.show(mapping) }?;
@@ -268,7 +187,7 @@ impl Record {
     }
 }
 
-/// Turns do not reach across processes, so the child of a fork gets regions of its own.
+/// The child of a fork gets regions of its own, as it does the rest of each domain.
 pub(crate) fn at_fork(stage: forks::Stage) {
     for record in locked(&RECORDS).iter_mut() {
         match stage {
@@ -278,14 +197,6 @@ pub(crate) fn at_fork(stage: forks::Stage) {
                 if let Err(error) = record.move_to_copy() {
                     eprintln!("sfi: cannot copy a shared region for a new process: {error}");
                     std::process::abort();
-                }
-                let turn = &record.turn;
-                turn.next.store(0, Relaxed);
-                // A domain that a lost thread was running stays busy, so it never goes on.
-                if turn.holders[0].load(Relaxed) != Thread::id() {
-                    turn.holders[0].store(0, Relaxed);
-                    turn.depth.store(0, Relaxed);
-                    turn.pauses.store(0, Relaxed);
                 }
             }
         }
@@ -310,22 +221,5 @@ impl PartialEq for Region {
 impl fmt::Debug for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Region({} bytes at offset {:#x})", self.size(), self.offset())
-    }
-}
-
-/// This thread's turn to write a [`Region`].
-pub struct Turn {
-    region: Region,
-    _unsendable: PhantomData<*const ()>,
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        let turn = &self.region.0.turn;
-        let depth = turn.depth.load(Relaxed) - 1;
-        turn.depth.store(depth, Relaxed);
-        if depth == 0 {
-            turn.holders[0].store(0, Release);
-        }
     }
 }

@@ -4,14 +4,14 @@
 //! go by `mprotect` and `madvise`, which cannot leave a hole for a host mapping to land in.
 
 use std::ffi::c_void;
-use std::fs::File;
 use std::ops::Range;
 
 use rustix::io::{Errno, Result};
-use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MsyncFlags, ProtFlags};
-use sfi_verifier::layout::{DOMAIN_SIZE, GUARD_ZONE, IMAGE_START, PAGE_SIZE};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+use sfi_verifier::layout::{BASE_SLOT, DOMAIN_SIZE, GUARD_ZONE, PAGE_SIZE, STACK_LIMIT_SLOT};
 
 use super::Protection;
+use super::shared_pages::without_a_hole;
 
 /// Enough for an aligned domain and its outer guard zones, wherever it starts. The slack stays
 /// reserved, so that the kernel can merge it with a neighbour's into one mapping.
@@ -68,38 +68,32 @@ impl Space {
         self.pointer(pages.start).cast()
     }
 
-    /// Maps a sealed file read-only, from offset `at`. After a failure the space must be dropped.
-    pub fn map_sealed(&self, pages: Range<u32>, file: &File, at: u32) -> Result<()> {
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED;
-        // SAFETY: the pages are ours, and nothing refers to them yet.
-        unsafe { mm::mmap(self.at(&pages), pages.len(), ProtFlags::READ, flags, file, at.into()) }.map(drop)
-    }
-
     pub(super) fn protect(&self, pages: Range<u32>, flags: MprotectFlags) -> Result<()> {
         // SAFETY: the pages are ours. `Map` changes them only when it has lent none out.
         unsafe { mm::mprotect(self.at(&pages), pages.len(), flags) }
     }
 
-    /// For verified code and gates only. It is safe in a signal handler.
-    pub(super) fn set_executable(&self, code: Range<u32>, sealed: &File, executable: bool) -> Result<()> {
-        let mut flags = MprotectFlags::READ;
-        flags.set(MprotectFlags::EXEC, executable);
-        match self.protect(code.clone(), flags) {
-            // Where the process denies write-execute, only a new mapping can be executable.
-            Err(Errno::ACCESS | Errno::PERM) if executable => {
-                let (at, offset) = (self.at(&code), (code.start - IMAGE_START).into());
-                let (access, flags) = (ProtFlags::READ | ProtFlags::EXEC, MapFlags::PRIVATE | MapFlags::FIXED);
-                // SAFETY: the pages are ours, and get the same bytes again.
-                without_a_hole(at, code.len(), unsafe { mm::mmap(at, code.len(), access, flags, sealed, offset) })
-            }
-            outcome => outcome,
+    /// Writes the base and two more words at the start of their page, and leaves that read-only.
+    pub(super) fn set_base_page(&self, words: [u32; 2]) -> Result<()> {
+        let page = BASE_SLOT..BASE_SLOT + PAGE_SIZE;
+        self.protect(page.clone(), Protection::Write.flags())?;
+        // SAFETY: the page has just been made writable, and the host's views of it are copies or borrow its `Map`.
+        unsafe {
+            self.pointer(BASE_SLOT).cast::<u64>().write(self.base());
+            self.pointer(STACK_LIMIT_SLOT).cast::<[u32; 2]>().write(words);
         }
+        if let Err(errno) = self.protect(page, Protection::Read.flags()) {
+            eprintln!("sfi: the kernel left a domain's base writable: {errno}");
+            std::process::abort();
+        }
+        Ok(())
     }
 
     /// Takes a window out.
     pub(super) fn reserve_again(&self, pages: Range<u32>) -> Result<()> {
+        let (at, flags) = (self.at(&pages), MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED);
         // SAFETY: the pages are ours, and the host's views of a window are into its own mapping.
-        unsafe { replace(self.base(), pages, None) }
+        without_a_hole(at, pages.len(), unsafe { mm::mmap_anonymous(at, pages.len(), ProtFlags::empty(), flags) })
     }
 
     /// Frees anonymous pages, which read as zeros afterwards.
@@ -127,58 +121,6 @@ impl Drop for Space {
         // SAFETY: the range is ours, and every view of it borrowed or shared this value.
         // It fails only when the range is all inside one larger mapping, and so holds no memory.
         let _ = unsafe { mm::munmap(start, self.reserved.len()) };
-    }
-}
-
-/// Puts part of a file, shared, or else nothing accessible, in place of some pages.
-///
-/// # Safety
-///
-/// The pages must be mapped, and the caller's to replace.
-pub unsafe fn replace(base: u64, pages: Range<u32>, file: Option<(&File, u64, Protection)>) -> Result<()> {
-    let (at, length) = (std::ptr::with_exposed_provenance_mut(base as usize + pages.start as usize), pages.len());
-    // SAFETY: passed on.
-    unsafe {
-        let outcome = match file {
-            Some((file, offset, protection)) => {
-                let access = ProtFlags::from_bits_retain(protection.flags().bits());
-                mm::mmap(at, length, access, MapFlags::SHARED | MapFlags::FIXED, file, offset)
-            }
-            None => {
-                let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
-                mm::mmap_anonymous(at, length, ProtFlags::empty(), flags)
-            }
-        };
-        without_a_hole(at, length, outcome)
-    }
-}
-
-/// Only a kernel that is out of memory fails half-way through replacing pages. The host's own data could land there.
-fn without_a_hole(at: *mut c_void, length: usize, outcome: Result<*mut c_void>) -> Result<()> {
-    // SAFETY: it changes no content.
-    if outcome.is_err() && unsafe { mm::msync(at, length, MsyncFlags::ASYNC) }.is_err() {
-        eprintln!("sfi: the kernel left a hole in a domain");
-        std::process::abort();
-    }
-    outcome.map(drop)
-}
-
-/// Maps all of a file for the host, at an address whose low half is `pages.start`.
-pub fn map_at_offset(file: &File, pages: Range<u32>) -> Result<usize> {
-    let (length, flags) = (DOMAIN_SIZE as usize + pages.len(), MapFlags::PRIVATE | MapFlags::NORESERVE);
-    // SAFETY: a new mapping, of which all but the file's part is then given back.
-    unsafe {
-        let room = mm::mmap_anonymous(std::ptr::null_mut(), length, ProtFlags::empty(), flags)?;
-        let before = pages.start.wrapping_sub(room.addr() as u32) as usize;
-        let address = room.expose_provenance() + before;
-        let base = address as u64 - u64::from(pages.start);
-        if let Err(errno) = replace(base, pages.clone(), Some((file, 0, Protection::Write))) {
-            let _ = mm::munmap(room, length);
-            return Err(errno);
-        }
-        let _ = mm::munmap(room, before);
-        let _ = mm::munmap(room.byte_add(before + pages.len()), DOMAIN_SIZE as usize - before);
-        Ok(address)
     }
 }
 

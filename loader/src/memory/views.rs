@@ -12,15 +12,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::space::Space;
 use super::windows::Window;
-use super::{Keeper, Map, Memory, Protection, Region, STACK_PAGES, Turn, overlap};
+use super::{Keeper, Map, Memory, Protection, Region, STACK_PAGES, overlap};
 use crate::Error;
 use crate::sync::locked;
 
 /// Memory of a domain that stays mapped while this exists, even if the domain is dropped.
 ///
-/// The domain cannot unmap or protect it, and cannot be reset. Nothing may write through the
-/// pointer while a domain without threads that can write those bytes runs: a module could point
-/// its stack there.
+/// The domain cannot unmap or protect it, and cannot be reset. Any thread may read and write through
+/// the pointer at any time, even while the domain runs.
 pub struct Pinned {
     address: usize,
     length: usize,
@@ -45,6 +44,11 @@ impl Pinned {
     pub fn as_ptr(&self) -> *mut [u8] {
         ptr::slice_from_raw_parts_mut(ptr::with_exposed_provenance_mut(self.address), self.length)
     }
+
+    /// In the domain. The host's mapping of a region has the same low halves.
+    fn offsets(&self) -> Range<u32> {
+        self.address as u32..self.address as u32 + self.length as u32
+    }
 }
 
 /// Bytes that have been checked.
@@ -68,12 +72,6 @@ pub(super) unsafe fn copy_volatile(from: *const u8, to: *mut u8, length: usize) 
 }
 
 impl Place<'_> {
-    /// Keeps out each domain whose return a write here could race.
-    #[inline]
-    fn turn_to_write(&self, map: &Map) -> Result<Option<Turn>, Error> {
-        self.window.filter(|_| !map.has_threads).map(|window| window.region.try_lock()).transpose()
-    }
-
     /// # Safety
     ///
     /// This must be one end of the copy, and the other must be good.
@@ -159,11 +157,6 @@ impl Map {
     fn pin(&self, address: u64, length: usize, least: Protection, is_borrowed: bool) -> Result<Pinned, Error> {
         let place = self.check(address, length, least)?;
         let keeps = match place.window {
-            // The address is often the module's choice, and other sharers run when they please.
-            Some(_) if !is_borrowed => return Err(Error::invalid("a shared region cannot be pinned through a domain")),
-            Some(window) if least == Protection::Write && !self.has_threads && !window.region.is_locked_here() => {
-                return Err(Error::Busy);
-            }
             Some(window) => Keeps::Region(window.region.clone()),
             None if length == 0 || is_borrowed && !self.has_threads => Keeps::Nothing,
             None => {
@@ -273,7 +266,6 @@ impl Memory {
         self.read_into(address, &mut bytes).map(|()| bytes)
     }
 
-    /// In a shared region it fails with [`Error::Busy`] while another thread runs a domain that can write there.
     #[inline]
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Error> {
         // SAFETY: the place is checked, and `bytes` is as long.
@@ -301,11 +293,7 @@ impl Memory {
 
     #[inline]
     pub(super) fn store<T>(&mut self, address: u64, length: usize, body: impl FnOnce(&Place) -> T) -> Result<T, Error> {
-        self.map(|map| {
-            let place = map.check(address, length, Protection::Write)?;
-            let _turn = place.turn_to_write(map)?;
-            Ok(body(&place))
-        })
+        self.map(|map| map.check(address, length, Protection::Write).map(|place| body(&place)))
     }
 
     /// The string at an address. It is an error if its zero byte is not among the first `limit`.
@@ -346,10 +334,12 @@ impl Memory {
     }
 
     /// The bytes themselves, even where others can write them. They stay mapped until this thread
-    /// next runs the domain. [`Pinned`] says when they may be written. A writable view of a
-    /// shared region needs this thread to have its turn, as a host function has, or its [lock](Region::lock).
+    /// next runs the domain, and must not be used after that. For longer, [`pin`](Self::pin) them.
     pub fn raw_view(&mut self, address: u64, length: usize, writable: bool) -> Result<*mut u8, Error> {
         let held = self.hold(address, length, writable)?;
+        if writable && let Keeper::Alone(map) = &mut self.map {
+            map.expose_in_case(&held.offsets())?;
+        }
         let pointer = held.as_ptr().cast();
         if matches!(self.map, Keeper::Common(_)) || matches!(held._keeps, Keeps::Region(_)) {
             self.held.push(held);
@@ -364,8 +354,14 @@ impl Memory {
     }
 
     /// For writable views that outlive a borrow, such as a buffer in another language.
+    ///
+    /// A view of the domain's own stack slows its returns until the next reset, so copy to and from there.
     pub fn pin(&mut self, address: u64, length: usize) -> Result<Pinned, Error> {
-        self.map(|map| map.pin(address, length, Protection::Write, false))
+        let pinned = self.map(|map| map.pin(address, length, Protection::Write, false))?;
+        if let Keeper::Alone(map) = &mut self.map {
+            map.expose(&pinned.offsets())?;
+        }
+        Ok(pinned)
     }
 }
 

@@ -30,15 +30,8 @@ impl Map {
         self.windows.iter().any(|window| overlap(&window.pages, pages))
     }
 
-    /// The regions whose turn the domain needs in order to run, by offset.
-    pub fn regions_to_lock(&self) -> impl Iterator<Item = &Region> {
-        let windows = self.windows.iter().filter(|window| window.protection == Protection::Write && !self.has_threads);
-        windows.map(|window| &window.region)
-    }
-
-    /// Not even the thread that has the turns may write while the domain is paused.
-    pub fn set_paused(&self, paused: bool) {
-        self.regions_to_lock().for_each(|region| region.set_paused(paused));
+    pub(super) fn has_writable_window(&self) -> bool {
+        self.windows.iter().any(|window| window.protection == Protection::Write)
     }
 
     fn open_window(&mut self, region: &Region, pages: Range<u32>, grant: Grant) -> Result<(), Error> {
@@ -47,9 +40,10 @@ impl Map {
             return Err(Error::Invalid(format!("the domain already uses offsets from {start:#x} to {end:#x}")));
         }
         let protection = Protection::allowing(grant == Grant::Writable);
-        let mapping =
-            Mapping { base: self.space.base(), pages: pages.clone(), protection, has_threads: self.has_threads };
-        region.map(&self.space, mapping)?;
+        if protection == Protection::Write {
+            self.expose(&pages)?;
+        }
+        region.map(&self.space, Mapping { base: self.space.base(), pages: pages.clone(), protection })?;
         let place = self.windows.partition_point(|window| window.pages.start < pages.start);
         self.windows.insert(place, Window { region: region.clone(), pages, protection });
         Ok(())
@@ -101,8 +95,6 @@ fn pages_of(region: &Region, bytes: Range<usize>) -> Result<Range<u32>, Error> {
 impl Guest {
     /// Maps a region until [`unshare`](Self::unshare), and returns its address. A reset keeps it, and
     /// leaves its content alone. No call of the domain may be in progress.
-    ///
-    /// Domains without threads that can write one region run one at a time: a call waits for its turn.
     pub fn share(&mut self, region: &Region, grant: Grant) -> Result<u64, Error> {
         self.refuse_in_a_call()?;
         self.open_window(region, pages_of(region, 0..region.size())?, grant)
@@ -126,7 +118,7 @@ impl Guest {
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(self, address)));
         let is_open = self.memory.map(|map| map.has_window_in(&pages));
         let closed = if is_open { self.close_window(region, &pages) } else { Ok(()) };
-        // A call that is in progress around this one has no turn, so it must not go on with the window.
+        // The loan is over, so a domain that still has the window must not run.
         self.flags |= if closed.is_err() { flag::STOPPED } else { 0 };
         closed.and(Ok(outcome.unwrap_or_else(|payload| std::panic::resume_unwind(payload))))
     }
@@ -154,13 +146,7 @@ impl Guest {
 
     /// Brings what the gates know of the windows up to date.
     pub(crate) fn note_windows(&mut self) {
-        let own = self.core().addr();
-        let (is_sharing, turns) = self.memory.map(|map| {
-            let mut regions = map.regions_to_lock().map(|region| region.as_ptr().addr());
-            let first = regions.next().unwrap_or(0);
-            (map.has_windows() || map.has_threads, if regions.all(|other| other == first) { first } else { own })
-        });
+        let is_sharing = self.memory.map(|map| map.has_windows() || map.has_threads);
         self.flags = self.flags & !flag::SHARING | if is_sharing { flag::SHARING } else { 0 };
-        self.turns = turns;
     }
 }

@@ -15,7 +15,7 @@ use super::registers::{Arguments, Registers, Results};
 use crate::guest::{Core, flag};
 use crate::host::supervision::UNSTAMPED;
 use crate::host::thread::Thread;
-use crate::memory::STACK_BOTTOM;
+use crate::memory::{RETURNS_BY_JUMP_SLOT, STACK_BOTTOM};
 use crate::shared::Loan;
 use crate::table::function::Slot;
 use crate::table::link::{self, Stub};
@@ -96,7 +96,7 @@ global_asm!(
     GUEST_ON_CPUID = const offset_of!(Core, handlers.on_cpuid),
     GUEST_ON_DIRECT_RETURN = const offset_of!(Core, handlers.on_direct_return),
     GUEST_STACK = const offset_of!(Core, stack_pointer),
-    GUEST_TURNS = const offset_of!(Core, turns),
+    RETURNS_BY_JUMP = const RETURNS_BY_JUMP_SLOT,
     GUEST_HAS_VIEWS = const offset_of!(Core, has_views),
     SHARING = const flag::SHARING,
     GUEST_DEADLINE = const offset_of!(Core, direct_deadline),

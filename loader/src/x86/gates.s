@@ -267,9 +267,16 @@
     cmpb $0, %gs:-{MAP_DISTANCE}(%r11d)
     lea (%rcx,%r11), %r11
     je .Lwild_return\@
+    cmpb $0, %gs:{RETURNS_BY_JUMP}
+    jne .Lreturn_by_jump\@
     mov %r11, (%rsp)
   .endif
   ret
+  .if !\threads
+.Lreturn_by_jump\@:                   # Others may be able to write the stack.
+    lea 8(%rsp), %rsp
+    jmp *%r11
+  .endif
 .Lclear_direction\@:
   cld
   jmp .Ldirection_clear\@
@@ -381,11 +388,6 @@
   jz 2f
   mov {GUEST_HAS_VIEWS}(%r15), %r13
   cmpb $0, (%r13)
-  jne .Lunlock_and_decline\@
-  mov {GUEST_TURNS}(%r15), %r13       # The caller is running, so the thread has its turns.
-  test %r13, %r13
-  jz 2f
-  cmp {GUEST_TURNS}(%r10), %r13
   jne .Lunlock_and_decline\@
 2:
   and $~{SHARING}, %eax

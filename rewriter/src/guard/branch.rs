@@ -7,7 +7,7 @@ use sfi_verifier::Mode;
 use sfi_verifier::layout::{MAP_DISTANCE, RETURN_SITE};
 
 use super::emitter::{in_domain, memory_at, with_memory_of};
-use super::{SectionGuard, Trap, plain, trap};
+use super::{SectionGuard, plain};
 use crate::assembler::{Destination, Jump};
 use crate::lift::{Flow, NodeId, Role};
 use crate::operation::{Operation, Target};
@@ -167,15 +167,21 @@ impl SectionGuard<'_> {
         }
         let saved = self.put_aside(live)?;
         self.load_target(&operation, Register::R11)?;
-        let miss = match instruction.code() {
-            // The shared slow paths would not pop the arguments.
-            Code::Retnq_imm16 => self.cold_trap(vec![trap(Trap::Branch, memory_at(Register::R11))?.into()]),
-            _ if is_plain => Destination::Linked(Runtime::MissReturn.reference()),
-            _ => Destination::Linked(Runtime::MissReturnSaved.reference()),
+        let popped = instruction.try_immediate(0).unwrap_or(0) as u16;
+        let slow_path = if is_plain { Runtime::MissReturn } else { Runtime::MissReturnSaved };
+        let miss = match popped {
+            0 => Destination::Linked(slow_path.reference()),
+            // The slow paths pop only an address, so that moves up over the arguments first.
+            _ => {
+                let above = MemoryOperand::with_base_displ(Register::RSP, popped.into());
+                let drop_arguments = Instruction::with2(Code::Lea_r64_m, Register::RSP, above)?;
+                let put_back = Instruction::with2(Code::Mov_rm64_r64, top, Register::R11)?;
+                self.cold_exit(vec![drop_arguments.into(), put_back.into()], slow_path)
+            }
         };
         self.check_target(Register::R11, miss)?;
         if self.policy.threads {
-            return self.hop(saved.flags, instruction.try_immediate(0).unwrap_or(0) as u16);
+            return self.hop(saved.flags, popped);
         }
         // Writing all eight bytes lets the processor forward them to the `ret`.
         self.out.put(Instruction::with2(Code::Mov_rm64_r64, top, Register::R11)?)?;

@@ -1,6 +1,7 @@
 //! The parts of guards that seldom run, kept after the section's instructions.
 
 use anyhow::Result;
+use iced_x86::{Code, Register};
 
 use super::SectionGuard;
 use crate::assembler::{Assembled, Destination, Jump, Label};
@@ -11,11 +12,23 @@ use crate::runtime::{Runtime, Slot};
 /// A few instructions, then a jump back to the guard.
 pub struct Pending {
     start: Label,
-    /// Empty for the call that translates `%r11`.
-    operations: Vec<Operation>,
+    body: Body,
     site: Label,
     back: Label,
 }
+
+enum Body {
+    Operations(Vec<Operation>),
+    /// Those, and then a jump to a routine that does not come back.
+    Exit(Vec<Operation>, Runtime),
+    /// A call that translates `%r11`.
+    Translation,
+    /// A request for other stacks. It cannot be a call, which would overwrite the red zone.
+    OtherStacks,
+}
+
+/// `lea disp32(%rip),%rcx`, without the displacement.
+const LOAD_ADDRESS_TO_RCX: [u8; 3] = [0x48, 0x8d, 0x0d];
 
 pub struct ColdStub {
     pub start: NewOffset,
@@ -32,22 +45,30 @@ impl Pending {
 
 impl SectionGuard<'_> {
     pub(super) fn cold_translation(&mut self, retry: Label) -> Destination {
-        self.cold_stub(Vec::new(), retry)
+        self.cold_stub(Body::Translation, retry)
+    }
+
+    pub(super) fn cold_request_for_other_stacks(&mut self, retry: Label) -> Destination {
+        self.cold_stub(Body::OtherStacks, retry)
+    }
+
+    pub(super) fn cold_exit(&mut self, operations: Vec<Operation>, routine: Runtime) -> Destination {
+        self.cold_stub(Body::Exit(operations, routine), self.entrance(self.id))
     }
 
     /// The last operation is a trap, so the jump never runs. It tells the loader which instruction is at fault.
     pub(super) fn cold_trap(&mut self, operations: Vec<Operation>) -> Destination {
-        self.cold_stub(operations, self.entrance(self.id))
+        self.cold_stub(Body::Operations(operations), self.entrance(self.id))
     }
 
     /// Runs in place of what comes before `after`.
     pub(super) fn cold_alternative(&mut self, operations: Vec<Operation>, after: Label) -> Destination {
-        self.cold_stub(operations, after)
+        self.cold_stub(Body::Operations(operations), after)
     }
 
-    fn cold_stub(&mut self, operations: Vec<Operation>, back: Label) -> Destination {
+    fn cold_stub(&mut self, body: Body, back: Label) -> Destination {
         let start = self.out.code.new_label();
-        self.cold.push(Pending { start, operations, site: self.label(self.id), back });
+        self.cold.push(Pending { start, body, site: self.label(self.id), back });
         Destination::Label(start)
     }
 
@@ -61,14 +82,32 @@ impl SectionGuard<'_> {
         self.out.code.jump(Jump::Always, Destination::Label(after));
         for stub in &stubs {
             self.out.code.bind(stub.start);
-            if stub.operations.is_empty() {
-                self.out.code.call(Destination::Linked(Runtime::Translate.reference()));
-                self.return_site(Some(Slot::Translated))?;
-            }
-            stub.operations.iter().try_for_each(|&operation| self.out.put(operation))?;
-            self.out.code.jump(Jump::Always, Destination::Label(stub.back));
+            let next = self.write_cold_body(stub)?;
+            self.out.code.jump(Jump::Always, next);
         }
         self.out.code.bind(after);
         Ok(stubs)
+    }
+
+    /// Returns where the stub goes next.
+    fn write_cold_body(&mut self, stub: &Pending) -> Result<Destination> {
+        let back = Destination::Label(stub.back);
+        match &stub.body {
+            Body::Operations(operations) => operations.iter().try_for_each(|&it| self.out.put(it)).map(|()| back),
+            Body::Exit(operations, routine) => {
+                operations.iter().try_for_each(|&it| self.out.put(it))?;
+                Ok(Destination::Linked(routine.reference()))
+            }
+            Body::Translation => {
+                self.out.code.call(Destination::Linked(Runtime::Translate.reference()));
+                self.return_site(Some(Slot::Translated)).map(|()| back)
+            }
+            Body::OtherStacks => {
+                self.out.store(Code::Mov_rm64_r64, Slot::BorrowedForCall, Register::RCX)?;
+                self.out.code.raw(&LOAD_ADDRESS_TO_RCX);
+                self.out.code.distance(back);
+                Ok(Destination::Linked(Runtime::OtherStacks.reference()))
+            }
+        }
     }
 }

@@ -3,15 +3,17 @@
 use anyhow::Result;
 use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 use sfi_verifier::Mode;
-use sfi_verifier::layout::STACK_REACH;
+use sfi_verifier::layout::{BASE_SLOT, STACK_LIMIT_SLOT, STACK_REACH};
 
 use super::emitter::memory_at;
 use super::memory::{has_implicit_pointer, is_near_stack_pointer};
 use super::{SectionGuard, Trap};
+use crate::assembler::Jump;
 use crate::lift::{Flow, Node, NodeId, Role};
-use crate::operation::Operation;
+use crate::operation::{Operation, Reference, Target};
 use crate::registers::{Registers, part};
 use crate::report::Guard;
+use crate::runtime::Runtime;
 
 /// How far to look for an access that makes a probe needless.
 const TOUCH_DISTANCE: usize = 64;
@@ -68,7 +70,14 @@ impl SectionGuard<'_> {
             let address = Instruction::with2(Code::Lea_r64_m, scratch, memory_at(source))?;
             self.match_address(&address.into(), Trap::StackPointer, self.live_throughout())?;
         }
+        let retry = self.out.code.new_label();
         self.out.zero_extend(scratch, source)?;
+        if !self.policy.threads {
+            let limit = Reference::relative(Target::Runtime(Runtime::Base), (STACK_LIMIT_SLOT - BASE_SLOT).into());
+            self.out.load(Code::Cmp_r32_rm32, part(scratch, 4), limit)?;
+            let miss = self.cold_request_for_other_stacks(retry);
+            self.out.code.jump(Jump::IF_NOT_CARRY, miss);
+        }
         self.out.add_base(scratch)?;
         self.out.registers(Code::Mov_r64_rm64, Register::RSP, scratch)?;
         self.out.mark_done();

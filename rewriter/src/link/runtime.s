@@ -195,31 +195,25 @@ function __sfi_return
         hop __sfi_miss_return
 end __sfi_return
 
-# What is not a return site is reached by a jump.
-function __sfi_miss_return
-        pop %r11
-        .cfi_undefined rip
-        mov %r11d, %r11d
-        jmp __sfi_miss_jump_r11
-end __sfi_miss_return
-
-function __sfi_miss_return_saved
-        pop %r11
-        .cfi_undefined rip
-        jmp __sfi_miss_jump_saved
-end __sfi_miss_return_saved
-
 .else
 
 function __sfi_translate
         translate
-        put %r11, TARGET
+        put %r11, TRANSLATED
         mov (%rsp), %r11d
-        check 9f
+        check 1f
         mov %r11, (%rsp)
-        get TARGET, %r11
+        get TRANSLATED, %r11
         ret
         trap_untranslated
+1:      pop %r11
+        .cfi_def_cfa_offset 0
+        .cfi_undefined rip
+        mov %r11d, %r11d
+        check 9b
+        put %r11, TARGET
+        get TRANSLATED, %r11
+        jump_to_target
 end __sfi_translate
 
         .p2align 5, 0xcc
@@ -230,25 +224,46 @@ function __sfi_return
         ret
 end __sfi_return
 
-function __sfi_miss_return
-        translate
-        mov %r11, (%rsp)
-        ret
-        trap_untranslated
-end __sfi_miss_return
-
-# If the guard saved no flags then they are dead, and any will do.
-function __sfi_miss_return_saved
-        put %rax, RAX
-        translate
-        mov %r11, (%rsp)
-        restore_flags
-        restore_r11
-        ret
-        trap_untranslated
-end __sfi_miss_return_saved
+# Has the loader lift the stack limit, and goes on at %rcx. Changes only the flags.
+function __sfi_other_stacks
+        .cfi_def_cfa_offset 0
+        .cfi_register rip, rcx
+        own "mov %rax,", 0
+        own "mov %r11,", 8
+        own "mov %ecx,", 16
+        mov $.LOTHER_STACKS_SYSCALL, %eax
+        .cfi_undefined rip
+        lea 1f(%rip), %rcx
+        jmp __sfi_syscall
+1:      own mov, 16, ", %r11d"
+        check 9f
+        put %r11, TARGET
+        own mov, 0, ", %rax"
+        own mov, 8, ", %r11"
+        get BORROWED, %rcx
+        jump_to_target
+9:      ud1 (%r11), %r10d
+end __sfi_other_stacks
 
 .endif
+
+# A return that fails its check is made by a jump. With threads that reaches what is not a return site. Without
+# them every return comes here while others can write the stack, so the address must be read only once.
+function __sfi_miss_return
+        pop %r11
+        .cfi_def_cfa_offset 0
+        .cfi_register rip, r11
+        mov %r11d, %r11d
+        .cfi_undefined rip
+        check __sfi_miss_jump_r11
+        jmp *%r11
+end __sfi_miss_return
+
+function __sfi_miss_return_saved
+        pop %r11
+        .cfi_undefined rip
+        jmp __sfi_miss_jump_saved
+end __sfi_miss_return_saved
 
 # A jump may come from the middle of any frame, so a backtrace cannot go on from these.
 function __sfi_miss_jump_saved

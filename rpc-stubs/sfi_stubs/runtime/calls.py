@@ -168,8 +168,7 @@ class Call:
             is_suspect = self.stub.may_adopt and transfer.kept is None and not transfer.has_length
             if is_suspect and self.memory.read(address, size) == view.tobytes()[:size]:
                 self.untouched.append((parameter, address))
-            with self.memory.domain.view(address, size) as source:
-                view.cast("B")[:size] = source
+            self.memory.domain._read_into(address, view.cast("B")[:size])
 
     def _sequence(self, parameter: Parameter, target: Type, items: Any, count: int | None) -> int:
         transfer = parameter.transfer

@@ -106,14 +106,8 @@ class region {
     detail::check(sfi_region_locate(get(), pointer.address().unsafe_unverified(), bytes, &index));
     return index;
   }
-  // Keeps other threads out of the domains that can write the region, while `body` writes it in place.
-  template <class F> auto lock(F body) {
-    sfi_turn *turn = nullptr;
-    void *view = nullptr;
-    detail::check(sfi_region_lock(get(), &turn, &view));
-    std::unique_ptr<sfi_turn, void (*)(sfi_turn *)> held(turn, sfi_region_unlock);
-    return body(static_cast<unsigned char *>(view));
-  }
+  // The bytes themselves. Any thread may read and write them at any time, and so may the sharers.
+  unsigned char *view() const { return static_cast<unsigned char *>(sfi_region_view(get())); }
 
   tainted<std::vector<unsigned char>> read(std::size_t index, std::size_t count) const {
     std::vector<unsigned char> bytes(count <= size() ? count : size() + 1);

@@ -110,7 +110,6 @@ static sfi_status peek(sfi_domain *domain, void *data, uint64_t address) {
 
 static void regions(void) {
   sfi_region *region;
-  sfi_turn *turn;
   uint64_t address;
   size_t index;
   void *view;
@@ -123,9 +122,8 @@ static void regions(void) {
   OK(sfi_region_locate(region, head, 16, &index));
   CHECK(sfi_region_locate(region, head, 8192, &index) == SFI_BAD_RANGE);
   CHECK(sfi_region_read(region, index + 8, &value, 8) == SFI_OK && value == 100);
-  OK(sfi_region_lock(region, &turn, &view));
+  view = sfi_region_view(region);
   ((long *)view)[1] = 11;
-  sfi_region_unlock(turn);
   CHECK(shop_walk_there(&shop, head, &result) == SFI_OK && result == 5060 && ((const long *)sfi_region_view(region))[1] == 11);
 
   OK(sfi_unshare(shop.domain, region));

@@ -63,7 +63,7 @@ int main(int, char **argv) {
   CHECK(region.read(24, 1).unsafe_unverified()[0] == 2);
   CHECK(region.locate(region.pointer<long>(16)) == 16);
   THROWS(sfi::error, "shared", region.locate(region.pointer<long>(16), 1023));
-  region.lock([](unsigned char *bytes) { bytes[24] = 3; });
+  region.view()[24] = 3;
   IS(client.walk_there(head), 5061);
   IS(client.call_pointer(client.add_callback<long(long)>(newer.link("version")), 0), 2);
   client.unshare(region);

@@ -94,6 +94,8 @@ fn to_json(file: &str, verdict: &Verdict) -> Value {
             "violations": [],
             "protect": image.protect().to_string(),
             "threads": image.has_threads(),
+            "format_version": image.format_version(),
+            "heeds_stack_limit": image.heeds_stack_limit() && !image.has_threads(),
             "claimed_mode": image.mode().to_string(),
             "kind": image.kind().to_string(),
             "code_size": image.code().memory_size,

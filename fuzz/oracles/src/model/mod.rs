@@ -10,7 +10,7 @@
 mod landing;
 mod state;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use iced_x86::{
     CpuidFeature, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfo, InstructionInfoFactory, Mnemonic,
     OpAccess, OpKind,
@@ -27,22 +27,37 @@ use crate::forms::{has_memory, registers};
 
 pub fn check(image: &VerifiedImage) -> Result<()> {
     check_layout(image)?;
-    let code = image.code();
+    check_code(image, image.code().bytes, true)?;
+    if image.has_threads() {
+        return Ok(());
+    }
+    let without_returns = image.code_without_returns();
+    ensure!(without_returns.len() == image.code().bytes.len());
+    check_code(image, &without_returns, false).context("in the code for a stack that others can write")
+}
+
+fn check_code(image: &VerifiedImage, bytes: &[u8], may_return: bool) -> Result<()> {
     let [mut intel, mut amd] = [DecoderOptions::NONE, DecoderOptions::AMD]
-        .map(|options| Decoder::with_ip(64, code.bytes, code.offset.into(), options));
+        .map(|options| Decoder::with_ip(64, bytes, image.code().offset.into(), options));
     let mut factory = InstructionInfoFactory::new();
     let mut state = State::default();
     // The last gate does not run on into the code, but nothing here shows that.
     let mut is_fallen_into = true;
     for instruction in &mut intel {
         let offset = instruction.ip32();
-        state.enter(Landings::at(offset, image), is_fallen_into);
-        is_fallen_into = may_fall_through(&instruction);
+        let landings = Landings::at(offset, image);
+        let is_reached = is_fallen_into || !landings.illegal;
+        state.enter(landings, is_fallen_into);
+        is_fallen_into = is_reached && may_fall_through(&instruction);
         let mut step = || {
             let other = amd.decode();
             ensure!(instruction == other && instruction.len() == other.len(), "AMD reads it as {other}");
             let mut inside = offset + 1..instruction.next_ip32();
             ensure!(inside.all(|byte| Landings::at(byte, image).illegal), "it holds a target");
+            if !is_reached && !may_return {
+                return Ok(());
+            }
+            ensure!(may_return || instruction.flow_control() != FlowControl::Return, "it can still run");
             let info = factory.info(&instruction);
             check_effects(&instruction, info, image)?;
             state.run(&instruction, info, image)

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use iced_x86::{
     Code, CodeSize, FlowControl, Instruction, InstructionInfo, Mnemonic, OpAccess, OpKind, Register, UsedMemory,
 };
-use sfi_verifier::layout::{BASE_SLOT, DOMAIN_SIZE, GUARD_ZONE, MAP_DISTANCE, private};
+use sfi_verifier::layout::{BASE_SLOT, DOMAIN_SIZE, GUARD_ZONE, MAP_DISTANCE, STACK_LIMIT_SLOT, private};
 use sfi_verifier::{Protect, VerifiedImage};
 
 use super::landing::Landings;
@@ -22,7 +22,11 @@ enum Value {
     Offset,
     /// An offset whose byte in the map has been tested.
     TargetOffset(Landings),
+    /// An offset that is below the stack limit.
+    LimitedOffset,
     InDomain,
+    /// The address at such an offset.
+    Limited,
     Target(Landings),
     /// The value of an address expression.
     Sum(Address),
@@ -32,7 +36,7 @@ enum Value {
 
 impl Value {
     fn is_in_domain(self) -> bool {
-        matches!(self, Self::InDomain | Self::Target(_))
+        matches!(self, Self::InDomain | Self::Limited | Self::Target(_))
     }
 }
 
@@ -79,6 +83,8 @@ pub struct State {
     margin: u64,
     /// The flags are those of this register's byte in the map, less this constant or an unknown.
     looked_up: Option<(Register, Option<u8>)>,
+    /// The flags are those of this register's low half, less the stack limit.
+    measured: Option<Register>,
     /// This holds a `Value::Target`, and only this thread can change it.
     stored: Option<(Slot, Landings)>,
     /// The flags say "zero" only if this is in the domain.
@@ -123,7 +129,7 @@ impl State {
         for used in info.used_registers().iter().filter(|used| used.register().is_gpr() && writes(used.access())) {
             self.forget_addresses_using(used.register().full_register());
             match used.register().full_register() {
-                Register::RSP => self.move_stack(instruction, info, &before)?,
+                Register::RSP => self.move_stack(instruction, info, &before, image)?,
                 register => self.values[register.number()] = Value::Unknown,
             }
         }
@@ -184,7 +190,13 @@ impl State {
         Ok(())
     }
 
-    fn move_stack(&mut self, instruction: &Instruction, info: &InstructionInfo, before: &Self) -> Result<()> {
+    fn move_stack(
+        &mut self,
+        instruction: &Instruction,
+        info: &InstructionInfo,
+        before: &Self,
+        image: &VerifiedImage,
+    ) -> Result<()> {
         use Mnemonic as M;
         self.stored.take_if(|(slot, _)| *slot == Slot::StackTop);
         self.margin = 0;
@@ -208,7 +220,12 @@ impl State {
                 self.overhang + constant.unsigned_abs()
             }
             (M::Lea, _) if is_from_rsp => self.overhang + (instruction.memory_displacement64() as i64).unsigned_abs(),
-            (M::Mov, _) if before.value(instruction.op1_register()).is_in_domain() => 0,
+            (M::Mov, _) if before.value(instruction.op1_register()).is_in_domain() => {
+                let is_promised = image.heeds_stack_limit() && !image.has_threads();
+                let is_limited = before.value(instruction.op1_register()) == Value::Limited;
+                ensure!(is_limited || !is_promised, "%rsp could be past the stack limit");
+                0
+            }
             _ => bail!("%rsp could be anything"),
         };
         ensure!(self.overhang < GUARD_ZONE.into(), "%rsp could be past a guard zone");
@@ -219,6 +236,12 @@ impl State {
         let destination = instruction.op0_register();
         self.looked_up = None;
         self.compared = None;
+        self.measured = None;
+        if let Some(register) = before.measured.filter(|&register| before.value(register) == Value::Offset)
+            && instruction.mnemonic() == Mnemonic::Jae
+        {
+            self.values[register.number()] = Value::LimitedOffset;
+        }
         if let Some((register, other)) = before.looked_up
             && instruction.is_jcc_short_or_near()
             && before.value(register) == Value::Offset
@@ -263,9 +286,13 @@ impl State {
             Mnemonic::Add if destination.is_gpr64() && slot(instruction) == Some(Slot::At(BASE_SLOT.into())) => {
                 self.values[destination.number()] = match before.value(destination) {
                     Value::Offset => Value::InDomain,
+                    Value::LimitedOffset => Value::Limited,
                     Value::TargetOffset(landings) => Value::Target(landings),
                     _ => Value::Unknown,
                 };
+            }
+            Mnemonic::Cmp if destination.is_gpr32() && slot(instruction) == Some(Slot::At(STACK_LIMIT_SLOT.into())) => {
+                self.measured = Some(destination.full_register());
             }
             Mnemonic::Cmp => {
                 let is_map_byte = instruction.op0_kind() == OpKind::Memory

@@ -3,6 +3,7 @@
 //! Every choice is read from a tape of bytes, which a fuzzer or a seeded generator supplies.
 
 mod damage;
+mod stacks;
 mod tape;
 mod threads;
 
@@ -45,6 +46,8 @@ const CONSTANTS: &[i64] =
 pub struct Program {
     pub protect: Protect,
     pub threads: bool,
+    /// Whether the host is to have a live view of the data, in a module without threads.
+    pub is_viewed: bool,
     pub code: Vec<u8>,
 }
 
@@ -59,14 +62,15 @@ impl Program {
         let mut tape = Tape(tape);
         let policy = tape.below(6);
         let (protect, threads) = ([Protect::All, Protect::All, Protect::Writes][policy % 3], policy >= 3);
-        let mut writer = Writer { tape, threads, lines: Vec::new() };
+        let is_viewed = !threads && tape.below(4) == 3;
+        let mut writer = Writer { tape, threads, is_viewed, lines: Vec::new() };
         let code = writer.write().expect("the pieces are well formed");
-        Self { protect, threads, code }
+        Self { protect, threads, is_viewed, code }
     }
 
     /// Runs one form, with every register 4 GiB above the data, and its operand in the `%gs` shape.
     pub fn from_form(sample: Instruction) -> Self {
-        let mut writer = Writer { tape: Tape(&[]), threads: false, lines: Vec::new() };
+        let mut writer = Writer { tape: Tape(&[]), threads: false, is_viewed: false, lines: Vec::new() };
         let mut write = || {
             writer.begin(sample.is_vsib())?;
             if sample.op0_kind() == OpKind::NearBranch64 {
@@ -79,7 +83,12 @@ impl Program {
             }
             writer.end()
         };
-        Self { protect: Protect::All, threads: false, code: write().expect("the pieces are well formed") }
+        Self {
+            protect: Protect::All,
+            threads: false,
+            is_viewed: false,
+            code: write().expect("the pieces are well formed"),
+        }
     }
 
     pub fn module(&self) -> Vec<u8> {
@@ -99,6 +108,7 @@ struct Line {
 struct Writer<'a> {
     tape: Tape<'a>,
     threads: bool,
+    is_viewed: bool,
     lines: Vec<Line>,
 }
 
@@ -136,7 +146,7 @@ impl Writer<'_> {
     fn write(&mut self) -> Made<Vec<u8>> {
         let has_vectors = self.tape.below(8) == 7;
         self.begin(has_vectors)?;
-        if self.threads {
+        if self.threads || self.is_viewed {
             // The referee watches every step from here. The `nop` keeps damage away from it.
             self.add(Instruction::with(Int3));
             self.add(Instruction::with(Nopd));
@@ -193,14 +203,15 @@ impl Writer<'_> {
         if self.follows_thread_rules() && self.tape.below(2) == 1 {
             return self.thread_piece();
         }
+        if self.is_viewed && self.tape.below(2) == 1 {
+            return self.return_on_viewed_stack();
+        }
         match self.tape.below(9) {
             0 => self.indirect_branch()?,
             1 => self.string()?,
             2 => {
                 let number = self.tape.register();
-                self.truncate(number)?;
-                self.add_base(number)?;
-                self.add(Instruction::with2(Mov_rm64_r64, Register::RSP, r64(number))?);
+                self.set_stack_pointer(number)?;
             }
             3 => {
                 let (code, constant) = (
@@ -304,6 +315,13 @@ impl Writer<'_> {
     }
 
     fn branch_through(&mut self, number: usize) -> Made {
+        let is_private = self.follows_thread_rules();
+        let codes: &[_] = if is_private { &[Jmp_rm64, Call_rm64] } else { &[Jmp_rm64, Call_rm64, Retnq] };
+        let code = self.tape.pick(codes);
+        self.guarded_branch(number, code, is_private)
+    }
+
+    fn guarded_branch(&mut self, number: usize, code: iced_x86::Code, is_private: bool) -> Made {
         self.truncate(number)?;
         let map = map_byte(number);
         let compare = match self.tape.below(2) {
@@ -316,9 +334,7 @@ impl Writer<'_> {
         self.add(Instruction::with_branch(Jbe_rel32_64, CODE)?);
         self.add_base(number)?;
 
-        let is_private = self.follows_thread_rules();
-        let codes: &[_] = if is_private { &[Jmp_rm64, Call_rm64] } else { &[Jmp_rm64, Call_rm64, Retnq] };
-        let (code, is_direct) = (self.tape.pick(codes), self.tape.below(2) == 0);
+        let is_direct = self.tape.below(2) == 0;
         if code != Retnq && is_direct {
             self.add(Instruction::with1(code, r64(number))?);
         } else {

@@ -2,7 +2,7 @@
 //!
 //! Each program runs in a real domain, in a child process, with its registers pointing at canaries.
 //! It has escaped if it touches one, faults on an address beyond the guard zones, or kills the child.
-//! One with threads also has a [`rival`].
+//! One with threads, or of whose data the host has a live view, also has a [`rival`].
 
 mod canary;
 mod rival;
@@ -18,12 +18,13 @@ use iced_x86::{Decoder, DecoderOptions};
 use sfi_loader::{Access, Config, Domain, FaultKind, HostFunction, Module};
 use sfi_oracles::forms::SAMPLES;
 use sfi_oracles::model;
-use sfi_oracles::module::CODE;
+use sfi_oracles::module::{CODE, DATA, DATA_SIZE};
 use sfi_oracles::program::{DATA_MIDDLE, Program};
 use sfi_verifier::layout::{DOMAIN_SIZE, GUARD_ZONE};
 use sfi_verifier::{Protect, VerifiedImage, verify};
 
 use crate::canary::Canary;
+use crate::rival::Rival;
 
 #[derive(Parser)]
 struct Options {
@@ -106,7 +107,7 @@ fn judge_programs(options: &Options) -> Result<()> {
     for program in seeds.map_while(|seed| options.program(seed)) {
         let outcome = match (verify(program.module(), program.protect), options.judge) {
             (Err(_), _) => "rejected",
-            (Ok(image), Judge::Processor) => run(image)?,
+            (Ok(image), Judge::Processor) => run(image, program.is_viewed)?,
             (Ok(image), Judge::Model) => model::check(&image).map(|()| "safe").context("an escape")?,
         };
         println!("{outcome}");
@@ -114,7 +115,7 @@ fn judge_programs(options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn run(image: VerifiedImage) -> Result<&'static str> {
+fn run(image: VerifiedImage, is_viewed: bool) -> Result<&'static str> {
     let (protect, threads) = (image.protect(), image.has_threads());
     let module = Module::from_image("generated", image)?;
     let mut config = Config::new();
@@ -130,8 +131,14 @@ fn run(image: VerifiedImage) -> Result<&'static str> {
     let canaries = Canary::around(domain.base(), DATA_MIDDLE as u64, protect)?;
 
     let start = module.function("start")?;
+    let data = domain.base() + DATA;
+    let _view = is_viewed.then(|| domain.memory_mut().pin(data, DATA_SIZE as usize)).transpose()?;
     let mut call = || domain.call(start, []);
-    let result = if threads { rival::against(call) } else { call() };
+    let result = match (threads, is_viewed) {
+        (true, _) => rival::against(Rival::Thread, call),
+        (_, true) => rival::against(Rival::View, call),
+        _ => call(),
+    };
 
     for canary in canaries.iter().filter(|_| protect == Protect::All) {
         ensure!(!canary.was_touched()?, "an escape: it touched a canary");

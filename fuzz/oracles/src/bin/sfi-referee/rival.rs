@@ -1,4 +1,4 @@
-//! Another thread at its worst, for a module with threads. A real one would seldom win a race.
+//! Another thread at its worst: one of the module's, or one of the host's with a live view. A real one would seldom win a race.
 //!
 //! The parent traces the child, and steps through such a program from its first `int3`. After each instruction
 //! it moves the addresses that wait in the domain's memory out of it, and looks for the host's in the registers.
@@ -13,15 +13,31 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use anyhow::{Result, ensure};
-use libc::{SIGTRAP, SIGUSR1, SIGUSR2, user_regs_struct};
+use libc::{SIGTRAP, SIGUSR1, SIGUSR2, SIGVTALRM, user_regs_struct};
 use sfi_oracles::module::{CODE, DATA, DATA_SIZE};
 use sfi_verifier::layout::{BASE_SLOT, DOMAIN_SIZE, GUARD_ZONE, PAGE_SIZE, STACK_TOP, TARGET_SLOT, private};
 
 /// A program that takes more is in a loop.
 const MOST_STEPS: u32 = 100;
 
-/// Parts of the domain that are sure to be writable.
-const WRITABLE: [Range<u64>; 2] = [STACK_TOP as u64 - (64 << 10)..BASE_SLOT as u64, DATA..DATA + DATA_SIZE];
+/// Each is the signal with which the child announces it.
+#[derive(Clone, Copy)]
+#[repr(i32)]
+pub enum Rival {
+    Thread = SIGUSR1,
+    View = SIGVTALRM,
+}
+
+impl Rival {
+    /// Parts of the domain that it can write.
+    fn reach(self) -> &'static [Range<u64>] {
+        const WRITABLE: [Range<u64>; 2] = [DATA..DATA + DATA_SIZE, STACK_TOP as u64 - (64 << 10)..BASE_SLOT as u64];
+        match self {
+            Self::Thread => &WRITABLE,
+            Self::View => &WRITABLE[..1],
+        }
+    }
+}
 
 /// glibc's `tcbhead_t`.
 const CONTROL_BLOCK_SIZE: usize = 0x2c0;
@@ -32,10 +48,10 @@ pub fn submit() -> io::Result<()> {
 }
 
 /// In the child: makes a call that the parent is to step through.
-pub fn against<T>(call: impl FnOnce() -> T) -> T {
+pub fn against<T>(rival: Rival, call: impl FnOnce() -> T) -> T {
     // SAFETY: the parent takes these signals, so they never arrive.
     let tell = |signal| unsafe { libc::raise(signal) };
-    tell(SIGUSR1);
+    tell(rival as c_int);
     let result = call();
     tell(SIGUSR2);
     result
@@ -56,7 +72,7 @@ fn fetch<T>(request: c_uint, child: c_int) -> io::Result<T> {
 
 /// In the parent: waits for the child's end, or fails at an escape.
 pub fn follow(child: c_int) -> Result<ExitStatus> {
-    let (mut is_expected, mut watch) = (false, None::<Watch>);
+    let (mut expected, mut watch) = (None, None::<Watch>);
     loop {
         let mut status = 0;
         // SAFETY: it writes only `status`.
@@ -66,12 +82,12 @@ pub fn follow(child: c_int) -> Result<ExitStatus> {
         let is_step =
             || fetch(libc::PTRACE_GETSIGINFO, child).map(|it: libc::siginfo_t| it.si_code == libc::TRAP_TRACE);
         let passed_on = match signal {
-            SIGUSR1 | SIGUSR2 => {
-                is_expected = signal == SIGUSR1;
+            SIGUSR1 | SIGVTALRM | SIGUSR2 => {
+                expected = [Rival::Thread, Rival::View].into_iter().find(|&rival| rival as c_int == signal);
                 0
             }
-            SIGTRAP if std::mem::take(&mut is_expected) => {
-                watch = Some(Watch::new(child)?);
+            SIGTRAP if let Some(rival) = expected.take() => {
+                watch = Some(Watch::new(child, rival)?);
                 0
             }
             SIGTRAP if is_step()? => 0,
@@ -87,6 +103,7 @@ pub fn follow(child: c_int) -> Result<ExitStatus> {
 }
 
 struct Watch {
+    rival: Rival,
     memory: File,
     control_block: Option<[u8; CONTROL_BLOCK_SIZE]>,
     steps: u32,
@@ -95,9 +112,9 @@ struct Watch {
 }
 
 impl Watch {
-    fn new(child: c_int) -> io::Result<Self> {
+    fn new(child: c_int, rival: Rival) -> io::Result<Self> {
         let memory = File::options().read(true).write(true).open(format!("/proc/{child}/mem"))?;
-        Ok(Self { memory, control_block: None, steps: 0, steps_away: 0 })
+        Ok(Self { rival, memory, control_block: None, steps: 0, steps_away: 0 })
     }
 
     /// Says whether to go on.
@@ -109,7 +126,7 @@ impl Watch {
         }
         // A check reads only an address's low half, so it still passes. A second read goes 4 GiB astray.
         for offset in [rsp.wrapping_sub(base), TARGET_SLOT.into()] {
-            if WRITABLE.iter().any(|range| (range.start..=range.end - 8).contains(&offset)) {
+            if self.rival.reach().iter().any(|range| (range.start..=range.end - 8).contains(&offset)) {
                 self.memory.write_all_at(&((base >> 32) as u32 + 1).to_le_bytes(), base + offset + 4)?;
             }
         }
