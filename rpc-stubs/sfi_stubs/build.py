@@ -76,7 +76,8 @@ def _exports_and_glue(request: Request, declared: Declared, work: Path) -> list[
     options = [f"--export={each}" for each in [*sorted(own & defined), *wrappers]]
     if wrappers:
         write_whole(work / "glue.c", os.fsencode(source))
-        flags = ["-c", "-O2", "-fPIE", "-w", *request.flags]
+        # The search for identical functions is quadratic when they all look alike.
+        flags = ["-c", "-O2", "-fno-ipa-icf", "-fPIE", "-w", *request.flags]
         _run("gcc", *flags, work / "glue.c", "-o", work / "glue.o", work=work)
         options.append(str(work / "glue.o"))
     return options
