@@ -1,7 +1,6 @@
 //! Calls into a domain, and its trips to the system call gate.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use sfi_verifier::layout::{OTHER_STACKS_SYSCALL, SYSCALL_GATE};
 
@@ -208,7 +207,7 @@ impl Guest {
             Some(result)
         })?;
         // With threads, the state is always live.
-        if self.has(flag::STOPPED | flag::FLOAT_LIVE) {
+        if self.has(flag::STOPPED | flag::FLOAT_LIVE | flag::RETIRING) {
             self.settle()?;
         }
         // `ok_or` would make an error, and call its destructor, in every call.
@@ -243,10 +242,9 @@ impl Guest {
     fn start_beside_others(&mut self) -> bool {
         self.memory.end_views();
         let Some(threads) = self.threads() else { return true };
-        // See `Threads::stop`.
-        fence(SeqCst);
+        let is_admitted = threads.admits_call();
         self.arbiter.keep_signals_coming();
-        !threads.is_stopped()
+        is_admitted
     }
 
     pub(crate) fn unless_interrupted<T>(&mut self, waited: Result<T, Interruption>) -> Option<T> {
@@ -265,6 +263,9 @@ impl Guest {
     }
 
     fn settle(&mut self) -> Result<(), Error> {
+        if self.has(flag::RETIRING) {
+            self.drop_retired();
+        }
         if self.has(flag::STOPPED) {
             return Err(self.stop_error());
         }

@@ -38,6 +38,8 @@ pub(crate) mod flag {
     pub const SHARING: u8 = 32;
     /// Each call sets the signal mask.
     pub const MASKED: u8 = 64;
+    /// The table has entries to drop once no call is in progress.
+    pub const RETIRING: u8 = 128;
 }
 
 /// Calls into a domain, and its memory. A [`Domain`](crate::Domain) dereferences to this, and a

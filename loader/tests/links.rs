@@ -402,3 +402,25 @@ fn a_client_cannot_point_its_server_at_another_client_s_region() {
     });
     assert_eq!(outcomes, [Some(42), None, None]);
 }
+
+#[test]
+fn entries_that_are_replaced_during_a_call_are_dropped_once_they_cannot_be_running() {
+    each_way(|client, server| {
+        let census = Arc::new(());
+        let counted = census.clone();
+        let churn = HostFunction::new(move |guest, _| {
+            for _ in 0..100 {
+                let pointer = guest.add_callback(HostFunction::new(|_, _| Ok(1)).keeping(counted.clone()))?;
+                assert_eq!(guest.call(PEER.function("apply")?, [pointer])?, 2);
+                guest.remove_callback(pointer)?;
+            }
+            // It replaces itself, and goes on running.
+            guest.rebind("next", HostFunction::constant(7))?;
+            Ok(Arc::strong_count(&counted) as u64)
+        });
+        bind(server, churn);
+        bind(client, link(server, "ask", &integers(0)));
+        assert_eq!(call(client, "ask", &[]).unwrap(), 3 + 2);
+        assert_eq!((Arc::strong_count(&census), call(client, "ask", &[]).unwrap()), (1, 7 + 2));
+    });
+}

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from sfi._forks import postponing_forks
+
 if TYPE_CHECKING:
     from _typeshed import StrPath
 
@@ -44,7 +46,8 @@ def load(
     threads: lets the library start threads, and several of the host's be inside it at once.
     options: those of `Domain`.
     """
-    from sfi_stubs.load import Request, load
+    with postponing_forks():
+        from sfi_stubs.load import Request, load
 
     words = []
     for each in inputs:

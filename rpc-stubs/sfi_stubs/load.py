@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sfi import Module, StubError
+from sfi._forks import postponing_forks
 
 if TYPE_CHECKING:
     from typing import Literal
@@ -179,7 +180,7 @@ def _open(request: Request, entry: Path) -> tuple[type[Library], Module]:
 
 def load(request: Request, options: dict[str, Any]) -> Library:
     entry = _cache() / _key(request)
-    with _in_use(entry):
+    with postponing_forks(), _in_use(entry):
         library, module = _open(request, entry)
     name = os.fsencode(" ".join(request.inputs)).decode(errors="backslashreplace")
     return library(module, **{"name": name, **options})

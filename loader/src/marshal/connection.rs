@@ -19,6 +19,7 @@ const MOST_ENTRIES: usize = 1 << 18;
 type Tenant = Weak<OnceBox<Box<dyn Any + Send + Sync>>>;
 
 /// A domain's, from one reset to the next.
+#[derive(Default)]
 pub struct State {
     tenant: u64,
     /// Blocks for a [`Scratch`](super::Scratch).
@@ -26,6 +27,8 @@ pub struct State {
     callees: Mutex<Vec<(Tenant, Arc<Mutex<Connection>>)>>,
     /// It counts for all callees, so that a token never comes to mean something else.
     tokens: Arc<AtomicU64>,
+    /// At most one of each type.
+    attachments: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
 
 impl Guest {
@@ -33,13 +36,28 @@ impl Guest {
     pub fn tenant(&self) -> u64 {
         State::of(self).tenant
     }
+
+    /// The domain's one value of a type of the host's, which it keeps until its next reset.
+    pub fn attachment<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
+        let attachments = &State::of(self).attachments;
+        let find = |all: &[Arc<dyn Any + Send + Sync>]| all.iter().find_map(|each| each.clone().downcast().ok());
+        let known = find(&locked(attachments));
+        known.unwrap_or_else(|| {
+            let new = Arc::<T>::default();
+            let mut all = locked(attachments);
+            find(&all).unwrap_or_else(|| {
+                all.push(new.clone());
+                new.clone()
+            })
+        })
+    }
 }
 
 impl State {
     fn new() -> Self {
         static TENANTS: AtomicU64 = AtomicU64::new(0);
         let tenant = TENANTS.fetch_add(1, Relaxed) + 1;
-        Self { tenant, spare: Mutex::default(), callees: Mutex::default(), tokens: Arc::default() }
+        Self { tenant, ..Self::default() }
     }
 
     pub fn of(guest: &Guest) -> &Self {

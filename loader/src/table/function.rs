@@ -64,6 +64,17 @@ impl HostFunction {
         Self { slot, closure, stub: None, remake: None }
     }
 
+    /// The same function, which keeps `value` alive until no table or configuration has it and no call is in it.
+    pub fn keeping(self, value: impl Send + Sync + 'static) -> Self {
+        let owner = (self.closure, value);
+        let closure = move |guest: &mut Guest, arguments: &Arguments, stack, results: &mut Results| {
+            // Naming only the one field would capture only that.
+            let whole = &owner;
+            whole.0(guest, arguments, stack, results)
+        };
+        Self { closure: Arc::new(closure), ..self }
+    }
+
     pub(super) fn slot(&self) -> Slot {
         Slot { stub_address: self.stub.as_ref().map_or(0, |stub| Arc::as_ptr(stub).expose_provenance()), ..self.slot }
     }

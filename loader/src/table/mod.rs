@@ -7,6 +7,7 @@ pub(crate) mod link;
 mod signature;
 mod wrappers;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -61,19 +62,27 @@ pub struct Slots {
     routes: HashMap<usize, Arc<Route>>,
     /// Functions and routes that were taken out during a call, so are perhaps still running.
     retired: Vec<Box<dyn Send>>,
+    /// Entries that were set while any were retired. They are looked up, which keeps each alive while it runs. So
+    /// a long call can add and remove callbacks for ever, and retire none of them.
+    postponed: BTreeSet<usize>,
 }
 
 impl Default for Slots {
     fn default() -> Self {
         let slots = vec![LOOK_UP];
         let (address, count) = (slots.as_ptr().expose_provenance(), slots.len());
-        Self { address, count, slots, routes: HashMap::default(), retired: Vec::new() }
+        Self { address, count, slots, routes: HashMap::default(), retired: Vec::new(), postponed: BTreeSet::new() }
     }
 }
 
 impl Slots {
     fn retire(&mut self, old: impl Send + 'static) {
         self.retired.push(Box::new(old));
+    }
+
+    /// Whether the gate calls the entry's function with no look-up.
+    fn is_direct(&self, number: usize) -> bool {
+        self.slots.get(number).is_some_and(|slot| slot.closure_address != 0)
     }
 
     fn set(&mut self, number: usize, slot: Slot, route: Option<Arc<Route>>) {
@@ -168,7 +177,8 @@ impl Guest {
         self.slots.slots.truncate(first.max(1));
         self.slots.count = self.slots.slots.len();
         self.slots.routes.retain(|&number, _| number < first);
-        self.slots.retired.clear();
+        self.slots.postponed.retain(|&number| number < first);
+        self.drop_retired();
     }
 
     /// Puts a wrapper round some entries, outside those that they have. A reset keeps it.
@@ -227,10 +237,17 @@ impl Guest {
     /// Says whether the entry was bound.
     fn set_entry(&mut self, number: usize, function: Option<HostFunction>) -> bool {
         let table = self.table.clone();
-        self.put_entry(&mut table.content(), number, function)
+        let old = self.put_entry(&mut table.content(), number, function);
+        old.is_some()
     }
 
-    fn put_entry(&mut self, content: &mut Content, number: usize, function: Option<HostFunction>) -> bool {
+    /// Returns the old function, whose destructor must not run under the lock.
+    fn put_entry(
+        &mut self,
+        content: &mut Content,
+        number: usize,
+        function: Option<HostFunction>,
+    ) -> Option<HostFunction> {
         if function.as_ref().is_some_and(HostFunction::leads_to_time_limit) {
             self.has_timed_callee = true;
             self.flags |= flag::SUPERVISED;
@@ -238,15 +255,22 @@ impl Guest {
         content.functions.resize(content.functions.len().max(number + 1), None);
         let old = std::mem::replace(&mut content.functions[number], function);
         content.routes.get_mut(number).map(Option::take);
+        if self.slots.is_direct(number) {
+            self.slots.retire(old.clone());
+        }
         self.update_slot(content, number);
-        old.map(|old| self.slots.retire(old)).is_some()
+        old
     }
 
     fn update_slot(&mut self, content: &Content, number: usize) {
         let entry = self.entry(&self.module, number);
         let is_wrapped = content.layers.iter().any(|layer| layer.entries.cover(entry));
+        let is_postponed = self.has(flag::RETIRING);
+        if is_postponed {
+            self.slots.postponed.insert(number);
+        }
         // Another thread could drop a function while this one runs it.
-        match content.functions[number].as_ref().filter(|_| self.member.is_none()) {
+        match content.functions[number].as_ref().filter(|_| self.member.is_none() && !is_postponed) {
             Some(_) if is_wrapped => {
                 let route = Arc::new(self.route(content, number));
                 self.slots.set(number, route.slot(), Some(route));
@@ -265,9 +289,15 @@ impl Guest {
         content.routes[number].insert(route).clone()
     }
 
-    fn drop_retired(&mut self) {
-        if !self.is_in_a_call() {
-            self.slots.retired.clear();
+    /// During a call, it has the end of the outermost do this.
+    pub(crate) fn drop_retired(&mut self) {
+        if self.is_in_a_call() {
+            self.flags |= if self.slots.retired.is_empty() { 0 } else { flag::RETIRING };
+            return;
         }
+        self.flags &= !flag::RETIRING;
+        let (table, postponed) = (self.table.clone(), std::mem::take(&mut self.slots.postponed));
+        postponed.into_iter().for_each(|number| self.update_slot(&table.content(), number));
+        self.slots.retired.clear();
     }
 }

@@ -10,7 +10,7 @@ pub mod seats;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -120,6 +120,12 @@ impl Threads {
 
     pub fn is_stopped(&self) -> bool {
         self.is_stopped.load(SeqCst) || self.forks != fork::generation()
+    }
+
+    /// For a call that has just published itself. If this is true, any [`stop`](Self::stop) will find the call.
+    pub fn admits_call(&self) -> bool {
+        fence(SeqCst);
+        !self.is_stopped()
     }
 
     pub fn count(&self) -> usize {

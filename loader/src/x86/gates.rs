@@ -137,7 +137,7 @@ global_asm!(
     UNSTAMPED = const UNSTAMPED,
     SUPERVISED = const flag::SUPERVISED,
     CAREFUL = const flag::CAREFUL,
-    UNSETTLED = const flag::STOPPED | flag::FLOAT_LIVE,
+    UNSETTLED = const flag::STOPPED | flag::FLOAT_LIVE | flag::RETIRING,
     IMPORT_NUMBER = const offset_of!(ImportFrame, number),
     RESULTS_X87_COUNT = const offset_of!(ImportFrame, results) + offset_of!(Results, x87_count),
     RESULTS_X87 = const offset_of!(ImportFrame, results) + offset_of!(Results, x87),

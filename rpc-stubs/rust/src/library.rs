@@ -2,8 +2,9 @@
 
 use std::any::Any;
 use std::marker::PhantomData;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
+use sfi_loader::sync::{Mutex, locked};
 use sfi_loader::{Domain, Function, HostFunction, Lease, Pool, SharedDomain};
 
 use crate::machine::Machine;
@@ -33,24 +34,10 @@ pub(crate) enum Garbage {
 /// Handles cannot reach the domain when they are dropped, so they leave word here.
 pub(crate) type Bin = Mutex<Vec<Garbage>>;
 
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 pub(crate) struct Shared {
     pub table: Vec<Function>,
-    /// With the tenant that it is for. A reset makes a new one, so that earlier handles free nothing.
-    bin: Mutex<(u64, Arc<Bin>)>,
-}
-
-impl Shared {
-    pub fn bin_for(&self, tenant: u64) -> Arc<Bin> {
-        let mut current = lock(&self.bin);
-        if current.0 != tenant {
-            *current = (tenant, Arc::default());
-        }
-        current.1.clone()
-    }
+    /// A domain keeps its own. A reset makes a new one, so that earlier handles free nothing.
+    pub native_bin: Mutex<Arc<Bin>>,
 }
 
 enum Place {
@@ -104,7 +91,7 @@ impl<I: Interface> Library<I> {
     /// Starts the library afresh. Earlier pointers, allocations and callbacks no longer mean anything.
     pub fn reset(&mut self) -> Result<()> {
         if let Place::Native(native) = &self.place {
-            *lock(&self.shared.bin) = Default::default();
+            *locked(&self.shared.native_bin) = Default::default();
             native.reset();
         }
         self.shared_domain().map_or(Ok(()), |domain| domain.reset())
@@ -133,7 +120,7 @@ impl<I: Interface> Drop for Library<I> {
 impl<I: Interface> Builder<I> {
     fn with(module: Option<Module>, config: Config) -> Result<Self> {
         let found = module.iter().flat_map(|module| I::FUNCTIONS.iter().map(|name| module.function(name)));
-        let shared = Arc::new(Shared { table: found.collect::<Result<_>>()?, bin: Mutex::default() });
+        let shared = Arc::new(Shared { table: found.collect::<Result<_>>()?, native_bin: Mutex::default() });
         Ok(Self { module, config, shared, interface: PhantomData })
     }
 
@@ -156,7 +143,7 @@ impl<I: Interface> Builder<I> {
             (Some(module), _) => Place::Leased(pool.get(module, origin, &self.config)?),
             (None, linked) => Place::Native(Native::new(linked.unwrap_or_default())),
         };
-        let shared = Arc::new(Shared { table: self.shared.table.clone(), bin: Mutex::default() });
+        let shared = Arc::new(Shared { table: self.shared.table.clone(), native_bin: Mutex::default() });
         Ok(Library { place, shared, interface: PhantomData })
     }
 
@@ -174,7 +161,7 @@ pub(crate) struct Claim(pub Weak<Bin>, pub Option<Garbage>);
 impl Drop for Claim {
     fn drop(&mut self) {
         if let Some(bin) = self.0.upgrade() {
-            lock(&bin).extend(self.1.take());
+            locked(&bin).extend(self.1.take());
         }
     }
 }

@@ -7,13 +7,13 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex};
 
+use sfi_loader::sync::{Mutex, locked};
 use sfi_loader::{Arguments, Results};
 
-use crate::library::lock;
 use crate::machine::Machine;
 use crate::{Error, HostError, Result, Target, invalid};
 
@@ -84,7 +84,7 @@ fn thunks() -> usize {
 
 /// Returns zero, or the frame of the call to end.
 extern "C" fn enter(data: usize, arguments: &Arguments, stack: u64, results: &mut Results) -> usize {
-    let found = lock(&CALLBACKS).as_ref().and_then(|all| all.get(&data).cloned());
+    let found = locked(&CALLBACKS).as_ref().and_then(|all| all.get(&data).cloned());
     let run = || {
         let (native, function) = found.ok_or("the library used a callback that has been dropped")?;
         function(Machine::Native(native.clone()), arguments, stack, results)?;
@@ -175,7 +175,7 @@ impl Native {
         for index in (0..THUNK_COUNT).map(|_| NEXT.fetch_add(1, SeqCst) % THUNK_COUNT) {
             if sfi_native_table[index].data.compare_exchange(0, index + 1, SeqCst, SeqCst).is_ok() {
                 sfi_native_table[index].function.store(enter as *const () as usize, SeqCst);
-                lock(&CALLBACKS).get_or_insert_default().insert(index + 1, (self.clone(), function));
+                locked(&CALLBACKS).get_or_insert_default().insert(index + 1, (self.clone(), function));
                 return Ok((thunks() + index * THUNK_SIZE) as u64);
             }
         }
@@ -184,20 +184,18 @@ impl Native {
 
     pub fn remove_callback(&self, pointer: u64) -> Result<()> {
         let index = (pointer as usize - thunks()) / THUNK_SIZE;
-        lock(&CALLBACKS).get_or_insert_default().remove(&(index + 1));
+        let _dropped_after_the_lock = locked(&CALLBACKS).get_or_insert_default().remove(&(index + 1));
         sfi_native_table[index].data.store(0, SeqCst);
         Ok(())
     }
 
     /// The library's own state stays as it is.
     pub fn reset(&self) {
-        lock(&CALLBACKS).get_or_insert_default().retain(|data, (owner, _)| {
-            let is_mine = Arc::ptr_eq(&owner.0, &self.0);
-            if is_mine {
-                sfi_native_table[data - 1].data.store(0, SeqCst);
-            }
-            !is_mine
-        });
+        let is_mine = |_: &usize, (owner, _): &mut (Self, _)| Arc::ptr_eq(&owner.0, &self.0);
+        let removed: Vec<_> = locked(&CALLBACKS).get_or_insert_default().extract_if(is_mine).collect();
+        for (data, _) in removed {
+            sfi_native_table[data - 1].data.store(0, SeqCst);
+        }
         self.0.1.store(false, SeqCst);
     }
 }

@@ -3,10 +3,11 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use sfi_loader::sync::locked;
 use sfi_loader::{Arguments, Guest, HostFunction, Results};
 
 use crate::frame::{Cursor, Outgoing, get_result, set_result, widen, x87_count};
-use crate::library::{Claim, Garbage, Shared, lock};
+use crate::library::{Bin, Claim, Garbage, Shared};
 use crate::machine::Machine;
 use crate::value::{decode_all, encode_all};
 use crate::{
@@ -56,16 +57,20 @@ impl<'a, I: Interface> Sandbox<'a, I> {
 
     /// Gives back what dropped handles held, and makes a claim on nothing yet.
     fn collect(&mut self) -> Result<Claim> {
-        let tenant = self.machine.look(|guest| Ok(guest.tenant()), |_| Ok(0))?;
-        let bin = self.shared.bin_for(tenant);
-        let garbage = std::mem::take(&mut *lock(&bin));
-        for each in garbage {
-            match each {
-                Garbage::Block(block) => self.machine.act(|guest| guest.free(block), |it| it.free(block))?,
+        let native_bin = |_: &_| Ok(locked(&self.shared.native_bin).clone());
+        let bin = self.machine.look(|guest| Ok(guest.attachment::<Bin>()), native_bin)?;
+        let next = || locked(&bin).pop();
+        while let Some(each) = next() {
+            let outcome = match each {
+                Garbage::Block(block) => self.machine.act(|guest| guest.free(block), |it| it.free(block)),
                 Garbage::Gate(pointer) => {
-                    self.machine.act(|guest| guest.remove_callback(pointer), |it| it.remove_callback(pointer))?
+                    self.machine.act(|guest| guest.remove_callback(pointer), |it| it.remove_callback(pointer))
                 }
+            };
+            if matches!(outcome, Err(crate::Error::Busy)) {
+                locked(&bin).push(each);
             }
+            outcome?;
         }
         Ok(Claim(Arc::downgrade(&bin), None))
     }

@@ -98,15 +98,19 @@ class Callback:
         key = session.memory, signature
         pointers = self._pointers
         if key not in pointers:
+            for old in [each for each in [*pointers] if not each[0].is_live]:
+                pointers.pop(old, None)
             made = session.domain.add_callback(host_function(session, self._function, signature))
             if pointers.setdefault(key, made) != made:  # another thread was first
                 session.domain.remove_callback(made)
+            session.memory.callbacks.add(pointers[key])
         return pointers[key]
 
     def close(self) -> None:
         pointers, self._pointers = self._pointers or {}, None
         for (memory, _), pointer in pointers.items():
             if memory.is_live:
+                memory.callbacks.discard(pointer)
                 memory.domain.remove_callback(pointer)
 
     def __call__(self, *arguments: Any) -> Any:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import re
 import struct
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 
 from sfi import BadRange, OutOfMemory
@@ -78,6 +80,11 @@ class Retained:
         """They get until the next sweep, as a temporary is often used by the calls that follow."""
         self._allowance = _SWEEP_AFTER
         self._lock = threading.RLock()
+        _ALL.add(self)
+
+    def unlock_in_child(self) -> None:
+        """Its tables are sound between any two steps, so only the lock has to be replaced."""
+        self._lock = threading.RLock()
 
     def room(self, original: object, size: int, align: int) -> Allocation:
         entry = self._entries.get(id(original))
@@ -113,3 +120,12 @@ class Retained:
         unused = [key for key, entry in self._entries.items() if _references(entry) <= alone]
         self._orphans = [self._entries.pop(key)[1] for key in unused]
         self._allowance = max(_SWEEP_AFTER, len(self._entries) * _LEAST_WEIGHT)
+
+
+def _unlock_all() -> None:
+    for each in _ALL:
+        each.unlock_in_child()
+
+
+_ALL: weakref.WeakSet[Retained] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_unlock_all)

@@ -25,6 +25,8 @@ class Memory:
         self.held: set[Allocation] = set()
         """What the library may use until the next reset."""
         self.garbage: list[int] = []
+        self.callbacks: set[int] = set()
+        """The function pointers that the stubs have made."""
         self._domain: Domain | None = domain
 
     @property

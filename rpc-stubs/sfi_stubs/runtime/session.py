@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, cast
@@ -13,6 +12,7 @@ from sfi._targets import HostFunction, as_link
 from sfi_stubs import abi, model
 from sfi_stubs.model import Function, Signature, Type
 from sfi_stubs.runtime import values
+from sfi_stubs.runtime.cached import cached_property
 from sfi_stubs.runtime.callbacks import Callback, host_function
 from sfi_stubs.runtime.calls import Typed
 from sfi_stubs.runtime.copies import Retained
@@ -73,7 +73,7 @@ class Session:
             )
         return function
 
-    @functools.cached_property
+    @cached_property
     def description(self) -> Description:
         """How the library's functions pass between domains."""
         if not self._class._sfi_links:
@@ -102,12 +102,18 @@ class Session:
 
     def _leave(self) -> None:
         with contextlib.suppress(Error):
-            for callback in self._callbacks.values():
-                callback.close()
-            self.retained.release()
+            for pointer in self.memory.callbacks.copy():
+                self.domain.remove_callback(pointer)
+        self.retained.release()
+        with contextlib.suppress(Error):
             self.memory.collect()
-        self.memory.end()
+        self._end()
         del self.domain
+
+    def _end(self) -> None:
+        self.memory.end()
+        self.retained.release()
+        self._callbacks.clear()
 
     def _restart(self, domain: Domain, reset: Callable[[], None]) -> None:
         # The module's start-up code may call an import, which needs the new memory.
@@ -138,7 +144,7 @@ class Session:
     def close(self) -> None:
         """Frees the domain now."""
         self.domain.close()
-        self.memory.end()
+        self._end()
 
     def new(self, type: str, content: object = 1) -> Any:
         """Allocates a number of zeroed elements, or a copy of a sequence or a buffer."""

@@ -1,6 +1,9 @@
 // What a sandbox needs of the place where its library runs.
 #pragma once
 
+#include <pthread.h>
+
+#include <atomic>
 #include <exception>
 #include <functional>
 #include <list>
@@ -24,6 +27,21 @@ struct error : std::runtime_error {
 };
 
 namespace detail {
+
+// Backends share these, so that a fork can hold them all, and its child find none held by a thread that it lacks.
+// A holder must therefore take no other, and run none of the host's code.
+inline std::mutex mutexes[32];
+inline void lock_mutexes() {
+  for (std::mutex &each : mutexes) each.lock();
+}
+inline void unlock_mutexes() {
+  for (std::mutex &each : mutexes) each.unlock();
+}
+inline const int fork_handlers = pthread_atfork(lock_mutexes, unlock_mutexes, unlock_mutexes);
+inline std::mutex &next_mutex() {
+  static std::atomic<std::size_t> next;
+  return mutexes[next++ % std::size(mutexes)];
+}
 
 class backend;
 using host_function = std::function<void(backend &, const sfi_arguments &, std::uint64_t, sfi_results &)>;
@@ -79,9 +97,10 @@ class backend {
   }
   // The start-up code may call an import that makes a callback, whose gate outlasts the reset.
   void before_reset() {
+    std::exception_ptr dropped;
     std::lock_guard lock(mutex_);
     for (gate &entry : gates_) entry.predates_reset = entry.pointer || entry.function;
-    thrown_ = nullptr;
+    dropped = std::exchange(thrown_, nullptr);
   }
   void after_reset() {
     for (gate &entry : gates_)
@@ -128,7 +147,7 @@ class backend {
     return thrown;
   }
 
-  std::mutex mutex_;
+  std::mutex &mutex_ = next_mutex();
   std::vector<gate *> spare_;
   // It may be from one of the library's own threads.
   std::exception_ptr thrown_;

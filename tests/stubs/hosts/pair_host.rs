@@ -26,6 +26,14 @@ fn main() -> Result<()> {
     drop(tenant);
     assert!(matches!(shop::pay(&mut builder.lease(&pool, b"b")?.enter(), token, 2), Err(Error::Link { .. })));
 
+    // What is dropped after its lease has ended is freed in a later one.
+    let stores = store::Library::builder(&Module::open(&paths[0])?, Config::new().memory_limit(16 << 20).clone())?;
+    for _ in 0..20 {
+        let mut tenant = stores.lease(&pool, b"a")?;
+        let block = tenant.enter().allocate::<u8>(2 << 20)?;
+        drop((tenant, block));
+    }
+
     let mut client = builder.start()?;
     let domain = client.domain()?.clone();
     let (c, s) = (&mut client.enter_shared(), &mut server.enter_shared());
