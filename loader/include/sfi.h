@@ -132,7 +132,7 @@ typedef struct sfi_results {
 
 /* An import or a callback. `stack` is the address of its stack arguments, and `results` starts as
  * zeros. It may use `domain`, even to call it. Any status but SFI_OK ends the domain's call. It must
- * return: no longjmp or exception may leave it. With --threads it may run on many threads at once,
+ * return, throw or be cancelled: no longjmp may leave it. With --threads it may run on many threads at once,
  * the domain's own among them. */
 typedef sfi_status (*sfi_host_function)(sfi_domain *domain, void *data,
                                         const sfi_arguments *arguments, uint64_t stack,
@@ -472,6 +472,15 @@ sfi_status sfi_call_slowly(sfi_domain *domain, const sfi_function *function,
                            const uint64_t *arguments, size_t count, uint64_t *result);
 
 #if defined SFI_INLINE_CALL && defined __GNUC__ && !defined __APX_F__
+/* The compiler's unwind rules do not know that the stack pointer moves, so a backtrace that starts meanwhile must
+ * end. One that comes from the callee looks up the call's last byte, so the rules come back after an idle prefix. */
+#ifdef __GCC_HAVE_DWARF2_CFI_ASM
+#define SFI_END_BACKTRACES ".cfi_remember_state\n\t.cfi_undefined 16\n\t"
+#define SFI_ALLOW_BACKTRACES ".cfi_restore_state\n\t"
+#else
+#define SFI_END_BACKTRACES
+#define SFI_ALLOW_BACKTRACES
+#endif
 extern __inline __attribute__((__gnu_inline__, __always_inline__)) sfi_status
 sfi_call(sfi_domain *domain, const sfi_function *function, const uint64_t *arguments, size_t count,
          uint64_t *result) {
@@ -485,8 +494,9 @@ sfi_call(sfi_domain *domain, const sfi_function *function, const uint64_t *argum
     register sfi_domain *r12 __asm__("r12") = domain;
     __asm__ __volatile__(
         "lea {-128(%%rsp), %%rsp|rsp, [rsp - 128]}\n\t"
+        SFI_END_BACKTRACES ".byte 0x2e\n\t" SFI_ALLOW_BACKTRACES
         "call {*sfi_call_quickly@GOTPCREL(%%rip)|QWORD PTR [rip + sfi_call_quickly@GOTPCREL]}\n\t"
-        "lea {128(%%rsp), %%rsp|rsp, [rsp + 128]}"
+        SFI_END_BACKTRACES "lea {128(%%rsp), %%rsp|rsp, [rsp + 128]}\n\t" SFI_ALLOW_BACKTRACES
         : "=a"(rax), "+D"(a), "+S"(b), "+d"(c), "+c"(d), "+r"(r8), "+r"(r9), "+r"(r10), "+r"(r12)
         :
         : "memory", "cc", "rbx", "r11", "r13", "r14", "r15",

@@ -114,6 +114,16 @@ with pytest.raises((sfi.Error, OSError), match={names[0]!r}):
 """)
 
 
+def test_read_implies_exec_is_seen_through_a_filter(host):
+    host("""
+module = sfi.Module(sys.argv[1])
+libc.personality(0x400000)
+deny("personality")
+with pytest.raises(sfi.Error, match="READ_IMPLIES_EXEC"):
+    sfi.Domain(module)
+""")
+
+
 def build(tmp_path, text, *flags, cc="gcc"):
     (tmp_path / "host.c").write_text(text)
     run(cc, "-g", "-pthread", f"-I{HOSTS}", tmp_path / "host.c", "-o", tmp_path / "host", *flags)

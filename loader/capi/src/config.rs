@@ -8,6 +8,7 @@ use sfi_loader::{Config, Entries, Error, Grant, Memory, Syscall, Verdict};
 
 use crate::status::{Status, attempt};
 use crate::target::{CFunction, Target};
+use crate::unwinding::{self, call_host};
 use crate::wrapper::CWrapper;
 use crate::{Data, Text};
 
@@ -60,14 +61,14 @@ pub extern "C" fn sfi_config_name(this: &mut CConfig, name: Text) {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn sfi_config_poll(this: &mut CConfig, poll: extern "C" fn(Data) -> Status, data: Data) {
-    this.config.poll(move || match poll(data) {
+    this.config.poll(move || match call_host!(poll(data)) {
         Status::OK => Ok(()),
         status => Err(status.into()),
     });
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_config_timeout(this: &mut CConfig, seconds: f64) -> Status {
+pub extern "C-unwind" fn sfi_config_timeout(this: &mut CConfig, seconds: f64) -> Status {
     attempt(|| {
         let limit = Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero());
         let wrong = || Error::Invalid("a time limit is a positive number of seconds".into());
@@ -97,7 +98,7 @@ pub extern "C" fn sfi_config_argument(this: &mut CConfig, argument: Text) {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_config_env(this: &mut CConfig, name: Text, value: Text) -> Status {
+pub extern "C-unwind" fn sfi_config_env(this: &mut CConfig, name: Text, value: Text) -> Status {
     attempt(|| this.config.env(name.bytes(), value.bytes()).map(drop))
 }
 
@@ -107,7 +108,7 @@ pub extern "C" fn sfi_config_standard_streams(this: &mut CConfig) {
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sfi_config_descriptor(this: &mut CConfig, number: c_uint, host: c_int) -> Status {
+pub unsafe extern "C-unwind" fn sfi_config_descriptor(this: &mut CConfig, number: c_uint, host: c_int) -> Status {
     attempt(|| {
         // SAFETY: it is only duplicated, which fails if it is not open. -1 may not be borrowed.
         let file = unsafe { BorrowedFd::borrow_raw(if host == -1 { -2 } else { host }) };
@@ -118,7 +119,7 @@ pub unsafe extern "C" fn sfi_config_descriptor(this: &mut CConfig, number: c_uin
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_config_directory(this: &mut CConfig, path: Text, writable: bool) -> Status {
+pub extern "C-unwind" fn sfi_config_directory(this: &mut CConfig, path: Text, writable: bool) -> Status {
     attempt(|| this.config.directory(path.path(), grant(writable)).map(drop))
 }
 
@@ -131,7 +132,7 @@ pub extern "C" fn sfi_config_import(this: &mut CConfig, name: Text, function: CF
 pub extern "C" fn sfi_config_hook(this: &mut CConfig, hook: Hook, data: Data) {
     this.config.hook(move |call, mut memory| {
         let mut value = 0;
-        match hook(data, call, &mut memory, &mut value) {
+        match call_host!(hook(data, call, &mut memory, &mut value)).0 {
             0 => Verdict::Pass,
             1 => Verdict::Refuse(value as c_int),
             2 => Verdict::Answer(value),
@@ -149,7 +150,7 @@ pub extern "C" fn sfi_memory_view(memory: &mut &mut Memory, address: u64, size: 
 pub extern "C" fn sfi_config_trace(this: &mut CConfig, tracer: extern "C" fn(Data, *const c_char), data: Data) {
     this.config.trace(move |trace| {
         let line = CString::new(trace.to_string()).unwrap_or_default();
-        tracer(data, line.as_ptr());
-        Ok(())
+        call_host!(tracer(data, line.as_ptr()));
+        if unwinding::is_stopped() { Err(Status::HOST_ERROR.into()) } else { Ok(()) }
     });
 }

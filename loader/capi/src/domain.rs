@@ -66,12 +66,12 @@ pub fn start(module: &Module, given: &CConfig) -> Result<Arc<SharedDomain>, Erro
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_domain_new(module: &Module, config: Option<&CConfig>, domain: Out<Handle>) -> Status {
+pub extern "C-unwind" fn sfi_domain_new(module: &Module, config: Option<&CConfig>, domain: Out<Handle>) -> Status {
     produce(domain, || Ok(Handle(Arc::into_raw(start(module, config.unwrap_or(&CConfig::default()))?))))
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sfi_domain_free(domain: Handle) -> Status {
+pub unsafe extern "C-unwind" fn sfi_domain_free(domain: Handle) -> Status {
     if domain.0.is_null() {
         return Status::OK;
     }
@@ -80,12 +80,12 @@ pub unsafe extern "C" fn sfi_domain_free(domain: Handle) -> Status {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_domain_reset(domain: &SharedDomain) -> Status {
+pub extern "C-unwind" fn sfi_domain_reset(domain: &SharedDomain) -> Status {
     attempt(|| domain.reset())
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_run(module: &Module, config: Option<&CConfig>, exit_status: Out<c_int>) -> Status {
+pub extern "C-unwind" fn sfi_run(module: &Module, config: Option<&CConfig>, exit_status: Out<c_int>) -> Status {
     let config = match config {
         Some(given) if !given.wrappers.is_empty() => {
             Err(Error::Invalid("a program has no sfi_domain to give a wrapper; use a hook or a tracer".into()))
@@ -96,7 +96,7 @@ pub extern "C" fn sfi_run(module: &Module, config: Option<&CConfig>, exit_status
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sfi_call(
+pub unsafe extern "C-unwind" fn sfi_call(
     domain: &SharedDomain,
     function: &Function,
     arguments: *const u64,
@@ -114,7 +114,7 @@ pub unsafe extern "C" fn sfi_call(
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sfi_call_slowly(
+pub unsafe extern "C-unwind" fn sfi_call_slowly(
     domain: &SharedDomain,
     function: &Function,
     arguments: *const u64,
@@ -129,7 +129,7 @@ pub unsafe extern "C" fn sfi_call_slowly(
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sfi_call_with(
+pub unsafe extern "C-unwind" fn sfi_call_with(
     domain: &SharedDomain,
     function: &Function,
     arguments: &Arguments,
@@ -144,7 +144,7 @@ pub unsafe extern "C" fn sfi_call_with(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_base(domain: &SharedDomain, address: Out<u64>) -> Status {
+pub extern "C-unwind" fn sfi_base(domain: &SharedDomain, address: Out<u64>) -> Status {
     produce(address, || Ok(domain.base()))
 }
 
@@ -154,32 +154,32 @@ pub extern "C" fn sfi_needs_reset(domain: &SharedDomain) -> bool {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_thread_count(domain: &SharedDomain, count: Out<usize>) -> Status {
+pub extern "C-unwind" fn sfi_thread_count(domain: &SharedDomain, count: Out<usize>) -> Status {
     produce(count, || Ok(domain.enter()?.thread_count()))
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_variable(domain: &SharedDomain, name: Text, address: Out<u64>) -> Status {
+pub extern "C-unwind" fn sfi_variable(domain: &SharedDomain, name: Text, address: Out<u64>) -> Status {
     produce(address, || domain.enter()?.variable(&name.name()))
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_allocate(domain: &SharedDomain, size: usize, address: Out<u64>) -> Status {
+pub extern "C-unwind" fn sfi_allocate(domain: &SharedDomain, size: usize, address: Out<u64>) -> Status {
     produce(address, || domain.enter()?.allocate(size))
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_free(domain: &SharedDomain, address: u64) -> Status {
+pub extern "C-unwind" fn sfi_free(domain: &SharedDomain, address: u64) -> Status {
     attempt(|| domain.enter()?.free(address))
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_flush(domain: &SharedDomain) -> Status {
+pub extern "C-unwind" fn sfi_flush(domain: &SharedDomain) -> Status {
     attempt(|| domain.enter()?.flush())
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_canceller_new(domain: &SharedDomain, canceller: Out<Box<Canceller>>) -> Status {
+pub extern "C-unwind" fn sfi_canceller_new(domain: &SharedDomain, canceller: Out<Box<Canceller>>) -> Status {
     produce(canceller, || Ok(Box::new(domain.enter()?.canceller())))
 }
 
@@ -198,6 +198,6 @@ pub unsafe extern "C" fn sfi_interrupt(context: Data) -> bool {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_claim_signals() -> Status {
+pub extern "C-unwind" fn sfi_claim_signals() -> Status {
     attempt(claim_signals)
 }

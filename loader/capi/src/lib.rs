@@ -16,6 +16,7 @@ mod region;
 mod status;
 mod target;
 mod try_calls;
+mod unwinding;
 mod wrapper;
 
 use std::ffi::{CStr, c_char, c_void};

@@ -8,7 +8,7 @@ use crate::status::{Status, attempt, produce};
 use crate::{Out, array, array_mut};
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sfi_read(domain: &SharedDomain, address: u64, bytes: *mut u8, size: usize) -> Status {
+pub unsafe extern "C-unwind" fn sfi_read(domain: &SharedDomain, address: u64, bytes: *mut u8, size: usize) -> Status {
     attempt(|| {
         let guest = domain.enter()?;
         refuse_huge(guest.memory(), address, size)?;
@@ -18,7 +18,12 @@ pub unsafe extern "C" fn sfi_read(domain: &SharedDomain, address: u64, bytes: *m
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sfi_write(domain: &SharedDomain, address: u64, bytes: *const u8, size: usize) -> Status {
+pub unsafe extern "C-unwind" fn sfi_write(
+    domain: &SharedDomain,
+    address: u64,
+    bytes: *const u8,
+    size: usize,
+) -> Status {
     attempt(|| {
         let mut guest = domain.enter()?;
         refuse_huge(guest.memory(), address, size)?;
@@ -34,7 +39,7 @@ fn refuse_huge(memory: &sfi_loader::Memory, address: u64, size: usize) -> Result
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sfi_allocate_copy(
+pub unsafe extern "C-unwind" fn sfi_allocate_copy(
     domain: &SharedDomain,
     bytes: *const u8,
     size: usize,
@@ -49,7 +54,7 @@ pub unsafe extern "C" fn sfi_allocate_copy(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_view(
+pub extern "C-unwind" fn sfi_view(
     domain: &SharedDomain,
     address: u64,
     size: usize,
@@ -60,7 +65,7 @@ pub extern "C" fn sfi_view(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_view_string(
+pub extern "C-unwind" fn sfi_view_string(
     domain: &SharedDomain,
     address: u64,
     limit: usize,
@@ -70,7 +75,7 @@ pub extern "C" fn sfi_view_string(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_pin(
+pub extern "C-unwind" fn sfi_pin(
     domain: &SharedDomain,
     address: u64,
     size: usize,

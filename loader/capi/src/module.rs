@@ -13,12 +13,12 @@ fn protect(weakest: c_uint) -> Result<Protect, Error> {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_module_open(path: Text, weakest: c_uint, module: Out<Box<Module>>) -> Status {
+pub extern "C-unwind" fn sfi_module_open(path: Text, weakest: c_uint, module: Out<Box<Module>>) -> Status {
     produce(module, || Module::open_accepting(path.path(), protect(weakest)?).map(Box::new))
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sfi_module_from_bytes(
+pub unsafe extern "C-unwind" fn sfi_module_from_bytes(
     name: Text,
     bytes: *const u8,
     size: usize,
@@ -34,12 +34,12 @@ pub unsafe extern "C" fn sfi_module_from_bytes(
 pub extern "C" fn sfi_module_free(_: Option<Box<Module>>) {}
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_module_function(module: &Module, name: Text, function: Out<Function>) -> Status {
+pub extern "C-unwind" fn sfi_module_function(module: &Module, name: Text, function: Out<Function>) -> Status {
     produce(function, || module.function(&name.name()))
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_module_function_at(module: &Module, pointer: u64, function: Out<Function>) -> Status {
+pub extern "C-unwind" fn sfi_module_function_at(module: &Module, pointer: u64, function: Out<Function>) -> Status {
     produce(function, || module.function_at(pointer))
 }
 

@@ -18,7 +18,7 @@ pub extern "C" fn sfi_pool_new(limit: usize, config: Option<&CConfig>) -> Box<CP
 pub extern "C" fn sfi_pool_free(_: Option<Box<CPool>>) {}
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sfi_pool_get(
+pub unsafe extern "C-unwind" fn sfi_pool_get(
     pool: &CPool,
     module: &Module,
     origin: *const u8,

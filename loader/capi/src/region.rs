@@ -5,15 +5,16 @@ use sfi_loader::{Error, Guest, Region, SharedDomain};
 use crate::config::{CConfig, grant};
 use crate::domain::Handle;
 use crate::status::{Status, attempt, produce};
+use crate::unwinding::{self, call_host};
 use crate::{Data, Out, array, array_mut};
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_region_new(size: usize, region: Out<Box<Region>>) -> Status {
+pub extern "C-unwind" fn sfi_region_new(size: usize, region: Out<Box<Region>>) -> Status {
     produce(region, || Region::new(size).map(Box::new))
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_region_at(offset: u32, size: usize, region: Out<Box<Region>>) -> Status {
+pub extern "C-unwind" fn sfi_region_at(offset: u32, size: usize, region: Out<Box<Region>>) -> Status {
     produce(region, || Region::at(offset, size).map(Box::new))
 }
 
@@ -36,19 +37,24 @@ pub extern "C" fn sfi_region_view(region: &Region) -> *mut u8 {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_region_locate(region: &Region, pointer: u64, size: usize, index: Out<usize>) -> Status {
+pub extern "C-unwind" fn sfi_region_locate(region: &Region, pointer: u64, size: usize, index: Out<usize>) -> Status {
     let found = region.locate(pointer).filter(|index| size <= region.size() - index);
     produce(index, || found.ok_or(Error::BadRange { address: pointer, length: size, wanted: "shared" }))
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sfi_region_read(region: &Region, index: usize, bytes: *mut u8, size: usize) -> Status {
+pub unsafe extern "C-unwind" fn sfi_region_read(region: &Region, index: usize, bytes: *mut u8, size: usize) -> Status {
     // SAFETY: the caller's promise. A size past the region's is refused before it is used.
     attempt(|| region.read(index, unsafe { array_mut(bytes, size.min(region.size() + 1)) }))
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sfi_region_write(region: &Region, index: usize, bytes: *const u8, size: usize) -> Status {
+pub unsafe extern "C-unwind" fn sfi_region_write(
+    region: &Region,
+    index: usize,
+    bytes: *const u8,
+    size: usize,
+) -> Status {
     // SAFETY: as in `sfi_region_read`.
     attempt(|| region.write(index, unsafe { array(bytes, size.min(region.size() + 1)) }))
 }
@@ -59,7 +65,12 @@ pub extern "C" fn sfi_config_share(config: &mut CConfig, region: &Region, writab
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_share(domain: Handle, region: &Region, writable: bool, address: Option<Out<u64>>) -> Status {
+pub extern "C-unwind" fn sfi_share(
+    domain: Handle,
+    region: &Region,
+    writable: bool,
+    address: Option<Out<u64>>,
+) -> Status {
     attempt(|| {
         let mapped = domain.enter()?.share(region, grant(writable))?;
         address.map(|address| address.write(mapped));
@@ -68,12 +79,12 @@ pub extern "C" fn sfi_share(domain: Handle, region: &Region, writable: bool, add
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_unshare(domain: Handle, region: &Region) -> Status {
+pub extern "C-unwind" fn sfi_unshare(domain: Handle, region: &Region) -> Status {
     attempt(|| domain.enter()?.unshare(region))
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_lend(
+pub extern "C-unwind" fn sfi_lend(
     domain: Handle,
     region: &Region,
     start: usize,
@@ -83,9 +94,13 @@ pub extern "C" fn sfi_lend(
     data: Data,
 ) -> Status {
     let (mut status, bytes) = (Status::OK, start..start.saturating_add(size));
-    let call = |guest: &mut Guest, address| status = SharedDomain::lend(guest, || body(domain, data, address));
+    let call =
+        |guest: &mut Guest, address| status = SharedDomain::lend(guest, || call_host!(body(domain, data, address)));
     match attempt(|| domain.enter()?.lend(region, bytes, grant(writable), call)) {
-        Status::OK => status,
+        Status::OK => {
+            unwinding::resume();
+            status
+        }
         failure => failure,
     }
 }

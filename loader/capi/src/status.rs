@@ -13,10 +13,11 @@ use crate::error::{Failure, Fault, Outcome, sfi_error_fault, sfi_error_message};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("it returned status {0}")]
 #[repr(transparent)]
-pub struct Status(c_int);
+pub struct Status(pub c_int);
 
 impl Status {
     pub const OK: Self = Self(0);
+    pub const HOST_ERROR: Self = Self(4);
 
     fn of(error: &Error) -> Self {
         Self(match error.root() {
@@ -59,6 +60,7 @@ fn last() -> Option<Arc<Failure>> {
 pub fn fail(error: Error) -> Status {
     let status = Status::of(&error);
     set_last(Some(Failure::new(status, error)));
+    crate::unwinding::resume();
     status
 }
 

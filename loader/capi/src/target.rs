@@ -7,6 +7,7 @@ use sfi_loader::{Arguments, Description, Error, Function, HostFunction, Module, 
 use crate::config::CConfig;
 use crate::domain::Handle;
 use crate::status::{Status, attempt, produce};
+use crate::unwinding::call_host;
 use crate::{Data, Out, Text, array};
 
 pub type CFunction = extern "C" fn(Handle, Data, &Arguments, u64, &mut Results) -> Status;
@@ -47,7 +48,9 @@ impl Target {
         match &self.to {
             &Destination::Host(function, data) => {
                 let plain = HostFunction::general(move |guest, arguments, stack, results| {
-                    match SharedDomain::lend(guest, || function(domain, data, arguments, stack, results)) {
+                    match SharedDomain::lend(guest, || {
+                        call_host!(function(domain, data, arguments, stack, &mut *results))
+                    }) {
                         Status::OK => Ok(()),
                         status => Err(failure(status)),
                     }
@@ -101,7 +104,7 @@ pub extern "C" fn sfi_target_constant(value: u64) -> Box<Target> {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_target_link(
+pub extern "C-unwind" fn sfi_target_link(
     callee: Handle,
     function: &Function,
     signature: Option<&CSignature>,
@@ -112,7 +115,7 @@ pub extern "C" fn sfi_target_link(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_target_with_constant(target: &mut Target, value: u64) -> Status {
+pub extern "C-unwind" fn sfi_target_with_constant(target: &mut Target, value: u64) -> Status {
     attempt(|| {
         *target = *Target::checked(target.to.clone(), [&target.constants[..], &[value]].concat())?;
         Ok(())
@@ -123,7 +126,11 @@ pub extern "C" fn sfi_target_with_constant(target: &mut Target, value: u64) -> S
 pub extern "C" fn sfi_target_free(_: Option<Box<Target>>) {}
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sfi_description_parse(text: *const u8, size: usize, made: Out<Box<Description>>) -> Status {
+pub unsafe extern "C-unwind" fn sfi_description_parse(
+    text: *const u8,
+    size: usize,
+    made: Out<Box<Description>>,
+) -> Status {
     // SAFETY: the caller's promise.
     produce(made, || Description::parse(unsafe { array(text, size) }).map(Box::new))
 }
@@ -132,7 +139,7 @@ pub unsafe extern "C" fn sfi_description_parse(text: *const u8, size: usize, mad
 pub extern "C" fn sfi_description_free(_: Option<Box<Description>>) {}
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_description_link(
+pub extern "C-unwind" fn sfi_description_link(
     description: &Description,
     callee: Handle,
     name: Text,
@@ -143,7 +150,7 @@ pub extern "C" fn sfi_description_link(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_description_link_all(
+pub extern "C-unwind" fn sfi_description_link_all(
     description: &Description,
     callee: Handle,
     caller: &Module,
@@ -164,21 +171,26 @@ pub extern "C" fn sfi_config_bind(config: &mut CConfig, name: Text, target: &Tar
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_rebind(domain: Handle, name: Text, target: &Target) -> Status {
+pub extern "C-unwind" fn sfi_rebind(domain: Handle, name: Text, target: &Target) -> Status {
     attempt(|| domain.enter()?.rebind(&name.name(), target.bind(domain)?))
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_add_target(domain: Handle, target: &Target, pointer: Out<u64>) -> Status {
+pub extern "C-unwind" fn sfi_add_target(domain: Handle, target: &Target, pointer: Out<u64>) -> Status {
     produce(pointer, || domain.enter()?.add_callback(target.bind(domain)?))
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_add_callback(domain: Handle, function: CFunction, data: Data, pointer: Out<u64>) -> Status {
+pub extern "C-unwind" fn sfi_add_callback(
+    domain: Handle,
+    function: CFunction,
+    data: Data,
+    pointer: Out<u64>,
+) -> Status {
     sfi_add_target(domain, &Target::host(function, data), pointer)
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_remove_callback(domain: Handle, pointer: u64) -> Status {
+pub extern "C-unwind" fn sfi_remove_callback(domain: Handle, pointer: u64) -> Status {
     attempt(|| domain.enter()?.remove_callback(pointer))
 }

@@ -22,7 +22,7 @@ macro_rules! returning_errors {
     ($($name:ident = $module:ident::$namesake:ident($($parameter:ident: $type:ty),*);)*) => {$(
         #[unsafe(no_mangle)]
         #[allow(unused_unsafe)]
-        pub unsafe extern "C" fn $name($($parameter: $type),*) -> Outcome {
+        pub unsafe extern "C-unwind" fn $name($($parameter: $type),*) -> Outcome {
             // SAFETY: `sfi.h` asks of this function's caller all that it asks of the namesake's.
             outcome(unsafe { crate::$module::$namesake($($parameter),*) })
         }
@@ -117,7 +117,7 @@ returning_errors! {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_try_lend(
+pub extern "C-unwind" fn sfi_try_lend(
     domain: Handle,
     region: &Region,
     start: usize,

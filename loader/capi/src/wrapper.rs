@@ -10,6 +10,7 @@ use crate::config::CConfig;
 use crate::domain::Handle;
 use crate::status::{self, Status, attempt};
 use crate::target::Target;
+use crate::unwinding::call_host;
 use crate::{Data, Out, Text};
 
 pub type CWrapper = extern "C" fn(Handle, Data, *mut CCrossing) -> Status;
@@ -77,7 +78,7 @@ pub fn bind(domain: Handle, function: CWrapper, data: Data) -> Wrapper {
         };
         let status = crossing.lend(|lent| {
             shown.lent = lent;
-            function(domain, data, &raw mut shown)
+            call_host!(function(domain, data, &raw mut shown))
         });
         (crossing.arguments, crossing.results) = (shown.arguments, shown.results);
         match shown.failure {
@@ -104,18 +105,18 @@ impl CCrossing {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_crossing_proceed(crossing: &mut CCrossing) -> Status {
+pub extern "C-unwind" fn sfi_crossing_proceed(crossing: &mut CCrossing) -> Status {
     crossing.with(|crossing| crossing.proceed())
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_crossing_redirect(crossing: &mut CCrossing, target: &Target) -> Status {
+pub extern "C-unwind" fn sfi_crossing_redirect(crossing: &mut CCrossing, target: &Target) -> Status {
     let domain = crossing.domain;
     crossing.with(|crossing| crossing.redirect(&target.bind(domain)?))
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_crossing_answer(crossing: &mut CCrossing, value: u64) -> Status {
+pub extern "C-unwind" fn sfi_crossing_answer(crossing: &mut CCrossing, value: u64) -> Status {
     crossing.with(|crossing| {
         crossing.answer(value);
         Ok(())
@@ -123,7 +124,7 @@ pub extern "C" fn sfi_crossing_answer(crossing: &mut CCrossing, value: u64) -> S
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_crossing_refuse(crossing: &mut CCrossing, errno: c_int) -> Status {
+pub extern "C-unwind" fn sfi_crossing_refuse(crossing: &mut CCrossing, errno: c_int) -> Status {
     crossing.with(|crossing| {
         crossing.refuse(errno);
         Ok(())
@@ -138,7 +139,7 @@ pub extern "C" fn sfi_crossing_trace(crossing: &mut CCrossing) -> *const c_char 
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_config_wrap(
+pub extern "C-unwind" fn sfi_config_wrap(
     config: &mut CConfig,
     kind: c_uint,
     name: Text,
@@ -149,7 +150,7 @@ pub extern "C" fn sfi_config_wrap(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_wrap(
+pub extern "C-unwind" fn sfi_wrap(
     domain: Handle,
     kind: c_uint,
     name: Text,
@@ -166,7 +167,7 @@ pub extern "C" fn sfi_wrap(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn sfi_unwrap(domain: Handle, wrapper: &Wrapper) -> Status {
+pub extern "C-unwind" fn sfi_unwrap(domain: Handle, wrapper: &Wrapper) -> Status {
     let absent = || Error::Invalid("the wrapper is on none of this domain's entries".into());
     attempt(|| domain.enter()?.unwrap(wrapper).then_some(()).ok_or_else(absent))
 }

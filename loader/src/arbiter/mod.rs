@@ -35,6 +35,7 @@ use signals::Sequel;
 pub use trace::Trace;
 
 use crate::guest::Halt;
+use crate::host::stack;
 use crate::sync::cancellation;
 use crate::sync::{Mutex, MutexGuard, locked};
 use crate::threads::{Task, Threads};
@@ -248,6 +249,12 @@ pub fn give_up_signals(guest: &mut Guest) {
 
 /// Applies the arbiter's own rules.
 pub fn perform(guest: &mut Guest, syscall: Syscall, registers: &mut Registers) -> Outcome {
+    stack::with_room_for_system_call(|| apply_rules(guest, syscall, registers))
+}
+
+/// Its frame is large, and must not be part of its caller's.
+#[inline(never)]
+fn apply_rules(guest: &mut Guest, syscall: Syscall, registers: &mut Registers) -> Outcome {
     let _cancellation = cancellation::postpone();
     let outcome = match syscall.number as c_long {
         libc::SYS_rt_sigreturn => Call::new(guest).sigreturn(registers),

@@ -1,7 +1,9 @@
-//! A spare stack for work that takes far more than a call does: verifying a module, and reading its symbols and DWARF.
-//! The host's own may be a small thread's or a coroutine's.
+//! A spare stack for work that takes far more than a call does: serving a system call, verifying a module, and reading
+//! its symbols and DWARF. The host's own may be a small thread's or a coroutine's.
 
 use std::arch::naked_asm;
+use std::cell::Cell;
+use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr;
 
@@ -9,32 +11,75 @@ use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use super::thread::Thread;
 
-const NEEDED: usize = 512 << 10;
+const SIZE: usize = 512 << 10;
 const GUARD: usize = 64 << 10;
+/// The arbiter does not recurse, so it needs far less than a report may.
+const FOR_SYSTEM_CALL: usize = 64 << 10;
 
-/// Runs `body`, which must not run the host's code or a module's, with plenty of stack.
-///
-/// If the process is out of mappings, the present stack has to do.
-pub fn with_room<T>(body: impl FnOnce() -> T) -> T {
-    if Thread::current().has_stack_for(NEEDED) {
-        return body();
-    }
-    let Some(stack) = Stack::new() else { return body() };
-    let (mut body, mut outcome) = (Some(body), None);
-    let mut run = || outcome = body.take().map(|body| catch_unwind(AssertUnwindSafe(body)));
-    // SAFETY: the stack is ours and its top is aligned, and `run` does not unwind.
-    unsafe { call_on(&mut (&mut run as _), call, stack.0.byte_add(GUARD + NEEDED)) };
-    outcome.expect("it has run").unwrap_or_else(|payload| resume_unwind(payload))
+thread_local! {
+    /// Whoever runs on it takes it out, as a coroutine's work may be suspended there.
+    static SPARE: Cell<Option<Stack>> = const { Cell::new(None) };
+    /// While the thread is on a spare stack, the word that says where it left the host's.
+    static LEFT_AT: Cell<*const *mut c_void> = const { Cell::new(ptr::null()) };
 }
 
-struct Stack(*mut libc::c_void);
+/// Runs `body` with plenty of stack. It may run the host's code only through [`on_host_stack`], and no module's.
+pub fn with_room<T>(body: impl FnOnce() -> T) -> T {
+    if Thread::current().has_stack_for(SIZE) { body() } else { on_spare_stack(body) }
+}
+
+/// The same, for the arbiter.
+#[inline]
+pub fn with_room_for_system_call<T>(body: impl FnOnce() -> T) -> T {
+    if Thread::current().has_stack_for(FOR_SYSTEM_CALL) { body() } else { on_spare_stack(body) }
+}
+
+/// If the process is out of mappings, the present stack has to do.
+#[cold]
+fn on_spare_stack<T>(body: impl FnOnce() -> T) -> T {
+    let take = || SPARE.try_with(Cell::take).ok().flatten().or_else(Stack::new);
+    let Some(stack) = LEFT_AT.get().is_null().then(take).flatten() else { return body() };
+    let mut left_at = ptr::null_mut();
+    let left_at = &raw mut left_at;
+    LEFT_AT.set(left_at);
+    // SAFETY: the stack is this call's alone.
+    let outcome = unsafe { run_on(stack.0.byte_add(GUARD + SIZE), left_at, body) };
+    LEFT_AT.set(ptr::null());
+    let _ = SPARE.try_with(|spare| spare.set(Some(stack)));
+    outcome.unwrap_or_else(|payload| resume_unwind(payload))
+}
+
+/// Runs the host's code on the stack that the host called from. A runtime may check that it is there, or copy it.
+pub fn on_host_stack<T>(body: impl FnOnce() -> T) -> T {
+    let left_at = LEFT_AT.replace(ptr::null());
+    if left_at.is_null() {
+        return body();
+    }
+    // SAFETY: `on_spare_stack` is in progress, and nothing uses the host's stack below where it left that.
+    let outcome = unsafe { run_on(*left_at, &mut ptr::null_mut(), body) };
+    LEFT_AT.set(left_at);
+    outcome.unwrap_or_else(|payload| resume_unwind(payload))
+}
+
+/// # Safety
+///
+/// `top` must be aligned, with unused stack below it. `left_at` must be writable, and gets such a place on this stack.
+unsafe fn run_on<T>(top: *mut c_void, left_at: *mut *mut c_void, body: impl FnOnce() -> T) -> std::thread::Result<T> {
+    let (mut body, mut outcome) = (Some(body), None);
+    let mut run = || outcome = body.take().map(|body| catch_unwind(AssertUnwindSafe(body)));
+    // SAFETY: the caller vouches for both pointers, and `run` does not unwind.
+    unsafe { call_on(&mut (&mut run as _), call, top, left_at) };
+    outcome.expect("it has run")
+}
+
+struct Stack(*mut c_void);
 
 impl Stack {
     fn new() -> Option<Self> {
         let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::STACK);
         // SAFETY: a new mapping, whose lowest pages become its guard.
         unsafe {
-            let stack = Self(mm::mmap_anonymous(ptr::null_mut(), GUARD + NEEDED, access, flags).ok()?);
+            let stack = Self(mm::mmap_anonymous(ptr::null_mut(), GUARD + SIZE, access, flags).ok()?);
             mm::mprotect(stack.0, GUARD, MprotectFlags::empty()).ok().map(|()| stack)
         }
     }
@@ -43,7 +88,7 @@ impl Stack {
 impl Drop for Stack {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and nothing runs on it any more.
-        let _ = unsafe { mm::munmap(self.0, GUARD + NEEDED) };
+        let _ = unsafe { mm::munmap(self.0, GUARD + SIZE) };
     }
 }
 
@@ -54,7 +99,12 @@ extern "sysv64" fn call(body: &mut Body) {
 }
 
 #[unsafe(naked)]
-unsafe extern "sysv64" fn call_on(body: &mut Body, call: extern "sysv64" fn(&mut Body), top: *mut libc::c_void) {
+unsafe extern "sysv64" fn call_on(
+    body: &mut Body,
+    call: extern "sysv64" fn(&mut Body),
+    top: *mut c_void,
+    left_at: *mut *mut c_void,
+) {
     naked_asm!(
         ".cfi_startproc",
         "push %rbp",
@@ -62,6 +112,7 @@ unsafe extern "sysv64" fn call_on(body: &mut Body, call: extern "sysv64" fn(&mut
         ".cfi_offset %rbp, -16",
         "mov %rsp, %rbp",
         ".cfi_def_cfa_register %rbp",
+        "mov %rsp, (%rcx)",
         "mov %rdx, %rsp",
         "call *%rsi",
         "leave",

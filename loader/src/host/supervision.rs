@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::thread::Thread;
-use super::{masks, registry, watchdog};
+use super::{masks, registry, stack, watchdog};
 use crate::config::Poll;
 use crate::guest::{Core, Halt};
 use crate::report::{Cause, FaultKind};
@@ -248,7 +248,9 @@ fn take_stock(thread: &Thread) -> Result<(), Halt> {
     let poll = own.filter(|_| !thread.belongs_to_domain.get()).or(terms.poll).map(|poll| unsafe { &*poll });
     masks::letting_signals_in(|| {
         let Some(poll) = poll else { return Ok(()) };
-        interruptible(false, || catch_unwind(AssertUnwindSafe(poll))).map_err(Halt::Panic)?.map_err(Halt::Host)
+        interruptible(false, || catch_unwind(AssertUnwindSafe(|| stack::on_host_stack(poll))))
+            .map_err(Halt::Panic)?
+            .map_err(Halt::Host)
     })
 }
 

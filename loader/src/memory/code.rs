@@ -16,8 +16,7 @@ use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use sfi_verifier::VerifiedImage;
 use sfi_verifier::layout::{CODE_LIMIT, IMAGE_START, MAP_DISTANCE};
 
-use super::shared_pages::without_a_hole;
-use super::space::Space;
+use super::space::{Space, without_a_hole};
 use super::{MAP_START, Protection, page_end};
 use crate::host::descriptor::{Descriptor, Renewable, check_file_size, memory_file};
 use crate::report::profiler;

@@ -6,10 +6,11 @@ use std::ptr;
 
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::{Errno, Result};
-use rustix::mm::{self, MapFlags, MremapFlags, MsyncFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 use sfi_verifier::layout::{DOMAIN_SIZE, PAGE_SIZE};
 
 use super::Protection;
+use super::space::without_a_hole;
 use super::views::copy_volatile;
 use crate::host::descriptor::{Descriptor, memory_file};
 use crate::sync::cancellation;
@@ -122,14 +123,4 @@ impl Drop for SharedPages {
         // SAFETY: the mapping is ours, and whoever uses the memory has another.
         let _ = unsafe { mm::munmap(self.pointer(0).cast::<c_void>(), self.length) };
     }
-}
-
-/// Only a kernel that is out of memory fails half-way through replacing pages. The host's own data could land there.
-pub(super) fn without_a_hole(at: *mut c_void, length: usize, outcome: Result<*mut c_void>) -> Result<()> {
-    // SAFETY: it changes no content.
-    if outcome.is_err() && unsafe { mm::msync(at, length, MsyncFlags::ASYNC) }.is_err() {
-        eprintln!("sfi: the kernel left a hole in a domain");
-        std::process::abort();
-    }
-    outcome.map(drop)
 }

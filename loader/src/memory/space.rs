@@ -7,11 +7,11 @@ use std::ffi::c_void;
 use std::ops::Range;
 
 use rustix::io::{Errno, Result};
-use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MsyncFlags, ProtFlags};
 use sfi_verifier::layout::{BASE_SLOT, DOMAIN_SIZE, GUARD_ZONE, PAGE_SIZE, STACK_LIMIT_SLOT};
 
 use super::Protection;
-use super::shared_pages::without_a_hole;
+use crate::sync::cancellation;
 
 /// Enough for an aligned domain and its outer guard zones, wherever it starts. The slack stays
 /// reserved, so that the kernel can merge it with a neighbour's into one mapping.
@@ -89,7 +89,7 @@ impl Space {
         Ok(())
     }
 
-    /// Takes a window out.
+    /// Puts inaccessible pages in place of a window or a file's.
     pub(super) fn reserve_again(&self, pages: Range<u32>) -> Result<()> {
         let (at, flags) = (self.at(&pages), MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED);
         // SAFETY: the pages are ours, and the host's views of a window are into its own mapping.
@@ -124,9 +124,24 @@ impl Drop for Space {
     }
 }
 
+/// Only a kernel that is out of memory fails half-way through replacing pages. The host's own data could land there.
+pub(super) fn without_a_hole(at: *mut c_void, length: usize, outcome: Result<*mut c_void>) -> Result<()> {
+    // SAFETY: it changes no content.
+    if outcome.is_err() && unsafe { mm::msync(at, length, MsyncFlags::ASYNC) }.is_err() {
+        eprintln!("sfi: the kernel left a hole in a domain");
+        std::process::abort();
+    }
+    outcome.map(drop)
+}
+
 /// Whether the kernel would make every readable page executable.
 pub fn read_implies_exec() -> bool {
     // SAFETY: this argument only asks.
     let personality = unsafe { libc::personality(0xffff_ffff) };
-    personality != -1 && personality & libc::READ_IMPLIES_EXEC != 0
+    // A seccomp filter may refuse even that.
+    let from_procfs = || {
+        let _cancellation = cancellation::postpone();
+        i32::from_str_radix(std::fs::read_to_string("/proc/thread-self/personality").ok()?.trim(), 16).ok()
+    };
+    (personality >= 0).then_some(personality).or_else(from_procfs).is_some_and(|it| it & libc::READ_IMPLIES_EXEC != 0)
 }

@@ -20,13 +20,16 @@ pub struct Destination {
 /// For a debugger: what `cross!` leaves above its [`Frame`](super::gates::Frame), from the lowest address up, and the bytes
 /// of code from its `call` to the end of its last `pop`.
 pub const SAVED_ABOVE_FRAME: [gimli::Register; 2] = [gimli::X86_64::RBP, gimli::X86_64::RBX];
-pub const POPPING_LENGTH: usize = 16;
+pub const POPPING_LENGTH: usize = 17;
 
 /// Pushes a [`Frame`](super::gates::Frame) and calls the gate. The module may change every register but `%rsp`.
 macro_rules! cross {
     ($guest:expr, $to:expr, $($operands:tt)*) => {
         asm!(
             "push %rbx",
+            // The compiler's unwind rules know nothing of these pushes, so a backtrace from here must end.
+            ".cfi_remember_state",
+            ".cfi_undefined %rip",
             "push %rbp",
             "push %r15",
             "mov sfi_thread@gottpoff(%rip), %rbx",
@@ -38,6 +41,10 @@ macro_rules! cross {
             "mov %rbp, %fs:(%rbx)",
             "pop %r15",
             "pop %rbp",
+            // An unwinder that comes from the gate looks up the byte before where it is told that this resumes. So the
+            // last `pop` gets an empty prefix, and the rules come back inside it.
+            ".byte 0x40",
+            ".cfi_restore_state",
             "pop %rbx",
             "testb ${float_live}, {flags}(%r15)",
             "jz 2f",

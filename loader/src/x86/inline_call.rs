@@ -24,6 +24,20 @@ pub fn take_inline_failure() -> Option<Error> {
     FAILURE.try_with(Cell::take).ok()?
 }
 
+/// The unwind rules while the caller's `%rbp` is at this offset from `%rsp`, and above it the `%rsp` at entry.
+/// The frame's address is 136 more than that.
+macro_rules! saved_at {
+    ($offset:literal) => {
+        concat!(
+            ".cfi_escape 0x0f, 6, 0x77, ",
+            $offset,
+            " + 8, 0x06, 0x23, 0x88, 0x01\n",
+            ".cfi_escape 0x10, 6, 2, 0x77, ",
+            $offset
+        )
+    };
+}
+
 /// Takes a `SharedDomain` in `%r12`, a `Function` in `%r10` and six arguments where System V has them.
 /// Gives the result in `%rax` if `%edx` is zero. It keeps only `%rsp` and `%rbp`, and needs no alignment.
 #[unsafe(naked)]
@@ -57,6 +71,8 @@ unsafe extern "sysv64" fn sfi_call_quickly() {
 
         // What must survive, and then a `Frame`. The thread's innermost frame is its first word.
         "mov %rsp, %r11",
+        ".cfi_remember_state",
+        ".cfi_def_cfa_register %r11",
         "and $-16, %rsp",
         "push %r11",
         "push %rbp",
@@ -64,6 +80,7 @@ unsafe extern "sysv64" fn sfi_call_quickly() {
         "push %rax",
         "push %r15",
         "push (%rax)",
+        saved_at!(32),
         "mov {BASE}(%r15), %r13",
         "mov {ENTER_INTEGERS}(%r15), %r14",
         "mov {STACK_POINTER}(%r15), %r12d",
@@ -73,27 +90,35 @@ unsafe extern "sysv64" fn sfi_call_quickly() {
         "add %r13, %r10",
         "add %r13, %r11",
         "add %r13, %r12",
-        ".cfi_remember_state",
-        ".cfi_escape 0x0f, 6, 0x77, 40, 0x06, 0x23, 0x88, 0x01", // the frame's address is 40(%rsp) + 136
-        ".cfi_escape 0x10, 6, 2, 0x77, 32", // %rbp is at 32(%rsp)
-        ".cfi_escape 0x10, 12, 2, 0x77, 24", // %r12 is at 24(%rsp)
         "call *%r14",
         "pop %rcx",
+        saved_at!(24),
         "pop %r15",
+        saved_at!(16),
         "pop %rdx",
+        saved_at!(8),
         "mov %rcx, (%rdx)",
         "pop %r12",
+        saved_at!(0),
         "movzbl {FLAGS}(%r15), %edx",
         "test %edx, %edx",
         "jnz 3f",
         "movq $0, {FAVOURITE_INSIDE}(%r12)",
         "2:",
         "pop %rbp",
+        ".cfi_restore %rbp",
+        ".cfi_escape 0x0f, 6, 0x77, 0, 0x06, 0x23, 0x88, 0x01", // the frame's address is (%rsp) + 136
         "pop %rsp",
         ".cfi_restore_state",
         "ret",
+        "4:",
+        "movq $0, {FAVOURITE_INSIDE}(%r12)",
+        "5:",
+        "mov ${NO_RESULT}, %edx",
+        "ret",
 
         "3:",
+        saved_at!(0),
         "cld",
         "mov %rax, %rbx",
         "mov %r12, %rdi",
@@ -101,11 +126,6 @@ unsafe extern "sysv64" fn sfi_call_quickly() {
         "mov %eax, %edx",
         "mov %rbx, %rax",
         "jmp 2b",
-        "4:",
-        "movq $0, {FAVOURITE_INSIDE}(%r12)",
-        "5:",
-        "mov ${NO_RESULT}, %edx",
-        "ret",
         ".cfi_endproc",
         BIASED_TO = const offset_of!(SharedDomain, biased_to),
         FAVOURITE_INSIDE = const offset_of!(SharedDomain, holders),

@@ -30,8 +30,8 @@ const ENCODING: Encoding = Encoding { format: Format::Dwarf32, version: 4, addre
 /// Just below its `ImportFrame`, in this order.
 const PUSHED_BY_DIRECT_CALL: [Register; 6] =
     [X86_64::RBX, X86_64::RBP, X86_64::R12, X86_64::R13, X86_64::R14, X86_64::R15];
-/// `pop %rbp; pop %rbx`, by which `cross!` is known.
-const LAST_POPS: [u8; 2] = [0x5d, 0x5b];
+/// `rex pop %rbx`, by which `cross!` is known.
+const LAST_POP: [u8; 2] = [0x40, 0x5b];
 /// The top 16 bits of a `%r11` that holds a frame.
 const TAG: u64 = 0x5f1f;
 const TAG_SHIFT: u64 = 48;
@@ -116,9 +116,9 @@ fn way_in(frame: Value) -> Vec<Rule> {
     };
 
     let by_code = |value: Value, cross: &dyn Fn(Value) -> Value, other: &dyn Fn(Value) -> Value| {
-        let mut ending = field(value.op(gimli::DW_OP_dup), 0).plus(POPPING_LENGTH - LAST_POPS.len());
-        ending.0.op_deref_size(LAST_POPS.len() as u8);
-        ending.constant(u16::from_le_bytes(LAST_POPS).into()).op(gimli::DW_OP_xor).choose(cross, other)
+        let mut ending = field(value.op(gimli::DW_OP_dup), 0).plus(POPPING_LENGTH - LAST_POP.len());
+        ending.0.op_deref_size(LAST_POP.len() as u8);
+        ending.constant(u16::from_le_bytes(LAST_POP).into()).op(gimli::DW_OP_xor).choose(cross, other)
     };
 
     let return_address = |value| field(value, 0);
