@@ -5,7 +5,7 @@ import random
 from support import (
     POLICIES,
     compile_file,
-    link_module,
+    each_link,
     link_native,
     run,
     run_module,
@@ -57,6 +57,6 @@ def test_same_checksum(seed, tmp_path, pytestconfig):
     assert native.returncode == 0
     assert "checksum = " in native.stdout
 
-    module = link_module(tmp_path / "random.sfi", compiled, policy=policy)
-    sandboxed = run_module(module, "1", policy=policy)
-    assert sandboxed.stdout == native.stdout
+    module = tmp_path / "random.sfi"
+    for options in each_link(module, compiled, policy=policy):
+        assert run_module(module, "1", options=options, policy=policy).stdout == native.stdout

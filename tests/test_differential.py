@@ -1,20 +1,29 @@
 """Every program in testbins/ does in a domain what the same objects do natively."""
 
 import functools
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import CompletedProcess
 
 import pytest
 
-from support import link_module, link_native, need_cpu, run, run_module, run_native
+from support import each_link, link_native, need_cpu, run, run_module, run_native
 from support.testbin import programs
 
 
 def pytest_generate_tests(metafunc):
     full = metafunc.config.getoption("long")
-    cases = [case for program in programs() for case in program.cases(full)]
-    metafunc.parametrize("case", cases, ids=str)
+    parameters = []
+    for program in programs():
+        cases = program.cases(full)
+        # A profile takes two more links, so a quick run has one for a single case of each program.
+        profiled = cases[zlib.crc32(program.name.encode()) // 7 % len(cases)]
+        for case in cases:
+            with_profile = full or case is profiled
+            name = f"{case}:profile" if with_profile else str(case)
+            parameters.append(pytest.param(case, with_profile, id=name))
+    metafunc.parametrize(("case", "with_profile"), parameters)
 
 
 @dataclass
@@ -51,7 +60,7 @@ def rewrite(source, folder, policy):
     return output
 
 
-def test_agrees_with_native(case, reference, tmp_path):
+def test_agrees_with_native(case, with_profile, reference, tmp_path):
     program, policy = case.program, case.policy
     need_cpu(*program.words("cpu"))
     native = reference(program, case.build)
@@ -60,14 +69,16 @@ def test_agrees_with_native(case, reference, tmp_path):
     objects = native.objects
     if case.build.level in ("-O2", "-Os"):
         objects = [rewrite(source, tmp_path, policy) for source in objects]
-    module = link_module(tmp_path / "test.sfi", *objects, *program.words("link"), policy=policy)
-
-    sandboxed = run_module(
-        module,
-        *with_scratch(program.words("args"), tmp_path / "scratch"),
-        options=with_scratch(program.words("run"), tmp_path / "scratch"),
-        policy=policy,
-        status=native.outcome.returncode,
-    )
-    assert sandboxed.stdout == native.outcome.stdout
-    assert sandboxed.stderr == native.outcome.stderr
+    module, inputs = tmp_path / "test.sfi", [*objects, *program.words("link")]
+    links = each_link(module, *inputs, policy=policy, with_profile=with_profile)
+    for index, options in enumerate(links):
+        scratch = tmp_path / f"scratch{index}"
+        sandboxed = run_module(
+            module,
+            *with_scratch(program.words("args"), scratch),
+            options=[*options, *with_scratch(program.words("run"), scratch)],
+            policy=policy,
+            status=native.outcome.returncode,
+        )
+        assert sandboxed.stdout == native.outcome.stdout
+        assert sandboxed.stderr == native.outcome.stderr

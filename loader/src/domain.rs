@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
+use std::path::Path;
 
 use sfi_verifier::Kind;
 use sfi_verifier::layout::STACK_TOP;
@@ -10,6 +11,7 @@ use crate::guest::flag;
 use crate::host::thread::Thread;
 use crate::host::{requirements, signals, watchdog};
 use crate::memory::{Map, STACK_BOTTOM, Seeds, Snapshot};
+use crate::profile::ProfileFile;
 use crate::{Config, Error, Guest, Module, claim_signals, keep_signals};
 
 /// One instance of a library module, in its own 4 GiB. Dropping it frees everything.
@@ -43,13 +45,27 @@ impl Domain {
 
     /// Runs a program module to its end in a new domain, and returns its exit status.
     pub fn run(module: &Module, config: &Config) -> Result<u8, Error> {
+        Self::run_program(module, config, None)
+    }
+
+    /// The same, and then adds what an instrumented module has counted to a profile, even after a fault or a time limit.
+    pub fn run_with_profile(module: &Module, config: &Config, path: impl AsRef<Path>) -> Result<u8, Error> {
+        Self::run_program(module, config, Some(path.as_ref()))
+    }
+
+    fn run_program(module: &Module, config: &Config, profile: Option<&Path>) -> Result<u8, Error> {
         require(module, Kind::Program, "a library, with no `main` to run")?;
+        let profile = profile.map(|path| ProfileFile::open(module, path)).transpose()?;
         let mut domain = Self { guest: new_guest(module, config)?, history: History::Empty };
         domain.forget()?;
         let error = domain
             .start(Seeds::draw()?)
             .err()
             .unwrap_or_else(|| Error::Invalid(format!("{}: the program jumped to the return gate", module.name())));
+        if let Some(profile) = profile {
+            domain.guest.end_threads();
+            profile.add_run(domain.memory_mut())?;
+        }
         // A host function may have passed on the exit of another domain.
         let own = error.fault().filter(|fault| fault.base() == domain.base && fault.module().0.id == module.0.id);
         own.and_then(|fault| fault.exit_status()).ok_or(error)

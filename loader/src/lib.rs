@@ -23,6 +23,7 @@
 //! | `arbiter` | system calls |
 //! | `host` | the host's threads and signals, and time limits |
 //! | `sync` | locks that a fork cannot split |
+//! | `profile` | saving what an instrumented module has counted |
 //! | `report` | what a fault was, and where |
 //! | `x86` | the gates' code, floating-point state and `cpuid` |
 //!
@@ -45,6 +46,7 @@ mod marshal;
 mod memory;
 mod module;
 mod pool;
+mod profile;
 mod report;
 #[allow(unsafe_code)]
 mod shared;

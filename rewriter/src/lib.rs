@@ -9,7 +9,7 @@
 //! | one object | `passes` lists the steps in order |
 //! | analysis | `lift`, `liveness`, `anchors` |
 //! | new code | `guard`, `assembler` |
-//! | what refers to code | `relink`, `kept`, `unwind`, `debug` |
+//! | what refers to code | `relink`, `kept`, `exact`, `unwind`, `debug` |
 //! | many objects | [`link`] |
 #![forbid(unsafe_code)]
 
@@ -17,6 +17,7 @@ mod anchors;
 mod assembler;
 mod debug;
 mod elf;
+mod exact;
 mod guard;
 pub mod input;
 mod kept;

@@ -30,6 +30,13 @@ pub fn print(bytes: &[u8]) -> Result<()> {
     out.write_all(bytes).and_then(|()| out.flush()).context("cannot write to standard output")
 }
 
+/// For the end of a tool's work, as it ends the line of progress.
+pub fn warn(tool: &str, message: &str) {
+    progress::finish();
+    // The work is done, whether or not anyone hears of this.
+    let _ = writeln!(std::io::stderr(), "{tool}: warning: {}", sfi_verifier::escape(message));
+}
+
 /// Under any name: the two may be links to one file.
 pub fn ensure_distinct(output: &Path, inputs: &[PathBuf]) -> Result<()> {
     let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));

@@ -81,6 +81,8 @@ class Tables:
         self.symbols = [
             (int(at, 16), name) for at, kind, name in map(str.split, rows) if kind in "tTW"
         ]
+        copies = elf.get_section_by_name(".sfi.copies") or {"sh_addr": 0, "sh_size": 0}
+        self.copies = range(copies["sh_addr"], copies["sh_addr"] + copies["sh_size"])
         self.row = functools.cache(self.find_row)
 
     def name(self, address):
@@ -196,4 +198,10 @@ def step_through(command, image):
                 failures.setdefault(name, {})[f"{at - bias:#x} {mnemonic} {operands}"] = error
             if mnemonic.endswith("call"):
                 calls.append([at + size, *essence(registers)[1:]])
+            # An inlined call pushes its original's return address, and its return pops that.
+            is_inlined = at - bias in tables.copies and operands == "r11"
+            if is_inlined and mnemonic == "push":
+                calls.append([registers[R11], *essence(registers)[1:]])
+            elif is_inlined and mnemonic == "pop" and calls[-1][1] == registers[RSP] + 8:
+                calls.pop()
             registers = child.resume(STEP)

@@ -1,5 +1,6 @@
 """Unwinding works from every instruction that runs, inside guards too."""
 
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,11 @@ from support import (
     Policy,
     compile_file,
     compile_text,
+    each_link,
     link_module,
     link_native,
     refusal,
+    run_module,
 )
 
 SOURCES = Path(__file__).parent / "sources"
@@ -54,6 +57,19 @@ def test_every_step_unwinds(compiler, policy, tmp_path):
     # With threads, %rax waits in a private word, which no rule can name.
     gaps = {"frame_in_rax": {"ends"}} if policy.threads else {}
     assert {name: set(errors.values()) for name, errors in failures.items()} == gaps, failures
+
+
+@pytest.mark.parametrize("policy", [DEFAULT, Policy(threads=True)], ids=str)
+def test_every_step_of_the_copies_unwinds(policy, tmp_path):
+    objects, module = build(tmp_path, BUILDS[0]), tmp_path / "frames.sfi"
+    gaps = {"frame_in_rax": {"ends"}} if policy.threads else {}
+    # The int3s would end a run that nothing traces, so an argument leaves them out.
+    for options in islice(each_link(module, *objects, policy=policy), 1, None):
+        run_module(module, "untraced", options=options, policy=policy)
+        functions, failures = step_through(["sfi-run", module], module)
+        failed = {name.removesuffix(".part"): set(it.values()) for name, it in failures.items()}
+        assert failed == gaps, failures
+    assert {"switched.part", "leaf"} <= functions, "nothing was inlined"
 
 
 def test_the_originals_unwind(tmp_path):

@@ -3,7 +3,7 @@
 import zlib
 from dataclasses import replace
 
-from support import DEFAULT, POLICIES, TESTBINS, link_module, need_cpu, run, run_module, run_native
+from support import DEFAULT, POLICIES, TESTBINS, each_link, need_cpu, run, run_module, run_native
 from support.testbin import LEVELS, Build, Program, programs
 
 # These stay as they are: sfi-link takes the archives in any case.
@@ -94,12 +94,13 @@ def compare(program, inputs, policy, folder, between_links=lambda: None):
     native = run_native(folder / "program", *words("args", "native"), status=status)
     assert native.stdout, "a program that prints nothing shows nothing"
 
-    module = link_module(folder / "program.sfi", *inputs, policy=policy)
-    options = words("run", "domain")
-    done = run_module(
-        module, *words("args", "domain"), options=options, policy=policy, status=status
-    )
-    assert (done.stdout, done.stderr) == (native.stdout, native.stderr)
+    module = folder / "program.sfi"
+    for index, profiling in enumerate(each_link(module, *inputs, policy=policy)):
+        arguments, options = (words(directive, f"domain{index}") for directive in ("args", "run"))
+        done = run_module(
+            module, *arguments, options=[*profiling, *options], policy=policy, status=status
+        )
+        assert (done.stdout, done.stderr) == (native.stdout, native.stderr)
 
 
 def test_a_program_with_shared_libraries(program, policy, tmp_path):

@@ -105,6 +105,22 @@ def link_module(output, *arguments, policy=DEFAULT):
     return output
 
 
+def each_link(output, *arguments, policy=DEFAULT, with_profile=True):
+    """Link a module plainly, then instrumented, then with the profile of that one's runs.
+
+    After each, yield the options for sfi-run. The caller must run the module with them.
+    """
+    link_module(output, *arguments, policy=policy)
+    yield []
+    if with_profile:
+        profile = output.with_suffix(".profile")
+        link_module(output, *arguments, "--instrument", policy=policy)
+        yield ["--profile-out", profile]
+        command = ["sfi-link", "-o", output, *arguments, "--profile", profile, *policy.build_flags]
+        assert run(*command).stderr == ""
+        yield []
+
+
 def build_module(source, text, *link_arguments, policy=DEFAULT, flags=("-O2",)):
     """Write `text` to the path `source`, and make a module beside it."""
     compiled = compile_text(source, text, *flags)

@@ -52,6 +52,9 @@ struct Options {
     /// Show each system call on standard error, with the reason for a refusal
     #[arg(long)]
     trace: bool,
+    /// Add what the program ran to this profile, for `sfi-link --profile`; it must be linked with --instrument
+    #[arg(long, value_name = "FILE")]
+    profile_out: Option<OsString>,
     /// The module, then its arguments
     #[arg(required = true, trailing_var_arg = true, value_names = ["M.sfi", "ARG"])]
     command: Vec<OsString>,
@@ -113,7 +116,11 @@ fn run(options: &Options) -> Result<u8, Error> {
             Ok(())
         });
     }
-    Domain::run(&Module::open_accepting(&options.command[0], options.protect)?, &config)
+    let module = Module::open_accepting(&options.command[0], options.protect)?;
+    match &options.profile_out {
+        Some(path) => Domain::run_with_profile(&module, &config, path),
+        None => Domain::run(&module, &config),
+    }
 }
 
 fn main() -> ExitCode {

@@ -91,11 +91,7 @@ impl Interface {
             sh_addralign: 8,
             ..Section::new(b".text", elf::SHF_ALLOC | elf::SHF_EXECINSTR, Vec::new())
         });
-        let mut notes = Section {
-            sh_type: elf::SHT_NOTE,
-            sh_addralign: 4,
-            ..Section::new(NOTE_SECTION.as_bytes(), elf::SHF_ALLOC, Vec::new())
-        };
+        let mut notes = no_notes();
         let facts = [policy.mode as u8, policy.protect as u8, policy.threads.into(), self.kind as u8];
         add_note(&mut notes, NOTE_MODULE, &[FORMAT_VERSION.to_le_bytes(), facts].concat());
 
@@ -128,9 +124,7 @@ impl Interface {
         for (name, definition) in exports.chain(services.map(|(name, symbol)| (name, symbol.as_bytes()))) {
             let gate = gates.iter().find(|(import, _)| import.as_bytes() == definition);
             let symbol = gate.map_or_else(|| global(&mut object, definition), |&(_, symbol)| symbol);
-            // `patch` fills in the kind, once it can see where the symbol is.
-            let offset = add_note(&mut notes, NOTE_EXPORT, &[&[0; 8], name.as_bytes(), &[0]].concat());
-            notes.relocations.push(Relocation { offset, r_type: elf::R_X86_64_PC32, symbol, addend: 0 });
+            add_export(&mut notes, name, symbol);
         }
         for name in &self.wanted {
             global(&mut object, name);
@@ -159,6 +153,17 @@ fn is_rust(name: &[u8]) -> bool {
 
 fn global(object: &mut Object, name: impl AsRef<[u8]>) -> SymbolId {
     object.add_symbol(Symbol { name: name.as_ref().to_vec().into(), st_bind: elf::STB_GLOBAL, ..Symbol::default() })
+}
+
+pub fn no_notes() -> Section<'static> {
+    let notes = Section::new(NOTE_SECTION.as_bytes(), elf::SHF_ALLOC, Vec::new());
+    Section { sh_type: elf::SHT_NOTE, sh_addralign: 4, ..notes }
+}
+
+/// `patch` fills in the kind, once it can see where the symbol is.
+pub fn add_export(notes: &mut Section, name: &str, symbol: SymbolId) {
+    let offset = add_note(notes, NOTE_EXPORT, &[&[0; 8], name.as_bytes(), &[0]].concat());
+    notes.relocations.push(Relocation { offset, r_type: elf::R_X86_64_PC32, symbol, addend: 0 });
 }
 
 /// Returns the offset of the description.

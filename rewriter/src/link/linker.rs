@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use sfi_verifier::layout;
 
+use super::copies::Room;
 use super::toolchain::{BINUTILS, run};
 use super::{Details, patch};
 use crate::output::scratch::Folder;
@@ -70,10 +71,10 @@ impl Linker {
     }
 
     /// The runtime gets room for this many `stubs`, which `patch` fills in.
-    pub fn run(&mut self, operands: &[Operand], stubs: u64) -> Result<Vec<u8>> {
+    pub fn run(&mut self, operands: &[Operand], stubs: u64, room: &Room) -> Result<Vec<u8>> {
         self.assemble_runtime(stubs)?;
         loop {
-            let messages = match self.link(operands)? {
+            let messages = match self.link(operands, room)? {
                 Ok(image) => return Ok(image),
                 Err(messages) => messages,
             };
@@ -107,7 +108,7 @@ impl Linker {
     }
 
     /// The inner error is what the linker said.
-    fn link(&self, operands: &[Operand]) -> Result<Result<Vec<u8>, String>> {
+    fn link(&self, operands: &[Operand], room: &Room) -> Result<Result<Vec<u8>, String>> {
         let constants = [
             ("BASE_DISTANCE", layout::IMAGE_START - layout::BASE_SLOT),
             ("GATE_AREA_SIZE", layout::GATE_AREA_SIZE),
@@ -117,6 +118,13 @@ impl Linker {
         let mut script = include_str!("module.ld").to_string();
         for (name, value) in constants {
             script = script.replace(&format!("@{name}@"), &format!("{value:#x}"));
+        }
+        let gaps =
+            [("FRAME_INDEX", room.frame_index), ("FRAMES", room.frames), ("EXCEPTION_TABLES", room.exception_tables)];
+        for (name, size) in gaps {
+            // The linker refuses even an empty gap in a section that it leaves out.
+            let gap = if size == 0 { String::new() } else { format!(". += {size};") };
+            script = script.replace(&format!("@{name}_ROOM@"), &gap);
         }
         for (name, list, array) in [("INIT", INIT_SECTION, ".init_array"), ("FINI", FINI_SECTION, ".fini_array")] {
             let statement = |starter: &Starter| match starter {
@@ -149,6 +157,9 @@ impl Linker {
             arguments.push(operand.path.clone().into());
         }
         arguments.push("--end-group".into());
+        if let Some(object) = &room.object {
+            arguments.push(self.stage(operands.len(), "copies.o".as_ref(), object)?.into());
+        }
         let escaped = |argument: &OsString| {
             argument.as_bytes().iter().flat_map(|&byte| [b'\\', byte]).chain([b'\n']).collect::<Vec<_>>()
         };

@@ -1,6 +1,7 @@
 //! Links objects, archives and shared objects, rewritten or not, into a verified module.
 
 pub mod cache;
+mod copies;
 mod dynamic;
 pub mod embed;
 mod image;
@@ -14,6 +15,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rayon::prelude::*;
+use sfi_verifier::VerifiedImage;
 
 use crate::input::{self, File};
 use crate::needs::Needs;
@@ -21,6 +23,7 @@ use crate::output::progress;
 use crate::policy::Policy;
 
 use cache::Cache;
+use copies::{Outcome, Profile, Purpose, Room};
 use dynamic::Bindings;
 use interface::Interface;
 use libraries::Libraries;
@@ -62,6 +65,10 @@ pub struct Request {
     pub wanted: Vec<String>,
     /// A symbol that nothing defines faults when it is used, and is no error.
     pub allow_undefined: bool,
+    /// The module is to count what it runs, to make a profile.
+    pub instrument: bool,
+    /// Files of such counts, by which to lay the module out.
+    pub profiles: Vec<PathBuf>,
     pub policy: Policy,
 }
 
@@ -81,6 +88,7 @@ pub struct Linked {
     pub module: Vec<u8>,
     /// Every file that it was made from.
     pub sources: Vec<PathBuf>,
+    pub warnings: Vec<String>,
 }
 
 /// An error that has more to show than fits on its line.
@@ -149,6 +157,8 @@ pub fn link(request: &Request) -> Result<Linked> {
         false => Bindings::new(&libraries.all, &units, request)?,
     };
 
+    let mut warnings = Vec::new();
+    let purpose = purpose_of_copies(request, &mut warnings)?;
     let cache = Cache::open()?;
     let options = linker::Options {
         libraries: linked.len(),
@@ -166,7 +176,8 @@ pub fn link(request: &Request) -> Result<Linked> {
     };
     let mut asked = Needs::default();
     let mut stubs = USUAL_STUBS;
-    // Once, unless the linked objects turn out to need more of each other or of the runtime.
+    let mut room = Room::default();
+    // Once, unless the linked objects turn out to need more of each other or of the runtime, or copies need room.
     let module = loop {
         let mut operands = rewrite_units(&units, &asked, request.policy, &cache, &linker)?;
         for (unit, operand) in operands.iter_mut().enumerate() {
@@ -182,22 +193,51 @@ pub fn link(request: &Request) -> Result<Linked> {
         // These cannot come last, as the start-up files end the unwind tables.
         operands.splice(0..0, support.iter().cloned());
         progress::stage("linking");
-        let image = linker.run(&operands, stubs)?;
+        let image = linker.run(&operands, stubs, &room)?;
         let before = asked.clone();
         patch::add_needs(&image, &mut asked)?;
-        if asked == before {
-            match patch::finish(image, stubs, linked.len(), request.policy.threads)? {
-                Patched::Module(module) => break module,
-                Patched::NeedsStubs(count) => stubs = count,
+        if asked != before {
+            continue;
+        }
+        let module = match patch::finish(image, stubs, linked.len(), request.policy.threads)? {
+            Patched::Module(module) => verify(module, request.policy)?,
+            Patched::NeedsStubs(count) => {
+                stubs = count;
+                continue;
             }
+        };
+        let Some(purpose) = &purpose else { break module };
+        progress::stage("copying code");
+        match copies::add(&module, purpose, &room)? {
+            Outcome::Module(module, warning) => {
+                warnings.extend(warning);
+                break verify(module, request.policy)?;
+            }
+            Outcome::Needs(needed) => room = needed,
         }
     };
+    Ok(Linked { module: module.bytes().into(), sources, warnings })
+}
+
+fn purpose_of_copies(request: &Request, warnings: &mut Vec<String>) -> Result<Option<Purpose>> {
+    if request.instrument || request.profiles.is_empty() {
+        return Ok(request.instrument.then_some(Purpose::Instrument));
+    }
+    let mut profile = Profile::default();
+    for path in &request.profiles {
+        let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        warnings.extend(profile.add_file(path, &bytes));
+    }
+    Ok(Some(Purpose::Optimise(profile)))
+}
+
+fn verify(module: Vec<u8>, policy: Policy) -> Result<VerifiedImage> {
     progress::stage("verifying");
-    let verified = sfi_verifier::verify(module, request.policy.protect).map_err(|rejection| Details {
+    let verified = sfi_verifier::verify(module, policy.protect).map_err(|rejection| Details {
         summary: format!("the linked module does not verify: {rejection}"),
         lines: rejection.violations().iter().take(10).map(ToString::to_string).collect(),
     })?;
-    Ok(Linked { module: verified.bytes().into(), sources })
+    Ok(verified)
 }
 
 /// Every file that a link would read.
@@ -245,6 +285,7 @@ fn gather(
             libraries.add(unit, &mut units, sources)?;
         }
     }
+    sources.extend_from_slice(&request.profiles);
     Ok(units)
 }
 

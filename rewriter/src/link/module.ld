@@ -29,9 +29,10 @@ SECTIONS
   .sfi.kept : ONLY_IF_RO { *(.sfi.kept) }
   .sfi.forward : { *(.sfi.forward) }
   .sfi.image.blocks : { *(.sfi.image.blocks) }
-  .eh_frame_hdr : { *(.eh_frame_hdr) } :constants :unwind
-  .eh_frame : ONLY_IF_RO { KEEP(*(.eh_frame)) } :constants
-  .gcc_except_table : { *(.gcc_except_table .gcc_except_table.*) } :constants
+  /* The room in these is for the entries that describe copies of code. */
+  .eh_frame_hdr : { *(.eh_frame_hdr) @FRAME_INDEX_ROOM@ } :constants :unwind
+  .eh_frame : ONLY_IF_RO { KEEP(*(.eh_frame)) @FRAMES_ROOM@ } :constants
+  .gcc_except_table : { @EXCEPTION_TABLES_ROOM@ *(.gcc_except_table .gcc_except_table.*) } :constants
 
   . = ALIGN(4096) + @GATE_AREA_SIZE@;
   .init : { KEEP(*(SORT_NONE(.init))) } :code

@@ -69,10 +69,11 @@ APART static int compare(const void *left, const void *right) {
     return strcmp(left, right);
 }
 
-int main(void) {
+int main(int count, char **arguments) {
     char words[3][8] = {"one", "two", "four"};
     long total = 0;
-    __asm__ volatile("int3" ::: "memory");
+    if (count == 1)
+        __asm__ volatile("int3" ::: "memory");
     target = leaf;
     for (long value = size; value < size + 6; value++)
         total += switched(value);
@@ -81,5 +82,7 @@ int main(void) {
     target = beside_data;
     total += target(size);
     qsort(words, 3, sizeof *words, compare);
-    __asm__ volatile("int3" ::"r"(total) : "memory");
+    size = total;
+    if (count == 1)
+        __asm__ volatile("int3" ::: "memory");
 }

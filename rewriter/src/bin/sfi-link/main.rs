@@ -66,6 +66,12 @@ struct Arguments {
     /// Make a symbol that nothing defines a fault when it is used, and not an error now
     #[arg(long)]
     allow_undefined: bool,
+    /// Make a module that counts what it runs, for `sfi-run --profile-out` or a host to save as a profile
+    #[arg(long, conflicts_with = "profiles")]
+    instrument: bool,
+    /// Lay the code out for the runs in this profile; several add up
+    #[arg(long = "profile", value_name = "FILE")]
+    profiles: Vec<PathBuf>,
     #[command(flatten)]
     policy: Policy,
 }
@@ -76,6 +82,7 @@ const EXAMPLES: &str = "Examples:
   sfi-link -o shape.sfi shape.o vendor/libshape.so -lharfbuzz
   sfi-link -o plugin.sfi plugin.o --import host_log
   sfi-link -o png.sfi $(pkg-config --static --libs libpng) --depfile png.sfi.d
+  sfi-link -o app.sfi app.o -lsqlite3 --profile app.profile
   sfi-link -o big.sfi @objects.txt --whole-archive libplugins.a --no-whole-archive -lstdc++";
 
 /// glibc's allocator gives memory back between objects, and takes page faults to get it again.
@@ -100,6 +107,8 @@ fn run() -> Result<()> {
         imports: arguments.imports,
         wanted: arguments.wanted,
         allow_undefined: arguments.allow_undefined,
+        instrument: arguments.instrument,
+        profiles: arguments.profiles,
         policy: arguments.policy,
     };
     let Some(destination) = arguments.output else {
@@ -109,6 +118,7 @@ fn run() -> Result<()> {
     };
     output::progress::show();
     let linked = link::link(&request)?;
+    linked.warnings.iter().for_each(|warning| output::warn("sfi-link", warning));
 
     sources.extend(linked.sources);
     sources.push(std::env::current_exe().context("cannot find the running program")?);

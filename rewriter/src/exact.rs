@@ -1,0 +1,79 @@
+//! Records which code was lifted exactly, and where its jump tables are. `sfi-link` may copy such code, since
+//! every way into it is known. `docs/format.md` has the layout.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use object::elf;
+
+use crate::elf::{Object, Place, Relocation, Section, SectionId};
+use crate::lift::Program;
+use crate::offsets::OffsetMaps;
+
+/// Linkers keep a section of this name out of the image, and let it refer to code that they drop.
+pub const SECTION: &str = ".debug_sfi_exact";
+
+const CODE: u32 = 0;
+const TABLE: u32 = 1;
+
+/// What the linked objects say, each in order of address.
+#[derive(Default)]
+pub struct Exact {
+    pub code: Vec<Range<u64>>,
+    /// Each entry is an `i32`: the distance from the table's start to a case.
+    pub tables: Vec<Range<u64>>,
+}
+
+impl Exact {
+    pub fn read(section: &[u8]) -> Self {
+        let mut exact = Self::default();
+        for [address, rest] in section.as_chunks::<8>().0.as_chunks::<2>().0 {
+            let (address, rest) = (u64::from_le_bytes(*address), u64::from_le_bytes(*rest));
+            let range = address..address.saturating_add(rest & u64::from(u32::MAX));
+            match (rest >> 32) as u32 {
+                // The linker has dropped it.
+                _ if address == 0 => {}
+                CODE => exact.code.push(range),
+                TABLE => exact.tables.push(range),
+                _ => {}
+            }
+        }
+        for ranges in [&mut exact.code, &mut exact.tables] {
+            ranges.sort_by_key(|range| range.start);
+        }
+        exact
+    }
+
+    pub fn covers(&self, code: &Range<u64>) -> bool {
+        let before = &self.code[..self.code.partition_point(|range| range.start <= code.start)];
+        before.last().is_some_and(|range| code.end <= range.end)
+    }
+}
+
+pub fn attach(object: &mut Object, program: &Program, maps: &OffsetMaps) {
+    // The large code model names a label by its distance from the GOT, which a module shows as a plain number.
+    let mut immediates = program.nodes.iter().filter_map(|node| node.operation.immediate);
+    if immediates.any(|it| { it.r_type } == elf::R_X86_64_GOTOFF64) {
+        return;
+    }
+    let code = program.sections.iter().filter(|code| code.doubt.is_none() && !code.is_open);
+    let code = code.map(|code| (Place { section: code.id, offset: 0 }, maps[&code.id].end.0, CODE));
+    let tables = program.tables.iter().filter(|table| table.is_confirmed);
+    let tables = tables.map(|table| (table.start, table.entries.len() as u32 * 4, TABLE));
+
+    // A record must go if the linker drops its group.
+    let mut by_group: BTreeMap<Option<SectionId>, Section> = BTreeMap::new();
+    for (place, size, kind) in code.chain(tables).filter(|&(_, size, _)| size != 0) {
+        let group = object[place.section].group;
+        let empty = || Section { group, ..Section::new(SECTION.as_bytes(), elf::SectionFlags(0), Vec::new()) };
+        let records = by_group.entry(group).or_insert_with(empty);
+        records.relocations.push(Relocation {
+            offset: records.data.len() as u64,
+            r_type: elf::R_X86_64_64,
+            symbol: object.section_symbol(place.section),
+            addend: place.offset,
+        });
+        records.data.to_mut().extend([0, 0, size, kind].map(u32::to_le_bytes).as_flattened());
+    }
+    object.sections.extend(by_group.into_values());
+}
