@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use libc::*;
-use rustix::fs::{self, FileType, FlockOperation, Mode, OFlags, SeekFrom};
+use rustix::fs::{self, FlockOperation, Mode, OFlags, SeekFrom};
 use rustix::io::Errno;
 
 use super::directories::Location;
@@ -93,9 +93,12 @@ impl Open {
     }
 
     fn close_or_park(self) {
+        if !self.file.identity().kind.is_file() {
+            return;
+        }
         let Ok(file) = self.file.get() else { return };
         let Ok(flags) = fs::fcntl_getfl(file).map(|flags| flags.bits() as c_int) else { return };
-        if flags & O_PATH != 0 || fs::fstat(file).is_ok_and(|stat| !FileType::from_raw_mode(stat.st_mode).is_file()) {
+        if flags & O_PATH != 0 {
             return;
         }
         // A child would keep the open file, and so its lock.
@@ -146,8 +149,16 @@ impl OpenFile {
         })))
     }
 
+    fn descriptor(&self) -> &Descriptor {
+        &self.0.as_ref().expect("only `drop` takes it").file
+    }
+
     pub fn fd(&self) -> Fd<'_> {
-        Fd::Kept(&self.0.as_ref().expect("only `drop` takes it").file)
+        Fd::Kept(self.descriptor())
+    }
+
+    pub(super) fn is_directory(&self) -> bool {
+        self.descriptor().identity().kind.is_dir()
     }
 
     pub(super) fn counted(mut self, share: Arc<()>) -> Self {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use libc::*;
-use rustix::fs::{FileType, Mode, OFlags};
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 use super::kernel::Fd;
@@ -204,7 +204,7 @@ impl Call<'_> {
         const PID: usize = std::mem::offset_of!(flock, l_pid);
         let mut lock: [u8; kernel::FLOCK_SIZE] = self.memory.read(address)?;
         lock[PID..].fill(0);
-        if FileType::from_raw_mode(rustix::fs::fstat(file.fd().get()?)?.st_mode).is_dir() {
+        if matches!(file, File::Opened { file, .. } if file.is_directory()) {
             return Err(refusal(Errno::NOLCK, "the arbiter keeps record locks on directories for itself"));
         }
         kernel::lock(file.unshared()?, command, &mut lock)?;

@@ -80,7 +80,7 @@ impl Directory {
     /// Takes the numbers of the standard streams that the host has closed. A file that landed on one would have to be
     /// moved, and the close that this takes would release the host's locks on it.
     pub(super) fn fill_closed_streams(&self) -> Outcome<Vec<OwnedFd>> {
-        if (0..3).all(|number| kernel::stream(number).get().is_ok_and(|it| rustix::io::fcntl_getfd(it).is_ok())) {
+        if !kernel::is_any_stream_closed() {
             return Ok(Vec::new());
         }
         let file = self.file()?;
@@ -154,11 +154,12 @@ impl<'a> Location<'a> {
 
     fn resolve(&self, flags: i32, mode: u32, resolve: u64) -> Outcome<OwnedFd> {
         let rest = CString::new(self.rest.clone()).map_err(|_| Errno::INVAL)?;
-        let mut attempts = 0..16;
+        let (mut attempts, mut root) = (0..16, self.directory.file.last().ok_or(Errno::BADF)?);
         loop {
-            match kernel::open_beneath(Fd::Kept(&*self.directory.file()?), &rest, flags, mode, resolve) {
+            match kernel::open_beneath(Fd::Kept(&root), &rest, flags, mode, resolve) {
                 // A rename or a mount anywhere, while the kernel was resolving a `..`.
                 Err(Failure::Errno(Errno::AGAIN, _)) if attempts.next().is_some() => {}
+                Err(Failure::Errno(Errno::BADF, _)) if attempts.next().is_some() => root = self.directory.file()?,
                 outcome => return outcome,
             }
         }

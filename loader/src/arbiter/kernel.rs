@@ -126,6 +126,13 @@ pub(super) fn stream(number: usize) -> Fd<'static> {
     Fd::Plain(unsafe { BorrowedFd::borrow_raw(number as i32) })
 }
 
+pub(super) fn is_any_stream_closed() -> bool {
+    let mut streams = [0, 1, 2].map(|fd| libc::pollfd { fd, events: 0, revents: 0 });
+    // SAFETY: it updates three entries.
+    let has_failed = unsafe { libc::poll(streams.as_mut_ptr(), 3, 0) } < 0;
+    has_failed || streams.iter().any(|stream| stream.revents & libc::POLLNVAL != 0)
+}
+
 fn buffers<'a>(memory: &'a Memory, spans: &[(u64, u64)], writable: bool) -> Outcome<Vec<Buffer<'a>>> {
     // Each may wait for a change of the mappings.
     let buffer = |&(address, length)| Ok(checkpoint().map(|()| memory.buffer(address, length, writable))??);

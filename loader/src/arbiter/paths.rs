@@ -130,7 +130,7 @@ impl<'a> Call<'a> {
         }
         let file = OpenFile::open(&location, flags, if creates { self.creation_mode(mode).bits() } else { 0 })?;
         let mut path = location.path();
-        if fs::FileType::from_raw_mode(fs::fstat(file.fd().get()?)?.st_mode).is_dir() {
+        if file.is_directory() {
             path = path.canonicalize().map_err(|_| Errno::NOENT)?;
         }
         let grant = location.directory.grant;

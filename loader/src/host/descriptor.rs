@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, Weak};
 
-use rustix::fs::{self, AtFlags, MemfdFlags, StatxFlags};
+use rustix::fs::{self, AtFlags, FileType, MemfdFlags, StatxFlags};
 use rustix::io::Errno;
 
 use crate::sync::{Mutex, locked};
@@ -34,6 +34,7 @@ pub struct Identity {
     mount: u64,
     device: u64,
     inode: u64,
+    pub kind: FileType,
 }
 
 /// Tells the loader's open file from one that the host has opened on the same file.
@@ -49,12 +50,22 @@ impl Identity {
     pub fn of(file: impl AsFd) -> Result<Self, Errno> {
         // Unlike `fstat`, this makes a network file system neither write back nor ask its server.
         let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-        match fs::statx(&file, c"", flags, StatxFlags::INO | StatxFlags::MNT_ID) {
+        match fs::statx(&file, c"", flags, StatxFlags::TYPE | StatxFlags::INO | StatxFlags::MNT_ID) {
             Ok(stat) => {
                 let device = fs::makedev(stat.stx_dev_major, stat.stx_dev_minor);
-                Ok(Self { mount: stat.stx_mnt_id, device, inode: stat.stx_ino })
+                Ok(Self {
+                    mount: stat.stx_mnt_id,
+                    device,
+                    inode: stat.stx_ino,
+                    kind: FileType::from_raw_mode(stat.stx_mode.into()),
+                })
             }
-            Err(_) => fs::fstat(file).map(|stat| Self { mount: 0, device: stat.st_dev, inode: stat.st_ino }),
+            Err(_) => fs::fstat(file).map(|stat| Self {
+                mount: 0,
+                device: stat.st_dev,
+                inode: stat.st_ino,
+                kind: FileType::from_raw_mode(stat.st_mode),
+            }),
         }
     }
 
@@ -120,9 +131,13 @@ impl Drop for Descriptor {
 pub struct Renewable(Mutex<Option<Arc<Descriptor>>>);
 
 impl Renewable {
+    /// The host may have closed it.
+    pub fn last(&self) -> Option<Arc<Descriptor>> {
+        locked(&self.0).clone()
+    }
+
     pub fn get_or_open<E>(&self, open: impl FnOnce() -> Result<Descriptor, E>) -> Result<Arc<Descriptor>, E> {
-        let last = locked(&self.0).clone();
-        if let Some(file) = last.filter(|file| file.get().is_ok()) {
+        if let Some(file) = self.last().filter(|file| file.get().is_ok()) {
             return Ok(file);
         }
         let file = Arc::new(open()?);
