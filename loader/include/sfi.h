@@ -259,7 +259,12 @@ typedef struct sfi_signature {
   size_t stack; /* the size of the stack arguments */
 } sfi_signature;
 
+typedef void (*sfi_release_function)(void *data);
+
 sfi_target *sfi_target_new(sfi_host_function function, void *data);
+/* The same, and `release(data)` runs once the target is freed, no table or configuration has it,
+ * and no call is in it. That may be on any thread, and `release` must not use the domain. */
+sfi_target *sfi_target_new_owning(sfi_host_function function, void *data, sfi_release_function release);
 /* Answers every call with `value`, from the gate itself. */
 sfi_target *sfi_target_constant(uint64_t value);
 /* Calls another domain. Pointers cross as they are. `signature` is what the caller passes; null
@@ -320,6 +325,10 @@ sfi_status sfi_config_wrap(sfi_config *config, sfi_entries entries, const char *
                            sfi_wrapper_function function, void *data);
 sfi_status sfi_wrap(sfi_domain *domain, sfi_entries entries, const char *name,
                     sfi_wrapper_function function, void *data, sfi_wrapper **wrapper);
+/* The same, and `release(data)` runs as for a target, or at once if this fails. */
+sfi_status sfi_wrap_owning(sfi_domain *domain, sfi_entries entries, const char *name,
+                           sfi_wrapper_function function, void *data, sfi_release_function release,
+                           sfi_wrapper **wrapper);
 sfi_status sfi_unwrap(sfi_domain *domain, const sfi_wrapper *wrapper);
 void sfi_wrapper_free(sfi_wrapper *wrapper); /* frees only the handle; may be null */
 
@@ -443,6 +452,9 @@ sfi_error *sfi_try_config_wrap(sfi_config *config, sfi_entries entries, const ch
                                sfi_wrapper_function function, void *data);
 sfi_error *sfi_try_wrap(sfi_domain *domain, sfi_entries entries, const char *name,
                         sfi_wrapper_function function, void *data, sfi_wrapper **wrapper);
+sfi_error *sfi_try_wrap_owning(sfi_domain *domain, sfi_entries entries, const char *name,
+                               sfi_wrapper_function function, void *data, sfi_release_function release,
+                               sfi_wrapper **wrapper);
 sfi_error *sfi_try_unwrap(sfi_domain *domain, const sfi_wrapper *wrapper);
 sfi_error *sfi_try_region_new(size_t size, sfi_region **region);
 sfi_error *sfi_try_region_at(uint32_t offset, size_t size, sfi_region **region);

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from sfi import _native
-from sfi._errors import Error, Fault
 from sfi._targets import HostFunction, Results, describe
 
 if TYPE_CHECKING:
@@ -85,6 +84,9 @@ def native_options(
 
 _OPTIONS = frozenset(native_options())
 
+# PyO3 takes a lock as it first reads each option, which the child of a fork could find held.
+_native.Pool(0, native_options())
+
 
 def run(module: _native.Module, *arguments: StrPath, **options: Any) -> int:
     """Run a program module to its end, with the options of `Domain`, and return its exit status."""
@@ -120,11 +122,6 @@ class Domain(_native.Domain):
         pointer in the host may then land in the module's memory.
     """
 
-    _targets: dict[str | int, HostFunction]
-    """What each import and callback leads to, so that a linked domain stays alive."""
-    _wrappers: dict[Wrapper, Wrapper]
-    """Each `object.method` is a new object, so the first of those that are equal stands for all."""
-
     def __new__(
         cls,
         module: _native.Module,
@@ -149,8 +146,6 @@ class Domain(_native.Domain):
     ) -> Self:
         options = {key: value for key, value in locals().items() if key in _OPTIONS}
         domain = super().__new__(cls, (module, native_options(**options)))
-        domain._targets = {key: each for key, each in (imports or {}).items()}
-        domain._wrappers = {each: each for each in wrappers}
         domain.reset()
         return domain
 
@@ -179,19 +174,11 @@ class Domain(_native.Domain):
         A plain callable gets a signed 64-bit integer for each parameter that it requires. It may
         use this domain, even to call it. An exception ends the domain's call, and comes out of it.
         """
-        pointer = self._add_callback(describe(function))
-        self._targets[pointer] = function
-        return pointer
-
-    def remove_callback(self, pointer: int) -> None:
-        """Take back a pointer from `add_callback`. Calling it is then a fault."""
-        super().remove_callback(pointer)
-        self._targets.pop(pointer, None)
+        return self._add_callback(describe(function))
 
     def rebind(self, name: str, function: HostFunction) -> None:
         """Make an import lead somewhere else. Its wrappers stay, and a reset does not undo it."""
         self._rebind(name, describe(function))
-        self._targets[name] = function
 
     def wrap(
         self,
@@ -209,11 +196,7 @@ class Domain(_native.Domain):
         if imports is None and callbacks is None and syscalls is None:
             imports = callbacks = syscalls = True
         chosen = _selection(imports), bool(callbacks), _selection(syscalls)
-        self._wrap(self._wrappers.setdefault(wrapper, wrapper), chosen)
-
-    def unwrap(self, wrapper: Wrapper) -> bool:
-        """Take a wrapper off every entry, and say whether it was on any."""
-        return self._unwrap(self._wrappers.pop(wrapper, wrapper))
+        self._wrap(wrapper, chosen)
 
     def share(self, region: _native.Region, grant: Grant) -> int:
         """Map a region until `unshare`, even across a reset, and return its address here."""
@@ -231,17 +214,6 @@ class Domain(_native.Domain):
         """Map whole pages of a region while `body` runs, which is given their address."""
         end = region.size if size is None else start + size
         return self._lend(region, (start, end), _is_writable(grant), body)
-
-    def reset(self) -> None:
-        """Return the domain to its just-started state."""
-        callbacks = [key for key in self._targets if isinstance(key, int)]
-        removed = [self._targets.pop(key) for key in callbacks]
-        try:
-            super().reset()
-        except Error as error:
-            if not isinstance(error, Fault):
-                self._targets.update(zip(callbacks, removed, strict=True))
-            raise
 
     def __enter__(self) -> Self:
         return self

@@ -23,15 +23,8 @@ class Pool(_native.Pool):
     At the limit, a new key takes the place of the one that has been idle longest.
     """
 
-    _options: dict[str, Any]
-    _tenants: dict[int, tuple[bytes, dict[Any, Any], dict[Any, Any]]]
-    """By a domain's base: its origin, and the targets and wrappers that outlast a lease."""
-
     def __new__(cls, limit: int, **options: Any) -> Self:
-        pool = super().__new__(cls, limit, native_options(**options))
-        pool._options = {**options, "imports": dict(options.get("imports") or {})}
-        pool._tenants = {}
-        return pool
+        return super().__new__(cls, limit, native_options(**options))
 
     @contextmanager
     def get(self, module: _native.Module, origin: str | bytes) -> Iterator[Domain]:
@@ -39,28 +32,15 @@ class Pool(_native.Pool):
 
         A domain is given to another key only when nothing from this block refers to it any more.
         """
-        key = _as_bytes(origin)
-        lease = self._get(module, key)
+        lease = self._get(module, _as_bytes(origin))
         try:
-            yield self._as_left(Domain._leased(lease), key)
+            yield Domain._leased(lease)
         finally:
             lease.release()
-
-    def _as_left(self, domain: Domain, origin: bytes) -> Domain:
-        tenant = self._tenants.get(domain.base)
-        if tenant is None or tenant[0] != origin:
-            tenant = self._tenants[domain.base] = origin, {}, {}
-        _, domain._targets, domain._wrappers = tenant
-        return domain
 
     def evict(self, module: _native.Module, origin: str | bytes) -> bool:
         """Close the key's domain, and say whether it had one with no lease."""
         return self._evict(module, _as_bytes(origin))
-
-    def close(self) -> None:
-        """Free each domain, as soon as nothing refers to it."""
-        super().close()
-        self._tenants.clear()
 
     def __enter__(self) -> Self:
         return self

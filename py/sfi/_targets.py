@@ -67,7 +67,7 @@ class Description(_native.Description):
 
 
 HostFunction: TypeAlias = Callable[..., object] | General | Link
-Described: TypeAlias = _native.Link | tuple[Callable[..., object], int | None]
+Described: TypeAlias = tuple[_native.Link, Link] | tuple[Callable[..., object], int | None]
 
 
 def as_link(function: HostFunction) -> Link | None:
@@ -105,7 +105,7 @@ def describe(function: HostFunction) -> Described:
     if isinstance(function, General):
         return lambda *registers: function.function(Arguments(*registers)), None
     if (link := as_link(function)) is not None:
-        return link.make([*map(int, link.constants)])
+        return link.make([*map(int, link.constants)]), link
     assert not isinstance(function, Link)
     try:
         parameters = inspect.signature(function).parameters.values()

@@ -12,7 +12,7 @@ use crate::errors::raise;
 use crate::host::{Described, Held};
 use crate::module::Module;
 use crate::options::Options;
-use crate::pool::{Lease, Pool};
+use crate::pool::{Lease, Pool, Tenant};
 use crate::region::{Region, grant};
 use crate::values::{Word, integers, vector_bytes, vectors};
 use crate::wrapper::Chosen;
@@ -22,7 +22,7 @@ use crate::{function, gil};
 #[pyfunction]
 pub fn run(py: Python, module: &Module, options: Options) -> PyResult<u8> {
     let config = options.into_config(py, &Held::default())?;
-    py.detach(|| sfi_loader::Domain::run(&module.0, &config)).map_err(raise)
+    gil::detach(py, || sfi_loader::Domain::run(&module.0, &config)).map_err(raise)
 }
 
 /// An export's name, or a function pointer.
@@ -39,7 +39,7 @@ pub struct Domain {
     canceller: Option<Canceller>,
     held: Arc<Held>,
     /// If the domain is a pool's, it outlives this object.
-    pool: Option<Py<Pool>>,
+    pool: Option<(Py<Pool>, Py<Tenant>)>,
     /// The domain's first address.
     #[pyo3(get)]
     pub base: u64,
@@ -71,8 +71,7 @@ impl Domain {
     /// For what waits until the domain's own threads have ended, which may need the interpreter first.
     fn joining(&self, py: Python, body: fn(&SharedDomain) -> Result<(), Error>) -> PyResult<()> {
         let (shared, has_threads) = (&*self.shared, self.shared.module().image().has_threads());
-        let outcome = if has_threads { py.detach(|| body(shared)) } else { gil::hold(py, || body(shared)).0 };
-        self.held.tidy(py);
+        let outcome = if has_threads { gil::detach(py, || body(shared)) } else { gil::hold(py, || body(shared)).0 };
         outcome.map_err(raise)
     }
 
@@ -98,7 +97,8 @@ impl Domain {
                 (Arc::new(SharedDomain::new(domain.map_err(raise)?)), held, None)
             }
             Origin::Lease(lease) => {
-                (lease.get().domain()?, lease.get().held.clone(), Some(lease.get().pool.clone_ref(py)))
+                let Lease { pool, tenant, .. } = lease.get();
+                (lease.get().domain()?, tenant.get().0.clone(), Some((pool.clone_ref(py), tenant.clone_ref(py))))
             }
         };
         let canceller = shared.enter().map(|mut guest| guest.canceller()).ok();
@@ -163,14 +163,17 @@ impl Domain {
         self.with(|guest| guest.rebind(import, self.held.bind(to)))
     }
 
-    fn _wrap(&self, wrapper: Py<PyAny>, chosen: Chosen) -> PyResult<()> {
+    fn _wrap(&self, wrapper: &Bound<PyAny>, chosen: Chosen) -> PyResult<()> {
         let all = chosen.entries(self.shared.module()).map_err(raise)?;
-        let wrapper = self.held.wrapper(wrapper);
-        self.with(|guest| all.into_iter().try_for_each(|entries| guest.wrap(entries, wrapper.clone())))
+        let mut guest = self.shared.enter().map_err(raise)?;
+        let wrapper = self.held.wrapper(wrapper)?;
+        all.into_iter().try_for_each(|entries| guest.wrap(entries, wrapper.clone())).map_err(raise)
     }
 
-    fn _unwrap(&self, wrapper: &Bound<PyAny>) -> PyResult<bool> {
-        self.with(|guest| Ok(self.held.take_wrapper(wrapper).is_some_and(|wrapper| guest.unwrap(&wrapper))))
+    /// Takes a wrapper off every entry, and says whether it was on any.
+    fn unwrap(&self, wrapper: &Bound<PyAny>) -> PyResult<bool> {
+        let Some(wrapper) = self.held.find_wrapper(wrapper)? else { return Ok(false) };
+        self.with(|guest| Ok(guest.unwrap(&wrapper))).inspect(|_| self.held.forget_wrapper(&wrapper))
     }
 
     fn _share(&self, region: &Region, writable: bool) -> PyResult<u64> {
@@ -264,7 +267,10 @@ impl Domain {
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
-        self.pool.as_ref().map_or_else(|| self.held.traverse(&visit), |pool| visit.call(pool))
+        match &self.pool {
+            Some((pool, tenant)) => visit.call(pool).and_then(|()| visit.call(tenant)),
+            None => self.held.traverse(&visit),
+        }
     }
 
     fn __clear__(&self) {

@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 use sfi_loader::{Error, Fault, FaultKind};
 
 use crate::gil;
+use crate::kept::Raised;
 
 #[cold]
 pub fn raise(error: Error) -> PyErr {
@@ -13,8 +14,8 @@ pub fn raise(error: Error) -> PyErr {
 
 fn exception(py: Python, error: &Error) -> PyResult<PyErr> {
     let name = match error.root() {
-        Error::Host(cause) if let Some(raised) = cause.downcast_ref::<PyErr>() => {
-            return Ok(raised.clone_ref(py));
+        Error::Host(cause) if let Some(raised) = cause.downcast_ref::<Raised>() => {
+            return Ok(raised.to_error(py));
         }
         Error::File { path, source } if let Some(errno) = source.raw_os_error() => {
             let text = py.import("os")?.call_method1("strerror", (errno,))?.unbind();

@@ -13,6 +13,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use sfi_loader::{Error, HostError};
 
+use crate::kept::{Raised, drop_deferred};
+
 /// A call as short as this lets the next few of the same function keep the interpreter's lock.
 const SHORT: Duration = Duration::from_micros(3);
 const CALLS_ON_TRUST: u32 = 127;
@@ -48,7 +50,7 @@ fn acquire() -> bool {
 /// Runs a domain, and also says whether the lock was let go. `body` may reach Python only through
 /// [`in_python`].
 #[inline]
-pub fn hold<T>(_: Python, body: impl FnOnce() -> T) -> (T, bool) {
+pub fn hold<T>(py: Python, body: impl FnOnce() -> T) -> (T, bool) {
     struct OnPanic;
     impl Drop for OnPanic {
         fn drop(&mut self) {
@@ -58,7 +60,11 @@ pub fn hold<T>(_: Python, body: impl FnOnce() -> T) -> (T, bool) {
     let guard = OnPanic;
     let result = body();
     std::mem::forget(guard);
-    (result, acquire())
+    let was_released = acquire();
+    if was_released {
+        drop_deferred(py);
+    }
+    (result, was_released)
 }
 
 /// Like [`hold`], but lets other threads run from the start.
@@ -68,6 +74,13 @@ pub fn without<T>(py: Python, body: impl FnOnce() -> T) -> T {
         body()
     };
     hold(py, released).0
+}
+
+/// For a `body` that may wait for other threads, or drop what the loader holds of Python's.
+pub fn detach<T: Send>(py: Python, body: impl FnOnce() -> T + Send) -> T {
+    let result = py.detach(body);
+    drop_deferred(py);
+    result
 }
 
 /// How many more of one function's calls may keep the lock.
@@ -126,7 +139,7 @@ where
 /// Runs Python code for a domain. After an error the lock stays held, as the call is ending.
 pub fn in_python<T>(body: impl FnOnce(Python) -> PyResult<T>) -> Result<T, HostError> {
     let was_released = acquire();
-    let result = Python::attach(body)?;
+    let result = Python::attach(|py| body(py).map_err(|error| Raised::new(py, error)))?;
     if was_released {
         release();
     }

@@ -1,15 +1,16 @@
 //! Python callables that a domain holds.
 
-use std::ops::Deref;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyTuple;
 use pyo3::{PyTraverseError, PyVisit};
-use sfi_loader::{HostFunction, Results, SharedDomain, Wrapper};
+use sfi_loader::sync::{Mutex, locked};
+use sfi_loader::{HostError, HostFunction, Results, SharedDomain, Wrapper};
 
 use crate::gil::{self, in_python};
+use crate::kept::{Kept, Raised};
 use crate::link::Link;
 use crate::values::{Word, integers, vector_bytes, vectors};
 use crate::wrapper;
@@ -17,89 +18,105 @@ use crate::wrapper;
 /// What an entry of a table is to lead to.
 #[derive(FromPyObject)]
 pub enum Described {
-    Native(Py<Link>),
+    /// With what keeps its callee alive.
+    Native(Py<Link>, Py<PyAny>),
     /// With how many integers it takes. With no count, it takes all the registers.
     Callable(Py<PyAny>, Option<usize>),
 }
 
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+/// Lists objects for as long as the loader keeps them.
+#[derive(Default)]
+struct WeakList(Mutex<Vec<Weak<Kept>>>);
 
-/// A callable that the loader may drop in the middle of a call, without the interpreter's lock.
-pub struct Kept(Option<Py<PyAny>>);
-
-static DROPPED: Mutex<Vec<Py<PyAny>>> = Mutex::new(Vec::new());
-
-impl Drop for Kept {
-    fn drop(&mut self) {
-        if !gil::is_held() {
-            lock(&DROPPED).extend(self.0.take());
+impl WeakList {
+    fn add(&self, object: &Arc<Kept>) {
+        let mut list = locked(&self.0);
+        if list.len() == list.capacity() {
+            list.retain(|object| object.strong_count() > 0);
+            let count = list.len();
+            list.reserve(count);
         }
+        list.push(Arc::downgrade(object));
+    }
+
+    fn traverse(&self, visit: &PyVisit) -> Result<(), PyTraverseError> {
+        locked(&self.0).iter().filter_map(Weak::upgrade).try_for_each(|object| {
+            let outcome = visit.call(&**object);
+            // Another thread may have just let go of it, and nothing may be freed during a traversal.
+            Arc::into_inner(object).iter_mut().for_each(Kept::defer);
+            outcome
+        })
     }
 }
 
-impl Deref for Kept {
-    type Target = Py<PyAny>;
+/// An object that the loader holds for a domain, most often to call it.
+#[derive(Clone)]
+pub struct Callable {
+    pub object: Arc<Kept>,
+    siblings: Arc<WeakList>,
+}
 
-    fn deref(&self) -> &Py<PyAny> {
-        self.0.as_ref().expect("only `drop` takes it")
+impl Callable {
+    /// Runs `body` with the callable, from within a domain's call.
+    pub fn run<T>(&self, body: impl FnOnce(&Bound<PyAny>) -> PyResult<T>) -> Result<T, HostError> {
+        in_python(|py| body(self.object.bind(py))).inspect_err(|error| {
+            // A domain with threads keeps it for the next call, and its traceback may lead back to that domain.
+            error.downcast_ref().inspect(|Raised(exception)| self.siblings.add(exception));
+        })
     }
 }
 
-/// Lists the callables for the garbage collector, as they often refer to their own domain.
+/// Lists a domain's objects for the garbage collector, as they often refer back to it. The loader owns them, so each
+/// goes with the last entry that leads to it.
 #[derive(Default)]
 pub struct Held {
-    callables: Mutex<Vec<Weak<Kept>>>,
-    /// By the address of the callable, which each keeps alive.
-    wrappers: Mutex<Vec<(usize, Wrapper)>>,
+    objects: Arc<WeakList>,
+    wrappers: Mutex<Vec<(Arc<Kept>, Wrapper)>>,
 }
 
 impl Held {
-    pub fn keep(&self, callable: Py<PyAny>) -> Arc<Kept> {
-        let callable = Arc::new(Kept(Some(callable)));
-        let mut held = lock(&self.callables);
-        held.retain(|callable| callable.strong_count() > 0);
-        held.push(Arc::downgrade(&callable));
-        callable
-    }
-
-    /// Lets go of what was dropped without the lock.
-    pub fn tidy(&self, _: Python) {
-        let dropped = std::mem::take(&mut *lock(&DROPPED));
-        drop(dropped);
+    pub fn keep(&self, object: Py<PyAny>) -> Callable {
+        let object = Arc::new(Kept::new(object));
+        self.objects.add(&object);
+        Callable { object, siblings: self.objects.clone() }
     }
 
     pub fn traverse(&self, visit: &PyVisit) -> Result<(), PyTraverseError> {
-        let held = lock(&self.callables);
-        held.iter().filter_map(Weak::upgrade).try_for_each(|callable| visit.call(&**callable))
+        self.objects.traverse(visit)
     }
 
-    /// The same one for the same callable, until it is taken.
-    pub fn wrapper(&self, callable: Py<PyAny>) -> Wrapper {
-        let (mut wrappers, address) = (lock(&self.wrappers), callable.as_ptr().addr());
-        if let Some((_, known)) = wrappers.iter().find(|(each, _)| *each == address) {
-            return known.clone();
+    /// The same one for equal callables, until it is taken. Each `object.method` is a new object.
+    pub fn wrapper(&self, callable: &Bound<PyAny>) -> PyResult<Wrapper> {
+        if let Some(known) = self.find_wrapper(callable)? {
+            return Ok(known);
         }
-        let made = wrapper::new(self.keep(callable));
-        wrappers.push((address, made.clone()));
-        made
+        let callable = self.keep(callable.clone().unbind());
+        let made = wrapper::new(callable.clone());
+        locked(&self.wrappers).push((callable.object, made.clone()));
+        Ok(made)
     }
 
-    pub fn take_wrapper(&self, callable: &Bound<PyAny>) -> Option<Wrapper> {
-        let mut wrappers = lock(&self.wrappers);
-        let index = wrappers.iter().position(|(each, _)| *each == callable.as_ptr().addr())?;
-        Some(wrappers.remove(index).1)
+    pub fn find_wrapper(&self, callable: &Bound<PyAny>) -> PyResult<Option<Wrapper>> {
+        let wrappers = locked(&self.wrappers).clone();
+        for (known, wrapper) in wrappers {
+            if callable.is(&**known) || callable.eq(&**known)? {
+                return Ok(Some(wrapper));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn forget_wrapper(&self, wrapper: &Wrapper) {
+        let _dropped_after_the_lock: Vec<_> = locked(&self.wrappers).extract_if(.., |it| it.1 == *wrapper).collect();
     }
 
     pub fn forget_wrappers(&self) {
-        let wrappers = std::mem::take(&mut *lock(&self.wrappers));
-        drop(wrappers);
+        let _dropped_after_the_lock = std::mem::take(&mut *locked(&self.wrappers));
     }
 
     pub fn bind(&self, described: Described) -> HostFunction {
         match described {
-            Described::Native(link) => HostFunction::clone(&link.get().0),
+            Described::Native(link, owner) => HostFunction::clone(&link.get().0).keeping(self.keep(owner)),
             Described::Callable(callable, count) => self.bind_callable(callable, count),
         }
     }
@@ -110,18 +127,18 @@ impl Held {
             let Some(count) = count else {
                 let sse = vector_bytes(&arguments.sse);
                 let registers = (arguments.integer, sse, arguments.sse_count, stack);
-                let call = |py: Python| fill(results, gil::call(callable.bind(py), registers)?);
-                return SharedDomain::lend(guest, || in_python(call));
+                let call = |callable: &Bound<PyAny>| fill(results, gil::call(callable, registers)?);
+                return SharedDomain::lend(guest, || callable.run(call));
             };
             let mut values: Vec<_> = arguments.integer.iter().take(count).map(|&value| value as i64).collect();
             let on_stack = guest.memory().read_vec(stack, (count - values.len()) * 8)?;
             values.extend(on_stack.as_chunks().0.iter().map(|&word| i64::from_le_bytes(word)));
-            let call = |py: Python| {
-                let result = gil::call(callable.bind(py), PyTuple::new(py, values)?)?;
+            let call = |callable: &Bound<PyAny>| {
+                let result = gil::call(callable, PyTuple::new(callable.py(), values)?)?;
                 results.integer[0] = result.extract::<Option<Word>>()?.map_or(0, |word| word.0);
                 Ok(())
             };
-            SharedDomain::lend(guest, || in_python(call))
+            SharedDomain::lend(guest, || callable.run(call))
         })
     }
 }

@@ -12,6 +12,8 @@ mod function;
 #[allow(unsafe_code)]
 mod gil;
 mod host;
+#[allow(unsafe_code)]
+mod kept;
 mod link;
 mod module;
 mod options;
@@ -41,7 +43,7 @@ mod _native {
         function::Function,
         link::{Description, Link},
         module::Module,
-        pool::{Lease, Pool},
+        pool::{Lease, Pool, Tenant},
         region::Region,
         stub::Stub,
         syscall::Syscall,

@@ -87,10 +87,10 @@ impl Options {
             config.hook(move |call, memory| syscall::ask(&hook, *call, memory));
         }
         if let Some(tracer) = self.trace.map(|tracer| held.keep(tracer)) {
-            config.trace(move |trace| gil::in_python(|py| gil::call(tracer.bind(py), (trace.to_string(),)).map(drop)));
+            config.trace(move |trace| tracer.run(|tracer| gil::call(tracer, (trace.to_string(),)).map(drop)));
         }
         for wrapper in self.wrappers {
-            config.wrap(Entries::All, held.wrapper(wrapper));
+            config.wrap(Entries::All, held.wrapper(wrapper.bind(py))?);
         }
         if self.block_signals {
             config.block_signals();

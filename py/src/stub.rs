@@ -6,7 +6,6 @@
 use std::ffi::CStr;
 
 use arrayvec::ArrayVec;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyBytes, PyFloat, PyInt, PyList, PyString, PyTuple};
@@ -21,6 +20,25 @@ use crate::gil::{self, Pace};
 use crate::values::Integer;
 
 const MOST_PARAMETERS: usize = 14;
+
+/// The attributes that a call reads. PyO3's `intern!` takes a lock at first, which the child of a fork could find held.
+struct Names {
+    retain: Py<PyString>,
+    address: Py<PyString>,
+    place: Py<PyString>,
+    session: Py<PyString>,
+    memory: Py<PyString>,
+    block: Py<PyString>,
+}
+
+impl Names {
+    fn new(py: Python) -> Self {
+        let [retain, address, place, session, memory, block] =
+            ["retain", "address", "_sfi_place", "session", "memory", "block"]
+                .map(|name| PyString::intern(py, name).unbind());
+        Self { retain, address, place, session, memory, block }
+    }
+}
 
 #[derive(Clone, Copy)]
 enum Number {
@@ -121,6 +139,7 @@ pub struct Stub {
     returns: Option<Number>,
     guard: [u8; 16],
     pace: Pace,
+    names: Names,
 }
 
 #[pymethods]
@@ -140,7 +159,19 @@ impl Stub {
         if floats > 8 || parameters.len() > MOST_PARAMETERS {
             return Err(pyo3::exceptions::PyValueError::new_err("too many parameters"));
         }
-        builtin::new(py, Self { general, domain, function, parameters, returns, guard, pace: Pace::default() })
+        builtin::new(
+            py,
+            Self {
+                general,
+                domain,
+                function,
+                parameters,
+                returns,
+                guard,
+                pace: Pace::default(),
+                names: Names::new(py),
+            },
+        )
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
@@ -158,8 +189,8 @@ impl Callable for Stub {
         }
         for copy in copies.iter_mut().filter(|copy| copy.is_retained()) {
             let wanted = (&given[copy.index], copy.size + self.guard.len(), copy.pointer.align);
-            let allocation = gil::call(&self.general.bind(py).getattr(intern!(py, "retain"))?, wanted)?;
-            words[copy.index] = allocation.getattr(intern!(py, "address"))?.extract()?;
+            let allocation = gil::call(&self.general.bind(py).getattr(&self.names.retain)?, wanted)?;
+            words[copy.index] = allocation.getattr(&self.names.address)?.extract()?;
             copy.retained = Some(allocation);
         }
         let outcome = {
@@ -296,11 +327,11 @@ impl Stub {
     fn reference(&self, pointer: &Pointer, value: &Bound<PyAny>) -> Option<u64> {
         let py = value.py();
         pointer.length.as_ref().is_none_or(|length| !length.is_exact).then_some(())?;
-        let place = value.getattr(intern!(py, "_sfi_place")).ok()?.cast_into::<PyTuple>().ok()?;
+        let place = value.getattr(&self.names.place).ok()?.cast_into::<PyTuple>().ok()?;
         let [memory, address, target, _, owner] = place.as_slice() else { return None };
-        let session = self.general.bind(py).getattr(intern!(py, "session")).ok()?;
-        let is_ours = memory.is(session.getattr(intern!(py, "memory")).ok()?) && target.is(&pointer.target);
-        let is_live = owner.is_none() || owner.getattr(intern!(py, "block")).ok()?.is_truthy().ok()?;
+        let session = self.general.bind(py).getattr(&self.names.session).ok()?;
+        let is_ours = memory.is(session.getattr(&self.names.memory).ok()?) && target.is(&pointer.target);
+        let is_live = owner.is_none() || owner.getattr(&self.names.block).ok()?.is_truthy().ok()?;
         (is_ours && is_live).then(|| address.extract().ok())?
     }
 

@@ -1,17 +1,17 @@
 //! `sfi.Syscall`: what a hook is shown.
 
 use std::ptr::NonNull;
-use std::sync::Mutex;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
+use sfi_loader::sync::{Mutex, locked};
 use sfi_loader::{Error, Memory, Verdict};
 
 use crate::buffer::{Source, read, string};
 use crate::errors::raise;
-use crate::gil::{self, in_python};
-use crate::host::lock;
+use crate::gil;
+use crate::host::Callable;
 use crate::values::Word;
 
 struct Lent(NonNull<Memory>);
@@ -26,12 +26,12 @@ pub struct Syscall {
     memory: Mutex<Option<Lent>>,
 }
 
-pub fn ask(hook: &Py<PyAny>, call: sfi_loader::Syscall, memory: &mut Memory) -> Verdict {
-    let verdict = in_python(|py| {
+pub fn ask(hook: &Callable, call: sfi_loader::Syscall, memory: &mut Memory) -> Verdict {
+    let verdict = hook.run(|hook| {
         let memory = Mutex::new(Some(Lent(memory.into())));
-        let shown = Bound::new(py, Syscall { call, memory })?;
-        let answer = gil::call(hook.bind(py), (&shown,));
-        *lock(&shown.get().memory) = None;
+        let shown = Bound::new(hook.py(), Syscall { call, memory })?;
+        let answer = gil::call(hook, (&shown,));
+        *locked(&shown.get().memory) = None;
         Ok(match answer?.extract::<Option<Word>>()? {
             None => Verdict::Pass,
             Some(Word(value)) => match value as i64 {
@@ -46,7 +46,7 @@ pub fn ask(hook: &Py<PyAny>, call: sfi_loader::Syscall, memory: &mut Memory) -> 
 impl Syscall {
     fn with_memory<T>(&self, body: impl FnOnce(&mut Memory) -> Result<T, Error>) -> PyResult<T> {
         // SAFETY: `ask` takes the pointer back, under the same lock, before its borrow ends.
-        let outcome = lock(&self.memory).as_mut().map(|memory| body(unsafe { memory.0.as_mut() }));
+        let outcome = locked(&self.memory).as_mut().map(|memory| body(unsafe { memory.0.as_mut() }));
         outcome.ok_or_else(|| PyValueError::new_err("the system call is over"))?.map_err(raise)
     }
 }

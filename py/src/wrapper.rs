@@ -1,15 +1,13 @@
 //! `sfi.Crossing`: what a wrapper is shown.
 
-use std::sync::Arc;
-
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 use sfi_loader::{Entries, Entry, Error, LentCrossing, Module, Wrapper};
 
 use crate::buffer::{Source, read, string};
 use crate::errors::raise;
-use crate::gil::{self, in_python};
-use crate::host::{Described, Held, Kept};
+use crate::gil;
+use crate::host::{Callable, Described, Held};
 use crate::values::{Word, integers};
 
 #[derive(FromPyObject)]
@@ -44,9 +42,9 @@ impl Chosen {
     }
 }
 
-pub fn new(callable: Arc<Kept>) -> Wrapper {
+pub fn new(callable: Callable) -> Wrapper {
     Wrapper::new(move |crossing| {
-        crossing.lend(|lent| in_python(|py| gil::call(callable.bind(py), (Crossing(lent),)).map(drop)))
+        crossing.lend(|lent| callable.run(|callable| gil::call(callable, (Crossing(lent),)).map(drop)))
     })
 }
 

@@ -55,7 +55,7 @@ pub fn start(module: &Module, given: &CConfig) -> Result<Arc<SharedDomain>, Erro
         config.import(name, target.bind(handle)?);
     }
     for (entries, function, data) in &given.wrappers {
-        config.wrap(entries.clone(), wrapper::bind(handle, *function, *data));
+        config.wrap(entries.clone(), wrapper::bind(handle, *function, *data, None));
     }
     let domain = SharedDomain::new(Domain::unstarted(module, &config)?);
     Arc::get_mut(&mut place).expect("it is new").write(domain);

@@ -60,6 +60,17 @@ unsafe impl Send for Data {}
 // SAFETY: as above.
 unsafe impl Sync for Data {}
 
+pub type Release = extern "C" fn(Data);
+
+/// Releases the host's data when it is dropped.
+pub struct Owner(Data, Release);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.1(self.0);
+    }
+}
+
 /// C may pass null for an empty array.
 unsafe fn array<'a, T>(start: *const T, count: usize) -> &'a [T] {
     // SAFETY: the caller's promise.

@@ -8,7 +8,7 @@ use crate::config::CConfig;
 use crate::domain::Handle;
 use crate::status::{Status, attempt, produce};
 use crate::unwinding::call_host;
-use crate::{Data, Out, Text, array};
+use crate::{Data, Out, Owner, Release, Text, array};
 
 pub type CFunction = extern "C" fn(Handle, Data, &Arguments, u64, &mut Results) -> Status;
 
@@ -22,7 +22,7 @@ pub struct Target {
 #[derive(Clone)]
 enum Destination {
     /// It is passed its domain's handle, so it becomes a `HostFunction` once for each.
-    Host(CFunction, Data),
+    Host(CFunction, Data, Option<Arc<Owner>>),
     Constant(u64),
     Link(Arc<SharedDomain>, Function, Signature),
     Described(Description, Arc<SharedDomain>, String),
@@ -35,7 +35,7 @@ fn failure(status: Status) -> sfi_loader::HostError {
 
 impl Target {
     pub fn host(function: CFunction, data: Data) -> Self {
-        Self { to: Destination::Host(function, data), constants: Vec::new() }
+        Self { to: Destination::Host(function, data, None), constants: Vec::new() }
     }
 
     /// It is bound once now, so that a mistake is reported where it was made.
@@ -46,7 +46,7 @@ impl Target {
 
     pub fn bind(&self, domain: Handle) -> Result<HostFunction, Error> {
         match &self.to {
-            &Destination::Host(function, data) => {
+            &Destination::Host(function, data, ref owner) => {
                 let plain = HostFunction::general(move |guest, arguments, stack, results| {
                     match SharedDomain::lend(guest, || {
                         call_host!(function(domain, data, arguments, stack, &mut *results))
@@ -55,6 +55,7 @@ impl Target {
                         status => Err(failure(status)),
                     }
                 });
+                let plain = plain.keeping(owner.clone());
                 Ok(self.constants.iter().fold(plain, |function, &value| function.with_constant(value)))
             }
             &Destination::Constant(value) => Ok(HostFunction::constant(value)),
@@ -96,6 +97,12 @@ impl From<&CSignature> for Signature {
 #[unsafe(no_mangle)]
 pub extern "C" fn sfi_target_new(function: CFunction, data: Data) -> Box<Target> {
     Box::new(Target::host(function, data))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn sfi_target_new_owning(function: CFunction, data: Data, release: Release) -> Box<Target> {
+    let to = Destination::Host(function, data, Some(Arc::new(Owner(data, release))));
+    Box::new(Target { to, constants: Vec::new() })
 }
 
 #[unsafe(no_mangle)]

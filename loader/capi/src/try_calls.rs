@@ -16,7 +16,7 @@ use crate::pool::CPool;
 use crate::status::{Status, outcome, set_last};
 use crate::target::{CFunction, CSignature, Target};
 use crate::wrapper::{CCrossing, CWrapper};
-use crate::{Data, Out, Text};
+use crate::{Data, Out, Release, Text};
 
 macro_rules! returning_errors {
     ($($name:ident = $module:ident::$namesake:ident($($parameter:ident: $type:ty),*);)*) => {$(
@@ -112,6 +112,10 @@ returning_errors! {
     );
     sfi_try_wrap = wrapper::sfi_wrap(
         domain: Handle, kind: c_uint, name: Text, function: CWrapper, data: Data, made: Option<Out<Box<Wrapper>>>
+    );
+    sfi_try_wrap_owning = wrapper::sfi_wrap_owning(
+        domain: Handle, kind: c_uint, name: Text, function: CWrapper, data: Data, release: Release,
+        made: Option<Out<Box<Wrapper>>>
     );
     sfi_try_unwrap = wrapper::sfi_unwrap(domain: Handle, wrapper: &Wrapper);
 }

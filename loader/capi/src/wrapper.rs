@@ -11,7 +11,7 @@ use crate::domain::Handle;
 use crate::status::{self, Status, attempt};
 use crate::target::Target;
 use crate::unwinding::call_host;
-use crate::{Data, Out, Text};
+use crate::{Data, Out, Owner, Release, Text};
 
 pub type CWrapper = extern "C" fn(Handle, Data, *mut CCrossing) -> Status;
 
@@ -55,8 +55,9 @@ fn terminated<'a>(name: &str, room: &'a mut [u8]) -> Option<Cow<'a, CStr>> {
     CStr::from_bytes_with_nul(room).ok().map(Cow::Borrowed)
 }
 
-pub fn bind(domain: Handle, function: CWrapper, data: Data) -> Wrapper {
+pub fn bind(domain: Handle, function: CWrapper, data: Data, owner: Option<Owner>) -> Wrapper {
     Wrapper::new(move |crossing| {
+        let _captured = &owner;
         let mut room = [0; 64];
         let name = crossing.name().and_then(|name| terminated(name, &mut room));
         let (kind, number) = match crossing.entry() {
@@ -158,8 +159,24 @@ pub extern "C-unwind" fn sfi_wrap(
     data: Data,
     made: Option<Out<Box<Wrapper>>>,
 ) -> Status {
+    wrap(domain, kind, name, bind(domain, function, data, None), made)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn sfi_wrap_owning(
+    domain: Handle,
+    kind: c_uint,
+    name: Text,
+    function: CWrapper,
+    data: Data,
+    release: Release,
+    made: Option<Out<Box<Wrapper>>>,
+) -> Status {
+    wrap(domain, kind, name, bind(domain, function, data, Some(Owner(data, release))), made)
+}
+
+fn wrap(domain: Handle, kind: c_uint, name: Text, wrapper: Wrapper, made: Option<Out<Box<Wrapper>>>) -> Status {
     attempt(|| {
-        let wrapper = bind(domain, function, data);
         domain.enter()?.wrap(entries(kind, name)?, wrapper.clone())?;
         made.map(|made| made.write(Box::new(wrapper)));
         Ok(())

@@ -13,6 +13,8 @@ use sfi_verifier::layout::{BASE_SLOT, DOMAIN_SIZE, GUARD_ZONE, PAGE_SIZE, STACK_
 use super::Protection;
 use crate::sync::cancellation;
 
+use crate::sync::sanitizer;
+
 /// Enough for an aligned domain and its outer guard zones, wherever it starts. The slack stays
 /// reserved, so that the kernel can merge it with a neighbour's into one mapping.
 const RESERVED: usize = 2 * (DOMAIN_SIZE as usize + GUARD_ZONE as usize);
@@ -29,6 +31,7 @@ impl Space {
         let start = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), RESERVED, ProtFlags::empty(), flags) }?;
         let start = start.expose_provenance();
         let base = (start + GUARD_ZONE as usize).next_multiple_of(DOMAIN_SIZE as usize);
+        sanitizer::acquire(&ADDRESSES);
         Ok(Self { reserved: start..start + RESERVED, base })
     }
 
@@ -40,7 +43,10 @@ impl Space {
             let at = std::ptr::with_exposed_provenance_mut(start);
             // SAFETY: a new mapping, which replaces nothing.
             match unsafe { mm::mmap_anonymous(at, end - start, ProtFlags::empty(), flags) } {
-                Ok(_) => return Ok(Self { reserved: start..end, base: 0 }),
+                Ok(_) => {
+                    sanitizer::acquire(&ADDRESSES);
+                    return Ok(Self { reserved: start..end, base: 0 });
+                }
                 // Under `vm.mmap_min_addr`.
                 Err(Errno::PERM | Errno::ACCESS) => {}
                 Err(errno) => return Err(errno),
@@ -115,8 +121,12 @@ impl Space {
     }
 }
 
+/// Stands for the kernel's own lock, which puts the end of one domain before the start of the next at its address.
+static ADDRESSES: u8 = 0;
+
 impl Drop for Space {
     fn drop(&mut self) {
+        sanitizer::release(&ADDRESSES);
         let start = std::ptr::with_exposed_provenance_mut(self.reserved.start);
         // SAFETY: the range is ours, and every view of it borrowed or shared this value.
         // It fails only when the range is all inside one larger mapping, and so holds no memory.

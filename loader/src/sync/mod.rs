@@ -6,12 +6,14 @@
 //! | `once_cell::race` and `SetOnce`, for what is worked out once | Nobody waits: threads that race each do the work. |
 //! | a domain's own lock, and a key of a pool | These are held while a module runs, so a fork cannot wait. Each records its holder, and the child asks [`fork::survivor_since`] whether that thread is still there. |
 //!
-//! Clippy refuses the standard library's locks in this crate, and in those that use these.
+//! Clippy refuses the standard library's locks in this crate. The Python module and the Rust stubs use these too.
 
 #[allow(unsafe_code)]
 pub(crate) mod cancellation;
 pub mod fork;
 mod mutex;
+#[allow(unsafe_code)]
+pub(crate) mod sanitizer;
 mod set_once;
 
 pub use mutex::{Guard, Mutex, MutexGuard, locked};

@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::PoisonError;
 
 use super::fork::{self, Postponed};
+use super::sanitizer;
 
 /// Forks wait for its holder. So the holder must not run a module or the host's code, destructors included.
 ///
@@ -40,7 +41,16 @@ impl<G: Deref> Guard<G> {
     #[inline]
     pub fn new(acquire: impl FnOnce() -> G) -> Self {
         let forks = fork::postpone();
-        Self { inner: acquire(), _forks: forks }
+        let inner = acquire();
+        sanitizer::acquire(&raw const *inner);
+        Self { inner, _forks: forks }
+    }
+}
+
+impl<G: Deref> Drop for Guard<G> {
+    #[inline]
+    fn drop(&mut self) {
+        sanitizer::release(&raw const *self.inner);
     }
 }
 

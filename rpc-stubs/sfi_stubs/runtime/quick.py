@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sfi import _native
+from sfi._forks import postponing_forks
 from sfi_stubs import abi, model
 from sfi_stubs.model import Float, Function, Int, Pointer, Record, Type, Void
 from sfi_stubs.runtime.calls import Stub
@@ -131,4 +132,6 @@ def bind(session: Session, function: Function, target: str | int) -> Callable[..
         _pointer(general, index, each.target) if isinstance(each, Pointer) else _code(each)
         for index, each in enumerate(types)
     ]
-    return _native.Stub.bind(general, session.domain, target, parameters, _code(result), GUARD)
+    # PyO3 takes a lock as it first reads each field of the parameters.
+    with postponing_forks():
+        return _native.Stub.bind(general, session.domain, target, parameters, _code(result), GUARD)

@@ -31,8 +31,11 @@ class domain_backend final : public backend {
     std::unique_ptr<sfi_config, void (*)(sfi_config *)> config(
         given.config ? sfi_config_clone(given.config) : sfi_config_new(), sfi_config_free);
     for (const auto &link : given.links) link(module_.get(), config.get());
-    for (const auto &[name, function] : given.imports)
-      sfi_config_import(config.get(), name.c_str(), enter, &add_import(function));
+    for (const auto &[name, function] : given.imports) {
+      sfi_target *target = new_target(function);
+      sfi_config_bind(config.get(), name.c_str(), target);
+      sfi_target_free(target);
+    }
     sfi_domain *domain = nullptr;
     check(sfi_domain_new(module_.get(), config.get(), &domain));
     if (!domain_) domain_ = domain;
@@ -53,15 +56,17 @@ class domain_backend final : public backend {
 
   sfi_domain *domain() const { return domain_; }
   std::string_view links() const { return described_.links; }
-  // Keeps what the domain's table refers to, which a pool's domain would outlive.
-  template <class T> T &keep(T value) {
+  // Host functions and wrappers refer to this backend, which a pool's domain would outlive.
+  void refuse_if_leased() const {
     if (lease_) throw error(SFI_INVALID, "a pool's domain takes host functions and wrappers from the pool's configuration");
-    auto kept = std::make_shared<T>(std::move(value));
-    std::lock_guard lock(kept_mutex_);
-    kept_.push_back(kept);
-    return *kept;
   }
-  gate &add_import(host_function function) { return keep(gate{this, std::make_shared<host_function>(std::move(function)), 0}); }
+  template <class T> static void destroy(void *data) noexcept { delete static_cast<T *>(data); }
+  // The loader destroys `function` once nothing can call it.
+  sfi_target *new_target(host_function function) {
+    refuse_if_leased();
+    auto shared = std::make_shared<host_function>(std::move(function));
+    return sfi_target_new_owning(enter, new gate{this, std::move(shared), 0}, destroy<gate>);
+  }
   static sfi_status enter(sfi_domain *domain, void *data, const sfi_arguments *arguments, std::uint64_t stack,
                           sfi_results *results) noexcept {
     gate &entry = *static_cast<gate *>(data);
@@ -127,8 +132,6 @@ class domain_backend final : public backend {
   std::shared_ptr<sfi_module> module_;
   interface described_;
   std::vector<sfi_function> table_;
-  std::mutex kept_mutex_;
-  std::vector<std::shared_ptr<void>> kept_;
   std::shared_ptr<void> lease_;
   sfi_domain *domain_;
   bool is_owner_ = false;

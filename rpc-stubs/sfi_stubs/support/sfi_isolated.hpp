@@ -166,8 +166,7 @@ class isolated : public sandbox {
   void rebind(const std::string &name, const target &to) { detail::check(sfi_rebind(domain(), name.c_str(), to.get())); }
   // Takes what a function of the library's `imports` namespace makes.
   void rebind(std::pair<std::string, detail::host_function> import) {
-    auto &entry = inside().add_import(std::move(import.second));
-    rebind(import.first, target(sfi_target_new(detail::domain_backend::enter, &entry)));
+    rebind(import.first, target(inside().new_target(std::move(import.second))));
   }
 
   // A function pointer for the library, good until it is reset.
@@ -180,7 +179,9 @@ class isolated : public sandbox {
   // `name` chooses one import or system call. An exception from `function` ends the call.
   wrapper wrap(std::function<void(crossing &)> function, sfi_entries entries = SFI_ALL, const char *name = nullptr) {
     sfi_wrapper *made = nullptr;
-    detail::check(sfi_wrap(domain(), entries, name, enter, &inside().keep(wrapping{&inside(), std::move(function)}), &made));
+    inside().refuse_if_leased();
+    auto *data = new wrapping{&inside(), std::move(function)};
+    detail::check(sfi_wrap_owning(domain(), entries, name, enter, data, detail::domain_backend::destroy<wrapping>, &made));
     return wrapper(made, sfi_wrapper_free);
   }
   void unwrap(const wrapper &made) { detail::check(sfi_unwrap(domain(), made.get())); }

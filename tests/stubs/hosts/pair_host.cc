@@ -35,6 +35,17 @@ int main(int, char **argv) {
   IS(client.ask_extra(5), 105);
   THROWS(sfi::error, "variadic", server.link("print"));
 
+  // What was replaced or unwrapped is destroyed.
+  auto census = std::make_shared<long>(7);
+  for (int round = 0; round < 10; round++) {
+    newer.unwrap(newer.wrap([census](sfi::crossing &) {}));
+    client.rebind(shop::imports::extra([census](sfi::tainted<long>) { return sfi::tainted<long>(*census); }));
+    IS(client.ask_extra(1), 7);
+    CHECK(census.use_count() == 2);
+  }
+  client.rebind("extra", server.link("deposit").with_constant(server.open_account(105)));
+  CHECK(census.use_count() == 1);
+
   std::map<std::string, int> counts;
   auto doubler = client.wrap([](sfi::crossing &call) {
     call.set_argument(0, call.argument(0) * 2);
