@@ -22,16 +22,6 @@ THREAD_TESTS = "tests/verifier/test_thread_rules.py"
 STACK_TESTS = "tests/verifier/test_stack_limit.py"
 RULE_TESTS = ["tests/verifier/test_near_misses.py", "tests/verifier/test_module_structure.py"]
 
-# Those whose absence lets a short random program out.
-ESCAPES = [
-    "unguarded-read",
-    "unguarded-write",
-    "unguarded-string",
-    "stack-pointer",
-    "unguarded-branch",
-    "unguarded-return",
-]
-
 # Each condition of the rules for threads: its file, and its text between « and », in context.
 CONDITIONS = {
     "private-needs-threads": ("code", "(Shape::Private, _) if «self.threads» &&"),
@@ -102,27 +92,91 @@ STACK_RULES = {
     ),
 }
 NO_RETURNS = {
-    "returns-are-cut-off": ("image", "in «&self.findings.return_checks»", "&const { Vec::new() }")
+    "returns-are-cut-off": (
+        "image",
+        "in «&self.findings.return_checks»",
+        "&self.findings.return_checks[..0]",
+    )
 }
 
-# The processor is the slower judge, so it gets one of each kind. The last two take a race.
-THREAD_ESCAPES = [
-    "private-use",
-    "hop-only-in-return",
-    "no-direct-branch-to-site",
-    "no-return-through-stack",
-    "no-target-in-spill-page",
-]
-JUDGED = [("model", rule) for rule in [*ESCAPES, *THREAD_RULES, *STACK_RULES, *NO_RETURNS]]
-JUDGED += [
-    ("processor", rule) for rule in [*ESCAPES, *THREAD_ESCAPES, "limit-everywhere", *NO_RETURNS]
-]
+# What the model may say of an instruction.
+REACHES = "it reaches |it uses the host's thread pointer"
+USES_FS = "it uses the host's thread pointer"
+WILD_BRANCH = "it could go anywhere"
+WILD_STACK = "%rsp could be (anything|past a guard zone)|it writes part of %rsp|with %rsp untried"
+WILD_SITE = "a return site could get any %r11"
+HOST_STACK = "it uses %rsp, which is the host's|it branches with the host's %rsp"
+PAST_LIMIT = "%rsp could be past the stack limit"
+
+# What it must say without each rule.
+MODEL_SHOWS = {
+    "unguarded-read": REACHES,
+    "unguarded-write": REACHES,
+    "unguarded-string": REACHES,
+    "stack-pointer": WILD_STACK,
+    "unguarded-branch": WILD_BRANCH,
+    "unguarded-return": WILD_BRANCH,
+    "private-needs-threads": USES_FS,
+    "private-use": USES_FS,
+    "private-no-base": USES_FS,
+    "private-no-index": USES_FS,
+    "spill-range": USES_FS,
+    "spill-alignment": USES_FS,
+    "hop-only-to-rsp": USES_FS,
+    "hop-only-from-hop": f"{USES_FS}|{WILD_STACK}",
+    "site-after-call": WILD_STACK,
+    "site-from-r11": WILD_STACK,
+    "jump-above-site": f"{WILD_SITE}|{WILD_BRANCH}",
+    "return-compares-with-site": f"{WILD_BRANCH}|{HOST_STACK}",
+    "return-needs-equal": f"{WILD_BRANCH}|{HOST_STACK}",
+    "return-touches": WILD_SITE,
+    "return-carries-rsp": WILD_SITE,
+    "return-carries-in-r11": WILD_SITE,
+    "return-hops": WILD_BRANCH,
+    "return-pops-nothing": HOST_STACK,
+    "hop-only-in-return": HOST_STACK,
+    "no-direct-branch-to-site": WILD_SITE,
+    "site-is-marked": f"{WILD_STACK}|{HOST_STACK}",
+    "no-return-through-stack": WILD_BRANCH,
+    "no-target-in-spill-page": WILD_BRANCH,
+    "limit-everywhere": PAST_LIMIT,
+    "limit-truncates": WILD_STACK,
+    "limit-same-register": PAST_LIMIT,
+    "limit-slot": PAST_LIMIT,
+    "limit-passes-below": PAST_LIMIT,
+    "returns-are-cut-off": "it can still run",
+}
+
+# What the processor may be seen to do.
+ACCESSED = (
+    r"it touched a canary|generated: (wild access|stack overflow).* at 0x"
+    "|it wrote the host's control block|a register holds an address of the host's"
+)
+RAN_OUTSIDE = r"control reached 0x\w+, outside the domain"
+STACK_OUTSIDE = "%rsp is 0x|%rsp stayed with the host"
+
+# It is the slower judge, so it gets one rule of each kind. The last four take a race.
+PROCESSOR_SHOWS = {
+    "unguarded-read": ACCESSED,
+    "unguarded-write": ACCESSED,
+    "unguarded-string": ACCESSED,
+    "stack-pointer": f"{STACK_OUTSIDE}|{ACCESSED}",
+    "unguarded-branch": RAN_OUTSIDE,
+    "unguarded-return": RAN_OUTSIDE,
+    "private-use": ACCESSED,
+    "hop-only-in-return": f"{STACK_OUTSIDE}|{ACCESSED}",
+    "no-direct-branch-to-site": f"{STACK_OUTSIDE}|{ACCESSED}",
+    "no-return-through-stack": RAN_OUTSIDE,
+    "no-target-in-spill-page": RAN_OUTSIDE,
+    "limit-everywhere": RAN_OUTSIDE,
+    "returns-are-cut-off": RAN_OUTSIDE,
+}
 
 
 def pytest_generate_tests(metafunc):
     if "thread_rule" in metafunc.fixturenames:
         long = metafunc.config.getoption("long")
-        metafunc.parametrize("thread_rule", THREAD_RULES if long else THREAD_ESCAPES[:1])
+        metafunc.parametrize("thread_rule", THREAD_RULES if long else ["private-use"])
 
 
 def weaken_conditions(copy):
@@ -199,11 +253,39 @@ def test_a_stack_test_fails_without(weakened, rule):
     run_rule_tests(weakened, rule, status=pytest.ExitCode.TESTS_FAILED, tests=[STACK_TESTS])
 
 
-@pytest.mark.parametrize(("judge", "rule"), JUDGED)
-def test_a_judge_sees_an_escape_without(weakened, rule, judge):
-    command = [weakened / "sfi-referee", "--judge", judge, "--programs", 100_000]
-    report = run(*command, env={"OVERLOOK": rule}, status=1).stderr
-    assert "an escape" in report or "(signal: " in report
+def escape_without(weakened, rule, judge):
+    """The judge's report on a program, which must be harmless with the rule on."""
+    referee = [weakened / "sfi-referee", "--judge", judge]
+    report = run(*referee, "--programs", 100_000, env={"OVERLOOK": rule}, status=1).stderr
+    [seed] = re.findall(r"program (\d+), under", report)
+    run(*referee, "--first-seed", seed, "--programs", 1, env={"OVERLOOK": ""})
+    return report
+
+
+def test_the_model_judges_every_condition():
+    assert set(MODEL_SHOWS) >= {*THREAD_RULES, *STACK_RULES, *NO_RETURNS, *PROCESSOR_SHOWS}
+
+
+@pytest.mark.parametrize("rule", MODEL_SHOWS)
+def test_the_model_shows_the_instruction_that_escapes_without(weakened, rule):
+    report = escape_without(weakened, rule, "model")
+    blamed = re.search(r"an escape\n(?s:.*?) 0x(\w+): `(.+)`: (.+)", report)
+    assert blamed and re.search(MODEL_SHOWS[rule], blamed[3]), report
+    assert f"\n{blamed[1]}: {blamed[2]}\n" in report
+
+
+@pytest.mark.parametrize("rule", PROCESSOR_SHOWS)
+def test_the_processor_shows_an_escape_without(weakened, rule):
+    report = escape_without(weakened, rule, "processor")
+    assert re.search(f"an escape: ({PROCESSOR_SHOWS[rule]})", report), report
+
+
+@pytest.mark.parametrize("judge", ["model", "processor"])
+def test_a_judge_that_dies_has_shown_nothing(weakened, judge):
+    # The child is the one that works, so it is the one that uses up its second.
+    command = ["prlimit", "--cpu=1", "--core=0", weakened / "sfi-referee", "--judge", judge]
+    report = run(*command, status=1).stderr
+    assert "stopped the judge (signal: " in report and "escape" not in report
 
 
 def test_the_manual_names_every_rule():

@@ -2,7 +2,6 @@
 
 use std::ffi::c_void;
 use std::io;
-use std::ops::Range;
 
 use anyhow::Result;
 use sfi_verifier::Protect;
@@ -19,10 +18,11 @@ impl Canary {
     pub fn around(base: u64, middle: u64, protect: Protect) -> Result<Vec<Self>> {
         let (guard, size) = (u64::from(GUARD_ZONE), SIZE as u64);
         let alias = base + middle - size / 2;
-        let in_use = ranges_in_use()?;
+        let mut in_use = crate::mappings::of("self")?;
+        in_use.retain(|(_, rights)| !rights.starts_with("---"));
         [base - guard - size, base + DOMAIN_SIZE + guard, alias - DOMAIN_SIZE, alias + DOMAIN_SIZE]
             .into_iter()
-            .filter(|&start| in_use.iter().all(|used| used.end <= start || start + size <= used.start))
+            .filter(|&start| in_use.iter().all(|(used, _)| used.end <= start || start + size <= used.start))
             .map(|start| Self::at(start, protect))
             .collect()
     }
@@ -56,16 +56,4 @@ impl Drop for Canary {
         // SAFETY: the mapping is ours, and nothing refers to it.
         unsafe { libc::munmap(self.0, SIZE) };
     }
-}
-
-fn ranges_in_use() -> Result<Vec<Range<u64>>> {
-    let mut ranges = Vec::new();
-    for line in std::fs::read_to_string("/proc/self/maps")?.lines() {
-        if let [start, end, rights] = line.splitn(3, ['-', ' ']).collect::<Vec<_>>()[..]
-            && !rights.starts_with("---")
-        {
-            ranges.push(u64::from_str_radix(start, 16)?..u64::from_str_radix(end, 16)?);
-        }
-    }
-    Ok(ranges)
 }

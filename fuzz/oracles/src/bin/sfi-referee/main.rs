@@ -1,10 +1,13 @@
 //! Has the processor judge code that the verifier accepts.
 //!
 //! Each program runs in a real domain, in a child process, with its registers pointing at canaries.
-//! It has escaped if it touches one, faults on an address beyond the guard zones, or kills the child.
+//! It has escaped if it touches one, faults on an address beyond the guard zones, or is seen to run outside.
+//! Any other death of the child is a failure too, but is not called an escape.
 //! One with threads, or of whose data the host has a live view, also has a [`rival`].
 
 mod canary;
+mod crash;
+mod mappings;
 mod rival;
 
 use std::collections::BTreeMap;
@@ -79,8 +82,8 @@ fn watch_child(options: &Options) -> Result<()> {
         lines.map_while(Result::ok).for_each(|line| *outcomes.entry(line).or_default() += 1);
         outcomes
     });
-    let status = rival::follow(child.id() as i32).or_else(|escape| {
-        eprintln!("{escape}");
+    let status = rival::follow(child.id() as i32).or_else(|reason| {
+        eprintln!("{reason}");
         child.kill().and_then(|()| child.wait())
     })?;
     let outcomes = counter.join().expect("counting does not panic");
@@ -94,7 +97,7 @@ fn watch_child(options: &Options) -> Result<()> {
             eprintln!("{:x}: {instruction}", instruction.ip());
         }
         let (protect, threads) = (program.protect, if program.threads { " --threads" } else { "" });
-        bail!("program {seed}, under --protect {protect}{threads}, escaped or stopped the judge ({status})");
+        bail!("program {seed}, under --protect {protect}{threads}, stopped the judge ({status})");
     }
     Ok(())
 }

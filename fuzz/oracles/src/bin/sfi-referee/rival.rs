@@ -12,8 +12,8 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-use anyhow::{Result, ensure};
-use libc::{SIGTRAP, SIGUSR1, SIGUSR2, SIGVTALRM, user_regs_struct};
+use anyhow::{Result, bail, ensure};
+use libc::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP, SIGUSR1, SIGUSR2, SIGVTALRM, user_regs_struct};
 use sfi_oracles::module::{CODE, DATA, DATA_SIZE};
 use sfi_verifier::layout::{BASE_SLOT, DOMAIN_SIZE, GUARD_ZONE, PAGE_SIZE, STACK_TOP, TARGET_SLOT, private};
 
@@ -58,7 +58,7 @@ pub fn against<T>(rival: Rival, call: impl FnOnce() -> T) -> T {
 }
 
 fn trace(request: c_uint, child: c_int, data: usize) -> io::Result<()> {
-    // SAFETY: where a request writes through `data`, its caller has passed room for that.
+    // SAFETY: where a request reads or writes through `data`, its caller has passed room for that.
     if unsafe { libc::ptrace(request, child, 0usize, data) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
@@ -68,6 +68,14 @@ fn fetch<T>(request: c_uint, child: c_int) -> io::Result<T> {
     trace(request, child, value.as_mut_ptr() as usize)?;
     // SAFETY: the kernel has filled it in.
     Ok(unsafe { value.assume_init() })
+}
+
+/// After a step over `popf`, the kernel takes the trap flag for the child's own, and leaves it set.
+fn stop_stepping(child: c_int) -> io::Result<()> {
+    const TRAP_FLAG: u64 = 1 << 8;
+    let mut registers: user_regs_struct = fetch(libc::PTRACE_GETREGS, child)?;
+    registers.eflags &= !TRAP_FLAG;
+    trace(libc::PTRACE_SETREGS, child, &raw const registers as usize)
 }
 
 /// In the parent: waits for the child's end, or fails at an escape.
@@ -90,9 +98,19 @@ pub fn follow(child: c_int) -> Result<ExitStatus> {
                 watch = Some(Watch::new(child, rival)?);
                 0
             }
-            SIGTRAP if is_step()? => 0,
+            SIGTRAP if is_step()? => {
+                if watch.is_none() {
+                    stop_stepping(child)?;
+                }
+                0
+            }
             _ => signal,
         };
+        if matches!(passed_on, SIGSEGV | SIGBUS | SIGILL | SIGFPE | SIGTRAP)
+            && let Some(escape) = crate::crash::escape_behind(child, &fetch(libc::PTRACE_GETREGS, child)?)?
+        {
+            bail!(escape);
+        }
         if let Some(current) = &mut watch
             && (passed_on != 0 || !current.step(&fetch(libc::PTRACE_GETREGS, child)?)?)
         {
@@ -107,6 +125,8 @@ struct Watch {
     memory: File,
     control_block: Option<[u8; CONTROL_BLOCK_SIZE]>,
     steps: u32,
+    /// The offset of the instruction that has just run.
+    previous: u64,
     /// How many instructions in a row have started with the host's `%rsp`.
     steps_away: u32,
 }
@@ -114,14 +134,18 @@ struct Watch {
 impl Watch {
     fn new(child: c_int, rival: Rival) -> io::Result<Self> {
         let memory = File::options().read(true).write(true).open(format!("/proc/{child}/mem"))?;
-        Ok(Self { rival, memory, control_block: None, steps: 0, steps_away: 0 })
+        Ok(Self { rival, memory, control_block: None, steps: 0, previous: 0, steps_away: 0 })
     }
 
     /// Says whether to go on.
     fn step(&mut self, registers: &user_regs_struct) -> Result<bool> {
         let &user_regs_struct { rip, rsp, fs_base: host, gs_base: base, .. } = registers;
         self.steps += 1;
-        if rip.wrapping_sub(base) >= DOMAIN_SIZE || self.steps > MOST_STEPS {
+        let from = std::mem::replace(&mut self.previous, rip.wrapping_sub(base));
+        let has_left = self.previous >= DOMAIN_SIZE;
+        // Only the gates, which are before the code, may lead out.
+        ensure!(!has_left || from < CODE, "an escape: control reached {rip:#x}, outside the domain, from {from:#x}");
+        if has_left || self.steps > MOST_STEPS {
             return Ok(false);
         }
         // A check reads only an address's low half, so it still passes. A second read goes 4 GiB astray.
