@@ -10,7 +10,7 @@ from support import run
 HOST = HERE / "hosts/forking_host.py"
 
 
-@pytest.mark.parametrize("scene", ["first_load", "cached_load", "pool", "stubs"])
+@pytest.mark.parametrize("scene", ["first_load", "cached_load", "pool", "stubs", "spawning"])
 def test_a_python_child_works(scene, kit, tmp_path):
     arguments = [scene, kit.module, kit.header, kit.rules]
     run(sys.executable, "-B", HOST, *arguments, env={"SFI_CACHE_DIR": tmp_path})

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from functools import cached_property
 else:
 
-    class cached_property:  # noqa: N801
+    class cached_property:
         def __init__(self, make: Callable[[Any], Any]) -> None:
             self._make, self.__doc__ = make, make.__doc__
 

@@ -25,6 +25,14 @@ public class Host {
         return caught == 5;
     }
 
+    static boolean startsAProgram() {
+        try {
+            return new ProcessBuilder("true").start().waitFor() == 0;
+        } catch (java.io.IOException | InterruptedException e) {
+            return false;
+        }
+    }
+
     public static void main(String[] arguments) {
         System.load(arguments[0]);
         for (int i = 0; i < 4; i++) {
@@ -32,7 +40,7 @@ public class Host {
                 final int FAULT = 1, TIMEOUT = 2;
                 boolean good = call(arguments[1], "spin", 0.5) == TIMEOUT;
                 for (String name : new String[] {"store", "divide", "recurse"})
-                    good = good && call(arguments[1], name, 600) == FAULT && ownFaults();
+                    good = good && call(arguments[1], name, 600) == FAULT && ownFaults() && startsAProgram();
                 System.out.println(good);
             }).start();
         }

@@ -10,6 +10,7 @@ import "C"
 import (
 	"fmt"
 	"os"
+	"os/exec"
 	"runtime"
 	"sync"
 )
@@ -55,6 +56,7 @@ func main() {
 			good := call(module, limited, "spin") == C.SFI_TIMEOUT
 			for _, name := range []string{"store", "divide", "recurse"} {
 				good = good && call(module, nil, name) == C.SFI_FAULT && ownFault()
+				good = good && exec.Command("true").Run() == nil
 				runtime.GC()
 			}
 			fmt.Println(good)

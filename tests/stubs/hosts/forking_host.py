@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import itertools
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -72,6 +73,19 @@ def stubs():
         assert library.sum is not None
 
     return work, work
+
+
+def spawning():
+    """Most ways to start a program run none of `fork`'s handlers, and share the parent's memory."""
+    library, region = load(), sfi.Region(1)
+    library.sfi.domain.share(region, "rw")
+
+    def work():
+        subprocess.run(["true"], check=True)
+        os.waitpid(os.posix_spawnp("true", ["true"], os.environ), 0)
+        use(load())
+
+    return work, lambda: use(library)
 
 
 def repeat(work):

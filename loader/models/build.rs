@@ -1,0 +1,55 @@
+//! Copies the loader's files that hold locks, so that they use loom's threads and atomics. Their logic is untouched.
+
+use std::path::Path;
+
+const FILES: [&str; 11] = [
+    "host/registry.rs",
+    "host/supervision.rs",
+    "host/waiting.rs",
+    "host/watchdog.rs",
+    "memory/fair.rs",
+    "pool.rs",
+    "shared.rs",
+    "sync/fork.rs",
+    "sync/mutex.rs",
+    "threads/mod.rs",
+    "threads/seats.rs",
+];
+
+const REPLACEMENTS: [(&str, &str); 8] = [
+    ("std::", "crate::platform::"),
+    ("rustix::", "crate::platform::rustix::"),
+    // Nothing of loom's can be made in a constant, or from zeros.
+    ("thread_local!", "loom::thread_local!"),
+    ("const fn", "fn"),
+    ("= const {", "= {"),
+    ("pub struct Watch {", "#[derive(Default)] pub struct Watch {"),
+    // Smaller numbers leave fewer steps to permute.
+    ("[Count; 64] = [const { Count(AtomicUsize::new(0)) }; _]", "[Count; 2] = [0; 2].map(|it| Count(it.into()))"),
+    ("STREAK_FOR_BIAS: u32 = 256", "STREAK_FOR_BIAS: u32 = 2"),
+];
+
+/// None for a line that `include!` refuses, or that names another file.
+fn adapt(line: &str) -> Option<String> {
+    let is_module = line.trim_start_matches("pub ").starts_with("mod ") && line.ends_with(';');
+    if is_module || line.starts_with("//!") || line.starts_with("#![") {
+        return None;
+    }
+    let line = REPLACEMENTS.iter().fold(line.to_owned(), |line, (old, new)| line.replace(old, new));
+    // Each execution starts with statics of its own.
+    Some(match line.trim_start().strip_prefix("static ").filter(|_| !line.contains("Cell::new")) {
+        Some(rest) => format!("loom::lazy_static! {{ static ref {rest} }}\n"),
+        None => line.replace("in &COUNTS", "in &*COUNTS") + "\n",
+    })
+}
+
+fn main() -> std::io::Result<()> {
+    let output = std::env::var_os("OUT_DIR").expect("Cargo sets it");
+    for file in FILES {
+        let source = Path::new("../src").join(file);
+        println!("cargo::rerun-if-changed={}", source.display());
+        let text: String = std::fs::read_to_string(source)?.lines().filter_map(adapt).collect();
+        std::fs::write(Path::new(&output).join(file.replace('/', "_")), text)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,58 @@
+//! What the loader keeps for each thread, in loom's thread-local storage.
+
+use std::cell::Cell;
+use std::ptr;
+
+use super::registry;
+use super::supervision::Supervision;
+use super::watchdog::Watch;
+use crate::shared::Loan;
+use crate::threads::seats::Taken;
+use crate::{Error, Guest};
+
+#[derive(Default)]
+pub struct Thread {
+    pub supervision: Cell<*const Supervision>,
+    pub belongs_to_domain: Cell<bool>,
+    pub loan: Cell<*const Loan>,
+    pub watch: Watch,
+    seats: Taken,
+    is_prepared: Cell<bool>,
+}
+
+impl Thread {
+    pub fn current() -> &'static Self {
+        loom::thread_local!(static CURRENT: &'static Thread = Box::leak(Box::default()));
+        CURRENT.with(|thread| *thread)
+    }
+
+    pub fn id() -> usize {
+        ptr::from_ref(Self::current()).addr()
+    }
+
+    pub fn admit(&'static self) -> Result<(), Error> {
+        if !self.is_prepared.replace(true) {
+            self.watch.adopt();
+            registry::lock().push(&self.watch);
+        }
+        Ok(())
+    }
+
+    pub fn seats(&self) -> &Taken {
+        &self.seats
+    }
+
+    pub fn guests(&self) -> impl Iterator<Item = *mut Guest> {
+        std::iter::empty()
+    }
+
+    pub fn is_inside(&self, _: u64) -> bool {
+        false
+    }
+
+    pub fn loan_depth(&self) -> u32 {
+        0
+    }
+
+    pub fn allow_quick_calls(&self, _: bool) {}
+}
