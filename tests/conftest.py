@@ -15,6 +15,9 @@ def pytest_addoption(parser):
         action="store_true",
         help="run every combination of flags and policies, and many more generated cases",
     )
+    parser.addoption(
+        "--update-snapshots", action="store_true", help="write what the snapshots expect again"
+    )
 
 
 @pytest.fixture(params=POLICIES, ids=str)

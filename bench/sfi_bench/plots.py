@@ -11,12 +11,13 @@ from matplotlib.ticker import FuncFormatter, PercentFormatter
 from sfi._tools import naming
 from sfi_bench.hosting import HostResults
 from sfi_bench.overheads import Overheads, Ratio
-from sfi_bench.sides import CONTROL, OTHER, SHARED
+from sfi_bench.sides import CONTROL, OTHER, PROFILED, SHARED
 
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
 STYLES = {
     CONTROL: ("#888888", "|"),
     "sandbox": ("#0072b2", "o"),
+    PROFILED: ("#cc79a7", "p"),
     "sandbox-at-0": ("#000000", "x"),
     "sandbox-writes": ("#56b4e9", "s"),
     "sandbox-threads": ("#009e73", "*"),

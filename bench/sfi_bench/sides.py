@@ -13,6 +13,8 @@ NATIVE = "native"
 CONTROL = "control"
 # The libraries' shared objects, in a module and under the dynamic linker.
 SHARED, NATIVE_SHARED = "shared", "native-shared"
+# The default policy, laid out by a profile.
+PROFILED = "sandbox-profile"
 # Stands between a policy and the number of the other installation that built it.
 OTHER = "@"
 
@@ -22,6 +24,7 @@ RUNTIME = {"-lc", "-lm", "-lmvec", "-ldl", "-lrt", "-lpthread", "-lutil", "-lstd
 # Each policy's options for sfi-link, and for sfi-run.
 POLICIES = {
     "sandbox": ("", ""),
+    PROFILED: ("", ""),
     "sandbox-at-0": ("", "--at-address-zero"),
     "sandbox-writes": ("--protect=writes", "--protect=writes"),
     "sandbox-threads": ("--threads", ""),
@@ -35,6 +38,14 @@ class Side:
     name: str
     command: Sequence[Word]
     code_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Training:
+    """The run that makes a profile."""
+
+    arguments: Sequence[str] = ()
+    requests: str = ""
 
 
 def baseline(side: str) -> str:
@@ -99,8 +110,21 @@ def link_module(
     return Side(name, [host, *for_running, module], code_size(module))
 
 
+def make_profile(shop: Workshop, inputs: Sequence[Word], training: Training) -> Path:
+    module, profile = shop.folder / "instrumented.sfi", shop.folder / "profile"
+    run("sfi-link", "--instrument", "-o", module, *inputs)
+    profile.unlink(missing_ok=True)
+    command: list[Word] = ["--profile-out", profile, module, *training.arguments]
+    run("sfi-run", *command, stdin=training.requests, quiet=True)
+    return profile
+
+
 def build_sides(
-    shop: Workshop, inputs: Sequence[Word], policies: Sequence[str], others: Sequence[Path] = ()
+    shop: Workshop,
+    inputs: Sequence[Word],
+    policies: Sequence[str],
+    others: Sequence[Path] = (),
+    training: Training | None = None,
 ) -> list[Side]:
     """Link afresh, since a library that `-l` finds may have changed."""
     native = shop.folder / NATIVE
@@ -108,11 +132,18 @@ def build_sides(
     # The control is a copy so that, like any other side, it has pages of its own.
     control = shop.folder / CONTROL
     shutil.copy(native, control)
-    modules = [link_module(shop, policy, inputs, policy) for policy in policies]
+    modules = []
+    for policy in policies:
+        if policy != PROFILED:
+            modules.append(link_module(shop, policy, inputs, policy))
+        elif training:
+            profile = make_profile(shop, inputs, training)
+            modules.append(link_module(shop, policy, [*inputs, "--profile", profile], policy))
     modules += [
         link_module(shop, f"{policy}{OTHER}{number}", inputs, policy, prefix)
         for number, prefix in enumerate(others, 1)
         for policy in policies
+        if policy != PROFILED
     ]
     return [Side(NATIVE, [native], size), Side(CONTROL, [control]), *modules]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sfi_bench.sides import (
     Side,
+    Training,
     build_shared_sides,
     build_sides,
     find_file,
@@ -17,6 +18,9 @@ from sfi_bench.sides import (
 from sfi_bench.workshop import HARNESS, PACKAGE, Word, Workshop
 
 SCALES = {"small": 1, "large": 10}
+# A profile is made from the small input with this seed, so that no timed input has the same data.
+TRAINING_SEED = "2"
+TRAINING_RUNS = 4
 ELAPSED_TIME = "-DKERNEL_CLOCK=CLOCK_MONOTONIC"
 SERVER = [HARNESS / "serve.c", HARNESS / "samples.c"]
 FUNCTION_KERNEL = """
@@ -86,9 +90,14 @@ class Library:
         with_shared: bool = False,
     ) -> Program:
         own, inputs = shop.at(self.name), self.inputs(shop)
-        sides = build_sides(own, inputs, policies, others)
+        sides = build_sides(own, inputs, policies, others, training_of(self.kernels))
         sides += build_shared_sides(own, inputs) if with_shared else []
         return Program(self.name, sides, self.cases(sizes))
+
+
+def training_of(kernels: Sequence[str]) -> Training:
+    requests = (f"{kernel} {SCALES['small']} {TRAINING_RUNS}\n" for kernel in kernels)
+    return Training([TRAINING_SEED], "".join(requests))
 
 
 def read_library(source: Path) -> Library:
@@ -125,13 +134,13 @@ def build_functions(
         FUNCTION_KERNEL.format(name=name, index=index) for index, name in enumerate(functions)
     )
     # The harness's own names must not meet the user's.
-    shared = "add_kernel", "produced", "restart_random", "scale"
+    shared = "add_kernel", "produced", "restart_random", "scale", "sample_seed"
     renames = [f"-D{name}=sfi_bench_{name}" for name in shared]
     sources = shop.write("functions.c", source), HARNESS / "serve.c"
     # The user's code may have threads.
     clock = "-DKERNEL_CLOCK=CLOCK_PROCESS_CPUTIME_ID"
     harness = [shop.at("harness").compile(path, *renames, clock) for path in sources]
-    sides = build_sides(shop, [*harness, *inputs], policies, others)
+    sides = build_sides(shop, [*harness, *inputs], policies, others, training_of(functions))
     return Program("own", sides, [Case(name) for name in functions])
 
 
@@ -142,5 +151,6 @@ def build_main(
     policies: Sequence[str],
     others: Sequence[Path],
 ) -> Program:
-    sides = build_sides(shop, [shop.compile(HARNESS / "time_main.c"), *inputs], policies, others)
+    inputs = [shop.compile(HARNESS / "time_main.c"), *inputs]
+    sides = build_sides(shop, inputs, policies, others, Training(arguments))
     return Program("own", sides, [Case("main")], own_main=True, arguments=arguments)

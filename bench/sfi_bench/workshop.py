@@ -44,10 +44,14 @@ def failure(name: str, status: int, errors: str) -> BenchError:
 
 
 def run(
-    name: Word, *arguments: Word, env: dict[str, str] | None = None, quiet: bool = False
+    name: Word,
+    *arguments: Word,
+    env: dict[str, str] | None = None,
+    stdin: str = "",
+    quiet: bool = False,
 ) -> str:
     stdout = subprocess.DEVNULL if quiet else subprocess.PIPE
-    done = _tools.run([tool(str(name)), *arguments], env or {}, stdout)
+    done = _tools.run([tool(str(name)), *arguments], env or {}, stdout, stdin.encode())
     if done.returncode:
         raise failure(Path(name).name, done.returncode, done.stderr.decode(errors="replace"))
     return done.stdout.decode(errors="replace")

@@ -32,9 +32,9 @@ set(CMAKE_SFI_LINKER_WRAPPER_FLAG_SEP "," CACHE INTERNAL "")
 
 function(sfi_add_sandbox target)
   cmake_parse_arguments(PARSE_ARGV 1 arg
-    "EMBED;GLUE;STATIC_LOADER;THREADS"
+    "EMBED;GLUE;INSTRUMENT;STATIC_LOADER;THREADS"
     "NAME;LANGUAGE;MARSHALLING;MODE;PROTECT"
-    "LIBRARIES;HEADERS;EXPORTS;IMPORTS;LINK_OPTIONS;STUB_OPTIONS")
+    "LIBRARIES;HEADERS;EXPORTS;IMPORTS;PROFILE;LINK_OPTIONS;STUB_OPTIONS")
   if(arg_UNPARSED_ARGUMENTS OR arg_KEYWORDS_MISSING_VALUES)
     message(FATAL_ERROR
       "sfi_add_sandbox(${target}): cannot make sense of ${arg_UNPARSED_ARGUMENTS} ${arg_KEYWORDS_MISSING_VALUES}")
@@ -64,6 +64,14 @@ function(sfi_add_sandbox target)
   endif()
   set(module "${target}_module")
   _sfi_add_module("${module}" "${arg_NAME}")
+  if(arg_INSTRUMENT)
+    target_link_options("${module}" PRIVATE --instrument)
+  endif()
+  foreach(profile IN LISTS arg_PROFILE)
+    cmake_path(ABSOLUTE_PATH profile)
+    target_link_options("${module}" PRIVATE "--profile=${profile}")
+    set_property(TARGET "${module}" APPEND PROPERTY LINK_DEPENDS "${profile}")
+  endforeach()
   if(arg_GLUE)
     # Which macros can have glue depends on what the library defines, and only a link tells that.
     set(glue "${folder}/${arg_NAME}_glue.c")

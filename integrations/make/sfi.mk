@@ -27,7 +27,7 @@ sfi_record = $(SFI_DEPS)/$(subst /,+,$@)
 .SECONDEXPANSION:
 %.sfi: $$(if $$^,$$@.stamp,$$@.has-no-inputs)
 	@mkdir -p $(SFI_DEPS) && touch $<
-	sfi-link $(SFI_POLICY) $(SFI_LDFLAGS) -o $@ $(filter-out $<,$^) $(SFI_LDLIBS) --depfile $(sfi_record).d --depfile-target $<
+	sfi-link $(SFI_POLICY) $(SFI_LDFLAGS) $(addprefix --profile=,$(SFI_PROFILE)) -o $@ $(filter-out $<,$^) $(SFI_LDLIBS) --depfile $(sfi_record).d --depfile-target $<
 
 %.sfi.stamp:
 	@mkdir -p $(@D) && touch $@

@@ -230,6 +230,9 @@ sfi_status sfi_allocate(sfi_domain *domain, size_t size, uint64_t *address);
 sfi_status sfi_allocate_copy(sfi_domain *domain, const void *bytes, size_t size, uint64_t *address);
 sfi_status sfi_free(sfi_domain *domain, uint64_t address);
 sfi_status sfi_flush(sfi_domain *domain);
+/* Adds to a file, for `sfi-link --profile`, what a module linked with --instrument has counted since it
+ * was last started or saved. */
+sfi_status sfi_save_profile(sfi_domain *domain, const char *path);
 
 sfi_status sfi_read(sfi_domain *domain, uint64_t address, void *bytes, size_t size);
 sfi_status sfi_write(sfi_domain *domain, uint64_t address, const void *bytes, size_t size);
@@ -427,6 +430,7 @@ sfi_error *sfi_try_allocate_copy(sfi_domain *domain, const void *bytes, size_t s
                                  uint64_t *address);
 sfi_error *sfi_try_free(sfi_domain *domain, uint64_t address);
 sfi_error *sfi_try_flush(sfi_domain *domain);
+sfi_error *sfi_try_save_profile(sfi_domain *domain, const char *path);
 sfi_error *sfi_try_read(sfi_domain *domain, uint64_t address, void *bytes, size_t size);
 sfi_error *sfi_try_write(sfi_domain *domain, uint64_t address, const void *bytes, size_t size);
 sfi_error *sfi_try_view(sfi_domain *domain, uint64_t address, size_t size, bool writable,

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use sfi_verifier::{ExportKind, escape};
 
-use crate::{Error, Memory, Module};
+use crate::{Error, Guest, Memory, Module};
 
 const EXPORT: &str = "__sfi_profile";
 const MAGIC: &[u8] = b"SFIPROF\n";
@@ -16,6 +16,13 @@ const WORD: usize = 8;
 /// Of the whole, and of each function. Both end with a word that says how much follows.
 const HEADER_SIZE: usize = 3 * WORD;
 const CHECKSUM_AT: usize = 12;
+
+impl Guest {
+    /// Adds to a profile what a module linked with `--instrument` has counted since it was last started or saved.
+    pub fn save_profile(&mut self, path: impl AsRef<Path>) -> Result<(), Error> {
+        ProfileFile::open(self.module(), path.as_ref())?.add_run(self.memory_mut())
+    }
+}
 
 /// A file of runs, open for one more.
 pub struct ProfileFile<'a> {

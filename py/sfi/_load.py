@@ -33,6 +33,8 @@ def load(
     mode: Literal["sandbox", "match"] = "sandbox",
     protect: Literal["all", "writes"] = "all",
     threads: bool = False,
+    instrument: bool = False,
+    profile: StrPath | Sequence[StrPath] = (),
     **options: Any,
 ) -> Any:
     """Put a library in a new domain. The header's functions and constants are its attributes.
@@ -44,6 +46,8 @@ def load(
     marshalling: a TOML file of directions, lengths and ownership.
     exports: symbols to export besides the header's own, such as `fopen`.
     threads: lets the library start threads, and several of the host's be inside it at once.
+    instrument: makes it count what it runs, for `library.sfi.domain.save_profile(path)`.
+    profile: files saved that way, by which to lay the library out.
     options: those of `Domain`.
     """
     with postponing_forks():
@@ -54,6 +58,7 @@ def load(
         is_option = isinstance(each, str) and each.startswith("-")
         words += shlex.split(os.fspath(each)) if is_option else _as_input(os.fspath(each))
     headers = [header] if isinstance(header, str | os.PathLike) else header
+    profiles = [profile] if isinstance(profile, str | os.PathLike) else profile
     request = Request(
         inputs=words,
         headers=[os.fspath(each) for each in headers],
@@ -64,5 +69,7 @@ def load(
         mode=mode,
         protect=protect,
         threads=threads,
+        instrument=instrument,
+        profiles=[str(Path(each).absolute()) for each in profiles],
     )
     return load(request, options)

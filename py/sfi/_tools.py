@@ -37,18 +37,21 @@ def describe(error: OSError) -> str:
 
 
 def run(
-    command: Sequence[str | Path], env: Mapping[str, str] = {}, stdout: int = subprocess.PIPE
+    command: Sequence[str | Path],
+    env: Mapping[str, str] = {},
+    stdout: int = subprocess.PIPE,
+    stdin: bytes = b"",
 ) -> subprocess.CompletedProcess[bytes]:
     """`env` adds variables. On an exception the child may still remove its files, as it is not killed."""
     with subprocess.Popen(
         command,
-        stdin=subprocess.DEVNULL,
+        stdin=subprocess.PIPE if stdin else subprocess.DEVNULL,
         stdout=stdout,
         stderr=subprocess.PIPE,
         env={**os.environ, **env},
     ) as child:
         try:
-            output, errors = child.communicate()
+            output, errors = child.communicate(stdin or None)
         except BaseException:
             child.terminate()
             child.wait()

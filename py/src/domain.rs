@@ -1,5 +1,6 @@
 //! The base class of `sfi.Domain`.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
@@ -214,6 +215,11 @@ impl Domain {
     /// Writes out what the module's C library has buffered.
     fn flush(&self, py: Python) -> PyResult<()> {
         self.run(py, Guest::flush)
+    }
+
+    /// Adds to a profile what an instrumented module has counted since it was last started or saved.
+    fn save_profile(&self, py: Python, path: PathBuf) -> PyResult<()> {
+        self.run(py, |guest| guest.save_profile(path))
     }
 
     /// Copies bytes out of the domain.

@@ -5,6 +5,7 @@ import marshal
 import os
 import re
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -27,10 +28,13 @@ from sfi_stubs.readers.header import Declared, glue_source, read_headers
 
 def _run(*command: str | Path, work: Path | None = None) -> str:
     done = run(command, {"TMPDIR": str(work)} if work else {})
+    lines = os.fsdecode(done.stderr).splitlines()
     if done.returncode != 0:
-        lines = os.fsdecode(done.stderr).splitlines()
         said = "\n".join(map(printable, lines))
         raise StubError(said or f"{command[0]} ended with status {done.returncode}")
+    for line in lines:
+        if line.startswith("sfi-link: warning: "):
+            warnings.warn(printable(line), RuntimeWarning, stacklevel=1)
     return os.fsdecode(done.stdout)
 
 
@@ -87,6 +91,8 @@ def _link_as_given(request: Request, declared: Declared | None, module: Path) ->
     # A library cannot catch the signal that ends its host. In the cache, what is left gets removed.
     with tempfile.TemporaryDirectory(dir=module.absolute().parent) as folder:
         options = [f"--export={each}" for each in request.exports]
+        options += ["--instrument"] * request.instrument
+        options += [f"--profile={each}" for each in request.profiles]
         if declared is not None:
             options += _exports_and_glue(request, declared, Path(folder))
         return _sfi_link(request, module, options, Path(folder))
@@ -146,6 +152,8 @@ def build(request: Request, folder: Path) -> list[Path]:
     rules = read_rules(Path(request.marshalling)) if request.marshalling else Rules()
     sources = [rules.path] if rules.path else []
     wanted = {*request.exports, *request.imports}
+    if request.is_module and (request.instrument or request.profiles):
+        raise StubError(f"{request.inputs[0]} is already linked; give that option to sfi-link")
     if request.is_module:
         sources.append(Path(request.inputs[0]))
         wanted = read_exports(sources[-1]).symbols

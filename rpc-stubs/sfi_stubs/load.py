@@ -46,6 +46,8 @@ class Request:
     mode: str
     protect: Literal["all", "writes"]
     threads: bool
+    instrument: bool = False
+    profiles: Sequence[str] = ()
 
     @property
     def is_module(self) -> bool:

@@ -35,6 +35,14 @@ def test_suite(tmp_path):
     run("sfi-verify", tmp_path / "kept/suite/zlib/match-writes.sfi", status=1)
 
 
+def test_the_side_with_a_profile(tmp_path):
+    chosen = ["-k", "zlib.de*", "--sizes=small", "--policies=sandbox-profile", "--work=kept"]
+    _, results = bench(tmp_path, *chosen)
+    assert list(results["suite"]["geometric_mean"]) == ["control", "sandbox-profile"]
+    symbols = run("objdump", "--syms", tmp_path / "kept/suite/zlib/sandbox-profile.sfi").stdout
+    assert any(".sfi.copies" in line and "inflate_fast" in line for line in symbols.splitlines())
+
+
 def test_another_installation_links_and_runs_its_own_side(tmp_path):
     tools = tmp_path / "other/bin"
     tools.mkdir(parents=True)

@@ -248,6 +248,65 @@ def test_cmake_s_threads_keyword(project, do):
     assert do("build/host") == "42\n-1\n"
 
 
+PROFILED = {
+    "spin.h": "long spin(long n);",
+    "spin.c": "long spin(long n) { long sum = 0; while (n--) sum = sum * 3 + n; return sum; }",
+    "host.c": """
+        #include "spin_module.h"
+        #include "spin_stubs.h"
+        int main(int count, char **words) {
+          spin_library library;
+          long result;
+          if (spin_library_from_bytes(&library, spin_module_bytes, spin_module_size, NULL)) return 1;
+          return spin_spin(&library, 100000, &result) || (count > 1 && sfi_save_profile(library.domain, words[1]));
+        }
+    """,
+    "CMakeLists.txt": """
+        cmake_minimum_required(VERSION 3.21)
+        project(profiled C)
+        find_package(sfi REQUIRED)
+        add_library(spin STATIC spin.c)
+        sfi_add_sandbox(boxed LIBRARIES spin HEADERS spin.h EMBED INSTRUMENT)
+        add_executable(host host.c)
+        target_link_libraries(host PRIVATE boxed)
+    """,
+    "Makefile": """include $(shell sfi-config --makefile)
+host: host.c spin_module.o spin_stubs.h
+\t$(CC) -o $@ host.c spin_module.o $(SFI_HOST_CFLAGS) $(SFI_HOST_LIBS)
+SFI_LDFLAGS = --instrument
+spin.sfi: spin.o
+""",
+}
+
+
+@pytest.mark.parametrize(
+    ("build", "script", "counting", "using"),
+    [
+        ("make", "Makefile", "SFI_LDFLAGS = --instrument", "SFI_PROFILE = spin.profile"),
+        (
+            "cmake -B out && cmake --build out && cp out/host .",
+            "CMakeLists.txt",
+            "INSTRUMENT",
+            "PROFILE spin.profile",
+        ),
+    ],
+    ids=["make", "cmake"],
+)
+def test_a_build_makes_and_follows_a_profile(build, script, counting, using, project, do):
+    write_files(project, PROFILED)
+    do("sh", "-c", build)
+    do("./host", "spin.profile")
+    edit(project / script, counting, using)
+    (project / "spin.sfi").unlink(missing_ok=True)
+    assert "warning" not in do("sh", "-c", build)
+    do("./host")
+    [module] = project.rglob("spin.sfi")
+    assert re.search(r"\.sfi\.copies.* spin$", do("objdump", "--syms", module), re.MULTILINE)
+
+    (project / "spin.profile").write_text("not one")
+    assert "it is not a profile" in do("sh", "-c", build)
+
+
 def test_cmake_names_a_mistake(project, do):
     text = "cmake_minimum_required(VERSION 3.21)\nproject(p NONE)\nfind_package(sfi REQUIRED)\n"
     write_files(project, {"CMakeLists.txt": text + "sfi_add_sandbox(boxed z)"})
@@ -283,3 +342,20 @@ def test_the_cargo_example(example, project):
     assert "sfi-link: ./own z.o: No such file" in cargo(project, "build", status=101).stderr
     assert checksum_with(1) == "00000001\n"
     assert checksum_with(2) == "00000002\n"
+
+
+def test_cargo_makes_and_follows_a_profile(example, project):
+    example("cargo")
+    edit(project / "build.rs", ".build()", ".instrument().build()")
+    saving = 'library.domain()?.enter()?.save_profile("z.profile")?;\n    Ok(())'
+    edit(project / "src/main.rs", "let sandbox = &mut library.enter();", "")
+    edit(project / "src/main.rs", "(sandbox,", "(&mut library.enter(),")
+    edit(project / "src/main.rs", "Ok(())", saving)
+    expected = cargo(project, "run", TEXT).stdout
+
+    edit(project / "build.rs", ".instrument()", '.profile("z.profile")')
+    edit(project / "src/main.rs", saving, "Ok(())")
+    done = cargo(project, "run", TEXT)
+    assert (done.stdout, "warning" in done.stderr) == (expected, False)
+    (project / "z.profile").write_text("not one")
+    assert "it is not a profile" in cargo(project, "build").stderr

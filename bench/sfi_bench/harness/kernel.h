@@ -32,6 +32,8 @@ void add_kernel(struct kernel *kernel);
 
 // How many times larger than the small input this one is.
 extern int scale;
+// Each value gives other data of the same kind.
+extern int sample_seed;
 
 // Names bytes of the result. They are hashed after the clock has stopped.
 uint64_t produced(const void *bytes, size_t size);

@@ -6,7 +6,7 @@ enum { WORDS = 8192, SLACK = 1024 };
 
 static uint64_t state;
 
-void restart_random(void) { state = 1993; }
+void restart_random(void) { state = 1993 + ((uint64_t)sample_seed << 32); }
 
 static uint32_t mix(uint64_t value) {
     value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9;
@@ -79,7 +79,7 @@ static int smooth_noise(int x, int y, int shift, int seed) {
     int cell = 1 << shift, sum = 0;
     for (int corner = 0; corner < 4; corner++) {
         int right = corner & 1, below = corner >> 1, dx = x & (cell - 1), dy = y & (cell - 1);
-        uint64_t key = (uint64_t)seed << 40 | (uint64_t)((y >> shift) + below) << 20 | ((x >> shift) + right);
+        uint64_t key = (uint64_t)(seed + 8 * sample_seed) << 40 | (uint64_t)((y >> shift) + below) << 20 | ((x >> shift) + right);
         sum += (mix(key) & 255) * (right ? dx : cell - dx) * (below ? dy : cell - dy);
     }
     return sum >> 2 * shift;

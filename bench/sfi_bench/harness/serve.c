@@ -1,5 +1,5 @@
 // The `main` of every side. For each line "KERNEL SCALE COUNT" it runs a kernel COUNT times, and
-// answers with a hash of the result and the least time in nanoseconds.
+// answers with a hash of the result and the least time in nanoseconds. An argument chooses other data.
 #include <inttypes.h>
 #include <time.h>
 
@@ -10,7 +10,7 @@
 #define KERNEL_CLOCK CLOCK_THREAD_CPUTIME_ID
 #endif
 
-int scale;
+int scale, sample_seed;
 static struct kernel *kernels;
 static const unsigned char *output;
 static size_t output_size;
@@ -37,7 +37,8 @@ static uint64_t now(void) {
     return time.tv_sec * UINT64_C(1000000000) + time.tv_nsec;
 }
 
-int main(void) {
+int main(int argc, char **argv) {
+    if (argc > 1) sample_seed = atoi(argv[1]);
     struct kernel *prepared = NULL;
     char name[1024];
     for (int wanted_scale, count; scanf("%1023s %d %d", name, &wanted_scale, &count) == 3;) {

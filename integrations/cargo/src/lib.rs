@@ -19,6 +19,8 @@ use std::process::Command;
 pub struct Sandbox {
     name: String,
     link_arguments: Vec<OsString>,
+    /// Only for the last link, as the one before it lacks the glue.
+    profile_arguments: Vec<OsString>,
     stub_arguments: Vec<OsString>,
     /// `-I` and `-D`.
     header_flags: Vec<OsString>,
@@ -31,6 +33,7 @@ impl Sandbox {
         Self {
             name: name.into(),
             link_arguments: Vec::new(),
+            profile_arguments: Vec::new(),
             stub_arguments: Vec::new(),
             header_flags: Vec::new(),
             has_glue: false,
@@ -53,6 +56,18 @@ impl Sandbox {
 
     pub fn import(&mut self, symbol: &str) -> &mut Self {
         self.link_args(["--import", symbol])
+    }
+
+    /// Makes the module count what it runs, for the host to save as a profile.
+    pub fn instrument(&mut self) -> &mut Self {
+        self.profile_arguments.push("--instrument".into());
+        self
+    }
+
+    /// Lays the module out by a profile. Several add up.
+    pub fn profile(&mut self, path: impl AsRef<Path>) -> &mut Self {
+        self.profile_arguments.extend(["--profile".into(), Path::new(".").join(path).into()]);
+        self
     }
 
     /// Any other arguments of `sfi-link`.
@@ -107,7 +122,7 @@ impl Sandbox {
         let folder = PathBuf::from(std::env::var_os("OUT_DIR").ok_or("OUT_DIR is not set; call this from build.rs")?);
         let [module, stubs, glue, glue_object] =
             [".sfi", "_stubs.rs", "_glue.c", "_glue.o"].map(|suffix| folder.join(format!("{name}{suffix}")));
-        let link = |more: &[&Path]| {
+        let link = |more: &[OsString]| {
             let mut linker = tools::find("sfi-link")?;
             tools::run_and_watch(linker.arg("-o").arg(&module).args(more).args(&self.link_arguments), &module)
         };
@@ -117,15 +132,17 @@ impl Sandbox {
             tools::run_and_watch(generator.args(&self.header_flags).args(&self.stub_arguments), output)
         };
 
-        link(&[])?;
+        let mut last_arguments = self.profile_arguments.clone();
         if self.has_glue {
+            link(&[])?;
             generate("glue", &glue)?;
             let mut compiler = Command::new("cc");
             tools::run(
                 compiler.args(["-c", "-O2", "-fPIE"]).args(&self.header_flags).arg(&glue).arg("-o").arg(&glue_object),
             )?;
-            link(&[&glue_object])?;
+            last_arguments.push(glue_object.into());
         }
+        link(&last_arguments)?;
         generate("rust", &stubs)?;
 
         // The stubs start with attributes of their own, which `include!` would refuse.

@@ -35,10 +35,14 @@ pub fn run_and_watch(tool: &mut Command, output: &Path) -> Result<(), String> {
 pub fn run(command: &mut Command) -> Result<String, String> {
     let output =
         command.output().map_err(|error| format!("cannot run {}: {error}", command.get_program().display()))?;
-    match output.status.success() {
-        true => Ok(String::from_utf8_lossy(&output.stdout).into()),
-        false => Err(String::from_utf8_lossy(&output.stderr).trim_end().into()),
+    let said = String::from_utf8_lossy(&output.stderr);
+    if !output.status.success() {
+        return Err(said.trim_end().into());
     }
+    for warning in said.lines().filter(|line| line.starts_with("sfi-link: warning: ")) {
+        println!("cargo::warning={warning}");
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
 /// Of the first rule in a depfile.

@@ -179,6 +179,11 @@ pub extern "C-unwind" fn sfi_flush(domain: &SharedDomain) -> Status {
 }
 
 #[unsafe(no_mangle)]
+pub extern "C-unwind" fn sfi_save_profile(domain: &SharedDomain, path: Text) -> Status {
+    attempt(|| domain.enter()?.save_profile(path.path()))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C-unwind" fn sfi_canceller_new(domain: &SharedDomain, canceller: Out<Box<Canceller>>) -> Status {
     produce(canceller, || Ok(Box::new(domain.enter()?.canceller())))
 }

@@ -50,6 +50,7 @@ returning_errors! {
     sfi_try_allocate = domain::sfi_allocate(domain: &SharedDomain, size: usize, address: Out<u64>);
     sfi_try_free = domain::sfi_free(domain: &SharedDomain, address: u64);
     sfi_try_flush = domain::sfi_flush(domain: &SharedDomain);
+    sfi_try_save_profile = domain::sfi_save_profile(domain: &SharedDomain, path: Text);
     sfi_try_canceller_new = domain::sfi_canceller_new(domain: &SharedDomain, canceller: Out<Box<Canceller>>);
     sfi_try_claim_signals = domain::sfi_claim_signals();
     sfi_try_read = memory::sfi_read(domain: &SharedDomain, address: u64, bytes: *mut u8, size: usize);
