@@ -25,7 +25,8 @@ pub(super) fn keep_linked() {
 
 extern "C" fn register() {
     // An allocator registers its handlers when it is first used. They must run inside these, as holders of locks allocate.
-    drop(std::hint::black_box(Box::new(0u8)));
+    // The block is too large for glibc to keep aside, so the host's heap starts as it would without the loader.
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(4096)));
     // SAFETY: the C library forgets the three functions if it unloads their library.
     unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
 }
