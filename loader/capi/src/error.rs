@@ -2,8 +2,9 @@
 
 use std::ffi::{CString, c_char, c_int};
 use std::ptr;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
+use once_cell::race::OnceBox;
 use sfi_loader::Error;
 
 use crate::Text;
@@ -91,8 +92,8 @@ impl OwnedFault {
 pub struct Failure {
     pub status: Status,
     error: Error,
-    message: OnceLock<CString>,
-    fault: OnceLock<OwnedFault>,
+    message: OnceBox<CString>,
+    fault: OnceBox<OwnedFault>,
 }
 
 /// `sfi_error *`, which is null for a success. The thread's last failure may be another reference to the same one.
@@ -100,15 +101,15 @@ pub type Outcome = Option<Box<Arc<Failure>>>;
 
 impl Failure {
     pub fn new(status: Status, error: Error) -> Arc<Self> {
-        Arc::new(Self { status, error, message: OnceLock::new(), fault: OnceLock::new() })
+        Arc::new(Self { status, error, message: OnceBox::new(), fault: OnceBox::new() })
     }
 
     pub fn message(&self) -> *const c_char {
-        self.message.get_or_init(|| CString::new(self.error.to_string()).unwrap_or_default()).as_ptr()
+        self.message.get_or_init(|| CString::new(self.error.to_string()).unwrap_or_default().into()).as_ptr()
     }
 
     pub fn fault(&self) -> *const Fault {
-        self.error.fault().map_or(ptr::null(), |fault| &self.fault.get_or_init(|| OwnedFault::new(fault)).fault)
+        self.error.fault().map_or(ptr::null(), |fault| &self.fault.get_or_init(|| OwnedFault::new(fault).into()).fault)
     }
 }
 

@@ -110,15 +110,15 @@ pub extern "C" fn sfi_last_fault() -> *const Fault {
 /// For the status that a function has just returned on this thread.
 #[inline(always)]
 pub fn outcome(status: Status) -> Outcome {
-    (status != Status::OK).then(|| failure_behind(status))
+    if status == Status::OK { None } else { failure_behind(status) }
 }
 
 #[cold]
 #[inline(never)]
-fn failure_behind(status: Status) -> Box<Arc<Failure>> {
+fn failure_behind(status: Status) -> Outcome {
     // A status that the host made up has no failure of its own, and must not borrow an older one.
     let unexplained = || Failure::new(status, Error::Invalid(format!("the call failed with status {}", status.0)));
-    Box::new(last().filter(|failure| failure.status == status).unwrap_or_else(unexplained))
+    Some(Box::new(last().filter(|failure| failure.status == status).unwrap_or_else(unexplained)))
 }
 
 #[unsafe(no_mangle)]
