@@ -3,7 +3,8 @@
 //! No lock here is held while a domain runs.
 
 use std::any::Any;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Weak};
 
 use once_cell::race::OnceBox;
@@ -23,7 +24,9 @@ type Tenant = Weak<OnceBox<Box<dyn Any + Send + Sync>>>;
 pub struct State {
     tenant: u64,
     /// Blocks for a [`Scratch`](super::Scratch).
-    pub spare: Mutex<Vec<u64>>,
+    spares: Mutex<Vec<u64>>,
+    /// One more, or zero. Most calls need only this one, and so take no lock.
+    first_spare: AtomicU64,
     callees: Mutex<Vec<(Tenant, Arc<Mutex<Connection>>)>>,
     /// It counts for all callees, so that a token never comes to mean something else.
     tokens: Arc<AtomicU64>,
@@ -58,6 +61,16 @@ impl State {
         static TENANTS: AtomicU64 = AtomicU64::new(0);
         let tenant = TENANTS.fetch_add(1, Relaxed) + 1;
         Self { tenant, ..Self::default() }
+    }
+
+    pub fn take_spare(&self) -> Option<u64> {
+        Some(self.first_spare.swap(0, Acquire)).filter(|&block| block != 0).or_else(|| locked(&self.spares).pop())
+    }
+
+    pub fn keep_spare(&self, block: u64) {
+        if self.first_spare.compare_exchange(0, block, Release, Relaxed).is_err() {
+            locked(&self.spares).push(block);
+        }
     }
 
     pub fn of(guest: &Guest) -> &Self {

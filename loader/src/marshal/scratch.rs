@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::connection::State;
-use crate::sync::locked;
 use crate::{Error, Guest};
 
 const SPARE_SIZE: usize = 64 << 10;
@@ -22,7 +21,7 @@ impl Scratch {
     pub fn reserve(&mut self, guest: &mut Guest, size: usize, align: usize) -> Result<u64, Error> {
         let (room, align) = (size.saturating_add(align.max(16)), align.max(16) as u64);
         if room <= SPARE_SIZE && self.spare.is_none() {
-            let kept = locked(&State::of(guest).spare).pop();
+            let kept = State::of(guest).take_spare();
             let block = kept.map_or_else(|| guest.allocate(SPARE_SIZE), Ok)?;
             (self.spare, self.free) = (Some(block), block..block + SPARE_SIZE as u64);
         }
@@ -43,7 +42,7 @@ impl Scratch {
             return Ok(());
         }
         if let Some(block) = self.spare {
-            locked(&State::of(guest).spare).push(block);
+            State::of(guest).keep_spare(block);
         }
         self.allocated.into_iter().try_for_each(|block| guest.free(block))
     }
