@@ -131,9 +131,9 @@ typedef struct sfi_results {
 } sfi_results;
 
 /* An import or a callback. `stack` is the address of its stack arguments, and `results` starts as
- * zeros. It may use `domain`, even to call it. Any status but SFI_OK ends the domain's call. It must
- * return, throw or be cancelled: no longjmp may leave it. With --threads it may run on many threads at once,
- * the domain's own among them. */
+ * zeros. It may use `domain`, even to call it. Any status but SFI_OK ends the domain's call. It may
+ * throw, be cancelled, or switch to another coroutine of the same thread; after a longjmp out of it, see
+ * sfi_abandon. With --threads it may run on many threads at once, the domain's own among them. */
 typedef sfi_status (*sfi_host_function)(sfi_domain *domain, void *data,
                                         const sfi_arguments *arguments, uint64_t stack,
                                         sfi_results *results);
@@ -204,6 +204,10 @@ sfi_status sfi_domain_new(const sfi_module *module, const sfi_config *config, sf
 /* Frees nothing if it returns SFI_BUSY. Links to it then fail. `domain` may be null. */
 sfi_status sfi_domain_free(sfi_domain *domain);
 sfi_status sfi_domain_reset(sfi_domain *domain);
+/* Gives up the domain's calls that wait in a host function and will never go on: it was left by longjmp, its
+ * coroutine was freed, or its thread has ended. Until then the domain cannot be reset, freed or used by another
+ * thread. Call it on their thread, if that is alive, and then reset or free the domain. */
+sfi_status sfi_abandon(sfi_domain *domain);
 /* A link that fails stops its caller, whatever the status. This tells. */
 bool sfi_needs_reset(sfi_domain *domain);
 /* Runs a program module to its end. It can have no imports or wrappers. `config` may be null. */
@@ -413,6 +417,7 @@ sfi_error *sfi_try_domain_new(const sfi_module *module, const sfi_config *config
                               sfi_domain **domain);
 sfi_error *sfi_try_domain_free(sfi_domain *domain);
 sfi_error *sfi_try_domain_reset(sfi_domain *domain);
+sfi_error *sfi_try_abandon(sfi_domain *domain);
 sfi_error *sfi_try_run(const sfi_module *module, const sfi_config *config, int *exit_status);
 SFI_NO_PLT sfi_error *sfi_try_call(sfi_domain *domain, const sfi_function *function,
                                    const uint64_t *arguments, size_t count, uint64_t *result);

@@ -122,9 +122,10 @@ impl Guest {
         self.memory.map_mut(Map::allow_other_stacks)
     }
 
-    /// A host thread has no stack in a domain with threads until its first call.
+    /// A host thread has no stack in a domain with threads until its first call, and nor has another coroutine.
     #[inline]
     pub(crate) fn ensure_stack(&mut self) -> Result<(), Error> {
+        self.ensure_borrower_stack()?;
         if self.member.is_some() { self.find_seat() } else { Ok(()) }
     }
 
@@ -135,6 +136,10 @@ impl Guest {
         self.flags &= !flag::STOPPED;
         let stack_pointer = self.resume(registers);
         self.flags |= flag::STOPPED;
+        if self.suspended_calls.get() != 0 {
+            // Another coroutine has called the half-started module, which may now be started again.
+            Thread::current().suspended().overtake(self.core());
+        }
         stack_pointer
     }
 
@@ -165,6 +170,13 @@ impl Guest {
     #[inline(always)]
     pub(crate) fn core(&mut self) -> *mut Core {
         std::ptr::from_mut(self).cast()
+    }
+
+    /// The same, before code that reaches the guest by other pointers, as other calls do. The compiler would
+    /// otherwise take it that `&mut self` keeps the fields as they are.
+    #[inline(always)]
+    pub(crate) fn share_core(&mut self) -> *mut Core {
+        std::hint::black_box(self.core())
     }
 
     #[inline(always)]
@@ -281,9 +293,9 @@ impl Guest {
         Ok(())
     }
 
-    pub(crate) fn is_in_a_call(&mut self) -> bool {
-        let core = self.core();
-        Thread::current().guests().any(|guest| guest == core)
+    #[inline]
+    pub(crate) fn is_in_a_call(&self) -> bool {
+        self.suspended_calls.get() != 0 || Thread::current().guests().any(|core| std::ptr::addr_eq(core, self))
     }
 
     #[inline]
@@ -359,6 +371,7 @@ impl Guest {
 pub unsafe extern "sysv64" fn on_syscall(core: *mut Core, frame: &mut SyscallFrame) -> Resume {
     // SAFETY: the call that made the frame lent its `&mut Guest` to the gate.
     let guest: &mut Guest = unsafe { &mut *core };
+    guest.share_core();
     guest.leave_float_state(&mut []);
     // SAFETY: the gate made the frame.
     let mut saved = unsafe { Saved::new(frame, guest.member.is_some()) };

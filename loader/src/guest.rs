@@ -12,7 +12,9 @@ use sfi_verifier::layout::THREAD_POINTER;
 
 use crate::arbiter::Arbiter;
 use crate::host::supervision::Canceller;
+use crate::host::suspension::overtaken;
 use crate::host::thread::Thread;
+use crate::loan::{Loans, StillBorrowed};
 use crate::memory::{Map, is_on_own_stack};
 use crate::report::{Cause, Trap, debugger};
 use crate::table::{Slots, Table};
@@ -72,6 +74,9 @@ pub struct Guest<Unsized: ?Sized = [()]> {
     /// The canceller's or the thread's, or null.
     pub(crate) cancel_word: *const AtomicUsize,
     pub(crate) has_timed_callee: bool,
+    pub(crate) loans: Loans,
+    /// How many of its calls are waiting for the host's code.
+    pub(crate) suspended_calls: Cell<u32>,
     /// Points to `Memory::has_views`. A direct link takes the slow path while the host holds a view.
     pub(crate) has_views: *const AtomicBool,
     pub(crate) table: Arc<Table>,
@@ -108,6 +113,14 @@ pub struct Guest<Unsized: ?Sized = [()]> {
 
 /// A [`Guest`] behind a thin pointer.
 pub(crate) type Core = Guest<[(); 0]>;
+
+impl<Unsized: ?Sized> Drop for Guest<Unsized> {
+    fn drop(&mut self) {
+        if self.suspended_calls.get() != 0 {
+            Thread::current().suspended().abandon(std::ptr::from_mut(self).cast());
+        }
+    }
+}
 
 /// A reason to end the calls in progress.
 pub(crate) enum Halt {
@@ -178,6 +191,8 @@ impl Guest {
             direct_deadline: Cell::new(0),
             cancel_word: std::ptr::null(),
             has_timed_callee: false,
+            loans: Loans::default(),
+            suspended_calls: Cell::new(0),
             has_views: &memory.has_views,
             table: Arc::default(),
             marshalling: Arc::default(),
@@ -312,6 +327,7 @@ impl Guest {
         self.flags |= flag::STOPPED;
         let is_late = self.stop.is_some() || self.threads().is_some_and(|threads| threads.is_stopped());
         let error = match halt {
+            Halt::Panic(payload) if payload.is::<StillBorrowed>() => Error::Host(Arc::new(overtaken())),
             Halt::Panic(payload) => {
                 self.stop = Some(Stop::Panic(payload));
                 Error::Host(HostError::from("it panicked").into())

@@ -1,89 +1,63 @@
-//! A crossing for hosts with no borrow checker, whose wrappers use the domain and the crossing in turn.
+//! A wrapper's ways back into the loader: its crossing, and a handle to that for hosts with no borrow checker.
 
-use std::cell::Cell;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-
+use crate::host::suspension::{Finally, Suspension};
 use crate::host::thread::Thread;
-use crate::shared::Loan;
-use crate::{Crossing, Error, SharedDomain};
-
-/// A thread takes this many serial numbers at a time.
-const BATCH: u64 = 1 << 20;
+use crate::loan::catch_still_borrowed;
+use crate::{Crossing, Error};
 
 /// Stands for a [`Crossing`] until its wrapper returns. It may be kept, but is then of no use.
 #[derive(Clone, Copy)]
 pub struct LentCrossing {
-    /// No other in the process has had it.
+    /// That of the wrapper's suspension, which no other in the process has had.
     serial: u64,
-    crossing: usize,
-    loan: usize,
-}
-
-struct Serials {
-    last: Cell<u64>,
-    /// That of the innermost `lend` that is running, or zero.
-    live: Cell<u64>,
-}
-
-thread_local! {
-    static SERIALS: Serials = const { Serials { last: Cell::new(0), live: Cell::new(0) } };
-}
-
-/// Acts when it is dropped, even by a panic.
-struct Finally<F: Fn()>(F);
-
-impl<F: Fn()> Drop for Finally<F> {
-    fn drop(&mut self) {
-        self.0();
-    }
-}
-
-impl Serials {
-    fn next(&self) -> u64 {
-        static TAKEN: AtomicU64 = AtomicU64::new(0);
-        let last = self.last.get();
-        self.last.set(if last.is_multiple_of(BATCH) { TAKEN.fetch_add(BATCH, Relaxed) } else { last } + 1);
-        self.last.get()
-    }
 }
 
 impl Crossing<'_> {
-    /// Lets `body` [enter](SharedDomain::enter) the calling domain, and use this crossing when it has not.
+    fn suspension<'s>(&self) -> &'s Suspension {
+        // SAFETY: the host has a crossing only within a wrapper, whose suspension this is.
+        unsafe { &*self.suspension }
+    }
+
+    /// Runs the loader's code from within a wrapper.
+    pub(crate) fn in_loader<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> T {
+        let (suspension, this) = (self.suspension(), std::ptr::from_mut(self));
+        // SAFETY: it is `self`, and `body` is done with it. An inner wrapper has put its own suspension there.
+        let _put_back = Finally(|| unsafe { (*this).suspension = suspension });
+        // SAFETY: it is `self`.
+        suspension.interrupt(|| body(unsafe { &mut *this }))
+    }
+
+    /// Lets `body` [enter](crate::SharedDomain::enter) the calling domain, and use this crossing when it has not.
     #[inline]
     pub fn lend<T>(&mut self, body: impl FnOnce(LentCrossing) -> T) -> T {
-        let crossing = std::ptr::from_mut(self);
-        // SAFETY: it is `self`.
-        let guest = unsafe { (*crossing).guest() };
-        SERIALS.with(|serials| {
-            let serial = serials.next();
-            let outer = serials.live.replace(serial);
-            let _ends = Finally(|| serials.live.set(outer));
-            SharedDomain::lend(guest, || {
-                let loan = Thread::current().loan.get().addr();
-                body(LentCrossing { serial, crossing: crossing.expose_provenance(), loan })
-            })
-        })
+        let (suspension, crossing) = (self.suspension(), std::ptr::from_mut(self));
+        let outer = suspension.lent_crossing.replace(crossing.expose_provenance());
+        let _ends = Finally(|| suspension.lent_crossing.set(outer));
+        // SAFETY: it is `self`, which nothing else uses until `with` has seen that its guest is free.
+        unsafe { (*crossing).guest() }.lend_out(|| body(LentCrossing { serial: suspension.serial() }))
     }
 }
 
 impl LentCrossing {
     /// One that is of no use from the start.
-    pub const ENDED: Self = Self { serial: 0, crossing: 0, loan: 0 };
+    pub const ENDED: Self = Self { serial: 0 };
 
-    /// It fails on another thread, in a nested call, and once the wrapper has returned.
+    /// It fails on another thread or coroutine, in a nested call, and once the wrapper has returned.
     pub fn with<T>(&self, body: impl FnOnce(&mut Crossing) -> Result<T, Error>) -> Result<T, Error> {
-        // SAFETY: a loan is listed only while it lives.
-        let innermost = unsafe { Thread::current().loan.get().as_ref() };
-        let is_live = SERIALS.with(|serials| serials.live.get() == self.serial);
-        let is_ours = |loan: &&Loan| is_live && std::ptr::from_ref(*loan).addr() == self.loan;
-        let Some(loan) = innermost.filter(is_ours).filter(|loan| loan.taken.load(Relaxed) == 0) else {
+        let thread = Thread::current();
+        let suspension = thread.has_suspended_calls().then(|| thread.suspended().innermost(self.serial)).flatten();
+        // SAFETY: the suspension is listed, and on the stack of the coroutine that is running.
+        let address = suspension.map_or(0, |suspension| unsafe { &*suspension }.lent_crossing.get());
+        // SAFETY: `lend` is still running there. If the guest is free, nothing else is using the crossing or its domain.
+        let crossing = unsafe { std::ptr::with_exposed_provenance_mut::<Crossing>(address).as_mut() };
+        let Some(crossing) = crossing.filter(|crossing| crossing.guest.loans.is_free()) else {
             return Err(Error::invalid("a crossing can be used only by its own wrapper, until that returns"));
         };
-        loan.taken.store(1, Relaxed);
-        let _returns = Finally(|| loan.taken.store(0, Relaxed));
-        // SAFETY: `lend` is still running on this thread, and the loan keeps out every other user of
-        // the crossing and its domain.
-        body(unsafe { &mut *std::ptr::with_exposed_provenance_mut(self.crossing) })
+        let users = &raw const crossing.guest.loans.users;
+        // SAFETY: the guest outlives its call.
+        let users = unsafe { &*users };
+        users.set(users.get() + 1);
+        let _returns = Finally(|| users.set(users.get() - 1));
+        catch_still_borrowed(|| body(crossing))?
     }
 }

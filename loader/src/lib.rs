@@ -14,14 +14,14 @@
 //! | module | job |
 //! |---|---|
 //! | `module`, `config` | what a domain is made from |
-//! | `domain`, `start`, `shared`, `pool` | a domain's life, sharing one between threads, and keeping many |
+//! | `domain`, `start`, `shared`, `loan`, `pool` | a domain's life, sharing one between threads, and keeping many |
 //! | `guest`, `crossing` | calls in |
 //! | `table` | calls out: host functions, links to other domains, and wrappers |
 //! | `marshal`, `lent` | pointers in calls between domains; a crossing for other languages |
 //! | `memory` | the address space, checked views of it, shared regions and snapshots |
 //! | `threads` | several threads in one domain |
 //! | `arbiter` | system calls |
-//! | `host` | the host's threads and signals, and time limits |
+//! | `host` | the host's threads, coroutines and signals, and time limits |
 //! | `sync` | locks that a fork cannot split |
 //! | `profile` | saving what an instrumented module has counted |
 //! | `report` | what a fault was, and where |
@@ -42,6 +42,8 @@ mod guest;
 mod host;
 #[allow(unsafe_code)]
 mod lent;
+#[allow(unsafe_code)]
+mod loan;
 mod marshal;
 mod memory;
 mod module;
@@ -66,6 +68,7 @@ pub use guest::Guest;
 pub use host::interrupt::interrupt;
 pub use host::signals::{claim_signals, keep_signals};
 pub use host::supervision::Canceller;
+pub use host::suspension::coroutine;
 pub use lent::LentCrossing;
 pub use marshal::{Description, Scratch};
 pub use memory::{Memory, Pinned, Region};

@@ -16,6 +16,7 @@ use crate::guest::Core;
 use crate::host::thread::Thread;
 use crate::host::waiting::{self, Holders, Interruption};
 use crate::host::{barrier, registry};
+use crate::loan::{self, Borrowed, HAS_BORROWERS};
 use crate::sync::fork;
 use crate::threads::seats::Seats;
 use crate::{Arguments, Domain, Error, Function, Guest, Module};
@@ -58,20 +59,14 @@ unsafe impl Sync for SharedDomain {}
 /// Exclusive use of a [`SharedDomain`] by this thread.
 pub struct Entered<'a> {
     core: *mut Core,
-    held: &'a AtomicUsize,
+    claim: Claim<'a>,
     _domain: PhantomData<&'a mut Domain>,
 }
 
-/// A host function's `&mut Guest`, put where [`SharedDomain::enter`] can find it.
-///
-/// The import gate makes one for each direct call.
-#[repr(C)]
-pub struct Loan {
-    core: *mut Core,
-    pub(crate) taken: AtomicUsize,
-    /// How many lie outside it, back to the nearest that a gate made.
-    pub depth: u32,
-    outer: *const Loan,
+enum Claim<'a> {
+    /// The word to clear.
+    Locked(&'a AtomicUsize),
+    Borrowed(Borrowed),
 }
 
 impl SharedDomain {
@@ -125,7 +120,7 @@ impl SharedDomain {
     pub(crate) fn enter_unless(&self, stop: waiting::Check) -> Result<Result<Entered<'_>, Error>, Interruption> {
         let attempt = || Some(self.enter()).filter(|outcome| !matches!(outcome, Err(Error::Busy)));
         attempt().map_or_else(
-            || match self.is_lost() || self.seats.as_ref().is_some_and(|seats| seats.is_locked_here()) {
+            || match self.is_lost() || self.seats.as_ref().is_some_and(|seats| seats.locked_here().is_some()) {
                 true => Err(Interruption::Deadlock),
                 false => waiting::wait(&self.holders, attempt, stop),
             },
@@ -144,7 +139,7 @@ impl SharedDomain {
             return false;
         }
         let survivor = fork::survivor_since(self.forks.load(Relaxed)).unwrap_or(0);
-        let is_lost = |holder: &AtomicUsize| ![0, survivor].contains(&holder.load(Relaxed));
+        let is_lost = |holder: &AtomicUsize| ![0, survivor].contains(&loan::holder(holder.load(Relaxed)));
         if !self.holders.iter().chain(self.seats.iter().map(|seats| seats.usher())).any(is_lost) {
             self.forks.store(fork::generation(), Relaxed);
         }
@@ -161,7 +156,7 @@ impl SharedDomain {
     /// Fails with [`Error::Busy`] if anyone is inside, unless this thread has [lent](Self::lend) it.
     #[inline(always)]
     pub fn enter(&self) -> Result<Entered<'_>, Error> {
-        (self.enter_as_favourite().or_else(|| self.enter_slowly())).ok_or_else(|| self.refusal())
+        self.enter_as_favourite().map_or_else(|| self.enter_slowly(), Ok)
     }
 
     /// Enters, and calls a function that takes any number of integers or pointers.
@@ -204,24 +199,61 @@ impl SharedDomain {
     }
 
     #[inline(never)]
-    fn enter_slowly(&self) -> Option<Entered<'_>> {
-        // SAFETY: a loan is listed only while it lives, and `lend` will not end while it is taken.
-        let mut loan = unsafe { Thread::current().loan.get().as_ref() };
-        while let Some(found) = loan {
-            // After `close`, another domain may have the same address.
-            // SAFETY: a lent guest is alive.
-            if unsafe { (*found.core).base } == self.base && !self.closed.load(Acquire) {
-                let free = found.taken.load(Relaxed) == 0;
-                found.taken.store(1, Relaxed);
-                return free.then(|| Entered::new(found.core, &found.taken));
+    fn enter_slowly(&self) -> Result<Entered<'_>, Error> {
+        if let Some((core, lock)) = self.held_here() {
+            // SAFETY: no other thread can have the guest, and `borrow` changes nothing unless its users have lent it.
+            let guest: &mut Guest = unsafe { &mut *core };
+            match guest.borrow(lock) {
+                Err(Error::Busy) => {}
+                outcome => return outcome.map(|it| Entered { core, claim: Claim::Borrowed(it), _domain: PhantomData }),
             }
-            // SAFETY: as above.
-            loan = unsafe { found.outer.as_ref() };
         }
-        match &self.seats {
+        let entered = match &self.seats {
             Some(seats) => seats.enter().map(|(core, held)| Entered::new(core, held)),
             None => self.lock(),
+        };
+        entered.ok_or_else(|| self.refusal())
+    }
+
+    /// The guest that this thread is using, if any, and the lock by which it does. The module's own threads have none.
+    fn held_here(&self) -> Option<(*mut Core, Option<&AtomicUsize>)> {
+        let thread = Thread::current();
+        let lock = self.holders.iter().find(|word| loan::holder(word.load(Relaxed)) == Thread::id());
+        let held = match &self.seats {
+            Some(seats) if lock.is_none() => {
+                let seat = seats.locked_here();
+                let core = thread.guest_at(self.base).or(seat.map(|seat| seat.0))?;
+                (core, seat.filter(|seat| seat.0 == core).map(|seat| seat.1))
+            }
+            _ => (self.core, Some(lock?)),
+        };
+        // Closing keeps the lock for good. A signal handler may have interrupted an attempt to take it.
+        (!self.closed.load(Acquire) && !thread.is_in_signal_handler()).then_some(held)
+    }
+
+    /// Gives up this thread's calls of the domain that are waiting for a host function, as after a `longjmp` out of
+    /// one, or when their coroutine is gone. Those of a thread that has ended go too. The domain then needs a reset.
+    ///
+    /// # Safety
+    ///
+    /// None of those calls may ever go on, and nothing that one has, such as an [`Entered`], may be used or dropped.
+    pub unsafe fn abandon(&self) -> Result<(), Error> {
+        let has_ended = |word: &&AtomicUsize| match loan::holder(word.load(Acquire)) {
+            0 => false,
+            holder => self.seats.is_none() && !self.is_lost() && !waiting::is_alive(holder),
+        };
+        let orphaned = || Some((self.core, Some(self.holders.iter().find(has_ended)?)));
+        let held = self.held_here().or_else(orphaned).filter(|_| !self.closed.load(Acquire));
+        let Some((core, Some(lock))) = held else { return Ok(()) };
+        // SAFETY: its thread is this one or has ended, and the caller vouches for its calls.
+        let guest: &mut Guest = unsafe { &mut *core };
+        let is_starting_threads = self.seats.is_some() && core == self.core;
+        if guest.suspended_calls.get() == 0 || is_starting_threads {
+            return Err(Error::Busy);
         }
+        guest.abandon_calls();
+        lock.store(0, Release);
+        Ok(())
     }
 
     fn lock(&self) -> Option<Entered<'_>> {
@@ -317,31 +349,11 @@ impl SharedDomain {
         if self.closed.load(Acquire) { Error::Closed } else { self.check_process().err().unwrap_or(Error::Busy) }
     }
 
-    /// From a host function, lets `body` [`enter`](Self::enter) the domain that called it.
+    /// From a host function, lets `body` [`enter`](Self::enter) the domain that called it. So can any other coroutine
+    /// on this thread, until `body` returns. If one is still using the domain then, the host function is unwound.
     #[inline]
     pub fn lend<T>(guest: &mut Guest, body: impl FnOnce() -> T) -> T {
-        struct Listed<'a>(&'a Loan);
-        impl Drop for Listed<'_> {
-            #[inline]
-            fn drop(&mut self) {
-                Thread::current().loan.set(self.0.outer);
-                SharedDomain::end_loan(self.0.taken.load(Relaxed) != 0);
-            }
-        }
-        let thread = Thread::current();
-        let (depth, outer) = (thread.loan_depth() + 1, thread.loan.get());
-        let loan = Loan { core: guest.core(), taken: AtomicUsize::new(0), depth, outer };
-        thread.loan.set(&loan);
-        let _listed = Listed(&loan);
-        body()
-    }
-
-    #[inline]
-    pub(crate) fn end_loan(is_taken: bool) {
-        if is_taken {
-            eprintln!("sfi: an `Entered` outlived the loan that it came from");
-            std::process::abort();
-        }
+        guest.lend_out(body)
     }
 }
 
@@ -349,8 +361,8 @@ impl Drop for SharedDomain {
     fn drop(&mut self) {
         // The host's threads keep their seats, which must not keep the domain's memory.
         self.seats.as_ref().map(|seats| seats.close());
-        if self.is_lost() {
-            // The thread that a fork left behind may have been half-way through any change.
+        if self.is_lost() || self.holders.iter().any(|word| word.load(Acquire) != 0) {
+            // A thread that a fork left behind may have been half-way through any change, and a suspended call still lists it.
             std::mem::forget(self.domain.get_mut().take());
         }
     }
@@ -359,14 +371,18 @@ impl Drop for SharedDomain {
 impl<'a> Entered<'a> {
     #[inline(always)]
     fn new(core: *mut Core, held: &'a AtomicUsize) -> Self {
-        Self { core, held, _domain: PhantomData }
+        Self { core, claim: Claim::Locked(held), _domain: PhantomData }
     }
 }
 
 impl Drop for Entered<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.held.store(0, Release);
+        match self.claim {
+            Claim::Locked(lock) if lock.load(Relaxed) & HAS_BORROWERS == 0 => lock.store(0, Release),
+            Claim::Locked(lock) => self.leave_to_borrowers(lock),
+            Claim::Borrowed(borrowed) => self.give_back(borrowed),
+        }
     }
 }
 
@@ -375,7 +391,7 @@ impl Deref for Entered<'_> {
 
     #[inline(always)]
     fn deref(&self) -> &Guest {
-        // SAFETY: `held` keeps every other user out.
+        // SAFETY: the claim keeps every other user out.
         unsafe { &*self.core }
     }
 }

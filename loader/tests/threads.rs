@@ -239,18 +239,6 @@ fn the_host_s_access_is_sound_while_a_thread_unmaps() {
 }
 
 #[test]
-fn domains_with_and_without_threads_never_both_write_a_region() {
-    let (_alone, region) = (alone(), Region::new(1).unwrap());
-    let share = |peer: &Peer, grant| peer.enter().unwrap().share(&region, grant);
-    let (threaded, plain) = (library(), peer("plain"));
-    share(&threaded, Grant::Writable).unwrap();
-    assert!(share(&plain, Grant::Writable).is_err());
-    threaded.enter().unwrap().unshare(&region).unwrap();
-    share(&plain, Grant::Writable).unwrap();
-    assert!(share(&threaded, Grant::Writable).is_err() && share(&threaded, Grant::ReadOnly).is_ok());
-}
-
-#[test]
 fn the_child_of_a_fork_is_refused_and_can_make_its_own() {
     let (_alone, old) = (alone(), library());
     call(&old, "start", &[SLEEP]).unwrap();

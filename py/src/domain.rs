@@ -17,13 +17,14 @@ use crate::pool::{Lease, Pool, Tenant};
 use crate::region::{Region, grant};
 use crate::values::{Word, integers, vector_bytes, vectors};
 use crate::wrapper::Chosen;
-use crate::{function, gil};
+use crate::{function, gil, greenlet};
 
 /// Runs a program module to its end, and returns its exit status.
 #[pyfunction]
 pub fn run(py: Python, module: &Module, options: Options) -> PyResult<u8> {
     let config = options.into_config(py, &Held::default())?;
-    gil::detach(py, || sfi_loader::Domain::run(&module.0, &config)).map_err(raise)
+    greenlet::identify();
+    gil::without(py, || sfi_loader::Domain::run(&module.0, &config)).map_err(raise)
 }
 
 /// An export's name, or a function pointer.
@@ -61,7 +62,10 @@ impl Drop for Domain {
 
 impl Domain {
     fn with<T>(&self, body: impl FnOnce(&mut Guest) -> Result<T, Error>) -> PyResult<T> {
-        self.shared.enter().and_then(|mut guest| body(&mut guest)).map_err(raise)
+        let mut guest = greenlet::enter(&self.shared)?;
+        let outcome = body(&mut guest);
+        drop(guest);
+        outcome.map_err(raise)
     }
 
     /// For a `body` that runs the domain, though probably not for long.
@@ -72,7 +76,8 @@ impl Domain {
     /// For what waits until the domain's own threads have ended, which may need the interpreter first.
     fn joining(&self, py: Python, body: fn(&SharedDomain) -> Result<(), Error>) -> PyResult<()> {
         let (shared, has_threads) = (&*self.shared, self.shared.module().image().has_threads());
-        let outcome = if has_threads { gil::detach(py, || body(shared)) } else { gil::hold(py, || body(shared)).0 };
+        greenlet::identify();
+        let outcome = if has_threads { gil::without(py, || body(shared)) } else { gil::hold(py, || body(shared)).0 };
         outcome.map_err(raise)
     }
 
@@ -166,7 +171,7 @@ impl Domain {
 
     fn _wrap(&self, wrapper: &Bound<PyAny>, chosen: Chosen) -> PyResult<()> {
         let all = chosen.entries(self.shared.module()).map_err(raise)?;
-        let mut guest = self.shared.enter().map_err(raise)?;
+        let mut guest = greenlet::enter(&self.shared)?;
         let wrapper = self.held.wrapper(wrapper)?;
         all.into_iter().try_for_each(|entries| guest.wrap(entries, wrapper.clone())).map_err(raise)
     }

@@ -12,6 +12,7 @@ use crate::builtin::{self, Callable};
 use crate::domain::Domain;
 use crate::errors::raise;
 use crate::gil::Pace;
+use crate::greenlet;
 use crate::link::Link;
 use crate::values::{Integer, Word};
 
@@ -103,7 +104,7 @@ impl Function {
 
     #[inline(always)]
     fn run(&self, py: Python, body: impl FnOnce(&mut Guest) -> Result<u64, Error>) -> PyResult<u64> {
-        let mut guest = self.domain.get().shared.enter().map_err(raise)?;
+        let mut guest = greenlet::enter(&self.domain.get().shared)?;
         let result = self.pace.run(py, || body(&mut guest));
         drop(guest);
         result.map_err(raise)

@@ -13,6 +13,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use sfi_loader::{Error, HostError};
 
+use crate::greenlet;
 use crate::kept::{Raised, drop_deferred};
 
 /// A call as short as this lets the next few of the same function keep the interpreter's lock.
@@ -67,20 +68,13 @@ pub fn hold<T>(py: Python, body: impl FnOnce() -> T) -> (T, bool) {
     (result, was_released)
 }
 
-/// Like [`hold`], but lets other threads run from the start.
+/// Like [`hold`], but lets other threads run from the start. PyO3's own way keeps a count that greenlets would mix up.
 pub fn without<T>(py: Python, body: impl FnOnce() -> T) -> T {
     let released = || {
         release();
         body()
     };
     hold(py, released).0
-}
-
-/// For a `body` that may wait for other threads, or drop what the loader holds of Python's.
-pub fn detach<T: Send>(py: Python, body: impl FnOnce() -> T + Send) -> T {
-    let result = py.detach(body);
-    drop_deferred(py);
-    result
 }
 
 /// How many more of one function's calls may keep the lock.
@@ -139,7 +133,10 @@ where
 /// Runs Python code for a domain. After an error the lock stays held, as the call is ending.
 pub fn in_python<T>(body: impl FnOnce(Python) -> PyResult<T>) -> Result<T, HostError> {
     let was_released = acquire();
-    let result = Python::attach(|py| body(py).map_err(|error| Raised::new(py, error)))?;
+    let result = Python::attach(|py| {
+        greenlet::claim_waiting_call(py);
+        body(py).map_err(|error| Raised::new(py, error))
+    })?;
     if was_released {
         release();
     }

@@ -11,6 +11,7 @@ mod errors;
 mod function;
 #[allow(unsafe_code)]
 mod gil;
+mod greenlet;
 mod host;
 #[allow(unsafe_code)]
 mod kept;
@@ -36,6 +37,8 @@ fn claim_signals() -> PyResult<()> {
 // The domain's bookkeeping counts on the GIL.
 #[pymodule(gil_used = true)]
 mod _native {
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use crate::{
         claim_signals,
@@ -53,4 +56,9 @@ mod _native {
     #[pymodule_export]
     #[allow(non_upper_case_globals)]
     const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn prepare(module: &Bound<PyModule>) -> PyResult<()> {
+        crate::greenlet::prepare(module.py())
+    }
 }

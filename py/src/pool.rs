@@ -8,10 +8,10 @@ use sfi_loader::sync::{Mutex, locked};
 use sfi_loader::{Config, Error, SharedDomain};
 
 use crate::errors::raise;
-use crate::gil;
 use crate::host::{Callable, Held};
 use crate::module::Module;
 use crate::options::Options;
+use crate::{gil, greenlet};
 
 #[pyclass(frozen, subclass, module = "sfi._native")]
 pub struct Pool {
@@ -60,7 +60,8 @@ impl Pool {
 
     fn _get(this: Bound<Self>, module: &Module, origin: &[u8]) -> PyResult<Lease> {
         let (pool, config) = this.get().open()?;
-        let lease = gil::detach(this.py(), || pool.get(&module.0, origin, &config)).map_err(raise)?;
+        greenlet::identify();
+        let lease = gil::without(this.py(), || pool.get(&module.0, origin, &config)).map_err(raise)?;
         let new = Py::new(this.py(), Tenant::default())?.into_any();
         let kept: &Callable = (lease.attachment(|| Arc::new(this.get().held.keep(new))).downcast_ref())
             .expect("only this attaches anything");
@@ -70,7 +71,7 @@ impl Pool {
 
     fn _evict(&self, py: Python, module: &Module, origin: &[u8]) -> PyResult<bool> {
         let (pool, _) = self.open()?;
-        Ok(gil::detach(py, || pool.evict(&module.0, origin)))
+        Ok(gil::without(py, || pool.evict(&module.0, origin)))
     }
 
     fn __len__(&self) -> usize {
@@ -80,7 +81,7 @@ impl Pool {
     /// Frees each domain, as soon as nothing refers to it.
     fn close(&self, py: Python) {
         let open = locked(&self.open).take();
-        gil::detach(py, || drop(open));
+        gil::without(py, || drop(open));
         self.held.forget_wrappers();
     }
 
@@ -115,6 +116,6 @@ impl Lease {
 impl Lease {
     fn release(&self, py: Python) {
         let lease = locked(&self.lease).take();
-        gil::detach(py, || drop(lease));
+        gil::without(py, || drop(lease));
     }
 }

@@ -17,6 +17,7 @@ use crate::builtin::{self, Callable};
 use crate::domain::Domain;
 use crate::errors::raise;
 use crate::gil::{self, Pace};
+use crate::greenlet;
 use crate::values::Integer;
 
 const MOST_PARAMETERS: usize = 14;
@@ -194,7 +195,7 @@ impl Callable for Stub {
             copy.retained = Some(allocation);
         }
         let outcome = {
-            let (mut guest, mut scratch) = (self.domain.get().shared.enter().map_err(raise)?, Scratch::default());
+            let (mut guest, mut scratch) = (greenlet::enter(&self.domain.get().shared)?, Scratch::default());
             let outcome = self.run(py, &mut guest, &mut scratch, &mut words, &mut copies);
             let released = gil::hold(py, || scratch.release(&mut guest)).0;
             outcome.and_then(|outcome| released.map(|()| outcome))

@@ -54,6 +54,7 @@ pub struct Crossing(LentCrossing);
 
 impl Crossing {
     fn with<T>(&self, body: impl FnOnce(&mut sfi_loader::Crossing) -> Result<T, Error>) -> PyResult<T> {
+        crate::greenlet::identify();
         self.0.with(body).map_err(raise)
     }
 

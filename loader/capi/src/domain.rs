@@ -85,6 +85,12 @@ pub extern "C-unwind" fn sfi_domain_reset(domain: &SharedDomain) -> Status {
 }
 
 #[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn sfi_abandon(domain: &SharedDomain) -> Status {
+    // SAFETY: `sfi.h` asks that those calls never go on.
+    attempt(|| unsafe { domain.abandon() })
+}
+
+#[unsafe(no_mangle)]
 pub extern "C-unwind" fn sfi_run(module: &Module, config: Option<&CConfig>, exit_status: Out<c_int>) -> Status {
     let config = match config {
         Some(given) if !given.wrappers.is_empty() => {

@@ -37,6 +37,7 @@ returning_errors! {
     sfi_try_domain_new = domain::sfi_domain_new(module: &Module, config: Option<&CConfig>, domain: Out<Handle>);
     sfi_try_domain_free = domain::sfi_domain_free(domain: Handle);
     sfi_try_domain_reset = domain::sfi_domain_reset(domain: &SharedDomain);
+    sfi_try_abandon = domain::sfi_abandon(domain: &SharedDomain);
     sfi_try_run = domain::sfi_run(module: &Module, config: Option<&CConfig>, exit_status: Out<c_int>);
     sfi_try_call = domain::sfi_call(
         domain: &SharedDomain, function: &Function, arguments: *const u64, count: usize, result: Option<Out<u64>>

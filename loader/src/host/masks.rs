@@ -1,5 +1,6 @@
 //! Which signals a thread blocks, and what a call does to that.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -35,6 +36,8 @@ pub fn with_all_blocked<T>(body: impl FnOnce() -> T) -> T {
 
 /// glibc's signal for `setuid`, which waits for every thread, has `SA_ONSTACK` or is given it.
 const FOREIGN: u64 = !(CLAIMED_MASK | bit(33));
+
+const FOREIGN_BUT_GLIBC: u64 = !(CLAIMED_MASK | NEVER_BLOCKED);
 
 const BLOCKABLE: u64 = !(bit(libc::SIGKILL) | bit(libc::SIGSTOP));
 
@@ -88,6 +91,25 @@ fn check_signal_stack(thread: &Thread) -> Result<(), Error> {
     thread.ensure_signal_stack().map_err(Error::system("make a signal stack"))
 }
 
+/// The calls on a thread that have replaced its mask. With coroutines they may end in any order.
+pub(super) struct Replaced {
+    count: Cell<u32>,
+    /// What the first of them found, which the last puts back.
+    first: Cell<u64>,
+    /// Goes up as each ends.
+    pub restored: Cell<u32>,
+}
+
+/// For calls that go on after others have put masks back.
+pub(super) fn renew(thread: &Thread) {
+    // SAFETY: the guests of running calls are alive.
+    let guests = thread.guests().map(|core| -> &Guest { unsafe { &*core } });
+    match guests.filter(|guest| guest.config.block_signals).map(|guest| guest.member.is_some()).max() {
+        Some(has_threads) => change_mask(libc::SIG_SETMASK, if has_threads { FOREIGN } else { FOREIGN_BUT_GLIBC }),
+        None => change_mask(libc::SIG_UNBLOCK, CLAIMED_MASK),
+    };
+}
+
 /// What a call has done to the signal mask, which it undoes.
 pub enum MaskForCall {
     Nothing,
@@ -109,19 +131,26 @@ impl MaskForCall {
             check_signal_stack(thread)?;
             let old = change_mask(libc::SIG_SETMASK, FOREIGN);
             if config.block_signals || are_held_back() || old == FOREIGN & BLOCKABLE {
-                return Ok(Self::Replaced(old));
+                return Ok(Self::replaced(thread, old));
             }
             thread.own_mask.set((true, old));
             return Ok(Self::HeldBack);
         }
         let old = if config.block_signals && guest.member.is_none() {
-            Some(change_mask(libc::SIG_SETMASK, !(CLAIMED_MASK | NEVER_BLOCKED)))
+            Some(change_mask(libc::SIG_SETMASK, FOREIGN_BUT_GLIBC))
         } else if config.timeout.is_some() || guest.has_timed_callee || thread.blocks_signals.get() {
             Some(change_mask(libc::SIG_UNBLOCK, CLAIMED_MASK)).filter(|old| old & CLAIMED_MASK != 0)
         } else {
             None
         };
-        Ok(old.map_or(Self::Nothing, Self::Replaced))
+        Ok(old.map_or(Self::Nothing, |old| Self::replaced(thread, old)))
+    }
+
+    fn replaced(thread: &Thread, old: u64) -> Self {
+        if thread.masks.count.replace(thread.masks.count.get() + 1) == 0 {
+            thread.masks.first.set(old);
+        }
+        Self::Replaced(old)
     }
 }
 
@@ -130,7 +159,12 @@ impl Drop for MaskForCall {
     fn drop(&mut self) {
         match *self {
             Self::Nothing => {}
-            Self::Replaced(mask) => _ = change_mask(libc::SIG_SETMASK, mask),
+            Self::Replaced(old) => {
+                let Replaced { count, first, restored } = &Thread::current().masks;
+                count.set(count.get() - 1);
+                restored.set(restored.get().wrapping_add(1));
+                change_mask(libc::SIG_SETMASK, if count.get() == 0 { first.get() } else { old });
+            }
             Self::HeldBack => _ = change_mask(libc::SIG_SETMASK, Thread::current().own_mask.take().1),
         }
     }

@@ -15,6 +15,7 @@ pub mod signals;
 pub mod spawn;
 pub mod stack;
 pub mod supervision;
+pub mod suspension;
 pub mod thread;
 pub mod waiting;
 pub mod watchdog;

@@ -10,9 +10,9 @@ use std::sync::atomic::{AtomicUsize, compiler_fence};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::suspension::{Call, suspend};
 use super::thread::Thread;
 use super::{masks, registry, stack, watchdog};
-use crate::config::Poll;
 use crate::guest::{Core, Halt};
 use crate::report::{Cause, FaultKind};
 use crate::threads::Threads;
@@ -82,39 +82,46 @@ fn nudge(call: &AtomicUsize, mark: usize, persists: bool) -> bool {
 /// The terms of one call. They bind the calls nested in it too, in any domain.
 pub struct Supervision {
     /// Zero for none.
-    deadline: u64,
-    poll: Option<*const Poll>,
+    pub(super) deadline: u64,
     /// Whether to take stock at every tick: for the poll, or for direct calls with terms of their own.
-    ticks: bool,
+    pub(super) ticks: bool,
     /// Whether it needs the watchdog's look at the signal handlers, one of which could be an escape.
     has_threads: bool,
-    call: *const AtomicUsize,
+    core: *const Core,
+    /// That of the running call that made this one, if there is one.
     outer: *const Supervision,
+    /// The serial number of the suspended call that all of those are nested in, or zero.
+    pub(super) nested_in: u64,
+}
+
+/// Of two deadlines, either of which may be zero for none.
+#[inline]
+pub(super) fn earlier(one: u64, other: u64) -> u64 {
+    if one == 0 || other == 0 { one | other } else { one.min(other) }
 }
 
 impl Supervision {
     #[inline]
     pub fn new(thread: &Thread, guest: &Guest) -> Self {
-        let config = &guest.config;
-        // SAFETY: a supervision is listed only during its call.
-        let outer = unsafe { thread.supervision.get().as_ref() };
-        let inherited = outer.map_or(0, |outer| outer.deadline);
+        let (config, nested_in) = (&guest.config, thread.enclosing_call());
+        // SAFETY: a supervision is listed only while its call runs.
+        let (deadline, ticks) = match unsafe { thread.supervision.get().as_ref() } {
+            Some(outer) => (outer.deadline, outer.ticks),
+            None if thread.has_suspended_calls() => inherit(thread, nested_in),
+            None => (0, false),
+        };
         // Nobody waits for a thread that the module started.
-        let deadline = config.timeout.filter(|_| !guest.is_own_thread()).map_or(inherited, |limit| {
-            let own = deadline_after(limit);
-            if inherited == 0 { own } else { own.min(inherited) }
-        });
-        let poll = config.poll.as_ref().filter(|_| !thread.belongs_to_domain.get()).map(Arc::as_ptr);
+        let own_deadline = config.timeout.filter(|_| !guest.is_own_thread()).map_or(0, deadline_after);
         Self {
-            deadline,
-            poll: poll.or_else(|| outer?.poll),
-            ticks: poll.is_some()
+            deadline: earlier(deadline, own_deadline),
+            ticks: ticks
+                || config.poll.is_some() && !thread.belongs_to_domain.get()
                 || guest.has_timed_callee && guest.member.is_none()
-                || masks::are_held_back()
-                || outer.is_some_and(|outer| outer.ticks),
+                || masks::are_held_back(),
             has_threads: guest.member.is_some(),
-            call: guest.cancel_word,
+            core: ptr::from_ref(guest).cast(),
             outer: thread.supervision.get(),
+            nested_in,
         }
     }
 
@@ -123,37 +130,23 @@ impl Supervision {
     /// What `new` was given must outlive this call, and `body` must not unwind.
     #[inline(always)]
     pub unsafe fn during<T>(&self, thread: &Thread, body: impl FnOnce() -> T) -> Result<T, Error> {
-        let watch = &thread.watch;
-        // SAFETY: the caller keeps the canceller alive, and the outer call is in progress.
-        let (call, outer) = unsafe { (self.call.as_ref(), self.outer.as_ref()) };
-        let publish = |terms: Option<&Self>| {
-            thread.supervision.set(terms.map_or(ptr::null(), ptr::from_ref));
-            thread.allow_quick_calls(terms.is_none());
-            watch.deadline.store(terms.map_or(0, |terms| terms.deadline), Relaxed);
-            watch.ticks.store(terms.is_some_and(|terms| terms.ticks), Relaxed);
-            if outer.is_none() {
-                watch.calls.store(watch.calls.load(Relaxed) + 1, Release);
-            }
-        };
-        publish(Some(self));
-        compiler_fence(SeqCst);
-        if self.needs_watchdog()
-            && let Err(error) = watchdog::ensure_running()
-        {
-            publish(outer);
+        // SAFETY: the outer call is running.
+        let outer = unsafe { self.outer.as_ref() };
+        if let Err(error) = publish(thread, Some(self)) {
+            let _ = publish(thread, outer);
             return Err(error);
         }
-        let call = call.filter(|call| call.load(Relaxed) == 0);
-        if let Some(call) = call {
-            call.store(ptr::from_ref(watch).addr(), Release);
-        }
-        watch.set_interruptible(true);
+        // SAFETY: the caller keeps the guest alive, and `body` is not using it at either point.
+        let guest = || -> &Guest { unsafe { &*self.core } };
+        start_call(thread, guest());
+        thread.watch.set_interruptible(true);
         let result = body();
-        watch.set_interruptible(false);
-        if let Some(call) = call {
-            call.store(0, Release);
+        thread.watch.set_interruptible(false);
+        if !guest().cancel_word.is_null() && !guest().is_in_a_call() {
+            end_call(guest());
         }
-        publish(outer);
+        // The outer call has had the watchdog throughout, if it needs one.
+        let _ = publish(thread, outer);
         Ok(result)
     }
 
@@ -161,14 +154,60 @@ impl Supervision {
     fn needs_watchdog(&self) -> bool {
         self.deadline != 0 || self.ticks || self.has_threads
     }
+}
 
-    fn is_cancelled(&self) -> bool {
-        // SAFETY: as in `during`.
-        unsafe {
-            let all = std::iter::successors(Some(self), |terms| terms.outer.as_ref());
-            all.filter_map(|terms| terms.call.as_ref()).any(|call| call.load(SeqCst) & CANCELLED != 0)
-        }
+/// The deadline and the ticks of a call that starts while others are suspended.
+#[cold]
+fn inherit(thread: &Thread, nested_in: u64) -> (u64, bool) {
+    thread.suspended().note_interleaving();
+    let join = |(deadline, ticks), call: &Call| (earlier(deadline, call.deadline), ticks | call.ticks);
+    thread.suspended().with_chain(nested_in, |calls| calls.fold((0, false), join))
+}
+
+/// Makes these the thread's terms, for itself and for the watchdog.
+#[inline(always)]
+fn publish(thread: &Thread, terms: Option<&Supervision>) -> Result<(), Error> {
+    let (watch, is_busy) = (&thread.watch, terms.is_some());
+    thread.supervision.set(terms.map_or(ptr::null(), ptr::from_ref));
+    thread.allow_quick_calls(!is_busy);
+    watch.deadline.store(terms.map_or(0, |terms| terms.deadline), Relaxed);
+    watch.ticks.store(terms.is_some_and(|terms| terms.ticks), Relaxed);
+    // To the watchdog, a call and those that run while it is suspended are one.
+    let calls = watch.calls.load(Relaxed);
+    if is_busy == calls.is_multiple_of(2) && (is_busy || !thread.has_suspended_calls()) {
+        watch.calls.store(calls + 1, Release);
     }
+    compiler_fence(SeqCst);
+    if terms.is_some_and(Supervision::needs_watchdog) { watchdog::ensure_running() } else { Ok(()) }
+}
+
+fn cancel_word(guest: &Guest) -> Option<&AtomicUsize> {
+    // SAFETY: the guest keeps its canceller and its task alive.
+    unsafe { guest.cancel_word.as_ref() }
+}
+
+/// Lets a canceller find this thread.
+#[inline]
+fn start_call(thread: &Thread, guest: &Guest) {
+    if let Some(call) = cancel_word(guest).filter(|call| call.load(Relaxed) == 0) {
+        call.store(ptr::from_ref(&thread.watch).addr(), Release);
+    }
+}
+
+/// For the end of a guest's last call.
+#[inline]
+pub fn end_call(guest: &Guest) {
+    cancel_word(guest).inspect(|call| call.store(0, Release));
+}
+
+/// For calls that go on after others have had the thread. What came due meanwhile is seen at the next checkpoint.
+pub fn renew(thread: &Thread) {
+    supervised(thread).for_each(|guest| start_call(thread, guest));
+    // SAFETY: a supervision is listed only while its call runs.
+    if publish(thread, unsafe { thread.supervision.get().as_ref() }).is_err() {
+        thread.watch.ask_attention();
+    }
+    let _ = limits();
 }
 
 fn deadline_after(limit: Duration) -> u64 {
@@ -177,6 +216,7 @@ fn deadline_after(limit: Duration) -> u64 {
 
 /// A direct call from another domain makes no `Supervision`, and reads no clock. Its time runs from
 /// the first tick or host function. This gives its deadline, or zero.
+#[inline]
 pub fn direct_deadline(guest: &Guest) -> u64 {
     if guest.direct_deadline.get() == UNSTAMPED {
         guest.direct_deadline.set(guest.config.timeout.map_or(u64::MAX, deadline_after));
@@ -194,6 +234,11 @@ pub fn interruptible<T>(is_interruptible: bool, body: impl FnOnce() -> T) -> T {
     result
 }
 
+/// For a wait that the loader's code or the host's may be making.
+pub fn checkpoint_anywhere() -> Result<(), Halt> {
+    if Thread::current().supervision.get().is_null() { limits() } else { checkpoint() }
+}
+
 /// Decides whether the innermost call may go on.
 #[inline]
 pub fn checkpoint() -> Result<(), Halt> {
@@ -201,27 +246,34 @@ pub fn checkpoint() -> Result<(), Halt> {
     if thread.watch.attention.load(Relaxed) { take_stock(thread) } else { Ok(()) }
 }
 
-/// The guests of the direct calls in progress, innermost first.
-fn directly_called(thread: &Thread) -> impl Iterator<Item = &Guest> {
-    // SAFETY: the guests of calls in progress are alive, and stopped at a gate.
-    let guests = thread.guests().map(|core: *mut Core| -> &Guest { unsafe { &*core } });
-    guests.filter(|guest| guest.direct_deadline.get() != 0)
+/// The guests of the running calls that have terms: the direct ones, and then the others, each innermost first.
+fn supervised(thread: &Thread) -> impl Iterator<Item = &Guest> {
+    // SAFETY: these calls are running, so their guests and supervisions are alive, and the guests are stopped at a gate.
+    unsafe {
+        let direct = thread.guests().map(|core| -> &Guest { &*core }).filter(|guest| guest.direct_deadline.get() != 0);
+        let others = std::iter::successors(thread.supervision.get().as_ref(), |terms| terms.outer.as_ref());
+        direct.chain(others.map(|terms| -> &Guest { &*terms.core }))
+    }
 }
 
-/// Like [`checkpoint`], but it runs no poll.
+fn is_cancelled(guest: &Guest) -> bool {
+    cancel_word(guest).is_some_and(|call| call.load(SeqCst) & CANCELLED != 0)
+}
+
+/// Like [`checkpoint`], but it runs no poll. In the host's own code, it goes by the calls that that is nested in.
 pub fn limits() -> Result<(), Halt> {
     let thread = Thread::current();
-    // SAFETY: a supervision is listed only during its call.
-    let Some(terms) = (unsafe { thread.supervision.get().as_ref() }) else {
-        return Ok(());
-    };
     thread.watch.cancelled.store(false, SeqCst);
-    let now = watchdog::now();
-    let (mut is_cancelled, mut is_late) = (terms.is_cancelled(), (1..=now).contains(&terms.deadline));
-    for guest in directly_called(thread) {
-        is_cancelled |= guest.canceller.as_ref().is_some_and(|it| it.call.load(SeqCst) & CANCELLED != 0);
-        is_late |= direct_deadline(guest) <= now;
-    }
+    // SAFETY: a supervision is listed only while its call runs.
+    let mut deadline = unsafe { thread.supervision.get().as_ref() }.map_or(0, |terms| terms.deadline);
+    let mut is_cancelled = false;
+    let mut heed = |guest: &Guest, its_deadline| {
+        is_cancelled |= self::is_cancelled(guest);
+        deadline = earlier(deadline, its_deadline);
+    };
+    supervised(thread).for_each(|guest| heed(guest, direct_deadline(guest)));
+    thread.with_enclosing_calls(|calls| calls.for_each(|call| heed(call.guest(), call.deadline)));
+    let is_late = deadline != 0 && deadline <= watchdog::now();
     if is_cancelled || is_late {
         // An outer call may have to end as well.
         thread.watch.cancelled.fetch_or(is_cancelled, SeqCst);
@@ -236,21 +288,20 @@ fn take_stock(thread: &Thread) -> Result<(), Halt> {
     thread.watch.attention.store(false, SeqCst);
     heed_interrupt(thread)?;
     limits()?;
-    // SAFETY: as in `limits`.
+    // SAFETY: a supervision is listed only while its call runs.
     let Some(terms) = (unsafe { thread.supervision.get().as_ref() }) else {
         return Ok(());
     };
     if terms.needs_watchdog() {
         watchdog::ensure_running().map_err(|error| Halt::Host(error.into()))?;
     }
-    let own = directly_called(thread).find_map(|guest| guest.config.poll.as_ref().map(Arc::as_ptr));
-    // SAFETY: the configuration outlives the call.
-    let poll = own.filter(|_| !thread.belongs_to_domain.get()).or(terms.poll).map(|poll| unsafe { &*poll });
+    let poll_of = |guest: &Guest| guest.config.poll.clone().filter(|_| !thread.belongs_to_domain.get());
+    let inherited = || thread.with_enclosing_calls(|calls| calls.filter_map(|call| poll_of(call.guest())).next());
+    let poll = supervised(thread).find_map(poll_of).or_else(inherited);
     masks::letting_signals_in(|| {
         let Some(poll) = poll else { return Ok(()) };
-        interruptible(false, || catch_unwind(AssertUnwindSafe(|| stack::on_host_stack(poll))))
-            .map_err(Halt::Panic)?
-            .map_err(Halt::Host)
+        let run = || stack::on_host_stack(|| suspend(|_| poll()));
+        interruptible(false, || catch_unwind(AssertUnwindSafe(run))).map_err(Halt::Panic)?.map_err(Halt::Host)
     })
 }
 

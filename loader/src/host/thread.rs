@@ -9,14 +9,14 @@ use std::{io, ptr};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use super::supervision::Supervision;
+use super::suspension::{Call, Suspended};
 use super::watchdog::Watch;
 use super::{masks, registry, requirements};
 use crate::Error;
 use crate::guest::Core;
-use crate::shared::Loan;
 use crate::sync::{Mutex, locked};
 use crate::threads::seats::Taken;
-use crate::x86::gates::GateState;
+use crate::x86::gates::{Frame, GateState};
 
 /// The host's own handlers run on it too.
 const SIGNAL_STACK_SIZE: usize = 256 << 10;
@@ -33,7 +33,7 @@ const DEEPEST_ON_UNKNOWN_STACK: usize = 16;
 /// that the gates can reach it with no host address and a signal handler with no allocation.
 #[repr(C)]
 pub struct Thread {
-    gates: GateState,
+    pub(super) gates: GateState,
     /// A call may start when `%rsp` is at most `stack_span` above this.
     pub stack_floor: Cell<usize>,
     /// `stack_span`, or zero while every call must be a careful one.
@@ -57,7 +57,10 @@ pub struct Thread {
     /// The mask that a call of a module with threads has replaced.
     pub(super) own_mask: Cell<(bool, u64)>,
     seats: Cell<*mut Taken>,
-    pub loan: Cell<*const Loan>,
+    pub(super) masks: masks::Replaced,
+    /// How many of the host's functions are running, or waiting on another coroutine.
+    pub(super) suspensions: Cell<u32>,
+    suspended: Cell<*mut Suspended>,
     pub watch: Watch,
 }
 
@@ -74,7 +77,7 @@ global_asm!(
 );
 
 #[inline(always)]
-fn stack_pointer() -> usize {
+pub(super) fn stack_pointer() -> usize {
     let rsp;
     // SAFETY: it reads a register.
     unsafe { asm!("mov {}, rsp", out(reg) rsp, options(nomem, nostack, preserves_flags)) };
@@ -119,23 +122,63 @@ impl Thread {
         stack_pointer().wrapping_sub(thread.stack_floor.get()) < thread.quick_span.get()
     }
 
-    /// The domains of the calls in progress, innermost first. Use it before any of them returns.
+    /// The domains of the calls that are running, innermost first: those that are not suspended.
+    /// Use it before any of them returns.
+    #[inline]
     pub fn guests(&self) -> impl Iterator<Item = *mut Core> {
-        // SAFETY: a frame is listed only while it is on the stack.
-        let frames = unsafe { std::iter::successors(self.gates.frame.get().as_ref(), |frame| frame.outer.as_ref()) };
-        frames.map(|frame| frame.guest)
+        // SAFETY: a frame is visible only while it is on the stack that is in use.
+        let visible = |frame| unsafe { Frame::visible(frame) };
+        std::iter::successors(visible(self.gates.frame.get()), move |frame| visible(frame.outer))
+            .map(|frame| frame.guest)
     }
 
-    /// Whether a call of the domain at `base` is in progress, through any of its guests.
-    pub fn is_inside(&self, base: u64) -> bool {
+    /// The guest of a call of the domain at `base` that is running or suspended.
+    pub fn guest_at(&self, base: u64) -> Option<*mut Core> {
         // SAFETY: the guests of calls in progress are alive.
-        self.guests().any(|core| unsafe { (*core).base } == base)
+        let running = self.guests().find(|&core| unsafe { (*core).base } == base);
+        running.or_else(|| self.has_suspended_calls().then(|| self.suspended().guest_at(base))?)
+    }
+
+    pub fn is_inside(&self, base: u64) -> bool {
+        self.guest_at(base).is_some()
     }
 
     #[inline]
-    pub fn loan_depth(&self) -> u32 {
-        // SAFETY: a loan is listed only while it lives.
-        unsafe { self.loan.get().as_ref() }.map_or(0, |loan| loan.depth)
+    pub fn has_suspended_calls(&self) -> bool {
+        self.suspensions.get() != 0
+    }
+
+    #[inline]
+    pub fn suspended(&self) -> &Suspended {
+        if self.suspended.get().is_null() {
+            self.suspended.set(Box::into_raw(Box::new(Suspended::new())));
+        }
+        // SAFETY: it is freed only as the thread ends.
+        unsafe { &*self.suspended.get() }
+    }
+
+    /// The serial number of the suspended call in which the running code is nested, or zero.
+    #[inline]
+    pub(super) fn enclosing_call(&self) -> u64 {
+        // SAFETY: a supervision is listed only while its call runs.
+        match unsafe { self.supervision.get().as_ref() } {
+            Some(terms) => terms.nested_in,
+            // A quick call starts only when no call is suspended.
+            None if !self.has_suspended_calls() || self.guests().next().is_some() => 0,
+            None => self.suspended().enclosing(),
+        }
+    }
+
+    /// Goes through the suspended calls in which the running code is nested, from the inside out.
+    pub fn with_enclosing_calls<T>(&self, body: impl FnOnce(&mut dyn Iterator<Item = &Call>) -> T) -> T {
+        match self.enclosing_call() {
+            0 => body(&mut std::iter::empty()),
+            serial => self.suspended().with_chain(serial, body),
+        }
+    }
+
+    pub(super) fn is_on_own_stack(&self, address: usize) -> bool {
+        address.wrapping_sub(self.stack_end.get()) < self.stack_size.get()
     }
 
     pub fn seats(&self) -> &Taken {
@@ -165,8 +208,9 @@ impl Thread {
             return Err(Error::invalid("a signal handler cannot call into a domain"));
         }
         let is_known = here.wrapping_sub(self.stack_floor.get()) < self.stack_span.get();
+        let depth = || self.guests().count() + self.with_enclosing_calls(|calls| calls.count());
         if (self.stack_end.get()..self.stack_floor.get()).contains(&here)
-            || !is_known && self.guests().count() >= DEEPEST_ON_UNKNOWN_STACK
+            || !is_known && depth() >= DEEPEST_ON_UNKNOWN_STACK
         {
             return Err(Error::TooDeep);
         }
@@ -205,7 +249,7 @@ impl Thread {
         self.stack_floor.set(self.stack_end.get() + reserve);
         self.stack_span.set(self.stack_size.get() - reserve);
         // A call in progress may have unblocked them for its duration.
-        let is_in_a_call = !self.gates.frame.get().is_null();
+        let is_in_a_call = self.guests().next().is_some() || self.has_suspended_calls();
         let (signals, faults) = masks::any_blocked();
         self.blocks_signals.set(signals || is_in_a_call && self.blocks_signals.get());
         self.blocks_faults.set(faults || is_in_a_call && self.blocks_faults.get());
@@ -222,14 +266,14 @@ impl Thread {
 
     #[inline]
     pub(super) fn allow_quick_calls(&self, allow: bool) {
-        let allow = allow && !self.blocks_faults.get();
+        let allow = allow && !self.blocks_faults.get() && !self.has_suspended_calls();
         (self.quick_span).set(if allow { self.stack_span.get() } else { 0 });
     }
 
     pub(super) fn ensure_signal_stack(&self) -> io::Result<()> {
         let mut stack = swap_signal_stack(None)?;
         // A handler that runs within the thread's own stack would pass for ordinary code.
-        let is_within = (stack.ss_sp as usize).wrapping_sub(self.stack_end.get()) < self.stack_size.get();
+        let is_within = self.is_on_own_stack(stack.ss_sp as usize);
         if stack.ss_flags & libc::SS_ONSTACK == 0
             && (stack.ss_flags != 0 || stack.ss_size < SMALLEST_SIGNAL_STACK || is_within)
         {
@@ -308,6 +352,12 @@ extern "C" fn at_thread_exit(_: *mut c_void) {
     if !seats.is_null() {
         // SAFETY: it is from `Thread::seats`.
         unsafe { Box::from_raw(seats) }.into_inner().values().for_each(|seat| seat.abandon());
+    }
+    thread.suspensions.set(0);
+    let suspended = thread.suspended.replace(ptr::null_mut());
+    if !suspended.is_null() {
+        // SAFETY: it is from `Thread::suspended`.
+        drop(unsafe { Box::from_raw(suspended) });
     }
     registry::lock().retain(|&watch| !ptr::eq(watch, &thread.watch));
     let mapping = thread.own_signal_stack.replace(ptr::null_mut());

@@ -10,12 +10,13 @@ use std::time::Duration;
 use super::registry;
 use super::thread::Thread;
 use crate::guest::Halt;
+use crate::loan;
 use crate::sync::cancellation;
 
 const YIELDS: u32 = 64;
 const LONGEST_SLEEP: Duration = Duration::from_micros(500);
 
-/// The first of these that is not zero is the [id](Thread::id) of the thread that has a lock.
+/// The first of these that is not zero has the [id](Thread::id) of the thread that has a lock.
 pub type Holders = [AtomicUsize; 2];
 
 /// Decides whether to go on waiting.
@@ -52,10 +53,15 @@ pub fn wait<T>(holders: &Holders, mut attempt: impl FnMut() -> Option<T>, check:
     Err(Interruption::Deadlock)
 }
 
+/// Whether the thread with this id, which has made a call, has yet to end.
+pub fn is_alive(id: usize) -> bool {
+    registry::lock().iter().any(|watch| watch.id.load(Relaxed) == id)
+}
+
 /// Otherwise it lists the thread as waiting.
 fn closes_circle(thread: &Thread, holders: &Holders) -> bool {
     let watches = registry::lock();
-    let holder_of = |holders: &Holders| holders.iter().map(|id| id.load(Relaxed)).find(|&id| id != 0);
+    let holder_of = |holders: &Holders| holders.iter().map(|word| loan::holder(word.load(Relaxed))).find(|&id| id != 0);
     let awaited_by = |id: &usize| {
         let watch = watches.iter().find(|watch| watch.id.load(Relaxed) == *id)?;
         // SAFETY: a thread takes itself off the list, under the same lock, before it stops waiting.

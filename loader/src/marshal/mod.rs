@@ -88,7 +88,7 @@ impl Description {
             return HostFunction::link(callee, function, &signature);
         }
         let plan = Plan::new(self.0.clone(), name, callee.clone(), function, constants);
-        Ok(HostFunction::general(move |caller, arguments, stack, results| {
+        Ok(HostFunction::of_loader(move |caller, arguments, stack, results| {
             Ok(plan.serve(caller, arguments, stack, results)?)
         }))
     }

@@ -7,9 +7,14 @@ use sfi_verifier::layout::PAGE_SIZE;
 
 use super::extents::Extents;
 use super::{Map, Protection, page_end, page_start};
+use crate::Error;
 
 /// Kept free above the module's data, so that running off its end faults.
 const GAP_AFTER_DATA: u32 = 1 << 20;
+
+/// The stack of a call that interleaves with another, and the inaccessible pages below it.
+const COROUTINE_STACK_SIZE: u32 = 1 << 20;
+const COROUTINE_STACK_GUARD: u32 = 64 << 10;
 
 #[derive(Clone, Copy)]
 pub enum Placement {
@@ -158,6 +163,28 @@ impl Map {
             self.change(to, None)?;
         }
         moved
+    }
+
+    /// Maps a stack for another coroutine's calls, and returns the address of its top.
+    pub fn add_stack(&mut self) -> Result<u64, Error> {
+        let no_room = || Error::OutOfMemory(COROUTINE_STACK_SIZE as usize);
+        if !self.has_threads {
+            self.allow_other_stacks()?;
+        }
+        let pages = self.place((COROUTINE_STACK_GUARD + COROUTINE_STACK_SIZE).into(), Placement::Anywhere);
+        let pages = pages.ok_or_else(no_room)?;
+        self.change(pages.clone(), Some(Protection::Reserved)).map_err(|_| no_room())?;
+        if self.change(pages.end - COROUTINE_STACK_SIZE..pages.end, Some(Protection::Write)).is_err() {
+            self.remove_stack(self.address(pages.end));
+            return Err(no_room());
+        }
+        Ok(self.address(pages.end))
+    }
+
+    /// If the host has a view of it, it stays until the next reset.
+    pub fn remove_stack(&mut self, top: u64) {
+        let size = u64::from(COROUTINE_STACK_GUARD + COROUTINE_STACK_SIZE);
+        self.heap_pages(top.wrapping_sub(size), size).map(|pages| self.change(pages, None));
     }
 
     pub fn program_break(&self) -> u64 {

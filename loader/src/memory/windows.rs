@@ -7,6 +7,7 @@ use sfi_verifier::layout::PAGE_SIZE;
 use super::region::Mapping;
 use super::{Map, Memory, Protection, Region, overlap};
 use crate::guest::flag;
+use crate::loan::catch_still_borrowed;
 use crate::{Error, Grant, Guest};
 
 pub struct Window {
@@ -115,12 +116,13 @@ impl Guest {
     ) -> Result<T, Error> {
         let pages = pages_of(region, bytes)?;
         let address = self.open_window(region, pages.clone(), grant)?;
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(self, address)));
+        let outcome =
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| catch_still_borrowed(|| body(self, address))));
         let is_open = self.memory.map(|map| map.has_window_in(&pages));
         let closed = if is_open { self.close_window(region, &pages) } else { Ok(()) };
         // The loan is over, so a domain that still has the window must not run.
         self.flags |= if closed.is_err() { flag::STOPPED } else { 0 };
-        closed.and(Ok(outcome.unwrap_or_else(|payload| std::panic::resume_unwind(payload))))
+        closed.and(outcome.unwrap_or_else(|payload| std::panic::resume_unwind(payload)))
     }
 
     fn refuse_in_a_call(&mut self) -> Result<(), Error> {

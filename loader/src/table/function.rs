@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::link::Stub;
 use super::wrappers::Route;
 use crate::guest::{Core, Halt, flag};
+use crate::host::suspension::suspend;
 use crate::host::thread::Thread;
 use crate::host::{masks, supervision};
 use crate::x86::gates::ImportFrame;
@@ -56,6 +57,14 @@ impl HostFunction {
     /// For any System V signature. It is given the argument registers, the address of the stack
     /// arguments, and result registers that start as zeros.
     pub fn general<F>(function: F) -> Self
+    where
+        F: Fn(&mut Guest, &Arguments, u64, &mut Results) -> Result<(), HostError> + Send + Sync + 'static,
+    {
+        Self::of_loader(move |guest, arguments, stack, results| suspend(|_| function(guest, arguments, stack, results)))
+    }
+
+    /// The same for the loader's own code, which switches to no other coroutine.
+    pub(crate) fn of_loader<F>(function: F) -> Self
     where
         F: Fn(&mut Guest, &Arguments, u64, &mut Results) -> Result<(), HostError> + Send + Sync + 'static,
     {
@@ -129,6 +138,7 @@ impl Guest {
         if self.flags != 0 {
             self.before_host_function();
         }
+        self.share_core();
         let outer = std::mem::replace(&mut self.stack_pointer, frame.stack_pointer);
         let stack = frame.stack_pointer.wrapping_add(8);
         let results = frame.results.write(Results::default());

@@ -11,14 +11,11 @@ use super::signature::Masks;
 use super::{HostFunction, Signature};
 use crate::guest::{Core, Halt};
 use crate::host::supervision;
-use crate::host::thread::Thread;
+use crate::host::suspension::overtaken;
 use crate::host::waiting::Interruption;
 use crate::x86::gates::ImportFrame;
 use crate::x86::registers::Registers;
 use crate::{Arguments, Entered, Error, Function, Guest, Results, SharedDomain};
-
-/// A cycle of domains may go round this often, if the host's stack has room.
-const DEEPEST: u32 = 10_000;
 
 /// Bits of [`Stub::extras`].
 pub const PREPENDS: u8 = 1;
@@ -90,7 +87,7 @@ impl HostFunction {
             extras: extras | if has_vectors { HAS_VECTORS } else { 0 },
             link: Some(link.clone()),
         };
-        let mut function = Self::general(move |guest, arguments, stack, results| {
+        let mut function = Self::of_loader(move |guest, arguments, stack, results| {
             let outcome = link.call(guest, *arguments, stack, results);
             Ok(outcome.map_err(|error| guest.link_error(link.callee.name(), error))?)
         });
@@ -113,7 +110,7 @@ impl HostFunction {
                 signature.constants.insert(leading, (leading, value));
                 Self::from_link(Link { callee: link.callee.clone(), signature, ..**link })
             }
-            None => Self::general(move |guest, arguments, stack, results| {
+            None => Self::of_loader(move |guest, arguments, stack, results| {
                 let [a, b, c, d, e, _] = arguments.integer;
                 (self.closure)(guest, &Arguments { integer: [value, a, b, c, d, e], ..*arguments }, stack, results)
             }),
@@ -152,10 +149,7 @@ impl From<Error> for Failure {
 
 #[inline]
 fn wait_for(callee: &SharedDomain) -> Result<Entered<'_>, Failure> {
-    if Thread::current().loan_depth() > DEEPEST {
-        return Err(Error::TooDeep.into());
-    }
-    match callee.enter_unless(supervision::checkpoint) {
+    match callee.enter_unless(supervision::checkpoint_anywhere) {
         Ok(entered) => Ok(entered?),
         Err(Interruption::Deadlock) => Err(Error::Busy.into()),
         Err(Interruption::Halt(halt)) => Err(Failure::Halt(halt)),
@@ -190,8 +184,8 @@ impl Guest {
     }
 }
 
-/// The import gate calls this after a direct call in which either side stopped or woke its
-/// floating-point state. It has left the results in `frame`, and the callee locked.
+/// The import gate calls this after a direct call in which either side stopped, woke its floating-point
+/// state or was left with a borrower. It has left the results in `frame`, and the callee locked.
 ///
 /// # Safety
 ///
@@ -200,10 +194,9 @@ pub unsafe extern "sysv64" fn on_direct_return(
     caller: *mut Core,
     frame: &mut ImportFrame,
     stub: &Stub,
-    loan_is_taken: bool,
+    other_users: u32,
 ) -> bool {
     let link = stub.link.as_ref().expect("only a link makes a direct call");
-    SharedDomain::end_loan(loan_is_taken);
     // SAFETY: the gate has the caller's `&mut Guest`, entered the callee as its favourite, and wrote the results.
     let (caller, mut callee, results): (&mut Guest, _, _) =
         unsafe { (&mut *caller, link.callee.resume_as_favourite(), MaybeUninit::assume_init_ref(&frame.results)) };
@@ -212,5 +205,7 @@ pub unsafe extern "sysv64" fn on_direct_return(
     drop(callee);
     let failed = |error| Halt::Host(caller.link_error(link.callee.name(), error).into());
     let outcome = outcome.and_then(|settled| settled.map_err(failed));
+    let is_free = caller.loans.are_none(other_users);
+    let outcome = outcome.and_then(|()| if is_free { Ok(()) } else { Err(Halt::Host(overtaken().into())) });
     caller.after_host_function(frame.stack_pointer, outcome.map(|()| results))
 }

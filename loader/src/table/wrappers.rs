@@ -9,6 +9,7 @@ use sfi_verifier::layout::IN_USE_BELOW_STACK;
 use super::{Content, HostFunction, LAST_SYSCALL};
 use crate::arbiter::{self, Failure};
 use crate::guest::Halt;
+use crate::host::suspension::{Suspension, suspend};
 use crate::host::{masks, supervision};
 use crate::report::{Cause, FaultKind};
 use crate::x86::registers::{RSP, Registers};
@@ -99,7 +100,9 @@ pub struct Crossing<'a> {
     pub stack: u64,
     /// What the domain will get. They start as zeros.
     pub results: Results,
-    pub(super) guest: &'a mut Guest,
+    pub(crate) guest: &'a mut Guest,
+    /// That of the wrapper that is running.
+    pub(crate) suspension: *const Suspension,
     entry: Entry<'a>,
     target: Target<'a>,
     /// Those inside the wrapper that is running.
@@ -147,6 +150,10 @@ impl<'a> Crossing<'a> {
     ///
     /// A wrapper that does not return the error lets the domain go on, although its callee has failed.
     pub fn proceed(&mut self) -> Result<(), Error> {
+        self.in_loader(Self::pass_on)
+    }
+
+    fn pass_on(&mut self) -> Result<(), Error> {
         self.is_handled = true;
         if self.halt.is_some() {
             return Ok(());
@@ -156,9 +163,12 @@ impl<'a> Crossing<'a> {
             return self.reach_target();
         };
         (self.layers, self.is_handled, self.results) = (&layers[..index], false, Results::default());
-        let mut outcome = (layers[index].wrapper.0)(self);
+        let mut outcome = suspend(|suspension| {
+            self.suspension = suspension;
+            (layers[index].wrapper.0)(self)
+        });
         if outcome.is_ok() && !self.is_handled && self.results == Results::default() {
-            outcome = self.proceed().map_err(Into::into);
+            outcome = self.pass_on().map_err(Into::into);
         }
         (self.layers, self.is_handled) = (layers, true);
         self.conclude(outcome)
@@ -166,6 +176,10 @@ impl<'a> Crossing<'a> {
 
     /// Calls something else instead.
     pub fn redirect(&mut self, to: &HostFunction) -> Result<(), Error> {
+        self.in_loader(|this| this.call(to))
+    }
+
+    fn call(&mut self, to: &HostFunction) -> Result<(), Error> {
         (self.results, self.is_handled) = (Results::default(), true);
         let outcome = (to.closure)(self.guest, &self.arguments, self.stack, &mut self.results);
         self.conclude(outcome)
@@ -208,7 +222,7 @@ impl<'a> Crossing<'a> {
                     Err(Failure::Halt(halt)) => self.halt = Some(halt),
                 }
             }
-            (_, &mut Target::Function(Some(function))) => return self.redirect(function),
+            (_, &mut Target::Function(Some(function))) => return self.call(function),
             _ => self.halt = Some(Cause::new(FaultKind::UnboundCallback).into()),
         }
         Ok(())
@@ -227,6 +241,7 @@ impl<'a> Crossing<'a> {
             stack,
             results,
             guest,
+            suspension: std::ptr::null(),
             entry,
             target,
             layers,
@@ -235,7 +250,7 @@ impl<'a> Crossing<'a> {
             is_handled: false,
             decided,
         };
-        let outcome = this.proceed();
+        let outcome = this.pass_on();
         let is_arbiter_s = this.decided.is_some_and(|(value, _)| value == this.results.integer[0]);
         this.guest.has_met_host |= !is_arbiter_s || this.guest.table.has_later_wrappers.load(Relaxed);
         outcome.map_err(|error| Halt::Host(error.into()))?;

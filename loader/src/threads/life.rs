@@ -165,7 +165,7 @@ impl Guest {
         };
         let (seats, core) = (seats.clone(), self.core());
         // A nested call would return to the host with the loader's registers for its results.
-        if Thread::current().guests().filter(|&guest| guest == core).count() != 1 {
+        if self.suspended_calls.get() != 0 || Thread::current().guests().filter(|&guest| guest == core).count() != 1 {
             return false;
         }
         self.set_role(Role::Seated(seats, Box::new(*registers)));

@@ -15,7 +15,7 @@ use crate::host::supervision;
 use crate::host::thread::Thread;
 use crate::host::waiting::{self, Holders};
 use crate::sync::{Mutex, MutexGuard, locked};
-use crate::{Error, Guest};
+use crate::{Error, Guest, loan};
 
 /// A guest with no call in progress, which may therefore change threads.
 pub struct Travelling(pub Box<Guest>);
@@ -119,9 +119,14 @@ impl Seats {
         Arc::as_ptr(&self.threads).addr()
     }
 
-    pub fn is_locked_here(&self) -> bool {
-        let seat = Thread::current().seats().borrow().get(&self.key()).cloned();
-        seat.is_some_and(|seat| seat.holder.load(Relaxed) == Thread::id())
+    /// The guest and the lock of this thread's seat, if this thread has locked that.
+    pub fn locked_here(&self) -> Option<(*mut Core, &AtomicUsize)> {
+        let seat = Thread::current().seats().try_borrow().ok()?.get(&self.key()).map(Arc::as_ptr)?;
+        // SAFETY: the thread keeps its seat until it ends or the domain is closed, and neither happens while it is locked.
+        let seat = Some(unsafe { &*seat }).filter(|seat| loan::holder(seat.holder.load(Relaxed)) == Thread::id())?;
+        // SAFETY: it is locked, and this takes only the guest's address.
+        let guest = unsafe { &mut *seat.guest.get() }.as_mut()?;
+        Some(((&raw mut *guest.0).cast(), &seat.holder))
     }
 
     /// Locks this thread's seat. Returns its guest, and the word to clear afterwards.

@@ -15,8 +15,8 @@ use super::registers::{Arguments, Registers, Results};
 use crate::guest::{Core, flag};
 use crate::host::supervision::UNSTAMPED;
 use crate::host::thread::Thread;
+use crate::loan::HAS_BORROWERS;
 use crate::memory::{RETURNS_BY_JUMP_SLOT, STACK_BOTTOM};
-use crate::shared::Loan;
 use crate::table::function::Slot;
 use crate::table::link::{self, Stub};
 use crate::{Error, SharedDomain};
@@ -38,6 +38,25 @@ pub struct Frame {
     return_address: u64,
     pub outer: *const Frame,
     pub guest: *mut Core,
+}
+
+impl Frame {
+    /// Set in a pointer to the frame of a suspended call, which may be on a stack that is gone. Only a debugger follows it.
+    pub const HIDDEN: usize = 1;
+
+    #[inline(always)]
+    pub fn hidden(frame: *const Self) -> *const Self {
+        frame.map_addr(|address| address | Self::HIDDEN)
+    }
+
+    /// # Safety
+    ///
+    /// Unless the pointer is null or hidden, its call must be running.
+    #[inline(always)]
+    pub unsafe fn visible<'a>(frame: *const Self) -> Option<&'a Self> {
+        // SAFETY: a running call's frame is on the stack.
+        if frame.addr() & Self::HIDDEN == 0 { unsafe { frame.as_ref() } } else { None }
+    }
 }
 
 /// What an import's gate builds below the [`Frame`].
@@ -78,7 +97,7 @@ pub const XSAVE_SIZE: u32 = 2688;
 
 // The gates call Rust with the stack aligned: a frame lies at 8 modulo 16.
 const _: () = assert!(size_of::<ImportFrame>() % 16 == 8 && size_of::<SyscallFrame>() == 168);
-const _: () = assert!(size_of::<Slot>() == 32 && size_of::<Loan>() == 32 && size_of::<Thread>() <= 256);
+const _: () = assert!(size_of::<Slot>() == 32 && size_of::<Thread>() <= 256);
 
 global_asm!(
     include_str!("gates.s"),
@@ -104,7 +123,8 @@ global_asm!(
     GUEST_HAS_MET_HOST = const offset_of!(Core, has_met_host),
     STACK_FLOOR = const PLACEHOLDER + offset_of!(Thread, stack_floor) as i32,
     STACK_SPAN = const PLACEHOLDER + offset_of!(Thread, stack_span) as i32,
-    LOAN = const PLACEHOLDER + offset_of!(Thread, loan) as i32,
+    GUEST_USERS = const offset_of!(Core, loans.users),
+    HAS_BORROWERS = const HAS_BORROWERS,
     WATCH = const PLACEHOLDER + offset_of!(Thread, watch) as i32,
     TICKS = const PLACEHOLDER + offset_of!(Thread, watch.ticks) as i32,
     ATTENTION = const PLACEHOLDER + offset_of!(Thread, watch.attention) as i32,
@@ -190,7 +210,7 @@ unsafe extern "sysv64" {
 pub struct Handlers {
     on_syscall: unsafe extern "sysv64" fn(*mut Core, &mut SyscallFrame) -> Resume,
     on_cpuid: unsafe extern "sysv64" fn(),
-    on_direct_return: unsafe extern "sysv64" fn(*mut Core, &mut ImportFrame, &Stub, bool) -> bool,
+    on_direct_return: unsafe extern "sysv64" fn(*mut Core, &mut ImportFrame, &Stub, u32) -> bool,
 }
 
 pub const HANDLERS: Handlers = Handlers {

@@ -329,11 +329,9 @@
   push {GUEST_STACK}(%r10)
   mov %r13, {GUEST_STACK}(%r10)
   push %rbx
-  push %fs:{LOAN}                     # a `Loan` of the caller, for a cycle to find
-  push $0
-  push $0
   push %r10
-  mov %rsp, %fs:{LOAN}
+  push %r10                           # again, to keep the stack aligned
+  decl {GUEST_USERS}(%r10)            # The caller lends itself, for a cycle to borrow.
   push %r15                           # a `Frame`
   push %fs:{FRAME}
   mov {GUEST_BASE}(%r15), %r13
@@ -348,13 +346,12 @@
   mov %rcx, %fs:{FRAME}
   mov 8(%rsp), %r9                    # the callee
   mov 16(%rsp), %rdi                  # the caller
-  mov 24(%rsp), %rcx                  # whether the loan is still taken
+  mov 32(%rsp), %r8                   # the stub
   mov 40(%rsp), %rsi
-  mov %rsi, %fs:{LOAN}
-  mov 48(%rsp), %r8                   # the stub
-  mov 56(%rsp), %rsi
   mov %rsi, {GUEST_STACK}(%rdi)
-  add $64, %rsp
+  mov {GUEST_USERS}(%rdi), %ecx       # not zero if another coroutine may still have the caller
+  incl {GUEST_USERS}(%rdi)
+  add $48, %rsp
   .irp register, r15,r14,r13,r12,rbp,rbx
     pop %\register
   .endr
@@ -362,13 +359,15 @@
   and {STUB_INTEGER_RESULTS} + 8(%r8), %rdx
   MASK_VECTOR \level, 0, {STUB_VECTOR_RESULTS}(%r8)
   MASK_VECTOR \level, 1, {STUB_VECTOR_RESULTS} + 16(%r8)
+  mov {STUB_LOCK}(%r8), %r11
   movzbl {GUEST_FLAGS}(%r9), %esi
   or {GUEST_FLAGS}(%rdi), %sil
-  or %cl, %sil
+  or %ecx, %esi
   jnz .Lafter_terms\@
 .Lunlock\@:
-  mov {STUB_LOCK}(%r8), %rsi
-  movq $0, {LOCK_INSIDE}(%rsi)
+  testb ${HAS_BORROWERS}, {LOCK_INSIDE}(%r11)
+  jnz .Lsettle\@
+  movq $0, {LOCK_INSIDE}(%r11)
   jmp .Lreturn\@
 
 # A module can return from one gate straight to another, and so never be where a nudge can pause it.
@@ -435,6 +434,7 @@
   and ${UNSETTLED}, %esi
   or %ecx, %esi
   jz .Lunlock\@
+.Lsettle\@:
   cld
   mov %rax, {RESULTS_INTEGER}(%rsp)
   mov %rdx, {RESULTS_INTEGER} + 8(%rsp)

@@ -10,6 +10,7 @@ use std::mem::offset_of;
 
 use crate::guest::Core;
 use crate::host::thread::Thread;
+use crate::loan::HAS_BORROWERS;
 use crate::{Error, Function, SharedDomain};
 
 /// In `%edx`: the call was declined, or it failed.
@@ -101,7 +102,9 @@ unsafe extern "sysv64" fn sfi_call_quickly() {
         "pop %r12",
         saved_at!(0),
         "movzbl {FLAGS}(%r15), %edx",
-        "test %edx, %edx",
+        "mov {FAVOURITE_INSIDE}(%r12), %ecx",
+        "and ${HAS_BORROWERS}, %ecx",
+        "or %ecx, %edx",
         "jnz 3f",
         "movq $0, {FAVOURITE_INSIDE}(%r12)",
         "2:",
@@ -140,13 +143,14 @@ unsafe extern "sysv64" fn sfi_call_quickly() {
         FUNCTION_POINTER = const offset_of!(Function, pointer),
         STACK_FLOOR = const offset_of!(Thread, stack_floor),
         QUICK_SPAN = const offset_of!(Thread, quick_span),
+        HAS_BORROWERS = const HAS_BORROWERS,
         NO_RESULT = const NO_RESULT,
         settle = sym settle,
         options(att_syntax)
     )
 }
 
-/// After a call that left a flag set. It lets go of the domain.
+/// After a call that left a flag set, or a borrower. It lets go of the domain.
 unsafe extern "sysv64" fn settle(domain: &SharedDomain) -> u32 {
     // SAFETY: `sfi_call_quickly` entered as the favourite, and has not left.
     let outcome = unsafe { domain.resume_as_favourite() }.settle_after_quick_call(&mut []);

@@ -71,6 +71,13 @@ double sum_doubles(int count, ...) {
 /* Callbacks */
 
 long apply(long (*function)(long), long value) { return function(value) + 1; }
+void spin(void);
+void apply_then_spin(long (*function)(long), long value) { function(value), spin(); }
+/* Twice the sum from 1 to `count`. Each level keeps its half on the stack across a call of `visit`. */
+long sum_of_visits(long (*visit)(long), long count) {
+  volatile long kept = count;
+  return count ? visit(count) + sum_of_visits(visit, count - 1) + kept : 0;
+}
 long apply_eight(long (*function)(long, long, long, long, long, long, long, long)) {
   return function(1, 2, 3, 4, 5, 6, 7, -8) + 1;
 }

@@ -104,7 +104,7 @@ fn way_in(frame: Value) -> Vec<Rule> {
     let size = size_of::<Frame>() + 8 * SAVED_ABOVE_FRAME.len();
     // Each takes the canonical frame address from the stack.
     let field = |value: Value, offset: usize| value.minus(size - offset).load();
-    let outer = |value| field(value, offset_of!(Frame, outer));
+    let outer = |value| field(value, offset_of!(Frame, outer)).unhidden();
     let by_caller = |direct: &dyn Fn(Value) -> Value, host: &dyn Fn(Value) -> Value| {
         let is_elsewhere = |value: Value| {
             let caller = outer(value.op(gimli::DW_OP_dup)).plus(offset_of!(Frame, guest)).load();
@@ -225,6 +225,11 @@ impl Value {
         self.register(X86_64::RSP).differs_in_upper_half().choose(domain, host)
     }
 
+    /// A suspended call's frame is on the stack that is being unwound, if the unwinding gets that far.
+    fn unhidden(self) -> Self {
+        self.constant(!Frame::HIDDEN as u64).op(gimli::DW_OP_and)
+    }
+
     /// The `Frame` of the call that is being unwound. GDB 13 has no DWARF number for the base of `%fs`.
     fn frame(self) -> Self {
         static IN_TLS: OnceBox<usize> = OnceBox::new();
@@ -236,7 +241,7 @@ impl Value {
         let untagged = |value: Self| value.register(X86_64::R11).constant(TAG << TAG_SHIFT).op(gimli::DW_OP_xor);
         let innermost = |value: Self| {
             let block = value.constant(0).op(gimli::DW_OP_form_tls_address);
-            block.plus(in_tls.wrapping_add(offset_of!(GateState, frame))).load()
+            block.plus(in_tls.wrapping_add(offset_of!(GateState, frame))).load().unhidden()
         };
         untagged(self).constant(TAG_SHIFT).op(gimli::DW_OP_shr).choose(untagged, innermost)
     }
