@@ -96,6 +96,7 @@ pub struct Guest {
     pub cancel_word: *const AtomicUsize,
     pub direct_deadline: Cell<u64>,
     pub has_timed_callee: bool,
+    pub suspended_calls: Cell<u32>,
     pub thread_pointer: u64,
     /// Since the last reset.
     calls: UnsafeCell<u32>,
@@ -126,6 +127,10 @@ impl Guest {
         Ok(((), self.run()))
     }
 
+    pub fn lend_out<T>(&mut self, body: impl FnOnce() -> T) -> T {
+        body()
+    }
+
     pub fn supervised<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> Result<T, Error> {
         Ok(body(self))
     }
@@ -145,6 +150,11 @@ macro_rules! constant_methods {
 }
 
 constant_methods! {
+    abandon_calls() -> () = ();
+    borrow(Option<&AtomicUsize>) -> Result<loan::Borrowed, Error> = Err(Error::Busy);
+    give_back(loan::Borrowed) -> () = ();
+    is_in_a_call() -> bool = false;
+    leave_to_borrowers(&AtomicUsize) -> () = ();
     call(Function, [u64; 6]) -> Result<u64, Error> = Ok(0);
     call_with(Function, &Arguments, &[u8], usize) -> Result<Arguments, Error> = Err(Error::Invalid);
     configure() -> Result<(), Error> = Ok(());
@@ -247,6 +257,18 @@ pub mod life {
     pub struct CloneRequest;
 }
 
+/// Loans stay on one thread, so the checks make none.
+pub mod loan {
+    pub const HAS_BORROWERS: usize = 1;
+
+    #[derive(Clone, Copy)]
+    pub struct Borrowed;
+
+    pub fn holder(word: usize) -> usize {
+        word
+    }
+}
+
 pub mod report {
     pub enum FaultKind {
         Cancelled,
@@ -313,6 +335,33 @@ pub mod host {
     pub mod stack {
         pub fn on_host_stack<T>(body: impl FnOnce() -> T) -> T {
             body()
+        }
+    }
+
+    pub mod suspension {
+        pub struct Suspended;
+
+        pub struct Call {
+            pub deadline: u64,
+            pub ticks: bool,
+        }
+
+        pub fn suspend<T>(body: impl FnOnce(()) -> T) -> T {
+            body(())
+        }
+
+        impl Suspended {
+            pub fn note_interleaving(&self) {}
+
+            pub fn with_chain<T>(&self, _: u64, body: impl FnOnce(std::slice::Iter<Call>) -> T) -> T {
+                body([].iter())
+            }
+        }
+
+        impl Call {
+            pub fn guest(&self) -> &crate::Guest {
+                unreachable!("no call is suspended")
+            }
         }
     }
 

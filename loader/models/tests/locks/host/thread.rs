@@ -5,8 +5,8 @@ use std::ptr;
 
 use super::registry;
 use super::supervision::Supervision;
+use super::suspension::{Call, Suspended};
 use super::watchdog::Watch;
-use crate::shared::Loan;
 use crate::threads::seats::Taken;
 use crate::{Error, Guest};
 
@@ -14,7 +14,6 @@ use crate::{Error, Guest};
 pub struct Thread {
     pub supervision: Cell<*const Supervision>,
     pub belongs_to_domain: Cell<bool>,
-    pub loan: Cell<*const Loan>,
     pub watch: Watch,
     seats: Taken,
     is_prepared: Cell<bool>,
@@ -50,8 +49,28 @@ impl Thread {
         false
     }
 
-    pub fn loan_depth(&self) -> u32 {
+    pub fn guest_at(&self, _: u64) -> Option<*mut Guest> {
+        None
+    }
+
+    pub fn is_in_signal_handler(&self) -> bool {
+        false
+    }
+
+    pub fn enclosing_call(&self) -> u64 {
         0
+    }
+
+    pub fn has_suspended_calls(&self) -> bool {
+        false
+    }
+
+    pub fn suspended(&self) -> Suspended {
+        Suspended
+    }
+
+    pub fn with_enclosing_calls<T>(&self, body: impl FnOnce(std::slice::Iter<Call>) -> T) -> T {
+        Suspended.with_chain(0, body)
     }
 
     pub fn allow_quick_calls(&self, _: bool) {}
