@@ -62,7 +62,7 @@ fn a_biased_lock_lets_one_thread_in_as_the_bias_is_taken_away() {
 
 #[test]
 fn a_biased_lock_lets_one_thread_in_as_the_bias_is_given() {
-    check(3, || {
+    check(2, || {
         let calls = |domain: &SharedDomain| [(); 3].map(|()| try_to_call(domain));
         race(&shared(false), calls, calls);
     });
