@@ -89,7 +89,7 @@ enum Fragment {
 }
 
 /// A field that the linker fills in.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Fixup<At> {
     pub at: At,
     pub reference: Reference,
@@ -145,6 +145,18 @@ impl Assembler {
 
     pub fn raw(&mut self, bytes: &[u8]) {
         self.bytes.extend_from_slice(bytes);
+    }
+
+    /// Code that is already assembled, and has no branch out of itself.
+    pub fn append(&mut self, code: &[u8], fixups: &[Fixup<u32>]) {
+        let start = self.position();
+        self.fixups.extend(fixups.iter().map(|&Fixup { at, reference, bias, is_branch }| Fixup {
+            at: Position { bytes: start.bytes + at, ..start },
+            reference,
+            bias,
+            is_branch,
+        }));
+        self.raw(code);
     }
 
     pub fn operation(&mut self, operation: Operation) -> Result<()> {

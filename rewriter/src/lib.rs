@@ -8,17 +8,19 @@
 //! | files | [`input`] tells objects from archives and scripts, `elf` reads and writes objects, `shared` makes one of a shared object |
 //! | one object | `passes` lists the steps in order |
 //! | analysis | `lift`, `liveness`, `anchors` |
-//! | new code | `guard`, `assembler` |
+//! | new code | `guard`, `assembler`, and `inline` with what a link knows of `callees` |
 //! | what refers to code | `relink`, `kept`, `exact`, `unwind`, `debug` |
 //! | many objects | [`link`] |
 #![forbid(unsafe_code)]
 
 mod anchors;
 mod assembler;
+mod callees;
 mod debug;
 mod elf;
 mod exact;
 mod guard;
+mod inline;
 pub mod input;
 mod kept;
 mod lift;
@@ -46,5 +48,5 @@ pub use policy::Policy;
 /// Rewrites an object, an archive or a shared object. `name` is for messages, and for finding the files that it names.
 pub fn rewrite(name: &str, bytes: &[u8], policy: Policy) -> anyhow::Result<Vec<u8>> {
     let file = input::File { path: Path::new(name).into(), bytes: bytes.to_vec() };
-    input::rewrite(&file.expand(&[])?.files, policy, &needs::Needs::default())
+    input::rewrite(&file.expand(&[])?.files, policy, &passes::Surroundings::default())
 }

@@ -8,39 +8,61 @@ use sfi_verifier::Mode;
 use sfi_verifier::layout::FORMAT_VERSION;
 
 use crate::anchors::Anchors;
+use crate::callees::{Callee, Callees};
 use crate::elf::Object;
 use crate::guard::{Guarded, guard};
+use crate::inline::{self, Analysis};
 use crate::needs::Needs;
 use crate::offsets::OffsetMaps;
 use crate::policy::{self, Policy};
 use crate::unwind::Frames;
-use crate::{debug, kept, lift, liveness, prune, relink, report, shared};
+use crate::{debug, exact, kept, lift, liveness, prune, relink, report, shared};
 
 /// A shared object is one object with thousands of sections. An archive's members keep the threads busy as it is.
 const SECTIONS_PER_JOB: usize = 64;
 
-/// `asked` is what other objects need of this one's functions.
-pub fn rewrite_object<'data>(bytes: &'data [u8], policy: Policy, asked: &Needs) -> Result<Cow<'data, [u8]>> {
+/// What a link tells of the other objects.
+#[derive(Debug, Default)]
+pub struct Surroundings {
+    /// What they need of this one's functions.
+    pub asked: Needs,
+    pub callees: Callees,
+}
+
+pub fn rewrite_object<'data>(bytes: &'data [u8], policy: Policy, around: &Surroundings) -> Result<Cow<'data, [u8]>> {
     let object = shared::read_any(bytes)?;
-    let Some(format) = policy.format_of(&object)? else { return Ok(run(object, bytes, policy, asked)?.into()) };
-    // One of an older format that another tool has changed since is linked as it is.
-    if format < FORMAT_VERSION
+    let Some(format) = policy.format_of(&object)? else { return Ok(run(object, bytes, policy, around)?.into()) };
+    // These would gain from being rewritten again. One that another tool has changed since is linked as it is.
+    if (format < FORMAT_VERSION || around.callees.concern(&object))
         && let Some(original) = policy::original(&object).filter(|_| policy::is_intact(bytes))
     {
-        return Ok(run(shared::read_any(original)?, original, policy, asked)?.into());
+        return Ok(run(shared::read_any(original)?, original, policy, around)?.into());
     }
-    let Some(name) = asked.first_concerning(&object) else { return Ok(bytes.into()) };
+    let Some(name) = around.asked.first_concerning(&object) else { return Ok(bytes.into()) };
     let again = || -> Result<Vec<u8>> {
         let original = policy::original(&object).context("it does not hold its original")?;
         ensure!(policy::is_intact(bytes), "it has changed since it was rewritten");
-        run(shared::read_any(original)?, original, policy, asked)
+        run(shared::read_any(original)?, original, policy, around)
     };
     let context =
         || format!("another object's use of {name} needs this one rewritten again; link its original instead");
     Ok(again().with_context(context)?.into())
 }
 
-fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, asked: &Needs) -> Result<Vec<u8>> {
+/// The object's functions that others could inline.
+pub fn offers(mut object: Object, policy: Policy) -> Result<Vec<(Vec<u8>, Callee)>> {
+    if !inline::may_have_offers(&object) {
+        return Ok(Vec::new());
+    }
+    let (frames, asked) = (Frames::read(&object)?, Needs::default());
+    let program = lift::lift(&mut object, &frames, &asked)?;
+    let (liveness, _) = liveness::analyse(&object, &program, &asked);
+    let anchors = (policy.mode == Mode::Match).then(|| Anchors::find(&program, policy.protect));
+    Ok(inline::offers(&object, Analysis { program: &program, liveness: &liveness, anchors: anchors.as_ref(), policy }))
+}
+
+fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, around: &Surroundings) -> Result<Vec<u8>> {
+    let asked = &around.asked;
     // Drop what would describe the old code wrongly, or let a linker compile it again.
     prune::drop_stale_sections(&mut object);
 
@@ -49,9 +71,11 @@ fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, ask
     let program = lift::lift(&mut object, &frames, asked)?;
     let (liveness, unconventional) = liveness::analyse(&object, &program, asked);
     let anchors = (policy.mode == Mode::Match).then(|| Anchors::find(&program, policy.protect));
+    let analysis = Analysis { program: &program, liveness: &liveness, anchors: anchors.as_ref(), policy };
+    let shortcuts = inline::plan(&mut object, analysis, &around.callees);
     // Collected twice, so that the first error in order is the one reported.
     let guarded: Vec<Result<Guarded>> = (program.sections.par_iter().with_min_len(SECTIONS_PER_JOB))
-        .map(|section| guard(&object, &program, &liveness, anchors.as_ref(), section, policy))
+        .map(|section| guard(&object, &program, &liveness, anchors.as_ref(), &shortcuts, section, policy))
         .collect();
     let mut guarded: Vec<Guarded> = guarded.into_iter().collect::<Result<_>>()?;
     let maps: OffsetMaps = program
@@ -64,6 +88,7 @@ fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, ask
     // These read the original code and symbols, so they run before either is replaced.
     let needs = Needs::of(&object, &program, unconventional);
     let report = report::describe(&object, &program, &guarded, &maps);
+    let inlined = inline::describe(&object, &program, &shortcuts, &maps)?;
     debug::rewrite(&mut object, &maps, policy.threads).context("debug information")?;
     let copies = kept::copy_sections(&mut object, &program);
 
@@ -73,6 +98,8 @@ fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, ask
     relink::allow_run_time_relocation(&mut object)?;
 
     kept::add_forwarding_tables(&mut object, &program, &copies, &maps);
+    exact::attach(&mut object, &program, &maps);
+    inlined.into_iter().for_each(|unit| unit.attach(&mut object));
     report.attach(&mut object);
     needs.attach(&mut object);
     shared::label_symbols(&mut object);

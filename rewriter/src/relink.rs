@@ -59,7 +59,6 @@ pub fn install(
         }
     }
     relinker.move_symbols();
-    crate::exact::attach(object, program, maps);
     for (section, stubs) in &cold {
         let value = stubs[0].start.0.into();
         let size = object[*section].data.len() as u64 - value;

@@ -24,7 +24,7 @@ APART long left(long *place, long rounds) {
   return sum;
 }
 APART long right(long rounds) {
-  long sum = 0;
+  volatile long sum = 0;
   while (rounds--) sum = sum * FACTOR + rounds;
   return sum;
 }
@@ -78,7 +78,7 @@ def project(tmp_path):
 
 def test_only_what_ran_is_copied_and_the_rest_still_works(project):
     assert project.link(project.train("profile", "left")) == ""
-    assert project.copied() & {"left", "fetch", "right"} == {"left", "fetch"}
+    assert project.copied() & {"left", "right"} == {"left"}
     assert project.agrees("left")
     assert project.agrees("right")
 
@@ -178,6 +178,12 @@ def test_a_fault_in_an_inlined_copy_has_its_frames_and_lines(tmp_path):
     assert frames == [("fetch", "6"), ("left", "10"), ("main", "21")], report
 
 
+def test_a_copy_still_names_a_leaf_that_was_inlined_before_it(project):
+    project.link(project.train("profile", "left"))
+    report = run_module(project.module, "wild", status=139).stderr
+    assert re.findall(r"#\d+ +\w+ (\w+)", report)[:3] == ["fetch", "left", "main"], report
+
+
 def test_gdb_stops_in_an_inlined_copy(tmp_path):
     project = Project(tmp_path, PROGRAM, "-g")
     project.link(project.train("profile", "left"))
@@ -220,6 +226,35 @@ def test_exceptions_pass_through_copies(training, tmp_path):
     project.link(project.train("profile", *training))
     assert {"main", "_Z6middleii", "_Z5checkii"} <= project.copied()
     assert project.agrees("throwing")
+
+
+ADDRESSES = r"""
+#include <stdio.h>
+typedef long (*function)(long);
+__attribute__((noipa)) long step(long n) { return n + 1; }
+__attribute__((noipa)) void *caller(void) { return __builtin_return_address(0); }
+function volatile stored = step;
+int main(void) {
+  static void *const volatile labels[] = {&&first, &&second};
+  void *site = 0;
+  long n = 0, same = 0;
+first:
+  n = stored(n);
+  void *now = caller();
+  same += (stored == step) + (labels[0] == &&first) + (!site || site == now), site = now;
+  goto *labels[n & 1];
+second:
+  if (n < 1000000) goto *labels[0];
+  printf("%ld\n", same);
+}
+"""
+
+
+def test_addresses_stay_equal(tmp_path):
+    project = Project(tmp_path, ADDRESSES)
+    project.link(project.train("profile"))
+    assert {"main", "step"} <= project.copied()
+    assert project.agrees()
 
 
 LIBRARY = "long spin(long n) { long sum = 0; while (n--) sum = sum * 3 + n; return sum; }"

@@ -1,4 +1,4 @@
-//! Source lines for addresses. It keeps nothing, and gives up on tables that take too long.
+//! Source lines, and inlined functions, for addresses. It keeps nothing, and gives up on tables that take too long.
 
 use std::time::{Duration, Instant};
 
@@ -7,23 +7,26 @@ use object::read::elf::{ElfFile64, FileHeader, SectionHeader};
 use object::{LittleEndian as LE, SectionIndex};
 use sfi_verifier::escape;
 
+use super::inlined::{self, Inlined};
 use super::symbols::LONGEST_NAME;
 
 const TIME_LIMIT: Duration = Duration::from_secs(2);
 
-type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+pub type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 type Source = Option<(String, u64)>;
 
-/// A file and line for each address that has them.
-pub fn find(module: &[u8], addresses: &[u64]) -> Vec<Source> {
-    let mut search = Search { addresses, sources: vec![None; addresses.len()], deadline: Instant::now() + TIME_LIMIT };
+/// A file and line for each address that has them, and the function that the rewriter has inlined there.
+pub fn find(module: &[u8], addresses: &[u64]) -> impl Iterator<Item = (Source, Inlined)> + use<> {
+    let (sources, inlined) = (vec![None; addresses.len()], vec![None; addresses.len()]);
+    let mut search = Search { addresses, sources, inlined, deadline: Instant::now() + TIME_LIMIT };
     search.module(module);
-    search.sources
+    search.sources.into_iter().zip(search.inlined)
 }
 
 struct Search<'a> {
     addresses: &'a [u64],
     sources: Vec<Source>,
+    inlined: Vec<Inlined>,
     deadline: Instant,
 }
 
@@ -53,6 +56,8 @@ impl Search<'_> {
                 && self.may_cover(&dwarf, &unit) != Some(false)
             {
                 self.unit(&dwarf, &unit);
+                let has_time = || (Instant::now() < self.deadline).then_some(());
+                inlined::search(&dwarf, &unit, self.addresses, &mut self.inlined, has_time);
             }
         }
         Some(())

@@ -3,6 +3,7 @@
 //! Symbols, DWARF and unwind tables are hostile input, read only here.
 
 pub(crate) mod debugger;
+mod inlined;
 mod lines;
 pub(crate) mod profiler;
 mod symbols;
@@ -224,10 +225,10 @@ impl Fault {
         self.backtrace.get_or_init(|| {
             stack::with_room(|| {
                 let sources = lines::find(self.module.image().bytes(), &self.addresses);
-                let frames = (self.addresses.iter().zip(sources)).map(|(&address, source)| Frame {
-                    address,
-                    function: Symbols::of(&self.module).function(&self.module, address),
-                    source,
+                let frames = self.addresses.iter().zip(sources).flat_map(|(&address, (source, inlined))| {
+                    let function = Symbols::of(&self.module).function(&self.module, address);
+                    let inlined = inlined.map(|function| Frame { address, function: Some(function), source: None });
+                    inlined.into_iter().chain([Frame { address, function, source }])
                 });
                 Box::new(frames.collect())
             })

@@ -120,7 +120,7 @@ fn name_at(bytes: &[u8], start: usize) -> Option<&[u8]> {
     text[..text.len().min(LONGEST_NAME)].split(|&byte| byte == 0).next()
 }
 
-fn readable(name: &[u8]) -> String {
+pub fn readable(name: &[u8]) -> String {
     demangle(name).map_or_else(|| escape(name), escape)
 }
 

@@ -8,8 +8,10 @@ mod code;
 mod cursor;
 mod editor;
 mod frames;
+pub mod inlined;
 mod lines;
 mod lists;
+pub mod new_unit;
 mod thread_local;
 mod units;
 

@@ -208,6 +208,11 @@ impl Symbol<'_> {
     }
 }
 
+/// Of several names for one address, that with the fewest is likeliest to be the one that the programmer wrote.
+pub fn leading_underscores(name: &[u8]) -> usize {
+    name.iter().take_while(|&&byte| byte == b'_').count()
+}
+
 /// A name from a file, for a message.
 pub fn text(name: &[u8]) -> Cow<'_, str> {
     String::from_utf8_lossy(name)

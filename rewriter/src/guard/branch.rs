@@ -128,9 +128,8 @@ impl SectionGuard<'_> {
         self.access(load)
     }
 
-    pub(super) fn indirect_call(&mut self) -> Result<()> {
+    pub(super) fn call_through(&mut self, operation: Operation) -> Result<()> {
         self.count(Guard::Call);
-        let operation = plain(self.node().operation);
         self.match_target(&operation)?;
         let saved = self.put_aside(self.liveness.at_destination(self.id))?;
         if operation.instruction.op0_register() != Register::R11 {

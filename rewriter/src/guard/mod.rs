@@ -12,6 +12,7 @@ mod loads;
 mod lowered;
 mod matching;
 mod memory;
+mod shortcuts;
 mod stack;
 mod thread_local;
 
@@ -35,6 +36,7 @@ use crate::report::{Guard, Tally};
 pub use cold::ColdStub;
 use emitter::{Emitter, memory_at};
 pub use matching::may_access_nothing;
+pub use shortcuts::{Shortcut, Shortcuts, guard_leaf};
 
 /// One rewritten section.
 pub struct Guarded {
@@ -69,6 +71,7 @@ struct SectionGuard<'a> {
     liveness: &'a Liveness,
     /// Only for segment matching.
     anchors: Option<&'a Anchors>,
+    shortcuts: &'a Shortcuts,
     section: &'a CodeSection,
     policy: Policy,
     out: Emitter,
@@ -91,47 +94,55 @@ pub fn guard(
     program: &Program,
     liveness: &Liveness,
     anchors: Option<&Anchors>,
+    shortcuts: &Shortcuts,
     section: &CodeSection,
     policy: Policy,
 ) -> Result<Guarded> {
-    // Label n is the section's nth instruction, and the one after those is its end.
-    let mut out = Emitter::new(Assembler::new(section.nodes.len() + 1), policy.threads);
-    let labelled_sites =
-        if policy.threads { hop::labelled_sites(program, section, &mut out.code) } else { BTreeMap::new() };
-    let (cold, tally) = (Vec::new(), Tally::default());
-    SectionGuard {
-        object,
-        program,
-        liveness,
-        anchors,
-        section,
-        policy,
-        out,
-        id: 0,
-        unbranched_until: 0,
-        has_returned: false,
-        labelled_sites,
-        chains: chains::Chains::new(program, section.nodes.clone()),
-        folder: Default::default(),
-        cold,
-        tally,
-        uses_lazy_state: false,
-    }
-    .run()
+    SectionGuard::new(object, program, liveness, anchors, shortcuts, section, policy).run()
 }
 
 impl<'a> SectionGuard<'a> {
+    fn new(
+        object: &'a Object,
+        program: &'a Program,
+        liveness: &'a Liveness,
+        anchors: Option<&'a Anchors>,
+        shortcuts: &'a Shortcuts,
+        section: &'a CodeSection,
+        policy: Policy,
+    ) -> Self {
+        // Label n is the section's nth instruction, and the one after those is its end.
+        let mut out = Emitter::new(Assembler::new(section.nodes.len() + 1), policy.threads);
+        let labelled_sites =
+            if policy.threads { hop::labelled_sites(program, section, &mut out.code) } else { BTreeMap::new() };
+        let (cold, tally) = (Vec::new(), Tally::default());
+        Self {
+            object,
+            program,
+            liveness,
+            anchors,
+            shortcuts,
+            section,
+            policy,
+            out,
+            id: 0,
+            unbranched_until: 0,
+            has_returned: false,
+            labelled_sites,
+            chains: chains::Chains::new(program, section.nodes.clone()),
+            folder: Default::default(),
+            cold,
+            tally,
+            uses_lazy_state: false,
+        }
+    }
+
     fn run(mut self) -> Result<Guarded> {
         let plan = alignment::plan(self.object, self.program, self.section, &self.chains);
         let mut ends = Vec::with_capacity(plan.len());
         for (id, placement) in self.section.nodes.clone().zip(plan) {
-            self.id = id;
             placement.align(&mut self.out.code);
-            self.out.code.bind(self.label(id));
-            self.out.begin(self.node().effects);
-            if self.node().is_label || self.node().is_address_taken {
-                self.folder.forget();
-            }
+            self.begin(id);
             if self.node().starts_function {
                 self.has_returned = false;
             }
@@ -182,6 +193,15 @@ impl<'a> SectionGuard<'a> {
         })
     }
 
+    fn begin(&mut self, id: NodeId) {
+        self.id = id;
+        self.out.code.bind(self.label(id));
+        self.out.begin(self.node().effects);
+        if self.node().is_label || self.node().is_address_taken {
+            self.folder.forget();
+        }
+    }
+
     fn track_addresses(&mut self) {
         let node = self.node();
         // A guard may have changed a dead register, and kept code may be entered anywhere.
@@ -230,10 +250,15 @@ impl<'a> SectionGuard<'a> {
             return self.lower();
         }
         self.uses_lazy_state |= forms::uses_lazy_state(instruction);
+        if node.flow == Flow::Call
+            && let Some(shortcut) = self.shortcuts.get(&self.id)
+        {
+            return self.shortcut(shortcut);
+        }
         match node.flow {
             Flow::Jump | Flow::Branch | Flow::Call => self.direct_branch(),
             Flow::IndirectJump => self.indirect_jump(),
-            Flow::IndirectCall => self.indirect_call(),
+            Flow::IndirectCall => self.call_through(plain(node.operation)),
             _ if self.reads_flags_back(self.id) => self.push_flags_back(),
             _ if stack::writes_stack_pointer(node) => self.stack_pointer_write(plain(node.operation)),
             _ if memory::has_implicit_pointer(instruction) => self.implicit_pointers(),

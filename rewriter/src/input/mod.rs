@@ -16,9 +16,8 @@ use rayon::prelude::*;
 
 use crate::elf::BITCODE_ADVICE;
 use crate::limits;
-use crate::needs::Needs;
 use crate::output::progress;
-use crate::passes::rewrite_object;
+use crate::passes::{Surroundings, rewrite_object};
 use crate::policy::Policy;
 
 pub use search::{find, find_library, glibc_soname, is_named_like_glibc, part_of_glibc, short_name};
@@ -182,12 +181,12 @@ impl Member<'_> {
         self.name.map_or_else(|| file.to_string(), |name| format!("{file}({})", crate::elf::text(name)))
     }
 
-    fn rewrite(&self, policy: Policy, asked: &Needs) -> Result<Cow<'_, [u8]>> {
+    fn rewrite(&self, policy: Policy, around: &Surroundings) -> Result<Cow<'_, [u8]>> {
         match format_of(&self.bytes) {
             Format::Elf if self.name.is_some() && crate::shared::original(&self.bytes).is_some() => {
                 Err(anyhow::anyhow!(crate::elf::SHARED_MEMBER))
             }
-            Format::Elf => rewrite_object(&self.bytes, policy, asked),
+            Format::Elf => rewrite_object(&self.bytes, policy, around),
             Format::Bitcode => Err(anyhow::anyhow!(BITCODE_ADVICE)),
             // Linkers pass over what is not an object, such as a Rust crate's metadata.
             Format::Archive | Format::Other => Ok(self.bytes[..].into()),
@@ -197,7 +196,7 @@ impl Member<'_> {
 }
 
 /// Gives an object for an object or a shared object, and one archive for anything else.
-pub fn rewrite(files: &[File], policy: Policy, asked: &Needs) -> Result<Vec<u8>> {
+pub fn rewrite(files: &[File], policy: Policy, around: &Surroundings) -> Result<Vec<u8>> {
     if let Some(shared) = files.iter().find(|file| files.len() > 1 && file.is_shared()) {
         bail!(
             "a linker script names {} among other files; rewrite each, or give sfi-link the script",
@@ -209,7 +208,7 @@ pub fn rewrite(files: &[File], policy: Policy, asked: &Needs) -> Result<Vec<u8>>
         members.extend(file.members()?);
     }
     progress::expect(members.len());
-    let rewrite = |member| progress::rewriting(member, || Member::rewrite(member, policy, asked));
+    let rewrite = |member| progress::rewriting(member, || Member::rewrite(member, policy, around));
     // Collected twice, so that the first error in order is the one reported.
     let rewritten: Vec<Result<_>> = members.par_iter().with_max_len(1).map(rewrite).collect();
     pack(files, &members, rewritten.into_iter().collect::<Result<_>>()?)

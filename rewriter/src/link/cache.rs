@@ -15,7 +15,6 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, anyhow};
 
 use crate::input::File;
-use crate::needs::Needs;
 use crate::output::{progress, write_atomically};
 use crate::policy::Policy;
 
@@ -182,14 +181,21 @@ impl Cache {
         Ok(Self { store: Store::find()?, hasher, held: RefCell::default(), has_grown: Cell::new(false) })
     }
 
+    /// The entry has the file's name, with `extension` added if that is not empty.
     pub fn get_or_make(
         &self,
         file: &File,
+        extension: &str,
         policy: Policy,
-        asked: &Needs,
+        other_inputs: &impl std::fmt::Debug,
         make: impl FnOnce() -> Result<Vec<u8>>,
     ) -> Result<PathBuf> {
-        let key = self.hasher.clone().update(format!("{policy} {asked:?}\0").as_bytes()).update(&file.bytes).finalize();
+        let key = self
+            .hasher
+            .clone()
+            .update(format!("{extension} {policy} {other_inputs:?}\0").as_bytes())
+            .update(&file.bytes)
+            .finalize();
         let directory = &self.store.directory;
         let advice =
             || format!("cannot write to the cache in {}; SFI_CACHE_DIR names another place", directory.display());
@@ -198,7 +204,7 @@ impl Cache {
 
         // The linker puts an object's file name in the symbol table, so the entry keeps it.
         let name = file.path.file_name().unwrap_or("input".as_ref());
-        let path = folder.join(name);
+        let path = folder.join(name).with_added_extension(extension);
         let entry = Checked { checksum_path: path.with_added_extension("sum"), path, key };
         if !entry.is_sound() {
             // This lock only saves parallel links from doing the same work, so a link can do without it.

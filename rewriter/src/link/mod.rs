@@ -9,6 +9,7 @@ mod interface;
 mod libraries;
 mod linker;
 mod patch;
+mod summary;
 mod toolchain;
 
 use std::path::{Path, PathBuf};
@@ -17,9 +18,11 @@ use anyhow::{Context, Result};
 use rayon::prelude::*;
 use sfi_verifier::VerifiedImage;
 
+use crate::callees::Callees;
 use crate::input::{self, File};
 use crate::needs::Needs;
 use crate::output::progress;
+use crate::passes::Surroundings;
 use crate::policy::Policy;
 
 use cache::Cache;
@@ -29,6 +32,7 @@ use interface::Interface;
 use libraries::Libraries;
 use linker::{Linker, Operand};
 use patch::Patched;
+use summary::{Rank, Summary};
 use toolchain::Toolchain;
 
 /// Libraries that belong to the languages. Naming one exports nothing.
@@ -134,6 +138,20 @@ impl Unit {
         share
     }
 
+    /// Whether what is made of it goes in the cache. A thin archive's bytes do not change when its members do.
+    fn is_library(&self) -> bool {
+        self.is_runtime || self.file.is_shared() || self.file.is_archive() && !self.file.is_thin()
+    }
+
+    fn rank(&self) -> Rank {
+        match self.glibc_soname() {
+            Some(soname) if soname.starts_with("libc.") => Rank::CLibrary,
+            _ if crate::shared::original(&self.file.bytes).is_some() => Rank::SharedObject,
+            _ if self.is_runtime => Rank::Runtime,
+            _ => Rank::User,
+        }
+    }
+
     fn is_glibc(&self) -> bool {
         self.glibc_soname().is_some()
     }
@@ -174,12 +192,13 @@ pub fn link(request: &Request) -> Result<Linked> {
         true => Vec::new(),
         false => dynamic::support(&bindings, request.policy, &cache, &linker, units.len())?,
     };
+    let callees = find_callees(&units, &support, &renames, request, &cache)?;
     let mut asked = Needs::default();
     let mut stubs = USUAL_STUBS;
     let mut room = Room::default();
     // Once, unless the linked objects turn out to need more of each other or of the runtime, or copies need room.
     let module = loop {
-        let mut operands = rewrite_units(&units, &asked, request.policy, &cache, &linker)?;
+        let mut operands = rewrite_units(&units, &asked, &callees, request.policy, &cache, &linker)?;
         for (unit, operand) in operands.iter_mut().enumerate() {
             let bound = match libraries.of_unit(unit) {
                 Some(library) => bindings.apply(library, &File::read(&operand.path)?.bytes).map(Some),
@@ -289,33 +308,61 @@ fn gather(
     Ok(units)
 }
 
+/// For each unit.
+fn find_callees(
+    units: &[Unit],
+    support: &[Operand],
+    renames: &dynamic::Renames,
+    request: &Request,
+    cache: &Cache,
+) -> Result<Vec<Callees>> {
+    let summarise = |unit: &Unit| Summary::of(&unit.file, request.policy);
+    let uncached: Vec<_> = units.par_iter().map(|unit| (!unit.is_library()).then(|| summarise(unit))).collect();
+    let mut summaries = Vec::new();
+    for (unit, summary) in units.iter().zip(uncached) {
+        let cached = || {
+            let path =
+                cache.get_or_make(&unit.file, "summary", request.policy, &(), || Ok(summarise(unit).to_bytes()))?;
+            Summary::from_bytes(&File::read(&path)?.bytes)
+        };
+        summaries.push((summary.map_or_else(cached, Ok)?, unit.rank()));
+    }
+    let mut others: Vec<Vec<u8>> = request.imports.iter().map(|name| name.clone().into()).collect();
+    others.extend(renames.keys().cloned());
+    for operand in support {
+        others.extend(File::read(&operand.path)?.definitions().unwrap_or_default());
+    }
+    Ok(summary::share_out(&summaries, others.iter().map(Vec::as_slice)))
+}
+
 fn rewrite_units(
     units: &[Unit],
     asked: &Needs,
+    callees: &[Callees],
     policy: Policy,
     cache: &Cache,
     linker: &Linker,
 ) -> Result<Vec<Operand>> {
     // The languages' own functions promise no more than the usual convention.
     let of_runtime = Needs { inspected: asked.inspected.clone(), ..Needs::default() };
-    let asked_of = |unit: &Unit| unit.share_of(if unit.is_runtime { &of_runtime } else { asked });
-    let rewrite = |unit: &Unit, share: &Needs| input::rewrite(std::slice::from_ref(&unit.file), policy, share);
-    // A thin archive's bytes do not change when its members do.
-    let is_library =
-        |unit: &Unit| unit.is_runtime || unit.file.is_shared() || unit.file.is_archive() && !unit.file.is_thin();
+    let around = |index: usize| Surroundings {
+        asked: units[index].share_of(if units[index].is_runtime { &of_runtime } else { asked }),
+        callees: callees[index].clone(),
+    };
+    let rewrite = |unit: &Unit, around: &Surroundings| input::rewrite(std::slice::from_ref(&unit.file), policy, around);
 
     let stage = |(index, unit): (usize, &Unit)| {
-        (!is_library(unit)).then(|| linker.stage(index, &unit.file.path, &rewrite(unit, &asked_of(unit))?))
+        (!unit.is_library()).then(|| linker.stage(index, &unit.file.path, &rewrite(unit, &around(index))?))
     };
     let staged: Vec<Option<Result<PathBuf>>> = units.par_iter().enumerate().map(stage).collect();
     // One library at a time: a thread that waited for another's members while holding a lock could deadlock.
-    let operand = |(unit, staged): (&Unit, Option<_>)| {
+    let operand = |(index, (unit, staged)): (usize, (&Unit, Option<_>))| {
         let cached = || {
-            let share = asked_of(unit);
-            cache.get_or_make(&unit.file, policy, &share, || rewrite(unit, &share))
+            let around = around(index);
+            cache.get_or_make(&unit.file, "", policy, &around, || rewrite(unit, &around))
         };
         let (path, original) = (staged.unwrap_or_else(cached)?, unit.file.path.clone());
         Ok(Operand { path, original, is_whole: unit.is_whole, is_glibc: unit.is_glibc() })
     };
-    units.iter().zip(staged).map(operand).collect()
+    units.iter().zip(staged).enumerate().map(operand).collect()
 }

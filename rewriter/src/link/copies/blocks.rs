@@ -177,6 +177,7 @@ impl<'a> Text<'a> {
         match last.code() {
             // The program may compare the return address with that label.
             _ if call.is_some() && entrances.taken.contains(&last.next_ip()) => Exit::Original,
+            Code::Call_rel32_64 if entrances.reading_return_address.contains(&target) => Exit::Original,
             Code::Call_rm64 => Exit::IndirectCall(Guard::new(group)),
             Code::Jmp_rm64 => Exit::IndirectJump(Guard::new(group)),
             Code::Retnq | Code::Retnq_imm16 => Exit::Return(Guard::new(group)),

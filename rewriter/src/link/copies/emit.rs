@@ -48,6 +48,16 @@ pub struct Fragment {
     pub origins: Vec<(u32, u64)>,
 }
 
+impl Fragment {
+    /// Cuts it wherever a fact about the origin changes.
+    pub fn runs<T: PartialEq>(&self, fact: impl Fn(u64) -> T) -> impl Iterator<Item = (Range<u32>, T)> {
+        let mut starts: Vec<(u32, T)> = self.origins.iter().map(|&(offset, origin)| (offset, fact(origin))).collect();
+        starts.dedup_by(|later, earlier| later.1 == earlier.1);
+        let ends: Vec<u32> = starts.iter().skip(1).map(|start| start.0).chain([self.offsets.end]).collect();
+        starts.into_iter().zip(ends).map(|((start, fact), end)| (start..end, fact))
+    }
+}
+
 struct Mark {
     position: Position,
     function: FunctionId,

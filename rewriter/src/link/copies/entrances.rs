@@ -37,6 +37,8 @@ pub struct Entrances {
     pub taken: HashSet<u64>,
     /// Those that the instruction before falls into with the stack yet to be touched, so that no branch may stand there.
     pub untouched: HashSet<u64>,
+    /// The functions that look at their return address, and so must get the same one each time from one call.
+    pub reading_return_address: HashSet<u64>,
     pub references: Vec<Reference>,
 }
 

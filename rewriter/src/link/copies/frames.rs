@@ -11,6 +11,7 @@ use gimli::{
     BaseAddresses, CfaRule, CieOrFde, DwEhPe, EhFrame, LittleEndian, Register, RegisterRule, UnwindContext,
     UnwindExpression, UnwindSection, UnwindTableRow, X86_64,
 };
+use iced_x86::{Code, Instruction};
 
 use super::emit::{Copies, Fragment};
 use super::functions::Functions;
@@ -166,6 +167,20 @@ impl Frame {
         sites.filter(|site| site.landing_pad != 0).map(|site| self.code.start.wrapping_add(site.landing_pad))
     }
 
+    /// As a compiler would, with all 64 bits. A return guard loads 32.
+    pub fn loads_return_address(&self, instruction: &Instruction) -> bool {
+        if instruction.code() != Code::Mov_r64_rm64 || self.rows.is_empty() {
+            return false;
+        }
+        let base = match instruction.memory_base().full_register() {
+            iced_x86::Register::RSP => X86_64::RSP,
+            iced_x86::Register::RBP => X86_64::RBP,
+            _ => return false,
+        };
+        let frame_address = (instruction.memory_displacement32() as i32).wrapping_add(8);
+        self.row_at(instruction.ip()).frame_address == CallFrameInstruction::Cfa(base, frame_address)
+    }
+
     fn row_at(&self, address: u64) -> &Row {
         &self.rows[self.rows.partition_point(|&(start, _)| start <= address).max(1) - 1].1
     }
@@ -279,15 +294,13 @@ fn call_sites(fragment: &Fragment, function: u64, header: &Header, original: u64
     table.push(gimli::DW_EH_PE_uleb128.0);
     push_distance(&mut table, address, actions);
 
-    let site_of = |&(_, origin): &(u32, u64)| {
+    let site_of = |origin: u64| {
         let offset = origin.wrapping_sub(function);
         let site = header.call_sites[..header.call_sites.partition_point(|site| site.start <= offset)].last()?;
         (offset - site.start < site.length).then_some([site.landing_pad, site.action])
     };
-    let mut runs = fragment.origins.chunk_by(|one, other| site_of(one) == site_of(other)).map(|run| &run[0]).peekable();
-    while let Some(first) = runs.next() {
-        let (start, end) = (first.0, runs.peek().map_or(fragment.offsets.end, |next| next.0));
-        let Some([landing_pad, action]) = site_of(first) else { continue };
+    for (Range { start, end }, site) in fragment.runs(site_of) {
+        let Some([landing_pad, action]) = site else { continue };
         for value in [(start - fragment.offsets.start).into(), (end - start).into(), landing_pad, action] {
             push_unsigned(&mut table, value);
         }

@@ -42,9 +42,14 @@ impl<'a> Functions<'a> {
     pub fn find(image: &Image<'a>, module: &'a VerifiedImage) -> Result<Self> {
         let exact = Exact::read(image.file.section_by_name(exact::SECTION).map_or(Ok(&[][..]), |it| it.data())?);
         let mut entrances = Entrances::find(image, &exact)?;
+        let guards = SHARED_GUARDS.iter().filter_map(|name| image.file.symbol_by_name(name));
+        let text = Text { module, shared_guards: guards.map(|it| it.address()..it.address() + it.size()).collect() };
         let mut frames = frames::read(image)?;
         for frame in &frames {
             entrances.named.insert(frame.code.start);
+            if text.instructions(frame.code.clone()).any(|it| frame.loads_return_address(&it)) {
+                entrances.reading_return_address.insert(frame.code.start);
+            }
             entrances.all.extend(frame.landing_pads().chain([frame.code.start]));
         }
         // A program may ask whether an address is in a section that it has named itself.
@@ -53,8 +58,6 @@ impl<'a> Functions<'a> {
             it.is_movable && exact.covers(&it.code) && sections.iter().any(|section| section.contains(&it.code.start))
         });
 
-        let guards = SHARED_GUARDS.iter().filter_map(|name| image.file.symbol_by_name(name));
-        let text = Text { module, shared_guards: guards.map(|it| it.address()..it.address() + it.size()).collect() };
         let names = names(image);
         let mut namesakes: HashMap<u64, u64> = HashMap::new();
         let mut all: Vec<Function> = Vec::new();
@@ -90,7 +93,7 @@ impl Function<'_> {
 /// Of several for one address, the one that the programmer is likeliest to have written.
 fn names<'a>(image: &Image<'a>) -> HashMap<u64, &'a [u8]> {
     let mut names: HashMap<u64, &[u8]> = HashMap::new();
-    let rank = |name: &'a [u8]| (name.iter().take_while(|&&byte| byte == b'_').count(), name);
+    let rank = |name: &'a [u8]| (crate::elf::leading_underscores(name), name);
     for symbol in image.file.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text) {
         let name = symbol.name_bytes().unwrap_or_default();
         let best = names.entry(symbol.address()).or_insert(name);

@@ -112,15 +112,21 @@ impl Node {
         self.next = Some(Edge { to, weight });
     }
 
-    /// The first instruction of a guard, which leaves the target in a register.
+    /// The first instruction of a guard, which leaves the target's low half in a register, unless it is there already.
     pub fn load_target(&mut self, text: &Text, block: &Block, guard: &Guard) {
-        self.copy_guard(block, guard, guard.code.start..second_instruction(text, guard));
+        let mut first = text.instructions(guard.code.clone()).take(1);
+        if let Some(first) = first.find(|it| it.op0_register() != it.op1_register()) {
+            self.copy_guard(block, guard, first.ip()..first.next_ip());
+        }
     }
 
     /// Ends an indirect call or jump whose target is loaded.
     pub fn finish_guard(&mut self, text: &Text, block: &Block, guard: &Guard, target: Register) {
-        let rest = second_instruction(text, guard)..guard.code.end;
-        self.push(Step::ZeroExtend(target));
+        let load = guard.code.start..second_instruction(text, guard);
+        let rest = load.end..guard.code.end;
+        if !matches!(self.steps.last(), Some((_, Step::Copy(last) | Step::CopyShared(last))) if *last == load) {
+            self.push(Step::ZeroExtend(target));
+        }
         if matches!(block.exit, Exit::IndirectCall(_)) && guard.code.start != block.body.end {
             self.push(Step::CallThrough(rest, target));
         } else {

@@ -1,31 +1,33 @@
-//! Gives the copies the source lines of their originals, in a compilation unit of their own.
+//! Gives the copies the source lines and inlined functions of their originals, in a compilation unit of their own.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use gimli::write::{
-    Address, AttributeValue, DwarfUnit, EndianVec, LineProgram, LineString, RelocateWriter, RelocationTarget, Sections,
-};
+use gimli::write::{AttributeValue, DwarfUnit, LineProgram, LineString};
 use gimli::{Dwarf, LittleEndian, Unit};
-use object::{Object as _, ObjectSection, elf};
+use object::{Object as _, ObjectSection};
 
-use super::emit::Copies;
-use crate::elf::{Object, Relocation, Section, SectionId};
+use super::emit::{Copies, Fragment};
+use crate::debug::inlined::{self, InlinedCall, Named};
+use crate::debug::new_unit::{self, ENCODING};
+use crate::elf::{Object, SectionId};
 use crate::link::image::Image;
 use crate::unwind::Bytes;
 
-const ENCODING: gimli::Encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 4 };
 const UNIT_NAME: &[u8] = b"<sfi-copies>";
 
 /// The rows of the module's line tables.
 #[derive(Default)]
-struct Lines {
+struct Lines<'a> {
     /// In order. Several may start at one address, and then only the last covers any code.
     rows: Vec<Row>,
     files: Vec<PathBuf>,
+    /// In order, the callees that the rewriter has inlined.
+    inlined: Vec<(Range<u64>, &'a [u8])>,
 }
 
 struct Row {
@@ -36,34 +38,12 @@ struct Row {
     is_statement: bool,
 }
 
-#[derive(Clone)]
-struct Written {
-    bytes: EndianVec<LittleEndian>,
-    relocations: Vec<gimli::write::Relocation>,
-}
-
-impl RelocateWriter for Written {
-    type Writer = EndianVec<LittleEndian>;
-
-    fn writer(&self) -> &Self::Writer {
-        &self.bytes
-    }
-
-    fn writer_mut(&mut self) -> &mut Self::Writer {
-        &mut self.bytes
-    }
-
-    fn relocate(&mut self, relocation: gimli::write::Relocation) {
-        self.relocations.push(relocation);
-    }
-}
-
-/// `code` is the section of the copies.
-pub fn describe(object: &mut Object, code: SectionId, image: &Image, copies: &Copies) -> Result<()> {
+/// `code` is the section of the copies, and `names` has the symbol of each fragment.
+pub fn describe(object: &mut Object, code: SectionId, image: &Image, copies: &Copies, names: &[Vec<u8>]) -> Result<()> {
     let lines = Lines::read(image);
     let text = |bytes: &[u8]| LineString::String(bytes.to_vec());
     let mut program = LineProgram::new(ENCODING, Default::default(), text(b"."), None, text(UNIT_NAME), None);
-    let address = |offset: u32| Address::Symbol { symbol: 0, addend: offset.into() };
+    let address = |offset: u32| new_unit::address(code, offset);
     for fragment in &copies.fragments {
         let start = fragment.offsets.start;
         let mut last = None;
@@ -91,44 +71,28 @@ pub fn describe(object: &mut Object, code: SectionId, image: &Image, copies: &Co
             program.end_sequence(fragment.offsets.len() as u64);
         }
     }
-    if program.is_empty() {
+    let calls = copies.fragments.iter().zip(names).flat_map(|(fragment, name)| {
+        let caller = move || Named { name, code: fragment.offsets.clone() };
+        lines.inlined_in(fragment).map(move |callee| InlinedCall { section: code, caller: caller(), callee })
+    });
+    let calls: Vec<InlinedCall> = calls.collect();
+    if program.is_empty() && calls.is_empty() {
         return Ok(());
     }
     let mut dwarf = DwarfUnit::new(ENCODING);
     dwarf.unit.line_program = program;
+    inlined::describe(&mut dwarf.unit, &calls);
     let root = dwarf.unit.get_mut(dwarf.unit.root());
     root.set(gimli::DW_AT_name, AttributeValue::String(UNIT_NAME.into()));
     root.set(gimli::DW_AT_low_pc, AttributeValue::Address(address(0)));
     root.set(gimli::DW_AT_high_pc, AttributeValue::Udata(copies.code.len() as u64));
-    let mut sections = Sections::new(Written { bytes: EndianVec::new(LittleEndian), relocations: Vec::new() });
-    dwarf.write(&mut sections)?;
-    add_sections(object, code, &sections);
+    new_unit::write(dwarf)?.attach(object);
     Ok(())
 }
 
-fn add_sections(object: &mut Object, code: SectionId, sections: &Sections<Written>) {
-    use gimli::SectionId::{DebugAbbrev, DebugInfo, DebugLine};
-    let mut added = HashMap::new();
-    // Each refers only to those before it.
-    for id in [DebugAbbrev, DebugLine, DebugInfo] {
-        let Some(written) = sections.get(id) else { continue };
-        let mut section = Section::new(id.name().as_bytes(), elf::SectionFlags(0), written.bytes.slice().to_vec());
-        section.relocations.extend(written.relocations.iter().map(|it| Relocation {
-            offset: it.offset as u64,
-            r_type: if it.size == 8 { elf::R_X86_64_64 } else { elf::R_X86_64_32 },
-            symbol: object.section_symbol(match it.target {
-                RelocationTarget::Symbol(_) => code,
-                RelocationTarget::Section(other) => added[&other],
-            }),
-            addend: it.addend,
-        }));
-        added.insert(id, object.add_section(section));
-    }
-}
-
-impl Lines {
+impl<'a> Lines<'a> {
     /// A unit that cannot be read gives no lines to a debugger either.
-    fn read(image: &Image) -> Self {
+    fn read(image: &Image<'a>) -> Self {
         let load = |id: gimli::SectionId| {
             let data = image.file.section_by_name(id.name()).and_then(|section| section.data().ok());
             Ok::<_, std::convert::Infallible>(Bytes::new(data.unwrap_or_default(), LittleEndian))
@@ -136,8 +100,12 @@ impl Lines {
         let Ok(dwarf) = Dwarf::load(load);
         let (mut lines, mut headers) = (Self::default(), dwarf.units());
         while let Ok(Some(header)) = headers.next() {
-            dwarf.unit(header).ok().and_then(|unit| lines.add_unit(&dwarf, &unit));
+            let Ok(unit) = dwarf.unit(header) else { continue };
+            lines.add_unit(&dwarf, &unit);
+            lines.inlined.extend(inlined::read(&dwarf, &unit).into_iter().flatten());
         }
+        lines.inlined.retain(|(code, _)| image.code.contains(&code.start));
+        lines.inlined.sort_by_key(|(code, _)| code.start);
         lines.rows.retain(|row| image.code.contains(&row.start));
         lines.rows.sort_by_key(|row| (row.start, row.end));
         lines
@@ -172,6 +140,14 @@ impl Lines {
             is_dropped = is_dropped.filter(|_| !row.end_sequence());
         }
         Some(())
+    }
+
+    fn inlined_in(&self, fragment: &Fragment) -> impl Iterator<Item = Named<'a>> {
+        let callee_at = |origin: u64| {
+            let before = &self.inlined[..self.inlined.partition_point(|(code, _)| code.start <= origin)];
+            before.last().filter(|(code, _)| code.contains(&origin))
+        };
+        fragment.runs(callee_at).filter_map(|(code, callee)| Some(Named { name: callee?.1, code }))
     }
 
     /// The row that covers an address, after any others that start exactly there.

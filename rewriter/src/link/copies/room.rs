@@ -3,7 +3,7 @@
 use anyhow::Result;
 use object::elf;
 
-use super::emit::Copies;
+use super::emit::{Copies, Fragment};
 use super::frames::{INDEX_ENTRY_SIZE, Tables};
 use super::functions::Functions;
 use super::lines;
@@ -46,15 +46,16 @@ impl Room {
             sh_addralign: CODE_ALIGNMENT,
             ..Section::new(CODE_SECTION.as_bytes(), elf::SHF_ALLOC | elf::SHF_EXECINSTR, vec![INT3; copies.code.len()])
         });
-        for fragment in &copies.fragments {
-            // A debugger that is told to stop in the function then stops once for each call.
-            let name = match functions.all[fragment.function].name {
-                [] => b"__sfi_copy".to_vec(),
-                name if fragment.is_entry => name.to_vec(),
-                name => [name, b".part"].concat(),
-            };
+        // A debugger that is told to stop in a function then stops once for each call.
+        let name = |fragment: &Fragment| match functions.all[fragment.function].name {
+            [] => b"__sfi_copy".to_vec(),
+            name if fragment.is_entry => name.to_vec(),
+            name => [name, b".part"].concat(),
+        };
+        let names: Vec<Vec<u8>> = copies.fragments.iter().map(name).collect();
+        for (fragment, name) in copies.fragments.iter().zip(&names) {
             object.add_symbol(Symbol {
-                name: name.into(),
+                name: name.clone().into(),
                 st_type: elf::STT_FUNC,
                 section: Some(code),
                 value: fragment.offsets.start.into(),
@@ -62,7 +63,7 @@ impl Room {
                 ..Symbol::default()
             });
         }
-        lines::describe(&mut object, code, image, copies)?;
+        lines::describe(&mut object, code, image, copies, &names)?;
         if let Some(counters) = counters {
             export_counters(&mut object, counters.len());
         }

@@ -21,7 +21,6 @@ use super::linker::{Linker, Operand};
 use super::toolchain::{GCC, run};
 use crate::elf::{Object, text};
 use crate::input::{self, File};
-use crate::needs::Needs;
 use crate::output::scratch::Folder;
 use crate::policy::Policy;
 
@@ -51,8 +50,8 @@ pub fn support(
     }
     for (name, source) in sources {
         let source = File { path: name.into(), bytes: source.into() };
-        let make = || input::rewrite(&[compile(&source)?], policy, &Needs::default());
-        paths.push(cache.get_or_make(&source, policy, &Needs::default(), make)?);
+        let make = || input::rewrite(&[compile(&source)?], policy, &Default::default());
+        paths.push(cache.get_or_make(&source, "", policy, &(), make)?);
     }
     Ok(paths
         .into_iter()

@@ -1,0 +1,49 @@
+//! What a link knows of the functions that an object calls by name, and that lets the calls be made cheaper.
+
+use std::collections::BTreeMap;
+
+use crate::assembler::Fixup;
+use crate::elf::{Object, Symbol};
+
+#[derive(Clone, Debug, Default)]
+pub struct Callees(pub BTreeMap<Vec<u8>, Callee>);
+
+#[derive(Clone, Debug)]
+pub enum Callee {
+    /// Its GOT entry holds its resolver's choice.
+    Ifunc,
+    /// It may be inlined, and nothing else in the link defines its name. There is no body for other objects if it
+    /// uses what only its own can name.
+    Leaf(Option<Portable>),
+}
+
+/// A function's guarded code with its returns taken out, so that it runs on into what follows.
+#[derive(Clone, Debug)]
+pub struct Body {
+    pub code: Vec<u8>,
+    pub fixups: Vec<Fixup<u32>>,
+}
+
+/// A body for any object.
+#[derive(Clone, Debug)]
+pub struct Portable {
+    /// Its fixups' symbols are indexes into `names`.
+    pub body: Body,
+    /// Each with whether it is thread-local.
+    pub names: Vec<(Vec<u8>, bool)>,
+}
+
+impl Callees {
+    pub fn get(&self, symbol: &Symbol) -> Option<&Callee> {
+        self.0.get(unversioned(&symbol.name)).filter(|_| !symbol.is_local())
+    }
+
+    pub fn concern(&self, object: &Object) -> bool {
+        object.symbols.iter().any(|symbol| self.get(symbol).is_some())
+    }
+}
+
+/// Without `@VERSION`.
+pub fn unversioned(name: &[u8]) -> &[u8] {
+    name.split(|&byte| byte == b'@').next().unwrap_or(name)
+}

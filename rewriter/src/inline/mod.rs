@@ -1,0 +1,157 @@
+//! Makes direct calls cheaper. A small leaf runs in place of its call, which saves the call, the return and its guard.
+//! A call of an IFUNC goes straight to the resolver's choice, and not by way of a stub.
+//!
+//! What is inlined is the callee's *guarded* code, so it changes just what a call of it would, whatever object it is
+//! from. A debugger could not show its lines or variables, so objects with DWARF are neither inlined nor inlined into.
+
+mod describe;
+mod leaves;
+
+use std::collections::{BTreeMap, HashMap};
+
+use object::elf;
+
+use crate::anchors::Anchors;
+use crate::callees::{Body, Callee, Callees, Portable};
+use crate::elf::{Object, Symbol, SymbolId};
+use crate::guard::{Shortcut, Shortcuts, guard_leaf};
+use crate::lift::{Flow, NodeId, Program, Role};
+use crate::liveness::Liveness;
+use crate::operation::Target;
+use crate::policy::Policy;
+use crate::registers::Registers;
+use crate::runtime::Runtime;
+
+pub use describe::describe;
+use leaves::LARGEST_LEAF;
+
+/// An object's code, and all that guarding it takes.
+#[derive(Clone, Copy)]
+pub struct Analysis<'a> {
+    pub program: &'a Program,
+    pub liveness: &'a Liveness,
+    pub anchors: Option<&'a Anchors>,
+    pub policy: Policy,
+}
+
+/// Adds the symbols that bodies from other objects refer to. The callees' own stay, so that their objects are still linked.
+pub fn plan(object: &mut Object, analysis: Analysis, callees: &Callees) -> Shortcuts {
+    let Analysis { program, liveness, .. } = analysis;
+    let may_inline = !has_dwarf(object);
+    let mut own: HashMap<NodeId, Option<Body>> = HashMap::new();
+    let mut globals = Globals::default();
+    let mut shortcuts = BTreeMap::new();
+    let sections = program.sections.iter().filter(|section| section.doubt.is_none() && !section.is_open);
+    for id in sections.flat_map(|section| section.nodes.clone()).filter(|&id| is_plain_call(program, id)) {
+        let node = &program[id];
+        let Some(reference) = node.operation.displacement else { continue };
+        let Target::Symbol(symbol) = reference.target else { continue };
+        let callee = callees.get(&object[symbol]).filter(|_| reference.addend == 0);
+        // Guards in a callee's code may change these, as the guard on a call through a pointer does.
+        if liveness.after_call(id).meets(Registers::SCRATCH) {
+            continue;
+        }
+        let body = match (callee, node.target) {
+            (Some(Callee::Ifunc), _) if !liveness.at_destination(id).meets(Registers::SCRATCH) => {
+                shortcuts.insert(id, Shortcut::ThroughGot(symbol));
+                continue;
+            }
+            _ if !may_inline => None,
+            (_, Some(entry)) if matches!(callee, Some(Callee::Leaf(_))) || leaves::is_local_branch(object, node) => {
+                own.entry(entry).or_insert_with(|| body_at(object, analysis, entry)).clone()
+            }
+            // A weak reference would not make the linker take the callee's object.
+            (Some(Callee::Leaf(Some(portable))), None) if object[symbol].st_bind == elf::STB_GLOBAL => {
+                Some(globals.adopt(object, portable))
+            }
+            _ => None,
+        };
+        shortcuts.extend(body.map(|body| (id, Shortcut::Inlined(body))));
+    }
+    shortcuts
+}
+
+/// The global functions that could be inlined, by name.
+pub fn offers(object: &Object, analysis: Analysis) -> Vec<(Vec<u8>, Callee)> {
+    let offer = |symbol: &Symbol| {
+        let body = body_at(object, analysis, analysis.program.node_at(symbol.place()?)?)?;
+        Some((symbol.name.to_vec(), Callee::Leaf(portable(object, body))))
+    };
+    object.symbols.iter().filter(|symbol| may_be_offered(symbol)).filter_map(offer).collect()
+}
+
+/// A quick test, which spares most objects the analysis that [`offers`] needs.
+pub fn may_have_offers(object: &Object) -> bool {
+    !has_dwarf(object)
+        && object.symbols.iter().any(|it| may_be_offered(it) && it.section.is_some_and(|it| object[it].group.is_none()))
+}
+
+fn may_be_offered(symbol: &Symbol) -> bool {
+    !symbol.is_local()
+        && symbol.st_type == elf::STT_FUNC
+        && symbol.size <= LARGEST_LEAF.into()
+        && !symbol.name.contains(&b'@')
+}
+
+fn has_dwarf(object: &Object) -> bool {
+    [&b".debug_info"[..], b".debug_line"].iter().any(|name| object.section_named(name).is_some())
+}
+
+/// Not one whose return address the program may look for.
+fn is_plain_call(program: &Program, id: NodeId) -> bool {
+    let node = &program[id];
+    node.flow == Flow::Call
+        && matches!(node.role, Role::Original | Role::Replaced)
+        && node.next.is_some_and(|next| !program[next].is_address_taken)
+}
+
+fn body_at(object: &Object, analysis: Analysis, entry: NodeId) -> Option<Body> {
+    let Analysis { program, liveness, anchors, policy } = analysis;
+    guard_leaf(object, program, liveness, anchors, leaves::leaf_at(object, program, liveness, entry)?, policy)
+}
+
+fn portable(object: &Object, mut body: Body) -> Option<Portable> {
+    let mut names = Vec::new();
+    for fixup in &mut body.fixups {
+        match fixup.reference.target {
+            Target::Runtime(Runtime::Base) => {}
+            Target::Symbol(id) if !object[id].is_local() && !fixup.is_branch => {
+                let symbol = &object[id];
+                // An address inside a function has moved, and only its own object knows where to.
+                let is_in_code = symbol.section.is_some_and(|section| object[section].is_code());
+                if symbol.st_bind == elf::STB_WEAK && symbol.is_undefined() || is_in_code || symbol.name.contains(&b'@')
+                {
+                    return None;
+                }
+                fixup.reference.target = Target::Symbol(SymbolId(names.len() as u32));
+                names.push((symbol.name.to_vec(), symbol.st_type == elf::STT_TLS));
+            }
+            _ => return None,
+        }
+    }
+    Some(Portable { body, names })
+}
+
+/// An object's global symbols by name, read when they are first needed.
+#[derive(Default)]
+struct Globals(Option<HashMap<Vec<u8>, SymbolId>>);
+
+impl Globals {
+    fn adopt(&mut self, object: &mut Object, portable: &Portable) -> Body {
+        let mut body = portable.body.clone();
+        for fixup in &mut body.fixups {
+            let Target::Symbol(SymbolId(index)) = fixup.reference.target else { continue };
+            let (name, is_thread_local) = &portable.names[index as usize];
+            let known = self.0.get_or_insert_with(|| {
+                let globals = object.symbols.iter().zip(0..).filter(|(symbol, _)| !symbol.is_local());
+                globals.map(|(symbol, id)| (symbol.name.to_vec(), SymbolId(id))).collect()
+            });
+            let st_type = if *is_thread_local { elf::STT_TLS } else { elf::STT_NOTYPE };
+            let undefined =
+                || Symbol { name: name.clone().into(), st_type, st_bind: elf::STB_GLOBAL, ..Symbol::default() };
+            let id = *known.entry(name.clone()).or_insert_with(|| object.add_symbol(undefined()));
+            fixup.reference.target = Target::Symbol(id);
+        }
+        body
+    }
+}

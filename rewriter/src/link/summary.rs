@@ -1,0 +1,210 @@
+//! Works out, before anything is rewritten, what each input may assume of the functions that it calls.
+//!
+//! A name that only one object defines can mean nothing else, whichever archive members the linker takes.
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::{Context, Result};
+use gimli::leb128::write::{signed, unsigned};
+use gimli::{LittleEndian, Reader};
+use object::elf;
+use rayon::prelude::*;
+
+use crate::assembler::Fixup;
+use crate::callees::{Body, Callee, Callees, Portable, unversioned};
+use crate::elf::{Object, SymbolId};
+use crate::input::{File, Member};
+use crate::operation::{Reference, Target};
+use crate::passes;
+use crate::policy::{self, Policy};
+use crate::runtime::Runtime;
+use crate::shared::{self, SharedFile};
+use crate::unwind::Bytes;
+
+type Name = Vec<u8>;
+
+/// Of one object, archive or shared object. Damage is for the rewriter to report.
+#[derive(Default)]
+pub struct Summary {
+    /// Once for each object that defines it.
+    definitions: Vec<Name>,
+    calls: BTreeSet<Name>,
+    offers: Vec<(Name, Callee)>,
+}
+
+/// Which other inputs' functions an input may inline.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rank {
+    /// Only those of its own rank, so that the C library is rewritten once for all programs.
+    CLibrary,
+    /// Only those of the C library, and its own.
+    Runtime,
+    User,
+    /// None, as its symbols are bound by other rules.
+    SharedObject,
+}
+
+impl Summary {
+    pub fn of(file: &File, policy: Policy) -> Self {
+        if let Some(bytes) = shared::original(&file.bytes) {
+            let symbols = SharedFile::parse(&bytes).and_then(|file| file.symbols()).unwrap_or_default();
+            let names = |is_defined: bool| {
+                symbols.iter().filter(move |it| it.is_defined() == is_defined).map(|it| it.name.to_vec())
+            };
+            return Self { definitions: names(true).collect(), calls: names(false).collect(), offers: Vec::new() };
+        }
+        let members = file.members().unwrap_or_default();
+        let parts: Vec<Self> = members.par_iter().filter_map(|member| Self::of_member(member, policy)).collect();
+        parts.into_iter().fold(Self::default(), |mut whole, part| {
+            whole.definitions.extend(part.definitions);
+            whole.calls.extend(part.calls);
+            whole.offers.extend(part.offers);
+            whole
+        })
+    }
+
+    fn of_member(member: &Member, policy: Policy) -> Option<Self> {
+        let given = Object::read(&member.bytes).ok()?;
+        let original = policy::original(&given).filter(|_| policy::is_intact(&member.bytes));
+        let object = Object::read(original.unwrap_or(&member.bytes)).ok()?;
+        let defined = object.symbols.iter().filter(|symbol| !symbol.is_local() && !symbol.is_undefined());
+        let code = object.sections.iter().filter(|section| section.is_code());
+        let is_call = |r_type| matches!(r_type, elf::R_X86_64_PLT32 | elf::R_X86_64_GOTPCRELX);
+        let callees = code.flat_map(|it| &it.relocations).filter(|it| is_call(it.r_type)).map(|it| &object[it.symbol]);
+        let ifuncs = defined.clone().filter(|symbol| symbol.st_type == elf::STT_GNU_IFUNC);
+        let mut summary = Self {
+            calls: callees.filter(|symbol| !symbol.is_local()).map(|symbol| symbol.name.to_vec()).collect(),
+            offers: ifuncs.map(|symbol| (symbol.name.to_vec(), Callee::Ifunc)).collect(),
+            definitions: defined.map(|symbol| unversioned(&symbol.name).to_vec()).collect(),
+        };
+        if matches!(policy.format_of(&object), Ok(None)) {
+            summary.offers.extend(passes::offers(object, policy).unwrap_or_default());
+        }
+        Some(summary)
+    }
+
+    /// For the cache, which keeps it only for this very program.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut out = Output(Vec::new());
+        out.list(&self.definitions, |out, name| out.bytes(name));
+        out.list(&self.calls, |out, name| out.bytes(name));
+        out.list(&self.offers, |out, (name, callee)| {
+            out.bytes(name);
+            out.number(match callee {
+                Callee::Ifunc => 0,
+                Callee::Leaf(None) => 1,
+                Callee::Leaf(Some(_)) => 2,
+            });
+            let Callee::Leaf(Some(Portable { body, names })) = callee else { return };
+            out.bytes(&body.code);
+            out.list(names, |out, (name, is_thread_local)| {
+                out.bytes(name);
+                out.number((*is_thread_local).into());
+            });
+            out.list(&body.fixups, |out, Fixup { at, reference, bias, .. }| {
+                let symbol = if let Target::Symbol(SymbolId(index)) = reference.target { index + 1 } else { 0 };
+                [*at, { reference.r_type }.0, symbol, (*bias).into()].into_iter().for_each(|it| out.number(it));
+                signed(&mut out.0, reference.addend).expect("a vector takes any write");
+            });
+        });
+        out.0
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let mut input = Input(Bytes::new(bytes, LittleEndian));
+        let mut read = || {
+            let (definitions, calls) = (input.list(Input::bytes)?, input.list(Input::bytes)?.into_iter().collect());
+            gimli::Result::Ok(Self { definitions, calls, offers: input.list(|it| Ok((it.bytes()?, it.callee()?)))? })
+        };
+        read().context("a library's summary in the cache is damaged")
+    }
+}
+
+/// For each input, the callees that it may count on. `others` are the names that the link itself defines or renames.
+pub fn share_out<'a>(inputs: &'a [(Summary, Rank)], others: impl Iterator<Item = &'a [u8]>) -> Vec<Callees> {
+    let mut definitions: HashMap<&[u8], u32> = HashMap::new();
+    for name in inputs.iter().flat_map(|(summary, _)| &summary.definitions) {
+        *definitions.entry(name).or_default() += 1;
+    }
+    definitions.extend(others.map(|name| (name, u32::MAX)));
+    let is_certain = |name: &Name| definitions.get(&name[..]) == Some(&1);
+
+    let mut offers: HashMap<&[u8], (usize, &Callee)> = HashMap::new();
+    for (owner, (summary, _)) in inputs.iter().enumerate() {
+        // A call through the GOT is right whatever the name turns out to mean.
+        let usable = summary.offers.iter().filter(|(name, callee)| matches!(callee, Callee::Ifunc) || is_certain(name));
+        offers.extend(usable.map(|(name, callee)| (&name[..], (owner, callee))));
+    }
+    let share = |(caller, (summary, rank)): (usize, &(Summary, Rank))| {
+        let known = |name: &Name| {
+            let &(owner, callee) = offers.get(&name[..])?;
+            let is_allowed = match (rank, callee) {
+                (Rank::SharedObject, Callee::Leaf(_)) => false,
+                (Rank::User | Rank::SharedObject, _) => true,
+                _ => owner == caller || inputs[owner].1 == Rank::CLibrary,
+            };
+            let callee = match callee {
+                Callee::Leaf(Some(portable)) if !portable.names.iter().all(|(name, _)| is_certain(name)) => {
+                    Callee::Leaf(None)
+                }
+                _ => callee.clone(),
+            };
+            is_allowed.then(|| (name.clone(), callee))
+        };
+        Callees(summary.calls.iter().filter_map(known).collect())
+    };
+    inputs.iter().enumerate().map(share).collect()
+}
+
+struct Output(Vec<u8>);
+
+impl Output {
+    fn number(&mut self, value: u32) {
+        unsigned(&mut self.0, value.into()).expect("a vector takes any write");
+    }
+
+    fn bytes(&mut self, bytes: &[u8]) {
+        self.number(bytes.len() as u32);
+        self.0.extend(bytes);
+    }
+
+    fn list<T>(&mut self, items: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>, put: impl Fn(&mut Self, T)) {
+        let items = items.into_iter();
+        self.number(items.len() as u32);
+        items.for_each(|item| put(self, item));
+    }
+}
+
+struct Input<'a>(Bytes<'a>);
+
+impl Input<'_> {
+    fn number(&mut self) -> gimli::Result<u32> {
+        self.0.read_uleb128_u32()
+    }
+
+    fn bytes(&mut self) -> gimli::Result<Vec<u8>> {
+        let size = self.number()?;
+        Ok(self.0.split(size as usize)?.to_vec())
+    }
+
+    fn list<T>(&mut self, take: impl Fn(&mut Self) -> gimli::Result<T>) -> gimli::Result<Vec<T>> {
+        (0..self.number()?).map(|_| take(self)).collect()
+    }
+
+    fn callee(&mut self) -> gimli::Result<Callee> {
+        match self.number()? {
+            0 => return Ok(Callee::Ifunc),
+            1 => return Ok(Callee::Leaf(None)),
+            _ => {}
+        }
+        let (code, names) = (self.bytes()?, self.list(|it| Ok((it.bytes()?, it.number()? != 0)))?);
+        let fixups = self.list(|it| {
+            let [at, r_type, symbol, bias] = [it.number()?, it.number()?, it.number()?, it.number()?];
+            let target =
+                symbol.checked_sub(1).map_or(Target::Runtime(Runtime::Base), |it| Target::Symbol(SymbolId(it)));
+            let reference = Reference { r_type: elf::RelocationType(r_type), target, addend: it.0.read_sleb128()? };
+            Ok(Fixup { at, reference, bias: bias as u8, is_branch: false })
+        })?;
+        Ok(Callee::Leaf(Some(Portable { body: Body { code, fixups }, names })))
+    }
+}
