@@ -1,5 +1,8 @@
 """A profiler's signal handler may call `backtrace` at any instruction of the loader."""
 
+import re
+from bisect import bisect
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -67,3 +70,34 @@ def test_a_backtrace_after_each_instruction_of_a_call(guest_path, sfi_flags, tmp
     (tmp_path / "host.c").write_text(STEPPING_HOST)
     run("gcc", "-O2", way, f"-I{HOSTS}", "host.c", "-o", "host", *sfi_flags, cwd=tmp_path)
     run(tmp_path / "host", guest_path, "stepped")
+
+
+def stack_depths(library):
+    """Where each unwind row starts, and its distance to the frame's address if that is from %rsp."""
+    depths = {}
+    table = run("readelf", "--debug-dump=frames-interp,no-follow-links", library).stdout
+    for entry in table.split("\n\n"):
+        if span := re.search(r"FDE .* pc=(\w+)\.\.(\w+)", entry):
+            depths[int(span[1], 16)] = 8
+            depths.setdefault(int(span[2], 16), None)
+            for start, frame, last in re.findall(r"(?m)^(\w{16}) (\S+) .*?(\S+) *$", entry):
+                is_plain = frame.startswith("rsp+") and last != "u"
+                depths[int(start, 16)] = int(frame[4:]) if is_plain else None
+    return depths
+
+
+def test_each_move_of_the_stack_pointer_has_its_row(libsfi_path):
+    """Without frame pointers, LLVM sometimes moves such an instruction and leaves its row behind."""
+    depths = stack_depths(libsfi_path)
+    starts = sorted(depths)
+    code = run("objdump", "--disassemble", "--section=.text", "--no-show-raw-insn", libsfi_path)
+    wrong = []
+    for (at, text), (following, _) in pairwise(re.findall(r"(?m)^ +(\w+):\t(.*)", code.stdout)):
+        if moved := re.fullmatch(r"(sub|add) +\$0x(\w{1,8}),%rsp", text):
+            change = int(moved[2], 16) * (1 if moved[1] == "sub" else -1)
+        elif not (change := {"push": 8, "pop": -8}.get(text.split()[0])):
+            continue
+        before, after = (depths[starts[bisect(starts, int(it, 16)) - 1]] for it in (at, following))
+        if before and after and after != before + change:
+            wrong.append(at)
+    assert not wrong
