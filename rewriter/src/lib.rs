@@ -6,7 +6,7 @@
 //! | layer | modules |
 //! |---|---|
 //! | files | [`input`] tells objects from archives and scripts, `elf` reads and writes objects, `shared` makes one of a shared object |
-//! | one object | `passes` lists the steps in order |
+//! | one object | `passes` lists the steps in order, and `split` and `roots` let the linker drop functions |
 //! | analysis | `lift`, `liveness`, `anchors` |
 //! | new code | `guard`, `assembler`, and `inline` with what a link knows of `callees` |
 //! | what refers to code | `relink`, `kept`, `exact`, `unwind`, `debug` |
@@ -37,8 +37,10 @@ mod prune;
 mod registers;
 mod relink;
 mod report;
+mod roots;
 mod runtime;
 mod shared;
+mod split;
 mod unwind;
 
 use std::path::Path;

@@ -16,7 +16,7 @@ use crate::needs::Needs;
 use crate::offsets::OffsetMaps;
 use crate::policy::{self, Policy};
 use crate::unwind::Frames;
-use crate::{debug, exact, kept, lift, liveness, prune, relink, report, shared};
+use crate::{debug, exact, kept, lift, liveness, prune, relink, report, roots, shared, split};
 
 /// A shared object is one object with thousands of sections. An archive's members keep the threads busy as it is.
 const SECTIONS_PER_JOB: usize = 64;
@@ -67,8 +67,13 @@ fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, aro
     prune::drop_stale_sections(&mut object);
 
     // Unwind tables come first, as only they know of landing pads.
-    let frames = Frames::read(&object)?;
-    let program = lift::lift(&mut object, &frames, asked)?;
+    let mut frames = Frames::read(&object)?;
+    let mut program = lift::lift(&mut object, &frames, asked)?;
+    // Only lifted code shows where it can be cut, and all that follows wants the pieces.
+    if split::by_function(&mut object, &program, &frames) {
+        frames = Frames::read(&object)?;
+        program = lift::lift(&mut object, &frames, asked)?;
+    }
     let (liveness, unconventional) = liveness::analyse(&object, &program, asked);
     let anchors = (policy.mode == Mode::Match).then(|| Anchors::find(&program, policy.protect));
     let analysis = Analysis { program: &program, liveness: &liveness, anchors: anchors.as_ref(), policy };
@@ -98,10 +103,11 @@ fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, aro
     relink::allow_run_time_relocation(&mut object)?;
 
     kept::add_forwarding_tables(&mut object, &program, &copies, &maps);
-    exact::attach(&mut object, &program, &maps);
+    exact::attach(&mut object, &program, &liveness, &maps);
     inlined.into_iter().for_each(|unit| unit.attach(&mut object));
     report.attach(&mut object);
     needs.attach(&mut object);
+    roots::attach(&mut object);
     shared::label_symbols(&mut object);
     policy.stamp_and_write(object, bytes)
 }

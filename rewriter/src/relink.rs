@@ -50,8 +50,7 @@ pub fn install(
         let section = &mut relinker.object[code.id];
         section.relocations = relocations;
         section.data = guarded.code.into();
-        // Other names mean something to the program or the linker, and must stay.
-        if guarded.uses_lazy_state && (*section.name == *b".text" || section.name.starts_with(b".text.")) {
+        if guarded.uses_lazy_state && section.is_ordinary_code() {
             section.name = LAZY_STATE_SECTION.into();
         }
         if !guarded.cold.is_empty() {

@@ -39,8 +39,9 @@ def decode(code: bytes, address: int) -> list[Instruction]:
 
 def original_instructions(record: Record, start: int, end: int) -> list[Instruction]:
     """Those that start in a range. The last may run past it, as when a branch skips a prefix."""
-    decoded = decode(record.original[start : end + LONGEST_INSTRUCTION], start)
-    return [instruction for instruction in decoded if instruction.address < end]
+    base = record.original_start
+    decoded = decode(record.original[start : end + LONGEST_INSTRUCTION], base + start)
+    return [instruction for instruction in decoded if instruction.address < base + end]
 
 
 class Names:

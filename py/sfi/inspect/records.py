@@ -1,5 +1,6 @@
 """Reads the records of `.debug_sfi`. docs/format.md has their layout."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
@@ -42,6 +43,12 @@ class Record:
     # The offset of each instruction before and after. The last of each is where the code ends.
     old_offsets: list[int]
     new_offsets: list[int]
+
+    @property
+    def original_start(self) -> int:
+        """The rewriter cuts a section by function, and names each piece after its offset."""
+        found = re.fullmatch(r"\.text(?:\..*)?\.(0x[0-9a-f]{1,8})", self.name)
+        return int(found[1], 16) if found else 0
 
 
 def text(raw: bytes | str) -> str:

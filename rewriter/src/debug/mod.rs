@@ -30,6 +30,10 @@ pub fn is_debug(section: &Section) -> bool {
     !section.is_loaded() && section.name.starts_with(b".debug_")
 }
 
+pub fn has_dwarf(object: &Object) -> bool {
+    [&b".debug_info"[..], b".debug_line"].iter().any(|name| object.section_named(name).is_some())
+}
+
 /// Runs while symbols still have their old values. Leaves each reference to an instruction as a
 /// section's symbol plus a new offset.
 pub fn rewrite(object: &mut Object, maps: &OffsetMaps, threads: bool) -> Result<()> {

@@ -168,6 +168,16 @@ impl<'data> Section<'data> {
         self.is_loaded() && self.sh_flags.contains(elf::SHF_EXECINSTR)
     }
 
+    /// Whether it has this name, alone or before a dot.
+    pub fn is_kind_of(&self, name: &[u8]) -> bool {
+        self.name.strip_prefix(name).is_some_and(|rest| matches!(rest, [] | [b'.', ..]))
+    }
+
+    /// Any other name means something to the program or the linker.
+    pub fn is_ordinary_code(&self) -> bool {
+        self.is_code() && self.is_kind_of(b".text")
+    }
+
     /// The relocations whose field starts in `start..end`.
     pub fn relocations_in(&self, start: u64, end: u64) -> &[Relocation] {
         let first = self.relocations.partition_point(|it| it.offset < start);

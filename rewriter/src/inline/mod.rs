@@ -13,6 +13,7 @@ use object::elf;
 
 use crate::anchors::Anchors;
 use crate::callees::{Body, Callee, Callees, Portable};
+use crate::debug::has_dwarf;
 use crate::elf::{Object, Symbol, SymbolId};
 use crate::guard::{Shortcut, Shortcuts, guard_leaf};
 use crate::lift::{Flow, NodeId, Program, Role};
@@ -91,10 +92,6 @@ fn may_be_offered(symbol: &Symbol) -> bool {
         && symbol.st_type == elf::STT_FUNC
         && symbol.size <= LARGEST_LEAF.into()
         && !symbol.name.contains(&b'@')
-}
-
-fn has_dwarf(object: &Object) -> bool {
-    [&b".debug_info"[..], b".debug_line"].iter().any(|name| object.section_named(name).is_some())
 }
 
 /// Not one whose return address the program may look for.

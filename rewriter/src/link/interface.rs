@@ -34,7 +34,6 @@ pub struct Interface {
     kind: Kind,
     exports: BTreeSet<String>,
     imports: Vec<String>,
-    wanted: Vec<String>,
 }
 
 impl Interface {
@@ -81,7 +80,7 @@ impl Interface {
             ensure!(!name.is_empty() && !name.starts_with("__sfi_"), "`{name}` cannot be exported or imported");
         }
         let kind = if has_main { Kind::Program } else { Kind::Library };
-        Ok(Self { kind, exports, imports, wanted: request.wanted.clone() })
+        Ok(Self { kind, exports, imports })
     }
 
     /// The notes, and a function for each import that jumps to its gate.
@@ -125,9 +124,6 @@ impl Interface {
             let gate = gates.iter().find(|(import, _)| import.as_bytes() == definition);
             let symbol = gate.map_or_else(|| global(&mut object, definition), |&(_, symbol)| symbol);
             add_export(&mut notes, name, symbol);
-        }
-        for name in &self.wanted {
-            global(&mut object, name);
         }
         object.add_section(notes);
         object.write()

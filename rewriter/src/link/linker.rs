@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use sfi_verifier::layout;
 
 use super::copies::Room;
-use super::toolchain::{BINUTILS, run};
+use super::toolchain::{BINUTILS, Killed, run};
 use super::{Details, patch};
 use crate::output::scratch::Folder;
 use crate::shared::{FINI_SECTION, INIT_SECTION, READY_SECTION};
@@ -39,6 +39,9 @@ pub struct Options {
     pub starters: Vec<Starter>,
     pub threads: bool,
     pub allow_undefined: bool,
+    /// Whether to drop the code that nothing reaches, and the symbols to keep even so.
+    pub drops_code: bool,
+    pub wanted: Vec<String>,
     pub allow_duplicates: bool,
 }
 
@@ -74,9 +77,15 @@ impl Linker {
     pub fn run(&mut self, operands: &[Operand], stubs: u64, room: &Room) -> Result<Vec<u8>> {
         self.assemble_runtime(stubs)?;
         loop {
-            let messages = match self.link(operands, room)? {
-                Ok(image) => return Ok(image),
-                Err(messages) => messages,
+            let messages = match self.link(operands, room) {
+                Ok(Ok(image)) => return Ok(image),
+                Ok(Err(messages)) => messages,
+                // The linker recurses to find what is reached, and a long enough chain of calls overflows its stack.
+                Err(error) if self.options.drops_code && error.downcast_ref().is_some_and(Killed::has_crashed) => {
+                    self.options.drops_code = false;
+                    continue;
+                }
+                Err(error) => return Err(error),
             };
             // The dynamic linker lets anything define a name that the C library has too.
             let is_dynamic = self.options.libraries != 0;
@@ -152,6 +161,8 @@ impl Linker {
 
         // A response file, since there may be more objects than a command line holds.
         let mut arguments: Vec<OsString> = ["runtime.o", "interface.o", "--start-group"].map(Into::into).into();
+        arguments.extend(self.options.drops_code.then(|| "--gc-sections".into()));
+        arguments.extend(self.options.wanted.iter().map(|name| format!("--undefined={name}").into()));
         for operand in operands {
             arguments.push(if operand.is_whole { "--whole-archive" } else { "--no-whole-archive" }.into());
             arguments.push(operand.path.clone().into());

@@ -178,11 +178,14 @@ pub fn link(request: &Request) -> Result<Linked> {
     let mut warnings = Vec::new();
     let purpose = purpose_of_copies(request, &mut warnings)?;
     let cache = Cache::open()?;
+    let summaries = summarise(&units, request.policy, &cache)?;
     let options = linker::Options {
         libraries: linked.len(),
         starters: libraries.starters(),
         threads: request.policy.threads,
         allow_undefined: request.allow_undefined,
+        drops_code: !units.iter().zip(&summaries).any(|(unit, (summary, _))| unit.is_whole || summary.lacks_roots),
+        wanted: request.wanted.clone(),
         // The start-up files and the parts of the C library overlap when all of one is linked.
         allow_duplicates: units.iter().any(|unit| unit.is_runtime && unit.is_whole),
     };
@@ -192,7 +195,7 @@ pub fn link(request: &Request) -> Result<Linked> {
         true => Vec::new(),
         false => dynamic::support(&bindings, request.policy, &cache, &linker, units.len())?,
     };
-    let callees = find_callees(&units, &support, &renames, request, &cache)?;
+    let callees = find_callees(&summaries, &support, &renames, request)?;
     let mut asked = Needs::default();
     let mut stubs = USUAL_STUBS;
     let mut room = Room::default();
@@ -308,31 +311,33 @@ fn gather(
     Ok(units)
 }
 
-/// For each unit.
-fn find_callees(
-    units: &[Unit],
-    support: &[Operand],
-    renames: &dynamic::Renames,
-    request: &Request,
-    cache: &Cache,
-) -> Result<Vec<Callees>> {
-    let summarise = |unit: &Unit| Summary::of(&unit.file, request.policy);
+fn summarise(units: &[Unit], policy: Policy, cache: &Cache) -> Result<Vec<(Summary, Rank)>> {
+    let summarise = |unit: &Unit| Summary::of(&unit.file, policy);
     let uncached: Vec<_> = units.par_iter().map(|unit| (!unit.is_library()).then(|| summarise(unit))).collect();
     let mut summaries = Vec::new();
     for (unit, summary) in units.iter().zip(uncached) {
         let cached = || {
-            let path =
-                cache.get_or_make(&unit.file, "summary", request.policy, &(), || Ok(summarise(unit).to_bytes()))?;
+            let path = cache.get_or_make(&unit.file, "summary", policy, &(), || Ok(summarise(unit).to_bytes()))?;
             Summary::from_bytes(&File::read(&path)?.bytes)
         };
         summaries.push((summary.map_or_else(cached, Ok)?, unit.rank()));
     }
+    Ok(summaries)
+}
+
+/// For each unit.
+fn find_callees(
+    summaries: &[(Summary, Rank)],
+    support: &[Operand],
+    renames: &dynamic::Renames,
+    request: &Request,
+) -> Result<Vec<Callees>> {
     let mut others: Vec<Vec<u8>> = request.imports.iter().map(|name| name.clone().into()).collect();
     others.extend(renames.keys().cloned());
     for operand in support {
         others.extend(File::read(&operand.path)?.definitions().unwrap_or_default());
     }
-    Ok(summary::share_out(&summaries, others.iter().map(Vec::as_slice)))
+    Ok(summary::share_out(summaries, others.iter().map(Vec::as_slice)))
 }
 
 fn rewrite_units(

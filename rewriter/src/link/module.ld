@@ -103,6 +103,8 @@ SECTIONS
   _end = .;
   PROVIDE(end = .);
 
+  /* All but ordinary code and constants is kept through this, and the rest only if something reaches it. */
+  .sfi.roots 0 : { KEEP(*(.sfi.roots)) }
   /DISCARD/ : { *(.note.GNU-stack .sfi.policy .sfi.original) }
 }
 

@@ -30,6 +30,8 @@ pub struct Summary {
     definitions: Vec<Name>,
     calls: BTreeSet<Name>,
     offers: Vec<(Name, Callee)>,
+    /// It has an object of format 1, which may not say what the linker must keep.
+    pub lacks_roots: bool,
 }
 
 /// Which other inputs' functions an input may inline.
@@ -51,7 +53,7 @@ impl Summary {
             let names = |is_defined: bool| {
                 symbols.iter().filter(move |it| it.is_defined() == is_defined).map(|it| it.name.to_vec())
             };
-            return Self { definitions: names(true).collect(), calls: names(false).collect(), offers: Vec::new() };
+            return Self { definitions: names(true).collect(), calls: names(false).collect(), ..Self::default() };
         }
         let members = file.members().unwrap_or_default();
         let parts: Vec<Self> = members.par_iter().filter_map(|member| Self::of_member(member, policy)).collect();
@@ -59,6 +61,7 @@ impl Summary {
             whole.definitions.extend(part.definitions);
             whole.calls.extend(part.calls);
             whole.offers.extend(part.offers);
+            whole.lacks_roots |= part.lacks_roots;
             whole
         })
     }
@@ -72,12 +75,14 @@ impl Summary {
         let is_call = |r_type| matches!(r_type, elf::R_X86_64_PLT32 | elf::R_X86_64_GOTPCRELX);
         let callees = code.flat_map(|it| &it.relocations).filter(|it| is_call(it.r_type)).map(|it| &object[it.symbol]);
         let ifuncs = defined.clone().filter(|symbol| symbol.st_type == elf::STT_GNU_IFUNC);
+        let format = policy.format_of(&object);
         let mut summary = Self {
             calls: callees.filter(|symbol| !symbol.is_local()).map(|symbol| symbol.name.to_vec()).collect(),
             offers: ifuncs.map(|symbol| (symbol.name.to_vec(), Callee::Ifunc)).collect(),
+            lacks_roots: matches!(format, Ok(Some(1))),
             definitions: defined.map(|symbol| unversioned(&symbol.name).to_vec()).collect(),
         };
-        if matches!(policy.format_of(&object), Ok(None)) {
+        if matches!(format, Ok(None)) {
             summary.offers.extend(passes::offers(object, policy).unwrap_or_default());
         }
         Some(summary)
@@ -86,6 +91,7 @@ impl Summary {
     /// For the cache, which keeps it only for this very program.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut out = Output(Vec::new());
+        out.number(self.lacks_roots.into());
         out.list(&self.definitions, |out, name| out.bytes(name));
         out.list(&self.calls, |out, name| out.bytes(name));
         out.list(&self.offers, |out, (name, callee)| {
@@ -113,8 +119,14 @@ impl Summary {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let mut input = Input(Bytes::new(bytes, LittleEndian));
         let mut read = || {
+            let lacks_roots = input.number()? != 0;
             let (definitions, calls) = (input.list(Input::bytes)?, input.list(Input::bytes)?.into_iter().collect());
-            gimli::Result::Ok(Self { definitions, calls, offers: input.list(|it| Ok((it.bytes()?, it.callee()?)))? })
+            gimli::Result::Ok(Self {
+                lacks_roots,
+                definitions,
+                calls,
+                offers: input.list(|it| Ok((it.bytes()?, it.callee()?)))?,
+            })
         };
         read().context("a library's summary in the cache is damaged")
     }

@@ -2,10 +2,11 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
-use std::process::{Command, Output};
+use std::process::{Command, ExitStatus, Output};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
 use crate::input::find;
 use crate::output::scratch;
@@ -52,6 +53,26 @@ impl Toolchain {
     }
 }
 
+/// The error for a tool that a signal has ended.
+#[derive(Debug)]
+pub struct Killed {
+    tool: String,
+    status: ExitStatus,
+}
+
+impl Killed {
+    pub fn has_crashed(&self) -> bool {
+        const SIGSEGV: i32 = 11;
+        self.status.signal() == Some(SIGSEGV)
+    }
+}
+
+impl std::fmt::Display for Killed {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{} was ended by {}", self.tool, self.status)
+    }
+}
+
 /// Runs a tool whose messages are to be parsed.
 pub fn run(command: &mut Command, package: &str) -> Result<Output> {
     let output = scratch::output_of(command.env("LC_ALL", "C"));
@@ -63,7 +84,9 @@ pub fn run(command: &mut Command, package: &str) -> Result<Output> {
         if let Some(cause) = WRITE_FAILURES.into_iter().find(|cause| messages.contains(cause)) {
             bail!("{program} cannot write in {folder}: {cause}; TMPDIR names another place");
         }
-        ensure!(output.status.code().is_some(), "{program}, working in {folder}, was ended by {}", output.status);
+        if output.status.code().is_none() {
+            bail!(Killed { tool: format!("{program}, working in {folder},"), status: output.status });
+        }
     }
     Ok(output)
 }

@@ -8,7 +8,7 @@ pub mod exceptions;
 mod records;
 mod rows;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use gimli::{DwEhPe, EndianSlice, LittleEndian};
@@ -72,6 +72,23 @@ impl Frames {
         self.sections.iter().flat_map(|(_, records)| &records.fdes).filter_map(|fde| Some((fde.start?, fde.length)))
     }
 
+    /// The ends of the entries that control cannot run on from: each ends with a frame on the stack, and the next starts with none.
+    pub fn dead_ends(&self, object: &Object) -> BTreeSet<Place> {
+        let fdes = self.sections.iter().flat_map(|(id, records)| records.fdes.iter().map(move |fde| (*id, fde)));
+        let described = fdes.filter_map(|(id, fde)| {
+            let start = fde.start?;
+            Some((start, (fde.length, fde.entry(&object[id].data, start).is_frameless())))
+        });
+        let entries: BTreeMap<Place, (u64, Option<(bool, bool)>)> = described.collect();
+        let ends = entries.iter().zip(entries.iter().skip(1)).filter_map(
+            |((start, &(length, own)), (next, &(_, following)))| {
+                let is_dead = start.section == next.section && !own?.1 && following?.0;
+                is_dead.then(|| Place { offset: start.offset.saturating_add_unsigned(length), ..*start })
+            },
+        );
+        ends.collect()
+    }
+
     pub fn landing_pads(&self) -> impl Iterator<Item = Place> {
         self.tables.iter().flat_map(ExceptionTable::landing_pads)
     }
@@ -105,6 +122,14 @@ impl Frames {
             cold::describe(object, id, cold, maps)?;
         }
         Ok(())
+    }
+}
+
+impl Fde {
+    fn entry<'a>(&self, section: &'a [u8], start: Place) -> Entry<'a> {
+        let [initial, instructions] = [&self.initial, &self.instructions].map(|range| &section[range.clone()]);
+        let header_size = self.instructions.start - self.offset;
+        Entry { start: start.offset, length: self.length, initial, instructions, header_size }
     }
 }
 
@@ -145,8 +170,7 @@ fn rewrite_fde(
     let map = &maps[&start.section];
     let (new_start, new_length) = map.range(start.offset, fde.length);
     let header = fde.instructions.start - fde.offset;
-    let [initial, instructions] = [&fde.initial, &fde.instructions].map(|range| &object[id].data[range.clone()]);
-    let entry = Entry { start: start.offset, length: fde.length, initial, instructions, header_size: header };
+    let entry = fde.entry(&object[id].data, start);
     let bytes =
         mover.move_rows(&entry, map).with_context(|| format!("the unwind table of {}", object.describe(start)))?;
     ensure!(

@@ -183,6 +183,28 @@ pub struct Entry<'a> {
     pub header_size: usize,
 }
 
+impl Entry<'_> {
+    /// Whether only the return address is on the stack at its start, and the same at its end. None if that is not plain.
+    pub fn is_frameless(&self) -> Option<(bool, bool)> {
+        let mut rows =
+            Rows { bytes: Vec::new(), location: 0, hops: &[], rule: Rule::default(), remembered: Vec::new() };
+        let is_frameless =
+            |rule: Rule| Some((rule.register?, rule.offset?) == (RSP.into(), 8)).filter(|_| rule.expression.is_none());
+        let mut at_start = None;
+        for rules in [Some(self.initial).filter(|it| it.len() <= LONGEST_INITIAL_RULES)?, self.instructions] {
+            let mut rest = Bytes::new(rules, LittleEndian);
+            while !rest.is_empty() {
+                let (opcode, low_bits) = read_opcode(&mut rest).ok()?;
+                match read_advance(opcode, low_bits, &mut rest).ok()? {
+                    Some(_) => at_start = at_start.or(Some(rows.rule)),
+                    None => rows.follow(opcode, &mut rest).ok()?,
+                }
+            }
+        }
+        Some((is_frameless(at_start.unwrap_or(rows.rule))?, is_frameless(rows.rule)?))
+    }
+}
+
 /// Moves the entries of one table. Each describes every hop that it covers, so they must not be piled on each other.
 pub struct Mover {
     hops_left: usize,
@@ -204,19 +226,13 @@ impl Mover {
         while !rest.is_empty() {
             let before = rest.slice();
             let (opcode, low_bits) = read_opcode(&mut rest)?;
-            old = old.saturating_add(match opcode {
-                gimli::DW_CFA_nop => continue,
-                gimli::DW_CFA_advance_loc => low_bits.into(),
-                gimli::DW_CFA_advance_loc1 => rest.read_u8()?.into(),
-                gimli::DW_CFA_advance_loc2 => rest.read_u16()?.into(),
-                gimli::DW_CFA_advance_loc4 => rest.read_u32()?.into(),
-                _ => {
-                    rows.follow(opcode, &mut rest)?;
-                    rows.bytes.extend_from_slice(&before[..before.len() - rest.len()]);
-                    continue;
-                }
-            });
-            rows.advance(map.done(old));
+            if let Some(distance) = read_advance(opcode, low_bits, &mut rest)? {
+                old = old.saturating_add(distance.into());
+                rows.advance(map.done(old));
+            } else if opcode != gimli::DW_CFA_nop {
+                rows.follow(opcode, &mut rest)?;
+                rows.bytes.extend_from_slice(&before[..before.len() - rest.len()]);
+            }
         }
         Ok(padded(rows.finish(), entry.header_size))
     }
@@ -232,6 +248,17 @@ pub fn padded(mut bytes: Vec<u8>, header_size: usize) -> Vec<u8> {
 fn read_opcode(rest: &mut Bytes) -> Result<(DwCfa, u8)> {
     let byte = rest.read_u8()?;
     Ok((DwCfa(if byte & HIGH_BITS == 0 { byte } else { byte & HIGH_BITS }), byte & !HIGH_BITS))
+}
+
+/// None for any other instruction.
+fn read_advance(opcode: DwCfa, low_bits: u8, rest: &mut Bytes) -> Result<Option<u32>> {
+    Ok(match opcode {
+        gimli::DW_CFA_advance_loc => Some(low_bits.into()),
+        gimli::DW_CFA_advance_loc1 => Some(rest.read_u8()?.into()),
+        gimli::DW_CFA_advance_loc2 => Some(rest.read_u16()?.into()),
+        gimli::DW_CFA_advance_loc4 => Some(rest.read_u32()?),
+        _ => None,
+    })
 }
 
 fn push_advance(bytes: &mut Vec<u8>, distance: u32) {

@@ -1,20 +1,14 @@
 //! Cuts guarded code into basic blocks. A guard stays whole, so its own branch ends no block.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register,
-};
+use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
 use sfi_verifier::layout::IMAGE_START;
 use sfi_verifier::{VerifiedImage, forms};
 
 use super::entrances::{Entrances, leaves_stack_untouched};
 use crate::assembler::Jump;
-use crate::registers::{Effects, Registers};
-
-/// How many instructions a search for a use of `%r11` may look at.
-const LONGEST_SEARCH: usize = 4096;
 
 /// The module's code. Addresses are the module's own, as `objdump` shows them.
 pub struct Text<'a> {
@@ -98,33 +92,6 @@ impl<'a> Text<'a> {
     pub fn after_return_site(&self, address: u64) -> u64 {
         let mut starts = self.instructions(address..u64::MAX).map(|instruction| instruction.ip());
         starts.find(|&start| self.is_target(start)).unwrap_or(address)
-    }
-
-    /// Whether all paths from here set `%r11` before they read it. Every return guard does one or the other, so
-    /// the search need not come back from a call.
-    pub fn is_r11_dead(&self, address: u64) -> bool {
-        let (mut pending, mut seen) = (vec![address], HashSet::new());
-        let mut factory = InstructionInfoFactory::new();
-        while let Some(address) = pending.pop() {
-            if !seen.insert(address) {
-                continue;
-            }
-            let Some(instruction) = self.instructions(address..u64::MAX).next() else { return false };
-            let effects = Effects::of(&instruction, &mut factory);
-            if effects.reads.has(Register::R11) || seen.len() > LONGEST_SEARCH {
-                return false;
-            }
-            if effects.kills & Registers::R11 == Registers::R11 {
-                continue;
-            }
-            match instruction.flow_control() {
-                FlowControl::IndirectBranch | FlowControl::IndirectCall | FlowControl::Return => return false,
-                FlowControl::Call | FlowControl::UnconditionalBranch => pending.push(instruction.near_branch64()),
-                FlowControl::ConditionalBranch => pending.extend([instruction.near_branch64(), instruction.next_ip()]),
-                _ => pending.push(instruction.next_ip()),
-            }
-        }
-        true
     }
 
     /// In order. Two may overlap, since a block cannot end between a change to `%rsp` and its touch of the stack.

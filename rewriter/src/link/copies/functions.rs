@@ -27,6 +27,8 @@ pub struct Function<'a> {
     /// In order. The first is at its start.
     pub blocks: Vec<Block>,
     pub frame: Frame,
+    /// What `%r11` holds at its start may matter.
+    pub uses_r11: bool,
     /// Stands for its name and code in a profile, and is the same wherever the linker puts it.
     pub key: u64,
 }
@@ -68,7 +70,8 @@ impl<'a> Functions<'a> {
             if !overlaps && blocks.first().is_some_and(|block| block.body.start == code.start) {
                 let digest = digest(&text, name, &code, &blocks);
                 let earlier = namesakes.entry(digest).and_modify(|count| *count += 1).or_default();
-                all.push(Function { key: digest.wrapping_add(*earlier), code, name, blocks, frame });
+                let uses_r11 = exact.using_r11.contains(&code.start);
+                all.push(Function { key: digest.wrapping_add(*earlier), uses_r11, code, name, blocks, frame });
             }
         }
         Ok(Self { all, text, entrances })
@@ -77,6 +80,10 @@ impl<'a> Functions<'a> {
     pub fn containing(&self, address: u64) -> Option<FunctionId> {
         let id = self.all.partition_point(|function| function.code.start <= address).checked_sub(1)?;
         self.all[id].code.contains(&address).then_some(id)
+    }
+
+    pub fn is_r11_dead_at(&self, address: u64) -> bool {
+        self.starting_at(address).is_some_and(|id| !self.all[id].uses_r11)
     }
 
     pub fn starting_at(&self, address: u64) -> Option<FunctionId> {

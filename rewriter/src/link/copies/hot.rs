@@ -218,7 +218,7 @@ impl<'a> Planner<'a> {
             node.end_call(text, block);
             return node.go_to(after, node.weight);
         };
-        let is_r11_live = !text.is_r11_dead(target);
+        let is_r11_live = !self.functions.is_r11_dead_at(target);
         if is_r11_live {
             node.push(Step::Save(Register::R11));
         }
@@ -271,7 +271,7 @@ impl<'a> Planner<'a> {
         let runs = self.counts[instance.function][self.index_of(instance, block)].runs * instance.share;
         let mut direct = instance.node(block.body.end, (runs * share).min(node.weight));
         // The guard would have left the whole address there.
-        if register != Register::R11 || !text.is_r11_dead(*target) {
+        if register != Register::R11 || !self.functions.is_r11_dead_at(*target) {
             direct.push(Step::LoadAddress(register, *target));
         }
         match block.exit {

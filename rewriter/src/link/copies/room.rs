@@ -67,6 +67,7 @@ impl Room {
         if let Some(counters) = counters {
             export_counters(&mut object, counters.len());
         }
+        crate::roots::attach(&mut object);
         Ok(Self {
             object: Some(object.write()?),
             frame_index: copies.fragments.len() as u32 * INDEX_ENTRY_SIZE,
