@@ -297,6 +297,41 @@ case("", "the long form of add", wrong(RETURN, "add al, 0x7f", "80 c0 7f = add a
 case("", "a far miss", wrong(RETURN, "jbe @miss", "jbe @GATES"))
 case("", "the other form of mov", f"{CONFINE_RDI}; 48 8b e7 = mov rsp, rdi")
 case("stack-pointer", "restoring %rsp", wrong(RETURN, "sahf", "mov rsp, [rip + @DATA]"))
+
+# One instruction may set the flags on the way out of a jump's guard, if it writes neither memory nor %rsp.
+JUMP = f"{GUARDS['jmp slot'][1]}; miss:; ud2"
+for arithmetic in ["shr eax, 16", "add rdi, rbx", "cmp rax, rsp", "xor ah, 1"]:
+    case("", f"{arithmetic} before a jump", wrong(JUMP, JUMP_SLOT, f"{arithmetic}; {JUMP_SLOT}"))
+    case(
+        "unguarded-return",
+        f"{arithmetic} before a return",
+        wrong(RETURN, "; ret", f"; {arithmetic}; ret"),
+    )
+for mistake in [
+    *["add [rip + @TARGET], rax", "xor qword ptr [rsp], 1", "shl dword ptr gs:[eax], 1"],
+    *["add rax, [rip + @DATA]", "shr eax, 1; shr eax, 1", "xadd rax, rbx", "pop rax"],
+]:
+    case(
+        "unguarded-branch",
+        f"{mistake} before a jump",
+        wrong(JUMP, JUMP_SLOT, f"{mistake}; {JUMP_SLOT}"),
+    )
+case(
+    "stack-touch unguarded-branch",
+    "add rsp before a jump",
+    wrong(JUMP, JUMP_SLOT, f"add rsp, 8; {JUMP_SLOT}"),
+)
+case(
+    "unguarded-branch",
+    "add rsp before a call",
+    wrong(JUMP, JUMP_SLOT, "add rsp, 8; call qword ptr [rip + @TARGET]"),
+)
+case(
+    "branch-target",
+    "to the arithmetic",
+    "jmp @inside; " + wrong(JUMP, JUMP_SLOT, f"inside:; shr eax, 16; {JUMP_SLOT}"),
+)
+
 case("unguarded-return", "a slot at %gs", wrong(RETURN, PUT_RETURN, "mov gs:[esp], rdi"))
 case("unguarded-return", "another slot", wrong(RETURN, PUT_RETURN, "mov [rip + @DOMAIN], rdi"))
 case("branch-target", "a miss inside", wrong(RETURN, "jbe @miss;", "jbe @next; next:;"))

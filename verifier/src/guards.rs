@@ -5,6 +5,7 @@
 
 use iced_x86::{Code, Instruction, Register};
 
+use crate::forms::is_register_arithmetic;
 use crate::layout::{BASE_SLOT, MAP_DISTANCE, RETURN_SITE, STACK_LIMIT_SLOT, TARGET_SLOT, private};
 use crate::operand::Shape;
 
@@ -111,6 +112,7 @@ impl Window {
     /// ```text
     /// CHECK R;  jmp *R   or   call *R
     /// CHECK R;  mov R,TARGET;  RESTORE;  jmp *TARGET   or   call *TARGET
+    /// CHECK R;  mov R,TARGET;  RESTORE;  arithmetic on registers other than %rsp;  jmp *TARGET
     /// ```
     pub fn branch_guard(&self, threads: bool) -> Option<usize> {
         let branch = self.back(0);
@@ -120,7 +122,11 @@ impl Window {
         };
         match branch.shape {
             Shape::Absent => self.target_check(1, branch.instruction.op0_register(), wanted),
-            _ if branch.names(shape, slot.into()) => self.stored_target(1, shape, slot, wanted),
+            _ if branch.names(shape, slot.into()) => {
+                let is_jump = branch.instruction.code() == Code::Jmp_rm64;
+                let has_arithmetic = is_jump && is_register_arithmetic(&self.back(1).instruction);
+                self.stored_target(1 + usize::from(has_arithmetic), shape, slot, wanted)
+            }
             _ => None,
         }
     }

@@ -19,9 +19,9 @@ const ADDRESS_SIZE_PREFIX: u8 = 0x67;
 
 /// Which of `%r11` and the flags a guard has put aside.
 #[derive(Clone, Copy)]
-struct Saved {
+pub(super) struct Saved {
     r11: bool,
-    flags: bool,
+    pub flags: bool,
 }
 
 impl SectionGuard<'_> {
@@ -188,7 +188,7 @@ impl SectionGuard<'_> {
         self.out.put(instruction)
     }
 
-    fn put_aside(&mut self, live: Registers) -> Result<Saved> {
+    pub(super) fn put_aside(&mut self, live: Registers) -> Result<Saved> {
         let saved = Saved { r11: live.has(Register::R11), flags: live.meets(Registers::FLAGS) };
         self.out.take(Register::R11, saved.r11)?;
         if saved.flags {
@@ -197,7 +197,7 @@ impl SectionGuard<'_> {
         Ok(saved)
     }
 
-    fn take_back(&mut self, saved: Saved) -> Result<()> {
+    pub(super) fn take_back(&mut self, saved: Saved) -> Result<()> {
         if saved.flags {
             self.out.restore_flags_and_rax()?;
         }
@@ -211,7 +211,7 @@ impl SectionGuard<'_> {
     }
 
     /// Ends with an instruction that leaves the target's low half, alone, in `register`.
-    fn load_target(&mut self, branch: &Operation, register: Register) -> Result<()> {
+    pub(super) fn load_target(&mut self, branch: &Operation, register: Register) -> Result<()> {
         if branch.instruction.op0_kind() == OpKind::Register {
             return self.out.zero_extend(register, branch.instruction.op0_register());
         }
@@ -233,7 +233,7 @@ impl SectionGuard<'_> {
         self.without_absolute_displacement(load, self.live_before(), free)
     }
 
-    fn check_target(&mut self, register: Register, miss: Destination) -> Result<()> {
+    pub(super) fn check_target(&mut self, register: Register, miss: Destination) -> Result<()> {
         let entry = in_domain(part(register, 4), MAP_DISTANCE.wrapping_neg());
         self.out.put(match miss {
             _ if self.policy.threads => Instruction::with2(Code::Cmp_rm8_imm8, entry, u32::from(RETURN_SITE))?,

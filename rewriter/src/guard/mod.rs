@@ -15,6 +15,7 @@ mod memory;
 mod shortcuts;
 mod stack;
 mod thread_local;
+mod translation;
 
 use std::collections::BTreeMap;
 
@@ -255,6 +256,7 @@ impl<'a> SectionGuard<'a> {
         {
             return self.shortcut(shortcut);
         }
+        self.try_forwarding_table()?;
         match node.flow {
             Flow::Jump | Flow::Branch | Flow::Call => self.direct_branch(),
             Flow::IndirectJump => self.indirect_jump(),

@@ -6,7 +6,7 @@ mod prefixes;
 #[rustfmt::skip]
 mod table;
 
-use iced_x86::{Instruction, OpKind, Register};
+use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
 pub(crate) use prefixes::Prefixes;
 
@@ -28,6 +28,14 @@ pub fn has_plain_prefixes(instruction: &Instruction, bytes: &[u8]) -> bool {
 /// Whether an allowed instruction uses the x87 or MMX state, or sets MXCSR or the direction flag.
 pub fn uses_lazy_state(instruction: &Instruction) -> bool {
     Facts::of(instruction).has(Facts::LAZY)
+}
+
+/// Whether an allowed instruction is simple arithmetic, which writes only the flags and a register other than `%rsp`.
+pub fn is_register_arithmetic(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    matches!(instruction.mnemonic(), Add | Sub | And | Or | Xor | Shl | Shr | Sar | Cmp | Test)
+        && !instruction.op_kinds().any(|kind| kind == OpKind::Memory)
+        && instruction.op0_register().full_register() != Register::RSP
 }
 
 /// What an allowed instruction does with its explicit memory operand.

@@ -345,6 +345,11 @@ impl Writer<'_> {
             };
             self.add(Instruction::with2(Mov_rm64_r64, slot, r64(number))?);
             self.restores()?;
+            match (self.tape.below(8), r64(self.tape.below(16))) {
+                (0, register) => self.add(Instruction::with2(Add_rm64_imm8, register, 8)?),
+                (1, _) => self.add(Instruction::with2(Add_rm64_imm8, slot, 8)?),
+                _ => {}
+            }
             let popped = self.tape.pick(&[0, 0, 8, 0xffff]);
             self.add(match code {
                 Retnq if popped == 0 => Instruction::with(code),
