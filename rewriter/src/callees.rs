@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::assembler::Fixup;
-use crate::elf::{Object, Symbol};
+use crate::elf::{Object, SectionId, Symbol};
 
 #[derive(Clone, Debug, Default)]
 pub struct Callees(pub BTreeMap<Vec<u8>, Callee>);
@@ -13,7 +13,7 @@ pub enum Callee {
     /// Its GOT entry holds its resolver's choice.
     Ifunc,
     /// It may be inlined, and nothing else in the link defines its name. There is no body for other objects if it
-    /// uses what only its own can name.
+    /// takes the address of code, or uses a symbol that may not be there.
     Leaf(Option<Portable>),
 }
 
@@ -29,8 +29,24 @@ pub struct Body {
 pub struct Portable {
     /// Its fixups' symbols are indexes into `names`.
     pub body: Body,
-    /// Each with whether it is thread-local.
-    pub names: Vec<(Vec<u8>, bool)>,
+    pub names: Vec<Name>,
+}
+
+/// A global symbol that a body refers to.
+#[derive(Clone, Debug)]
+pub struct Name {
+    pub text: Vec<u8>,
+    pub is_thread_local: bool,
+    /// For static data, where the callee's object is to define it.
+    pub alias_of: Option<(SectionId, u32)>,
+}
+
+impl Callee {
+    /// The names that its own object must define for others to inline it.
+    pub fn aliases(&self) -> impl Iterator<Item = (&Name, (SectionId, u32))> {
+        let names = if let Self::Leaf(Some(portable)) = self { &portable.names[..] } else { &[] };
+        names.iter().filter_map(|name| Some((name, name.alias_of?)))
+    }
 }
 
 impl Callees {

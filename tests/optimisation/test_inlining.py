@@ -61,6 +61,32 @@ def test_a_leaf_of_the_c_library_is_inlined_with_its_thread_local_variable(tmp_p
     assert not calls_in(agreeing_module(tmp_path, *build(tmp_path, text)), "cause")
 
 
+@pytest.mark.parametrize("flags", ["-fPIE", "-fPIC", "-fno-pic", "-fdata-sections"])
+def test_leaves_take_their_static_data_and_constants_with_them(flags, tmp_path):
+    leaves = """
+        static int unrelated = 3, counts[4] = {1, 2, 3, 4};
+        int *other(void) { return &unrelated; }
+        int count(int which) { return ++counts[which]; }
+        const char *first(void) { return "first"; }
+        const char *second(void) { return "second"; }
+        double scaled(double by) { return by * 1.5 + 0.25; }
+    """
+    main = """
+        #include <stdio.h>
+        int count(int), *other(void);
+        const char *first(void), *second(void);
+        double scaled(double);
+        int (*volatile pointer)(int) = count;
+        int main(void) {
+          count(2), pointer(2);
+          printf("%d %d %s %s %g\\n", count(2), *other(), second(), first(), scaled(3));
+        }
+    """
+    caller, callees = build(tmp_path, main, leaves, flags=["-O2", flags])
+    module = agreeing_module(tmp_path, caller, archive(tmp_path / "libleaves.a", callees))
+    assert calls_in(module, "main").isdisjoint({"count", "other", "first", "second", "scaled"})
+
+
 def test_the_member_of_an_inlined_function_still_runs_its_constructor(tmp_path):
     constructor = (
         "extern int value; __attribute__((constructor)) static void f(void) { value = 5; }"

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, HashMap};
 use object::elf;
 
 use crate::anchors::Anchors;
-use crate::callees::{Body, Callee, Callees, Portable};
+use crate::callees::{Body, Callee, Callees, Name, Portable};
 use crate::debug::has_dwarf;
 use crate::elf::{Object, Symbol, SymbolId};
 use crate::guard::{Shortcut, Shortcuts, guard_leaf};
@@ -38,6 +38,7 @@ pub struct Analysis<'a> {
 /// Adds the symbols that bodies from other objects refer to. The callees' own stay, so that their objects are still linked.
 pub fn plan(object: &mut Object, analysis: Analysis, callees: &Callees) -> Shortcuts {
     let Analysis { program, liveness, .. } = analysis;
+    add_aliases(object, callees);
     let may_inline = !has_dwarf(object);
     let mut own: HashMap<NodeId, Option<Body>> = HashMap::new();
     let mut globals = Globals::default();
@@ -76,7 +77,7 @@ pub fn plan(object: &mut Object, analysis: Analysis, callees: &Callees) -> Short
 pub fn offers(object: &Object, analysis: Analysis) -> Vec<(Vec<u8>, Callee)> {
     let offer = |symbol: &Symbol| {
         let body = body_at(object, analysis, analysis.program.node_at(symbol.place()?)?)?;
-        Some((symbol.name.to_vec(), Callee::Leaf(portable(object, body))))
+        Some((symbol.name.to_vec(), Callee::Leaf(portable(object, &symbol.name, body))))
     };
     object.symbols.iter().filter(|symbol| may_be_offered(symbol)).filter_map(offer).collect()
 }
@@ -107,26 +108,54 @@ fn body_at(object: &Object, analysis: Analysis, entry: NodeId) -> Option<Body> {
     guard_leaf(object, program, liveness, anchors, leaves::leaf_at(object, program, liveness, entry)?, policy)
 }
 
-fn portable(object: &Object, mut body: Body) -> Option<Portable> {
+fn portable(object: &Object, function: &[u8], mut body: Body) -> Option<Portable> {
     let mut names = Vec::new();
     for fixup in &mut body.fixups {
-        match fixup.reference.target {
-            Target::Runtime(Runtime::Base) => {}
-            Target::Symbol(id) if !object[id].is_local() && !fixup.is_branch => {
-                let symbol = &object[id];
-                // An address inside a function has moved, and only its own object knows where to.
-                let is_in_code = symbol.section.is_some_and(|section| object[section].is_code());
-                if symbol.st_bind == elf::STB_WEAK && symbol.is_undefined() || is_in_code || symbol.name.contains(&b'@')
-                {
-                    return None;
-                }
-                fixup.reference.target = Target::Symbol(SymbolId(names.len() as u32));
-                names.push((symbol.name.to_vec(), symbol.st_type == elf::STT_TLS));
-            }
+        let symbol = match fixup.reference.target {
+            Target::Runtime(Runtime::Base) => continue,
+            Target::Symbol(id) if !fixup.is_branch => &object[id],
             _ => return None,
+        };
+        // An address in code has moved, and only its own object knows where to.
+        let is_in_code = symbol.section.is_some_and(|section| object[section].is_code());
+        if is_in_code || symbol.st_bind == elf::STB_WEAK && symbol.is_undefined() || symbol.name.contains(&b'@') {
+            return None;
         }
+        let mut name =
+            Name { text: symbol.name.to_vec(), is_thread_local: symbol.st_type == elf::STT_TLS, alias_of: None };
+        if symbol.is_local() {
+            let section = symbol
+                .section
+                .filter(|&it| object[it].group.is_none() && !object[it].sh_flags.contains(elf::SHF_TLS))?;
+            // The linker picks a constant from a mergeable section by the addend, and by a named symbol's own place.
+            let is_chosen_by_addend =
+                symbol.st_type == elf::STT_SECTION && object[section].sh_flags.contains(elf::SHF_MERGE);
+            let mut value = symbol.value as i64;
+            if is_chosen_by_addend {
+                (value, fixup.reference.addend) = (fixup.reference.addend, 0);
+            }
+            name.text = [b"__sfi_static.", function, format!(".{}", names.len()).as_bytes()].concat();
+            name.alias_of = Some((section, value.try_into().ok()?));
+        }
+        fixup.reference.target = Target::Symbol(SymbolId(names.len() as u32));
+        names.push(name);
     }
     Some(Portable { body, names })
+}
+
+/// Gives global names to the static data that this object's leaves use, for the objects that inline them.
+fn add_aliases(object: &mut Object, callees: &Callees) {
+    let own = object.symbols.iter().filter(|symbol| symbol.section.is_some()).filter_map(|symbol| callees.get(symbol));
+    let aliases = own.flat_map(Callee::aliases).map(|(name, (section, value))| Symbol {
+        name: name.text.clone().into(),
+        st_type: elf::STT_OBJECT,
+        st_bind: elf::STB_GLOBAL,
+        section: Some(section),
+        value: value.into(),
+        ..Symbol::default()
+    });
+    let aliases: Vec<Symbol> = aliases.collect();
+    object.symbols.extend(aliases);
 }
 
 /// An object's global symbols by name, read when they are first needed.
@@ -138,7 +167,7 @@ impl Globals {
         let mut body = portable.body.clone();
         for fixup in &mut body.fixups {
             let Target::Symbol(SymbolId(index)) = fixup.reference.target else { continue };
-            let (name, is_thread_local) = &portable.names[index as usize];
+            let Name { text: name, is_thread_local, .. } = &portable.names[index as usize];
             let known = self.0.get_or_insert_with(|| {
                 let globals = object.symbols.iter().zip(0..).filter(|(symbol, _)| !symbol.is_local());
                 globals.map(|(symbol, id)| (symbol.name.to_vec(), SymbolId(id))).collect()

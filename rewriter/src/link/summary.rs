@@ -11,8 +11,8 @@ use object::elf;
 use rayon::prelude::*;
 
 use crate::assembler::Fixup;
-use crate::callees::{Body, Callee, Callees, Portable, unversioned};
-use crate::elf::{Object, SymbolId};
+use crate::callees::{Body, Callee, Callees, Name, Portable, unversioned};
+use crate::elf::{Object, SectionId, SymbolId};
 use crate::input::{File, Member};
 use crate::operation::{Reference, Target};
 use crate::passes;
@@ -21,15 +21,15 @@ use crate::runtime::Runtime;
 use crate::shared::{self, SharedFile};
 use crate::unwind::Bytes;
 
-type Name = Vec<u8>;
+type Text = Vec<u8>;
 
 /// Of one object, archive or shared object. Damage is for the rewriter to report.
 #[derive(Default)]
 pub struct Summary {
     /// Once for each object that defines it.
-    definitions: Vec<Name>,
-    calls: BTreeSet<Name>,
-    offers: Vec<(Name, Callee)>,
+    definitions: Vec<Text>,
+    calls: BTreeSet<Text>,
+    offers: Vec<(Text, Callee)>,
     /// It has an object of format 1, which may not say what the linker must keep.
     pub lacks_roots: bool,
 }
@@ -103,9 +103,11 @@ impl Summary {
             });
             let Callee::Leaf(Some(Portable { body, names })) = callee else { return };
             out.bytes(&body.code);
-            out.list(names, |out, (name, is_thread_local)| {
-                out.bytes(name);
-                out.number((*is_thread_local).into());
+            out.list(names, |out, name| {
+                out.bytes(&name.text);
+                // No section is numbered zero.
+                let (SectionId(section), value) = name.alias_of.unwrap_or((SectionId(0), 0));
+                [name.is_thread_local.into(), section, value].into_iter().for_each(|it| out.number(it));
             });
             out.list(&body.fixups, |out, Fixup { at, reference, bias, .. }| {
                 let symbol = if let Target::Symbol(SymbolId(index)) = reference.target { index + 1 } else { 0 };
@@ -139,7 +141,7 @@ pub fn share_out<'a>(inputs: &'a [(Summary, Rank)], others: impl Iterator<Item =
         *definitions.entry(name).or_default() += 1;
     }
     definitions.extend(others.map(|name| (name, u32::MAX)));
-    let is_certain = |name: &Name| definitions.get(&name[..]) == Some(&1);
+    let is_certain = |name: &Text| definitions.get(&name[..]) == Some(&1);
 
     let mut offers: HashMap<&[u8], (usize, &Callee)> = HashMap::new();
     for (owner, (summary, _)) in inputs.iter().enumerate() {
@@ -148,7 +150,7 @@ pub fn share_out<'a>(inputs: &'a [(Summary, Rank)], others: impl Iterator<Item =
         offers.extend(usable.map(|(name, callee)| (&name[..], (owner, callee))));
     }
     let share = |(caller, (summary, rank)): (usize, &(Summary, Rank))| {
-        let known = |name: &Name| {
+        let known = |name: &Text| {
             let &(owner, callee) = offers.get(&name[..])?;
             let is_allowed = match (rank, callee) {
                 (Rank::SharedObject, Callee::Leaf(_)) => false,
@@ -156,14 +158,19 @@ pub fn share_out<'a>(inputs: &'a [(Summary, Rank)], others: impl Iterator<Item =
                 _ => owner == caller || inputs[owner].1 == Rank::CLibrary,
             };
             let callee = match callee {
-                Callee::Leaf(Some(portable)) if !portable.names.iter().all(|(name, _)| is_certain(name)) => {
+                Callee::Leaf(Some(portable))
+                    if !portable.names.iter().all(|it| it.alias_of.is_some() || is_certain(&it.text)) =>
+                {
                     Callee::Leaf(None)
                 }
                 _ => callee.clone(),
             };
             is_allowed.then(|| (name.clone(), callee))
         };
-        Callees(summary.calls.iter().filter_map(known).collect())
+        // It must define the aliases that others may use, whether or not any does.
+        let aliased =
+            summary.offers.iter().filter(|(name, callee)| is_certain(name) && callee.aliases().next().is_some());
+        Callees(summary.calls.iter().chain(aliased.map(|(name, _)| name)).filter_map(known).collect())
     };
     inputs.iter().enumerate().map(share).collect()
 }
@@ -209,7 +216,11 @@ impl Input<'_> {
             1 => return Ok(Callee::Leaf(None)),
             _ => {}
         }
-        let (code, names) = (self.bytes()?, self.list(|it| Ok((it.bytes()?, it.number()? != 0)))?);
+        let code = self.bytes()?;
+        let names = self.list(|it| {
+            let (text, is_thread_local, section, value) = (it.bytes()?, it.number()? != 0, it.number()?, it.number()?);
+            Ok(Name { text, is_thread_local, alias_of: (section != 0).then_some((SectionId(section), value)) })
+        })?;
         let fixups = self.list(|it| {
             let [at, r_type, symbol, bias] = [it.number()?, it.number()?, it.number()?, it.number()?];
             let target =
