@@ -1,6 +1,7 @@
 //! Gives the copies the source lines and inlined functions of their originals, in a compilation unit of their own.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -120,12 +121,12 @@ impl<'a> Lines<'a> {
             // The linker leaves the lines of code that it has dropped at address zero.
             let is_kept = !*is_dropped.get_or_insert(row.address() == 0);
             if let Some(last) = last.filter(|_| is_kept) {
-                if !files.contains_key(&last.file_index()) {
+                if let Entry::Vacant(unseen) = files.entry(last.file_index()) {
                     let file = header.file(last.file_index())?;
                     let directory = file.directory(header).and_then(|it| dwarf.attr_string(unit, it).ok());
                     let name = dwarf.attr_string(unit, file.path_name()).ok().filter(|name| !name.is_empty())?;
                     let parts = [unit.comp_dir, directory, Some(name)].into_iter().flatten();
-                    files.insert(last.file_index(), self.files.len());
+                    unseen.insert(self.files.len());
                     self.files.push(parts.map(|part| OsStr::from_bytes(part.slice())).collect());
                 }
                 self.rows.push(Row {

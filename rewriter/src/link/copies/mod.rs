@@ -27,7 +27,7 @@ mod profile;
 mod redirect;
 mod room;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use sfi_verifier::VerifiedImage;
 
 use super::image::Image;
@@ -35,6 +35,8 @@ use super::image::Image;
 use functions::Functions;
 pub use profile::Profile;
 pub use room::Room;
+
+const MOST_ATTEMPTS: u32 = 16;
 
 pub enum Purpose {
     Instrument,
@@ -48,7 +50,7 @@ pub enum Outcome {
     Needs(Room),
 }
 
-/// `room` is what the module was linked with. What the copies need of it does not depend on any address.
+/// `room` is what the module was linked with. What the copies need of it hardly ever depends on an address.
 pub fn add(module: &VerifiedImage, purpose: &Purpose, room: &Room) -> Result<Outcome> {
     let mut image = Image::parse(module.bytes())?;
     let functions = Functions::find(&image, module)?;
@@ -65,9 +67,10 @@ pub fn add(module: &VerifiedImage, purpose: &Purpose, room: &Room) -> Result<Out
     let start = image.section(room::CODE_SECTION).start;
     let copies = emit::emit(&functions, &graph, start, module.has_threads())?;
     let tables = frames::Tables::new(&image, &functions, &copies)?;
-    let needed = Room::new(&image, &functions, &copies, &tables, counters.as_deref())?;
-    if needed != *room {
-        return Ok(Outcome::Needs(needed));
+    let needed = |attempt| Room::new(&image, &functions, &copies, &tables, counters.as_deref(), attempt);
+    if needed(room.attempt)? != *room {
+        ensure!(room.attempt < MOST_ATTEMPTS, "the copies of the code change each time that they are given room");
+        return Ok(Outcome::Needs(needed(room.attempt + 1)?));
     }
     if let Some(counters) = counters {
         image.write(image.symbol(room::COUNTERS_SYMBOL)?, counters)?;

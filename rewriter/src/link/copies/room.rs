@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use object::elf;
+use sfi_verifier::layout::PAGE_SIZE;
 
 use super::emit::{Copies, Fragment};
 use super::frames::{INDEX_ENTRY_SIZE, Tables};
@@ -25,6 +26,9 @@ pub struct Room {
     pub frame_index: u32,
     pub frames: u32,
     pub exception_tables: u32,
+    /// An address far outside an array may fall in the code by chance, and cut a block there. So if the first
+    /// attempt does not fit, each later one moves the data by another page.
+    pub attempt: u32,
 }
 
 impl Room {
@@ -34,6 +38,7 @@ impl Room {
         copies: &Copies,
         tables: &Tables,
         counters: Option<&[u8]>,
+        attempt: u32,
     ) -> Result<Self> {
         let mut object = Object::empty();
         object.add_symbol(Symbol {
@@ -42,9 +47,10 @@ impl Room {
             special: elf::SHN_ABS,
             ..Symbol::default()
         });
+        let size = copies.code.len() + (attempt.saturating_sub(1) * PAGE_SIZE) as usize;
         let code = object.add_section(Section {
             sh_addralign: CODE_ALIGNMENT,
-            ..Section::new(CODE_SECTION.as_bytes(), elf::SHF_ALLOC | elf::SHF_EXECINSTR, vec![INT3; copies.code.len()])
+            ..Section::new(CODE_SECTION.as_bytes(), elf::SHF_ALLOC | elf::SHF_EXECINSTR, vec![INT3; size])
         });
         // A debugger that is told to stop in a function then stops once for each call.
         let name = |fragment: &Fragment| match functions.all[fragment.function].name {
@@ -69,6 +75,7 @@ impl Room {
         }
         crate::roots::attach(&mut object);
         Ok(Self {
+            attempt,
             object: Some(object.write()?),
             frame_index: copies.fragments.len() as u32 * INDEX_ENTRY_SIZE,
             frames: tables.frames.len() as u32,
