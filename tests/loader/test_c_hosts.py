@@ -27,6 +27,8 @@ INTERPOSED = {
     "sigaltstack",
     "sigprocmask",
     "pthread_sigmask",
+    "fcntl",
+    "fcntl64",
 }
 
 

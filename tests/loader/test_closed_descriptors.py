@@ -126,6 +126,14 @@ SCENES = {
     assert {syscall(second, "write", number, b"x", 1) for number in others} == {1}
     reopen()
     """,
+    "files that the host has given a signal": """
+    domain = sfi.Domain(module, directories={".": "rw"})
+    number = syscall(domain, "open", "log", os.O_RDWR)
+    reopen()
+    for own in opened:
+        fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGIO)
+    assert syscall(domain, "write", number, b"x", 1) == -errno.EBADF
+    """,
     "descriptor that waits for a lock": """
     domain = sfi.Domain(module, directories={".": "rw"})
     fcntl.lockf(os.open("log", os.O_RDWR), fcntl.LOCK_SH)
@@ -152,3 +160,46 @@ SCENES = {
 def test_the_loader_leaves_the_new_files_alone(guest_path, tmp_path, scene):
     host = HOST.format(scene=SCENES[scene])
     run(sys.executable, "-B", "-c", host, guest_path, tmp_path, cwd=Path(__file__).parent)
+
+
+TWO_LOADERS = """
+import ctypes, errno, os, sys, sfi
+from calls import syscall
+other, module = ctypes.CDLL(sys.argv[3]), sfi.Module(sys.argv[1])
+os.chdir(sys.argv[2])
+domain = sfi.Domain(module, directories={".": "rw"})
+numbers = [syscall(domain, "open", "first", os.O_RDWR | os.O_CREAT, 0o600) for _ in range(20)]
+os.closerange(3, 1000)
+other.open_many(sys.argv[1].encode())
+assert {syscall(domain, "write", number, b"x", 1) for number in numbers} == {-errno.EBADF}
+"""
+
+OTHER_LOADER = """
+#include "host.h"
+#include <fcntl.h>
+#include <sys/syscall.h>
+TEST(unused) {}
+void open_many(const char *path) {
+  OK(sfi_module_open(path, SFI_PROTECT_ALL, &module));
+  sfi_config *config = sfi_config_new();
+  OK(sfi_config_directory(config, ".", true));
+  sfi_domain *domain = new_domain(config);
+  sfi_function raw = function("raw_syscall");
+  uint64_t name, number;
+  OK(sfi_allocate(domain, 7, &name));
+  OK(sfi_write(domain, name, "second", 7));
+  for (int i = 0; i < 40; i++) {
+    OK(sfi_call(domain, &raw, (uint64_t[]){SYS_open, name, O_RDWR | O_CREAT, 0600}, 4, &number));
+    CHECK(number == i);
+  }
+}
+"""
+
+
+def test_a_second_copy_of_the_loader_keeps_its_files(guest_path, sfi_flags, tmp_path):
+    (tmp_path / "other.c").write_text(OTHER_LOADER)
+    here = Path(__file__).parent
+    options = ["-shared", "-fPIC", f"-I{here / 'hosts'}", *sfi_flags]
+    run("gcc", "other.c", "-o", "other.so", *options, cwd=tmp_path)
+    arguments = [guest_path, tmp_path, tmp_path / "other.so"]
+    run(sys.executable, "-B", "-c", TWO_LOADERS, *arguments, cwd=here)

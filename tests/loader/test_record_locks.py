@@ -3,10 +3,13 @@
 import errno
 import fcntl
 import os
+import re
+import shlex
 import sqlite3
 import struct
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import count, takewhile
 from pathlib import Path
@@ -221,7 +224,7 @@ RACING_HOST = r"""
 #include <sys/syscall.h>
 
 static atomic_long closes;
-static int flags;
+static int flags, command = F_SETLK;
 
 static void *open_and_close(void *unused) {
   sfi_config *config = sfi_config_new();
@@ -238,13 +241,15 @@ static void *open_and_close(void *unused) {
 }
 
 static void race(int domain_s_flags, short kind) {
+  // SQLite too calls it through a table.
+  static int (*volatile table[])(int, int, ...) = {fcntl, fcntl64};
   int file = open("file", O_RDWR | O_CREAT, 0600);
   pthread_t thread;
   flags = domain_s_flags;
   CHECK(pthread_create(&thread, NULL, open_and_close, NULL) == 0);
   while (closes < 50000) {
     struct flock lock = {.l_type = kind}, seen = {.l_type = F_WRLCK};
-    if (fcntl(file, F_SETLK, &lock) != 0) continue;
+    if (table[rand() % 2](file, command, &lock) != 0) continue;
     for (int i = 0; i < 8; i++) sched_yield();
     CHECK(fcntl(file, F_OFD_GETLK, &seen) == 0 && seen.l_type == kind && seen.l_pid == getpid());
     lock.l_type = F_UNLCK;
@@ -256,15 +261,95 @@ static void race(int domain_s_flags, short kind) {
 
 TEST(read_lock) { race(O_RDWR, F_RDLCK); }
 TEST(write_lock) { race(O_RDONLY, F_WRLCK); }
+TEST(both_read) { race(O_RDONLY, F_RDLCK); }
+TEST(both_read_and_the_host_waits) { command = F_SETLKW, race(O_RDONLY, F_RDLCK); }
+
+TEST(both_read_in_a_child) {
+  int status;
+  if (fork() == 0) race(O_RDONLY, F_RDLCK);
+  CHECK(wait(&status) > 0 && status == 0);
+}
+
+static int locked_file;
+
+static void lock_and_unlock(int number) {
+  CHECK(fcntl(locked_file, F_SETLKW, &(struct flock){.l_type = F_RDLCK}) == 0);
+  CHECK(fcntl(locked_file, F_SETLK, &(struct flock){.l_type = F_UNLCK}) == 0);
+}
+
+TEST(in_a_handler_on_the_thread_that_closes) {
+  pthread_t thread;
+  locked_file = open("file", O_RDWR | O_CREAT, 0600), flags = O_RDWR;
+  signal(SIGUSR1, lock_and_unlock);
+  CHECK(pthread_create(&thread, NULL, open_and_close, NULL) == 0);
+  while (closes < 20000) pthread_kill(thread, SIGUSR1), usleep(20);
+  _exit(0);
+}
+
+static void *wait_for_lock(void *unused) {
+  pthread_cancel(pthread_self());
+  fcntl(locked_file, F_SETLKW, &(struct flock){.l_type = F_RDLCK});
+  return NULL;
+}
+
+TEST(a_wait_can_be_cancelled) {
+  pthread_t thread;
+  void *result;
+  locked_file = open("file", O_RDWR | O_CREAT, 0600);
+  CHECK(fcntl(locked_file, F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK}) == 0);
+  CHECK(pthread_create(&thread, NULL, wait_for_lock, NULL) == 0);
+  CHECK(pthread_join(thread, &result) == 0 && result == PTHREAD_CANCELED);
+}
 """
 
 
-@pytest.mark.parametrize("kind", ["read_lock", "write_lock"])
-def test_a_lock_that_is_taken_as_a_domain_closes_the_file(guest_path, sfi_flags, tmp_path, kind):
-    (tmp_path / "host.c").write_text(RACING_HOST)
+@pytest.fixture(scope="module")
+def racing_host(sfi_flags, tmp_path_factory):
+    work = tmp_path_factory.mktemp("racing")
+    (work / "host.c").write_text(RACING_HOST)
     headers = f"-I{Path(__file__).with_name('hosts')}"
-    run("gcc", "-pthread", headers, "host.c", "-o", "host", *sfi_flags, cwd=tmp_path)
-    run(tmp_path / "host", guest_path, kind, cwd=tmp_path)
+    run("gcc", "-pthread", headers, "host.c", "-o", "host", *sfi_flags, cwd=work)
+    return work / "host"
+
+
+@pytest.mark.parametrize("kind", re.findall(r"TEST\((\w+)\)", RACING_HOST))
+def test_a_lock_that_is_taken_as_a_domain_closes_the_file(guest_path, racing_host, tmp_path, kind):
+    run(racing_host, guest_path, kind, cwd=tmp_path)
+
+
+def test_sqlite_keeps_a_read_lock_that_it_takes_as_a_domain_closes_the_file(module, tmp_path):
+    path = tmp_path / "data.db"
+    database = sqlite3.connect(path, isolation_level=None)
+    database.execute("create table t(x)")
+    domain, query = granted(module, path), struct.pack("h30x", fcntl.F_WRLCK)
+
+    def open_and_close():
+        for _ in range(20000):
+            assert syscall(domain, "close", syscall(domain, "open", path)) == 0
+
+    with path.open() as probe, ThreadPoolExecutor() as pool:
+        closer = pool.submit(open_and_close)
+        while not closer.done():
+            database.executescript("begin; select * from t")
+            assert fcntl.fcntl(probe, fcntl.F_OFD_GETLK, query)[0] == fcntl.F_RDLCK
+            database.execute("commit")
+        closer.result()
+    database.close()
+
+
+def test_a_preloaded_fcntl_still_gets_the_calls_of_a_program_that_contains_the_loader(
+    guest_path, pkg_config_environment, tmp_path
+):
+    (tmp_path / "preload.c").write_text("int fcntl(int number) { return number == 1 ? 1001 : -1; }")
+    (tmp_path / "host.c").write_text(
+        '#include "host.h"\n#include <fcntl.h>\n'
+        "TEST(it) { CHECK(fcntl(1, F_GETFD) == 1001); }"
+    )
+    run("gcc", "-shared", "-fPIC", "preload.c", "-o", "preload.so", cwd=tmp_path)
+    flags = run("pkg-config", "--cflags", "--libs", "sfi-static", env=pkg_config_environment).stdout
+    headers = f"-I{Path(__file__).with_name('hosts')}"
+    run("gcc", "-pthread", headers, "host.c", "-o", "host", *shlex.split(flags), cwd=tmp_path)
+    run(tmp_path / "host", guest_path, "it", env={"LD_PRELOAD": tmp_path / "preload.so"})
 
 
 def test_a_file_that_would_land_on_a_closed_stream(guest_path, tmp_path):

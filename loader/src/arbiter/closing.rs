@@ -6,6 +6,7 @@
 //!
 //! So that no lock comes between the test and the close, the open file first locks the whole file itself. The kernel
 //! drops that lock after the process's. One that cannot write gets only a read lock, which keeps only write locks out.
+//! [`close_unless_locking`] deals with the host's read locks.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -20,10 +21,11 @@ use super::directories::Location;
 use super::kernel::Fd;
 use super::{MAX_DESCRIPTORS, Outcome, kernel, refusal};
 use crate::host::descriptor::{Descriptor, Identity};
+use crate::host::record_locks::close_unless_locking;
 use crate::sync::{Mutex, cancellation, fork, locked};
 
 /// The flags of an open file that cannot be changed.
-const FIXED_FLAGS: c_int = O_ACCMODE | O_SYNC | O_NOFOLLOW;
+const FIXED_FLAGS: c_int = O_ACCMODE | O_SYNC | O_NOFOLLOW | O_PATH;
 
 /// With this many parked, a file that has one gets no new descriptor. With twice as many, no file does. One reset after
 /// another could otherwise use up the host's.
@@ -34,6 +36,7 @@ pub struct OpenFile(Option<Open>);
 
 struct Open {
     file: Descriptor,
+    fixed_flags: c_int,
     /// The epoch of forks in which a domain got it from the arbiter. None if from the host, which may share its locks.
     opened_at: Option<[u64; 2]>,
     /// The epoch in which the arbiter opened it, which is earlier if it was parked. Any fork since then has copied it.
@@ -44,7 +47,6 @@ struct Open {
 
 struct Parked {
     open: Open,
-    fixed_flags: c_int,
     /// False if the host has it too, or the domain's copy in a child does.
     is_unshared: bool,
 }
@@ -88,65 +90,74 @@ fn is_locked_or_take(file: BorrowedFd, access: c_int) -> bool {
 }
 
 impl Open {
+    /// `epoch` is from before the file was opened, so that it shows any fork that may have copied it.
+    fn new(file: OwnedFd, flags: c_int, epoch: [u64; 2]) -> Result<Self, Errno> {
+        let (file, fixed_flags) = (Descriptor::private(file)?, flags & FIXED_FLAGS);
+        Ok(Self { file, fixed_flags, opened_at: Some(epoch), created_at: Some(epoch), share: None })
+    }
+
     fn is_from_this_process(&self) -> bool {
         self.opened_at.is_some_and(|[forks, _]| forks == fork::generation())
     }
 
-    fn close_or_park(self) {
-        if !self.file.identity().kind.is_file() {
-            return;
-        }
-        let Ok(file) = self.file.get() else { return };
-        let Ok(flags) = fs::fcntl_getfl(file).map(|flags| flags.bits() as c_int) else { return };
-        if flags & O_PATH != 0 {
+    fn close_or_park(mut self) {
+        if !self.file.identity().kind.is_file() || self.fixed_flags & O_PATH != 0 {
             return;
         }
         // A child would keep the open file, and so its lock.
         let _forks = fork::postpone();
-        if self.created_at == Some(fork::epoch()) {
-            if !is_locked_or_take(file, flags & O_ACCMODE) {
-                return drop(self);
-            }
-        } else if !kernel::is_locked(file) {
-            // The open file outlives this descriptor, so another must hold the lock.
-            let access = OFlags::from_bits_retain((flags & O_ACCMODE) as u32) | OFlags::NONBLOCK | OFlags::CLOEXEC;
-            let path = format!("/proc/thread-self/fd/{}", file.as_raw_fd());
-            match fs::open(path, access, Mode::empty()).and_then(Descriptor::new) {
-                Ok(other) if other.get().is_ok_and(|other| is_locked_or_take(other, flags & O_ACCMODE)) => {
-                    Open { file: other, opened_at: Some(fork::epoch()), created_at: Some(fork::epoch()), share: None }
-                        .park(flags & O_ACCMODE);
-                }
-                _held_meanwhile => return drop(self),
-            }
+        let (identity, access) = (self.file.identity(), self.fixed_flags & O_ACCMODE);
+        let is_closed = if self.created_at == Some(fork::epoch()) {
+            close_unless_locking(identity, || self.file.close_if(|file| !is_locked_or_take(file, access)))
+        } else {
+            self.close_shared()
+        };
+        if is_closed {
+            return;
         }
-        if self.is_from_this_process() {
+        if let Some(file) = self.file.get().ok().filter(|_| self.is_from_this_process()) {
             kernel::unlock(file);
             let _ = fs::flock(file, FlockOperation::Unlock);
         }
-        self.park(flags);
+        self.park();
     }
 
-    fn park(self, flags: c_int) {
+    /// The open file outlives this descriptor, so another must hold the lock. Says whether this one is gone.
+    fn close_shared(&mut self) -> bool {
+        let Ok(file) = self.file.get() else { return true };
+        if kernel::is_locked(file) {
+            return false;
+        }
+        let (identity, access) = (self.file.identity(), self.fixed_flags & O_ACCMODE);
+        let flags = OFlags::from_bits_retain(access as u32) | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let other = fs::open(format!("/proc/thread-self/fd/{}", file.as_raw_fd()), flags, Mode::empty());
+        let Ok(mut other) = other.and_then(|other| Self::new(other, access, fork::epoch())) else {
+            return close_unless_locking(identity, || self.file.close_if(|file| !kernel::is_locked(file)));
+        };
+        let close_first = |other: BorrowedFd| !is_locked_or_take(other, access) && self.file.close_if(|_| true);
+        let is_closed = close_unless_locking(identity, || other.file.close_if(close_first));
+        if !is_closed {
+            other.park();
+        }
+        is_closed
+    }
+
+    fn park(self) {
         with_parked(|parked| {
             let is_unshared = self.opened_at == Some(fork::epoch());
-            parked.push_back(Parked { open: self, fixed_flags: flags & FIXED_FLAGS, is_unshared });
+            parked.push_back(Parked { open: self, is_unshared });
         });
     }
 }
 
 impl OpenFile {
     pub fn granted(file: OwnedFd) -> Result<Self, Errno> {
-        Ok(Self(Some(Open { file: Descriptor::new(file)?, opened_at: None, created_at: None, share: None })))
+        let (fixed_flags, file) = (fs::fcntl_getfl(&file)?.bits() as c_int & FIXED_FLAGS, Descriptor::new(file)?);
+        Ok(Self(Some(Open { file, fixed_flags, opened_at: None, created_at: None, share: None })))
     }
 
-    /// `epoch` is from before the file was opened, so that it shows any fork that may have copied it.
-    pub(super) fn new(file: OwnedFd, epoch: [u64; 2]) -> Result<Self, Errno> {
-        Ok(Self(Some(Open {
-            file: Descriptor::new(file)?,
-            opened_at: Some(epoch),
-            created_at: Some(epoch),
-            share: None,
-        })))
+    pub(super) fn pipe(end: OwnedFd) -> Result<Self, Errno> {
+        Ok(Self(Some(Open::new(end, 0, fork::epoch())?)))
     }
 
     fn descriptor(&self) -> &Descriptor {
@@ -171,7 +182,7 @@ impl OpenFile {
             Some(file) => Ok(file),
             None => {
                 let (_streams, epoch) = (location.directory.fill_closed_streams()?, fork::epoch());
-                Ok(Self::new(location.open(flags, mode)?, epoch)?)
+                Ok(Self(Some(Open::new(location.open(flags, mode)?, flags, epoch)?)))
             }
         }
     }
@@ -192,7 +203,7 @@ impl OpenFile {
             let is_same_file = |it: &Parked| Some(it.open.file.identity()) == identity;
             let is_free = |it: &Parked| it.is_unshared && it.open.is_from_this_process() && it.open.file.get().is_ok();
             let fits =
-                |it: &Parked| can_reuse && is_same_file(it) && it.fixed_flags == flags & FIXED_FLAGS && is_free(it);
+                |it: &Parked| can_reuse && is_same_file(it) && it.open.fixed_flags == flags & FIXED_FLAGS && is_free(it);
             let found = parked.iter().position(fits).and_then(|index| parked.remove(index));
             if found.is_none() && parked.len() >= if parked.iter().any(is_same_file) { CROWD } else { 2 * CROWD } {
                 return Err(refusal(Errno::NFILE, "too many descriptors are waiting for locks to be released"));

@@ -12,10 +12,17 @@ use std::sync::{Arc, Weak};
 use rustix::fs::{self, AtFlags, FileType, MemfdFlags, StatxFlags};
 use rustix::io::Errno;
 
+use super::interpose;
 use crate::sync::{Mutex, locked};
 
 const F_SETSIG: c_int = 10;
 const F_GETSIG: c_int = 11;
+
+/// The C library keeps this signal for itself, so no host asks for it. A file that is never made asynchronous sends none.
+const RESERVED_SIGNAL: c_int = 32;
+
+/// In place of the number of one that has been closed.
+const CLOSED: RawFd = -1;
 
 /// A token for the latest [`Descriptor`] to have had each number.
 static LATEST: Mutex<BTreeMap<RawFd, Arc<()>>> = Mutex::new(BTreeMap::new());
@@ -33,13 +40,16 @@ pub struct Descriptor {
 pub struct Identity {
     mount: u64,
     device: u64,
-    inode: u64,
+    pub(super) inode: u64,
     pub kind: FileType,
 }
 
 /// Tells the loader's open file from one that the host has opened on the same file.
 #[derive(Clone, Copy, PartialEq)]
 enum Mark {
+    /// `F_SETSIG` has set [`RESERVED_SIGNAL`]. Only this loader's open files have that, and the token tells those apart,
+    /// so the inode need not be asked for.
+    Private,
     /// What `F_SETSIG` has set. Asking for `SIGIO` there changes nothing, as that is the default.
     Signal(c_int),
     /// For `O_PATH`, which takes no such setting.
@@ -76,30 +86,62 @@ impl Identity {
 }
 
 impl Mark {
-    fn of(number: RawFd) -> Self {
-        // SAFETY: these commands only ask.
-        match unsafe { libc::fcntl(number, F_GETSIG) } {
-            // SAFETY: neither takes an argument.
-            -1 => Self::Flags(unsafe { libc::fcntl(number, libc::F_GETFL) } & !(libc::O_APPEND | libc::O_NONBLOCK)),
+    fn put_on(number: RawFd) -> Self {
+        match signal_of(number) {
+            -1 => Self::Flags(flags_of(number)),
+            0 if set_signal(number, libc::SIGIO) => Self::Signal(libc::SIGIO),
             signal => Self::Signal(signal),
         }
     }
 
-    fn put_on(number: RawFd) -> Self {
-        let mark = Self::of(number);
-        // SAFETY: the argument is a number.
-        let is_set = mark == Self::Signal(0) && unsafe { libc::fcntl(number, F_SETSIG, libc::SIGIO) } == 0;
-        if is_set { Self::Signal(libc::SIGIO) } else { mark }
+    fn put_on_private(number: RawFd) -> Self {
+        // Another copy of the loader has its own tokens. Only one in a process has its functions in effect.
+        let is_set = interpose::is_in_effect() && set_signal(number, RESERVED_SIGNAL);
+        if is_set { Self::Private } else { Self::put_on(number) }
     }
+
+    fn is_on(self, number: RawFd) -> bool {
+        match self {
+            Self::Private => signal_of(number) == RESERVED_SIGNAL,
+            Self::Signal(signal) => signal_of(number) == signal,
+            Self::Flags(flags) => flags_of(number) == flags,
+        }
+    }
+}
+
+fn signal_of(number: RawFd) -> c_int {
+    // SAFETY: the command only asks, and takes no argument.
+    unsafe { libc::fcntl(number, F_GETSIG) }
+}
+
+fn set_signal(number: RawFd, signal: c_int) -> bool {
+    // SAFETY: the argument is a number.
+    unsafe { libc::fcntl(number, F_SETSIG, signal) == 0 }
+}
+
+/// Without those that a domain can change.
+fn flags_of(number: RawFd) -> c_int {
+    // SAFETY: the command only asks, and takes no argument.
+    unsafe { libc::fcntl(number, libc::F_GETFL) & !(libc::O_APPEND | libc::O_NONBLOCK) }
 }
 
 impl Descriptor {
     pub fn new(file: OwnedFd) -> Result<Self, Errno> {
+        Self::marked(file, Mark::put_on)
+    }
+
+    /// For an open file that the host never gets, which is quicker to check.
+    pub fn private(file: OwnedFd) -> Result<Self, Errno> {
+        Self::marked(file, Mark::put_on_private)
+    }
+
+    fn marked(file: OwnedFd, put_mark: fn(RawFd) -> Mark) -> Result<Self, Errno> {
         let file = above_streams(file)?;
         let (identity, token) = (Identity::of(&file)?, Arc::new(()));
         let (number, weak) = (file.into_raw_fd(), Arc::downgrade(&token));
+        // The token comes before the mark, so that whoever had the number sees one or the other to be wrong.
         locked(&LATEST).insert(number, token);
-        Ok(Self { number, identity, mark: Mark::put_on(number), token: weak })
+        Ok(Self { number, identity, mark: put_mark(number), token: weak })
     }
 
     pub fn identity(&self) -> Identity {
@@ -109,20 +151,31 @@ impl Descriptor {
     /// It fails with `EBADF` if the host has closed it. Use the result at once, before any of the host's code runs.
     pub fn get(&self) -> Result<BorrowedFd<'_>, Errno> {
         // SAFETY: the number is only asked about, unless it is still this open file.
-        let file = unsafe { BorrowedFd::borrow_raw(self.number) };
-        let is_ours = Mark::of(self.number) == self.mark
-            && Identity::of(file)?.is_same_file(&self.identity)
+        let file = || unsafe { BorrowedFd::borrow_raw(self.number) };
+        let is_ours = self.number != CLOSED
+            && self.mark.is_on(self.number)
+            && (self.mark == Mark::Private || Identity::of(file())?.is_same_file(&self.identity))
             && self.token.strong_count() != 0;
-        if is_ours { Ok(file) } else { Err(Errno::BADF) }
+        if is_ours { Ok(file()) } else { Err(Errno::BADF) }
+    }
+
+    /// Closes it if it is still there and `may_close` agrees, which must run none of the host's code. Says whether it
+    /// is gone. Unlike a drop, it frees no memory.
+    pub fn close_if(&mut self, may_close: impl FnOnce(BorrowedFd) -> bool) -> bool {
+        match self.get().map(may_close) {
+            Ok(false) => return false,
+            // SAFETY: it is still ours, and nothing borrows it.
+            Ok(true) => unsafe { rustix::io::close(self.number) },
+            Err(_) => {}
+        }
+        self.number = CLOSED;
+        true
     }
 }
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        if self.get().is_ok() {
-            // SAFETY: it is still ours, and nothing borrows it.
-            unsafe { rustix::io::close(self.number) };
-        }
+        self.close_if(|_| true);
     }
 }
 

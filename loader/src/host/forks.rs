@@ -1,7 +1,7 @@
 //! What the loader does when the host forks.
 
 use super::thread::Thread;
-use super::{registry, watchdog};
+use super::{record_locks, registry, watchdog};
 use crate::memory::region;
 use crate::sync::fork;
 
@@ -24,6 +24,7 @@ pub(super) fn keep_linked() {
 }
 
 extern "C" fn register() {
+    record_locks::adopt();
     // An allocator registers its handlers when it is first used. They must run inside these, as holders of locks allocate.
     // The block is too large for glibc to keep aside, so the host's heap starts as it would without the loader.
     drop(std::hint::black_box(Vec::<u8>::with_capacity(4096)));
@@ -54,6 +55,7 @@ extern "C" fn in_child() {
     }
     fork::end_in_child(Thread::id());
     own.adopt();
+    record_locks::adopt();
     watchdog::forget();
     // If the fork came from a host function, its return restarts the watchdog.
     own.ask_attention();

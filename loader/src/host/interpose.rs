@@ -1,16 +1,17 @@
-//! The C library's functions that could leave a domain's signals unsafe, defined again.
+//! The C library's functions that could leave a domain's signals unsafe, or lose a lock to its files, defined again.
 //!
 //! A call makes no system call, so it cannot look for changes. In a program that is linked with the
 //! loader these come before the C library's, and act on each change as it is made. Like the
 //! originals, they are safe in a signal handler. Where the loader came by `dlopen`, `redirect` puts them there.
 
-use std::ffi::{CStr, c_int};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::ffi::{CStr, c_int, c_void};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::Relaxed};
 use std::{io, mem, ptr};
 
 use libc::{sighandler_t, sigset_t, stack_t};
 
 use super::masks::NEVER_BLOCKED;
+use super::record_locks::{self, Fcntl};
 use super::redirect;
 use super::sanitizer::{self, Sigaction};
 use super::signals::{self, __sigaction, CLAIMED_MASK, bit};
@@ -22,7 +23,22 @@ static INTERRUPTING: AtomicU64 = AtomicU64::new(0);
 
 /// Makes a static link take these functions, even if only a shared library calls them.
 pub(super) fn keep_linked() {
-    std::hint::black_box(&exported::ANCHOR);
+    std::hint::black_box((&exported::ANCHOR, &CONSTRUCTOR));
+}
+
+/// The `fcntl` and `fcntl64` that these come before, which may be a preloaded library's. Null if there is none.
+static NEXT_FCNTL: [AtomicPtr<c_void>; 2] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
+
+/// A signal handler could not look them up, and after `redirect` the search would find these.
+#[used]
+#[unsafe(link_section = ".init_array.00100")]
+static CONSTRUCTOR: extern "C" fn() = find_next_fcntl;
+
+extern "C" fn find_next_fcntl() {
+    for (next, name) in NEXT_FCNTL.iter().zip([c"fcntl", c"fcntl64"]) {
+        // SAFETY: the name ends with a zero.
+        next.store(unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }, Relaxed);
+    }
 }
 
 /// Not a signal. Only the `sigaction` here accepts it.
@@ -42,7 +58,7 @@ macro_rules! interpose {
             pub static ANCHOR: AtomicBool = AtomicBool::new(false);
             $(
                 #[unsafe(no_mangle)]
-                unsafe extern "C" fn $name($($parameter: $type),*) -> $result {
+                unsafe extern "C-unwind" fn $name($($parameter: $type),*) -> $result {
                     // SAFETY: passed on.
                     unsafe { super::$function($($parameter),*) }
                 }
@@ -68,6 +84,8 @@ interpose! {
     sigaltstack = sigaltstack(new: *const stack_t, old: *mut stack_t) -> c_int;
     sigprocmask = sigprocmask(how: c_int, new: *const sigset_t, old: *mut sigset_t) -> c_int;
     pthread_sigmask = pthread_sigmask(how: c_int, new: *const sigset_t, old: *mut sigset_t) -> c_int;
+    fcntl = fcntl(number: c_int, command: c_int, argument: usize) -> c_int;
+    fcntl64 = fcntl64(number: c_int, command: c_int, argument: usize) -> c_int;
 }
 
 /// Whether the process's libraries get these functions, and not the C library's or another copy of the loader's.
@@ -214,4 +232,23 @@ unsafe extern "C" fn pthread_sigmask(how: c_int, new: *const sigset_t, old: *mut
         0 => 0,
         _ => io::Error::last_os_error().raw_os_error().unwrap_or(libc::EINVAL),
     }
+}
+
+fn next_fcntl(found: &AtomicPtr<c_void>) -> Fcntl {
+    unsafe extern "C-unwind" {
+        fn __fcntl(number: c_int, command: c_int, ...) -> c_int;
+    }
+    // SAFETY: it is null, or whatever has that name and so that type.
+    unsafe { mem::transmute::<*mut c_void, Option<Fcntl>>(found.load(Relaxed)) }.unwrap_or(__fcntl)
+}
+
+/// On x86-64 a variadic argument arrives as a named one does. `lockf` needs no such care, as it takes no read lock.
+unsafe extern "C-unwind" fn fcntl(number: c_int, command: c_int, argument: usize) -> c_int {
+    // SAFETY: the caller has chosen the argument to suit the command.
+    unsafe { record_locks::fcntl(next_fcntl(&NEXT_FCNTL[0]), number, command, argument) }
+}
+
+unsafe extern "C-unwind" fn fcntl64(number: c_int, command: c_int, argument: usize) -> c_int {
+    // SAFETY: the caller has chosen the argument to suit the command.
+    unsafe { record_locks::fcntl(next_fcntl(&NEXT_FCNTL[1]), number, command, argument) }
 }

@@ -7,6 +7,7 @@ mod handler;
 mod interpose;
 pub mod interrupt;
 pub mod masks;
+pub mod record_locks;
 mod redirect;
 pub mod registry;
 pub mod requirements;
