@@ -23,11 +23,14 @@ use crate::{Arguments, Domain, Error, Function, Guest, Module};
 
 const STREAK_FOR_BIAS: u32 = 256;
 
+/// It is not zero, which the quick ways read as the id of a thread that has none yet.
+const UNBIASED: usize = usize::MAX;
+
 /// One thread at a time can be inside, unless the module has threads. Then each host thread gets its own
 /// [`Guest`], with a stack and thread-local storage that last until that thread ends or a reset.
 pub struct SharedDomain {
     pub(crate) core: *mut Core,
-    /// The favourite, while it has the bias. Otherwise zero.
+    /// The favourite, while it has the bias. Otherwise `UNBIASED`.
     pub(crate) biased_to: AtomicUsize,
     /// The favourite while it is inside, which only it writes, and whoever has the lock proper.
     pub(crate) holders: Holders,
@@ -73,7 +76,7 @@ impl SharedDomain {
     pub fn new(mut domain: Domain) -> Self {
         Self {
             core: domain.core(),
-            biased_to: AtomicUsize::new(0),
+            biased_to: AtomicUsize::new(UNBIASED),
             holders: Holders::default(),
             closed: AtomicBool::new(false),
             forks: fork::generation().into(),
@@ -186,7 +189,7 @@ impl SharedDomain {
 
     #[inline(always)]
     fn enter_as_favourite(&self) -> Option<Entered<'_>> {
-        let me = Thread::id();
+        let me = Thread::current().known_id.get();
         if self.biased_to.load(Relaxed) == me && self.favourite_inside().load(Relaxed) == 0 {
             self.favourite_inside().store(me, Relaxed);
             compiler_fence(SeqCst);
@@ -269,8 +272,8 @@ impl SharedDomain {
             return (!Thread::current().is_inside(self.base)).then_some(entered);
         }
         let favourite = self.biased_to.load(Relaxed);
-        if favourite != 0 && favourite != me {
-            self.biased_to.store(0, SeqCst);
+        if favourite != UNBIASED && favourite != me {
+            self.biased_to.store(UNBIASED, SeqCst);
             if !barrier::on_all_threads() {
                 self.biased_to.store(favourite, SeqCst);
                 return None;

@@ -143,6 +143,50 @@ fn a_domain_that_a_lost_thread_was_in_can_be_closed() {
     );
 }
 
+/// Runs `body` on a new thread that has the `pthread_t`, and so the stack and control block, of a lost one.
+fn on_successor(lost: &AtomicU64, body: impl Fn() + Sync) {
+    fn search(lost: u64, body: &(dyn Fn() + Sync), tries: u32) {
+        assert!(tries > 0, "no new thread got the lost one's stack");
+        // Each that misses stays alive, so that the next gets another stack.
+        let attempt = || if own_pthread() == lost { body() } else { search(lost, body, tries - 1) };
+        scope(|scope| scope.spawn(attempt).join().unwrap());
+    }
+    search(lost.load(Relaxed), &body, 100);
+}
+
+fn own_pthread() -> u64 {
+    // SAFETY: it only reads this thread's id.
+    unsafe { libc::pthread_self() }
+}
+
+#[test]
+fn a_new_thread_does_not_inherit_a_lost_one_s_bias() {
+    let (_alone, pool, config, lost) = (alone(), Pool::new(1), config(), AtomicU64::new(0));
+    let get = || pool.get(&PEER, b"a", &config).unwrap();
+    let domain = get().clone();
+    let earn_bias = |stop: &dyn Fn()| {
+        lost.store(own_pthread(), Relaxed);
+        warm(&domain);
+        stop();
+    };
+    let enter_beside_another = || {
+        let _inside = domain.enter().unwrap();
+        assert!(scope(|scope| scope.spawn(|| Arc::ptr_eq(&get(), &domain)).join().unwrap()));
+    };
+    while_held(earn_bias, || in_child(|| on_successor(&lost, enter_beside_another)));
+}
+
+#[test]
+fn a_new_thread_cannot_borrow_what_a_lost_one_had_lent() {
+    let (_alone, domain, lost) = (alone(), peer("lost"), AtomicU64::new(0));
+    let lend = |stop: &dyn Fn()| {
+        lost.store(own_pthread(), Relaxed);
+        SharedDomain::lend(&mut domain.enter().unwrap(), stop);
+    };
+    let enter = || assert!(matches!(domain.enter(), Err(Error::Busy)));
+    while_held(lend, || in_child(|| on_successor(&lost, enter)));
+}
+
 #[test]
 fn modules_domains_regions_and_links_can_be_made() {
     let (_alone, region) = (alone(), Region::new(1).unwrap());

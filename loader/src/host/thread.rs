@@ -14,7 +14,7 @@ use super::watchdog::Watch;
 use super::{masks, registry, requirements};
 use crate::Error;
 use crate::guest::Core;
-use crate::sync::{Mutex, locked};
+use crate::sync::{Mutex, fork, locked};
 use crate::threads::seats::Taken;
 use crate::x86::gates::{Frame, GateState};
 
@@ -29,6 +29,9 @@ const STACK_RESERVE: usize = 96 << 10;
 /// The bound on nesting where the stack's size is unknown, as on a coroutine's.
 const DEEPEST_ON_UNKNOWN_STACK: usize = 16;
 
+/// The kernel maps nothing higher unless it is asked to.
+const ADDRESS_BITS: u32 = 47;
+
 /// All zeros at first. It is in initial-exec storage, at one offset from `%fs` in every thread, so
 /// that the gates can reach it with no host address and a signal handler with no allocation.
 #[repr(C)]
@@ -39,6 +42,8 @@ pub struct Thread {
     /// `stack_span`, or zero while every call must be a careful one.
     pub quick_span: Cell<usize>,
     pub stack_span: Cell<usize>,
+    /// Zero until [`Thread::id`] is first asked for.
+    pub known_id: Cell<usize>,
     stack_end: Cell<usize>,
     stack_size: Cell<usize>,
     signal_stack: Cell<(usize, usize)>,
@@ -97,22 +102,34 @@ impl Thread {
         offset
     }
 
-    /// Differs between live threads, and is never zero.
-    #[inline(always)]
+    /// Differs between live threads and those that a fork left behind, and is never zero.
+    ///
+    /// In a child, the C library gives a lost thread's control block to a new one. So the address alone will not do.
+    #[inline]
     pub fn id() -> usize {
-        let id;
+        let known = &Self::current().known_id;
+        if known.get() == 0 {
+            known.set(Self::pointer() | (fork::generation() as usize) << ADDRESS_BITS);
+        }
+        known.get()
+    }
+
+    /// The address of this thread's control block.
+    #[inline(always)]
+    pub fn pointer() -> usize {
+        let pointer;
         // SAFETY: the x86-64 ABI keeps the thread pointer at `%fs:0`.
         unsafe {
-            asm!("mov {}, fs:0", out(reg) id, options(pure, readonly, nostack, preserves_flags));
+            asm!("mov {}, fs:0", out(reg) pointer, options(pure, readonly, nostack, preserves_flags));
         }
-        id
+        pointer
     }
 
     /// The reference cannot leave the thread, as a `Thread` is not `Sync`.
     #[inline(always)]
     pub fn current() -> &'static Self {
         // SAFETY: `sfi_thread` has this type's size, and all zeros is a value of it.
-        unsafe { &*ptr::with_exposed_provenance(Self::id().wrapping_add_signed(Self::offset())) }
+        unsafe { &*ptr::with_exposed_provenance(Self::pointer().wrapping_add_signed(Self::offset())) }
     }
 
     /// One comparison shows that the thread is prepared, unsupervised, and has stack to spare.

@@ -145,6 +145,7 @@ global_asm!(
     PREPENDS = const link::PREPENDS,
     HAS_VECTORS = const link::HAS_VECTORS,
     DECLINES = const link::DECLINES,
+    THREAD_ID = const PLACEHOLDER + offset_of!(Thread, known_id) as i32,
     LOCK_BIAS = const offset_of!(SharedDomain, biased_to),
     LOCK_INSIDE = const offset_of!(SharedDomain, holders),
     GUEST_THREAD_POINTER = const offset_of!(Core, thread_pointer),

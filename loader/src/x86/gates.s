@@ -310,7 +310,7 @@
   cmp %fs:{STACK_SPAN}, %rax
   jae .Ldecline\@
   mov {STUB_LOCK}(%rbx), %rbp         # as `SharedDomain::enter_as_favourite` does
-  mov %fs:0, %r12
+  mov %fs:{THREAD_ID}, %r12
   cmp {LOCK_BIAS}(%rbp), %r12
   jne .Ldecline\@
   cmpq $0, {LOCK_INSIDE}(%rbp)

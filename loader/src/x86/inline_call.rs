@@ -45,17 +45,20 @@ macro_rules! saved_at {
 #[unsafe(no_mangle)]
 unsafe extern "sysv64" fn sfi_call_quickly() {
     naked_asm!(
+        // Where it starts in a cache line shows in the time of a call.
+        ".p2align 6",
         // The caller has stepped over its red zone, which its own unwind rules do not know.
         ".cfi_startproc",
         ".cfi_def_cfa_offset 136",
         ".cfi_offset %rip, -136",
-        "mov %fs:0, %rax",
-        "cmp {BIASED_TO}(%r12), %rax",
+        "mov sfi_thread@gottpoff(%rip), %rax",
+        "mov %fs:{THREAD_ID}(%rax), %r11",
+        "cmp {BIASED_TO}(%r12), %r11",
         "jne 5f",
         "cmpq $0, {FAVOURITE_INSIDE}(%r12)",
         "jne 5f",
-        "mov %rax, {FAVOURITE_INSIDE}(%r12)",
-        "cmp {BIASED_TO}(%r12), %rax",
+        "mov %r11, {FAVOURITE_INSIDE}(%r12)",
+        "cmp {BIASED_TO}(%r12), %r11",
         "jne 4f",
 
         "mov {CORE}(%r12), %r15",
@@ -64,10 +67,9 @@ unsafe extern "sysv64" fn sfi_call_quickly() {
         "mov {FUNCTION_MODULE}(%r10), %r11",
         "cmp {MODULE_ID}(%r15), %r11",
         "jne 4f",
-        "add sfi_thread@gottpoff(%rip), %rax",
         "mov %rsp, %r11",
-        "sub {STACK_FLOOR}(%rax), %r11",
-        "cmp {QUICK_SPAN}(%rax), %r11",
+        "sub %fs:{STACK_FLOOR}(%rax), %r11",
+        "cmp %fs:{QUICK_SPAN}(%rax), %r11",
         "jae 4f",
 
         // What must survive, and then a `Frame`. The thread's innermost frame is its first word.
@@ -80,7 +82,7 @@ unsafe extern "sysv64" fn sfi_call_quickly() {
         "push %r12",
         "push %rax",
         "push %r15",
-        "push (%rax)",
+        "push %fs:(%rax)",
         saved_at!(32),
         "mov {BASE}(%r15), %r13",
         "mov {ENTER_INTEGERS}(%r15), %r14",
@@ -98,7 +100,7 @@ unsafe extern "sysv64" fn sfi_call_quickly() {
         saved_at!(16),
         "pop %rdx",
         saved_at!(8),
-        "mov %rcx, (%rdx)",
+        "mov %rcx, %fs:(%rdx)",
         "pop %r12",
         saved_at!(0),
         "movzbl {FLAGS}(%r15), %edx",
@@ -141,6 +143,7 @@ unsafe extern "sysv64" fn sfi_call_quickly() {
         FUNCTION_MODULE = const offset_of!(Function, module),
         FUNCTION_ENTRY = const offset_of!(Function, entry),
         FUNCTION_POINTER = const offset_of!(Function, pointer),
+        THREAD_ID = const offset_of!(Thread, known_id),
         STACK_FLOOR = const offset_of!(Thread, stack_floor),
         QUICK_SPAN = const offset_of!(Thread, quick_span),
         HAS_BORROWERS = const HAS_BORROWERS,

@@ -12,7 +12,7 @@ const COUNT: usize = (SPILL.end - THREAD_POINTER) as usize / 8;
 pub struct PrivateWords([u64; COUNT]);
 
 fn place() -> *mut [u64; COUNT] {
-    std::ptr::with_exposed_provenance_mut(Thread::id() + THREAD_POINTER as usize)
+    std::ptr::with_exposed_provenance_mut(Thread::pointer() + THREAD_POINTER as usize)
 }
 
 impl PrivateWords {

@@ -236,7 +236,7 @@ impl Value {
         let in_tls = IN_TLS.get_or_init(|| {
             // A child would find the dynamic linker's list of objects locked.
             let _forks = fork::postpone();
-            Box::new(Thread::id().wrapping_add_signed(Thread::offset()).wrapping_sub(first_tls_block()))
+            Box::new(Thread::pointer().wrapping_add_signed(Thread::offset()).wrapping_sub(first_tls_block()))
         });
         let untagged = |value: Self| value.register(X86_64::R11).constant(TAG << TAG_SHIFT).op(gimli::DW_OP_xor);
         let innermost = |value: Self| {

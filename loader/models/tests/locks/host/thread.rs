@@ -12,6 +12,7 @@ use crate::{Error, Guest};
 
 #[derive(Default)]
 pub struct Thread {
+    pub known_id: Cell<usize>,
     pub supervision: Cell<*const Supervision>,
     pub belongs_to_domain: Cell<bool>,
     pub watch: Watch,
@@ -26,7 +27,9 @@ impl Thread {
     }
 
     pub fn id() -> usize {
-        ptr::from_ref(Self::current()).addr()
+        let thread = Self::current();
+        thread.known_id.set(ptr::from_ref(thread).addr());
+        thread.known_id.get()
     }
 
     pub fn admit(&'static self) -> Result<(), Error> {
