@@ -7,12 +7,13 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow};
+use twox_hash::XxHash3_128;
 
 use crate::input::File;
 use crate::output::{progress, write_atomically};
@@ -21,6 +22,7 @@ use crate::policy::Policy;
 const USUAL_LIMIT: u64 = 1 << 30;
 const KEY_DIGITS: usize = 32;
 const ATTEMPTS: usize = 100;
+const READ_SIZE: usize = 64 << 10;
 
 /// The folder, and how large it may grow.
 pub struct Store {
@@ -140,21 +142,29 @@ struct Checked {
 }
 
 impl Checked {
-    fn hasher(&self) -> blake3::Hasher {
-        blake3::Hasher::new_keyed(self.key.as_bytes())
+    /// Every link reads all of the C library for this, and it need only show accidental damage.
+    fn checksum(&self, mut content: impl BufRead) -> io::Result<[u8; 16]> {
+        let mut hasher = XxHash3_128::new();
+        hasher.write(self.key.as_bytes());
+        while let piece @ [_, ..] = content.fill_buf()? {
+            hasher.write(piece);
+            let length = piece.len();
+            content.consume(length);
+        }
+        Ok(hasher.finish_128().to_le_bytes())
     }
 
     fn is_sound(&self) -> bool {
         let matches = || -> io::Result<bool> {
-            let checksum = self.hasher().update_reader(fs::File::open(&self.path)?)?.finalize();
+            let checksum = self.checksum(BufReader::with_capacity(READ_SIZE, fs::File::open(&self.path)?))?;
             Ok(checksum == *fs::read(&self.checksum_path)?)
         };
         self.path.is_file() && self.checksum_path.is_file() && matches().unwrap_or(false)
     }
 
     fn write(&self, bytes: &[u8]) -> Result<()> {
-        let checksum = self.hasher().update(bytes).finalize();
-        for (path, content) in [(&self.path, bytes), (&self.checksum_path, checksum.as_bytes())] {
+        let checksum = self.checksum(bytes)?;
+        for (path, content) in [(&self.path, bytes), (&self.checksum_path, &checksum)] {
             // Writing would follow a link, or fail on a folder.
             if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
                 let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
@@ -177,7 +187,8 @@ pub(super) struct Cache {
 impl Cache {
     pub fn open() -> Result<Self> {
         let mut hasher = blake3::Hasher::new();
-        hasher.update(&fs::read("/proc/self/exe").context("cannot read /proc/self/exe")?);
+        let program = fs::File::open("/proc/self/exe");
+        program.and_then(|program| hasher.update_reader(program)).context("cannot read /proc/self/exe")?;
         Ok(Self { store: Store::find()?, hasher, held: RefCell::default(), has_grown: Cell::new(false) })
     }
 
