@@ -342,8 +342,7 @@ def test_a_preloaded_fcntl_still_gets_the_calls_of_a_program_that_contains_the_l
 ):
     (tmp_path / "preload.c").write_text("int fcntl(int number) { return number == 1 ? 1001 : -1; }")
     (tmp_path / "host.c").write_text(
-        '#include "host.h"\n#include <fcntl.h>\n'
-        "TEST(it) { CHECK(fcntl(1, F_GETFD) == 1001); }"
+        '#include "host.h"\n#include <fcntl.h>\nTEST(it) { CHECK(fcntl(1, F_GETFD) == 1001); }'
     )
     run("gcc", "-shared", "-fPIC", "preload.c", "-o", "preload.so", cwd=tmp_path)
     flags = run("pkg-config", "--cflags", "--libs", "sfi-static", env=pkg_config_environment).stdout

@@ -202,8 +202,9 @@ impl OpenFile {
         let found = with_parked(|parked| {
             let is_same_file = |it: &Parked| Some(it.open.file.identity()) == identity;
             let is_free = |it: &Parked| it.is_unshared && it.open.is_from_this_process() && it.open.file.get().is_ok();
-            let fits =
-                |it: &Parked| can_reuse && is_same_file(it) && it.open.fixed_flags == flags & FIXED_FLAGS && is_free(it);
+            let fits = |it: &Parked| {
+                can_reuse && is_same_file(it) && it.open.fixed_flags == flags & FIXED_FLAGS && is_free(it)
+            };
             let found = parked.iter().position(fits).and_then(|index| parked.remove(index));
             if found.is_none() && parked.len() >= if parked.iter().any(is_same_file) { CROWD } else { 2 * CROWD } {
                 return Err(refusal(Errno::NFILE, "too many descriptors are waiting for locks to be released"));
