@@ -181,13 +181,9 @@ OTHER_LOADER = """
 TEST(unused) {}
 void open_many(const char *path) {
   OK(sfi_module_open(path, SFI_PROTECT_ALL, &module));
-  sfi_config *config = sfi_config_new();
-  OK(sfi_config_directory(config, ".", true));
-  sfi_domain *domain = new_domain(config);
-  sfi_function raw = function("raw_syscall");
   uint64_t name, number;
-  OK(sfi_allocate(domain, 7, &name));
-  OK(sfi_write(domain, name, "second", 7));
+  sfi_domain *domain = domain_with_file("second", &name);
+  sfi_function raw = function("raw_syscall");
   for (int i = 0; i < 40; i++) {
     OK(sfi_call(domain, &raw, (uint64_t[]){SYS_open, name, O_RDWR | O_CREAT, 0600}, 4, &number));
     CHECK(number == i);

@@ -227,13 +227,9 @@ static atomic_long closes;
 static int flags, command = F_SETLK;
 
 static void *open_and_close(void *unused) {
-  sfi_config *config = sfi_config_new();
-  OK(sfi_config_directory(config, ".", true));
-  sfi_domain *domain = new_domain(config);
-  sfi_function raw = function("raw_syscall");
   uint64_t path, number;
-  OK(sfi_allocate(domain, 5, &path));
-  OK(sfi_write(domain, path, "file", 5));
+  sfi_domain *domain = domain_with_file("file", &path);
+  sfi_function raw = function("raw_syscall");
   for (;; closes++) {
     OK(sfi_call(domain, &raw, (uint64_t[]){SYS_open, path, flags}, 3, &number));
     call(domain, "raw_syscall", SYS_close, number);

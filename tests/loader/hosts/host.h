@@ -45,6 +45,16 @@ static inline sfi_config *with_timeout(double seconds) {
   return config;
 }
 
+/* A domain that may write the working directory, and the address of a name in it. */
+static inline sfi_domain *domain_with_file(const char *name, uint64_t *address) {
+  sfi_config *config = sfi_config_new();
+  OK(sfi_config_directory(config, ".", true));
+  sfi_domain *domain = new_domain(config);
+  OK(sfi_allocate(domain, strlen(name) + 1, address));
+  OK(sfi_write(domain, *address, name, strlen(name) + 1));
+  return domain;
+}
+
 static inline sfi_status try_call(sfi_domain *domain, const char *name, uint64_t a, uint64_t b) {
   sfi_function found = function(name);
   return sfi_call(domain, &found, (uint64_t[]){a, b}, 2, NULL);
