@@ -11,7 +11,7 @@ use std::thread::scope;
 use std::time::{Duration, Instant};
 
 use common::peers::*;
-use sfi_loader::{Config, Domain, Error, FaultKind, HostFunction, Module, Signature};
+use sfi_loader::{Config, Domain, Error, FaultKind, Grant, HostFunction, Module, Signature};
 
 static THREADS: LazyLock<Module> =
     LazyLock::new(|| common::build("threads", "threads", &["--import=next", "--threads"]));
