@@ -33,7 +33,7 @@ pub enum Error {
     Busy,
     #[error("the domain has been closed")]
     Closed,
-    #[error("calls are nested too deeply for the host's stack")]
+    #[error("the host's stack is too small, or calls are nested too deeply for it")]
     TooDeep,
     #[error("{module}: no exported {what} is named `{}`", escape(name))]
     NoSuchExport { module: String, what: &'static str, name: String },

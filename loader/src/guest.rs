@@ -12,7 +12,7 @@ use sfi_verifier::layout::THREAD_POINTER;
 
 use crate::arbiter::Arbiter;
 use crate::host::supervision::Canceller;
-use crate::host::suspension::overtaken;
+use crate::host::suspension::{Call, overtaken};
 use crate::host::thread::Thread;
 use crate::loan::{Loans, StillBorrowed};
 use crate::memory::{Map, is_on_own_stack};
@@ -368,18 +368,24 @@ impl Guest {
                 _ => Error::NeedsReset,
             },
         };
-        if !self.is_in_a_call() {
-            // A host's error may own this very domain, as a Python traceback does.
+        // A host's error may own this very domain, as a Python traceback does. And it is no other coroutine's affair.
+        if !self.is_in_a_call() || matches!(error.root(), Error::Host(_)) && self.has_calls_of_other_coroutines() {
             self.stop = None;
         }
         error
+    }
+
+    fn has_calls_of_other_coroutines(&self) -> bool {
+        let is_own = |call: &&Call| std::ptr::addr_eq(call.core, self);
+        let enclosing = Thread::current().with_enclosing_calls(|calls| calls.filter(is_own).count());
+        self.suspended_calls.get() as usize > enclosing
     }
 
     /// Forgets all but memory, and leaves the domain stopped.
     pub(crate) fn forget(&mut self) -> Result<(), Error> {
         self.end_threads();
         self.flags = self.flags & !flag::PAUSED | flag::STOPPED;
-        self.stop = None;
+        (self.stop, self.loans.spare_stack) = (None, None);
         self.has_met_host = false;
         self.remove_callbacks();
         self.marshalling = Arc::default();

@@ -35,6 +35,10 @@ pub struct Loans {
     /// While there are borrowers: the lock's word, if there is one, and the stack pointer for the owner's next call.
     lock: *const AtomicUsize,
     owner_stack_pointer: u64,
+    /// The top of the stack that the running call is on, if that is a borrower's. Otherwise zero.
+    pub stack: u64,
+    /// The top of a stack that a borrower has given back, which saves the next one several system calls.
+    pub spare_stack: Option<u64>,
 }
 
 /// What unwinds a lender that cannot have its guest back.
@@ -50,7 +54,14 @@ pub enum Borrowed {
 
 impl Default for Loans {
     fn default() -> Self {
-        Self { users: Cell::new(1), borrowers: 0, lock: ptr::null(), owner_stack_pointer: 0 }
+        Self {
+            users: Cell::new(1),
+            borrowers: 0,
+            lock: ptr::null(),
+            owner_stack_pointer: 0,
+            stack: 0,
+            spare_stack: None,
+        }
     }
 }
 
@@ -140,15 +151,18 @@ impl Guest {
         if self.suspended_calls.get() == 0 || thread.guests().any(|guest| guest == core) {
             return Some(self.stack_pointer);
         }
-        thread
-            .with_enclosing_calls(|calls| calls.filter(|call| call.core == core).map(|call| call.stack_pointer).next())
+        let outer = thread.suspended().surely_enclosing(core)?;
+        self.loans.stack = outer.borrowed_stack;
+        Some(outer.stack_pointer)
     }
 
     /// Before a call, gives a borrower that is apart its stack. Such a call is never a quick one.
     #[inline]
     pub(crate) fn ensure_borrower_stack(&mut self) -> Result<(), Error> {
         if self.stack_pointer == NO_STACK_YET && self.loans.borrowers != 0 {
-            self.stack_pointer = self.memory.map_mut(Map::add_stack)?;
+            let spare = self.loans.spare_stack.take();
+            self.stack_pointer = spare.map_or_else(|| self.memory.map_mut(Map::add_stack), Ok)?;
+            self.loans.stack = self.stack_pointer;
         }
         Ok(())
     }
@@ -175,14 +189,16 @@ impl Guest {
     #[inline(never)]
     pub(crate) fn give_back(&mut self, borrowed: Borrowed) {
         if matches!(borrowed, Borrowed::Apart) && self.stack_pointer != NO_STACK_YET {
+            // With threads, a guest may go long before its domain's next reset.
             let top = self.stack_pointer;
-            self.memory.map_mut(|map| map.remove_stack(top));
+            let unwanted = if self.member.is_none() { self.loans.spare_stack.replace(top) } else { Some(top) };
+            unwanted.inspect(|&top| self.memory.map_mut(|map| map.remove_stack(top)));
         }
         self.loans.users.set(self.loans.users.get() - 1);
         self.loans.borrowers -= 1;
         let has_owner_left = self.loans.has_owner_left();
         if has_owner_left || matches!(borrowed, Borrowed::Apart) {
-            self.stack_pointer = self.loans.owner_stack_pointer;
+            (self.stack_pointer, self.loans.stack) = (self.loans.owner_stack_pointer, 0);
         }
         if self.loans.borrowers != 0 {
             return;

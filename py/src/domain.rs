@@ -77,6 +77,7 @@ impl Domain {
     fn joining(&self, py: Python, body: fn(&SharedDomain) -> Result<(), Error>) -> PyResult<()> {
         let (shared, has_threads) = (&*self.shared, self.shared.module().image().has_threads());
         greenlet::identify();
+        greenlet::abandon_dead(shared);
         let outcome = if has_threads { gil::without(py, || body(shared)) } else { gil::hold(py, || body(shared)).0 };
         outcome.map_err(raise)
     }

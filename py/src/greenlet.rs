@@ -14,6 +14,9 @@ struct Lookup {
     parent: Py<PyString>,
 }
 
+/// No object has this address.
+const MAIN: usize = 1;
+
 static LOOKUP: PyOnceLock<Lookup> = PyOnceLock::new();
 
 /// For the import of this module, so that no later call takes a lock that the child of a fork could find held.
@@ -39,7 +42,7 @@ fn current(py: Python) -> Option<usize> {
 pub fn identify() {
     #[cold]
     fn tell_loader() {
-        coroutine::set_current(Python::attach(current).unwrap_or(0));
+        coroutine::set_current(Python::attach(current).unwrap_or(MAIN));
     }
     if coroutine::is_any_waiting() {
         tell_loader();
@@ -48,7 +51,17 @@ pub fn identify() {
 
 /// Before Python code runs for a call.
 pub fn claim_waiting_call(py: Python) {
-    coroutine::claim_waiting_call(current(py).unwrap_or(0));
+    coroutine::claim_waiting_call(current(py).unwrap_or(MAIN));
+}
+
+/// Gives up the calls that greenlets were in when their thread ended. The interpreter's lock must be held.
+#[allow(unsafe_code)]
+pub fn abandon_dead(domain: &SharedDomain) {
+    if !coroutine::is_waiting_in(domain.base()) {
+        // SAFETY: this thread has no such call, and no greenlet runs or unwinds once its thread has ended.
+        // If it fails, what the caller does next finds the domain busy too.
+        let _ = unsafe { domain.abandon() };
+    }
 }
 
 #[inline(always)]

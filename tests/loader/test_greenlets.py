@@ -1,6 +1,8 @@
 """Calls that interleave on one thread, because a callback switches to another greenlet."""
 
 import gc
+import os
+import threading
 import time
 
 import gevent
@@ -116,6 +118,30 @@ def test_a_greenlet_that_is_killed_or_dropped_ends_only_its_own_call(load):
     for library in killed, dropped:
         library.sfi.reset()
         assert library.each(lambda value: value, 3) == 3
+
+
+def test_an_exception_is_raised_in_its_own_greenlet_alone(load):
+    library = load()
+    first, failing, last = (suspended(lambda visit: library.each(visit, 1)) for _ in range(3))
+    with pytest.raises(KeyError):
+        failing.throw(KeyError)
+    for bystander in first, last:
+        with pytest.raises(sfi.NeedsReset):
+            bystander.switch()
+
+
+def test_a_reset_gives_up_the_greenlets_of_a_thread_that_has_ended(load):
+    library, left = load(), []
+    thread = threading.Thread(
+        target=lambda: left.append(suspended(lambda visit: library.each(visit, 1)))
+    )
+    thread.start()
+    thread.join()
+    # `join` returns a moment before the thread has gone.
+    while os.path.exists(f"/proc/self/task/{thread.native_id}"):
+        time.sleep(0.001)
+    library.sfi.reset()
+    assert library.each(lambda value: value, 3) == 3
 
 
 def test_a_crossing_is_of_no_use_to_another_greenlet(load):

@@ -4,10 +4,10 @@
 //! So before the host's code runs, the call is *suspended*: the thread forgets all that is on the stack, and lists on
 //! the heap the little that other calls must know. Suspended calls may then go on in any order.
 //!
-//! A later call is *nested* in a suspended one if it runs further down the same stack. It then keeps the outer call's
-//! time limit, and in the same domain it goes on down the module's stack. Any other gets a module stack of its own.
-//! Nothing shows for certain which stack is which, so no safety rests on this. A call that was taken for nested, and
-//! that its outer call then *overtakes*, ends with an error.
+//! A later call is *nested* in a suspended one if it runs further down the same stack, and then keeps the outer call's
+//! time limit. That is only a guess, as a coroutine's stack may be an array on the thread's. So it goes on down the
+//! module's stack only if it is too near to be on another, or the host names its coroutines. Any other call gets a
+//! module stack of its own. A call that its outer call *overtakes* all the same ends with an error.
 
 use std::cell::{Cell, RefCell};
 use std::ptr;
@@ -21,8 +21,8 @@ use crate::x86::gates::Frame;
 use crate::x86::registers::Registers;
 use crate::{Error, Guest};
 
-/// Off the thread's own stack, a call is nested if it is this near below. Two coroutines' stacks lie further apart.
-const NEAR: usize = 12 << 10;
+/// A call this near below another is on the same stack, if that has the 10 KiB that a call needs.
+const NEAR: usize = 8 << 10;
 
 /// Each thread's serial numbers start at a multiple of this, so that no two suspensions in a process share one.
 const SERIALS_PER_THREAD: u64 = 1 << 40;
@@ -55,8 +55,9 @@ pub struct Call {
     /// Zero for none.
     pub deadline: u64,
     pub ticks: bool,
-    /// These three are the guest's, which other calls change.
+    /// These four are the guest's, which other calls change.
     pub stack_pointer: u64,
+    pub borrowed_stack: u64,
     direct_deadline: u64,
     is_careful: bool,
     /// Whether the thread has been seen above it on the same stack, so that nothing can be nested in it.
@@ -142,6 +143,7 @@ impl Suspension {
                 deadline: supervision::earlier(terms.map_or(0, |it| it.deadline), supervision::direct_deadline(guest)),
                 ticks: terms.is_some_and(|terms| terms.ticks),
                 stack_pointer: guest.stack_pointer,
+                borrowed_stack: guest.loans.stack,
                 direct_deadline: guest.direct_deadline.take(),
                 is_careful: guest.has(flag::CAREFUL),
                 is_left: false,
@@ -192,7 +194,7 @@ impl Suspension {
             call.restore(suspended);
             // SAFETY: the call is in progress again, and stopped at a gate.
             let guest: &mut Guest = unsafe { &mut *call.core };
-            guest.stack_pointer = call.stack_pointer;
+            (guest.stack_pointer, guest.loans.stack) = (call.stack_pointer, call.borrowed_stack);
             guest.flags |= if call.is_careful { flag::CAREFUL } else { 0 };
             if call.is_overtaken {
                 guest.halt(Halt::Host(overtaken().into()), &Registers::default());
@@ -277,6 +279,18 @@ impl Suspended {
         body(&mut chain(calls.as_ref().map_or(&[], |calls| calls), serial))
     }
 
+    /// The innermost call of a guest in which the running code is surely nested.
+    pub fn surely_enclosing(&self, core: *mut Core) -> Option<Call> {
+        let mut inner = stack_pointer();
+        let is_sure = |call: &&Call| {
+            let place = call.place.addr();
+            let is_near = place.wrapping_sub(std::mem::replace(&mut inner, place)) < NEAR;
+            (is_near || call.coroutine != 0) && !call.is_overtaken
+        };
+        Thread::current()
+            .with_enclosing_calls(|calls| calls.take_while(is_sure).find(|call| call.core == core).copied())
+    }
+
     /// The guest of the latest suspended call of the domain at `base`.
     pub fn guest_at(&self, base: u64) -> Option<*mut Core> {
         self.calls.try_borrow().ok()?.iter().rfind(|call| call.guest().base == base).map(|call| call.core)
@@ -291,13 +305,14 @@ impl Suspended {
         (!has_inner).then_some(call.place)
     }
 
-    /// Takes the outermost call with this number off the list. It overtakes those that are still nested in it in its domain.
+    /// Takes the outermost call with this number off the list. It overtakes those that are still below it on its stack in the domain.
     fn take(&self, serial: u64) -> Option<Call> {
         let mut calls = self.calls.borrow_mut();
         let index = calls.iter().rposition(|call| call.serial == serial)?;
         for later in index + 1..calls.len() {
-            let Call { core, outer, .. } = calls[later];
-            if core == calls[index].core && chain(&calls[..later], outer).any(|call| call.serial == serial) {
+            let Call { core, outer, borrowed_stack, .. } = calls[later];
+            let shares_stack = (core, borrowed_stack) == (calls[index].core, calls[index].borrowed_stack);
+            if shares_stack && chain(&calls[..later], outer).any(|call| call.serial == serial) {
                 calls[later].is_overtaken = true;
             }
         }
@@ -344,7 +359,12 @@ pub mod coroutine {
         Thread::current().suspensions.get() != 0
     }
 
-    /// Says which coroutine is about to use the loader. Any number will do that no other live one has.
+    /// Whether a call of the domain at this address is.
+    pub fn is_waiting_in(base: u64) -> bool {
+        is_any_waiting() && Thread::current().suspended().guest_at(base).is_some()
+    }
+
+    /// Says which coroutine is about to use the loader. Any number but zero will do that no other live one has.
     #[inline]
     pub fn set_current(coroutine: usize) {
         Thread::current().suspended().coroutine.set(coroutine);

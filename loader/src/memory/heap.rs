@@ -167,7 +167,7 @@ impl Map {
 
     /// Maps a stack for another coroutine's calls, and returns the address of its top.
     pub fn add_stack(&mut self) -> Result<u64, Error> {
-        let no_room = || Error::OutOfMemory(COROUTINE_STACK_SIZE as usize);
+        let no_room = || Error::system("fit another coroutine's stack in the memory and mapping limits")(Errno::NOMEM);
         if !self.has_threads {
             self.allow_other_stacks()?;
         }

@@ -34,6 +34,8 @@ pub struct Map {
     pub(super) pins: Mutex<Vec<Weak<Pin>>>,
     pub(super) has_threads: bool,
     pub(super) module: Module,
+    /// The domain's, if the host gave it one.
+    pub(super) name: Option<String>,
     pub(super) returns: Returns,
     /// None after a change of form has failed, when the lazy pages may hold anything.
     code_form: Option<Form>,
@@ -72,6 +74,7 @@ impl Map {
             pins: Mutex::default(),
             has_threads: module.image().has_threads(),
             module: module.clone(),
+            name: config.name.clone(),
             returns: Returns::at_start(module),
             code_form: Some(Form::WithReturns),
             is_lazy_code_executable: false.into(),

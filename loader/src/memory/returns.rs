@@ -72,7 +72,7 @@ impl Map {
         if self.module.image().format_version() < FORMAT_WITH_JUMPS {
             return Err(Error::Invalid(format!(
                 "{}: a module from an older release cannot safely have a live view or a writable region; link it again",
-                self.module.name()
+                self.name.as_deref().unwrap_or(self.module.name())
             )));
         }
         if overlap(bytes, &(SPILL_PAGE..BASE_SLOT)) {

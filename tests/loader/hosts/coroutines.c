@@ -40,13 +40,17 @@ HOST_FUNCTION(yields) {
   return SFI_OK;
 }
 
+static void put_on_stack(struct task *task, void *stack, size_t size) {
+  getcontext(&task->context);
+  task->context.uc_stack = (stack_t){.ss_sp = stack, .ss_size = size};
+  task->context.uc_link = &scheduler;
+  makecontext(&task->context, run_task, 0);
+}
+
 static void prepare(struct task *task, sfi_domain *domain, const char *name, uint64_t callback, long argument) {
   *task = (struct task){.domain = domain, .function = name, .callback = callback, .argument = argument};
   task->stack = mmap(NULL, STACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  getcontext(&task->context);
-  task->context.uc_stack = (stack_t){.ss_sp = task->stack, .ss_size = STACK};
-  task->context.uc_link = &scheduler;
-  makecontext(&task->context, run_task, 0);
+  put_on_stack(task, task->stack, STACK);
 }
 
 /* Runs the task up to its first yield. */
@@ -101,6 +105,45 @@ static bool is_blocked(int signal) {
 TEST(calls_of_different_domains_interleave) { interleave(40, plain), interleave(40, timed); }
 
 TEST(calls_of_one_domain_interleave) { interleave(1, plain), interleave(3, timed); }
+
+static void try_every_order(char *stacks, size_t size) {
+  sfi_domain *domain = new_domain(NULL);
+  uint64_t visit = callback(domain, yields, NULL);
+  for (int order = 0; order < 3 * 3 * 3 * 3 * 3; order++) {
+    struct task tasks[3];
+    for (int i = 0; i < 3; i++) {
+      tasks[i] = (struct task){.domain = domain, .function = "sum_of_visits", .callback = visit, .argument = 2 + i};
+      put_on_stack(&tasks[i], stacks + i * size, size);
+    }
+    for (int turn = 0, rest = order; turn < 60; turn++, rest /= 3) {
+      struct task *task = &tasks[(turn < 5 ? rest : turn) % 3];
+      if (!task->is_done) step(task);
+    }
+    for (int i = 0; i < 3; i++) CHECK(tasks[i].is_done && tasks[i].status == SFI_OK && tasks[i].result == (2 + i) * (3 + i));
+  }
+  OK(sfi_domain_free(domain));
+}
+
+TEST(stacks_may_be_local_arrays_or_close_together) {
+  char local[3 * STACK];
+  static char small[3 * (11 << 10)];
+  try_every_order(local, STACK), try_every_order(small, sizeof small / 3);
+}
+
+HOST_FUNCTION(calls_back_from_a_large_frame) {
+  volatile char frame[STACK];
+  frame[0] = 1;
+  results->integer[0] = call(domain, "add", arguments->integer[0], frame[0]) - 1;
+  return SFI_OK;
+}
+
+TEST(a_call_may_nest_far_down_the_stack) {
+  sfi_domain *domain = new_domain(NULL);
+  for (int round = 0; round < 2; round++) {
+    CHECK(call(domain, "sum_of_visits", callback(domain, calls_back_from_a_large_frame, NULL), 5) == 5 * 6);
+    OK(sfi_domain_reset(domain));
+  }
+}
 
 TEST(calls_that_block_signals_interleave) {
   interleave(3, blocking);
