@@ -50,6 +50,7 @@ pub fn install(
         let section = &mut relinker.object[code.id];
         section.relocations = relocations;
         section.data = guarded.code.into();
+        section.sh_addralign = section.sh_addralign.max(guarded.alignment.into());
         if guarded.uses_lazy_state && section.is_ordinary_code() {
             section.name = LAZY_STATE_SECTION.into();
         }

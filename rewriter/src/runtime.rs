@@ -21,8 +21,6 @@ pub enum Runtime {
     MissJump(Register),
     /// The same for a target in `%r11`, with the real `%r11` and flags in their slots.
     MissJumpSaved,
-    /// A return guard that any function may jump to.
-    Return,
     MissReturn,
     MissReturnSaved,
     /// Has the stack limit lifted, and jumps to `%rcx`. That register's own value is in [`Slot::BorrowedForCall`].
@@ -39,7 +37,6 @@ impl Runtime {
             Self::Translate => "translate",
             Self::MissJump(register) => return format!("__sfi_miss_jump_{register:?}").to_lowercase(),
             Self::MissJumpSaved => "miss_jump_saved",
-            Self::Return => "return",
             Self::MissReturn => "miss_return",
             Self::MissReturnSaved => "miss_return_saved",
             Self::OtherStacks => "other_stacks",

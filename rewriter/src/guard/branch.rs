@@ -159,11 +159,6 @@ impl SectionGuard<'_> {
             live |= Registers::R11;
         }
         self.count(if is_plain { Guard::Return } else { Guard::SavingReturn });
-        // After a function's first, a guard's bytes would cost the caches as much as a jump to the shared one.
-        if is_plain && instruction.code() == Code::Retnq && std::mem::replace(&mut self.has_returned, true) {
-            self.out.code.jump(Jump::Always, Destination::Linked(Runtime::Return.reference()));
-            return Ok(());
-        }
         let saved = self.put_aside(live)?;
         self.load_target(&operation, Register::R11)?;
         let popped = instruction.try_immediate(0).unwrap_or(0) as u16;

@@ -42,6 +42,8 @@ pub use shortcuts::{Shortcut, Shortcuts, guard_leaf};
 /// One rewritten section.
 pub struct Guarded {
     pub code: Vec<u8>,
+    /// What the section must be aligned to, if that is more than it was.
+    pub alignment: u32,
     pub fixups: Vec<Fixup<u32>>,
     pub map: OffsetMap,
     /// In order, after the instructions.
@@ -80,8 +82,6 @@ struct SectionGuard<'a> {
     id: NodeId,
     /// No guard may branch up to here, where the stack is touched after an adjustment.
     unbranched_until: NodeId,
-    /// Whether the function in hand has a return with its own guard yet.
-    has_returned: bool,
     labelled_sites: BTreeMap<NodeId, Label>,
     chains: chains::Chains<'a>,
     folder: folding::Folder,
@@ -128,7 +128,6 @@ impl<'a> SectionGuard<'a> {
             out,
             id: 0,
             unbranched_until: 0,
-            has_returned: false,
             labelled_sites,
             chains: chains::Chains::new(program, section.nodes.clone()),
             folder: Default::default(),
@@ -140,13 +139,11 @@ impl<'a> SectionGuard<'a> {
 
     fn run(mut self) -> Result<Guarded> {
         let plan = alignment::plan(self.object, self.program, self.section, &self.chains);
+        let alignment = plan.iter().map(|placement| placement.boundary()).max().unwrap_or(1);
         let mut ends = Vec::with_capacity(plan.len());
         for (id, placement) in self.section.nodes.clone().zip(plan) {
             placement.align(&mut self.out.code);
             self.begin(id);
-            if self.node().starts_function {
-                self.has_returned = false;
-            }
             self.start_instruction()?;
             if !placement.is_dropped {
                 self.instruction_or_trap()?;
@@ -188,6 +185,7 @@ impl<'a> SectionGuard<'a> {
             },
             cold: cold.iter().map(|stub| stub.resolve(&assembled)).collect(),
             code: assembled.code,
+            alignment,
             fixups: assembled.fixups,
             tally: self.tally,
             uses_lazy_state: self.uses_lazy_state,

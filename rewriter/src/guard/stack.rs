@@ -115,7 +115,7 @@ impl SectionGuard<'_> {
                 return None;
             }
             match node.flow {
-                Flow::Return => return (!self.has_returned).then_some(id),
+                Flow::Return => return Some(id),
                 Flow::Call if self.shortcuts.contains_key(&id) => return None,
                 // A branch that leaves its section becomes a trap.
                 Flow::Call => return (node.target.is_some() || self.section.doubt.is_none()).then_some(id),
