@@ -241,6 +241,10 @@ impl SharedDomain {
     ///
     /// None of those calls may ever go on, and nothing that one has, such as an [`Entered`], may be used or dropped.
     pub unsafe fn abandon(&self) -> Result<(), Error> {
+        if let Some(seats) = &self.seats {
+            // SAFETY: the caller vouches for the calls.
+            unsafe { seats.abandon_ended() };
+        }
         let has_ended = |word: &&AtomicUsize| match loan::holder(word.load(Acquire)) {
             0 => false,
             holder => self.seats.is_none() && !self.is_lost() && !waiting::is_alive(holder),

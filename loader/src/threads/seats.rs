@@ -190,6 +190,30 @@ impl Seats {
         Some(body())
     }
 
+    /// Unlocks the seats of threads that have ended in the middle of a call.
+    ///
+    /// # Safety
+    ///
+    /// As for [`SharedDomain::abandon`](crate::SharedDomain::abandon).
+    pub unsafe fn abandon_ended(&self) {
+        if self.threads.check_process().is_err() {
+            return;
+        }
+        // Anyone else who locks an abandoned seat takes it off the list first, or has the model out.
+        let mut list = self.list();
+        let has_model = list.model.is_some();
+        let is_stuck =
+            |seat: &mut Arc<Seat>| has_model && seat.is_abandoned.load(SeqCst) && seat.holder.load(Acquire) != 0;
+        let stuck: Vec<_> = list.seats.extract_if(.., is_stuck).collect();
+        drop(list);
+        for seat in stuck {
+            // SAFETY: its thread has ended, and no list has it.
+            if let Some(mut guest) = unsafe { &mut *seat.guest.get() }.take() {
+                guest.0.abandon_calls();
+            }
+        }
+    }
+
     /// Keeps everyone out for good, unless a host thread is inside.
     pub fn close(&self) -> bool {
         if self.threads.check_process().is_err() {

@@ -399,6 +399,7 @@
   mov {GUEST_CANCEL_WORD}(%r15), %rax
   test %rax, %rax
   jz 1f
+  mov %fs:0, %r12
   lea {WATCH}(%r12), %r12
   mov %r12, (%rax)
 1:
