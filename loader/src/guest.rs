@@ -4,7 +4,7 @@ use std::any::Any;
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use once_cell::race::OnceBox;
 use sfi_verifier::ExportKind;
@@ -80,6 +80,8 @@ pub struct Guest<Unsized: ?Sized = [()]> {
     /// Points to `Memory::has_views`. A direct link takes the slow path while the host holds a view.
     pub(crate) has_views: *const AtomicBool,
     pub(crate) table: Arc<Table>,
+    /// Points into `table`, for the gate.
+    pub(crate) clock_wrappers: *const AtomicU64,
     /// What the stubs between domains keep, until the next reset.
     pub(crate) marshalling: Arc<OnceBox<Box<dyn Any + Send + Sync>>>,
     pub(crate) handlers: Handlers,
@@ -169,6 +171,7 @@ impl Guest {
         guest.flags = self.flags & !(flag::CAREFUL | flag::PAUSED);
         (guest.secret, guest.member, guest.canceller) = (self.secret, Some(member), self.canceller.clone());
         (guest.table, guest.marshalling) = (self.table.clone(), self.marshalling.clone());
+        guest.clock_wrappers = self.clock_wrappers;
         guest
     }
 
@@ -179,6 +182,7 @@ impl Guest {
         arbiter: Arbiter,
         announcement: Arc<debugger::Announcement>,
     ) -> Box<Self> {
+        let table = Arc::<Table>::default();
         Box::new(Core {
             base: memory.base(),
             flags: flag::STOPPED,
@@ -194,7 +198,8 @@ impl Guest {
             loans: Loans::default(),
             suspended_calls: Cell::new(0),
             has_views: &memory.has_views,
-            table: Arc::default(),
+            clock_wrappers: table.clock_wrappers(),
+            table,
             marshalling: Arc::default(),
             handlers: HANDLERS,
             announcement,

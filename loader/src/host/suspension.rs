@@ -97,8 +97,12 @@ pub fn suspend<T>(body: impl FnOnce(&Suspension) -> T) -> T {
         lent_crossing: Cell::new(0),
     };
     suspension.begin();
-    let _resume = Finally(|| suspension.end());
-    body(&suspension)
+    // A destructor that runs only in an unwinding leaves the usual way in line.
+    let on_unwind = Finally(|| suspension.end());
+    let result = body(&suspension);
+    std::mem::forget(on_unwind);
+    suspension.end();
+    result
 }
 
 /// Acts when it is dropped, even by a panic.
@@ -176,8 +180,11 @@ impl Suspension {
             return self.end_after_others();
         }
         let mut calls = suspended.calls.borrow_mut();
-        while let Some(call) = calls.pop_if(|call| call.serial == self.serial) {
+        // Each is read in place. A copy's wide loads would wait for the narrow stores that made it.
+        while let Some((call, others)) = calls.split_last().filter(|(call, _)| call.serial == self.serial) {
             call.restore(suspended);
+            let count = others.len();
+            calls.truncate(count);
         }
         thread.allow_quick_calls(self.supervision.is_null());
     }
@@ -254,6 +261,7 @@ fn is_word_at(address: usize, word: u32) -> bool {
 }
 
 impl Suspended {
+    #[cold]
     pub(super) fn new() -> Self {
         static THREADS: AtomicU64 = AtomicU64::new(0);
         let last_serial = Cell::new(THREADS.fetch_add(SERIALS_PER_THREAD, Relaxed));

@@ -101,6 +101,11 @@ impl Table {
         locked(&self.content)
     }
 
+    /// The word that has the bit for `clock_gettime`.
+    pub(crate) fn clock_wrappers(&self) -> &AtomicU64 {
+        &self.wrapped_syscalls[libc::SYS_clock_gettime as usize / 64]
+    }
+
     /// None if no wrapper wants this system call.
     #[inline]
     fn layers_for_syscall(&self, number: u64) -> Option<Arc<[Layer]>> {

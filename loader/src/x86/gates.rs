@@ -10,13 +10,13 @@ use sfi_verifier::layout::{
 };
 use sfi_verifier::{VectorRegisters, VerifiedImage};
 
-use super::cpuid;
+use super::quick_syscalls;
 use super::registers::{Arguments, Registers, Results};
 use crate::guest::{Core, flag};
 use crate::host::supervision::UNSTAMPED;
 use crate::host::thread::Thread;
 use crate::loan::HAS_BORROWERS;
-use crate::memory::{RETURNS_BY_JUMP_SLOT, STACK_BOTTOM};
+use crate::memory::RETURNS_BY_JUMP_SLOT;
 use crate::table::function::Slot;
 use crate::table::link::{self, Stub};
 use crate::{Error, SharedDomain};
@@ -108,11 +108,10 @@ global_asm!(
     FRAME_GUEST = const offset_of!(Frame, guest),
     GUEST_BASE = const offset_of!(Core, base),
     GUEST_FLAGS = const offset_of!(Core, flags),
-    GUEST_CODE = const offset_of!(Core, code),
     GUEST_TABLE = const offset_of!(Core, slots.address),
     GUEST_TABLE_LENGTH = const offset_of!(Core, slots.count),
     GUEST_ON_SYSCALL = const offset_of!(Core, handlers.on_syscall),
-    GUEST_ON_CPUID = const offset_of!(Core, handlers.on_cpuid),
+    GUEST_ON_QUICK_SYSCALL = const offset_of!(Core, handlers.on_quick_syscall),
     GUEST_ON_DIRECT_RETURN = const offset_of!(Core, handlers.on_direct_return),
     GUEST_STACK = const offset_of!(Core, stack_pointer),
     RETURNS_BY_JUMP = const RETURNS_BY_JUMP_SLOT,
@@ -163,7 +162,6 @@ global_asm!(
     RESULTS_X87_COUNT = const offset_of!(ImportFrame, results) + offset_of!(Results, x87_count),
     RESULTS_X87 = const offset_of!(ImportFrame, results) + offset_of!(Results, x87),
     FLOAT_LIVE = const flag::FLOAT_LIVE,
-    NOT_QUICK = const flag::PAUSED,
     IMPORT_FRAME_SIZE = const size_of::<ImportFrame>(),
     IMPORT_STACK = const offset_of!(ImportFrame, stack_pointer),
     ARGUMENTS_SSE = const offset_of!(Arguments, sse),
@@ -176,12 +174,8 @@ global_asm!(
     XSAVE_SIZE = const XSAVE_SIZE,
     MAP_DISTANCE = const MAP_DISTANCE,
     BASE_SLOT = const BASE_SLOT,
-    STACK_BOTTOM = const STACK_BOTTOM,
     CPUID_SYSCALL = const CPUID_SYSCALL,
-    CPUID_LEAVES = const cpuid::LEAVES,
-    CPUID_SUBLEAVES = const cpuid::SUBLEAVES,
-    CPUID_ENTRY_SIZE = const size_of::<cpuid::Entry>(),
-    CPUID_TABLE = sym cpuid::TABLE,
+    CLOCK_SYSCALL = const libc::SYS_clock_gettime,
     options(att_syntax)
 );
 
@@ -203,20 +197,19 @@ unsafe extern "sysv64" {
     static sfi_gate_page_sse_threads: Page;
     static sfi_gate_page_avx_threads: Page;
     static sfi_gate_page_avx512_threads: Page;
-    fn sfi_quick_cpuid();
 }
 
 /// The host's functions that the gates call.
 #[repr(C)]
 pub struct Handlers {
     on_syscall: unsafe extern "sysv64" fn(*mut Core, &mut SyscallFrame) -> Resume,
-    on_cpuid: unsafe extern "sysv64" fn(),
+    on_quick_syscall: unsafe extern "sysv64" fn(),
     on_direct_return: unsafe extern "sysv64" fn(*mut Core, &mut ImportFrame, &Stub, u32) -> bool,
 }
 
 pub const HANDLERS: Handlers = Handlers {
     on_syscall: crate::crossing::on_syscall,
-    on_cpuid: sfi_quick_cpuid,
+    on_quick_syscall: quick_syscalls::sfi_quick_syscall,
     on_direct_return: link::on_direct_return,
 };
 
@@ -241,6 +234,7 @@ impl GateArea {
     /// Returns the area's bytes too.
     pub fn build(image: &VerifiedImage) -> Result<(Self, Vec<u8>), Error> {
         const INT3: u8 = 0xcc;
+        quick_syscalls::find_clock();
         let header = choose_page(image.vector_registers())?[usize::from(image.has_threads())];
         // SAFETY: gates.s puts `length` bytes after each header.
         let (page, code) = unsafe {

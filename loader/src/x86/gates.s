@@ -125,11 +125,14 @@
   mov %rsp, %rbx
   mov {SYSCALL_FRAME_SIZE} + {FRAME_GUEST}(%rsp), %r12
 
-  # An answer to cpuid touches no vector register, and start-up asks for hundreds.
+  # Saving the vector registers would take longer than these two answers do.
+  cmp ${CLOCK_SYSCALL}, %rax
+  je 5f
   cmp ${CPUID_SYSCALL}, %rax
   jne 1f
+5:
   and $-16, %rsp
-  call *{GUEST_ON_CPUID}(%r12)
+  call *{GUEST_ON_QUICK_SYSCALL}(%r12)
   test %eax, %eax
   jnz 3f
 
@@ -490,51 +493,4 @@ GATE_PAGE sfi_gate_page_avx512, 2
 GATE_PAGE sfi_gate_page_sse_threads, 0, threads=1
 GATE_PAGE sfi_gate_page_avx_threads, 1, threads=1
 GATE_PAGE sfi_gate_page_avx512_threads, 2, threads=1
-.popsection
-
-# Answers cpuid for the system call gate, from the table in cpuid.rs, if the answer is there and goes to
-# the stack or the spill page. %rbx is the `SyscallFrame` and %r12 the `Core`. Returns 0 to decline.
-.pushsection .text.sfi_quick_cpuid, "ax", @progbits
-.globl sfi_quick_cpuid
-.hidden sfi_quick_cpuid
-sfi_quick_cpuid:
-  testb ${NOT_QUICK}, {GUEST_FLAGS}(%r12)
-  jnz 1f
-  mov {GUEST_BASE}(%r12), %r8
-  mov %edx, %edx
-  lea -{STACK_BOTTOM}(%rdx), %eax
-  cmp ${BASE_SLOT} - {STACK_BOTTOM} - 16, %eax
-  ja 1f
-  mov %ecx, %ecx
-  cmp {GUEST_CODE}(%r12), %ecx
-  jb 1f
-  cmp {GUEST_CODE} + 4(%r12), %ecx
-  jae 1f
-  add %r8, %rcx
-  cmpb ${RETURN_SITE}, -{MAP_DISTANCE}(%rcx)
-  jbe 1f
-  cmp ${CPUID_LEAVES}, %edi
-  jae 1f
-  cmp ${CPUID_SUBLEAVES}, %esi
-  jb 2f
-  mov ${CPUID_SUBLEAVES} - 1, %esi
-2:
-  imul ${CPUID_SUBLEAVES}, %edi, %eax
-  add %esi, %eax
-  imul ${CPUID_ENTRY_SIZE}, %eax, %eax
-  mov {CPUID_TABLE}@GOTPCREL(%rip), %rsi
-  add %rax, %rsi
-  cmpb $0, 16(%rsi)
-  je 1f
-  mov (%rsi), %rax
-  mov %rax, (%r8,%rdx)
-  mov 8(%rsi), %rax
-  mov %rax, 8(%r8,%rdx)
-  movq $0, (%rbx)
-  mov %rcx, 8(%rbx)
-  mov ${RESUME_AT_RCX}, %eax
-  ret
-1:
-  xor %eax, %eax
-  ret
 .popsection

@@ -8,4 +8,5 @@ pub mod inline_call;
 pub mod interrupted;
 pub mod matching;
 pub mod private;
+mod quick_syscalls;
 pub mod registers;
