@@ -1,6 +1,7 @@
 """sfi-bench as a user runs it. Nothing here depends on how long anything takes."""
 
 import json
+import os
 import re
 
 import pytest
@@ -168,14 +169,17 @@ def test_bad_options(tmp_path, arguments, complaint):
     assert complaint in run("sfi-bench", *arguments, status=2, cwd=tmp_path).stderr
 
 
-def test_kept_files_are_built_again_only_when_an_input_changes(tmp_path):
+def test_kept_files_are_built_again_only_when_damaged_or_an_input_changes(tmp_path):
     shop = Workshop(tmp_path)
     built = shop.compile(shop.write("a.c", "int a = VALUE;"), "-DVALUE=1")
-    built.write_bytes(b"kept")
-    assert shop.compile(tmp_path / "a.c", "-DVALUE=1").read_bytes() == b"kept"
+    first = built.read_bytes()
+    os.utime(built, (1, 1))
+    assert shop.compile(tmp_path / "a.c", "-DVALUE=1").stat().st_mtime == 1
+    built.write_bytes(b"damaged")
+    assert shop.compile(tmp_path / "a.c", "-DVALUE=1").read_bytes() == first
     other_flags = shop.compile(tmp_path / "a.c", "-DVALUE=2").read_bytes()
     other_source = shop.compile(shop.write("a.c", "int b = VALUE;"), "-DVALUE=2").read_bytes()
-    assert len({b"kept", other_flags, other_source}) == 3
+    assert len({first, other_flags, other_source}) == 3
 
 
 def test_hosts(tmp_path):

@@ -1,9 +1,9 @@
 """Calls that interleave on one thread, because a callback switches to another greenlet."""
 
 import gc
-import os
 import threading
 import time
+from pathlib import Path
 
 import gevent
 import greenlet
@@ -138,7 +138,7 @@ def test_a_reset_gives_up_the_greenlets_of_a_thread_that_has_ended(load):
     thread.start()
     thread.join()
     # `join` returns a moment before the thread has gone.
-    while os.path.exists(f"/proc/self/task/{thread.native_id}"):
+    while Path(f"/proc/self/task/{thread.native_id}").exists():
         time.sleep(0.001)
     library.sfi.reset()
     assert library.each(lambda value: value, 3) == 3
