@@ -318,7 +318,9 @@ impl Guest {
             (registers.rip, registers.general[R11]) = self.paused_at;
             *registers = self.starts_with.take().map_or(*registers, |first| *first);
             self.flags &= !flag::PAUSED;
-            return supervision::checkpoint().and_then(|()| self.resume_or_interrupt(saved));
+            supervision::checkpoint()?;
+            // The poll may have let another coroutine at the guest, which stops it.
+            return if self.has(flag::STOPPED) { Ok(Resume::Never) } else { self.resume_or_interrupt(saved) };
         }
         if self.parks(registers) {
             return Ok(Resume::Never);

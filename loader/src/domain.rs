@@ -86,7 +86,7 @@ impl Domain {
         if Thread::current().is_inside(guest.base) {
             return Err(Error::Busy);
         }
-        guest.memory.end_views();
+        guest.memory.end_every_view();
         // A reset that is bound to fail leaves them running. Their host functions may pin until they have ended.
         let is_doomed = !guest.needs_reset() && guest.memory.map(Map::has_lasting_pin);
         if !is_doomed {
@@ -143,7 +143,9 @@ fn restart(guest: &mut Guest, seeds: Seeds) -> Result<(), Error> {
 
 /// Of a domain that has just started, if its memory holds all that start-up did.
 fn snapshot(guest: &mut Guest) -> Option<Snapshot> {
-    if guest.has_met_host || guest.memory.map(Map::has_windows) || guest.float.has_own_modes() {
+    // A wrapper may have pinned a view, which the second start-up must not run under.
+    let is_exposed = guest.memory.map(|map| map.has_windows() || map.is_pinned(&(0..u32::MAX)));
+    if guest.has_met_host || is_exposed || guest.float.has_own_modes() {
         return None;
     }
     let stack_pointer = guest.stack_pointer as u32;

@@ -106,8 +106,11 @@ impl Guest {
         self.loans.users.set(self.loans.users.get() - 1);
         let take_back = Finally(|| {
             // SAFETY: it is `self`, which stays borrowed.
-            let guest = unsafe { &mut *core };
+            let guest: &mut Guest = unsafe { &mut *core };
             is_free.set(guest.loans.is_free());
+            if !is_free.get() {
+                guest.stop_both_users();
+            }
             guest.loans.users.set(guest.loans.users.get() + 1);
             guest.stack_pointer = stack_pointer;
         });
@@ -118,6 +121,15 @@ impl Guest {
             resume_unwind(Box::new(StillBorrowed));
         }
         result
+    }
+
+    /// The other may be paused inside a guard, or hold a view.
+    #[cold]
+    fn stop_both_users(&mut self) {
+        self.flags |= flag::STOPPED;
+        self.memory.is_contested = true;
+        self.threads().inspect(|threads| threads.stop(&overtaken(), &self.arbiter.task));
+        Thread::current().suspended().overtake(self.core());
     }
 
     /// The guest must be this thread's, and `lock` the word by which it is.

@@ -245,12 +245,18 @@ impl SharedDomain {
             // SAFETY: the caller vouches for the calls.
             unsafe { seats.abandon_ended() };
         }
-        let has_ended = |word: &&AtomicUsize| match loan::holder(word.load(Acquire)) {
-            0 => false,
-            holder => self.seats.is_none() && !self.is_lost() && !waiting::is_alive(holder),
+        // Only another thread that is doing this can change such a word.
+        let take_over = |word: &&AtomicUsize| {
+            let seen = word.load(Acquire);
+            Thread::has_ended_in_a_call(loan::holder(seen))
+                && word.compare_exchange(seen, Thread::id(), Acquire, Relaxed).is_ok()
         };
-        let orphaned = || Some((self.core, Some(self.holders.iter().find(has_ended)?)));
-        let held = self.held_here().or_else(orphaned).filter(|_| !self.closed.load(Acquire));
+        if self.closed.load(Acquire) || self.is_lost() {
+            return Ok(());
+        }
+        let orphaned =
+            || Some((self.core, Some(self.holders.iter().filter(|_| self.seats.is_none()).find(take_over)?)));
+        let held = self.held_here().or_else(orphaned);
         let Some((core, Some(lock))) = held else { return Ok(()) };
         // SAFETY: its thread is this one or has ended, and the caller vouches for its calls.
         let guest: &mut Guest = unsafe { &mut *core };

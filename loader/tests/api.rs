@@ -106,6 +106,23 @@ fn a_fault_outlives_its_domain() {
 }
 
 #[test]
+fn a_borrower_that_outstays_its_loan_stops_the_domain_and_keeps_its_views() {
+    let (shared, region) = (SharedDomain::new(domain()), sfi_loader::Region::new(4096).unwrap());
+    let mut lender = shared.enter().unwrap();
+    let address = lender.share(&region, sfi_loader::Grant::ReadOnly).unwrap();
+    let borrower = std::cell::OnceCell::new();
+    let mut seen = None;
+    let outstay = || seen = Some(borrower.get_or_init(|| shared.enter().unwrap()).memory().view(address, 64).unwrap());
+    let loan = std::panic::AssertUnwindSafe(|| SharedDomain::lend(&mut lender, outstay));
+    assert!(std::panic::catch_unwind(loan).is_err() && lender.needs_reset());
+    let _ = lender.unshare(&region);
+    let _reused = vec![vec![0xff_u8; 64]; 16];
+    assert_eq!(seen.unwrap(), [0; 64]);
+    drop((borrower, lender));
+    shared.reset().unwrap();
+}
+
+#[test]
 fn a_shared_domain_has_one_user_with_or_without_its_bias() {
     let shared = SharedDomain::new(domain());
     let from_another_thread = || std::thread::scope(|scope| scope.spawn(|| shared.enter().is_ok()).join().unwrap());

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex};
 
 use common::peers::*;
-use sfi_loader::{Config, Domain, Error, FaultKind, Grant, HostFunction, Module, Pinned, Region};
+use sfi_loader::{Config, Domain, Entries, Error, FaultKind, Grant, HostFunction, Module, Pinned, Region, Wrapper};
 use sfi_verifier::layout::{BASE_SLOT, IMAGE_START, SPILL_PAGE};
 
 static STACKS: LazyLock<Module> = LazyLock::new(|| common::build("stacks", "stacks", &["--import=next"]));
@@ -159,4 +159,23 @@ fn a_host_function_may_keep_a_view_of_its_caller_s_stack() {
     assert_eq!(state(&mut domain), (true, true));
     let spill_page = domain.base() + u64::from(SPILL_PAGE);
     assert!(domain.memory_mut().pin(spill_page - 8, 9).is_err());
+}
+
+#[test]
+fn a_view_that_is_pinned_during_start_up_still_counts_afterwards() {
+    let (kept, is_armed) = (Arc::new(Mutex::new(None)), Arc::new(AtomicBool::new(false)));
+    let (place, trigger) = (kept.clone(), is_armed.clone());
+    let pin_once = Wrapper::new(move |crossing| {
+        if trigger.swap(false, Relaxed) {
+            let guest = crossing.guest();
+            let on_stack = guest.base() + u64::from(SPILL_PAGE) - 8;
+            *place.lock().unwrap() = Some(guest.memory_mut().pin(on_stack, 8)?);
+        }
+        Ok(())
+    });
+    let nothing = HostFunction::new(|_, _| Ok(0));
+    let mut domain = domain(Config::new().import("next", nothing).wrap(Entries::Syscalls, pin_once));
+    is_armed.store(true, Relaxed);
+    domain.reset().unwrap();
+    assert!(kept.lock().unwrap().is_some() && state(&mut domain).1);
 }

@@ -67,6 +67,11 @@ CHOICES = {
         "«self.window.hop_guard()»",
         "self.window.hop_guard().or(self.window.return_guard())",
     ),
+    "only-arithmetic-before-jump": (
+        "guards",
+        "&& «is_register_arithmetic(&self.back(1).instruction)»",
+        "self.back(1).instruction.code() == Code::Add_rm64_imm8",
+    ),
     "no-target-in-spill-page": (
         "guards",
         "«(Shape::Private, private::TARGET, Wanted::AboveReturnSite)»",
@@ -139,6 +144,7 @@ MODEL_SHOWS = {
     "site-is-marked": f"{WILD_STACK}|{HOST_STACK}",
     "no-return-through-stack": WILD_BRANCH,
     "no-target-in-spill-page": WILD_BRANCH,
+    "only-arithmetic-before-jump": f"{WILD_BRANCH}|{USES_FS}|{WILD_STACK}",
     "limit-everywhere": PAST_LIMIT,
     "limit-truncates": WILD_STACK,
     "limit-same-register": PAST_LIMIT,
@@ -253,13 +259,16 @@ def test_a_stack_test_fails_without(weakened, rule):
     run_rule_tests(weakened, rule, status=pytest.ExitCode.TESTS_FAILED, tests=[STACK_TESTS])
 
 
-def escape_without(weakened, rule, judge):
-    """The judge's report on a program, which must be harmless with the rule on."""
-    referee = [weakened / "sfi-referee", "--judge", judge]
-    report = run(*referee, "--programs", 100_000, env={"OVERLOOK": rule}, status=1).stderr
-    [seed] = re.findall(r"program (\d+), under", report)
-    run(*referee, "--first-seed", seed, "--programs", 1, env={"OVERLOOK": ""})
-    return report
+def escapes_without(weakened, rule, judge):
+    """The judge's reports on the first few programs that escape. Each must be harmless with the rule on."""
+    referee, first = [weakened / "sfi-referee", "--judge", judge], 0
+    for _ in range(5):
+        programs = ["--first-seed", first, "--programs", 100_000]
+        report = run(*referee, *programs, env={"OVERLOOK": rule}, status=1).stderr
+        [seed] = re.findall(r"program (\d+), under", report)
+        run(*referee, "--first-seed", seed, "--programs", 1, env={"OVERLOOK": ""})
+        first = int(seed) + 1
+        yield report
 
 
 def test_the_model_judges_every_condition():
@@ -268,7 +277,7 @@ def test_the_model_judges_every_condition():
 
 @pytest.mark.parametrize("rule", MODEL_SHOWS)
 def test_the_model_shows_the_instruction_that_escapes_without(weakened, rule):
-    report = escape_without(weakened, rule, "model")
+    report = next(escapes_without(weakened, rule, "model"))
     blamed = re.search(r"an escape\n(?s:.*?) 0x(\w+): `(.+)`: (.+)", report)
     assert blamed and re.search(MODEL_SHOWS[rule], blamed[3]), report
     assert f"\n{blamed[1]}: {blamed[2]}\n" in report
@@ -276,8 +285,9 @@ def test_the_model_shows_the_instruction_that_escapes_without(weakened, rule):
 
 @pytest.mark.parametrize("rule", PROCESSOR_SHOWS)
 def test_the_processor_shows_an_escape_without(weakened, rule):
-    report = escape_without(weakened, rule, "processor")
-    assert re.search(f"an escape: ({PROCESSOR_SHOWS[rule]})", report), report
+    # A wild branch may also enter a guard past its start, and so escape in another way first.
+    reports = escapes_without(weakened, rule, "processor")
+    assert any(re.search(f"an escape: ({PROCESSOR_SHOWS[rule]})", report) for report in reports)
 
 
 @pytest.mark.parametrize("judge", ["model", "processor"])

@@ -4,6 +4,7 @@ use std::arch::{asm, global_asm};
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{io, ptr};
 
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
@@ -14,7 +15,7 @@ use super::watchdog::Watch;
 use super::{masks, registry, requirements};
 use crate::Error;
 use crate::guest::Core;
-use crate::sync::{Mutex, fork, locked};
+use crate::sync::{Mutex, locked};
 use crate::threads::seats::Taken;
 use crate::x86::gates::{Frame, GateState};
 
@@ -29,8 +30,8 @@ const STACK_RESERVE: usize = 96 << 10;
 /// The bound on nesting where the stack's size is unknown, as on a coroutine's.
 const DEEPEST_ON_UNKNOWN_STACK: usize = 16;
 
-/// The kernel maps nothing higher unless it is asked to.
-const ADDRESS_BITS: u32 = 47;
+/// The ids of the threads that have ended while a call of theirs was suspended.
+static ENDED_IN_A_CALL: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
 /// All zeros at first. It is in initial-exec storage, at one offset from `%fs` in every thread, so
 /// that the gates can reach it with no host address and a signal handler with no allocation.
@@ -102,16 +103,19 @@ impl Thread {
         offset
     }
 
-    /// Differs between live threads and those that a fork left behind, and is never zero.
-    ///
-    /// In a child, the C library gives a lost thread's control block to a new one. So the address alone will not do.
+    /// Never zero, and never used again, unlike the address of a thread's control block. A lock has its two low bits.
     #[inline]
     pub fn id() -> usize {
+        static NEXT: AtomicUsize = AtomicUsize::new(4);
         let known = &Self::current().known_id;
         if known.get() == 0 {
-            known.set(Self::pointer() | (fork::generation() as usize) << ADDRESS_BITS);
+            known.set(NEXT.fetch_add(4, Relaxed));
         }
         known.get()
+    }
+
+    pub fn has_ended_in_a_call(id: usize) -> bool {
+        locked(&ENDED_IN_A_CALL).contains(&id)
     }
 
     /// The address of this thread's control block.
@@ -370,7 +374,9 @@ extern "C" fn at_thread_exit(_: *mut c_void) {
         // SAFETY: it is from `Thread::seats`.
         unsafe { Box::from_raw(seats) }.into_inner().values().for_each(|seat| seat.abandon());
     }
-    thread.suspensions.set(0);
+    if thread.suspensions.take() != 0 {
+        locked(&ENDED_IN_A_CALL).push(Thread::id());
+    }
     let suspended = thread.suspended.replace(ptr::null_mut());
     if !suspended.is_null() {
         // SAFETY: it is from `Thread::suspended`.

@@ -53,11 +53,6 @@ pub fn wait<T>(holders: &Holders, mut attempt: impl FnMut() -> Option<T>, check:
     Err(Interruption::Deadlock)
 }
 
-/// Whether the thread with this id, which has made a call, has yet to end.
-pub fn is_alive(id: usize) -> bool {
-    registry::lock().iter().any(|watch| watch.id.load(Relaxed) == id)
-}
-
 /// Otherwise it lists the thread as waiting.
 fn closes_circle(thread: &Thread, holders: &Holders) -> bool {
     let watches = registry::lock();

@@ -65,6 +65,8 @@ pub struct Memory<Unsized: ?Sized = [()]> {
     held: Vec<Pinned>,
     /// Whether either has anything.
     pub(crate) has_views: AtomicBool,
+    /// Set when two coroutines have the guest at once, so that neither can end the other's views.
+    pub(crate) is_contested: bool,
     _unsized: Unsized,
 }
 
@@ -108,6 +110,7 @@ impl Memory {
             copies: Mutex::default(),
             held: Vec::new(),
             has_views: false.into(),
+            is_contested: false,
             _unsized: [],
         })
     }

@@ -227,11 +227,17 @@ impl Memory {
     /// Lets go of what was kept for views, as the domain is about to run.
     #[inline]
     pub(crate) fn end_views(&mut self) {
-        if self.has_views.load(Relaxed) {
+        if self.has_views.load(Relaxed) && !self.is_contested {
             self.copies.get_mut().clear();
             self.held.clear();
             self.has_views.store(false, Relaxed);
         }
+    }
+
+    /// For when the guest has no other user.
+    pub(crate) fn end_every_view(&mut self) {
+        self.is_contested = false;
+        self.end_views();
     }
 
     /// Whether a range is, at this moment, all readable or all writable.

@@ -235,7 +235,7 @@ impl Seats {
         }
         // SAFETY: each is locked.
         let guests = locked.iter().filter_map(|seat| unsafe { &mut *seat.guest.get() }.as_mut());
-        guests.chain(&mut list.leavers).for_each(|guest| guest.0.memory.end_views());
+        guests.chain(&mut list.leavers).for_each(|guest| guest.0.memory.end_every_view());
         Some((locked, list.model.take()))
     }
 

@@ -58,13 +58,15 @@ struct Planner<'a> {
 }
 
 pub fn graph(functions: &Functions, counts: &[Vec<Counts>]) -> Graph {
+    // The module's own size would not do, as it takes in the room for these copies.
+    let size: u64 = functions.all.iter().map(|function| function.code.end - function.code.start).sum();
     let mut planner = Planner {
         functions,
         counts,
         total_work: 0.0,
         left: vec![1.0; counts.len()],
         open: Vec::new(),
-        budget: (functions.text.module.code().bytes.len() as f64 * MOST_GROWTH.0).max(MOST_GROWTH.1),
+        budget: (size as f64 * MOST_GROWTH.0).max(MOST_GROWTH.1),
         graph: Graph::default(),
     };
     planner.total_work = (0..counts.len()).map(|id| planner.work(id)).sum();

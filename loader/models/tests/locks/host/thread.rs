@@ -32,6 +32,10 @@ impl Thread {
         thread.known_id.get()
     }
 
+    pub fn has_ended_in_a_call(_: usize) -> bool {
+        false
+    }
+
     pub fn admit(&'static self) -> Result<(), Error> {
         if !self.is_prepared.replace(true) {
             self.watch.adopt();
