@@ -21,13 +21,22 @@ sfi_record = $(SFI_DEPS)/$(subst /,+,$@)
 %.sfi.a: %.a
 	sfi-rewrite $(SFI_POLICY) $< -o $@
 
+# Make compares only dates, so it would keep an instrumented module after SFI_PROFILE took the place of --instrument.
+# Each link therefore records its options, and a module is out of date when they differ from the record.
+sfi_link_options = $(SFI_POLICY) $(SFI_LDFLAGS) $(addprefix --profile=,$(SFI_PROFILE))
+sfi_options = $(strip options: $(sfi_link_options) $(SFI_LDLIBS))
+sfi_last_options = $(shell cat $(sfi_record).options 2>/dev/null)
+sfi_equal = $(and $(findstring $1,$2),$(findstring $2,$1))
+sfi_if_changed = $(if $(call sfi_equal,$(sfi_options),$(sfi_last_options)),,sfi-options-changed)
+
 # The module's own prerequisites are its inputs. All else that the last link read, such as system libraries, are
 # prerequisites of a stamp, which keeps them out of $^. With no inputs the rule must not match, or Make would go through
 # it to replace a hand-written auth_module.h.
 .SECONDEXPANSION:
-%.sfi: $$(if $$^,$$@.stamp,$$@.has-no-inputs)
+%.sfi: $$(if $$^,$$@.stamp $$(sfi_if_changed),$$@.has-no-inputs)
 	@mkdir -p $(SFI_DEPS) && touch $<
-	sfi-link $(SFI_POLICY) $(SFI_LDFLAGS) $(addprefix --profile=,$(SFI_PROFILE)) -o $@ $(filter-out $<,$^) $(SFI_LDLIBS) --depfile $(sfi_record).d --depfile-target $<
+	sfi-link $(sfi_link_options) -o $@ $(filter-out $< sfi-options-changed,$^) $(SFI_LDLIBS) --depfile $(sfi_record).d --depfile-target $<
+	@printf '%s\n' '$(subst ','\'',$(sfi_options))' > $(sfi_record).options
 
 %.sfi.stamp:
 	@mkdir -p $(@D) && touch $@
@@ -60,5 +69,7 @@ endef
 
 # These rules must not become the default goal.
 sfi_goal := $(.DEFAULT_GOAL)
+.PHONY: sfi-options-changed
+sfi-options-changed:
 -include $(wildcard $(SFI_DEPS)/*.d)
 .DEFAULT_GOAL := $(sfi_goal)

@@ -297,7 +297,6 @@ def test_a_build_makes_and_follows_a_profile(build, script, counting, using, pro
     do("sh", "-c", build)
     do("./host", "spin.profile")
     edit(project / script, counting, using)
-    (project / "spin.sfi").unlink(missing_ok=True)
     assert "warning" not in do("sh", "-c", build)
     do("./host")
     [module] = project.rglob("spin.sfi")
@@ -305,6 +304,16 @@ def test_a_build_makes_and_follows_a_profile(build, script, counting, using, pro
 
     (project / "spin.profile").write_text("not one")
     assert "it is not a profile" in do("sh", "-c", build)
+
+
+@pytest.mark.parametrize("scope", ["", "spin.sfi: ", "all: "])
+def test_make_links_again_just_when_the_options_change(scope, project, do):
+    rules = "include $(shell sfi-config --makefile)\nall: spin.sfi\nspin.sfi: spin.o\n"
+    rules += f"{scope}SFI_LDFLAGS = -L'a, b%'  $(EXTRA)\n"
+    write_files(project, {"spin.c": PROFILED["spin.c"], "Makefile": rules})
+    for options in ([], ["EXTRA=--instrument"], [], ["SFI_POLICY=--threads"], ["SFI_LDLIBS=-lm"]):
+        assert "sfi-link" in do("make", *options)
+        assert "sfi-link" not in do("make", *options)
 
 
 def test_cmake_names_a_mistake(project, do):
