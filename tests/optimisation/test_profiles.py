@@ -108,14 +108,15 @@ def test_a_stale_profile_says_so_and_serves_the_functions_that_are_the_same(proj
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda good: b"", "it is not a profile"),
+        (lambda good: b"", "no run was saved in it"),
         (lambda good: b"text\n", "it is not a profile"),
         (lambda good: good[:12], "it is cut short"),
         (lambda good: good[:-8], "it is cut short"),
         (lambda good: good[:8] + b"\7" + good[9:], "it has version 7"),
         (lambda good: good[:16] + bytes(8) + good[24:], "it is damaged"),
         (lambda good: good[:-1] + b"\xff", "it is damaged"),
-        (lambda good: good + good[:100], "all but its first run is ignored"),
+        (lambda good: good + good[:100], "only 1 run of it is used"),
+        (lambda good: good + good[:101] + good, "it is damaged, so only 2 runs of it are used"),
     ],
 )
 def test_a_damaged_profile_says_so(damage, cause, project):
@@ -123,6 +124,14 @@ def test_a_damaged_profile_says_so(damage, cause, project):
     profile.write_bytes(damage(profile.read_bytes()))
     assert re.fullmatch(rf"sfi-link: warning: {profile}: .*{cause}.*\n", project.link(profile))
     assert project.agrees("left")
+
+
+def test_a_run_that_was_saved_behind_half_of_another_is_used(project):
+    profile = project.train("profile", "left")
+    profile.write_bytes(profile.read_bytes()[:1001])
+    project.train("profile", "right")
+    assert "only 1 run of it is used" in project.link(profile)
+    assert project.copied() & {"left", "right"} == {"right"}
 
 
 def with_random_counts(profile, generator):

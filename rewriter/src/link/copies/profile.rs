@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::blocks::{Block, Exit};
 use super::functions::Functions;
 
 const MAGIC: &[u8; 8] = b"SFIPROF\n";
 const VERSION: u32 = 1;
+/// Each can cost a pass over the rest of the file, so reading stops after this many.
+const MOST_DAMAGED_RUNS: usize = 64;
 
 /// The magic number, the version with a checksum, and the size.
 pub const HEADER_WORDS: usize = 3;
@@ -66,24 +68,31 @@ pub fn blank(functions: &Functions) -> Vec<u8> {
 }
 
 impl Profile {
-    /// Adds each run in a file. Returns a warning if it could not take them all.
+    /// Adds each whole run in a file. Returns a warning if the file holds anything else.
     pub fn add_file(&mut self, path: &Path, mut bytes: &[u8]) -> Option<String> {
         let before = self.runs.len();
-        let cause = loop {
+        let mut causes = Vec::new();
+        if bytes.is_empty() {
+            causes.push(anyhow!("no run was saved in it"));
+        }
+        while !bytes.is_empty() && causes.len() < MOST_DAMAGED_RUNS {
+            let after_first_byte = &bytes[1..];
             match take_run(&mut bytes) {
                 Ok(run) => self.runs.push(run),
-                Err(cause) => break cause,
+                // A process that is killed as it saves leaves half a run, and later ones add theirs behind it.
+                Err(cause) => {
+                    causes.push(cause);
+                    let next = after_first_byte.windows(MAGIC.len()).position(|it| it == MAGIC);
+                    bytes = next.map_or(&[], |start| &after_first_byte[start..]);
+                }
             }
-            if bytes.is_empty() {
-                return None;
-            }
-        };
-        let ignored = match self.runs.len() - before {
+        }
+        let effect = match self.runs.len() - before {
             0 => "it is ignored".into(),
-            1 => "all but its first run is ignored".into(),
-            count => format!("all but its first {count} runs is ignored"),
+            1 => "only 1 run of it is used".into(),
+            count => format!("only {count} runs of it are used"),
         };
-        Some(format!("{}: {cause}, so {ignored} and the module may be slower", path.display()))
+        Some(format!("{}: {}, so {effect} and the module may be slower", path.display(), causes.first()?))
     }
 
     /// For each function that ran, the counts of each block. Also a warning, if the profile is of other code.
