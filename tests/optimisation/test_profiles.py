@@ -134,6 +134,12 @@ def test_a_run_that_was_saved_behind_half_of_another_is_used(project):
     assert project.copied() & {"left", "right"} == {"right"}
 
 
+def test_inspecting_tells_an_instrumented_module_from_a_profiled_one(project):
+    project.link(project.train("profile", "left"))
+    assert "instrumented:" in run("sfi-inspect", project.instrumented).stdout
+    assert "instrumented:" not in run("sfi-inspect", project.module).stdout
+
+
 def with_random_counts(profile, generator):
     """A whole run, with a right checksum, in which any counter may hold anything."""
     words = list(struct.unpack(f"<{len(profile) // 8}Q", profile))

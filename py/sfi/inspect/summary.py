@@ -13,6 +13,7 @@ Section = tuple[Binary, Record]
 
 # The runtime that sfi-link adds has names of this kind. They are no part of anyone's interface.
 RUNTIME_PREFIX = "__sfi_"
+PROFILE_COUNTERS = "__sfi_profile"
 
 
 def place(binary: Binary, record: Record, new_offset: int) -> str:
@@ -70,6 +71,8 @@ def summary(binaries: list[Binary]) -> Iterator[str]:
     sections = [(binary, record) for binary in binaries for record in binary.records()]
     exports = {name for binary in binaries for name in binary.exports}
     imports = {name for binary in binaries for name in binary.imports}
+    if PROFILE_COUNTERS in exports:
+        yield "instrumented: it counts what it runs for a profile, which makes it several times slower"
     for part in (growth, guards, slow_road, traps):
         yield from part(sections)
     yield from names("exports", exports)
