@@ -1,4 +1,4 @@
-"""Runs the examples in the manual. docs/contributing.md says how a block is marked."""
+"""Runs the manual's examples, and checks its links and lines. docs/contributing.md has the rules."""
 
 import re
 import shlex
@@ -13,6 +13,9 @@ from support import HANG_SECONDS, ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE_PAGES = sorted(ROOT.glob("examples/**/README.md"))
+ALL_PAGES = [*PAGES, *EXAMPLE_PAGES, ROOT / "CHANGELOG.md"]
+NOT_YET_WRAPPED = ["format.md", "performance.md", "security.md"]
+PROSE_COLUMNS, MOST_COLUMNS = 120, 200
 FENCE = re.compile(r"^( *)(`{3,})(.*)\n((?:.*\n)*?)\1\2$", re.MULTILINE)
 SECONDS_FOR_A_BLOCK = HANG_SECONDS - 10
 RUST_MANIFEST = """
@@ -112,18 +115,46 @@ def test_the_examples_on_a_page(page, tmp_path):
         reader.follow(block)
 
 
+def page_name(page):
+    return str(page.relative_to(ROOT))
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text()), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES + EXAMPLE_PAGES, ids=lambda it: str(it.relative_to(ROOT)))
+@pytest.mark.parametrize("page", ALL_PAGES, ids=page_name)
 def test_the_links_on_a_page(page):
     prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text()))
     for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+def long_lines(text):
+    """Code and the rows of tables cannot be wrapped, so they may be longer than prose."""
+    prose = [line for line in FENCE.sub("", text).splitlines() if not line.startswith("|")]
+    too_long = {line for line in text.splitlines() if len(line) > MOST_COLUMNS}
+    return too_long | {line for line in prose if len(line) > PROSE_COLUMNS}
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in ALL_PAGES if page.name not in NOT_YET_WRAPPED], ids=page_name
+)
+def test_the_lines_on_a_page_are_short(page):
+    assert not long_lines(page.read_text())
+
+
+@pytest.mark.parametrize(
+    ("template", "start", "limit"),
+    [("{}", "a", 120), ("{}", "- ", 120), ("{}", "| ", 200), ("```sh\n{}\n```", "a", 200)],
+)
+def test_a_long_line_is_found(template, start, limit):
+    longest = start.ljust(limit, "a")
+    assert not long_lines(template.format(longest))
+    assert long_lines(template.format(longest + "a")) == {longest + "a"}
 
 
 def test_the_readme_lists_every_page():
