@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import sfi
-from sfi_stubs.runtime import Pointer
+from sfi.stubs.runtime import Pointer
 
 CHUNK_SIZE = 1 << 16
 

@@ -1,4 +1,4 @@
-"""`sfi.load`. The work is in `sfi_stubs`, which is imported only when it is needed."""
+"""`sfi.load`. The work is in `sfi.stubs`, which is imported only when it is needed."""
 
 from __future__ import annotations
 
@@ -51,7 +51,8 @@ def load(
     options: those of `Domain`.
     """
     with postponing_forks():
-        from sfi_stubs.load import Request, load
+        from sfi.stubs.load import load
+        from sfi.stubs.request import Request
 
     words = []
     for each in inputs:

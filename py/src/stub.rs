@@ -1,7 +1,7 @@
 //! The quick way for a stub with pointers or floating-point numbers.
 //!
 //! It serves the commonest arguments. Given anything else, right or wrong, it calls the general stub
-//! in `sfi_stubs.runtime.calls`, which defines what every call means and words every error.
+//! in `sfi.stubs.runtime.calls`, which defines what every call means and words every error.
 
 use std::ffi::CStr;
 
@@ -60,7 +60,7 @@ impl FromPyObject<'_, '_> for Number {
     }
 }
 
-/// `sfi_stubs.runtime.quick.QuickPointer` documents these.
+/// `sfi.stubs.runtime.quick.QuickPointer` documents these.
 #[derive(FromPyObject)]
 struct Pointer {
     target: Py<PyAny>,

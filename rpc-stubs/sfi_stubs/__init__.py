@@ -1,12 +1,9 @@
-"""Generates the stubs through which a host calls a library in a fault domain.
+"""The command `sfi-stubs`. It builds on `sfi.stubs`, and `sfi` imports nothing from here.
 
 | module | job |
 |---|---|
-| `readers` | a header or DWARF, and a module's exports, to the model |
-| `model`, `abi` | types and functions, and how System V passes them |
-| `marshalling` | what to copy for each pointer |
-| `links` | the model to a description for calls from other domains |
-| `printers` | the model to C, C++, Rust or Python |
-| `support/`, `runtime` | what the C and C++ stubs, and the Python stubs, run on |
-| `cli`, `load` | `sfi-stubs` and `sfi.load` |
+| `cli` | the command line |
+| `printers` | the model to C, C++ or Rust |
+| `support/` | what the C and C++ stubs run on |
+| `model`, `runtime` | the names by which stored Python stubs of earlier releases find `sfi.stubs` |
 """

@@ -6,17 +6,17 @@ from pathlib import Path
 
 from sfi import StubError, __version__
 from sfi._tools import describe, die_on_interrupt, exiting_on_signals, printable
-from sfi_stubs import links
-from sfi_stubs.marshalling import Rules, read_rules
-from sfi_stubs.model import Interface
-from sfi_stubs.outputs import make_rule, write_files, write_whole
-from sfi_stubs.printers import c, cxx, python, rust
-from sfi_stubs.readers import NOT_EXPORTED, fit
-from sfi_stubs.readers.clang_source import Headers
-from sfi_stubs.readers.dwarf import read_dwarf
-from sfi_stubs.readers.exports import read_exports
-from sfi_stubs.readers.header import glue_source, read_headers
-from sfi_stubs.text import identifier, is_identifier
+from sfi.stubs import links, python_printer
+from sfi.stubs.marshalling import Rules, read_rules
+from sfi.stubs.model import Interface
+from sfi.stubs.outputs import make_rule, write_files, write_whole
+from sfi.stubs.readers import NOT_EXPORTED, fit
+from sfi.stubs.readers.clang_source import Headers
+from sfi.stubs.readers.dwarf import read_dwarf
+from sfi.stubs.readers.exports import read_exports
+from sfi.stubs.readers.header import glue_source, read_headers
+from sfi.stubs.text import identifier, is_identifier
+from sfi_stubs.printers import c, cxx, rust
 
 NAMES_IN_A_NOTE = 8
 EXAMPLES = """Examples:
@@ -134,7 +134,7 @@ def _generate(given: argparse.Namespace, sources: list[Path]) -> dict[str, str]:
             return cxx.files(interface, name, is_native)
         case "rust":
             return rust.files(interface, name, is_native)
-    return python.files(interface, name)
+    return python_printer.files(interface, name)
 
 
 def main() -> int:

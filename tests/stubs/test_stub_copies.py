@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import sfi
-from sfi_stubs.marshalling import Rules, annotate
-from sfi_stubs.readers.header import Headers, read_headers
+from sfi.stubs.marshalling import Rules, annotate
+from sfi.stubs.readers.header import Headers, read_headers
 from support import compile_text
 
 HEADER = """

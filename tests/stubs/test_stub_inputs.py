@@ -11,14 +11,15 @@ from elftools.elf.elffile import ELFFile
 from stub_tools import WARNINGS, generate, pkg_config, rust_flags
 
 import sfi
-from sfi_stubs.marshalling import Rules, read_rules
-from sfi_stubs.outputs import read_make_rule
-from sfi_stubs.printers import c, cxx, python, rust
-from sfi_stubs.readers import fit
-from sfi_stubs.readers.clang_source import Headers
-from sfi_stubs.readers.dwarf import read_dwarf
-from sfi_stubs.readers.exports import read_exports
-from sfi_stubs.readers.header import read_headers
+from sfi.stubs import python_printer
+from sfi.stubs.marshalling import Rules, read_rules
+from sfi.stubs.outputs import read_make_rule
+from sfi.stubs.readers import fit
+from sfi.stubs.readers.clang_source import Headers
+from sfi.stubs.readers.dwarf import read_dwarf
+from sfi.stubs.readers.exports import read_exports
+from sfi.stubs.readers.header import read_headers
+from sfi_stubs.printers import c, cxx, rust
 from support import compile_file, compile_text, link_module, refusal, run
 
 
@@ -191,7 +192,7 @@ def test_damaged_dwarf_is_refused_or_still_prints(kit, tmp_path, request):
                 cxx.files(interface, "k", False),
                 rust.files(interface, "k", False),
             )
-            ast.parse(*python.files(interface, "k").values())
+            ast.parse(*python_printer.files(interface, "k").values())
             printed += 1
     assert printed
 

@@ -6,14 +6,15 @@ import pytest
 from stub_tools import WARNINGS, generate, pkg_config
 
 import sfi
-from sfi_stubs.marshalling import Rules
-from sfi_stubs.printers import c, cxx, python, rust
-from sfi_stubs.readers import clang_layout, fit
-from sfi_stubs.readers.clang_library import is_kind
-from sfi_stubs.readers.clang_source import Headers
-from sfi_stubs.readers.dwarf import read_dwarf
-from sfi_stubs.readers.exports import read_exports
-from sfi_stubs.readers.header import read_headers
+from sfi.stubs import python_printer
+from sfi.stubs.marshalling import Rules
+from sfi.stubs.readers import clang_layout, fit
+from sfi.stubs.readers.clang_library import is_kind
+from sfi.stubs.readers.clang_source import Headers
+from sfi.stubs.readers.dwarf import read_dwarf
+from sfi.stubs.readers.exports import read_exports
+from sfi.stubs.readers.header import read_headers
+from sfi_stubs.printers import c, cxx, rust
 from support import build_module, compile_text, link_module, run
 
 LEVELS = 40
@@ -58,7 +59,7 @@ def test_nested_types(nest, tmp_path):
         assert len(interface.functions) == 2 and len(interface.types()) > 30
         assert not any(getattr(each, "kind", "") == "opaque" for each in interface.types())
         assert c.files(interface, "deep") and cxx.files(interface, "deep", False)
-        assert rust.files(interface, "deep", False) and python.files(interface, "deep")
+        assert rust.files(interface, "deep", False) and python_printer.files(interface, "deep")
     assert sfi.load(module, header=header).by_pointer(None, 7) == 7
 
 

@@ -1,4 +1,4 @@
-//! The description's JSON, which `rpc-stubs/sfi_stubs/links.py` writes.
+//! The description's JSON, which `py/sfi/stubs/links.py` writes.
 //!
 //! A *word* numbers an argument: 0 to 5 are the integer registers, and the stack's eightbytes follow.
 

@@ -1,1 +1,1 @@
-"""Each printer turns an interface into the files of one host language."""
+"""Each printer turns an interface into the files of one compiled host language."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from sfi_stubs import abi, model
-from sfi_stubs.model import Function, Interface, Parameter, Pointer, Signature, Transfer, Type, Void
+from sfi.stubs import abi, model
+from sfi.stubs.model import Function, Interface, Parameter, Pointer, Signature, Transfer, Type, Void
+from sfi.stubs.text import Scope, comment
 from sfi_stubs.printers import common
 from sfi_stubs.printers.c_types import CTypes
 from sfi_stubs.printers.common import C_KEYWORDS, c_number, c_string
-from sfi_stubs.text import Scope, comment
 
 _LIBRARY_VERBS = ["open", "from_bytes", "attach", "close", "start", "link", "link_all", "describe"]
 _LOCALS = """library status result returned copies words call free memset extra extra_count function pointer size

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
-from sfi_stubs import abi, model
-from sfi_stubs.model import Array, Float, Int, Interface, Pointer, Record, Signature, Type, Void
+from sfi.stubs import abi, model
+from sfi.stubs.model import Array, Float, Int, Interface, Pointer, Record, Signature, Type, Void
+from sfi.stubs.text import Scope
 from sfi_stubs.printers.common import C_KEYWORDS, c_shape, is_sized
-from sfi_stubs.text import Scope
 
 _SPELLINGS: dict[Type, str] = {
     # A domain can put any byte in a _Bool, which the host's compiler assumes to be 0 or 1.

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from importlib import resources
 
-from sfi_stubs import abi, links, model
-from sfi_stubs.model import Int, Interface, Parameter, Pointer, Record, Signature, Type, Void
-from sfi_stubs.text import comment
+from sfi.stubs import abi, links, model
+from sfi.stubs.model import Int, Interface, Parameter, Pointer, Record, Signature, Type, Void
+from sfi.stubs.text import comment
 
 C_KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t
 char16_t char32_t class co_await co_return co_yield compl concept const const_cast consteval constexpr

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from sfi_stubs import model
-from sfi_stubs.model import (
+from sfi.stubs import model
+from sfi.stubs.model import (
     Array,
     Constant,
     Function,
@@ -16,9 +16,9 @@ from sfi_stubs.model import (
     Type,
     Void,
 )
+from sfi.stubs.text import Scope, comment
 from sfi_stubs.printers import common
 from sfi_stubs.printers.common import C_KEYWORDS, c_number, c_string
-from sfi_stubs.text import Scope, comment
 
 _SPELLINGS: dict[Type, str] = {
     model.VOID: "void",

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from sfi_stubs import abi, links, model
-from sfi_stubs.model import (
+from sfi.stubs import abi, links, model
+from sfi.stubs.model import (
     Array,
     Constant,
     Float,
@@ -19,8 +19,8 @@ from sfi_stubs.model import (
     Type,
     Void,
 )
+from sfi.stubs.text import Scope, comment
 from sfi_stubs.printers import common
-from sfi_stubs.text import Scope, comment
 
 _KEYWORDS = """_ abstract as async await become box break const continue crate do dyn else enum extern
 false final fn for gen if impl in let loop macro match mod move mut override priv pub ref return self

@@ -1,0 +1,14 @@
+"""Gives a library's functions their types: the work of `sfi.load`, and what `sfi-stubs` builds on.
+
+Each module uses only those in its own row and the rows above it.
+
+| module | job |
+|---|---|
+| `model`, `abi`, `text` | types and functions, how System V passes them, and safe names |
+| `lengths`, `marshalling` | what to copy for each pointer |
+| `readers` | a header or DWARF, and a module's exports, to the model |
+| `links` | the model to a description for calls from other domains |
+| `runtime` | what Python stubs run on |
+| `python_printer`, `outputs` | the model to Python stubs, and writing files |
+| `request`, `build`, `load` | `sfi.load`: its arguments, making a module and stubs, and caching them |
+"""

@@ -1,0 +1,173 @@
+"""From a library's archives and headers to a module and its Python stubs."""
+
+import contextlib
+import marshal
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import lief
+
+from sfi._errors import StubError
+from sfi._tools import naming, printable, run, tool
+from sfi.stubs import python_printer
+from sfi.stubs.marshalling import Rules, read_rules
+from sfi.stubs.outputs import read_make_rule, write_whole
+from sfi.stubs.readers import fit
+from sfi.stubs.readers.clang_source import Headers
+from sfi.stubs.readers.dwarf import read_dwarf
+from sfi.stubs.readers.exports import read_exports
+from sfi.stubs.readers.header import Declared, glue_source, read_headers
+from sfi.stubs.request import CODE, MODULE, STUBS, Request
+
+
+def _run(*command: str | Path, work: Path | None = None) -> str:
+    done = run(command, {"TMPDIR": str(work)} if work else {})
+    lines = os.fsdecode(done.stderr).splitlines()
+    if done.returncode != 0:
+        said = "\n".join(map(printable, lines))
+        raise StubError(said or f"{command[0]} ended with status {done.returncode}")
+    for line in lines:
+        if line.startswith("sfi-link: warning: "):
+            warnings.warn(printable(line), RuntimeWarning, stacklevel=1)
+    return os.fsdecode(done.stdout)
+
+
+def _sfi_link(request: Request, module: Path, options: Iterable[str], work: Path) -> list[Path]:
+    """Returns the files that it read."""
+    imports = (f"--import={each}" for each in request.imports)
+    policy = ["--mode", request.mode, "--protect", request.protect]
+    rule = ["--depfile", str(work / "rule"), "--depfile-target=it"]
+    # There may be more exports than a command line holds.
+    escaped = (re.sub(r"""[\s"'\\]""", r"\\\g<0>", each) for each in options)
+    write_whole(work / "options", os.fsencode("\n".join(escaped)))
+    command = [tool("sfi-link"), "-o", str(module), f"@{work}/options", *request.inputs, *imports]
+    _run(*command, *policy, *["--threads"] * request.threads, *rule, work=work)
+    paths = read_make_rule((work / "rule").read_bytes())
+    return [each for each in paths if work not in each.parents]
+
+
+def _survey(request: Request, symbols: Iterable[str], work: Path) -> set[str]:
+    """Finds which of `symbols` the inputs or the C library define, by linking all that they can."""
+    module = work / "survey.sfi"
+    _sfi_link(request, module, ["--export=malloc", *(f"-u{each}" for each in symbols)], work)
+    defined, is_hidden = set(), False
+    for line in _run("readelf", "--syms", "--wide", module).splitlines():
+        match line.split():
+            # ld makes hidden symbols local, and lists them after a file with no name.
+            case [_, _, _, "FILE", _, _, _, *name]:
+                is_hidden = not name
+            case [_, _, _, _, binding, _, section, name] if section != "UND":
+                if binding != "LOCAL" or is_hidden:
+                    defined.add(name)
+    return defined
+
+
+def _exports_and_glue(request: Request, declared: Declared, work: Path) -> list[str]:
+    """The options of sfi-link for what the headers declare."""
+    needs = {symbol for each in declared.glue.values() for symbol in each.needs}
+    own = declared.own - set(request.imports)
+    defined = _survey(request, sorted(own | needs), work)
+    if not own & defined and not request.exports:
+        header = declared.headers.names[-1]
+        raise StubError(f"{' '.join(request.inputs)} defines nothing that {header} declares")
+    source, wrappers = glue_source(declared, defined)
+    options = [f"--export={each}" for each in [*sorted(own & defined), *wrappers]]
+    if wrappers:
+        write_whole(work / "glue.c", os.fsencode(source))
+        # The search for identical functions is quadratic when they all look alike.
+        flags = ["-c", "-O2", "-fno-ipa-icf", "-fPIE", "-w", *request.flags]
+        _run("gcc", *flags, work / "glue.c", "-o", work / "glue.o", work=work)
+        options.append(str(work / "glue.o"))
+    return options
+
+
+def _link_as_given(request: Request, declared: Declared | None, module: Path) -> list[Path]:
+    # A library cannot catch the signal that ends its host. In the cache, what is left gets removed.
+    with tempfile.TemporaryDirectory(dir=module.absolute().parent) as folder:
+        options = [f"--export={each}" for each in request.exports]
+        options += ["--instrument"] * request.instrument
+        options += [f"--profile={each}" for each in request.profiles]
+        if declared is not None:
+            options += _exports_and_glue(request, declared, Path(folder))
+        return _sfi_link(request, module, options, Path(folder))
+
+
+def _with_shared_objects(inputs: Sequence[str]) -> list[str]:
+    """Puts the shared object beside each archive that `-l` finds in its place."""
+    listed = _run(tool("sfi-link"), "--list-files", *inputs).split("\0")
+    shared = {
+        f"-l{path.stem.removeprefix('lib')}": str(path)
+        for path in (Path(each).with_suffix(".so") for each in listed if each.endswith(".a"))
+        if path.is_file() and lief.is_elf(str(path))
+    }
+    return [shared.get(each, each) for each in inputs]
+
+
+def _completions(request: Request) -> Iterator[list[str]]:
+    """An archive does not say which libraries it needs, but its shared object does."""
+    yield [*request.inputs, "-lm"]
+    # That could give a library's own copy of a function that was meant to be an import too.
+    if not request.imports and (inputs := _with_shared_objects(request.inputs)) != request.inputs:
+        yield [*inputs, "-lm"]
+
+
+def _link(request: Request, declared: Declared | None, module: Path) -> list[Path]:
+    try:
+        return _link_as_given(request, declared, module)
+    except StubError as error:
+        if str(error).startswith("sfi-link: undefined symbol"):
+            for inputs in _completions(request):
+                with contextlib.suppress(StubError):
+                    return _link_as_given(replace(request, inputs=inputs), declared, module)
+        raise
+
+
+def trim_cache() -> None:
+    """A cache that stays too large is no reason to fail."""
+    with contextlib.suppress(OSError):
+        run([tool("sfi-cache"), "trim"])
+
+
+def _read_headers(headers: Headers, wanted: set[str], macro_types: dict[str, str]) -> Declared:
+    """On a thread that runs no signal handlers.
+
+    libclang's callbacks would swallow a KeyboardInterrupt, and give a struct only its first fields.
+    """
+    pool = ThreadPoolExecutor(1)
+    try:
+        return pool.submit(read_headers, headers, wanted, macro_types).result()
+    finally:
+        pool.shutdown(wait=False)
+
+
+def build(request: Request, folder: Path) -> list[Path]:
+    """Returns the files that the result depends on."""
+    module, headers = folder / MODULE, Headers(request.headers, request.flags)
+    rules = read_rules(Path(request.marshalling)) if request.marshalling else Rules()
+    sources = [rules.path] if rules.path else []
+    wanted = {*request.exports, *request.imports}
+    if request.is_module and (request.instrument or request.profiles):
+        raise StubError(f"{request.inputs[0]} is already linked; give that option to sfi-link")
+    if request.is_module:
+        sources.append(Path(request.inputs[0]))
+        wanted = read_exports(sources[-1]).symbols
+        with naming(sources[-1]):
+            write_whole(module, sources[-1].read_bytes())
+    declared = _read_headers(headers, wanted, rules.macros) if headers.names else None
+    if not request.is_module:
+        sources += _link(request, declared, module)
+    exports = read_exports(module)
+    found = (
+        declared.interface if declared else read_dwarf(module, exports, " ".join(request.inputs))
+    )
+    [text] = python_printer.files(fit(found, exports, rules), "library").values()
+    write_whole(folder / STUBS, text.encode())
+    code = compile(text, folder.absolute() / STUBS, "exec", dont_inherit=True)
+    write_whole(folder / CODE, marshal.dumps(code))
+    return sources + (declared.files if declared else [])

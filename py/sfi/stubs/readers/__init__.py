@@ -1,0 +1,34 @@
+"""Makes the interface of a module, from its headers or its DWARF."""
+
+from sfi.stubs import abi
+from sfi.stubs.marshalling import Rules, annotate
+from sfi.stubs.model import GLUE_PREFIX, Interface
+from sfi.stubs.readers.exports import Exports
+
+NOT_EXPORTED = "the module does not export it"
+NO_GLUE = "it is a macro or an inline function, and the module has no glue for it"
+
+
+def fit(declared: Interface, exports: Exports, rules: Rules) -> Interface:
+    """Keeps what the module has and a stub can pass, and says what to copy for each pointer."""
+    interface = Interface(
+        constants=declared.constants, typedefs=declared.typedefs, macros=declared.macros
+    )
+    interface.left_out |= declared.left_out
+    for function in declared.functions:
+        if obstacle := abi.obstacle(function.signature):
+            interface.left_out[function.name] = obstacle
+        elif function.symbol in exports.functions:
+            interface.functions.append(function)
+        elif function.symbol in exports.imports and function.name == function.symbol:
+            interface.imports.append(function)
+        else:
+            needs_glue = function.symbol.startswith(GLUE_PREFIX)
+            interface.left_out[function.name] = NO_GLUE if needs_glue else NOT_EXPORTED
+    for variable in declared.variables:
+        if variable.symbol in exports.variables:
+            interface.variables.append(variable)
+        else:
+            interface.left_out[variable.name] = NOT_EXPORTED
+    annotate(interface, rules, exports.functions)
+    return interface

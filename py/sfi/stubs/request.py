@@ -1,0 +1,28 @@
+"""What `sfi.load` is asked to build, and the names of the files that result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+MODULE, STUBS = "library.sfi", "library_stubs.py"
+CODE = "library_stubs.code"
+"""The stubs, compiled. Python would use a file of its own in `__pycache__` without checking it."""
+
+
+@dataclass(frozen=True)
+class Request:
+    inputs: Sequence[str]
+    headers: Sequence[str]
+    flags: Sequence[str]
+    marshalling: str | None
+    exports: Sequence[str]
+    imports: Sequence[str]
+    mode: str
+    protect: Literal["all", "writes"]
+    threads: bool
+    instrument: bool = False
+    profiles: Sequence[str] = ()
+
+    @property
+    def is_module(self) -> bool:
+        return len(self.inputs) == 1 and self.inputs[0].endswith(".sfi")
