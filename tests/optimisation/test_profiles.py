@@ -312,5 +312,9 @@ def test_load_makes_and_takes_a_profile(tmp_path):
     assert sfi.load(compiled, profile=profile).spin(100_000) == expected
 
     profile.write_bytes(b"not one")
-    with pytest.warns(RuntimeWarning, match="it is not a profile"):
-        assert sfi.load(compiled, profile=profile).spin(100_000) == expected
+    for _ in ("linked", "cached"):
+        with pytest.warns(RuntimeWarning, match="it is not a profile") as caught:
+            assert sfi.load(compiled, profile=profile).spin(100_000) == expected
+        assert [each.filename for each in caught] == [__file__]
+    with pytest.raises(sfi.StubError, match="give only one"):
+        sfi.load(compiled, profile=profile, instrument=True)

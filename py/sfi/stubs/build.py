@@ -5,11 +5,11 @@ import marshal
 import os
 import re
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import lief
 
@@ -26,38 +26,46 @@ from sfi.stubs.readers.header import Declared, glue_source, read_headers
 from sfi.stubs.request import CODE, MODULE, STUBS, Request
 
 
-def _run(*command: str | Path, work: Path | None = None) -> str:
+class Built(NamedTuple):
+    sources: list[Path]
+    """The files that the result depends on."""
+    warnings: list[str]
+
+
+def _run(*command: str | Path, work: Path | None = None) -> tuple[str, list[str]]:
+    """Returns the tool's output, and the lines of its standard error."""
     done = run(command, {"TMPDIR": str(work)} if work else {})
-    lines = os.fsdecode(done.stderr).splitlines()
+    said = [printable(line) for line in os.fsdecode(done.stderr).splitlines()]
     if done.returncode != 0:
-        said = "\n".join(map(printable, lines))
-        raise StubError(said or f"{command[0]} ended with status {done.returncode}")
-    for line in lines:
-        if line.startswith("sfi-link: warning: "):
-            warnings.warn(printable(line), RuntimeWarning, stacklevel=1)
-    return os.fsdecode(done.stdout)
+        raise StubError("\n".join(said) or f"{command[0]} ended with status {done.returncode}")
+    return os.fsdecode(done.stdout), said
 
 
-def _sfi_link(request: Request, module: Path, options: Iterable[str], work: Path) -> list[Path]:
-    """Returns the files that it read."""
+def _sfi_link(request: Request, module: Path, options: Iterable[str], work: Path) -> Built:
     imports = (f"--import={each}" for each in request.imports)
     policy = ["--mode", request.mode, "--protect", request.protect]
+    if request.threads:
+        policy.append("--threads")
     rule = ["--depfile", str(work / "rule"), "--depfile-target=it"]
     # There may be more exports than a command line holds.
     escaped = (re.sub(r"""[\s"'\\]""", r"\\\g<0>", each) for each in options)
     write_whole(work / "options", os.fsencode("\n".join(escaped)))
     command = [tool("sfi-link"), "-o", str(module), f"@{work}/options", *request.inputs, *imports]
-    _run(*command, *policy, *["--threads"] * request.threads, *rule, work=work)
+    _, said = _run(*command, *policy, *rule, work=work)
     paths = read_make_rule((work / "rule").read_bytes())
-    return [each for each in paths if work not in each.parents]
+    return Built(
+        sources=[each for each in paths if work not in each.parents],
+        warnings=[line for line in said if line.startswith("sfi-link: warning: ")],
+    )
 
 
-def _survey(request: Request, symbols: Iterable[str], work: Path) -> set[str]:
+def _defined_symbols(request: Request, symbols: Iterable[str], work: Path) -> set[str]:
     """Finds which of `symbols` the inputs or the C library define, by linking all that they can."""
-    module = work / "survey.sfi"
+    module = work / "probe.sfi"
     _sfi_link(request, module, ["--export=malloc", *(f"-u{each}" for each in symbols)], work)
     defined, is_hidden = set(), False
-    for line in _run("readelf", "--syms", "--wide", module).splitlines():
+    table, _ = _run("readelf", "--syms", "--wide", module)
+    for line in table.splitlines():
         match line.split():
             # ld makes hidden symbols local, and lists them after a file with no name.
             case [_, _, _, "FILE", _, _, _, *name]:
@@ -72,7 +80,7 @@ def _exports_and_glue(request: Request, declared: Declared, work: Path) -> list[
     """The options of sfi-link for what the headers declare."""
     needs = {symbol for each in declared.glue.values() for symbol in each.needs}
     own = declared.own - set(request.imports)
-    defined = _survey(request, sorted(own | needs), work)
+    defined = _defined_symbols(request, sorted(own | needs), work)
     if not own & defined and not request.exports:
         header = declared.headers.names[-1]
         raise StubError(f"{' '.join(request.inputs)} defines nothing that {header} declares")
@@ -87,11 +95,12 @@ def _exports_and_glue(request: Request, declared: Declared, work: Path) -> list[
     return options
 
 
-def _link_as_given(request: Request, declared: Declared | None, module: Path) -> list[Path]:
+def _link_as_given(request: Request, declared: Declared | None, module: Path) -> Built:
     # A library cannot catch the signal that ends its host. In the cache, what is left gets removed.
     with tempfile.TemporaryDirectory(dir=module.absolute().parent) as folder:
         options = [f"--export={each}" for each in request.exports]
-        options += ["--instrument"] * request.instrument
+        if request.instrument:
+            options.append("--instrument")
         options += [f"--profile={each}" for each in request.profiles]
         if declared is not None:
             options += _exports_and_glue(request, declared, Path(folder))
@@ -100,10 +109,11 @@ def _link_as_given(request: Request, declared: Declared | None, module: Path) ->
 
 def _with_shared_objects(inputs: Sequence[str]) -> list[str]:
     """Puts the shared object beside each archive that `-l` finds in its place."""
-    listed = _run(tool("sfi-link"), "--list-files", *inputs).split("\0")
+    listed, _ = _run(tool("sfi-link"), "--list-files", *inputs)
+    archives = [Path(each) for each in listed.split("\0") if each.endswith(".a")]
     shared = {
         f"-l{path.stem.removeprefix('lib')}": str(path)
-        for path in (Path(each).with_suffix(".so") for each in listed if each.endswith(".a"))
+        for path in (archive.with_suffix(".so") for archive in archives)
         if path.is_file() and lief.is_elf(str(path))
     }
     return [shared.get(each, each) for each in inputs]
@@ -117,7 +127,7 @@ def _completions(request: Request) -> Iterator[list[str]]:
         yield [*inputs, "-lm"]
 
 
-def _link(request: Request, declared: Declared | None, module: Path) -> list[Path]:
+def _link(request: Request, declared: Declared | None, module: Path) -> Built:
     try:
         return _link_as_given(request, declared, module)
     except StubError as error:
@@ -146,8 +156,9 @@ def _read_headers(headers: Headers, wanted: set[str], macro_types: dict[str, str
         pool.shutdown(wait=False)
 
 
-def build(request: Request, folder: Path) -> list[Path]:
-    """Returns the files that the result depends on."""
+def build(request: Request, folder: Path) -> Built:
+    if request.instrument and request.profiles:
+        raise StubError("`instrument` makes a profile and `profile` uses one, so give only one")
     module, headers = folder / MODULE, Headers(request.headers, request.flags)
     rules = read_rules(Path(request.marshalling)) if request.marshalling else Rules()
     sources = [rules.path] if rules.path else []
@@ -160,8 +171,7 @@ def build(request: Request, folder: Path) -> list[Path]:
         with naming(sources[-1]):
             write_whole(module, sources[-1].read_bytes())
     declared = _read_headers(headers, wanted, rules.macros) if headers.names else None
-    if not request.is_module:
-        sources += _link(request, declared, module)
+    linked = Built([], []) if request.is_module else _link(request, declared, module)
     exports = read_exports(module)
     found = (
         declared.interface if declared else read_dwarf(module, exports, " ".join(request.inputs))
@@ -170,4 +180,4 @@ def build(request: Request, folder: Path) -> list[Path]:
     write_whole(folder / STUBS, text.encode())
     code = compile(text, folder.absolute() / STUBS, "exec", dont_inherit=True)
     write_whole(folder / CODE, marshal.dumps(code))
-    return sources + (declared.files if declared else [])
+    return Built(sources + linked.sources + (declared.files if declared else []), linked.warnings)

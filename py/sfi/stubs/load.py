@@ -14,9 +14,10 @@ import shutil
 import tempfile
 import time
 import types
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sfi._errors import StubError
 from sfi._forks import postponing_forks
@@ -58,6 +59,13 @@ def _key(request: Request) -> str:
     return hashlib.sha256(described.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
+class _Result(NamedTuple):
+    folder: Path
+    checksum: str
+    warnings: list[str]
+    """The linker's, which hold for as long as the module does."""
+
+
 class _Damaged(Exception):
     """A folder of the cache does not hold what was put there."""
 
@@ -71,16 +79,17 @@ def _checksum(folder: Path, code: bytes) -> str:
     return digest.hexdigest()
 
 
-def _current(receipt: Path) -> tuple[Path, str] | None:
-    """The folder that the receipt names and its checksum, if no file that it was made from has changed."""
+def _current(receipt: Path) -> _Result | None:
+    """What the receipt describes, if no file that it was made from has changed."""
     try:
         content = json.loads(receipt.read_bytes())
         folder, checksum = receipt.parent / content["folder"], str(content["checksum"])
+        said = [str(line) for line in content["warnings"]]
         is_whole = all((folder / name).is_file() for name in (MODULE, STUBS, CODE))
         is_fresh = all(_stamp(path) == stamp for path, stamp in content["sources"].items())
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
-    return (folder, checksum) if is_whole and is_fresh else None
+    return _Result(folder, checksum, said) if is_whole and is_fresh else None
 
 
 @contextlib.contextmanager
@@ -107,7 +116,7 @@ def _in_use(entry: Path) -> Iterator[None]:
             os.close(descriptor)
 
 
-def _build(request: Request, entry: Path) -> tuple[Path, str]:
+def _build(request: Request, entry: Path) -> _Result:
     # The tools take longer to import than a cached library takes to load.
     from sfi.stubs.build import build, trim_cache
     from sfi.stubs.outputs import write_whole
@@ -120,10 +129,16 @@ def _build(request: Request, entry: Path) -> tuple[Path, str]:
     shutil.rmtree(entry / RECEIPT, ignore_errors=True)
     folder = Path(tempfile.mkdtemp(dir=entry))
     try:
-        sources = [*build(request, folder), *Path(__file__).parent.rglob("*.py")]
+        built = build(request, folder)
+        sources = [*built.sources, *Path(__file__).parent.rglob("*.py")]
         stamps = {str(path.absolute()): _stamp(str(path)) for path in sources}
         checksum = _checksum(folder, (folder / CODE).read_bytes())
-        receipt = {"folder": folder.name, "checksum": checksum, "sources": stamps}
+        receipt = {
+            "folder": folder.name,
+            "checksum": checksum,
+            "sources": stamps,
+            "warnings": built.warnings,
+        }
         write_whole(folder / RECEIPT, json.dumps(receipt).encode())
         (folder / RECEIPT).replace(entry / RECEIPT)
     except BaseException as error:
@@ -134,7 +149,7 @@ def _build(request: Request, entry: Path) -> tuple[Path, str]:
             ) from None
         raise
     trim_cache()
-    return folder, checksum
+    return _Result(folder, checksum, built.warnings)
 
 
 @functools.lru_cache(maxsize=64)
@@ -153,16 +168,19 @@ def _opened(
     return stubs.Library, Module(folder / MODULE, protect=protect)
 
 
-def _open(request: Request, entry: Path) -> tuple[type[Library], Module]:
+def _open(request: Request, entry: Path) -> tuple[type[Library], Module, list[str]]:
     if current := _current(entry / RECEIPT):
         with contextlib.suppress(_Damaged):
-            return _opened(*current, request.protect)
-    return _opened(*_build(request, entry), request.protect)
+            return *_opened(current.folder, current.checksum, request.protect), current.warnings
+    built = _build(request, entry)
+    return *_opened(built.folder, built.checksum, request.protect), built.warnings
 
 
 def load(request: Request, options: dict[str, Any]) -> Library:
     entry = _cache() / _key(request)
     with postponing_forks(), _in_use(entry):
-        library, module = _open(request, entry)
+        library, module, link_warnings = _open(request, entry)
+    for line in link_warnings:
+        warnings.warn(line, RuntimeWarning, stacklevel=3)  # the caller of `sfi.load`
     name = os.fsencode(" ".join(request.inputs)).decode(errors="backslashreplace")
     return library(module, **{"name": name, **options})
