@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sfi._tools import describe, exiting_on_signals, printable
+from sfi_bench.build_dir import BenchError, BuildDir
 from sfi_bench.options import parse_options
 from sfi_bench.suite import choose_libraries
-from sfi_bench.workshop import BenchError, Workshop
 
 
 def main(words: Sequence[str] | None = None) -> None:
@@ -22,7 +22,7 @@ def main(words: Sequence[str] | None = None) -> None:
 
     try:
         with exiting_on_signals(), tempfile.TemporaryDirectory(prefix="sfi-bench-") as scratch:
-            Bench(options, Workshop(Path(options.work or scratch).resolve())).run()
+            Bench(options, BuildDir(Path(options.work or scratch).resolve())).run()
     except (BenchError, OSError) as error:
         text = describe(error) if isinstance(error, OSError) else str(error)
         sys.exit(f"sfi-bench: {printable(' '.join(text.split()))}")

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from sfi_bench.build_dir import HARNESS, PACKAGE, BuildDir, Word, run, tool
 from sfi_bench.timing import Timing
-from sfi_bench.workshop import HARNESS, PACKAGE, Word, Workshop, run, tool
 
 HOSTS = PACKAGE / "hosts"
 RUST_HOST = "sfi-bench-rust"
@@ -75,12 +75,12 @@ class HostResults:
     live_domains: Figures
 
 
-def build_guest(shop: Workshop, scale: int) -> Path:
-    shop = shop.at(f"guest-{scale}")
-    guest = shop.compile(HOSTS / "guest.c", "-fPIC", f"-DSCALE={scale}")
-    shop.make("guest.so", "cc", "-shared", guest)
-    run("sfi-link", "-o", shop.folder / "guest.sfi", guest)
-    return shop.folder / "guest.sfi"
+def build_guest(build_dir: BuildDir, scale: int) -> Path:
+    build_dir = build_dir.at(f"guest-{scale}")
+    guest = build_dir.compile(HOSTS / "guest.c", "-fPIC", f"-DSCALE={scale}")
+    build_dir.make("guest.so", "cc", "-shared", guest)
+    run("sfi-link", "-o", build_dir.folder / "guest.sfi", guest)
+    return build_dir.folder / "guest.sfi"
 
 
 def loader_flags() -> list[str]:
@@ -89,8 +89,8 @@ def loader_flags() -> list[str]:
     return shlex.split(run("pkg-config", "--cflags", "--libs", "sfi", env=environment))
 
 
-def build_host(shop: Workshop, source: str, *more: Word, compiler: str = "cc") -> Path:
-    host = shop.folder / Path(source).stem
+def build_host(build_dir: BuildDir, source: str, *more: Word, compiler: str = "cc") -> Path:
+    host = build_dir.folder / Path(source).stem
     run(compiler, "-O2", f"-I{HARNESS}", HOSTS / source, *more, *loader_flags(), "-o", host)
     return host
 
@@ -102,28 +102,39 @@ def figures(*command: Word) -> Iterator[tuple[str, float]]:
 
 
 class Hosts:
-    def __init__(self, shop: Workshop, with_sqlite: bool) -> None:
-        self.modules = {scale: build_guest(shop, scale) for scale in (1, 10)}
+    def __init__(self, build_dir: BuildDir, with_sqlite: bool) -> None:
+        self.modules = {scale: build_guest(build_dir, scale) for scale in (1, 10)}
         module = self.modules[1]
         guest = module.with_suffix(".o")
-        stubs: list[Word] = ["sfi-stubs", module, "--header", HOSTS / "guest.h", "-o", shop.folder]
+        stubs: list[Word] = [
+            "sfi-stubs",
+            module,
+            "--header",
+            HOSTS / "guest.h",
+            "-o",
+            build_dir.folder,
+        ]
         run(*stubs, "--lang=c++")
         run(*stubs, "--lang=c", "--marshalling", HOSTS / "guest.toml")
         commands: list[Sequence[Word]] = [
-            [build_host(shop, "crossings.c", guest)],
-            [build_host(shop, "inline_call.c", guest)],
-            [build_host(shop, "links.c", f"-I{shop.folder}")],
-            [build_host(shop, "system_calls.c", guest)],
-            [build_host(shop, "stubs.cc", "-std=c++17", f"-I{shop.folder}", compiler="c++")],
+            [build_host(build_dir, "crossings.c", guest)],
+            [build_host(build_dir, "inline_call.c", guest)],
+            [build_host(build_dir, "links.c", f"-I{build_dir.folder}")],
+            [build_host(build_dir, "system_calls.c", guest)],
+            [
+                build_host(
+                    build_dir, "stubs.cc", "-std=c++17", f"-I{build_dir.folder}", compiler="c++"
+                )
+            ],
             [tool(RUST_HOST)],
             [sys.executable, HOSTS / "python_host.py"],
         ]
         if with_sqlite:
-            commands.append([build_host(shop, "query.c", guest, "-lsqlite3")])
+            commands.append([build_host(build_dir, "query.c", guest, "-lsqlite3")])
         self.jobs = [(command, scale) for command in commands for scale in self.modules]
-        run("sfi-link", "--threads", "-o", threaded := shop.folder / "threaded.sfi", guest)
-        self.jobs.append(([build_host(shop, "threads.c", guest), threaded], 1))
-        self.jobs.append(([build_host(shop, "break_even.c", guest)], 1))
+        run("sfi-link", "--threads", "-o", threaded := build_dir.folder / "threaded.sfi", guest)
+        self.jobs.append(([build_host(build_dir, "threads.c", guest), threaded], 1))
+        self.jobs.append(([build_host(build_dir, "break_even.c", guest)], 1))
 
     def measure(self, rounds: int, advance: Callable[[str], None]) -> HostResults:
         least: dict[int, Figures] = {scale: {} for scale in self.modules}

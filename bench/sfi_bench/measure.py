@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
+from sfi_bench.build_dir import BenchError, failure
 from sfi_bench.sides import NATIVE, Side, baseline
 from sfi_bench.suite import Case, Program
-from sfi_bench.workshop import BenchError, failure
 
 # A turn is long enough to warm the caches again, and short enough that all sides see the same noise.
 TURN_NANOSECONDS = 4e6
@@ -86,7 +86,9 @@ def launcher(program: Program, side: Side) -> Iterator[Runner]:
     yield launch
 
 
-def race(program: Program, case: Case, runners: dict[str, Runner], budget: float) -> dict[str, int]:
+def run_round(
+    program: Program, case: Case, runners: dict[str, Runner], budget: float
+) -> dict[str, int]:
     """Give each side the same number of turns, in an order that keeps changing."""
 
     def turn(count: int) -> dict[str, int]:
@@ -118,7 +120,7 @@ def measure(
                     side.name: stack.enter_context(start(program, side)) for side in program.sides
                 }
                 for case in program.cases:
-                    for name, time in race(program, case, runners, milliseconds * 1e6).items():
+                    for name, time in run_round(program, case, runners, milliseconds * 1e6).items():
                         times[program.name, case][name].append(time)
                     advance(f"{program.name}.{case.kernel}")
     return times

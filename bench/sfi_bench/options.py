@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from sfi import __version__
+from sfi_bench.build_dir import Word
 from sfi_bench.sides import POLICIES
 from sfi_bench.suite import SCALES, choose_libraries
-from sfi_bench.workshop import Word
 
 PARTS = ["suite", "shared", "threads", "peers", "hosts", "tools"]
 EXAMPLES = """examples:

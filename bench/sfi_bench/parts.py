@@ -16,6 +16,7 @@ from rich.console import Console, RenderableType
 from rich.progress import Progress
 
 from sfi_bench import peers, plots, suite, tables, threads
+from sfi_bench.build_dir import BenchError, BuildDir, run
 from sfi_bench.hosting import Hosts
 from sfi_bench.measure import Times, measure, pinned
 from sfi_bench.overheads import Overheads, summarise
@@ -23,7 +24,6 @@ from sfi_bench.peer_sources import SOURCES
 from sfi_bench.sides import find_library
 from sfi_bench.suite import Library, Program
 from sfi_bench.tooling import Tools
-from sfi_bench.workshop import BenchError, Workshop, run
 
 FORMAT_VERSION = 1
 
@@ -52,9 +52,9 @@ def describe_machine() -> dict[str, object]:
 
 
 class Bench:
-    def __init__(self, options: argparse.Namespace, shop: Workshop) -> None:
+    def __init__(self, options: argparse.Namespace, build_dir: BuildDir) -> None:
         self.options = options
-        self.shop = shop
+        self.build_dir = build_dir
         self.libraries = suite.choose_libraries(options.kernels)
         self.results: dict[str, Any] = {
             "version": FORMAT_VERSION,
@@ -75,49 +75,53 @@ class Bench:
             "tools": self.run_tools,
         }
         for part in self.options.parts:
-            parts[part](self.shop.at(part))
+            parts[part](self.build_dir.at(part))
         if not self.results.keys() & parts:
             raise BenchError("nothing was measured: none of those parts can run those kernels")
         print(f"The figures and plots are in {self.options.output}.")
 
-    def run_suite(self, shop: Workshop) -> None:
+    def run_suite(self, build_dir: BuildDir) -> None:
         options = self.options
         builds = options.policies, options.against
         if options.functions:
-            programs = [suite.build_functions(shop, options.inputs, options.functions, *builds)]
+            programs = [
+                suite.build_functions(build_dir, options.inputs, options.functions, *builds)
+            ]
         elif options.inputs:
-            programs = [suite.build_main(shop, options.inputs, options.args, *builds)]
+            programs = [suite.build_main(build_dir, options.inputs, options.args, *builds)]
         else:
             programs = self.build_all(
                 [library for library in self.libraries if self.has(library)],
                 lambda library: library.build(
-                    shop, options.policies, options.sizes, options.against
+                    build_dir, options.policies, options.sizes, options.against
                 ),
             )
         if programs:
             overheads = self.compare("suite", "Overhead by kernel", programs)
             show(tables.program_table(overheads))
 
-    def run_shared(self, shop: Workshop) -> None:
+    def run_shared(self, build_dir: BuildDir) -> None:
         programs = self.build_all(
             [each for each in self.libraries if self.has(each) and each.has_shared_objects()],
-            lambda library: library.build(shop, ["sandbox"], self.options.sizes, with_shared=True),
+            lambda library: library.build(
+                build_dir, ["sandbox"], self.options.sizes, with_shared=True
+            ),
         )
         if programs:
             overheads = self.compare("shared", "Shared objects in place of archives", programs)
             show(tables.shared_table(overheads))
 
-    def run_threads(self, shop: Workshop) -> None:
+    def run_threads(self, build_dir: BuildDir) -> None:
         programs = self.build_all(
             [each for each in threads.counterparts(self.libraries) if self.has(each)],
-            lambda library: threads.build(shop, library, threads.worker_count()),
+            lambda library: threads.build(build_dir, library, threads.worker_count()),
         )
         if programs:
             speed_ups = threads.speed_ups(self.time("threads", programs))
             self.record("threads", speed_ups)
             show(tables.threads_table(speed_ups))
 
-    def run_peers(self, shop: Workshop) -> None:
+    def run_peers(self, build_dir: BuildDir) -> None:
         options, versions = self.options, peers.installed_peers()
         if missing := peers.missing_tools():
             return self.leave_out("the peers", f"they need {', '.join(missing)}")
@@ -129,15 +133,15 @@ class Bench:
             # Segment matching is for finding bugs, and the peers have nothing like it.
             policies = [policy for policy in options.policies if not policy.startswith("match")]
             programs = self.build_all(
-                libraries, lambda library: peers.build(shop, library, policies, options.sizes)
+                libraries, lambda library: peers.build(build_dir, library, policies, options.sizes)
             )
             self.compare("peers", "Against WebAssembly, from the same source", programs)
 
-    def run_hosts(self, shop: Workshop) -> None:
+    def run_hosts(self, build_dir: BuildDir) -> None:
         with_sqlite = find_library("sqlite3") is not None
         if not with_sqlite:
             self.leave_out("the query", "it needs libsqlite3-dev")
-        hosts, rounds = Hosts(shop, with_sqlite), self.options.rounds
+        hosts, rounds = Hosts(build_dir, with_sqlite), self.options.rounds
         with progress("hosts", rounds * len(hosts.jobs)) as advance, pinned(self.options.cpu):
             results = hosts.measure(rounds, advance)
         self.record("hosts", results)
@@ -153,8 +157,8 @@ class Bench:
             results, self.results.get("suite"), self.options.output / "break-even.png"
         )
 
-    def run_tools(self, shop: Workshop) -> None:
-        tools = Tools(shop)
+    def run_tools(self, build_dir: BuildDir) -> None:
+        tools = Tools(build_dir)
         with progress("tools", len(tools.usual)) as advance:
             timings = tools.measure(self.options.rounds // 2, advance)
         self.record("tools", timings)
@@ -196,7 +200,7 @@ class Bench:
     def record(self, part: str, results: object) -> None:
         self.results[part] = results
         text = json.dumps(self.results, default=dataclasses.asdict, indent=1)
-        Workshop(self.options.output).write("results.json", text + "\n")
+        BuildDir(self.options.output).write("results.json", text + "\n")
 
 
 def show(*shown: RenderableType) -> None:

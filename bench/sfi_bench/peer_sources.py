@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sfi_bench.workshop import Workshop, run
+from sfi_bench.build_dir import BuildDir, run
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ SOURCES = {
 }
 
 
-def fetch(shop: Workshop, source: Source) -> Path:
+def fetch(build_dir: BuildDir, source: Source) -> Path:
     """Return the folder of sources, in cargo's own store. Nothing from the crate is run."""
-    manifest = shop.write(
+    manifest = build_dir.write(
         "Cargo.toml",
         '[package]\nname = "sources"\nedition = "2021"\n[workspace]\n[lib]\npath = "none.rs"\n'
         f'[dependencies]\n{source.crate} = {{ version = "={source.version}",'

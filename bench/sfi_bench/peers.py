@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from sfi_bench.build_dir import PACKAGE, BuildDir, find_tool, run, tool
 from sfi_bench.peer_sources import SOURCES, c_files, fetch
 from sfi_bench.sides import Side, build_sides
 from sfi_bench.suite import ELAPSED_TIME, SERVER, Library, Program
-from sfi_bench.workshop import PACKAGE, Workshop, find_tool, run, tool
 
 CLANG = "clang-22"
 LINKER = "wasm-ld-22"
@@ -59,36 +59,41 @@ def installed_peers() -> dict[str, str]:
     return peers
 
 
-def link_wasm(shop: Workshop, objects: Sequence[Path]) -> Path:
+def link_wasm(build_dir: BuildDir, objects: Sequence[Path]) -> Path:
     resources = Path(run(CLANG, "-print-resource-dir").strip())
     runtime = [
         WASI_LIBRARIES / "crt1-command.o",
         WASI_LIBRARIES / "libc.a",
         resources / "lib/wasi/libclang_rt.builtins-wasm32.a",
     ]
-    return shop.make("m.wasm", LINKER, *objects, *runtime, "-z", "stack-size=1048576")
+    return build_dir.make("m.wasm", LINKER, *objects, *runtime, "-z", "stack-size=1048576")
 
 
-def wasm2c_side(shop: Workshop, wasm: Path, _version: str) -> Side:
+def wasm2c_side(build_dir: BuildDir, wasm: Path, _version: str) -> Side:
     prefix = wabt_prefix()
     runtime = prefix / "share/wabt/wasm2c"
-    translated = shop.make("m.c", "wasm2c", "-n", "m", wasm)
+    translated = build_dir.make("m.c", "wasm2c", "-n", "m", wasm)
     header = translated.with_suffix(".h")
     imports = re.findall(r"^u32 (w2c_wasi_\w+)\(", header.read_text(), re.MULTILINE)
     refusals = "".join(
         f"__attribute__((weak)) unsigned {name}(void) {{ return {WASI_ENOSYS}; }}\n"
         for name in imports
     )
-    sources = [translated, WASM / "wasi.c", shop.write("refusals.c", refusals)]
+    sources = [translated, WASM / "wasi.c", build_dir.write("refusals.c", refusals)]
     sources += [runtime / "wasm-rt-impl.c", runtime / "wasm-rt-mem-impl.c"]
-    flags = [*SEGUE_FLAGS, *(f"-I{each}" for each in (shop.folder, runtime, prefix / "include"))]
-    objects = [shop.compile(source, *flags, compiler=CLANG, headers=[header]) for source in sources]
-    return Side("wasm2c", [shop.make("wasm2c", "cc", "-static-pie", *objects, "-lm")])
+    flags = [
+        *SEGUE_FLAGS,
+        *(f"-I{each}" for each in (build_dir.folder, runtime, prefix / "include")),
+    ]
+    objects = [
+        build_dir.compile(source, *flags, compiler=CLANG, headers=[header]) for source in sources
+    ]
+    return Side("wasm2c", [build_dir.make("wasm2c", "cc", "-static-pie", *objects, "-lm")])
 
 
-def wasmtime_side(shop: Workshop, wasm: Path, version: str) -> Side:
+def wasmtime_side(build_dir: BuildDir, wasm: Path, version: str) -> Side:
     script = WASM / "run_wasmtime.py"
-    compiled = shop.make(f"m-{version}.cwasm", sys.executable, script, wasm)
+    compiled = build_dir.make(f"m-{version}.cwasm", sys.executable, script, wasm)
     return Side("wasmtime", [sys.executable, script, compiled])
 
 
@@ -96,14 +101,14 @@ SIDES = {"wasm2c": wasm2c_side, "wasmtime": wasmtime_side}
 
 
 def build(
-    shop: Workshop, library: Library, policies: Sequence[str], sizes: Sequence[str]
+    build_dir: BuildDir, library: Library, policies: Sequence[str], sizes: Sequence[str]
 ) -> Program:
-    shop, source = shop.at(library.name), SOURCES[library.name]
-    folder = fetch(shop.at("crate"), source)
+    build_dir, source = build_dir.at(library.name), SOURCES[library.name]
+    folder = fetch(build_dir.at("crate"), source)
     # WASI has no clock of processor time, and all sides must use the same one.
     flags = [ELAPSED_TIME, *source.flags.split(), f"-I{folder}"]
 
-    def compile_all(target: Workshop, *more: str) -> list[Path]:
+    def compile_all(target: BuildDir, *more: str) -> list[Path]:
         groups = {"kernels": [library.source, *SERVER], "library": c_files(folder, source)}
         return [
             target.at(group).compile(path, *flags, *more, compiler=CLANG)
@@ -111,8 +116,8 @@ def build(
             for path in paths
         ]
 
-    sides = build_sides(shop, [*compile_all(shop.at("x86")), "-lm"], policies)
-    wasm_shop = shop.at("wasm")
-    wasm = link_wasm(wasm_shop, compile_all(wasm_shop, *WASM_FLAGS))
-    sides += [SIDES[peer](wasm_shop, wasm, version) for peer, version in installed_peers().items()]
+    sides = build_sides(build_dir, [*compile_all(build_dir.at("x86")), "-lm"], policies)
+    wasm_dir = build_dir.at("wasm")
+    wasm = link_wasm(wasm_dir, compile_all(wasm_dir, *WASM_FLAGS))
+    sides += [SIDES[peer](wasm_dir, wasm, version) for peer, version in installed_peers().items()]
     return Program(library.name, sides, library.cases(sizes))

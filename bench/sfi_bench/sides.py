@@ -7,7 +7,7 @@ from pathlib import Path
 
 import lief
 
-from sfi_bench.workshop import Word, Workshop, run, tool
+from sfi_bench.build_dir import BuildDir, Word, run, tool
 
 NATIVE = "native"
 CONTROL = "control"
@@ -100,18 +100,18 @@ def link_native(path: Path, inputs: Sequence[Word]) -> int | None:
 
 
 def link_module(
-    shop: Workshop, name: str, inputs: Sequence[Word], policy: str, prefix: Path | None = None
+    build_dir: BuildDir, name: str, inputs: Sequence[Word], policy: str, prefix: Path | None = None
 ) -> Side:
     """With the tools of the installation at `prefix`, if one is given."""
     link, host = (prefix / "bin" / it if prefix else tool(it) for it in ("sfi-link", "sfi-run"))
     for_linking, for_running = (options.split() for options in POLICIES[policy])
-    module = shop.folder / f"{name}.sfi"
+    module = build_dir.folder / f"{name}.sfi"
     run(link, "-o", module, *inputs, *for_linking)
     return Side(name, [host, *for_running, module], code_size(module))
 
 
-def make_profile(shop: Workshop, inputs: Sequence[Word], training: Training) -> Path:
-    module, profile = shop.folder / "instrumented.sfi", shop.folder / "profile"
+def make_profile(build_dir: BuildDir, inputs: Sequence[Word], training: Training) -> Path:
+    module, profile = build_dir.folder / "instrumented.sfi", build_dir.folder / "profile"
     run("sfi-link", "--instrument", "-o", module, *inputs)
     profile.unlink(missing_ok=True)
     command: list[Word] = ["--profile-out", profile, module, *training.arguments]
@@ -120,27 +120,27 @@ def make_profile(shop: Workshop, inputs: Sequence[Word], training: Training) -> 
 
 
 def build_sides(
-    shop: Workshop,
+    build_dir: BuildDir,
     inputs: Sequence[Word],
     policies: Sequence[str],
     others: Sequence[Path] = (),
     training: Training | None = None,
 ) -> list[Side]:
     """Link afresh, since a library that `-l` finds may have changed."""
-    native = shop.folder / NATIVE
+    native = build_dir.folder / NATIVE
     size = link_native(native, inputs)
     # The control is a copy so that, like any other side, it has pages of its own.
-    control = shop.folder / CONTROL
+    control = build_dir.folder / CONTROL
     shutil.copy(native, control)
     modules = []
     for policy in policies:
         if policy != PROFILED:
-            modules.append(link_module(shop, policy, inputs, policy))
+            modules.append(link_module(build_dir, policy, inputs, policy))
         elif training:
-            profile = make_profile(shop, inputs, training)
-            modules.append(link_module(shop, policy, [*inputs, "--profile", profile], policy))
+            profile = make_profile(build_dir, inputs, training)
+            modules.append(link_module(build_dir, policy, [*inputs, "--profile", profile], policy))
     modules += [
-        link_module(shop, f"{policy}{OTHER}{number}", inputs, policy, prefix)
+        link_module(build_dir, f"{policy}{OTHER}{number}", inputs, policy, prefix)
         for number, prefix in enumerate(others, 1)
         for policy in policies
         if policy != PROFILED
@@ -148,10 +148,10 @@ def build_sides(
     return [Side(NATIVE, [native], size), Side(CONTROL, [control]), *modules]
 
 
-def build_shared_sides(shop: Workshop, inputs: Sequence[Word]) -> list[Side]:
+def build_shared_sides(build_dir: BuildDir, inputs: Sequence[Word]) -> list[Side]:
     """The default policy, with each library's shared object in place of its archive."""
     inputs = [f"-l:lib{name}.so" if (name := own_library(word)) else word for word in inputs]
-    native = shop.folder / NATIVE_SHARED
+    native = build_dir.folder / NATIVE_SHARED
     link_native(native, inputs)
-    module = link_module(shop, SHARED, inputs, "sandbox")
+    module = link_module(build_dir, SHARED, inputs, "sandbox")
     return [Side(NATIVE_SHARED, [native]), Side(SHARED, module.command)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from sfi_bench.build_dir import HARNESS, PACKAGE, BuildDir, Word
 from sfi_bench.sides import (
     Side,
     Training,
@@ -15,7 +16,6 @@ from sfi_bench.sides import (
     find_library,
     own_library,
 )
-from sfi_bench.workshop import HARNESS, PACKAGE, Word, Workshop
 
 SCALES = {"small": 1, "large": 10}
 # A profile is made from the small input with this seed, so that no timed input has the same data.
@@ -76,20 +76,20 @@ class Library:
     def cases(self, sizes: Sequence[str]) -> list[Case]:
         return [Case(kernel, size, SCALES[size]) for kernel in self.kernels for size in sizes]
 
-    def inputs(self, shop: Workshop, *server_flags: str) -> list[Word]:
-        kernels = shop.at(self.name).compile(self.source, *self.directive("flags"))
-        server = [shop.compile(source, *server_flags) for source in SERVER]
+    def inputs(self, build_dir: BuildDir, *server_flags: str) -> list[Word]:
+        kernels = build_dir.at(self.name).compile(self.source, *self.directive("flags"))
+        server = [build_dir.compile(source, *server_flags) for source in SERVER]
         return [kernels, *server, *self.directive("link")]
 
     def build(
         self,
-        shop: Workshop,
+        build_dir: BuildDir,
         policies: Sequence[str],
         sizes: Sequence[str],
         others: Sequence[Path] = (),
         with_shared: bool = False,
     ) -> Program:
-        own, inputs = shop.at(self.name), self.inputs(shop)
+        own, inputs = build_dir.at(self.name), self.inputs(build_dir)
         sides = build_sides(own, inputs, policies, others, training_of(self.kernels))
         sides += build_shared_sides(own, inputs) if with_shared else []
         return Program(self.name, sides, self.cases(sizes))
@@ -123,7 +123,7 @@ def choose_libraries(patterns: Sequence[str] = ("*",)) -> list[Library]:
 
 
 def build_functions(
-    shop: Workshop,
+    build_dir: BuildDir,
     inputs: Sequence[Word],
     functions: Sequence[str],
     policies: Sequence[str],
@@ -136,21 +136,21 @@ def build_functions(
     # The harness's own names must not meet the user's.
     shared = "add_kernel", "produced", "restart_random", "scale", "sample_seed"
     renames = [f"-D{name}=sfi_bench_{name}" for name in shared]
-    sources = shop.write("functions.c", source), HARNESS / "serve.c"
+    sources = build_dir.write("functions.c", source), HARNESS / "serve.c"
     # The user's code may have threads.
     clock = "-DKERNEL_CLOCK=CLOCK_PROCESS_CPUTIME_ID"
-    harness = [shop.at("harness").compile(path, *renames, clock) for path in sources]
-    sides = build_sides(shop, [*harness, *inputs], policies, others, training_of(functions))
+    harness = [build_dir.at("harness").compile(path, *renames, clock) for path in sources]
+    sides = build_sides(build_dir, [*harness, *inputs], policies, others, training_of(functions))
     return Program("own", sides, [Case(name) for name in functions])
 
 
 def build_main(
-    shop: Workshop,
+    build_dir: BuildDir,
     inputs: Sequence[Word],
     arguments: Sequence[str],
     policies: Sequence[str],
     others: Sequence[Path],
 ) -> Program:
-    inputs = [shop.compile(HARNESS / "time_main.c"), *inputs]
-    sides = build_sides(shop, inputs, policies, others, Training(arguments))
+    inputs = [build_dir.compile(HARNESS / "time_main.c"), *inputs]
+    sides = build_sides(build_dir, inputs, policies, others, Training(arguments))
     return Program("own", sides, [Case("main")], own_main=True, arguments=arguments)

@@ -108,7 +108,9 @@ def ratio(time: float, baseline: float) -> str:
 def timing_table(title: str, timings: Sequence[Timing]) -> Table:
     has_sizes = any(timing.tenfold for timing in timings)
     columns = ["time", "baseline", "its time", "ratio"]
-    table = new_table(title, "", columns + ["at 10x", "growth", "its growth"] * has_sizes)
+    if has_sizes:
+        columns += ["at 10x", "growth", "its growth"]
+    table = new_table(title, "", columns)
     for row in timings:
         cells = [row.title, duration(row.time), row.baseline_title]
         cells += (

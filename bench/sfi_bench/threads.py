@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sfi_bench.build_dir import PACKAGE, BuildDir
 from sfi_bench.measure import Times
 from sfi_bench.sides import CONTROL, build_sides
 from sfi_bench.suite import ELAPSED_TIME, Case, Library, Program, read_library
-from sfi_bench.workshop import PACKAGE, Workshop
 
 # The inputs have work for no more.
 MOST_WORKERS = 4
@@ -32,9 +32,9 @@ def counterparts(libraries: Sequence[Library]) -> list[Library]:
     return [read_library(source) for source in sources if source.exists()]
 
 
-def build(shop: Workshop, library: Library, workers: int) -> Program:
-    inputs = library.inputs(shop, ELAPSED_TIME)
-    sides = build_sides(shop.at(library.name), inputs, ["sandbox-threads"])
+def build(build_dir: BuildDir, library: Library, workers: int) -> Program:
+    inputs = library.inputs(build_dir, ELAPSED_TIME)
+    sides = build_sides(build_dir.at(library.name), inputs, ["sandbox-threads"])
     cases = [Case(kernel, scale=count) for kernel in library.kernels for count in (1, workers)]
     return Program(library.name, [side for side in sides if side.name != CONTROL], cases)
 

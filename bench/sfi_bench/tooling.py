@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from sfi_bench.build_dir import HARNESS, BenchError, BuildDir, Word, run
 from sfi_bench.sides import find_library
 from sfi_bench.timing import Timing
-from sfi_bench.workshop import HARNESS, BenchError, Word, Workshop, run
 
 FUNCTIONS = 2000
 LANGUAGES = ["c", "c++", "rust", "python"]
@@ -15,15 +15,17 @@ LANGUAGES = ["c", "c++", "rust", "python"]
 Jobs = dict[str, Sequence[Sequence[Word]]]
 
 
-def rewriting(shop: Workshop, path: Path) -> Sequence[Sequence[Word]]:
-    return [["sfi-rewrite", path, "-o", shop.folder / "rewritten"], ["objdump", "-d", path]]
+def rewriting(build_dir: BuildDir, path: Path) -> Sequence[Sequence[Word]]:
+    return [["sfi-rewrite", path, "-o", build_dir.folder / "rewritten"], ["objdump", "-d", path]]
 
 
-def generated_jobs(shop: Workshop, functions: int) -> Jobs:
-    shop = shop.at(str(functions))
-    plain = shop.compile(HARNESS / "functions.S", f"-DFUNCTIONS={functions}")
-    member = shop.compile(HARNESS / "samples.c")
-    archive, guarded, module = (shop.folder / name for name in ("all.a", "guarded.o", "all.sfi"))
+def generated_jobs(build_dir: BuildDir, functions: int) -> Jobs:
+    build_dir = build_dir.at(str(functions))
+    plain = build_dir.compile(HARNESS / "functions.S", f"-DFUNCTIONS={functions}")
+    member = build_dir.compile(HARNESS / "samples.c")
+    archive, guarded, module = (
+        build_dir.folder / name for name in ("all.a", "guarded.o", "all.sfi")
+    )
     archive.unlink(missing_ok=True)
     run("ar", "qcs", archive, *[member] * (functions // 100))
     run("sfi-rewrite", plain, "-o", guarded)
@@ -34,15 +36,15 @@ def generated_jobs(shop: Workshop, functions: int) -> Jobs:
         f"long function_{n}(struct record_{n} *records, unsigned long count);\n"
         for n in range(0, functions, 40)
     )
-    header = shop.write("all.h", "".join(declarations))
-    main = shop.compile(shop.write("main.c", "int main(void) {}\n"))
-    stubs: list[Word] = ["sfi-stubs", module, "--header", header, "-o", shop.folder / "stubs"]
+    header = build_dir.write("all.h", "".join(declarations))
+    main = build_dir.compile(build_dir.write("main.c", "int main(void) {}\n"))
+    stubs: list[Word] = ["sfi-stubs", module, "--header", header, "-o", build_dir.folder / "stubs"]
     jobs: Jobs = {
-        "rewrite an object": rewriting(shop, plain),
-        "rewrite an archive": rewriting(shop, archive),
+        "rewrite an object": rewriting(build_dir, plain),
+        "rewrite an archive": rewriting(build_dir, archive),
         "link": [
-            ["sfi-link", "-o", shop.folder / "linked.sfi", guarded],
-            ["cc", "-static-pie", "-o", shop.folder / "linked", main, plain],
+            ["sfi-link", "-o", build_dir.folder / "linked.sfi", guarded],
+            ["cc", "-static-pie", "-o", build_dir.folder / "linked", main, plain],
         ],
         "verify": [["sfi-verify", module], ["objdump", "-d", module]],
     }
@@ -58,12 +60,14 @@ def elapsed(command: Sequence[Word]) -> float:
 
 
 class Tools:
-    def __init__(self, shop: Workshop, functions: int = FUNCTIONS) -> None:
+    def __init__(self, build_dir: BuildDir, functions: int = FUNCTIONS) -> None:
         libc = find_library("c")
         if not libc:
             raise BenchError("libc.a is not installed")
-        self.usual = {"rewrite libc.a": rewriting(shop, libc)} | generated_jobs(shop, functions)
-        self.tenfold = generated_jobs(shop, 10 * functions)
+        self.usual = {"rewrite libc.a": rewriting(build_dir, libc)} | generated_jobs(
+            build_dir, functions
+        )
+        self.tenfold = generated_jobs(build_dir, 10 * functions)
 
     def measure(self, rounds: int, advance: Callable[[str], None]) -> list[Timing]:
         timings = []

@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator
 from threading import get_native_id
 
-_PAUSE = 0.001
-_PATIENCE = 120
+_POLL_INTERVAL = 0.001
+_TIMEOUT = 120
 """Seconds. Another of the host's handlers may hold a lock that the work has come to need."""
 
 # Real threads, as a greenlet cannot wait here for another on its own thread.
@@ -29,7 +29,7 @@ def postponing_forks() -> Iterator[None]:
         while _forkers and not is_nested:
             _workers.remove(me)
             try:
-                time.sleep(_PAUSE)
+                time.sleep(_POLL_INTERVAL)
             finally:
                 _workers.append(me)
         yield
@@ -39,11 +39,11 @@ def postponing_forks() -> Iterator[None]:
 
 
 def _before() -> None:
-    me, deadline = get_native_id(), time.monotonic() + _PATIENCE
+    me, deadline = get_native_id(), time.monotonic() + _TIMEOUT
     _forkers.append(me)
     # A worker forks only to start a tool, and two of them would wait for each other.
     while _workers and me not in _workers and time.monotonic() < deadline:
-        time.sleep(_PAUSE)
+        time.sleep(_POLL_INTERVAL)
 
 
 def _in_parent() -> None:

@@ -57,10 +57,10 @@ def read_notes(elf: lief.ELF.Binary) -> Notes:
                 raise OtherVersion(
                     f"format version {version}; this tool reads up to {_FORMAT_VERSION}"
                 )
-            notes.policy = (
-                f"--mode {'match' if matches else 'sandbox'}"
-                f" --protect {'writes' if writes else 'all'}{' --threads' * threads}"
-            )
+            mode, protect = "match" if matches else "sandbox", "writes" if writes else "all"
+            notes.policy = f"--mode {mode} --protect {protect}"
+            if threads:
+                notes.policy += " --threads"
         elif type == _EXPORT:
             (notes.variables if any(content[4:8]) else notes.functions).append(_name(content[8:]))
         elif type == _IMPORT:

@@ -85,11 +85,10 @@ def _report(module: Path, interface: Interface, required: list[str]) -> None:
         by_reason.setdefault(reason, []).append(name)
     if not present:
         lacks = ", ".join(by_reason.get(NOT_EXPORTED, [])[:NAMES_IN_A_NOTE])
-        raise StubError(
-            f"{module}: it exports nothing that is declared{f', such as {lacks}' * bool(lacks)}"
-        )
+        examples = f", such as {lacks}" if lacks else ""
+        raise StubError(f"{module}: it exports nothing that is declared{examples}")
     for reason, names in by_reason.items():
-        more = f" and {len(names) - NAMES_IN_A_NOTE} more" * (len(names) > NAMES_IN_A_NOTE)
+        more = f" and {len(names) - NAMES_IN_A_NOTE} more" if len(names) > NAMES_IN_A_NOTE else ""
         note = f"sfi-stubs: no stub for {', '.join(names[:NAMES_IN_A_NOTE])}{more}: {reason}"
         print(printable(note), file=sys.stderr)
 

@@ -7,9 +7,9 @@ import re
 import pytest
 
 from sfi_bench import hosting, plots, tables, threads
+from sfi_bench.build_dir import BuildDir
 from sfi_bench.suite import choose_libraries
 from sfi_bench.tooling import Tools
-from sfi_bench.workshop import Workshop
 from support import compile_text, refusal, run
 
 QUICK = ["--rounds=2", "--milliseconds=1", "--policies=sandbox"]
@@ -170,20 +170,22 @@ def test_bad_options(tmp_path, arguments, complaint):
 
 
 def test_kept_files_are_built_again_only_when_damaged_or_an_input_changes(tmp_path):
-    shop = Workshop(tmp_path)
-    built = shop.compile(shop.write("a.c", "int a = VALUE;"), "-DVALUE=1")
+    build_dir = BuildDir(tmp_path)
+    built = build_dir.compile(build_dir.write("a.c", "int a = VALUE;"), "-DVALUE=1")
     first = built.read_bytes()
     os.utime(built, (1, 1))
-    assert shop.compile(tmp_path / "a.c", "-DVALUE=1").stat().st_mtime == 1
+    assert build_dir.compile(tmp_path / "a.c", "-DVALUE=1").stat().st_mtime == 1
     built.write_bytes(b"damaged")
-    assert shop.compile(tmp_path / "a.c", "-DVALUE=1").read_bytes() == first
-    other_flags = shop.compile(tmp_path / "a.c", "-DVALUE=2").read_bytes()
-    other_source = shop.compile(shop.write("a.c", "int b = VALUE;"), "-DVALUE=2").read_bytes()
+    assert build_dir.compile(tmp_path / "a.c", "-DVALUE=1").read_bytes() == first
+    other_flags = build_dir.compile(tmp_path / "a.c", "-DVALUE=2").read_bytes()
+    other_source = build_dir.compile(
+        build_dir.write("a.c", "int b = VALUE;"), "-DVALUE=2"
+    ).read_bytes()
     assert len({first, other_flags, other_source}) == 3
 
 
 def test_hosts(tmp_path):
-    results = hosting.Hosts(Workshop(tmp_path), with_sqlite=True).measure(1, lambda _: None)
+    results = hosting.Hosts(BuildDir(tmp_path), with_sqlite=True).measure(1, lambda _: None)
     assert len(results.crossings) == len(hosting.CROSSINGS)
     assert [query.size for query in results.queries] == [20_000, 200_000]
     assert results.live_domains["count"] > 100
@@ -193,7 +195,7 @@ def test_hosts(tmp_path):
 
 
 def test_tools(tmp_path):
-    tools = Tools(Workshop(tmp_path), functions=100)
+    tools = Tools(BuildDir(tmp_path), functions=100)
     for slow in "rewrite libc.a", "stubs for c++", "stubs for rust", "stubs for python":
         del tools.usual[slow]
     timings = tools.measure(1, lambda _: None)

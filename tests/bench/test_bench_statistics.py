@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from sfi_bench.measure import Reading, race
+from sfi_bench.measure import Reading, run_round
 from sfi_bench.overheads import Ratio, summarise
 from sfi_bench.sides import Side
 from sfi_bench.suite import Case, Program
@@ -47,7 +47,7 @@ def test_sides_take_equal_turns_in_changing_order_and_the_first_does_not_count()
         return run
 
     runners = {name: runner(name) for name in ("native", "sandbox")}
-    least = race(Program("library", [], []), Case("kernel"), runners, budget=4e8)
+    least = run_round(Program("library", [], []), Case("kernel"), runners, budget=4e8)
     assert least == {"native": 1002, "sandbox": 1002}
     assert Counter(log) == {"native": 101, "sandbox": 101}
     assert set(zip(log[::2], log[1::2], strict=True)) == {

@@ -147,12 +147,12 @@ def test_python_makes_again_whatever_is_damaged(add_object, tmp_path):
         variables = {"SFI_CACHE_DIR": tmp_path / "cache"}
         done = run(sys.executable, "-c", script, cwd=tmp_path, env=variables)
         assert done.stdout == f"{0x414245}\n"
-        [receipt] = tmp_path.glob("cache/stubs/*/receipt.json")
-        return receipt.with_name(json.loads(receipt.read_text())["folder"])
+        [manifest] = tmp_path.glob("cache/stubs/*/manifest.json")
+        return manifest.with_name(json.loads(manifest.read_text())["folder"])
 
     folder = load()
     assert load() == folder
-    for name in [*(each.name for each in folder.iterdir()), "../receipt.json"]:
+    for name in [*(each.name for each in folder.iterdir()), "../manifest.json"]:
         DAMAGE["a folder" if name.startswith("..") else "a bit"](folder / name)
         folder, damaged = load(), folder
         assert folder != damaged

@@ -12,8 +12,8 @@ import pytest
 
 import sfi
 from sfi_bench import threads as codecs
+from sfi_bench.build_dir import BuildDir
 from sfi_bench.suite import choose_libraries
-from sfi_bench.workshop import Workshop
 from support import Policy, build_module, compile_file, link_module, run, run_module, run_native
 
 THREADS = Policy(threads=True)
@@ -74,7 +74,7 @@ def test_without_threads_the_trace_says_why(tmp_path):
 @pytest.mark.parametrize("name", ["vpx", "x264", "zstd"])
 def test_codecs_with_workers_agree_with_native(name, tmp_path):
     [library] = codecs.counterparts(choose_libraries([name]))
-    program = codecs.build(Workshop(tmp_path), library, 4)
+    program = codecs.build(BuildDir(tmp_path), library, 4)
     native, domain = (side.command for side in program.sides)
     request = f"{library.kernels[0]} 4 1\n"
     done = run_module(domain[-1], options=["--trace"], stdin=request)

@@ -40,7 +40,7 @@ def guards(sections: list[Section]) -> Iterator[str]:
     yield from (f"  {totals[kind]:>9,}  {kind}" for kind in GUARD_KINDS if totals[kind])
 
 
-def slow_road(sections: list[Section]) -> Iterator[str]:
+def kept_sections(sections: list[Section]) -> Iterator[str]:
     kept = [(binary, record) for binary, record in sections if record.why_kept]
     size = sum(len(record.original) for _, record in kept)
     yield f"sections that keep their original bytes: {len(kept):,} of {len(sections):,}, {size:,} bytes"
@@ -73,7 +73,7 @@ def summary(binaries: list[Binary]) -> Iterator[str]:
     imports = {name for binary in binaries for name in binary.imports}
     if PROFILE_COUNTERS in exports:
         yield "instrumented: it counts what it runs for a profile, which makes it several times slower"
-    for part in (growth, guards, slow_road, traps):
+    for part in (growth, guards, kept_sections, traps):
         yield from part(sections)
     yield from names("exports", exports)
     yield from names("imports", imports - exports)

@@ -51,7 +51,8 @@ class Links:
         for title, table in vars(self).items():
             yield f',"{title}":{{'
             for at, (name, each) in enumerate(table.items()):
-                yield f"{',' * bool(at)}{json.dumps(name)}:{json.dumps(each, separators=(',', ':'))}"
+                comma = "," if at else ""
+                yield f"{comma}{json.dumps(name)}:{json.dumps(each, separators=(',', ':'))}"
             yield "}"
         yield "}"
 

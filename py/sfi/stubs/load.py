@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 CACHE_VERSION = 2
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "LD_LIBRARY_PATH")
 _HOUR = 3600 * 10**9
-RECEIPT = "receipt.json"
+MANIFEST = "manifest.json"
 
 
 def _cache() -> Path:
@@ -79,11 +79,11 @@ def _checksum(folder: Path, code: bytes) -> str:
     return digest.hexdigest()
 
 
-def _current(receipt: Path) -> _Result | None:
-    """What the receipt describes, if no file that it was made from has changed."""
+def _current(manifest: Path) -> _Result | None:
+    """What the manifest describes, if no file that it was made from has changed."""
     try:
-        content = json.loads(receipt.read_bytes())
-        folder, checksum = receipt.parent / content["folder"], str(content["checksum"])
+        content = json.loads(manifest.read_bytes())
+        folder, checksum = manifest.parent / content["folder"], str(content["checksum"])
         said = [str(line) for line in content["warnings"]]
         is_whole = all((folder / name).is_file() for name in (MODULE, STUBS, CODE))
         is_fresh = all(_stamp(path) == stamp for path, stamp in content["sources"].items())
@@ -125,22 +125,22 @@ def _build(request: Request, entry: Path) -> _Result:
     for stale in entry.glob("*/"):
         if (stamp := _stamp(str(stale))) and stamp[2] < time.time_ns() - _HOUR:
             shutil.rmtree(stale, ignore_errors=True)
-    # Damage may have left a folder in the receipt's place.
-    shutil.rmtree(entry / RECEIPT, ignore_errors=True)
+    # Damage may have left a folder in the manifest's place.
+    shutil.rmtree(entry / MANIFEST, ignore_errors=True)
     folder = Path(tempfile.mkdtemp(dir=entry))
     try:
         built = build(request, folder)
         sources = [*built.sources, *Path(__file__).parent.rglob("*.py")]
         stamps = {str(path.absolute()): _stamp(str(path)) for path in sources}
         checksum = _checksum(folder, (folder / CODE).read_bytes())
-        receipt = {
+        manifest = {
             "folder": folder.name,
             "checksum": checksum,
             "sources": stamps,
             "warnings": built.warnings,
         }
-        write_whole(folder / RECEIPT, json.dumps(receipt).encode())
-        (folder / RECEIPT).replace(entry / RECEIPT)
+        write_whole(folder / MANIFEST, json.dumps(manifest).encode())
+        (folder / MANIFEST).replace(entry / MANIFEST)
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, RecursionError):
@@ -169,7 +169,7 @@ def _opened(
 
 
 def _open(request: Request, entry: Path) -> tuple[type[Library], Module, list[str]]:
-    if current := _current(entry / RECEIPT):
+    if current := _current(entry / MANIFEST):
         with contextlib.suppress(_Damaged):
             return *_opened(current.folder, current.checksum, request.protect), current.warnings
     built = _build(request, entry)

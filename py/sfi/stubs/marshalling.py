@@ -101,7 +101,9 @@ def _checked(
                 f"`{key}` must be {kinds}" if kinds else f"`{key}` is not one of {[*keys]}"
             )
     is_field, is_result = keys is _FIELD_KEYS, keys is _RESULT_KEYS
-    links = ["handle", "shared", "argument" if is_result else "null", *["private"] * is_field]
+    links = ["handle", "shared", "argument" if is_result else "null"]
+    if is_field:
+        links.append("private")
     if rule.get("link", "handle") not in links:
         raise StubError(f"`link` is one of {links}")
     if rule.get("link") == "private":

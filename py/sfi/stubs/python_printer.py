@@ -72,7 +72,7 @@ class _Printer:
     def type(self, type: Type) -> str:
         match type:
             case Pointer(target, const):
-                return f"_m.Pointer({self.type(target)}{', const=True' * const})"
+                return f"_m.Pointer({self.type(target)}{', const=True' if const else ''})"
             case Array(element, count):
                 return f"_m.Array({self.type(element)}, {count})"
             case Record() | Signature():
@@ -106,7 +106,8 @@ class _Printer:
         match type:
             case Pointer(Signature() as callback):
                 taken = [self.passed(each) for each in callback.parameters]
-                taken += ["_rt.Rest"] * callback.variadic
+                if callback.variadic:
+                    taken.append("_rt.Rest")
                 result = (
                     "_b.object"
                     if isinstance(callback.result, Void)
@@ -145,7 +146,7 @@ class _Printer:
     def signature(self, signature: Signature, indent: str) -> str:
         lines = [f"_m.Signature({signature.name!a}, {self.type(signature.result)}, ["]
         lines += [f"    {self.parameter(each)}," for each in signature.parameters]
-        end = "]" + ", variadic=True" * signature.variadic
+        end = "], variadic=True" if signature.variadic else "]"
         if signature.returned != Transfer():
             end += f", returned={self.transfer(signature.returned)}"
         return f"\n{indent}".join([*lines, f"{end})"])

@@ -30,7 +30,7 @@ class _Printer:
         scope = Scope([*C_KEYWORDS, *_LOCALS])
         clashes = (self.prefix + "_", "sfi_", "SFI_")
         return [
-            scope.claim(f"{'p' * it.name.startswith(clashes)}{it.name}")
+            scope.claim(f"p{it.name}" if it.name.startswith(clashes) else it.name)
             for it in signature.parameters
         ]
 
@@ -39,7 +39,7 @@ class _Printer:
 
     def parameter(self, parameter: Parameter, name: str) -> str:
         if isinstance(parameter.type, Pointer) and parameter.transfer.has_length:
-            const = "const " * parameter.transfer.is_only_input
+            const = "const " if parameter.transfer.is_only_input else ""
             return const + self.types.declare(parameter.type.target, f"*{name}")
         return self.by_value(parameter.type, name)
 
@@ -48,7 +48,9 @@ class _Printer:
             return str(transfer.length)
         index = signature.position(transfer.length)
         name = names[index]
-        return f"(uint64_t){f'({name} ? *{name} : 0)' if isinstance(signature.parameters[index].type, Pointer) else name}"
+        if isinstance(signature.parameters[index].type, Pointer):
+            return f"(uint64_t)({name} ? *{name} : 0)"
+        return f"(uint64_t){name}"
 
     def copies(self, signature: Signature, names: list[str], passed: list[str]) -> Iterator[str]:
         """Replaces what is `passed` for each copied argument."""
@@ -56,20 +58,16 @@ class _Printer:
         if copied:
             yield f"  sfi_copy copies[{len(copied)}];\n  memset(copies, 0, sizeof copies);"
         for number, (index, each) in enumerate(copied):
-            start, passed[index] = (
-                f"library->domain, &copies[{number}]",
-                f"copies[{number}].address",
-            )
+            start = f"library->domain, &copies[{number}]"
+            passed[index] = f"copies[{number}].address"
             if isinstance(each.fixed, bytes):
                 copy = f"sfi_copy_in({start}, {c_string(each.fixed)}, {len(each.fixed)}, &sfi_u8_shape, SFI_IN)"
             elif each.transfer.string:
                 copy = f"sfi_copy_string_in({start}, {names[index]})"
             else:
                 assert isinstance(each.type, Pointer)
-                count, shape = (
-                    self.count(signature, each.transfer, names),
-                    self.types.element_shape(each.type.target),
-                )
+                count = self.count(signature, each.transfer, names)
+                shape = self.types.element_shape(each.type.target)
                 direction = (each.transfer.direction or "inout").upper()
                 copy = f"sfi_copy_in({start}, {names[index]}, {count}, {shape}, SFI_{direction})"
             yield f"  SFI_THEN(status, {copy});"
@@ -118,7 +116,8 @@ class _Printer:
         is_fetched = returned.has_length
         taken = [f"const {self.library} *library", *([f"{through} pointer"] if through else [])]
         taken += [self.parameter(each, names[parameters.index(each)]) for each in function.visible]
-        taken += ["const sfi_value *extra", "size_t extra_count"] * signature.variadic
+        if signature.variadic:
+            taken += ["const sfi_value *extra", "size_t extra_count"]
         if not isinstance(result, Void):
             taken.append("sfi_bytes *result" if is_fetched else self.by_value(result, "*result"))
         yield f"\n// {comment(function.declaration)}"
@@ -156,7 +155,10 @@ class _Printer:
             yield f"  SFI_THEN(status, sfi_fetch(library->domain, returned.address, {size}, {release}, result));"
         elif not isinstance(result, Void):
             yield "  if (status == SFI_OK && result) *result = returned;"
-        yield f"  return {f'sfi_free_copies(status, library->domain, copies, {len(copied)})' if copied else 'status'};\n}}"
+        if copied:
+            yield f"  return sfi_free_copies(status, library->domain, copies, {len(copied)});\n}}"
+        else:
+            yield "  return status;\n}"
 
     def return_stub(self, signature: Signature) -> Iterator[str]:
         names, result = self.local_names(signature), signature.result
@@ -168,8 +170,10 @@ class _Printer:
                 for it, name in zip(signature.parameters, names, strict=True)
             ),
         ]
-        taken += ["sfi_incoming *rest"] * signature.variadic
-        given = ["binding->data", *names, *["&rest"] * signature.variadic]
+        given = ["binding->data", *names]
+        if signature.variadic:
+            taken.append("sfi_incoming *rest")
+            given.append("&rest")
         if not isinstance(result, Void):
             taken.append(self.by_value(result, "*result"))
             given.append("&result")
@@ -193,10 +197,8 @@ class _Printer:
             yield f"// The binding must outlive the domains.\nstatic inline void {name}(sfi_config *config, {binding} *binding) {{"
             yield f'  sfi_config_import(config, "{signature.name}", {stub}, binding);\n}}'
             return
-        name, pointer = (
-            self.types.claim(f"{signature.name}_register"),
-            self.types.pointers.get(signature),
-        )
+        name = self.types.claim(f"{signature.name}_register")
+        pointer = self.types.pointers.get(signature)
         if pointer is None:
             return
         yield "// The binding must last until sfi_remove_callback or a reset."
@@ -213,7 +215,7 @@ class _Printer:
         caller = Function("", "", plain, "Calls such a pointer from the domain.")
         yield from self.call_stub(self.types.claim(f"{signature.name}_call"), caller, pointer)
 
-    def life(self) -> Iterator[str]:
+    def library_functions(self) -> Iterator[str]:
         library, count, heading = self.library, len(self.table), self.types.heading
         names = "".join(f"\n      {c_string(symbol.encode())}," for symbol in self.table)
         yield f"""
@@ -297,7 +299,7 @@ static inline sfi_status {library}_start({library} *library, sfi_status status, 
         yield "// Every result is the domain's to choose: check it before you rely on it."
         yield f'#ifndef {guard}\n#define {guard}\n\n#include <assert.h>\n\n#include "sfi_stubs.h"\n'
         yield from self.types.definitions()
-        yield from self.life()
+        yield from self.library_functions()
         yield from self.types.accessors(self.library)
         for function in interface.functions:
             yield from self.call_stub(next(names), function)

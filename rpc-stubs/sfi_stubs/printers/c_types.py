@@ -157,7 +157,7 @@ class CTypes:
         for record, tag in self.tags.items():
             if record.kind == "opaque":
                 size = f" {{ unsigned char bytes[{record.size}]; }} __attribute__((aligned({record.align})))"
-                yield f"\ntypedef struct {tag}{size * (record.size > 0)} {tag};"
+                yield f"\ntypedef struct {tag}{size if record.size else ''} {tag};"
                 continue
             yield f"\n__extension__ typedef {self._head(record)} {tag} {{"
             yield from self._body(record, Scope(C_KEYWORDS), "  ")

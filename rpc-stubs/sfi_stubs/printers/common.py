@@ -65,10 +65,12 @@ def c_number(type: Type, value: float) -> str:
     if isinstance(value, float):
         if math.isfinite(value):
             return repr(value)
-        return '__builtin_nan("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf()"
+        if math.isnan(value):
+            return '__builtin_nan("")'
+        return "-__builtin_inf()" if value < 0 else "__builtin_inf()"
     if not (isinstance(type, Int) and type.signed):
         return f"{value % (1 << min(type.size, 8) * 8)}{'ul' if type.size > 4 else 'u'}"
-    suffix = "l" * (type.size > 4)
+    suffix = "l" if type.size > 4 else ""
     return f"({value + 1}{suffix} - 1)" if value in (-1 << 31, -1 << 63) else f"{value}{suffix}"
 
 

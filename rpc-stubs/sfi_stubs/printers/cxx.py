@@ -46,7 +46,8 @@ class _Printer:
     def type(self, type: Type) -> str:
         match type:
             case Pointer(target, const):
-                return f"{self.stored(target)}{' const' * (const and not isinstance(target, Signature))} *"
+                qualifier = " const" if const and not isinstance(target, Signature) else ""
+                return f"{self.stored(target)}{qualifier} *"
             case Array(element, count):
                 return f"sfi::array<{self.stored(element)}, {count}>"
             case Record():
@@ -62,7 +63,8 @@ class _Printer:
             return "void"
         given = (each.type for each in signature.parameters if not isinstance(each.type, Void))
         parts = ", ".join(map(self.type, (signature.result, *given)))
-        return f"sfi::{'variadic_' * signature.variadic}function<{parts}>"
+        template = "variadic_function" if signature.variadic else "function"
+        return f"sfi::{template}<{parts}>"
 
     def inner_aliases(self, signature: Signature) -> Iterator[str]:
         """Names the function types inside this one, whose spelling could double with each level."""
@@ -106,8 +108,10 @@ class _Printer:
         if isinstance(parameter.type, Pointer) and (
             common.may_copy(parameter) or isinstance(parameter.fixed, bytes)
         ):
-            const = " const" * (parameter.transfer.is_only_input or parameter.fixed is not None)
-            return f"sfi::argument<{self.stored(parameter.type.target)}{const}{', true' * parameter.transfer.string}>"
+            is_input = parameter.transfer.is_only_input or parameter.fixed is not None
+            const = " const" if is_input else ""
+            is_string = ", true" if parameter.transfer.string else ""
+            return f"sfi::argument<{self.stored(parameter.type.target)}{const}{is_string}>"
         return f"sfi::tainted<{self.type(parameter.type)}>"
 
     def count(self, signature: Signature, transfer: Transfer, passed: list[str]) -> str:
@@ -168,7 +172,7 @@ class _Printer:
         if not outputs and not is_fetched:
             yield f"    return {call};\n  }}"
             return
-        yield f"    {'auto result = ' * (result != 'void')}{call};"
+        yield f"    {call};" if result == "void" else f"    auto result = {call};"
         yield from (f"    {each}.leave(sfi_backend());" for each in outputs)
         if is_fetched:
             release = self.table[returned.free] if returned.free else "{}"
@@ -269,7 +273,7 @@ class _Printer:
         for function in interface.functions:
             yield from self.method(members.claim(function.name), function)
         for at, each in enumerate(interface.variables):
-            found = f"sfi::detail::at_address<{self.type(each.type)}{' const' * each.const}>(sfi_backend().variable({at}))"
+            found = f"sfi::detail::at_address<{self.type(each.type)}{' const' if each.const else ''}>(sfi_backend().variable({at}))"
             yield f"\n  // A pointer to the variable.\n  auto {members.claim(each.name)}() {{ return {found}; }}"
         yield f"}};\n\n}}  // namespace {self.namespace}\n"
         yield from (f'#pragma pop_macro("{name}")' for name in shielded)

@@ -115,8 +115,11 @@ class _Printer:
         if isinstance(type, Int):
             return f"{value}_{self.type(type)}"
         name = "f32" if type == model.FLOAT else "f64"
-        special = "NAN" if math.isnan(value) else f"{'NEG_' * (value < 0)}INFINITY"
-        return f"{float(value)!r}_{name}" if math.isfinite(value) else f"{name}::{special}"
+        if math.isfinite(value):
+            return f"{float(value)!r}_{name}"
+        if math.isnan(value):
+            return f"{name}::NAN"
+        return f"{name}::NEG_INFINITY" if value < 0 else f"{name}::INFINITY"
 
     def constant(self, name: str, constant: Constant) -> str:
         if isinstance(constant.value, bytes):
@@ -187,9 +190,12 @@ class _Printer:
                 taken[index] = f"{local}: impl Give<{type}>"
                 before.insert(0, f"let {local} = {local}.give();")
 
-        heading = ["sandbox: &mut Sandbox<'_>", *["pointer: rt::Ptr<Self>"] * is_indirect]
+        heading = ["sandbox: &mut Sandbox<'_>"]
+        if is_indirect:
+            heading.append("pointer: rt::Ptr<Self>")
         heading += [taken[parameters.index(each)] for each in function.visible]
-        heading += ["extra: &[&dyn rt::Passed]"] * signature.variadic
+        if signature.variadic:
+            heading.append("extra: &[&dyn rt::Passed]")
         is_fetched, result = returned.has_length, self.type(signature.result)
         out = "rt::Tainted<Option<Vec<u8>>>" if is_fetched else self.out(signature.result)
         if abi.is_all_words(signature) and len(passed) <= abi.INTEGER_REGISTERS and not is_indirect:
@@ -223,13 +229,15 @@ class _Printer:
         scope = Scope(self.not_locals)
         names = [scope.claim(each.name) for each in signature.parameters]
         taken = ["&mut Sandbox<'_>", *(self.out(each.type) for each in signature.parameters)]
-        taken += ["&mut rt::Incoming"] * signature.variadic
+        given = ["sandbox", *names]
+        if signature.variadic:
+            taken.append("&mut rt::Incoming")
+            given.append("incoming")
         result = self.type(signature.result)
         bound = f"impl Fn({', '.join(taken)}) -> rt::Result<{result}, rt::HostError> + Send + Sync + 'static"
         lines = [f"move |sandbox, {'incoming' if names or signature.variadic else '_'}| {{"]
         for name, each in zip(names, signature.parameters, strict=True):
             lines.append(f"    let {name} = incoming.take::<{self.type(each.type)}>(sandbox)?;")
-        given = ["sandbox", *names, *["incoming"] * signature.variadic]
         return f"function: {bound}", [
             *lines,
             f"    function({', '.join(given)}).map(rt::Tainted::new)",

@@ -16,7 +16,7 @@ from sfi.stubs.abi import X87_COUNTS, classes
 from sfi.stubs.lengths import likely_bounds
 from sfi.stubs.model import Function, Int, Parameter, Record, Signature, Transfer, Type
 from sfi.stubs.runtime import values
-from sfi.stubs.runtime.copies import GUARD, Retained, is_reachable, may_adopt, may_keep
+from sfi.stubs.runtime.copies import CANARY, Retained, is_reachable, may_adopt, may_keep
 from sfi.stubs.runtime.frames import Incoming, Outgoing
 from sfi.stubs.runtime.memory import Allocation, Copy, Memory, checked, located
 from sfi.stubs.runtime.numbers import in_range
@@ -114,7 +114,7 @@ class Call:
             raise ValueError("a C string cannot hold a zero")
         view = values.as_buffer(target, value)
         if view is None:
-            hint = "; for an address, use `sfi.cast` of the library" * (type(value) is int)
+            hint = "; for an address, use `sfi.cast` of the library" if type(value) is int else ""
             raise TypeError(
                 f"a pointer to {values.describe(target)} cannot be {type(value).__name__}{hint}"
             )
@@ -136,7 +136,7 @@ class Call:
         # One object passed twice is one copy, as the library may work in place.
         copy, copied, _ = self._copies.get(id(value), (None, 0, None))
         if copy is None or copied < size:
-            room = size + len(GUARD)
+            room = size + len(CANARY)
             if transfer.direction == "out":
                 copy = self.memory.zeroed(room, target.align)
             else:
@@ -146,21 +146,21 @@ class Call:
                     copy = self.memory.allocate(room, target.align)
                 values.copy_in(copy, view, size)
                 self._copies[id(value)] = copy, size, value
-        self._guard(parameter, copy)
+        self._set_canary(parameter, copy)
         self.sizes[parameter.name] = size
         if not transfer.is_only_input and size:
             self.afterwards.append(lambda: self._copy_out(parameter, copy.address, size, view))
         return copy.address
 
-    def _guard(self, parameter: Parameter, copy: Allocation) -> None:
-        end = copy.address + copy.size - len(GUARD)
-        self.memory.write(end, GUARD)
+    def _set_canary(self, parameter: Parameter, copy: Allocation) -> None:
+        end = copy.address + copy.size - len(CANARY)
+        self.memory.write(end, CANARY)
         self.owners.append(copy)
         if parameter.transfer.direction != "in":
-            self.afterwards.append(lambda: self._check_guard(parameter, end))
+            self.afterwards.append(lambda: self._check_canary(parameter, end))
 
-    def _check_guard(self, parameter: Parameter, address: int) -> None:
-        if self.memory.read(address, len(GUARD)) != GUARD:
+    def _check_canary(self, parameter: Parameter, address: int) -> None:
+        if self.memory.read(address, len(CANARY)) != CANARY:
             self.stub.refuse_overrun(parameter)
 
     def _copy_out(self, parameter: Parameter, address: int, size: int, view: memoryview) -> None:
@@ -195,7 +195,7 @@ class Call:
                 " of the library"
             )
         size = self.sizes[parameter.name] = len(items) * target.size
-        room = size + len(GUARD)
+        room = size + len(CANARY)
         is_cell = len(items) == 1 and not _is_data(items[0])
         if self.stub.may_keep and transfer.kept is None and count is None and not is_cell:
             copy = self.stub.session.retained.fresh_room(items, room, target.align)
@@ -203,7 +203,7 @@ class Call:
         else:
             copy = self.memory.zeroed(room, target.align)
         place = Place(self.memory, copy.address, target, len(items), copy)
-        self._guard(parameter, copy)
+        self._set_canary(parameter, copy)
         passed = items
         if transfer.direction != "out":
             if isinstance(target, model.Pointer):

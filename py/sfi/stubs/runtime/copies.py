@@ -16,7 +16,7 @@ from sfi._errors import BadRange, OutOfMemory
 from sfi.stubs.model import Function, Pointer, Record, Signature, Void
 from sfi.stubs.runtime.memory import Allocation, Memory
 
-GUARD = b"\0" + bytes(range(0xE1, 0xF0))
+CANARY = b"\0" + bytes(range(0xE1, 0xF0))
 """It follows each copy, to end a string and to show a write past the end."""
 
 _SWEEP_AFTER = 4 << 20

@@ -10,7 +10,7 @@ from sfi._forks import postponing_forks
 from sfi.stubs import abi, model
 from sfi.stubs.model import Float, Function, Int, Pointer, Record, Type, Void
 from sfi.stubs.runtime.calls import CallContext, Stub
-from sfi.stubs.runtime.copies import GUARD
+from sfi.stubs.runtime.copies import CANARY
 from sfi.stubs.runtime.values import FLOAT_FORMATS, INTEGER_FORMATS
 
 _MOST_PARAMETERS = abi.INTEGER_REGISTERS + abi.SSE_REGISTERS
@@ -131,4 +131,4 @@ def bind(session: CallContext, function: Function, target: str | int) -> Callabl
     ]
     # PyO3 takes a lock as it first reads each field of the parameters.
     with postponing_forks():
-        return _native.Stub.bind(general, session.domain, target, parameters, _code(result), GUARD)
+        return _native.Stub.bind(general, session.domain, target, parameters, _code(result), CANARY)

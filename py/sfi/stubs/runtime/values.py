@@ -429,7 +429,8 @@ def fill(place: Place, values: Any) -> None:
         return
     address, size = place.span(-(-view.nbytes // (place.step or 1)))
     ends = isinstance(values, str | bytes) and place.type == model.CHAR and size != place.length
-    place.memory.write(address, view.tobytes() + b"\0" * (ends and place.length is not None))
+    terminator = b"\0" if ends and place.length is not None else b""
+    place.memory.write(address, view.tobytes() + terminator)
 
 
 def encode(memory: Memory, type: Type, value: object) -> Copy:

@@ -58,12 +58,12 @@ def run(
 
 
 @dataclass(frozen=True)
-class Workshop:
+class BuildDir:
     folder: Path
 
-    def at(self, name: str) -> "Workshop":
+    def at(self, name: str) -> "BuildDir":
         (self.folder / name).mkdir(parents=True, exist_ok=True)
-        return Workshop(self.folder / name)
+        return BuildDir(self.folder / name)
 
     def write(self, name: str, text: str) -> Path:
         with _tools.naming(self.folder / name):
