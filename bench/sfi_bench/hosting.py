@@ -21,6 +21,7 @@ CROSSINGS = [
     ("call from C", "c call", "plain indirect call", "c plain call"),
     ("call from C, inline", "c inline call", "plain indirect call", "c plain call"),
     ("call from C, with --threads", "c threaded call", "plain indirect call", "c plain call"),
+    ("the same, beside another writer", "c contended call", "plain indirect call", "c plain call"),
     ("the same, trusting handlers", "c trusting call", "plain indirect call", "c plain call"),
     ("call from C++ stubs", "c++ call", "plain indirect call", "c plain call"),
     ("call from Rust", "rust call", "plain indirect call", "rust plain call"),

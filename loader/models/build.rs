@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-const FILES: [&str; 11] = [
+const FILES: [&str; 12] = [
     "host/registry.rs",
     "host/supervision.rs",
     "host/waiting.rs",
@@ -12,6 +12,7 @@ const FILES: [&str; 11] = [
     "shared.rs",
     "sync/fork.rs",
     "sync/mutex.rs",
+    "threads/bias.rs",
     "threads/mod.rs",
     "threads/seats.rs",
 ];

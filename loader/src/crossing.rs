@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use sfi_verifier::layout::{OTHER_STACKS_SYSCALL, SYSCALL_GATE};
 
 use crate::guest::{Core, Halt, flag};
-use crate::host::masks::MaskForCall;
+use crate::host::masks::{self, MaskForCall};
 use crate::host::supervision::{self, Supervision};
 use crate::host::thread::Thread;
 use crate::host::waiting::Interruption;
@@ -68,11 +68,21 @@ impl Guest {
         e: u64,
         f: u64,
     ) -> Result<u64, Error> {
+        self.call_in_line(function, [a, b, c, d, e, f])
+    }
+
+    /// A careful call, for a caller that is itself out of line.
+    #[inline(always)]
+    pub(crate) fn call_in_line(&mut self, function: Function, integer: [u64; 6]) -> Result<u64, Error> {
         self.ensure_stack()?;
         let to = self.destination(function, self.enter_integers, self.stack_pointer & !15);
         // SAFETY: `carefully` checks the function and the thread.
-        let cross = |core| unsafe { call_integers(core, to, [a, b, c, d, e, f]) }.0;
-        self.carefully(function, &mut [], cross)
+        self.carefully(
+            function,
+            &mut [],
+            #[inline(always)]
+            |core| unsafe { call_integers(core, to, integer) }.0,
+        )
     }
 
     /// Calls a function with any System V signature.
@@ -207,18 +217,21 @@ impl Guest {
             return Err(Error::invalid("the function belongs to another module"));
         }
         let was_careful = self.flags & flag::CAREFUL;
-        let result = self.supervised(|guest| {
-            if guest.has(flag::SHARING) && !guest.start_beside_others() {
-                return None;
-            }
-            guest.flags |= flag::CAREFUL;
-            guest.enter_float_state();
-            let result = cross(guest.core());
-            guest.leave_float_state(x87);
-            guest.flags = guest.flags & !flag::CAREFUL | was_careful;
-            Some(result)
-        })?;
-        // With threads, the state is always live.
+        let result = self.supervised(
+            #[inline(always)]
+            |guest| {
+                if guest.has(flag::SHARING) && !guest.start_beside_others() {
+                    return None;
+                }
+                guest.flags |= flag::CAREFUL;
+                guest.enter_float_state();
+                let result = cross(guest.core());
+                guest.leave_module(x87);
+                guest.flags = guest.flags & !flag::CAREFUL | was_careful;
+                Some(result)
+            },
+        )?;
+        // With threads, the state is live unless this one has the bias.
         if self.has(flag::STOPPED | flag::FLOAT_LIVE | flag::RETIRING) {
             self.settle()?;
         }
@@ -232,17 +245,22 @@ impl Guest {
     pub(crate) fn supervised<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> Result<T, Error> {
         let thread = Thread::current();
         thread.admit()?;
-        let _mask = MaskForCall::set(thread, self)?;
+        let mut mask = MaskForCall::new(thread);
+        mask.apply(self)?;
         let supervision = Supervision::new(thread, self);
         // SAFETY: nothing replaces the configuration, the canceller or the task during a call.
         let result = unsafe {
-            supervision.during(thread, || {
-                let result = body(self);
-                if self.member.is_some() && self.needs_reset() {
-                    self.learn_why_stopped();
-                }
-                result
-            })
+            supervision.during(
+                thread,
+                #[inline(always)]
+                || {
+                    let result = body(self);
+                    if self.member.is_some() && self.needs_reset() {
+                        self.learn_why_stopped();
+                    }
+                    result
+                },
+            )
         };
         if self.member.is_some() {
             arbiter::give_up_signals(self);
@@ -251,12 +269,39 @@ impl Guest {
     }
 
     /// Starts a call of a domain that others can write. False if one of its threads has stopped it.
+    #[inline(always)]
     fn start_beside_others(&mut self) -> bool {
         self.memory.end_views();
-        let Some(threads) = self.threads() else { return true };
-        let is_admitted = threads.admits_call();
+        if self.member.is_none() {
+            return true;
+        }
+        self.resume_beside_threads().unwrap_or_else(|halt| {
+            self.halt(halt, &Registers::default());
+            false
+        })
+    }
+
+    /// For each way into a module with threads. False if another of them has stopped it.
+    #[inline(always)]
+    pub(crate) fn resume_beside_threads(&mut self) -> Result<bool, Halt> {
+        let Some(member) = &self.member else { return Ok(true) };
+        let is_biased =
+            !self.memory.has_new_writer && member.threads.start_running_biased(member.owner, &self.arbiter.task);
+        let is_admitted = is_biased || self.guard_against_other_threads().map_err(|error| Halt::Host(error.into()))?;
         self.arbiter.keep_signals_coming();
-        is_admitted
+        Ok(is_admitted)
+    }
+
+    #[inline(never)]
+    fn guard_against_other_threads(&mut self) -> Result<bool, Error> {
+        if let Some(member) = &self.member {
+            member.threads.give_up_bias(member.owner);
+            member.threads.revoke_bias()?;
+        }
+        self.memory.has_new_writer = false;
+        self.wake_float_state().map_err(Error::system("protect a domain's code"))?;
+        masks::hold_back(self)?;
+        Ok(self.threads().is_some_and(|threads| threads.admits_call()))
     }
 
     pub(crate) fn unless_interrupted<T>(&mut self, waited: Result<T, Interruption>) -> Option<T> {
@@ -270,7 +315,7 @@ impl Guest {
 
     #[cold]
     pub(crate) fn settle_after_quick_call(&mut self, x87: &mut [[u64; 2]]) -> Result<(), Error> {
-        self.leave_float_state(x87);
+        self.leave_module(x87);
         self.settle()
     }
 
@@ -282,20 +327,43 @@ impl Guest {
             return Err(self.stop_error());
         }
         self.float_calls = self.float_calls.saturating_add(1);
-        if self.float_calls >= FLOAT_CALLS
-            && self.member.is_none()
-            && !self.float.has_own_modes()
-            && !self.is_in_a_call()
-        {
-            // If this fails the state stays live, which is only slower.
-            let _ = self.put_float_state_to_sleep();
+        let due = match &self.member {
+            Some(member) if !member.threads.is_biased_to(member.owner) => member.threads.calls_between_tries(),
+            _ => FLOAT_CALLS,
+        };
+        if self.float_calls >= due && self.has(flag::FLOAT_LIVE) && !self.is_in_a_call() {
+            self.make_calls_cheaper();
         }
         Ok(())
     }
 
+    /// Shuts the lazy pages, for which a domain with threads needs the bias. If that fails calls are only slower.
+    #[cold]
+    fn make_calls_cheaper(&mut self) {
+        self.float_calls = 0;
+        if let Some(member) = &self.member {
+            if !self.module.image().returns_on_host_stack() {
+                return;
+            }
+            member.try_bias(|| self.memory.map(Map::has_other_writers));
+            if !member.threads.start_running_biased(member.owner, &self.arbiter.task) {
+                return;
+            }
+        }
+        if !(self.float.has_own_modes() || self.arbiter.has_interrupted_code()) {
+            let _ = self.put_float_state_to_sleep();
+        }
+        self.arbiter.task.stop_running_biased();
+    }
+
     #[inline]
     pub(crate) fn is_in_a_call(&self) -> bool {
-        self.suspended_calls.get() != 0 || Thread::current().guests().any(|core| std::ptr::addr_eq(core, self))
+        self.is_in_a_call_on(Thread::current())
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_in_a_call_on(&self, thread: &Thread) -> bool {
+        self.suspended_calls.get() != 0 || thread.guests().any(|core| std::ptr::addr_eq(core, self))
     }
 
     #[inline]
@@ -305,8 +373,10 @@ impl Guest {
         }
     }
 
+    /// For each way out of the module.
     #[inline]
-    pub(crate) fn leave_float_state(&mut self, x87: &mut [[u64; 2]]) {
+    pub(crate) fn leave_module(&mut self, x87: &mut [[u64; 2]]) {
+        self.arbiter.task.stop_running_biased();
         if self.has(flag::FLOAT_LIVE) {
             self.float.leave(x87);
         }
@@ -374,10 +444,24 @@ pub unsafe extern "sysv64" fn on_syscall(core: *mut Core, frame: &mut SyscallFra
     // SAFETY: the call that made the frame lent its `&mut Guest` to the gate.
     let guest: &mut Guest = unsafe { &mut *core };
     guest.share_core();
-    guest.leave_float_state(&mut []);
+    guest.leave_module(&mut []);
     // SAFETY: the gate made the frame.
     let mut saved = unsafe { Saved::new(frame, guest.member.is_some()) };
-    let resume = catch_unwind(AssertUnwindSafe(|| guest.serve_gate(&mut saved)))
+    if !guest.has(flag::FLOAT_LIVE) {
+        saved.scrub_x87();
+    }
+    let serve = || {
+        let resume = guest.serve_gate(&mut saved)?;
+        if guest.arbiter.has_interrupted_code() {
+            // The handler's return loads the floating-point state, which only live state allows.
+            guest.wake_float_state().map_err(|errno| Halt::Host(errno.into()))?;
+        }
+        if !matches!(resume, Resume::Never) {
+            guest.resume_beside_threads()?;
+        }
+        Ok(resume)
+    };
+    let resume = catch_unwind(AssertUnwindSafe(serve))
         .unwrap_or_else(|payload| Err(Halt::Panic(payload)))
         .unwrap_or_else(|halt| {
             guest.halt(halt, &saved.frame.registers);
@@ -385,7 +469,6 @@ pub unsafe extern "sysv64" fn on_syscall(core: *mut Core, frame: &mut SyscallFra
         });
     if let Some(words) = &saved.words {
         words.restore();
-        guest.arbiter.keep_signals_coming();
     }
     guest.enter_float_state();
     resume

@@ -18,6 +18,7 @@ use crate::loan::{Loans, StillBorrowed};
 use crate::memory::{Map, is_on_own_stack};
 use crate::report::{Cause, Trap, debugger};
 use crate::table::{Slots, Table};
+use crate::threads::bias::Owner;
 use crate::threads::{Member, Role, Threads};
 use crate::x86::float::FloatState;
 use crate::x86::gates::{HANDLERS, Handlers};
@@ -89,7 +90,7 @@ pub struct Guest<Unsized: ?Sized = [()]> {
     announcement: Arc<debugger::Announcement>,
     pub(crate) memory: Box<Memory>,
     pub(crate) float: FloatState,
-    /// Calls since the lazy pages became executable.
+    /// Calls since the lazy pages became executable, or since the last try for the bias.
     pub(crate) float_calls: u32,
     pub(crate) module: Module,
     pub(crate) config: Arc<Config>,
@@ -158,7 +159,7 @@ impl Guest {
         guest.thread_pointer = guest.memory.address(THREAD_POINTER);
         if module.image().has_threads() {
             let threads = Arc::new(Threads::new(guest.config.thread_limit));
-            guest.member = Some(Member { threads, role: Role::First });
+            guest.member = Some(Member { threads, role: Role::First, owner: Owner::FIRST_THREAD });
         }
         guest.configure()?;
         Ok(guest)
@@ -402,7 +403,7 @@ impl Guest {
         };
         threads.begin(self.arbiter.task.clone());
         self.cancel_word = &self.arbiter.task.call;
-        // The lazy pages cannot be executable for one thread and not for another.
+        // The lazy pages cannot be executable for one thread and not for another, so they shut only under a bias.
         self.float = FloatState::new(true);
         self.wake_float_state().map_err(Error::system("protect a domain's code"))
     }
@@ -426,7 +427,7 @@ impl Guest {
         if self.has(flag::FLOAT_LIVE) {
             (self.memory.set_lazy_code_executable(false)).map_err(Error::system("protect a domain's code"))?;
             self.flags &= !flag::FLOAT_LIVE;
-            self.float = FloatState::default();
+            self.float = FloatState::new(self.member.is_some());
             self.float_calls = 0;
         }
         if debugger::is_attached() {

@@ -172,10 +172,21 @@ impl SharedDomain {
             // SAFETY: just checked.
             return unsafe { guest.call_quickly(*function, padded(arguments)) };
         }
-        self.call_slowly(function, arguments)
+        if self.seats.is_some() {
+            self.call_with_threads(function, arguments)
+        } else {
+            self.call_slowly(function, arguments)
+        }
     }
 
-    #[cold]
+    #[inline(never)]
+    fn call_with_threads(&self, function: &Function, arguments: &[u64]) -> Result<u64, Error> {
+        match (arguments.len() <= 6).then(|| self.enter_biased_seat()).flatten() {
+            Some(mut guest) => guest.call_in_line(*function, padded(arguments)),
+            None => self.call_slowly(function, arguments),
+        }
+    }
+
     #[inline(never)]
     fn call_slowly(&self, function: &Function, arguments: &[u64]) -> Result<u64, Error> {
         let (mut guest, integer) = (self.enter()?, padded(arguments));
@@ -201,8 +212,16 @@ impl SharedDomain {
         None
     }
 
+    #[inline(always)]
+    fn enter_biased_seat(&self) -> Option<Entered<'_>> {
+        self.seats.as_ref()?.enter_biased().map(|(core, held)| Entered::new(core, held))
+    }
+
     #[inline(never)]
     fn enter_slowly(&self) -> Result<Entered<'_>, Error> {
+        if let Some(entered) = self.enter_biased_seat() {
+            return Ok(entered);
+        }
         if let Some((core, lock)) = self.held_here() {
             // SAFETY: no other thread can have the guest, and `borrow` changes nothing unless its users have lent it.
             let guest: &mut Guest = unsafe { &mut *core };

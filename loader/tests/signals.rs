@@ -4,12 +4,13 @@ mod common;
 
 use std::ffi::c_void;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Barrier, LazyLock, mpsc};
 use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
 use common::peers::*;
+use common::storm::{in_a_storm, install_unseen};
 use sfi_loader::{Entries, Error, FaultKind, Grant, HostFunction, Module, Signature, Wrapper};
 
 static SIGNALLED: LazyLock<Module> =
@@ -19,39 +20,6 @@ static SIGNALLED: LazyLock<Module> =
 const IN_A_SYSTEM_CALL: u64 = 0;
 const SPINNING: u64 = 1;
 const ASKING: u64 = 2;
-
-type Handler = extern "C" fn(i32, *mut libc::siginfo_t, *mut c_void);
-
-/// Without `SA_ONSTACK`, and by a name that the loader does not define.
-fn install_unseen(signal: i32, handler: Handler) {
-    unsafe extern "C" {
-        fn __sigaction(signal: i32, new: &libc::sigaction, old: *mut libc::sigaction) -> i32;
-    }
-    // SAFETY: the handler has the form that the flag calls for.
-    unsafe {
-        let action = libc::sigaction { sa_sigaction: handler as usize, sa_flags: libc::SA_SIGINFO, ..mem::zeroed() };
-        assert_eq!(__sigaction(signal, &action, ptr::null_mut()), 0);
-    }
-}
-
-/// Runs `body` while another thread keeps installing the handler and sending its signal to this one.
-fn in_a_storm<T>(signal: i32, handler: Handler, body: impl FnOnce() -> T) -> T {
-    // SAFETY: it has no precondition.
-    let (target, is_over) = (unsafe { libc::pthread_self() }, AtomicBool::new(false));
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            while !is_over.load(SeqCst) {
-                install_unseen(signal, handler);
-                // SAFETY: the thread outlives the scope.
-                unsafe { libc::pthread_kill(target, signal) };
-                std::thread::sleep(Duration::from_micros(100));
-            }
-        });
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body));
-        is_over.store(true, SeqCst);
-        outcome.unwrap()
-    })
-}
 
 extern "C" fn end(_: i32, _: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: it is this handler's.
@@ -72,7 +40,7 @@ fn kind(outcome: Result<u64, Error>) -> FaultKind {
 }
 
 #[test]
-fn an_unseen_handler_never_runs_on_the_module_s_stack() {
+fn an_unseen_handler_never_runs_on_a_stack_that_another_could_write() {
     static BASE: AtomicU64 = AtomicU64::new(0);
     static RUNS: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
     extern "C" fn count(_: i32, _: *mut libc::siginfo_t, context: *mut c_void) {
@@ -80,6 +48,8 @@ fn an_unseen_handler_never_runs_on_the_module_s_stack() {
     }
     let library = peer_of(&SIGNALLED, &config());
     BASE.store(library.base(), SeqCst);
+    let flag = call(&library, "spin_flag", &[]).unwrap();
+    let _view = library.enter().unwrap().memory_mut().pin(flag, 1).unwrap();
     in_a_storm(libc::SIGUSR1, count, || {
         while RUNS[0].load(SeqCst) < 100 {
             call(&library, "count_down", &[1_000_000]).unwrap();

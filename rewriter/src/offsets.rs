@@ -36,7 +36,8 @@ pub struct OffsetMap {
 /// Code in a guard during which a register that the unwind rules may need is elsewhere.
 #[derive(Clone, Copy, Debug)]
 pub enum Hop<At = NewOffset> {
-    /// The `ret` of a return with threads. `%r11` is where the function's frame began, plus the bytes of arguments that it pops.
+    /// The `push` and `ret` of a return with threads.
+    /// `%r11` is where the function's frame began, plus the bytes of arguments that it pops.
     Return(At, u16),
     /// The instruction that it returns to. `%r11` is the stack pointer.
     Site(At),

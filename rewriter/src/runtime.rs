@@ -120,7 +120,7 @@ pub fn constants(threads: bool) -> impl Iterator<Item = (&'static str, i64)> {
         ("CPUID_SYSCALL", CPUID_SYSCALL),
         ("OTHER_STACKS_SYSCALL", OTHER_STACKS_SYSCALL),
         ("RETURN_SITE", RETURN_SITE.into()),
-        ("HOP_STACK", private::HOP_STACK),
+        ("HOST_STACK", private::HOST_STACK),
     ];
     let slots = [
         ("R11_SLOT", Slot::Register(Register::R11)),

@@ -80,3 +80,11 @@ def test_a_module_is_refused_only_what_others_could_write_while_it_runs(old_modu
             with pytest.raises(sfi.Error, match=r"old\.sfi: .* link it again"):
                 unsafe()
         assert domain.function("sum_of_copy")(domain.share(region, "ro"), 1) == 7
+
+
+def test_returns_with_threads_still_work_in_their_first_form(tmp_path):
+    changed = shutil.copy(STORED.with_name("sample-threads.sfi.o"), tmp_path)
+    run("objcopy", "--add-symbol", "added=.text:0", changed)
+    module = link_module(tmp_path / "m.sfi", "--threads", changed)
+    assert not json.loads(run("sfi-verify", "--json", module).stdout)["returns_on_host_stack"]
+    assert [sum_through_a_view(module) for _ in range(2)] == [6, 6]

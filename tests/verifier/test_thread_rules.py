@@ -1,8 +1,12 @@
 """The rules for modules with threads: each guard as it should be, then with one detail wrong."""
 
+import json
+
 import pytest
 from assembler import assemble
 from handmade import CODE, SYMBOLS, Module, broken_rules, module_note
+
+from support import run
 
 CASES = []
 
@@ -18,10 +22,11 @@ def private(form, offset, prefixes="64"):
 
 
 LOAD, STORE, LOAD_RSP, STORE_RSP = "48 8b 04", "48 89 04", "48 8b 24", "48 89 24"
-TP, HOP_STACK, SPILL, TARGET = 0x1E8, 0x1F0, 0x200, 0x278
+TP, HOP_STACK, HOST_STACK, SPILL, TARGET = 0x1E8, 0x1F0, 0x1F8, 0x200, 0x278
 
 SITE = "mov rsp, r11"
 HOP = private(LOAD_RSP, HOP_STACK)
+TO_HOST, PUSH = private(LOAD_RSP, HOST_STACK), private("ff 34", TARGET)
 PUT = private(STORE, TARGET)
 RESTORE = f"{private('8b 04', SPILL)}; add al, 0x7f; sahf; {private('4c 8b 1c', SPILL + 8)}"
 
@@ -58,7 +63,8 @@ cases(
     private(LOAD, SPILL, "64 67"),
     private("48 03 04", SPILL),
     private("0f 10 04", TARGET),
-    private("ff 34", HOP_STACK),
+    *(private("ff 34", at) for at in [HOP_STACK, HOST_STACK, TARGET + 8]),
+    private("8b 04", HOST_STACK),
     "mov rax, fs:[rbx + 0x200]",
     "mov rax, fs:[rbx*8 + 0x200]",
     "64 48 a1 00 02 00 00 00 00 00 00 =",
@@ -120,6 +126,29 @@ for step in STEPS[1:]:
     [entered] = returns(f"; {step};", f"; inside:; {step};")
     cases("branch-target", f"{entered}; jmp @inside")
 
+# Returns on the host's stack.
+
+[ON_HOST_STACK] = returns(HOP, f"{TO_HOST}; {PUSH}")
+cases("", ON_HOST_STACK, ON_HOST_STACK.replace(PUT, f"{PUT}; {RESTORE}"), PUSH)
+cases("stack-pointer", TO_HOST, f"{TO_HOST}; {PUSH}", f"{TO_HOST}; {ON_HOST_STACK}")
+cases("unguarded-read", PUSH, threads=0)
+cases(
+    "stack-pointer unguarded-return",
+    # The first would return to the host's own code, and the second overwrite a word beside the target.
+    *returns(HOP, TO_HOST, f"{HOP}; {PUSH}"),
+    *returns(HOP, f"{TO_HOST}; push rbx", f"{TO_HOST}; push qword ptr [rsp]"),
+    *returns(HOP, f"{TO_HOST}; {PUSH}; {PUSH}", f"{TO_HOST}; {private(LOAD, TARGET)}"),
+    *returns(HOP, f"{TO_HOST}; {private('48 89 1c', TARGET)}; {PUSH}", f"{PUSH}; {TO_HOST}"),
+    ON_HOST_STACK.replace("; ret;", "; ret 8;"),
+)
+cases(
+    "stack-pointer unguarded-read unguarded-return",
+    *returns(HOP, f"{TO_HOST}; {private('ff 34', SPILL)}"),
+)
+for step in TO_HOST, PUSH, "ret":
+    entered = ON_HOST_STACK.replace(f"; {step};", f"; inside:; {step};")
+    cases("branch-target", f"{entered}; jmp @inside")
+
 # No checked target may wait in the domain's memory.
 
 THROUGH_STACK = f"{CHECK}; mov [rsp], rax; ret; miss:; ud2"
@@ -150,6 +179,15 @@ cases("unguarded-branch unguarded-read", through_private(SPILL, private("ff 24",
 def test_code(tmp_path, source, threads, rules):
     code, _ = assemble(source, CODE, SYMBOLS)
     assert broken_rules(tmp_path, Module(code, module_note(threads=threads))) == rules
+
+
+@pytest.mark.parametrize("has_other", [False, True])
+def test_one_return_on_the_control_block_is_reported(tmp_path, has_other):
+    other = RETURN.replace("miss", "other") if has_other else "nop"
+    code, _ = assemble(f"{other}; {ON_HOST_STACK}", CODE, SYMBOLS)
+    (tmp_path / "m.sfi").write_bytes(bytes(Module(code, module_note(threads=1))))
+    facts = json.loads(run("sfi-verify", "--json", tmp_path / "m.sfi").stdout)
+    assert facts["returns_on_host_stack"] != has_other
 
 
 def test_a_return_site_is_no_export(tmp_path):

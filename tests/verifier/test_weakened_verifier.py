@@ -34,7 +34,7 @@ CONDITIONS = {
     ),
     "spill-alignment": ("private", "«offset.is_multiple_of(8)»"),
     "hop-only-to-rsp": ("private", "«self.instruction.op0_register() == Register::RSP»"),
-    "hop-only-from-hop": ("private", "«self.names(Shape::Private, private::HOP_STACK.into())»"),
+    "hop-only-from-hop": ("private", "«self.names(Shape::Private, word.into())»"),
     "site-after-call": ("code", "«before.instruction.mnemonic() == Mnemonic::Call»"),
     "site-from-r11": ("code", "«copied_register(step) == Some(Register::R11)»"),
     "jump-above-site": ("guards", "Wanted::AboveReturnSite => «names_site»"),
@@ -49,12 +49,20 @@ CONDITIONS = {
         "«(lea.instruction.code(), lea.shape) == (Code::Lea_r64_m, Shape::Stack)»",
     ),
     "return-carries-in-r11": ("guards", "«lea.instruction.op0_register() == Register::R11»"),
-    "return-hops": ("guards", "«self.back(1).hops()»"),
+    "return-hops": ("guards", "&& «hop.hops_to(stack)»"),
+    "return-pushes": ("guards", "«push.instruction.code() == Code::Push_rm64»"),
+    "return-pushes-target": ("guards", "«push.names(Shape::Private, private::TARGET.into())»"),
     "return-pops-nothing": ("guards", "«self.back(0).instruction.code() == Code::Retnq»"),
 }
 
 # Those that are no single condition: the file, the text, and what takes its place.
 CHOICES = {
+    "return-hops-to-its-own-stack": (
+        "guards",
+        "«(2, private::HOST_STACK)»",
+        "(2, private::HOP_STACK)",
+    ),
+    "control-block-is-reported": ("code", "&= «self.window.pushes_target()»", "true"),
     "hop-only-in-return": ("code", "= «self.open_hop.take()» {", "None"),
     "no-direct-branch-to-site": (
         "code",
@@ -137,7 +145,11 @@ MODEL_SHOWS = {
     "return-touches": WILD_SITE,
     "return-carries-rsp": WILD_SITE,
     "return-carries-in-r11": WILD_SITE,
-    "return-hops": WILD_BRANCH,
+    "return-hops": f"{WILD_BRANCH}|{HOST_STACK}",
+    "control-block-is-reported": "it returns on the host's control block",
+    "return-hops-to-its-own-stack": HOST_STACK,
+    "return-pushes": HOST_STACK,
+    "return-pushes-target": HOST_STACK,
     "return-pops-nothing": HOST_STACK,
     "hop-only-in-return": HOST_STACK,
     "no-direct-branch-to-site": WILD_SITE,

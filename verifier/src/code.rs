@@ -18,6 +18,7 @@ pub(crate) struct Findings {
     pub first_lazy_page: Option<u32>,
     pub vector_registers: VectorRegisters,
     pub heeds_stack_limit: bool,
+    pub returns_on_host_stack: bool,
     /// Without threads, the `jbe` of each return guard.
     pub return_checks: Vec<Range<u32>>,
 }
@@ -66,6 +67,7 @@ pub(crate) fn check(code: Segment<'_>, claim: Claim, report: &mut Report) -> Fin
         open_hop: None,
         first_lazy_page: None,
         heeds_stack_limit: true,
+        returns_on_host_stack: true,
         return_checks: Vec::new(),
     };
     let mut seen = Facts::NONE;
@@ -96,8 +98,14 @@ pub(crate) fn check(code: Segment<'_>, claim: Claim, report: &mut Report) -> Fin
         // Only now, as a direct branch may name it: the gate trusts no register.
         pass.targets.set(pass.targets.start + u64::from(JUMP_TABLE_OFFSET + RETURN_GATE * GATE_SIZE), RETURN_SITE);
     }
-    let Pass { targets, first_lazy_page, heeds_stack_limit, return_checks, .. } = pass;
-    Findings { targets, first_lazy_page, vector_registers: seen.vector_registers(), heeds_stack_limit, return_checks }
+    Findings {
+        targets: pass.targets,
+        first_lazy_page: pass.first_lazy_page,
+        vector_registers: seen.vector_registers(),
+        heeds_stack_limit: pass.heeds_stack_limit,
+        returns_on_host_stack: pass.returns_on_host_stack,
+        return_checks: pass.return_checks,
+    }
 }
 
 struct Pass<'a> {
@@ -114,6 +122,7 @@ struct Pass<'a> {
     open_hop: Option<u64>,
     first_lazy_page: Option<u32>,
     heeds_stack_limit: bool,
+    returns_on_host_stack: bool,
     return_checks: Vec<Range<u32>>,
 }
 
@@ -173,6 +182,7 @@ impl Pass<'_> {
         if matches!(self.current().code(), Code::Retnq | Code::Retnq_imm16) {
             let guard = if self.threads { self.window.hop_guard() } else { self.window.return_guard() };
             self.open_hop.take_if(|_| guard.is_some());
+            self.returns_on_host_stack &= self.window.pushes_target();
             if let Some(length) = guard.filter(|_| !self.threads) {
                 let check = &self.window.back(length - 2).instruction;
                 self.return_checks.push(check.ip32()..check.next_ip32());

@@ -14,8 +14,8 @@ const MAX_RESTORES: usize = 6;
 
 const WINDOW: usize = 16;
 
-// The longest guard is a target check of four, a store, a hop of two, the restores and the return.
-const _: () = assert!(4 + 3 + MAX_RESTORES < WINDOW);
+// The longest guard is a target check of four, a store, a hop of three, the restores and the return.
+const _: () = assert!(4 + 4 + MAX_RESTORES < WINDOW);
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Step {
@@ -143,18 +143,25 @@ impl Window {
     /// ```text
     /// CHECK R, which loads from disp(%rsp);  mov R,TARGET;  RESTORE
     /// lea c(%rsp),%r11
-    /// mov HOP_STACK,%rsp
+    /// mov HOST_STACK,%rsp;  push TARGET      or   mov HOP_STACK,%rsp
     /// ret
     /// ```
     pub fn hop_guard(&self) -> Option<usize> {
-        let start = self.stored_target(3, Shape::Private, private::TARGET, Wanted::ReturnSite)?;
-        let (load, lea) = (self.back(start), self.back(2));
+        let (hop_at, stack) = if self.pushes_target() { (2, private::HOST_STACK) } else { (1, private::HOP_STACK) };
+        let start = self.stored_target(hop_at + 2, Shape::Private, private::TARGET, Wanted::ReturnSite)?;
+        let (load, lea, hop) = (self.back(start), self.back(hop_at + 1), self.back(hop_at));
         let matches = (load.instruction.code(), load.shape) == (Code::Mov_r32_rm32, Shape::Stack)
             && (lea.instruction.code(), lea.shape) == (Code::Lea_r64_m, Shape::Stack)
             && lea.instruction.op0_register() == Register::R11
-            && self.back(1).hops()
+            && hop.hops_to(stack)
             && self.back(0).instruction.code() == Code::Retnq;
         matches.then_some(start)
+    }
+
+    /// Whether `push TARGET` comes just before the newest instruction.
+    pub fn pushes_target(&self) -> bool {
+        let push = self.back(1);
+        push.instruction.code() == Code::Push_rm64 && push.names(Shape::Private, private::TARGET.into())
     }
 
     /// `CHECK R;  mov R,slot;  RESTORE`, whose last instruction is `end` back.

@@ -185,6 +185,12 @@ impl VerifiedImage {
         self.findings.heeds_stack_limit
     }
 
+    /// With threads, whether every return hops to the [host's stack](crate::layout::private::HOST_STACK), where a
+    /// signal frame does no harm. Otherwise one could land on the host's thread-local data.
+    pub fn returns_on_host_stack(&self) -> bool {
+        self.findings.returns_on_host_stack
+    }
+
     /// The bytes of [`code`](Self::code), with the check of each return guard made to fail. Without threads no `ret`
     /// can then run, and the module returns by a checked jump.
     ///

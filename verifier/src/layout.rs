@@ -66,8 +66,10 @@ pub const THREAD_POINTER: u32 = 0x5800_0000;
 pub mod private {
     /// The thread pointer, as an address in the domain. A module may read it.
     pub const THREAD_POINTER: u32 = 0x1e8;
-    /// The host address of [`TARGET`], which a return takes for its stack.
+    /// The host address of [`TARGET`], which a return in format 1 takes for its stack.
     pub const HOP_STACK: u32 = 0x1f0;
+    /// Where the host thread's own stack is free from. A return pushes its checked address there.
+    pub const HOST_STACK: u32 = 0x1f8;
     /// What the spill page is without threads. A module may read and write it.
     pub const SPILL: std::ops::Range<u32> = 0x200..0x280;
     /// The word of those where a checked branch target or return address may wait.

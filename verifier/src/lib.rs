@@ -42,9 +42,10 @@
 //! in a gap. For a stack that others may write, it gives a form of the code in which no `ret` can run.
 //!
 //! *Threads* (`private`). A module that claims them may take no checked value back from the domain's
-//! memory. It has a few words at `%fs` that only its own thread can reach, and returns with `%rsp` at
-//! one of them. Such a return goes only to a *return site*, and nothing else goes there. The site's
-//! one instruction restores (2) from `%r11`, where the guard left an address in the domain.
+//! memory. It has a few words at `%fs` that only its own thread can reach, and returns with `%rsp` in the
+//! host's memory, at a word that it has just checked. Such a return goes only to a *return site*, and
+//! nothing else goes there. The site's one instruction
+//! restores (2) from `%r11`, where the guard left an address in the domain.
 //!
 //! The rest is the loader's: it maps what [`VerifiedImage`] describes and nothing else executable,
 //! keeps the guard zones empty, and never lets a `ret` run on a stack that anyone else can write.

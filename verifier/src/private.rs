@@ -13,16 +13,20 @@ impl Step {
         match self.instruction.code() {
             Code::Mov_r64_rm64 => self.names_private_spill() || names(private::THREAD_POINTER) || self.hops(),
             Code::Mov_rm64_r64 | Code::Mov_r32_rm32 | Code::Mov_rm32_r32 => self.names_private_spill(),
-            Code::Jmp_rm64 | Code::Call_rm64 => names(private::TARGET),
+            Code::Jmp_rm64 | Code::Call_rm64 | Code::Push_rm64 => names(private::TARGET),
             _ => false,
         }
     }
 
-    /// `mov HOP_STACK,%rsp`
+    /// `mov HOST_STACK,%rsp   or   mov HOP_STACK,%rsp`
     pub fn hops(&self) -> bool {
+        self.hops_to(private::HOST_STACK) || self.hops_to(private::HOP_STACK)
+    }
+
+    pub fn hops_to(&self, word: u32) -> bool {
         self.instruction.code() == Code::Mov_r64_rm64
             && self.instruction.op0_register() == Register::RSP
-            && self.names(Shape::Private, private::HOP_STACK.into())
+            && self.names(Shape::Private, word.into())
     }
 
     pub fn names_private_spill(&self) -> bool {

@@ -126,6 +126,7 @@ fn every_memory_form_on_each_private_word() {
             let expected = match sample.code() {
                 Code::Mov_r64_rm64 => is_spill || offset == private::THREAD_POINTER,
                 Code::Mov_rm64_r64 | Code::Mov_r32_rm32 | Code::Mov_rm32_r32 => is_spill,
+                Code::Push_rm64 => offset == private::TARGET,
                 _ => false,
             };
             assert_eq!(broken_in(&bytes, Protect::Writes, true).is_empty(), expected, "{access}");
@@ -133,7 +134,7 @@ fn every_memory_form_on_each_private_word() {
             accepted += usize::from(expected);
         }
     }
-    assert_eq!(accepted, 9);
+    assert_eq!(accepted, 10);
 }
 
 /// Only a call makes a return site, and only a restore fits into a return guard.
@@ -148,7 +149,8 @@ fn every_form_before_a_return_site_and_inside_a_return_guard() {
     let rest = [
         Instruction::with2(Code::Mov_rm64_r64, private_word(private::TARGET), Register::RAX),
         Instruction::with2(Code::Lea_r64_m, Register::R11, MemoryOperand::with_base_displ(Register::RSP, 8)),
-        Instruction::with2(Code::Mov_r64_rm64, Register::RSP, private_word(private::HOP_STACK)),
+        Instruction::with2(Code::Mov_r64_rm64, Register::RSP, private_word(private::HOST_STACK)),
+        Instruction::with1(Code::Push_rm64, private_word(private::TARGET)),
         Ok(Instruction::with(Code::Retnq)),
     ]
     .map(|instruction| encode(&instruction.unwrap(), CODE).unwrap());

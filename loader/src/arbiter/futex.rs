@@ -9,6 +9,7 @@ use libc::*;
 use rustix::io::Errno;
 
 use super::{Call, Failure, Outcome, kernel, refusal};
+use crate::guest::Halt;
 use crate::host::supervision::{checkpoint, limits};
 
 pub const LOCK_PI2: c_int = 13;
@@ -58,7 +59,15 @@ impl Call<'_> {
     }
 
     fn await_wake(&mut self, address: u64, expected: u32, deadline: Deadline, bits: u32) -> Outcome {
-        kernel::await_wake(&self.memory.futex(address)?, expected, deadline, bits)
+        let futex = self.memory.futex(address)?;
+        let wait = || kernel::await_wake(&futex, expected, deadline, bits);
+        let Some(threads) = self.threads.filter(|_| self.state.task.is_own) else { return wait() };
+        // A pool of idle workers should not slow the host's calls.
+        threads.note_sleeping();
+        let outcome = wait();
+        threads.note_waking();
+        threads.revoke_bias().map_err(|error| Halt::Host(error.into()))?;
+        outcome
     }
 
     fn wake_one(&mut self, address: u64) -> Outcome {

@@ -171,6 +171,11 @@ impl Arbiter {
         Arc::ptr_eq(&self.process, &other.process)
     }
 
+    /// Whether a handler of the module's may still return to registers that the loader has kept.
+    pub fn has_interrupted_code(&self) -> bool {
+        !self.interrupted.is_empty()
+    }
+
     pub fn was_refused_code(&self) -> bool {
         self.process.refused_code.load(Relaxed)
     }
@@ -242,9 +247,13 @@ pub fn interrupt(guest: &mut Guest, saved: &mut Saved) -> Result<(), Halt> {
 
 /// For a thread that has ended its call or blocked every signal. A sender marks a signal and then looks for a taker, and
 /// this does the opposite, so one sees the other.
+#[inline(always)]
 pub fn give_up_signals(guest: &mut Guest) {
-    fence(SeqCst);
-    Call::new(guest).pass_signals_on();
+    // With the bias there is no taker, and a sender has to revoke it first.
+    if !guest.member.as_ref().is_some_and(|member| member.threads.is_biased_to(member.owner)) {
+        fence(SeqCst);
+        Call::new(guest).pass_signals_on();
+    }
 }
 
 /// Applies the arbiter's own rules.

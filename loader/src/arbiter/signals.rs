@@ -46,13 +46,13 @@ pub(super) enum Sequel {
 
 impl Arbiter {
     /// The signals that this thread could handle now, or is waiting for.
-    #[inline]
+    #[inline(always)]
     pub fn due(&self) -> u64 {
         (self.task.pending.load(SeqCst) | self.process.pending.load(SeqCst)) & self.task.takes()
     }
 
     /// For each way back into the module. A checkpoint may have used up the nudge that came with a signal.
-    #[inline]
+    #[inline(always)]
     pub fn keep_signals_coming(&self) {
         if self.due() != 0 {
             supervision::rouse_self();

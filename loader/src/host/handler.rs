@@ -62,15 +62,20 @@ pub unsafe fn on_fault(info: &siginfo_t, machine: &mut mcontext_t) -> bool {
     };
     // The address, not %rip: an instruction may start on the page before.
     let offset = guest.memory.offset(trap.address);
-    if trap.is_fetch()
-        && !guest.has(flag::FLOAT_LIVE)
-        && offset.is_some_and(|offset| guest.module.lazy_code().contains(&offset))
-        // SAFETY: the kernel's context has its floating-point state here.
-        && let Some(state) = unsafe { machine.fpregs.as_mut() }
-        && guest.wake_float_state().is_ok()
-    {
-        guest.float.enter_in(state);
-        return true;
+    if trap.is_fetch() && offset.is_some_and(|offset| guest.module.lazy_code().contains(&offset)) {
+        // Another thread has shut them under its bias, which this one has since revoked.
+        if guest.has(flag::FLOAT_LIVE) && guest.member.is_some() && guest.memory.set_lazy_code_executable(true).is_ok()
+        {
+            return true;
+        }
+        if !guest.has(flag::FLOAT_LIVE)
+            // SAFETY: the kernel's context has its floating-point state here.
+            && let Some(state) = unsafe { machine.fpregs.as_mut() }
+            && guest.wake_float_state().is_ok()
+        {
+            guest.float.enter_in(state);
+            return true;
+        }
     }
     if info.si_signo == libc::SIGILL
         && let Some(next) = resumption(guest, &trap.registers)
@@ -99,7 +104,17 @@ fn resumption(guest: &Guest, registers: &Registers) -> Option<u64> {
     (guest.memory.is_shared(address) && image.is_target(rip + length)).then(|| guest.memory.address(rip + length))
 }
 
-/// Not in the gates' code, nor in a return of a module with threads, where `%rsp` is the host's for two instructions.
+/// Does the work of a return site, if the thread is at one. A return is slow, so that is where most signals find a loop of calls.
+pub(super) fn finish_return(guest: &Guest, machine: &mut mcontext_t) {
+    const SITE_LENGTH: i64 = 3;
+    let rip = machine.gregs[RIP] as u32;
+    if guest.module.code().contains(&rip) && guest.module.image().is_return_site(rip) {
+        machine.gregs[REG_RSP as usize] = guest.memory.address(machine.gregs[REG_R11 as usize] as u32) as i64;
+        machine.gregs[RIP] += SITE_LENGTH;
+    }
+}
+
+/// Not in the gates' code, nor in a return of a module with threads, where `%rsp` is the host's for three instructions.
 /// An import's entry in the jump table counts as the module's, which could otherwise return from one to the next.
 pub(super) fn can_pause(guest: &Guest, machine: &mcontext_t) -> bool {
     (guest.module.0.gates.gate(FIRST_IMPORT_GATE)..guest.module.code().end).contains(&(machine.gregs[RIP] as u32))
@@ -120,10 +135,10 @@ pub unsafe fn on_nudge(machine: &mut mcontext_t) {
         return;
     }
     // SAFETY: passed on.
-    if let Some(guest) = unsafe { interrupted(machine) }
-        && can_pause(guest, machine)
-    {
-        guest.paused_at = (rip, machine.gregs[REG_R11 as usize] as u64);
+    let Some(guest) = (unsafe { interrupted(machine) }) else { return };
+    finish_return(guest, machine);
+    if can_pause(guest, machine) {
+        guest.paused_at = (machine.gregs[RIP] as u64, machine.gregs[REG_R11 as usize] as u64);
         guest.flags |= flag::PAUSED;
         send_to_gate(guest, machine, SYSCALL_GATE);
     }

@@ -30,6 +30,9 @@ pub unsafe fn interrupt(context: *mut c_void) -> bool {
     };
     // SAFETY: as above.
     let guest = unsafe { handler::interrupted(machine) };
+    if let Some(guest) = &guest {
+        handler::finish_return(guest, machine);
+    }
     let watch = &Thread::current().watch;
     if !is_blocked
         && !watch.takes_interrupts.load(SeqCst)

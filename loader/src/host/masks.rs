@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::signals::{CLAIMED_MASK, NUDGE, bit};
 use super::thread::Thread;
@@ -39,8 +39,6 @@ const FOREIGN: u64 = !(CLAIMED_MASK | bit(33));
 
 const FOREIGN_BUT_GLIBC: u64 = !(CLAIMED_MASK | NEVER_BLOCKED);
 
-const BLOCKABLE: u64 = !(bit(libc::SIGKILL) | bit(libc::SIGSTOP));
-
 /// For a thread that a module started, so that the host's signals go to the host's threads.
 pub fn admit_only_ours() {
     change_mask(libc::SIG_SETMASK, FOREIGN);
@@ -48,7 +46,28 @@ pub fn admit_only_ours() {
 
 #[inline]
 pub fn are_held_back() -> bool {
-    Thread::current().own_mask.get().0
+    Thread::current().watch.holds_signals.load(Relaxed)
+}
+
+/// Whether a call of a module with threads must hold signals back, once others may write its stack.
+///
+/// A handler that ran on that stack would be an escape, as its frame could be rewritten. A system call can install one unseen.
+#[inline]
+fn needs_holding_back(guest: &Guest) -> bool {
+    let is_trusted = guest.config.trusts_signal_handlers && interpose::is_in_effect();
+    !(is_trusted || guest.config.block_signals || guest.is_own_thread() || are_held_back())
+}
+
+/// Blocks the host's signals, if that is needed, until the call's [`MaskForCall`] ends.
+#[inline]
+pub fn hold_back(guest: &Guest) -> Result<(), Error> {
+    if needs_holding_back(guest) {
+        let thread = Thread::current();
+        check_signal_stack(thread)?;
+        thread.own_mask.set(change_mask(libc::SIG_SETMASK, FOREIGN));
+        thread.watch.holds_signals.store(true, Relaxed);
+    }
+    Ok(())
 }
 
 /// Runs the host's code with the signals that a call of a module with threads is holding back.
@@ -61,12 +80,17 @@ pub fn letting_signals_in<T>(body: impl FnOnce() -> Result<T, Halt>) -> Result<T
     }
     impl Drop for HoldAgain {
         fn drop(&mut self) {
-            Thread::current().own_mask.set((true, change_mask(libc::SIG_SETMASK, self.held) | self.claimed));
+            let thread = Thread::current();
+            thread.own_mask.set(change_mask(libc::SIG_SETMASK, self.held) | self.claimed);
+            thread.watch.holds_signals.store(true, Relaxed);
         }
     }
     let thread = Thread::current();
-    let (true, own) = thread.own_mask.get() else { return body() };
-    thread.own_mask.take();
+    if !are_held_back() {
+        return body();
+    }
+    let own = thread.own_mask.get();
+    thread.watch.holds_signals.store(false, Relaxed);
     thread.watch.takes_interrupts.store(true, SeqCst);
     let _hold = HoldAgain { claimed: own & CLAIMED_MASK, held: change_mask(libc::SIG_SETMASK, own & !CLAIMED_MASK) };
     thread.watch.takes_interrupts.store(false, SeqCst);
@@ -79,10 +103,10 @@ pub fn letting_signals_in<T>(body: impl FnOnce() -> Result<T, Halt>) -> Result<T
 /// Blocks `signals` during `body`, even while it lets the others in.
 pub fn with_blocked<T>(signals: u64, body: impl FnOnce() -> T) -> T {
     let own_mask = &Thread::current().own_mask;
-    let (old, (is_held, own)) = (change_mask(libc::SIG_BLOCK, signals), own_mask.get());
-    own_mask.set((is_held, own | signals));
+    let (old, own) = (change_mask(libc::SIG_BLOCK, signals), own_mask.get());
+    own_mask.set(own | signals);
     let result = body();
-    own_mask.set((is_held, own));
+    own_mask.set(own);
     change_mask(libc::SIG_SETMASK, old);
     result
 }
@@ -111,61 +135,68 @@ pub(super) fn renew(thread: &Thread) {
 }
 
 /// What a call has done to the signal mask, which it undoes.
-pub enum MaskForCall {
-    Nothing,
-    Replaced(u64),
-    /// The old one is the thread's `own_mask`.
-    HeldBack,
+pub struct MaskForCall {
+    thread: &'static Thread,
+    replaced: Option<u64>,
+    /// Whether it is an outer call that holds signals back.
+    was_held_back: bool,
 }
 
 impl MaskForCall {
-    /// A handler that runs on the stack of a module with threads is an escape, as another thread can rewrite its
-    /// frame. A system call can install one unseen, so its calls hold signals back, and look at the alternate stack.
     #[inline(always)]
-    pub fn set(thread: &Thread, guest: &Guest) -> Result<Self, Error> {
-        let config = &guest.config;
-        if guest.member.is_some()
-            && !guest.is_own_thread()
-            && (config.block_signals || !(config.trusts_signal_handlers && interpose::is_in_effect()))
-        {
-            check_signal_stack(thread)?;
-            let old = change_mask(libc::SIG_SETMASK, FOREIGN);
-            if config.block_signals || are_held_back() || old == FOREIGN & BLOCKABLE {
-                return Ok(Self::replaced(thread, old));
-            }
-            thread.own_mask.set((true, old));
-            return Ok(Self::HeldBack);
-        }
-        let old = if config.block_signals && guest.member.is_none() {
-            Some(change_mask(libc::SIG_SETMASK, FOREIGN_BUT_GLIBC))
-        } else if config.timeout.is_some() || guest.has_timed_callee || thread.blocks_signals.get() {
-            Some(change_mask(libc::SIG_UNBLOCK, CLAIMED_MASK)).filter(|old| old & CLAIMED_MASK != 0)
-        } else {
-            None
-        };
-        Ok(old.map_or(Self::Nothing, |old| Self::replaced(thread, old)))
+    pub fn new(thread: &'static Thread) -> Self {
+        Self { thread, replaced: None, was_held_back: thread.watch.holds_signals.load(Relaxed) }
     }
 
-    fn replaced(thread: &Thread, old: u64) -> Self {
-        if thread.masks.count.replace(thread.masks.count.get() + 1) == 0 {
-            thread.masks.first.set(old);
+    /// It is apart from `new` because moving this value out of a `Result` would take a third of the call's time.
+    #[inline(always)]
+    pub fn apply(&mut self, guest: &Guest) -> Result<(), Error> {
+        let (thread, config) = (self.thread, &guest.config);
+        if config.block_signals || config.timeout.is_some() || guest.has_timed_callee || thread.blocks_signals.get() {
+            self.replaced = replace(thread, guest)?;
         }
-        Self::Replaced(old)
+        Ok(())
     }
 }
 
-impl Drop for MaskForCall {
-    #[inline]
-    fn drop(&mut self) {
-        match *self {
-            Self::Nothing => {}
-            Self::Replaced(old) => {
-                let Replaced { count, first, restored } = &Thread::current().masks;
-                count.set(count.get() - 1);
-                restored.set(restored.get().wrapping_add(1));
-                change_mask(libc::SIG_SETMASK, if count.get() == 0 { first.get() } else { old });
-            }
-            Self::HeldBack => _ = change_mask(libc::SIG_SETMASK, Thread::current().own_mask.take().1),
+/// Returns the old mask, if the call has to put that back.
+fn replace(thread: &Thread, guest: &Guest) -> Result<Option<u64>, Error> {
+    let old = match &guest.member {
+        None if guest.config.block_signals => change_mask(libc::SIG_SETMASK, FOREIGN_BUT_GLIBC),
+        Some(_) if guest.config.block_signals && !guest.is_own_thread() => {
+            check_signal_stack(thread)?;
+            change_mask(libc::SIG_SETMASK, FOREIGN)
         }
+        // Holding the others back is about to let the loader's own in.
+        Some(member) if !member.threads.is_biased_to(member.owner) && needs_holding_back(guest) => return Ok(None),
+        _ => match change_mask(libc::SIG_UNBLOCK, CLAIMED_MASK) {
+            old if old & CLAIMED_MASK == 0 => return Ok(None),
+            old => old,
+        },
+    };
+    if thread.masks.count.replace(thread.masks.count.get() + 1) == 0 {
+        thread.masks.first.set(old);
+    }
+    Ok(Some(old))
+}
+
+impl Drop for MaskForCall {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.thread.watch.holds_signals.load(Relaxed) && !self.was_held_back {
+            self.thread.watch.holds_signals.store(false, Relaxed);
+            change_mask(libc::SIG_SETMASK, self.thread.own_mask.get());
+        }
+        if let Some(old) = self.replaced {
+            self.thread.masks.put_back(old);
+        }
+    }
+}
+
+impl Replaced {
+    fn put_back(&self, old: u64) {
+        self.count.set(self.count.get() - 1);
+        self.restored.set(self.restored.get().wrapping_add(1));
+        change_mask(libc::SIG_SETMASK, if self.count.get() == 0 { self.first.get() } else { old });
     }
 }

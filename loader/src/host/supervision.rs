@@ -101,7 +101,7 @@ pub(super) fn earlier(one: u64, other: u64) -> u64 {
 }
 
 impl Supervision {
-    #[inline]
+    #[inline(always)]
     pub fn new(thread: &Thread, guest: &Guest) -> Self {
         let (config, nested_in) = (&guest.config, thread.enclosing_call());
         // SAFETY: a supervision is listed only while its call runs.
@@ -116,8 +116,7 @@ impl Supervision {
             deadline: earlier(deadline, own_deadline),
             ticks: ticks
                 || config.poll.is_some() && !thread.belongs_to_domain.get()
-                || guest.has_timed_callee && guest.member.is_none()
-                || masks::are_held_back(),
+                || guest.has_timed_callee && guest.member.is_none(),
             has_threads: guest.member.is_some(),
             core: ptr::from_ref(guest).cast(),
             outer: thread.supervision.get(),
@@ -142,7 +141,7 @@ impl Supervision {
         thread.watch.set_interruptible(true);
         let result = body();
         thread.watch.set_interruptible(false);
-        if !guest().cancel_word.is_null() && !guest().is_in_a_call() {
+        if !guest().cancel_word.is_null() && !guest().is_in_a_call_on(thread) {
             end_call(guest());
         }
         // The outer call has had the watchdog throughout, if it needs one.

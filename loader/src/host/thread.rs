@@ -60,8 +60,8 @@ pub struct Thread {
     pub(super) supervision: Cell<*const Supervision>,
     /// Whether a module started it.
     pub belongs_to_domain: Cell<bool>,
-    /// The mask that a call of a module with threads has replaced.
-    pub(super) own_mask: Cell<(bool, u64)>,
+    /// The mask that a call of a module with threads has replaced, while `watch.holds_signals`.
+    pub(super) own_mask: Cell<u64>,
     seats: Cell<*mut Taken>,
     pub(super) masks: masks::Replaced,
     /// How many of the host's functions are running, or waiting on another coroutine.
@@ -145,7 +145,7 @@ impl Thread {
 
     /// The domains of the calls that are running, innermost first: those that are not suspended.
     /// Use it before any of them returns.
-    #[inline]
+    #[inline(always)]
     pub fn guests(&self) -> impl Iterator<Item = *mut Core> {
         // SAFETY: a frame is visible only while it is on the stack that is in use.
         let visible = |frame| unsafe { Frame::visible(frame) };
@@ -179,7 +179,7 @@ impl Thread {
     }
 
     /// The serial number of the suspended call in which the running code is nested, or zero.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enclosing_call(&self) -> u64 {
         // SAFETY: a supervision is listed only while its call runs.
         match unsafe { self.supervision.get().as_ref() } {
@@ -202,6 +202,7 @@ impl Thread {
         address.wrapping_sub(self.stack_end.get()) < self.stack_size.get()
     }
 
+    #[inline]
     pub fn seats(&self) -> &Taken {
         if self.seats.get().is_null() {
             self.seats.set(Box::into_raw(Box::default()));
@@ -210,13 +211,16 @@ impl Thread {
         unsafe { &*self.seats.get() }
     }
 
+    /// Whether the thread is prepared, and on its own stack with room to spare.
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        stack_pointer().wrapping_sub(self.stack_floor.get()) < self.stack_span.get()
+    }
+
     /// Decides whether a careful call may start here.
     #[inline]
     pub fn admit(&'static self) -> Result<(), Error> {
-        if stack_pointer().wrapping_sub(self.stack_floor.get()) < self.stack_span.get() {
-            return Ok(());
-        }
-        self.admit_elsewhere()
+        if self.is_ready() { Ok(()) } else { self.admit_elsewhere() }
     }
 
     #[cold]

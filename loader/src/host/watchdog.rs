@@ -48,6 +48,8 @@ pub struct Watch {
     pub(super) deadline: AtomicU64,
     /// Whether the call wants a nudge at every tick.
     pub ticks: AtomicBool,
+    /// Whether a call is holding the host's signals back. It lets them in at every tick.
+    pub(super) holds_signals: AtomicBool,
     /// Has the nudge repeated. Only its own thread clears it, which then looks for the reason.
     pub(super) cancelled: AtomicBool,
     /// Left by `interrupt`, for the next checkpoint.
@@ -88,7 +90,7 @@ impl Watch {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn ensure_running() -> Result<(), Error> {
     if RUNNING.load(Relaxed) { Ok(()) } else { start(&registry::lock()) }
 }
@@ -170,7 +172,7 @@ fn watch() {
             if deadline != 0 {
                 pause = pause.min(deadline - time);
             }
-            if is_same_call && watch.ticks.load(Relaxed) {
+            if is_same_call && (watch.ticks.load(Relaxed) || watch.holds_signals.load(Relaxed)) {
                 watch.nudge(&watches);
             }
         }

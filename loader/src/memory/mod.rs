@@ -67,6 +67,8 @@ pub struct Memory<Unsized: ?Sized = [()]> {
     pub(crate) has_views: AtomicBool,
     /// Set when two coroutines have the guest at once, so that neither can end the other's views.
     pub(crate) is_contested: bool,
+    /// Set when this thread has let someone else write the domain at any time, which ends its bias.
+    pub(crate) has_new_writer: bool,
     _unsized: Unsized,
 }
 
@@ -111,6 +113,7 @@ impl Memory {
             held: Vec::new(),
             has_views: false.into(),
             is_contested: false,
+            has_new_writer: false,
             _unsized: [],
         })
     }

@@ -176,6 +176,11 @@ impl Map {
         self.has_pin(|pin| overlap(&pin.bytes, pages))
     }
 
+    /// Whether someone who is not inside the domain may write it.
+    pub fn has_other_writers(&self) -> bool {
+        self.has_writable_window() || self.has_pin(|_| true)
+    }
+
     /// One that would outlast the domain's threads.
     pub fn has_lasting_pin(&self) -> bool {
         self.has_pin(|pin| !pin.is_borrowed)
@@ -225,9 +230,15 @@ impl Memory {
     }
 
     /// Lets go of what was kept for views, as the domain is about to run.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn end_views(&mut self) {
-        if self.has_views.load(Relaxed) && !self.is_contested {
+        if self.has_views.load(Relaxed) {
+            self.drop_views();
+        }
+    }
+
+    fn drop_views(&mut self) {
+        if !self.is_contested {
             self.copies.get_mut().clear();
             self.held.clear();
             self.has_views.store(false, Relaxed);
@@ -367,6 +378,7 @@ impl Memory {
         if let Keeper::Alone(map) = &mut self.map {
             map.expose(&pinned.offsets())?;
         }
+        self.has_new_writer = true;
         Ok(pinned)
     }
 }

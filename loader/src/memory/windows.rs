@@ -134,6 +134,7 @@ impl Guest {
 
     fn open_window(&mut self, region: &Region, pages: Range<u32>, grant: Grant) -> Result<u64, Error> {
         self.memory.map_mut(|map| map.open_window(region, pages.clone(), grant))?;
+        self.memory.has_new_writer |= grant == Grant::Writable;
         crate::x86::matching::prepare();
         self.note_windows();
         Ok(self.memory.address(pages.start))

@@ -156,7 +156,7 @@ impl Guest {
     #[inline(never)]
     fn before_host_function(&mut self) {
         self.has_met_host = true;
-        self.leave_float_state(&mut []);
+        self.leave_module(&mut []);
         supervision::direct_deadline(self);
         Thread::current().watch.set_interruptible(false);
     }
@@ -173,13 +173,11 @@ impl Guest {
             if results.x87_count != 0 {
                 self.wake_float_state().map_err(|errno| Halt::Host(errno.into()))?;
             }
+            self.resume_beside_threads()?;
             Ok(results)
         });
         match outcome {
             Ok(results) if !self.needs_reset() => {
-                if self.member.is_some() {
-                    self.arbiter.keep_signals_coming();
-                }
                 self.enter_float_state();
                 if results.x87_count != 0 {
                     self.float.push(results);

@@ -13,6 +13,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use sfi_verifier::layout::{RETURN_GATE, SYSCALL_GATE};
 
+use super::bias::Owner;
 use super::seats::Travelling;
 use super::{Member, Role, Task, Threads};
 use crate::arbiter::{Failure, Outcome, refusal};
@@ -85,7 +86,7 @@ impl Guest {
     }
 
     fn spawn(&mut self, threads: &Arc<Threads>, birth: Birth) -> Outcome<()> {
-        let mut child = self.sibling(Member { threads: threads.clone(), role: Role::Own });
+        let mut child = self.sibling(Member { threads: threads.clone(), role: Role::Own, owner: Owner::NOBODY });
         child.become_thread(&birth);
         child.float = self.float.clone();
         let child = Travelling(child);
@@ -106,7 +107,13 @@ impl Guest {
         if threads.is_stopped() {
             return Err(Errno::AGAIN.into());
         }
-        let handle = spawn(c"sfi-domain", HOST_STACK_SIZE, move || child.arrive().live(birth.registers));
+        threads.note_waking();
+        let siblings = threads.clone();
+        let handle = spawn(c"sfi-domain", HOST_STACK_SIZE, move || {
+            child.arrive().live(birth.registers);
+            siblings.note_sleeping();
+        });
+        let handle = handle.inspect_err(|_| threads.note_sleeping());
         state.handles.push(handle.map_err(|_| refusal(Errno::AGAIN, "the host cannot start another thread"))?);
         Ok(())
     }

@@ -1,9 +1,10 @@
 //! Threads inside a domain, for modules that passed the verifier's stricter rules.
 //!
 //! Each thread has a [`Guest`] of its own, and they have one map, table and arbiter between them. This
-//! file keeps the list of them, and stops them all. `life` starts and ends them, and `seats` gives one to
-//! each of the host's threads.
+//! file keeps the list of them, and stops them all. `life` starts and ends them, `seats` gives one to
+//! each of the host's threads, and `bias` makes calls quick while there is only one inside.
 
+pub mod bias;
 mod life;
 #[allow(unsafe_code)]
 pub mod seats;
@@ -14,6 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use bias::{Bias, Owner};
 use life::Birth;
 pub use life::CloneRequest;
 use seats::Seats;
@@ -44,6 +46,8 @@ pub struct Task {
     pub awaited: AtomicU64,
     /// Whether the module started it, so that no host is waiting for it.
     pub is_own: bool,
+    /// Whether it may be running the module's code with no guard against other threads.
+    pub runs_biased: AtomicBool,
 }
 
 impl Task {
@@ -64,6 +68,7 @@ pub struct Threads {
     /// Whether a host thread has ended, and left its seat.
     has_leavers: AtomicBool,
     forks: u64,
+    bias: Bias,
     state: Mutex<State>,
 }
 
@@ -82,6 +87,7 @@ struct State {
 pub struct Member {
     pub threads: Arc<Threads>,
     pub role: Role,
+    pub owner: Owner,
 }
 
 pub enum Role {
@@ -100,10 +106,29 @@ pub enum Role {
     Leaving,
 }
 
+impl Member {
+    /// Takes the bias if no other thread is inside, and `has_other_writers` finds nobody else.
+    pub fn try_bias(&self, has_other_writers: impl Fn() -> bool) {
+        let serves_hosts = self.threads.state().ushers == 0;
+        match &self.role {
+            Role::First if serves_hosts => _ = self.threads.try_bias(self.owner, has_other_writers),
+            Role::Seated(seats, _) if let Some(seats) = seats.upgrade() => seats.try_bias(has_other_writers),
+            _ => {}
+        }
+    }
+}
+
 impl Threads {
     pub fn new(limit: usize) -> Self {
         let (is_stopped, has_leavers) = (AtomicBool::new(true), AtomicBool::new(false));
-        Self { limit, is_stopped, has_leavers, forks: fork::generation(), state: Mutex::default() }
+        Self {
+            limit,
+            is_stopped,
+            has_leavers,
+            forks: fork::generation(),
+            bias: Bias::default(),
+            state: Mutex::default(),
+        }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -111,6 +136,7 @@ impl Threads {
     }
 
     /// In the child of a fork the threads are gone, and may have left any lock held.
+    #[inline]
     pub fn check_process(&self) -> Result<(), Error> {
         match self.forks == fork::generation() {
             true => Ok(()),
@@ -118,6 +144,7 @@ impl Threads {
         }
     }
 
+    #[inline]
     pub fn is_stopped(&self) -> bool {
         self.is_stopped.load(SeqCst) || self.forks != fork::generation()
     }
@@ -222,6 +249,7 @@ impl Threads {
         let mut state = self.state();
         (state.tasks, state.last_id) = ([(FIRST_ID, first)].into(), FIRST_ID);
         self.has_leavers.store(false, Relaxed);
+        self.forget_bias();
         self.is_stopped.store(false, SeqCst);
     }
 }

@@ -1,14 +1,18 @@
 //! A `Guest` for each host thread that enters a [`SharedDomain`](crate::SharedDomain) with threads.
 //!
-//! Entering locks only the thread's own *seat*. A reset locks them all. The domain's first thread serves
+//! Entering locks only the thread's own *seat*. A reset closes them all. The domain's first thread serves
 //! no host: it stays free to get each new seat its stack and thread-local storage.
+//!
+//! Only a seat's own thread writes its lock. It does so and then reads `is_closed`, and a reset does the opposite. The
+//! thread that has the [bias](super::bias) skips the fence between the two, and a reset revokes that first.
 
 use std::cell::{RefCell, UnsafeCell};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, fence};
 
+use super::bias::Owner;
 use super::{Member, Role, Threads};
 use crate::guest::{Core, flag};
 use crate::host::supervision;
@@ -34,6 +38,9 @@ pub struct Seats {
     first: *mut Core,
     /// The lock on `first`, which only a thread with a locked seat takes.
     usher: Holders,
+    is_closed: AtomicBool,
+    /// That of the last thread to have got the bias, which set this before it left.
+    biased_seat: AtomicPtr<Seat>,
     list: Mutex<List>,
 }
 
@@ -64,8 +71,8 @@ unsafe impl Sync for Seats {}
 unsafe impl Sync for Seat {}
 
 impl Seat {
-    fn lock(&self) -> bool {
-        self.holder.compare_exchange(0, Thread::id(), Acquire, Relaxed).is_ok()
+    fn is_free(&self) -> bool {
+        self.holder.load(SeqCst) == 0
     }
 
     /// For the end of its host thread. It runs no code of the module: the domain's next call does that.
@@ -78,8 +85,8 @@ impl Seat {
 impl List {
     /// The guests that were never seated go at once.
     fn collect_leavers(&mut self) {
-        for seat in self.seats.extract_if(.., |seat| seat.is_abandoned.load(SeqCst) && seat.lock()) {
-            // SAFETY: it is locked.
+        for seat in self.seats.extract_if(.., |seat| seat.is_abandoned.load(SeqCst) && seat.is_free()) {
+            // SAFETY: its thread has ended, and the list no longer has it.
             let guest = unsafe { &mut *seat.guest.get() }.take();
             self.leavers.extend(guest.filter(|guest| guest.0.thread_pointer != 0));
         }
@@ -90,9 +97,11 @@ impl Seats {
     /// `first` must outlive every seat's guest.
     pub fn new(first: &mut Guest) -> Option<Arc<Self>> {
         let threads = first.threads()?.clone();
-        let seats = Arc::new(Self { threads, first: first.core(), usher: Holders::default(), list: Mutex::default() });
+        let (usher, is_closed, biased_seat, list) = Default::default();
+        let seats = Arc::new(Self { threads, first: first.core(), usher, is_closed, biased_seat, list });
         if seats.threads.check_process().is_ok() {
             seats.threads.state().ushers = 1;
+            seats.threads.give_up_bias(Owner::FIRST_THREAD);
             seats.list().model = Some(seats.guest_like(first));
         }
         Some(seats)
@@ -112,7 +121,8 @@ impl Seats {
     }
 
     fn guest_like(self: &Arc<Self>, model: &Guest) -> Travelling {
-        Travelling(model.sibling(Member { threads: self.threads.clone(), role: Role::Unseated(Arc::downgrade(self)) }))
+        let (role, owner) = (Role::Unseated(Arc::downgrade(self)), Owner::host_thread(Thread::id()));
+        Travelling(model.sibling(Member { threads: self.threads.clone(), role, owner }))
     }
 
     fn key(&self) -> usize {
@@ -129,6 +139,40 @@ impl Seats {
         Some(((&raw mut *guest.0).cast(), &seat.holder))
     }
 
+    /// For a thread that is inside. It gets the bias if no other is, and `has_other_writers` finds nobody else.
+    pub fn try_bias(&self, has_other_writers: impl Fn() -> bool) {
+        let (id, taken) = (Thread::id(), Thread::current().seats().borrow());
+        let is_another_s = |seat: &Arc<Seat>| ![0, id].contains(&loan::holder(seat.holder.load(SeqCst)));
+        let has_company = || self.list().seats.iter().any(is_another_s) || has_other_writers();
+        if let Some(seat) = taken.get(&self.key())
+            && self.threads.try_bias(Owner::host_thread(id), has_company)
+        {
+            self.biased_seat.store(Arc::as_ptr(seat).cast_mut(), Release);
+        }
+    }
+
+    /// Like [`enter`](Self::enter), with no atomic instruction. None unless this thread has the bias.
+    #[inline(always)]
+    pub fn enter_biased(&self) -> Option<(*mut Core, &AtomicUsize)> {
+        let thread = Thread::current();
+        let (id, seat) = (thread.known_id.get(), self.biased_seat.load(Acquire));
+        if id == 0 || !self.threads.is_biased_to(Owner::host_thread(id)) || !thread.is_ready() {
+            return None;
+        }
+        // SAFETY: no other thread has had the bias since this one set the pointer, and it keeps its seat until it ends.
+        let seat = unsafe { &*seat };
+        if !seat.is_free() || self.threads.check_process().is_err() {
+            return None;
+        }
+        seat.holder.store(id, Relaxed);
+        if !self.threads.is_biased_to(Owner::host_thread(id)) {
+            seat.holder.store(0, Release);
+            return None;
+        }
+        // SAFETY: it is locked. The thread got the bias in a call of this guest, and only a reset takes that away.
+        Some((unsafe { &mut *seat.guest.get() }.as_mut()?.0.core(), &seat.holder))
+    }
+
     /// Locks this thread's seat. Returns its guest, and the word to clear afterwards.
     pub fn enter(self: &Arc<Self>) -> Option<(*mut Core, &AtomicUsize)> {
         let thread = Thread::current();
@@ -140,19 +184,35 @@ impl Seats {
         // SAFETY: the thread keeps its seat until it ends or the domain is closed, which this borrow and
         // then the seat's lock prevent.
         let seat = unsafe { &*known.or_else(|| self.add_seat(thread))? };
-        // A reset that is about to fail as busy has some seats locked, for as long as it has the list.
-        if !(seat.lock() || (self.list(), seat.lock()).1) {
+        if !seat.is_free() {
             return None;
         }
+        if !self.lock(seat) {
+            // A reset that is about to fail as busy has closed the seats too, but only while it has the list.
+            let _list = self.list();
+            self.lock(seat).then_some(())?;
+        }
+        let is_biased_here = self.threads.is_biased_to(Owner::host_thread(Thread::id()));
         // SAFETY: it is locked.
         let guest = unsafe { &mut *seat.guest.get() };
         if guest.is_none() {
             *guest = self.list().model.as_ref().map(|model| self.guest_like(&model.0));
         }
-        if guest.is_none() {
+        if guest.is_none() || !is_biased_here && self.threads.revoke_bias().is_err() {
             seat.holder.store(0, Release);
+            return None;
         }
         Some((guest.as_mut()?.0.core(), &seat.holder))
+    }
+
+    fn lock(&self, seat: &Seat) -> bool {
+        seat.holder.store(Thread::id(), Relaxed);
+        fence(SeqCst);
+        let is_closed = self.is_closed.load(Acquire);
+        if is_closed {
+            seat.holder.store(0, Release);
+        }
+        !is_closed
     }
 
     fn add_seat(&self, thread: &Thread) -> Option<*const Seat> {
@@ -170,7 +230,7 @@ impl Seats {
         Some(Arc::as_ptr(taken.entry(self.key()).or_insert(seat)))
     }
 
-    /// Runs `body` on the first thread with every seat locked, unless a host thread is inside.
+    /// Runs `body` on the first thread with the seats closed, unless a host thread is inside.
     pub fn exclusively<T>(self: &Arc<Self>, body: impl FnOnce() -> T) -> Option<T> {
         struct Reopen<'a>(&'a Arc<Seats>, Vec<Arc<Seat>>, Option<Travelling>);
         impl Drop for Reopen<'_> {
@@ -182,7 +242,7 @@ impl Seats {
                     seats.empty(locked);
                 }
                 seats.list().model = Some(seats.guest_like(first));
-                locked.iter().for_each(|seat| seat.holder.store(0, Release));
+                seats.is_closed.store(false, Release);
             }
         }
         let (locked, model) = self.lock_all()?;
@@ -199,7 +259,7 @@ impl Seats {
         if self.threads.check_process().is_err() {
             return;
         }
-        // Anyone else who locks an abandoned seat takes it off the list first, or has the model out.
+        // A reset, which has the model out, may be using any seat on the list.
         let mut list = self.list();
         let has_model = list.model.is_some();
         let is_stuck =
@@ -228,19 +288,24 @@ impl Seats {
     fn lock_all(&self) -> Option<(Vec<Arc<Seat>>, Option<Travelling>)> {
         let mut list = self.list();
         list.collect_leavers();
-        let locked: Vec<_> = list.seats.iter().take_while(|seat| seat.lock()).cloned().collect();
-        if locked.len() < list.seats.len() {
-            locked.iter().for_each(|seat| seat.holder.store(0, Release));
+        self.is_closed.store(true, SeqCst);
+        // A thread that is seen inside now keeps its bias.
+        let is_empty = || list.seats.iter().all(|seat| seat.is_free());
+        fence(SeqCst);
+        self.threads.give_up_bias(Owner::host_thread(Thread::id()));
+        if !(is_empty() && self.threads.revoke_bias().is_ok() && is_empty()) {
+            self.is_closed.store(false, Release);
             return None;
         }
-        // SAFETY: each is locked.
+        let locked = list.seats.clone();
+        // SAFETY: the seats are closed, and each is free.
         let guests = locked.iter().filter_map(|seat| unsafe { &mut *seat.guest.get() }.as_mut());
         guests.chain(&mut list.leavers).for_each(|guest| guest.0.memory.end_every_view());
         Some((locked, list.model.take()))
     }
 
     fn empty(&self, locked: &[Arc<Seat>]) {
-        // SAFETY: each is locked.
+        // SAFETY: the seats are closed, and each is free.
         locked.iter().for_each(|seat| unsafe { *seat.guest.get() = None });
         let _leavers = std::mem::take(&mut self.list().leavers);
     }
@@ -249,15 +314,18 @@ impl Seats {
 impl Guest {
     /// Before a call of a module with threads: clears away the threads of hosts that have ended, and gets
     /// this one a thread if it has none.
-    #[cold]
+    #[inline]
     pub(crate) fn find_seat(&mut self) -> Result<(), Error> {
-        let (seats, is_unseated) = match self.member.as_ref().map(|member| &member.role) {
-            Some(Role::Unseated(seats)) => (seats.upgrade(), true),
-            Some(Role::Seated(seats, _)) if self.threads().is_some_and(|it| it.has_leavers.load(Relaxed)) => {
-                (seats.upgrade(), false)
-            }
-            _ => return Ok(()),
-        };
+        let Some(Member { threads, role, .. }) = &self.member else { return Ok(()) };
+        match role {
+            Role::Unseated(seats) => self.tend_seats(seats.upgrade(), true),
+            Role::Seated(seats, _) if threads.has_leavers.load(Relaxed) => self.tend_seats(seats.upgrade(), false),
+            _ => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn tend_seats(&mut self, seats: Option<Arc<Seats>>, is_unseated: bool) -> Result<(), Error> {
         let seats = seats.ok_or(Error::Closed)?;
         self.refuse_if_stopped()?;
         seats.threads.has_leavers.store(false, SeqCst);

@@ -195,10 +195,16 @@ impl FloatState {
     /// page. It cannot have changed this state yet, so what is there is the host's.
     pub fn enter_in(&mut self, context: &mut libc::_libc_fpstate) {
         self.host = Environment { control: context.cwd, flags: context.swd, mxcsr: context.mxcsr };
-        (context.swd, context.ftw, context.fop) = (0, 0, 0);
-        (context.rip, context.rdp) = (0, 0);
-        for register in &mut context._st {
-            (register.significand, register.exponent) = ([0; 4], 0);
-        }
+        context.swd = 0;
+        scrub_x87(context);
+    }
+}
+
+/// Clears all that a saved x87 state holds besides its modes and exception flags.
+pub fn scrub_x87(context: &mut libc::_libc_fpstate) {
+    (context.swd, context.ftw, context.fop) = (context.swd & (X87_FLAGS | X87_PENDING), 0, 0);
+    (context.rip, context.rdp) = (0, 0);
+    for register in &mut context._st {
+        (register.significand, register.exponent) = ([0; 4], 0);
     }
 }

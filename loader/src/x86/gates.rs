@@ -150,6 +150,7 @@ global_asm!(
     GUEST_THREAD_POINTER = const offset_of!(Core, thread_pointer),
     THREAD_POINTER = const private::THREAD_POINTER,
     HOP_STACK = const private::HOP_STACK,
+    HOST_STACK = const private::HOST_STACK,
     PRIVATE_TARGET = const private::TARGET,
     SPILL = const private::SPILL.start,
     SPILL_SIZE = const private::SPILL.end - private::SPILL.start,

@@ -90,6 +90,8 @@
   mov %fs:0, \scratch
   add ${PRIVATE_TARGET}, \scratch
   mov \scratch, %fs:{HOP_STACK}
+  mov %fs:{FRAME}, \scratch
+  mov \scratch, %fs:{HOST_STACK}
   .set .Lat, 0
   .rept {SPILL_SIZE} / 16
     movups %xmm8, %fs:{SPILL} + .Lat
@@ -262,9 +264,10 @@
     je 1f
     jmp *%r11
 1:
-    mov %r11, %fs:{PRIVATE_TARGET}
+    mov %r11, %rcx
     mov %rsp, %r11
-    mov %fs:{HOP_STACK}, %rsp
+    mov %fs:{HOST_STACK}, %rsp
+    push %rcx
   .else
     mov (%rsp), %r11d
     cmpb $0, %gs:-{MAP_DISTANCE}(%r11d)

@@ -37,6 +37,16 @@ impl<'a> Saved<'a> {
         Self { frame, vectors, words: has_threads.then(PrivateWords::save) }
     }
 
+    /// For a domain whose lazy pages are shut, so that the x87 state is still the host's. They may open before it is loaded again.
+    pub fn scrub_x87(&mut self) {
+        // SAFETY: the area starts with what `fxsave` writes. The gate has filled its header, and that part too if it is in use.
+        unsafe {
+            if *self.vectors.as_ptr().cast::<u8>().add(X87_IN_USE) & 1 != 0 {
+                super::float::scrub_x87(&mut *self.vectors.as_mut_ptr().cast());
+            }
+        }
+    }
+
     /// Leaves what a function expects: the direction flag clear, and the x87 stack empty.
     pub fn set_aside(&mut self) -> Box<Interrupted> {
         let state = Box::new(Interrupted { flags: self.frame.flags, vectors: *self.vectors, words: self.words });

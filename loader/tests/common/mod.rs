@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "each test program uses a part")]
 
 pub mod peers;
+pub mod storm;
 
 use std::path::Path;
 use std::process::Command;

@@ -1,4 +1,4 @@
-//! Returns with threads. `%rsp` hops to a private word, where no other thread can change the checked
+//! Returns with threads. `%rsp` hops to the host's stack, where no other thread can change the checked
 //! address. `%r11` carries the real `%rsp` to a *return site* after the call.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -34,8 +34,9 @@ impl SectionGuard<'_> {
         }
         let above = MemoryOperand::with_base_displ(Register::RSP, 8 + i64::from(popped));
         self.out.memory(Code::Lea_r64_m, Register::R11, above)?;
-        self.out.memory(Code::Mov_r64_rm64, Register::RSP, private_word(private::HOP_STACK))?;
+        self.out.memory(Code::Mov_r64_rm64, Register::RSP, private_word(private::HOST_STACK))?;
         self.out.hops.push(Hop::Return(self.out.code.position(), popped));
+        self.out.with_slot(Slot::Target, |memory| Instruction::with1(Code::Push_rm64, memory))?;
         self.out.put(Instruction::with(Code::Retnq))
     }
 

@@ -67,7 +67,8 @@
         lea 8(%rsp), %r11
         .cfi_remember_state
         .cfi_def_cfa r11, 0
-        mov %fs:.LHOP_STACK, %rsp
+        mov %fs:.LHOST_STACK, %rsp
+        push %fs:.LTARGET_SLOT
         ret
         .cfi_restore_state
 .endm

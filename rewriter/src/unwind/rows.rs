@@ -9,6 +9,8 @@ use crate::offsets::{Hop, NewOffset, OffsetMap, OffsetMaps};
 
 /// Of `mov %r11,%rsp`.
 const SITE_LENGTH: u32 = 3;
+/// Of `push %fs:TARGET; ret`.
+const PUSH_AND_RETURN_LENGTH: u32 = 9;
 
 /// A CIE's rules are read again for each entry that has a hop.
 const LONGEST_INITIAL_RULES: usize = 1024;
@@ -79,7 +81,7 @@ impl<'a> Rows<'a> {
             let is_from = |register: u8| self.rule.register == Some(register.into());
             match hop {
                 Hop::Return(at, popped) if is_from(RSP) && self.rule.expression.is_none() => {
-                    self.meanwhile(at, at.0 + 1, Some(sum(R11, -i64::from(popped))));
+                    self.meanwhile(at, at.0 + PUSH_AND_RETURN_LENGTH, Some(sum(R11, -i64::from(popped))));
                 }
                 Hop::Site(at) if is_from(RSP) => match self.rule.expression {
                     None => {

@@ -42,7 +42,9 @@ void await_arrivals(long count) {
   while (arrived < count) usleep(100);
 }
 
-static __attribute__((noipa)) void step(void) { own++; }
+static void add_one(void) { own++; }
+/* Through a pointer, so that linking cannot inline it and leave no return. */
+static void (*volatile step)(void) = add_one;
 long count_to(long count) {
   for (own = 0; count--;) step();
   return own;

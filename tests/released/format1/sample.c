@@ -1,4 +1,5 @@
 // sample.sfi.o is this file, compiled by gcc -O2 and rewritten by the release that wrote format 1.
+// sample-threads.sfi.o is the same, with --threads.
 #include <string.h>
 
 // Its frame has a variable size, so it writes %rsp.

@@ -96,6 +96,7 @@ fn to_json(file: &str, verdict: &Verdict) -> Value {
             "threads": image.has_threads(),
             "format_version": image.format_version(),
             "heeds_stack_limit": image.heeds_stack_limit() && !image.has_threads(),
+            "returns_on_host_stack": image.returns_on_host_stack() && image.has_threads(),
             "claimed_mode": image.mode().to_string(),
             "kind": image.kind().to_string(),
             "code_size": image.code().memory_size,

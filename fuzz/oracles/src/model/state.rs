@@ -69,6 +69,10 @@ enum Stack {
     Own,
     /// `%rsp` points at the private word `TARGET`.
     Hopped,
+    /// `%rsp` is where the host's stack is free from.
+    OnHostStack,
+    /// A checked address has been pushed there.
+    Pushed(Landings),
     /// `%rsp` may be any address of the host's.
     Foreign,
 }
@@ -115,8 +119,17 @@ impl State {
 
     pub fn run(&mut self, instruction: &Instruction, info: &InstructionInfo, image: &VerifiedImage) -> Result<()> {
         let before = *self;
-        if self.stack == Stack::Hopped && instruction.code() == Code::Retnq {
-            return self.branch(instruction, &before, image);
+        match (self.stack, instruction.code(), self.stored) {
+            (Stack::Hopped | Stack::Pushed(_), Code::Retnq, _) => {
+                let is_promised = image.returns_on_host_stack();
+                ensure!(self.stack != Stack::Hopped || !is_promised, "it returns on the host's control block");
+                return self.branch(instruction, &before, image);
+            }
+            (Stack::OnHostStack, Code::Push_rm64, Some((stored, landings))) if slot(instruction) == Some(stored) => {
+                self.stack = Stack::Pushed(landings);
+                return Ok(());
+            }
+            _ => {}
         }
         let mut uses = info.used_registers().iter().filter(|used| used.register().full_register() == Register::RSP);
         ensure!(
@@ -208,8 +221,8 @@ impl State {
             return Ok(());
         }
         ensure!(instruction.op0_register() == Register::RSP, "it writes part of %rsp, or as a second result");
-        if is_hop(instruction) {
-            self.stack = Stack::Hopped;
+        if let Some(stack) = hop(instruction) {
+            self.stack = stack;
             return Ok(());
         }
         self.stack = Stack::Own;
@@ -322,6 +335,7 @@ impl State {
                     Landings::at(offset, image)
                 })
             }
+            (_, Code::Retnq) if let Stack::Pushed(landings) = before.stack => Some(landings),
             (_, Code::Retnq) if before.stack == Stack::Hopped => {
                 taken_from(Some(Slot::Private(private::TARGET.into())))
             }
@@ -340,10 +354,14 @@ impl State {
     }
 }
 
-fn is_hop(instruction: &Instruction) -> bool {
-    instruction.mnemonic() == Mnemonic::Mov
-        && instruction.op0_register() == Register::RSP
-        && slot(instruction) == Some(Slot::Private(private::HOP_STACK.into()))
+/// Where the instruction takes `%rsp`, if that is to the host's memory.
+fn hop(instruction: &Instruction) -> Option<Stack> {
+    let loads_stack_pointer = instruction.mnemonic() == Mnemonic::Mov && instruction.op0_register() == Register::RSP;
+    match slot(instruction).filter(|_| loads_stack_pointer)? {
+        Slot::Private(word) if word == u64::from(private::HOP_STACK) => Some(Stack::Hopped),
+        Slot::Private(word) if word == u64::from(private::HOST_STACK) => Some(Stack::OnHostStack),
+        _ => None,
+    }
 }
 
 /// Whether an access through `%fs` shows nothing of the host's, and changes nothing that is trusted.
@@ -354,7 +372,7 @@ fn is_private(instruction: &Instruction, memory: &UsedMemory) -> bool {
     let lies_in = |from: u32, to: u32| start >= from.into() && start.saturating_add(size) <= to.into();
     lies_in(private::SPILL.start, private::SPILL.end)
         || lies_in(private::THREAD_POINTER, private::THREAD_POINTER + 8) && !writes(memory.access())
-        || is_hop(instruction)
+        || hop(instruction).is_some()
 }
 
 fn slot(instruction: &Instruction) -> Option<Slot> {

@@ -14,7 +14,7 @@ pub const NEAR_PRIVATE_WORDS: [u32; 12] = [
     private::THREAD_POINTER,
     private::THREAD_POINTER + 4,
     private::HOP_STACK,
-    private::SPILL.start - 8,
+    private::HOST_STACK,
     private::SPILL.start,
     private::TARGET - 4,
     private::TARGET,
@@ -67,7 +67,17 @@ impl Writer<'_> {
         self.restores()?;
         let popped = self.tape.pick(&[8, 8, 8, 24, CONSTANTS[6], CONSTANTS[7]]);
         self.add(Instruction::with2(Lea_r64_m, Register::R11, stack(popped))?);
-        self.add(Instruction::with2(Mov_r64_rm64, Register::RSP, private_word(private::HOP_STACK))?);
+        let word = self.tape.pick(&[private::HOST_STACK, private::HOST_STACK, private::HOP_STACK]);
+        self.add(Instruction::with2(Mov_r64_rm64, Register::RSP, private_word(word))?);
+        // Now and then it is a near miss: the other stack's ending, a load, or the wrong word.
+        if (word == private::HOST_STACK) != (self.tape.below(8) == 0) {
+            let instruction = match self.tape.below(8) {
+                0 => Instruction::with2(Mov_r64_rm64, r64(number), private_word(private::TARGET))?,
+                1 => Instruction::with1(Push_rm64, stack(0))?,
+                _ => Instruction::with1(Push_rm64, private_word(private::TARGET))?,
+            };
+            self.add(instruction);
+        }
         self.add(Instruction::with(Retnq));
         self.lines[miss].aims_at = Some((self.lines.len() - miss) as isize);
         Ok(())

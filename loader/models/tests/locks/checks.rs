@@ -11,6 +11,8 @@ use crate::host::supervision::{self, Supervision};
 use crate::host::thread::Thread;
 use crate::host::{barrier, signals, watchdog};
 use crate::pool::Pool;
+use crate::threads::Role;
+use crate::x86::registers::Registers;
 use crate::{Config, Domain, Error, Module, SharedDomain, fork};
 
 fn check(preemptions: usize, body: fn()) {
@@ -152,6 +154,38 @@ fn a_reset_overlaps_no_host_thread_s_call() {
         race(&domain, try_to_call, |it| it.reset().is_ok());
         race(&domain, |it| it.reset().is_ok(), try_to_call);
         assert!(try_to_call(&domain));
+    });
+}
+
+/// Tries for the bias and then makes a call, as the loader does. Says whether that ran biased.
+fn call_with_bias(domain: &SharedDomain) -> bool {
+    let Ok(mut guest) = domain.enter() else { return false };
+    let member = guest.member.as_mut().unwrap();
+    if let Role::Unseated(seats) = &member.role {
+        member.role = Role::Seated(seats.clone(), Box::new(Registers));
+    }
+    member.try_bias(|| false);
+    let (threads, owner) = (member.threads.clone(), member.owner);
+    let is_biased = threads.start_running_biased(owner, &guest.arbiter.task);
+    if is_biased {
+        guest.memory.use_alone();
+        guest.arbiter.task.stop_running_biased();
+    }
+    is_biased
+}
+
+#[test]
+fn no_other_thread_is_inside_while_one_runs_biased() {
+    check(2, || {
+        let domain = shared(true);
+        assert!(call_with_bias(&domain));
+        race(&domain, call_with_bias, try_to_call);
+    });
+    check(2, || _ = race(&shared(true), call_with_bias, call_with_bias));
+    check(2, || {
+        let domain = shared(true);
+        assert!(call_with_bias(&domain));
+        race(&domain, call_with_bias, |it| it.reset().is_ok());
     });
 }
 

@@ -11,6 +11,7 @@ use loom::cell::UnsafeCell;
 use crate::host::supervision::Canceller;
 use crate::host::waiting::Interruption;
 use crate::platform::sync::atomic::AtomicUsize;
+use crate::threads::bias::Owner;
 use crate::threads::{Member, Role, Task, Threads};
 
 #[derive(Clone, Debug)]
@@ -69,7 +70,12 @@ pub struct Config {
 pub struct Memory(Arc<UnsafeCell<()>>);
 
 impl Memory {
-    pub fn end_views(&mut self) {}
+    pub fn end_every_view(&mut self) {}
+
+    /// Stands for code that counts on no other thread being inside.
+    pub fn use_alone(&self) {
+        self.0.with_mut(|_| ());
+    }
 }
 
 /// A reset makes a new one.
@@ -153,7 +159,8 @@ constant_methods! {
     abandon_calls() -> () = ();
     borrow(Option<&AtomicUsize>) -> Result<loan::Borrowed, Error> = Err(Error::Busy);
     give_back(loan::Borrowed) -> () = ();
-    is_in_a_call() -> bool = false;
+    is_in_a_call_on(&crate::host::thread::Thread) -> bool = false;
+    call_in_line(Function, [u64; 6]) -> Result<u64, Error> = Ok(0);
     leave_to_borrowers(&AtomicUsize) -> () = ();
     call(Function, [u64; 6]) -> Result<u64, Error> = Ok(0);
     call_with(Function, &Arguments, &[u8], usize) -> Result<Arguments, Error> = Err(Error::Invalid);
@@ -180,7 +187,11 @@ pub struct Domain(Box<Guest>);
 
 impl Domain {
     pub fn new(module: &Module, config: &Config) -> Result<Self, Error> {
-        let member = config.has_threads.then(|| Member { threads: Arc::new(Threads::new(8)), role: Role::First });
+        let member = config.has_threads.then(|| Member {
+            threads: Arc::new(Threads::new(8)),
+            role: Role::First,
+            owner: Owner::FIRST_THREAD,
+        });
         let mut domain = Self(Box::new(Guest { module: *module, config: config.clone(), member, ..Guest::default() }));
         domain.reset().map(|()| domain)
     }

@@ -40,7 +40,7 @@ real! {
     }
     threads = "threads_mod.rs" {
         use crate::fakes::life;
-        real! { seats = "threads_seats.rs" }
+        real! { bias = "threads_bias.rs" seats = "threads_seats.rs" }
     }
 }
 

@@ -167,14 +167,18 @@ impl Watch {
         }
         let guard = u64::from(GUARD_ZONE);
         let is_home = (base - guard..base + DOMAIN_SIZE + guard).contains(&rsp);
-        let has_hopped = [private::TARGET, private::SPILL.end].map(|word| host + u64::from(word)).contains(&rsp);
+        let host_stack = u64::from_le_bytes(block[private::HOST_STACK as usize..][..8].try_into()?);
+        let hop_stack = host + u64::from(private::TARGET);
+        let has_hopped = [host_stack, host_stack.wrapping_sub(8), hop_stack, hop_stack + 8].contains(&rsp);
         self.steps_away = if is_home { 0 } else { self.steps_away + 1 };
         ensure!(is_home || has_hopped, "an escape: %rsp is {rsp:#x}");
-        ensure!(self.steps_away <= 2, "an escape: %rsp stayed with the host for more than a return and its site");
+        ensure!(self.steps_away <= 3, "an escape: %rsp stayed with the host for more than a return and its site");
         let user_regs_struct { rax, rbx, rcx, rdx, rsi, rdi, rbp, r8, r9, r10, r11, r12, r13, r14, r15, .. } =
             *registers;
         let general = [rax, rbx, rcx, rdx, rsi, rdi, rbp, r8, r9, r10, r11, r12, r13, r14, r15];
-        let is_the_host_s = |value: u64| value.abs_diff(host) < PAGE_SIZE.into();
+        let is_the_host_s = |value: u64| {
+            value.abs_diff(host) < PAGE_SIZE.into() || host_stack != 0 && value.abs_diff(host_stack) < PAGE_SIZE.into()
+        };
         ensure!(!general.into_iter().any(is_the_host_s), "an escape: a register holds an address of the host's");
         Ok(true)
     }

@@ -44,6 +44,10 @@ impl Thread {
         Ok(())
     }
 
+    pub fn is_ready(&self) -> bool {
+        self.is_prepared.get()
+    }
+
     pub fn seats(&self) -> &Taken {
         &self.seats
     }
