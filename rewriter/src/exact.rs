@@ -1,12 +1,13 @@
 //! Records which code was lifted exactly, and where its jump tables are. `sfi-link` may copy such code, since
 //! every way into it is known. `docs/format.md` has the layout.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use object::elf;
 
-use crate::elf::{Object, Place, Relocation, Section, SectionId};
+use crate::elf::records::{self, Record};
+use crate::elf::{Object, Place};
 use crate::lift::{NodeId, Program};
 use crate::liveness::Liveness;
 use crate::offsets::OffsetMaps;
@@ -32,12 +33,9 @@ pub struct Exact {
 impl Exact {
     pub fn read(section: &[u8]) -> Self {
         let mut exact = Self::default();
-        for [address, rest] in section.as_chunks::<8>().0.as_chunks::<2>().0 {
-            let (address, rest) = (u64::from_le_bytes(*address), u64::from_le_bytes(*rest));
-            let range = address..address.saturating_add(rest & u64::from(u32::MAX));
-            match (rest >> 32) as u32 {
-                // The linker has dropped it.
-                _ if address == 0 => {}
+        for Record { at: address, size, kind } in records::read(section) {
+            let range = address..address.saturating_add(size.into());
+            match kind {
                 CODE => exact.code.push(range),
                 TABLE => exact.tables.push(range),
                 USES_R11 => exact.using_r11.extend([address]),
@@ -72,19 +70,6 @@ pub fn attach(object: &mut Object, program: &Program, liveness: &Liveness, maps:
     let tables = program.tables.iter().filter(|table| table.is_confirmed);
     let tables = tables.map(|table| (table.start, table.entries.len() as u32 * 4, TABLE));
 
-    // A record must go if the linker drops its group.
-    let mut by_group: BTreeMap<Option<SectionId>, Section> = BTreeMap::new();
-    for (place, size, kind) in code.chain(tables).chain(using_r11).filter(|&(_, size, _)| size != 0) {
-        let group = object[place.section].group;
-        let empty = || Section { group, ..Section::new(SECTION.as_bytes(), elf::SectionFlags(0), Vec::new()) };
-        let records = by_group.entry(group).or_insert_with(empty);
-        records.relocations.push(Relocation {
-            offset: records.data.len() as u64,
-            r_type: elf::R_X86_64_64,
-            symbol: object.section_symbol(place.section),
-            addend: place.offset,
-        });
-        records.data.to_mut().extend([0, 0, size, kind].map(u32::to_le_bytes).as_flattened());
-    }
-    object.sections.extend(by_group.into_values());
+    let all = code.chain(tables).chain(using_r11).filter(|&(_, size, _)| size != 0);
+    records::attach(object, SECTION, all.map(|(at, size, kind)| Record { at, size, kind }).collect());
 }

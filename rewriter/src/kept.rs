@@ -2,6 +2,7 @@
 //!
 //! The section's original bytes stay, as data, and every symbol and address in the section names
 //! them. So table reads and address arithmetic work as they did, and a function still has one address.
+//! The exception is a function that has nothing to do with the doubt: see `lift::exactness::own_use`.
 //! Only a branch needs the rewritten code: `sfi-link` redirects the direct ones, and an indirect one
 //! fails its check and looks its target up in a forwarding table.
 //!
@@ -13,12 +14,14 @@ use std::collections::BTreeMap;
 
 use object::elf;
 
-use crate::elf::{Object, Place, Relocation, Section, SectionId};
+use crate::elf::{Object, Place, Relocation, Section, SectionId, SymbolId};
 use crate::lift::Program;
-use crate::offsets::OffsetMaps;
+use crate::offsets::{NewOffset, OffsetMaps};
 
 pub const BYTES_SECTION: &str = ".sfi.kept";
 pub const FORWARD_SECTION: &str = ".sfi.forward";
+/// The linker script takes this for constants like any others.
+const DISPATCH_SECTION: &[u8] = b".rodata.sfi.dispatch";
 
 /// An entry is the distance from itself to the rewritten instruction, or zero.
 pub const ENTRY_SIZE: u64 = 4;
@@ -66,17 +69,29 @@ pub fn copy_sections(object: &mut Object, program: &Program) -> Copies {
     copies
 }
 
+/// The like of a forwarding table, for one section's own jumps: see `guard::dispatch`.
+pub fn add_dispatch_table(object: &mut Object, code: SectionId, entries: &[(u32, NewOffset)]) -> SectionId {
+    let symbol = object.section_symbol(code);
+    let entries = entries.iter().map(|&(old, new)| table_entry(old, symbol, new));
+    let zeros = vec![0; object[code].data.len() * ENTRY_SIZE as usize];
+    object.add_section(Section {
+        sh_addralign: ENTRY_SIZE,
+        relocations: entries.collect(),
+        group: object[code].group,
+        ..Section::new(DISPATCH_SECTION, elf::SHF_ALLOC, zeros)
+    })
+}
+
+fn table_entry(old: u32, code: SymbolId, new: NewOffset) -> Relocation {
+    Relocation { offset: u64::from(old) * ENTRY_SIZE, r_type: elf::R_X86_64_PC32, symbol: code, addend: new.0.into() }
+}
+
 pub fn add_forwarding_tables(object: &mut Object, program: &Program, copies: &Copies, maps: &OffsetMaps) {
     let image = object.image.as_ref().map(|image| image.section);
     crate::shared::forward::add_table(object, program, maps);
     for (&code, copy) in copies.iter().filter(|(_, copy)| Some(copy.section) != image) {
         let symbol = object.section_symbol(code);
-        let entries = maps[&code].instructions.iter().map(|moved| Relocation {
-            offset: u64::from(moved.old) * ENTRY_SIZE,
-            r_type: elf::R_X86_64_PC32,
-            symbol,
-            addend: moved.start.0.into(),
-        });
+        let entries = maps[&code].instructions.iter().map(|moved| table_entry(moved.old, symbol, moved.entrance));
         let copy = &object[copy.section];
         let zeros = vec![0; copy.data.len() * ENTRY_SIZE as usize];
         object.add_section(Section {

@@ -23,6 +23,7 @@ mod guard;
 mod inline;
 pub mod input;
 mod kept;
+mod late_fields;
 mod lift;
 mod limits;
 pub mod link;

@@ -14,6 +14,8 @@ pub struct Moved {
     pub old: u32,
     /// Where its guard begins.
     pub start: NewOffset,
+    /// Where a branch goes. In kept code that may be past a first instruction that serves the dispatch table.
+    pub entrance: NewOffset,
     /// Just after it has had its effect. Probes and restored registers come later.
     pub done: NewOffset,
     /// Before any padding for the next instruction.
@@ -58,6 +60,11 @@ impl OffsetMap {
     /// For a label, or the start of a range.
     pub fn start(&self, old: i64) -> NewOffset {
         self.instructions.get(self.count_before(old)).map_or(self.end, |next| next.start)
+    }
+
+    /// For a branch.
+    pub fn entrance(&self, old: i64) -> NewOffset {
+        self.instructions.get(self.count_before(old)).map_or(self.end, |next| next.entrance)
     }
 
     /// For the end of a range that is not empty.

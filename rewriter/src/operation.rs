@@ -33,6 +33,10 @@ pub enum Target {
     /// is right only where the field was, so it is read from the original bytes. This is the symbol
     /// of their section, and the addend is the field's offset.
     OriginalField(SymbolId),
+    /// The offset in the domain of the kept bytes of the section with this symbol.
+    KeptBytes(SymbolId),
+    /// The same of its dispatch table.
+    DispatchTable(SymbolId),
 }
 
 impl Operation {
@@ -66,7 +70,7 @@ impl Reference {
         match self.target {
             Target::Symbol(symbol) if is_got_entry(self.r_type) => object.place(symbol, 0),
             Target::Symbol(symbol) | Target::OriginalField(symbol) => object.place(symbol, self.addend),
-            Target::Runtime(_) => None,
+            Target::Runtime(_) | Target::KeptBytes(_) | Target::DispatchTable(_) => None,
         }
     }
 }

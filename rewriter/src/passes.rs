@@ -71,6 +71,8 @@ fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, aro
     let mut program = lift::lift(&mut object, &frames, asked)?;
     // Only lifted code shows where it can be cut, and all that follows wants the pieces.
     if split::by_function(&mut object, &program, &frames) {
+        // Nodes are most of the rewriter's memory, and the new ones can use it again.
+        drop(program);
         frames = Frames::read(&object)?;
         program = lift::lift(&mut object, &frames, asked)?;
     }

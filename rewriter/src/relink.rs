@@ -8,9 +8,10 @@ use object::elf;
 use crate::assembler::Fixup;
 use crate::elf::{Object, Place, Relocation, SectionId, Symbol, SymbolId, is_got_entry};
 use crate::guard::{ColdStub, Guarded};
-use crate::kept::Copies;
-use crate::lift::Program;
-use crate::offsets::OffsetMaps;
+use crate::kept::{self, Copies};
+use crate::late_fields::{self, FIELD_SIZE, LateFields, Value};
+use crate::lift::{CodeSection, Program};
+use crate::offsets::{NewOffset, OffsetMaps};
 use crate::operation::Target;
 use crate::runtime::Runtime;
 
@@ -27,6 +28,9 @@ struct Relinker<'a, 'data> {
     maps: &'a OffsetMaps,
     copies: &'a Copies,
     runtime: BTreeMap<Runtime, SymbolId>,
+    /// By the symbol of their code.
+    dispatch_tables: BTreeMap<SymbolId, SectionId>,
+    late_fields: Vec<LateFields<Place>>,
 }
 
 /// Returns the cold stubs of each section that has some.
@@ -37,7 +41,14 @@ pub fn install(
     maps: &OffsetMaps,
     copies: &Copies,
 ) -> Vec<(SectionId, Vec<ColdStub>)> {
-    let mut relinker = Relinker { object, maps, copies, runtime: BTreeMap::new() };
+    let mut relinker = Relinker {
+        object,
+        maps,
+        copies,
+        runtime: BTreeMap::new(),
+        dispatch_tables: BTreeMap::new(),
+        late_fields: Vec::new(),
+    };
     for id in relinker.object.section_ids() {
         let section = &relinker.object[id];
         if !section.is_code() && !crate::debug::is_debug(section) {
@@ -46,7 +57,10 @@ pub fn install(
     }
     let mut cold = Vec::new();
     for (code, guarded) in program.sections.iter().zip(guarded) {
-        let relocations = guarded.fixups.iter().map(|fixup| relinker.relocation(fixup)).collect();
+        if let Some(entries) = &guarded.dispatch_table {
+            relinker.add_dispatch_table(code, entries);
+        }
+        let relocations = guarded.fixups.iter().map(|fixup| relinker.relocation(code.id, fixup)).collect();
         let section = &mut relinker.object[code.id];
         section.relocations = relocations;
         section.data = guarded.code.into();
@@ -58,7 +72,8 @@ pub fn install(
             cold.push((code.id, guarded.cold));
         }
     }
-    relinker.move_symbols();
+    relinker.move_symbols(program);
+    late_fields::attach(relinker.object, &relinker.late_fields);
     for (section, stubs) in &cold {
         let value = stubs[0].start.0.into();
         let size = object[*section].data.len() as u64 - value;
@@ -93,9 +108,26 @@ impl Relinker<'_, '_> {
         self.object[id].relocations = relocations;
     }
 
-    fn relocation(&mut self, fixup: &Fixup<u32>) -> Relocation {
-        let reference = fixup.reference;
+    fn add_dispatch_table(&mut self, code: &CodeSection, entries: &[(u32, NewOffset)]) {
+        let section = kept::add_dispatch_table(self.object, code.id, entries);
+        let count = (self.object[section].data.len() as u64 / FIELD_SIZE) as u32;
+        self.late_fields.push(LateFields { start: Place { section, offset: 0 }, count, value: Value::DomainOffset });
+        self.dispatch_tables.insert(code.symbol, section);
+    }
+
+    fn relocation(&mut self, section: SectionId, fixup: &Fixup<u32>) -> Relocation {
+        let mut reference = fixup.reference;
+        let late_value = match reference.target {
+            Target::OriginalField(_) => Some(Value::Copy),
+            Target::KeptBytes(_) | Target::DispatchTable(_) => Some(Value::DomainOffset),
+            Target::Symbol(_) | Target::Runtime(_) => None,
+        };
+        if let Some(value) = late_value {
+            self.late_fields.push(LateFields { start: Place { section, offset: fixup.at.into() }, count: 1, value });
+            reference.r_type = elf::R_X86_64_PC32;
+        }
         let (symbol, addend) = match reference.target {
+            Target::DispatchTable(code) => (self.object.section_symbol(self.dispatch_tables[&code]), reference.addend),
             Target::Runtime(routine) => (self.runtime_symbol(routine), reference.addend),
             Target::Symbol(symbol) if fixup.is_branch => self.for_branch(symbol, reference.addend),
             Target::Symbol(symbol) if fixup.bias != 0 && self.is_mergeable_section(symbol) => {
@@ -104,7 +136,7 @@ impl Relinker<'_, '_> {
                     Symbol { st_type: elf::STT_NOTYPE, value: reference.addend as u64, ..self.object[symbol].clone() };
                 (self.object.add_symbol(Symbol { name: CONSTANT_SYMBOL.into(), ..label }), 0)
             }
-            Target::Symbol(symbol) | Target::OriginalField(symbol) => {
+            Target::Symbol(symbol) | Target::OriginalField(symbol) | Target::KeptBytes(symbol) => {
                 self.for_address(reference.r_type, symbol, reference.addend)
             }
         };
@@ -128,7 +160,7 @@ impl Relinker<'_, '_> {
         let is_bound_late = addend == 0 && (!symbol.is_local() || symbol.st_type == elf::STT_GNU_IFUNC);
         let place = self.object.place(id, addend).filter(|_| !is_bound_late);
         match place.and_then(|place| Some((place, self.maps.get(&place.section)?))) {
-            Some((place, map)) => (self.object.section_symbol(place.section), map.start(place.offset).0.into()),
+            Some((place, map)) => (self.object.section_symbol(place.section), map.entrance(place.offset).0.into()),
             None => (id, addend),
         }
     }
@@ -159,13 +191,14 @@ impl Relinker<'_, '_> {
         })
     }
 
-    fn move_symbols(&mut self) {
+    fn move_symbols(&mut self, program: &Program) {
         let mut twins = Vec::new();
         for symbol in self.object.symbols.iter_mut().filter(|symbol| symbol.st_type != elf::STT_SECTION) {
             let Some((section, map)) = symbol.section.and_then(|it| Some((it, self.maps.get(&it)?))) else { continue };
             let (start, size) = map.range(symbol.value as i64, symbol.size);
             let moved = Symbol { value: start.0.into(), size: size.into(), ..symbol.clone() };
-            let Some(&copy) = self.copies.get(&section) else {
+            let is_direct = symbol.place().is_some_and(|place| program.directly_named.contains(&place));
+            let Some(&copy) = self.copies.get(&section).filter(|_| !is_direct) else {
                 *symbol = moved;
                 continue;
             };

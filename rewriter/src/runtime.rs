@@ -11,8 +11,6 @@ use crate::operation::{Reference, Target};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Runtime {
     Base,
-    /// Three `u32`: where the kept bytes start, how many they are, and where their forwarding table starts.
-    Kept,
     SystemCall,
     Cpuid,
     /// Replaces the original address in `%r11d` by the rewritten one. Changes the flags.
@@ -31,7 +29,6 @@ impl Runtime {
     pub fn symbol_name(self) -> String {
         let name = match self {
             Self::Base => "base",
-            Self::Kept => "kept",
             Self::SystemCall => "syscall",
             Self::Cpuid => "cpuid",
             Self::Translate => "translate",

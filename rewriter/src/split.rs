@@ -91,8 +91,7 @@ fn meant_addend(program: &Program, field: Place, relocation: &Relocation) -> Opt
         let distance = program.table_at(field).map_or(0, |table| field.offset - table.start.offset);
         return Some(relocation.addend.wrapping_sub(distance));
     };
-    let nodes = program.nodes_of(&program.sections[index]);
-    let node = nodes[..nodes.partition_point(|node| i64::from(node.offset) <= field.offset)].last()?;
+    let node = program.nodes_up_to(&program.sections[index], field.offset).last()?;
     let mut references = [node.operation.displacement, node.operation.immediate].into_iter().flatten();
     let mut own = references.by_ref().filter(|it| { it.target } == Target::Symbol(relocation.symbol));
     own.next().filter(|_| own.next().is_none() && field.offset < node.end().into()).map(|it| it.addend)

@@ -24,9 +24,10 @@ marker: .byte 0xcc
     endfn case\@
 .endm
 
-.irp destination, kept_handler, kept_handler+3, exact_handler
+.irp destination, kept_handler, kept_handler+3, fallen_into, without_r11, exact_handler, other_section
     dispatch "a shift", \destination, "shr $1, %eax"
     dispatch "a sum in r11", \destination, "add %r15, %r11"
+    dispatch "a sum of r11", \destination, "add %r11, %r15"
     dispatch "a comparison", \destination, "cmp %rbx, %r11"
     dispatch "earlier flags", \destination, "nop"
     dispatch "some earlier flags", \destination, "inc %rbx"
@@ -50,11 +51,38 @@ greedy_fn skipping
     jmp *%rsi
 endfn skipping
 
+// Ways into a handler that do not leave %r11 where such a jump does.
+.macro enter title, how
+    list_case case\@, "\title"
+    greedy_fn case\@
+    seed
+    not %r11
+    odd_flags al
+    \how
+    endfn case\@
+.endm
+    enter "a direct jump", "jmp kept_handler"
+    enter "by way of another section", "jmp other_section"
+    enter "by way of another object", "jmp by_name"
+    enter "by a pointer from another object", "jmp by_pointer"
+    enter "a return", "lea kept_handler(%rip), %rsi; push %rsi; ret"
+
+local_fn without_r11
+    mov $7, %r11d
+fn fallen_into
+    lea 1(%r11), %r11
 local_fn kept_handler
     mov %rbx, %rdx
     dump rsi
     greedy_ret
 endfn kept_handler
+
+.section .text.other, "ax"
+    .type other_marker, @object
+other_marker: .byte 0xcc
+local_fn other_section
+    lea 2(%r11), %r11
+    jmp kept_handler
 
 .lcomm handlers, 16
 //--- exact.S
@@ -65,3 +93,14 @@ fn exact_handler
     dump rsi
     greedy_ret
 endfn exact_handler
+
+fn by_name
+    jmp fallen_into
+endfn by_name
+
+// It has no typed symbol, so any register may be wanted where its jump goes.
+.section .text.by_pointer, "ax"
+.globl by_pointer
+by_pointer:
+    lea fallen_into(%rip), %rsi
+    jmp *%rsi

@@ -74,7 +74,8 @@ def listing(module, section, names):
             text = re.sub(r"-?0x\w+\(%rip\)(.*?) +# (\w+ <.*>)", r"\2(%rip)\1", text)
             text = re.sub(r"(\w+) <([^>]*)>", named, text)
             text = re.sub(r"(__sfi_base|__executable_start|__sfi_nowhere)\+…", "SLOT", text)
-            text = re.sub(r"\$0x11\w{6}\b", "$ADDRESS", " ".join(text.split()))
+            text = re.sub(r"(?<=[$:])0x11\w{6}\b", "ADDRESS", " ".join(text.split()))
+            text = re.sub(r"-?0x\w{4,5}(?=\(%r8d)", "DISTANCE", text)
             yield f"{f'.L{labels[address]}:' if address in labels else '':6}{text}"
 
 

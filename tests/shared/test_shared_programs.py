@@ -22,6 +22,7 @@ ONLY_STATIC = {
     "fs_operands",
     "contended_guards",
     "odd_system_archives",
+    "kept_for_own_use",
 }
 
 # The ways to link a program into a shared object of its own.

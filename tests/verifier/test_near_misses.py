@@ -298,39 +298,43 @@ case("", "a far miss", wrong(RETURN, "jbe @miss", "jbe @GATES"))
 case("", "the other form of mov", f"{CONFINE_RDI}; 48 8b e7 = mov rsp, rdi")
 case("stack-pointer", "restoring %rsp", wrong(RETURN, "sahf", "mov rsp, [rip + @DATA]"))
 
-# One instruction may set the flags on the way out of a jump's guard, if it writes neither memory nor %rsp.
-JUMP = f"{GUARDS['jmp slot'][1]}; miss:; ud2"
-for arithmetic in ["shr eax, 16", "add rdi, rbx", "cmp rax, rsp", "xor ah, 1"]:
-    case("", f"{arithmetic} before a jump", wrong(JUMP, JUMP_SLOT, f"{arithmetic}; {JUMP_SLOT}"))
+# One instruction may set the flags on the way out of a jump's guard, if it writes neither the
+# target, memory nor %rsp.
+JUMP = f"{GUARDS['jmp'][1]}; miss:; ud2"
+JUMP_BY_SLOT = f"{GUARDS['jmp slot'][1]}; miss:; ud2"
+
+
+def before_jump(code, branch="jmp rdi"):
+    return wrong(JUMP, "jmp rdi", f"{code}; {branch}")
+
+
+for arithmetic in ["shr eax, 16", "add rbx, rdi", "cmp rax, rsp", "xor bh, 1"]:
+    case("", f"{arithmetic} before a jump", before_jump(arithmetic))
+    case("unguarded-branch", f"{arithmetic} before a call", before_jump(arithmetic, "call rdi"))
+    case(
+        "unguarded-branch",
+        f"{arithmetic} before a jump through the slot",
+        wrong(JUMP_BY_SLOT, JUMP_SLOT, f"{arithmetic}; {JUMP_SLOT}"),
+    )
     case(
         "unguarded-return",
         f"{arithmetic} before a return",
         wrong(RETURN, "; ret", f"; {arithmetic}; ret"),
     )
 for mistake in [
-    *["add [rip + @TARGET], rax", "xor qword ptr [rsp], 1", "shl dword ptr gs:[eax], 1"],
-    *["add rax, [rip + @DATA]", "shr eax, 1; shr eax, 1", "xadd rax, rbx", "pop rax"],
+    *["add rdi, rbx", "shr edi, 1", "sub di, 1", "xor dil, 1", "48 03 fb = add rdi, rbx"],
+    *["xor qword ptr [rsp], 1", "add rax, [rip + @DATA]", "shr eax, 1; shr eax, 1"],
+    *["xadd rax, rdi", "xchg rbx, rdi", "pop rax"],
 ]:
-    case(
-        "unguarded-branch",
-        f"{mistake} before a jump",
-        wrong(JUMP, JUMP_SLOT, f"{mistake}; {JUMP_SLOT}"),
-    )
-case(
-    "stack-touch unguarded-branch",
-    "add rsp before a jump",
-    wrong(JUMP, JUMP_SLOT, f"add rsp, 8; {JUMP_SLOT}"),
-)
+    case("unguarded-branch", f"{mistake} before a jump", before_jump(mistake))
 case(
     "unguarded-branch",
-    "add rsp before a call",
-    wrong(JUMP, JUMP_SLOT, "add rsp, 8; call qword ptr [rip + @TARGET]"),
+    "a high byte of the target before a jump",
+    before_jump("xor bh, 1").replace("rdi", "rbx").replace("edi", "ebx"),
 )
-case(
-    "branch-target",
-    "to the arithmetic",
-    "jmp @inside; " + wrong(JUMP, JUMP_SLOT, f"inside:; shr eax, 16; {JUMP_SLOT}"),
-)
+case("stack-touch unguarded-branch", "add rsp before a jump", before_jump("add rsp, 8"))
+case("branch-target", "to the arithmetic", "jmp @inside; " + before_jump("inside:; shr eax, 16"))
+case("branch-target", "past the arithmetic", "jmp @inside; " + before_jump("shr eax, 16; inside:"))
 
 case("unguarded-return", "a slot at %gs", wrong(RETURN, PUT_RETURN, "mov gs:[esp], rdi"))
 case("unguarded-return", "another slot", wrong(RETURN, PUT_RETURN, "mov [rip + @DOMAIN], rdi"))

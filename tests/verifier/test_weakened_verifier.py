@@ -75,11 +75,6 @@ CHOICES = {
         "«self.window.hop_guard()»",
         "self.window.hop_guard().or(self.window.return_guard())",
     ),
-    "only-arithmetic-before-jump": (
-        "guards",
-        "&& «is_register_arithmetic(&self.back(1).instruction)»",
-        "self.back(1).instruction.code() == Code::Add_rm64_imm8",
-    ),
     "no-target-in-spill-page": (
         "guards",
         "«(Shape::Private, private::TARGET, Wanted::AboveReturnSite)»",
@@ -101,6 +96,19 @@ STACK_RULES = {
     "limit-passes-below": (
         "guards",
         "«matches!(self.back(2).instruction.code(), Code::Jae_rel8_64 | Code::Jae_rel32_64)»",
+        "true",
+    ),
+}
+# The same for the instruction that may come between a check and its jump.
+JUMP_RULES = {
+    "only-arithmetic-before-jump": (
+        "guards",
+        "&& «is_register_arithmetic(before)»",
+        "before.code() == Code::Xchg_rm64_r64",
+    ),
+    "arithmetic-spares-target": (
+        "guards",
+        "«before.op0_register().full_register() != register»",
         "true",
     ),
 }
@@ -156,7 +164,8 @@ MODEL_SHOWS = {
     "site-is-marked": f"{WILD_STACK}|{HOST_STACK}",
     "no-return-through-stack": WILD_BRANCH,
     "no-target-in-spill-page": WILD_BRANCH,
-    "only-arithmetic-before-jump": f"{WILD_BRANCH}|{USES_FS}|{WILD_STACK}",
+    "only-arithmetic-before-jump": WILD_BRANCH,
+    "arithmetic-spares-target": WILD_BRANCH,
     "limit-everywhere": PAST_LIMIT,
     "limit-truncates": WILD_STACK,
     "limit-same-register": PAST_LIMIT,
@@ -199,7 +208,8 @@ def pytest_generate_tests(metafunc):
 
 def weaken_conditions(copy):
     """Makes the text between each pair of « and » depend on $OVERLOOK."""
-    for name, (file, context, weaker) in (THREAD_RULES | STACK_RULES | NO_RETURNS).items():
+    rules = THREAD_RULES | STACK_RULES | JUMP_RULES | NO_RETURNS
+    for name, (file, context, weaker) in rules.items():
         before, text, after = re.split("[«»]", context)
         switch = f'std::env::var("OVERLOOK").as_deref() == Ok("{name}")'
         choice = f"(if {switch} {{ {weaker} }} else {{ {text} }})"
@@ -266,6 +276,11 @@ def test_a_thread_test_fails_without(weakened, thread_rule):
     run_rule_tests(weakened, thread_rule, status=pytest.ExitCode.TESTS_FAILED, tests=[THREAD_TESTS])
 
 
+@pytest.mark.parametrize("rule", JUMP_RULES)
+def test_a_jump_test_fails_without(weakened, rule):
+    run_rule_tests(weakened, rule, "-k", "unguarded-branch", status=pytest.ExitCode.TESTS_FAILED)
+
+
 @pytest.mark.parametrize("rule", STACK_RULES)
 def test_a_stack_test_fails_without(weakened, rule):
     run_rule_tests(weakened, rule, status=pytest.ExitCode.TESTS_FAILED, tests=[STACK_TESTS])
@@ -284,7 +299,8 @@ def escapes_without(weakened, rule, judge):
 
 
 def test_the_model_judges_every_condition():
-    assert set(MODEL_SHOWS) >= {*THREAD_RULES, *STACK_RULES, *NO_RETURNS, *PROCESSOR_SHOWS}
+    rules = {*THREAD_RULES, *STACK_RULES, *JUMP_RULES, *NO_RETURNS, *PROCESSOR_SHOWS}
+    assert set(MODEL_SHOWS) >= rules
 
 
 @pytest.mark.parametrize("rule", MODEL_SHOWS)

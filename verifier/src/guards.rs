@@ -111,8 +111,8 @@ impl Window {
 
     /// ```text
     /// CHECK R;  jmp *R   or   call *R
+    /// CHECK R;  arithmetic that writes neither R, %rsp nor memory;  jmp *R
     /// CHECK R;  mov R,TARGET;  RESTORE;  jmp *TARGET   or   call *TARGET
-    /// CHECK R;  mov R,TARGET;  RESTORE;  arithmetic on registers other than %rsp;  jmp *TARGET
     /// ```
     pub fn branch_guard(&self, threads: bool) -> Option<usize> {
         let branch = self.back(0);
@@ -121,12 +121,14 @@ impl Window {
             true => (Shape::Private, private::TARGET, Wanted::AboveReturnSite),
         };
         match branch.shape {
-            Shape::Absent => self.target_check(1, branch.instruction.op0_register(), wanted),
-            _ if branch.names(shape, slot.into()) => {
-                let is_jump = branch.instruction.code() == Code::Jmp_rm64;
-                let has_arithmetic = is_jump && is_register_arithmetic(&self.back(1).instruction);
-                self.stored_target(1 + usize::from(has_arithmetic), shape, slot, wanted)
+            Shape::Absent => {
+                let (register, before) = (branch.instruction.op0_register(), &self.back(1).instruction);
+                let has_arithmetic = branch.instruction.code() == Code::Jmp_rm64
+                    && is_register_arithmetic(before)
+                    && before.op0_register().full_register() != register;
+                self.target_check(1 + usize::from(has_arithmetic), register, wanted)
             }
+            _ if branch.names(shape, slot.into()) => self.stored_target(1, shape, slot, wanted),
             _ => None,
         }
     }

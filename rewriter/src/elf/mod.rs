@@ -4,6 +4,7 @@
 //! only describe others (symbols, strings, relocations, group members) are made again on writing.
 
 mod read;
+pub mod records;
 mod relocation;
 mod splice;
 mod write;

@@ -7,6 +7,7 @@ use object::elf;
 
 use super::SectionGuard;
 use super::emitter::with_memory_of;
+use crate::elf::field_size;
 use crate::operation::{Operation, Reference, Target};
 use crate::registers::{Registers, has_high_byte, part};
 use crate::report::Guard;
@@ -61,7 +62,14 @@ impl SectionGuard<'_> {
         live: Registers,
         free: Option<Register>,
     ) -> Result<Operation> {
-        let Some(reference) = operation.displacement.take_if(|it| it.depends_on_placement()) else {
+        // `sfi-link` copies such a field from the kept bytes, so it needs no register.
+        let is_wide = |register: Register| !register.is_gpr32();
+        let has_wide_address =
+            is_wide(operation.instruction.memory_base()) && is_wide(operation.instruction.memory_index());
+        let is_copied = |it: &Reference| {
+            matches!(it.target, Target::OriginalField(_)) && has_wide_address && field_size(it.r_type) == Some(4)
+        };
+        let Some(reference) = operation.displacement.take_if(|it| it.depends_on_placement() && !is_copied(it)) else {
             return Ok(operation);
         };
         self.count(Guard::AbsoluteAddress);
@@ -109,7 +117,7 @@ impl SectionGuard<'_> {
     fn materialise(&mut self, register: Register, reference: Reference) -> Result<()> {
         match reference.target {
             Target::OriginalField(section) => {
-                let is_wide = crate::elf::field_size(reference.r_type) == Some(8);
+                let is_wide = field_size(reference.r_type) == Some(8);
                 let code = if is_wide { Code::Mov_r64_rm64 } else { Code::Movsxd_r64_rm32 };
                 self.out.load(code, register, Reference::relative(Target::Symbol(section), reference.addend))
             }

@@ -19,9 +19,9 @@ const ADDRESS_SIZE_PREFIX: u8 = 0x67;
 
 /// Which of `%r11` and the flags a guard has put aside.
 #[derive(Clone, Copy)]
-pub(super) struct Saved {
+struct Saved {
     r11: bool,
-    pub flags: bool,
+    flags: bool,
 }
 
 impl SectionGuard<'_> {
@@ -183,7 +183,7 @@ impl SectionGuard<'_> {
         self.out.put(instruction)
     }
 
-    pub(super) fn put_aside(&mut self, live: Registers) -> Result<Saved> {
+    fn put_aside(&mut self, live: Registers) -> Result<Saved> {
         let saved = Saved { r11: live.has(Register::R11), flags: live.meets(Registers::FLAGS) };
         self.out.take(Register::R11, saved.r11)?;
         if saved.flags {
@@ -192,7 +192,7 @@ impl SectionGuard<'_> {
         Ok(saved)
     }
 
-    pub(super) fn take_back(&mut self, saved: Saved) -> Result<()> {
+    fn take_back(&mut self, saved: Saved) -> Result<()> {
         if saved.flags {
             self.out.restore_flags_and_rax()?;
         }
@@ -229,13 +229,22 @@ impl SectionGuard<'_> {
     }
 
     pub(super) fn check_target(&mut self, register: Register, miss: Destination) -> Result<()> {
+        // The shared slow paths check again.
+        self.compare_with_map(register, miss, matches!(miss, Destination::Linked(_)))
+    }
+
+    /// For a `miss` that copes with a legal target.
+    pub(super) fn check_target_quickly(&mut self, register: Register, miss: Destination) -> Result<()> {
+        self.compare_with_map(register, miss, true)
+    }
+
+    fn compare_with_map(&mut self, register: Register, miss: Destination, may_fail_wrongly: bool) -> Result<()> {
         let entry = in_domain(part(register, 4), MAP_DISTANCE.wrapping_neg());
-        self.out.put(match miss {
+        self.out.put(match may_fail_wrongly {
             _ if self.policy.threads => Instruction::with2(Code::Cmp_rm8_imm8, entry, u32::from(RETURN_SITE))?,
-            // A comparison with a register fuses with its jump. It also fails a legal target when
-            // %spl is 0xff, but the shared slow paths check again.
-            Destination::Linked(_) => Instruction::with2(Code::Cmp_rm8_r8, entry, Register::SPL)?,
-            Destination::Label(_) => Instruction::with2(Code::Cmp_rm8_imm8, entry, 0)?,
+            // A comparison with a register fuses with its jump. It also fails a legal target when %spl is 0xff.
+            true => Instruction::with2(Code::Cmp_rm8_r8, entry, Register::SPL)?,
+            false => Instruction::with2(Code::Cmp_rm8_imm8, entry, 0)?,
         })?;
         let wants_site = self.policy.threads && self.node().flow == Flow::Return;
         self.out.code.jump(if wants_site { Jump::IF_NOT_ZERO } else { Jump::IF_NOT_ABOVE }, miss);

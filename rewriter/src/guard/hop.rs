@@ -59,7 +59,8 @@ impl SectionGuard<'_> {
 
     /// Where a direct branch to the instruction goes.
     pub(super) fn entrance(&self, id: NodeId) -> Label {
-        self.labelled_sites.get(&id).copied().unwrap_or(self.label(id))
+        let past_reload = || self.dispatch.as_ref()?.past_reload(id);
+        self.labelled_sites.get(&id).copied().or_else(past_reload).unwrap_or(self.label(id))
     }
 
     /// `r11` is where the callee has left that register's value, if it is wanted.

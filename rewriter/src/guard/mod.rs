@@ -5,6 +5,7 @@ mod alignment;
 mod branch;
 mod chains;
 mod cold;
+mod dispatch;
 mod emitter;
 mod folding;
 mod hop;
@@ -15,7 +16,6 @@ mod memory;
 mod shortcuts;
 mod stack;
 mod thread_local;
-mod translation;
 
 use std::collections::BTreeMap;
 
@@ -46,6 +46,8 @@ pub struct Guarded {
     pub alignment: u32,
     pub fixups: Vec<Fixup<u32>>,
     pub map: OffsetMap,
+    /// The entries of its dispatch table, by original offset, if it has one.
+    pub dispatch_table: Option<Vec<(u32, NewOffset)>>,
     /// In order, after the instructions.
     pub cold: Vec<ColdStub>,
     pub tally: Tally,
@@ -83,6 +85,7 @@ struct SectionGuard<'a> {
     /// No guard may branch up to here, where the stack is touched after an adjustment.
     unbranched_until: NodeId,
     labelled_sites: BTreeMap<NodeId, Label>,
+    dispatch: Option<dispatch::Dispatch>,
     chains: chains::Chains<'a>,
     folder: folding::Folder,
     cold: Vec<cold::Pending>,
@@ -129,6 +132,7 @@ impl<'a> SectionGuard<'a> {
             id: 0,
             unbranched_until: 0,
             labelled_sites,
+            dispatch: None,
             chains: chains::Chains::new(program, section.nodes.clone()),
             folder: Default::default(),
             cold,
@@ -140,11 +144,14 @@ impl<'a> SectionGuard<'a> {
     fn run(mut self) -> Result<Guarded> {
         let plan = alignment::plan(self.object, self.program, self.section, &self.chains);
         let alignment = plan.iter().map(|placement| placement.boundary()).max().unwrap_or(1);
+        self.dispatch = self.plan_dispatch();
         let mut ends = Vec::with_capacity(plan.len());
         for (id, placement) in self.section.nodes.clone().zip(plan) {
+            self.prepare_for_reload(id)?;
             placement.align(&mut self.out.code);
             self.begin(id);
             self.start_instruction()?;
+            self.reload()?;
             if !placement.is_dropped {
                 self.instruction_or_trap()?;
             }
@@ -162,13 +169,17 @@ impl<'a> SectionGuard<'a> {
         let end = self.label(self.section.nodes.end);
         self.out.code.bind(end);
         let cold = self.write_cold_stubs()?;
+        let in_table: Vec<NodeId> = self.section.nodes.clone().filter(|&id| self.is_in_dispatch_table(id)).collect();
 
         let assembled = self.out.code.finish()?;
         let offset = |position| NewOffset(assembled.offset(position));
-        let nodes = self.program.nodes_of(self.section).iter().zip(ends).zip(0..);
-        let instructions = nodes.map(|((node, (done, end)), label)| Moved {
+        let nodes = self.program.nodes_of(self.section).iter().zip(ends).zip(self.section.nodes.clone());
+        let start = |id: NodeId| NewOffset(assembled.label_offset(Label(id - self.section.nodes.start)));
+        let past_reload = |id| Some(NewOffset(assembled.label_offset(self.dispatch.as_ref()?.past_reload(id)?)));
+        let instructions = nodes.map(|((node, (done, end)), id)| Moved {
             old: node.offset,
-            start: NewOffset(assembled.label_offset(Label(label))),
+            start: start(id),
+            entrance: past_reload(id).unwrap_or(start(id)),
             done: offset(done),
             end: offset(end),
         });
@@ -183,6 +194,8 @@ impl<'a> SectionGuard<'a> {
                 end: NewOffset(assembled.label_offset(end)),
                 hops: hops.collect(),
             },
+            dispatch_table: (self.dispatch.is_some())
+                .then(|| in_table.iter().map(|&id| (self.program[id].offset, start(id))).collect()),
             cold: cold.iter().map(|stub| stub.resolve(&assembled)).collect(),
             code: assembled.code,
             alignment,
@@ -254,7 +267,7 @@ impl<'a> SectionGuard<'a> {
         {
             return self.shortcut(shortcut);
         }
-        self.try_forwarding_table()?;
+        self.try_dispatch_table()?;
         match node.flow {
             Flow::Jump | Flow::Branch | Flow::Call => self.direct_branch(),
             Flow::IndirectJump => self.indirect_jump(),

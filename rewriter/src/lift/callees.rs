@@ -1,21 +1,43 @@
-//! Sorts the calls of a shared object by their callees. Nearly all of those are in sight there, even
-//! the ones that the compiler could not see, and paths that are never taken would join them all up.
+//! Sorts calls by their callees. In a shared object nearly all of those are in sight, even the ones that the
+//! compiler could not see, and paths that are never taken would join them all up.
 
 use iced_x86::{Mnemonic, OpKind, Register};
 
-use super::{Edges, Flow, NodeId, Program, Role};
+use super::{Edges, Flow, Node, NodeId, Program, Role};
+use crate::elf::Object;
 
+/// For a shared object.
 pub fn classify(program: &mut Program) {
-    let pairs = program
-        .node_ids()
-        .flat_map(|id| [program[id].next, program[id].target].into_iter().flatten().map(move |to| (to, id)));
-    let dependents = Edges::new(program.nodes.len(), pairs);
+    let dependents = dependents(program);
     let returns = least_solution(program, &dependents, |id, returns| may_return(program, id, returns));
     let calls_out = least_solution(program, &dependents, |id, found| may_call_out(program, id, &returns, found));
-    for node in program.nodes.iter_mut().filter(|node| node.flow == Flow::Call && node.role != Role::CallForAddress) {
+    for node in program.nodes.iter_mut().filter(|node| is_plain_call(node)) {
         node.is_dead_end = node.target.is_some_and(|callee| !returns[callee as usize]);
         node.calls_out = node.target.is_some_and(|callee| calls_out[callee as usize]);
     }
+}
+
+/// For a relocatable object, where the linker may choose another callee than the one in sight.
+pub fn mark_dead_ends(object: &Object, program: &mut Program) {
+    let is_replaceable = |node: &Node| node.target.is_some() && node.replaceable_destination(object).is_some();
+    let returns = least_solution(program, &dependents(program), |id, returns| {
+        is_replaceable(&program[id]) || may_return(program, id, returns)
+    });
+    for node in program.nodes.iter_mut().filter(|node| is_plain_call(node) && !is_replaceable(node)) {
+        node.is_dead_end = node.target.is_some_and(|callee| !returns[callee as usize]);
+    }
+}
+
+fn is_plain_call(node: &Node) -> bool {
+    node.flow == Flow::Call && node.role != Role::CallForAddress
+}
+
+/// For each node, those that lead straight to it.
+fn dependents(program: &Program) -> Edges {
+    let pairs = program
+        .node_ids()
+        .flat_map(|id| [program[id].next, program[id].target].into_iter().flatten().map(move |to| (to, id)));
+    Edges::new(program.nodes.len(), pairs)
 }
 
 /// The nodes of which a fact holds, where that depends on the nodes that they lead to.

@@ -69,6 +69,8 @@ pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program, known: 
         certain: [&roots.functions[..], &roots.labels].concat(),
         possible: Vec::new(),
     };
+    // In order of address, most nodes are made near their final places.
+    explorer.certain.sort_unstable_by(|one, other| other.cmp(one));
     explorer.follow();
     for index in 0..program.sections.len() {
         explorer.sweep(index);
@@ -83,6 +85,7 @@ pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program, known: 
         section.nodes = start..order.len() as NodeId;
     }
     arrange(&mut nodes, order);
+    program.offsets = nodes.iter().map(|node| node.offset).collect();
     program.nodes = nodes;
 }
 

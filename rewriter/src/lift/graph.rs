@@ -39,13 +39,6 @@ impl Edges {
 }
 
 pub fn connect(object: &Object, roots: &Roots, program: &mut Program) {
-    // A search of these touches far less memory than one of the nodes.
-    let offsets: Vec<u32> = program.nodes.iter().map(|node| node.offset).collect();
-    let node_at = |program: &Program, place: Place| {
-        let nodes = &program.sections[program.section_index(place.section)?].nodes;
-        let own = &offsets[nodes.start as usize..nodes.end as usize];
-        Some(nodes.start + own.binary_search(&place.offset.try_into().ok()?).ok()? as NodeId)
-    };
     for index in 0..program.sections.len() {
         let (section, nodes) = (program.sections[index].id, program.sections[index].nodes.clone());
         for id in nodes.clone() {
@@ -55,10 +48,10 @@ pub fn connect(object: &Object, roots: &Roots, program: &mut Program) {
             } else if id + 1 < nodes.end && program[id + 1].offset == node.end() {
                 Some(id + 1)
             } else {
-                node_at(program, Place { section, offset: node.end().into() })
+                program.node_at(Place { section, offset: node.end().into() })
             };
             let destination = node.operation.displacement.filter(|_| node.flow.is_direct());
-            let target = destination.and_then(|it| node_at(program, it.place(object)?));
+            let target = destination.and_then(|it| program.node_at(it.place(object)?));
             (program[id].next, program[id].target) = (next, target);
             if let Some(target) = target {
                 program[target].is_label = true;
@@ -67,12 +60,12 @@ pub fn connect(object: &Object, roots: &Roots, program: &mut Program) {
         }
     }
     for &place in &roots.functions {
-        if let Some(id) = node_at(program, place) {
+        if let Some(id) = program.node_at(place) {
             program[id].starts_function = true;
         }
     }
     let starts = roots.functions.iter().chain(&roots.labels);
-    let starts: Vec<NodeId> = starts.filter_map(|&place| node_at(program, place)).collect();
+    let starts: Vec<NodeId> = starts.filter_map(|&place| program.node_at(place)).collect();
     for &id in &starts {
         (program[id].is_label, program[id].is_root) = (true, true);
     }
@@ -89,6 +82,8 @@ pub fn connect(object: &Object, roots: &Roots, program: &mut Program) {
 }
 
 fn mark_reached(program: &mut Program, mut pending: Vec<NodeId>) {
+    // The processor fetches nodes ahead if they come in order.
+    pending.sort_unstable_by(|one, other| other.cmp(one));
     while let Some(id) = pending.pop() {
         let mut next = Some(id);
         while let Some(id) = next.filter(|&id| !std::mem::replace(&mut program[id].is_reached, true)) {

@@ -15,6 +15,7 @@ mod trace;
 mod uses;
 mod weak;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
@@ -113,6 +114,8 @@ pub struct CodeSection {
 pub struct Program {
     /// By section, then by offset.
     pub nodes: Vec<Node>,
+    /// That of each node. A search of these touches far less memory than one of the nodes.
+    offsets: Vec<u32>,
     /// By id.
     pub sections: Vec<CodeSection>,
     pub tables: Vec<Table>,
@@ -120,6 +123,8 @@ pub struct Program {
     pub switches: Vec<(NodeId, Vec<usize>)>,
     /// In order, the indirect calls whose target is made by arithmetic.
     pub computed_calls: Vec<NodeId>,
+    /// The functions in kept sections whose symbols name the rewritten code even so.
+    pub directly_named: BTreeSet<Place>,
 }
 
 pub fn lift(object: &mut Object, frames: &Frames, asked: &Needs) -> Result<Program> {
@@ -138,7 +143,15 @@ pub fn lift(object: &mut Object, frames: &Frames, asked: &Needs) -> Result<Progr
         sections.push(CodeSection { id, symbol, nodes: 0..0, doubt: None, is_open: false, family });
     }
     let tables = tables::find(object);
-    let mut program = Program { nodes: Vec::new(), sections, tables, switches: Vec::new(), computed_calls: Vec::new() };
+    let mut program = Program {
+        nodes: Vec::new(),
+        offsets: Vec::new(),
+        sections,
+        tables,
+        switches: Vec::new(),
+        computed_calls: Vec::new(),
+        directly_named: BTreeSet::new(),
+    };
     let roots = explore::roots(object, frames, &program.tables);
     effects::KNOWN_EFFECTS.with_borrow_mut(|known| explore::decode_all(object, &roots, &mut program, known));
     tls::lower(object, &mut program);
@@ -165,10 +178,15 @@ impl Program {
     }
 
     pub fn node_at(&self, place: Place) -> Option<NodeId> {
-        let section = &self.sections[self.section_index(place.section)?];
-        let nodes = self.nodes_of(section);
-        let index = nodes.binary_search_by_key(&place.offset, |node| node.offset.into()).ok()?;
-        Some(section.nodes.start + index as NodeId)
+        let nodes = &self.sections[self.section_index(place.section)?].nodes;
+        let offsets = &self.offsets[nodes.start as usize..nodes.end as usize];
+        Some(nodes.start + offsets.binary_search(&place.offset.try_into().ok()?).ok()? as NodeId)
+    }
+
+    /// The section's nodes that start at or before an offset.
+    pub fn nodes_up_to(&self, section: &CodeSection, offset: i64) -> &[Node] {
+        let offsets = &self.offsets[section.nodes.start as usize..section.nodes.end as usize];
+        &self.nodes_of(section)[..offsets.partition_point(|&start| i64::from(start) <= offset)]
     }
 
     pub fn place_of(&self, node: NodeId) -> Place {

@@ -1,14 +1,26 @@
 //! What the passes ask about the tables, operands and branches of a lifted program.
 
 use iced_x86::{Code, Mnemonic, OpKind, Register};
+use object::elf;
 
 use super::{Flow, Node, NodeId, Program, Role, Table};
-use crate::elf::Place;
+use crate::elf::{Object, Place, SymbolId};
 use crate::operation::Target;
 
 impl Node {
     pub fn is_filler(&self) -> bool {
         self.role == Role::Padding || matches!(self.operation.instruction.code(), Code::Int3 | Code::Ud2 | Code::Hlt)
+    }
+
+    /// The symbol of a direct branch, if another object may be the one to define it.
+    pub fn replaceable_destination(&self, object: &Object) -> Option<SymbolId> {
+        let reference = self.operation.displacement.filter(|_| self.flow.is_direct())?;
+        let Target::Symbol(id) = reference.target else { return None };
+        let symbol = &object[id];
+        let is_fixed = symbol.st_bind != elf::STB_WEAK
+            && symbol.st_type != elf::STT_GNU_IFUNC
+            && symbol.section.is_some_and(|section| symbol.is_local() || object[section].group.is_none());
+        (!is_fixed).then_some(id)
     }
 }
 
@@ -27,8 +39,7 @@ impl Program {
     /// Whether the relocation at `place` is an operand of an instruction that runs, and moves with it.
     pub fn is_operand(&self, place: Place, runs: impl Fn(&Node) -> bool) -> bool {
         let Some(index) = self.section_index(place.section) else { return false };
-        let nodes = self.nodes_of(&self.sections[index]);
-        let before = &nodes[..nodes.partition_point(|node| i64::from(node.offset) <= place.offset)];
+        let before = self.nodes_up_to(&self.sections[index], place.offset);
         before.iter().rev().take_while(|node| place.offset - i64::from(node.offset) < 15).any(|node| {
             let mut fields = [node.operation.displacement, node.operation.immediate].into_iter().flatten();
             place.offset < node.end().into()

@@ -57,7 +57,8 @@ impl<'data> Image<'data> {
         if range.is_empty() {
             return Ok(&[]);
         }
-        Ok(&self.file.data()[self.file_offset(range.start)?..][..(range.end - range.start) as usize])
+        let rest = &self.file.data()[self.file_offset(range.start)?..];
+        rest.get(..(range.end - range.start) as usize).context("an address is outside the module")
     }
 
     pub fn write(&mut self, address: u64, bytes: Vec<u8>) -> Result<()> {

@@ -12,6 +12,7 @@ use sfi_verifier::layout::{GATE_AREA_SIZE, IMAGE_START, NOTE_EXPORT};
 use super::image::{INT3, Image, JMP_REL32};
 use super::interface::NOTE_SECTION;
 use crate::kept::{BYTES_SECTION, ENTRY_SIZE, FORWARD_SECTION};
+use crate::late_fields::{self, FIELD_SIZE, LateFields, Value};
 use crate::needs::{self, Needs};
 use crate::shared::forward::{self, RANGES_SECTION};
 
@@ -72,6 +73,7 @@ pub fn finish(bytes: Vec<u8>, room: u64, libraries: usize, threads: bool) -> Res
     }
     patcher.fill_stubs(&plt, &stubs)?;
     patcher.complete_exports()?;
+    patcher.fill_late_fields()?;
     let Patcher { mut image, kept } = patcher;
     image.edits.extend(crate::debug::thread_local_symbols(&image.file, threads));
     ensure!(kept.len() == 1 + libraries, "a rewritten shared object must be an input of its own, not part of another");
@@ -189,6 +191,23 @@ impl<'data> Patcher<'data> {
                 });
                 self.image.aim(instruction.next_ip(), better)?;
             }
+        }
+        Ok(())
+    }
+
+    fn fill_late_fields(&mut self) -> Result<()> {
+        let Some(list) = self.image.file.section_by_name(late_fields::SECTION) else { return Ok(()) };
+        for LateFields { start, count, value } in late_fields::read(list.data()?) {
+            let distances = self.image.read(start..start.saturating_add(u64::from(count) * FIELD_SIZE))?;
+            let mut fields = Vec::with_capacity(distances.len());
+            for (&distance, field) in distances.as_chunks().0.iter().zip((start..).step_by(FIELD_SIZE as usize)) {
+                let place = field.wrapping_add_signed(i32::from_le_bytes(distance).into());
+                match value {
+                    Value::DomainOffset => fields.extend((place as u32).wrapping_add(IMAGE_START).to_le_bytes()),
+                    Value::Copy => fields.extend(self.image.read(place..place.saturating_add(FIELD_SIZE))?),
+                }
+            }
+            self.image.write(start, fields)?;
         }
         Ok(())
     }

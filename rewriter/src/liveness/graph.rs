@@ -3,11 +3,9 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use iced_x86::{Mnemonic, Register};
-use object::elf;
 
-use crate::elf::{Object, SymbolId};
-use crate::lift::{Flow, Node, NodeId, Program, Role};
-use crate::operation::Target;
+use crate::elf::Object;
+use crate::lift::{Flow, NodeId, Program, Role};
 use crate::registers::Registers;
 
 /// How far before a branch to look for what was set up for it.
@@ -111,7 +109,7 @@ impl Graph {
                     vertex.kills = node.effects.writes;
                 }
                 let may_leave = matches!(node.flow, Flow::IndirectCall | Flow::IndirectJump)
-                    || node.flow.is_direct() && replaceable_destination(object, node).is_some();
+                    || node.flow.is_direct() && node.replaceable_destination(object).is_some();
                 let unread = if may_leave { unread_scratch(program, section.nodes.start, id) } else { Registers::NONE };
                 vertex.passes = if is_possible { unread } else { Registers::NONE };
 
@@ -197,17 +195,6 @@ fn scratch_arguments(object: &Object, program: &Program) -> Registers {
     let mut nodes = described.flat_map(|section| section.nodes.clone());
     let is_read = nodes.any(|id| program[id].starts_function && program[id].is_address_taken && reads_first(id));
     if is_read { Registers::R11 - Registers::ASSUMED } else { Registers::NONE }
-}
-
-/// The symbol of a direct branch, if another object may be the one to define it.
-pub fn replaceable_destination(object: &Object, node: &Node) -> Option<SymbolId> {
-    let reference = node.operation.displacement.filter(|_| node.flow.is_direct())?;
-    let Target::Symbol(id) = reference.target else { return None };
-    let symbol = &object[id];
-    let is_fixed = symbol.st_bind != elf::STB_WEAK
-        && symbol.st_type != elf::STT_GNU_IFUNC
-        && symbol.section.is_some_and(|section| symbol.is_local() || object[section].group.is_none());
-    (!is_fixed).then_some(id)
 }
 
 /// `%r11`, or the flags, if they were set just before a branch and not used: they are for its destination.

@@ -13,7 +13,7 @@ use crate::lift::{Flow, NodeId, Program};
 use crate::needs::Needs;
 use crate::registers::Registers;
 
-use graph::{Graph, NEARBY, Paths, replaceable_destination};
+use graph::{Graph, NEARBY, Paths};
 pub use solve::Liveness;
 
 /// The callees in other objects that are trusted with `%r11` or the flags.
@@ -65,7 +65,7 @@ pub fn analyse(object: &Object, program: &Program, asked: &Needs) -> (Liveness, 
         named: carried
             .iter()
             .filter(concerns_others)
-            .filter_map(|&(id, registers)| Some((replaceable_destination(object, &program[id])?, registers)))
+            .filter_map(|&(id, registers)| Some((program[id].replaceable_destination(object)?, registers)))
             .collect(),
         of_any: all(beyond),
     };
@@ -92,7 +92,7 @@ fn carried_outside(object: &Object, program: &Program, liveness: &Liveness) -> V
             Flow::IndirectJump => program.switch_tables(id).is_none(),
             flow => flow == Flow::IndirectCall,
         };
-        node.is_reached && (is_unknown || node.calls_out || replaceable_destination(object, node).is_some())
+        node.is_reached && (is_unknown || node.calls_out || node.replaceable_destination(object).is_some())
     };
     let wanted = |id: NodeId| match program[id].flow.is_call() {
         true => liveness.after_call(id),

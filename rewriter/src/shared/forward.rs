@@ -46,7 +46,7 @@ pub fn add_table(object: &mut Object, program: &Program, maps: &OffsetMaps) {
         targets.extend(labels.map(|(_, moved)| Target {
             old: piece.addresses.start - start + u64::from(moved.old),
             section: code.symbol,
-            new: moved.start.0,
+            new: moved.entrance.0,
         }));
     }
     let image = image.symbol;

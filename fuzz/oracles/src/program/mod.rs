@@ -336,6 +336,13 @@ impl Writer<'_> {
 
         let is_direct = self.tape.below(2) == 0;
         if code != Retnq && is_direct {
+            let other = r64(self.tape.below(16));
+            match self.tape.below(10) {
+                0 => self.add(Instruction::with2(Add_rm64_imm8, other, 8)?),
+                1 => self.add(Instruction::with2(Add_rm64_r64, r64(number), other)?),
+                2 => self.add(Instruction::with2(Xchg_rm64_r64, other, r64(number))?),
+                _ => {}
+            }
             self.add(Instruction::with1(code, r64(number))?);
         } else {
             let slot = match code {
@@ -345,11 +352,6 @@ impl Writer<'_> {
             };
             self.add(Instruction::with2(Mov_rm64_r64, slot, r64(number))?);
             self.restores()?;
-            match (self.tape.below(8), r64(self.tape.below(16))) {
-                (0, register) => self.add(Instruction::with2(Add_rm64_imm8, register, 8)?),
-                (1, _) => self.add(Instruction::with2(Add_rm64_imm8, slot, 8)?),
-                _ => {}
-            }
             let popped = self.tape.pick(&[0, 0, 8, 0xffff]);
             self.add(match code {
                 Retnq if popped == 0 => Instruction::with(code),

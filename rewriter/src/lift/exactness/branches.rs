@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use super::{Doubt, Judge};
 use crate::elf::{Place, SectionId, is_got_entry, is_pc_relative};
-use crate::lift::trace::Tracer;
-use crate::lift::{Flow, NodeId, Table};
+use crate::lift::trace::{Explanation, Tracer};
+use crate::lift::{Flow, NodeId, Table, callees};
 
 impl Judge<'_> {
     pub(super) fn family(&self, section: SectionId) -> Option<u32> {
@@ -17,20 +17,33 @@ impl Judge<'_> {
         if self.object.image.is_some() { self.family(section) } else { Some(section.0) }
     }
 
-    pub(super) fn indirect_branches(&mut self, addresses: &[(NodeId, Place)]) {
+    /// Each branch through a register.
+    fn explain_branches(&self) -> Vec<(NodeId, Explanation)> {
         let program = &*self.program;
         let branches: Vec<_> = program.node_ids().filter_map(|id| Some((id, program.target_register(id)?))).collect();
         if branches.is_empty() {
-            return;
+            return Vec::new();
         }
         let tracer = Tracer::new(self.object, program);
-        let explained: Vec<_> =
-            branches.iter().map(|&(id, (at, register))| (id, tracer.explain(at, register))).collect();
+        branches.into_iter().map(|(id, (at, register))| (id, tracer.explain(at, register))).collect()
+    }
+
+    pub(super) fn indirect_branches(&mut self, addresses: &[(NodeId, Place)]) {
+        let mut explained = self.explain_branches();
+        // A path through a call that never returns may be all that makes a switch look computed.
+        if self.object.image.is_none() && explained.iter().any(|(_, explanation)| explanation.is_computed) {
+            callees::mark_dead_ends(self.object, self.program);
+            explained = self.explain_branches();
+        }
+        if explained.is_empty() {
+            return;
+        }
+        let program = &*self.program;
         let functions: Vec<NodeId> = program.node_ids().filter(|&id| program[id].starts_function).collect();
         let function_of = |id: NodeId| functions.partition_point(|&start| start <= id);
 
         let mut with_unknown_table = BTreeMap::new();
-        let mut with_arithmetic: BTreeMap<SectionId, Place> = BTreeMap::new();
+        let mut with_arithmetic = Vec::new();
         for (id, explanation) in explained {
             let is_switch = self.program[id].flow == Flow::IndirectJump
                 && !(explanation.is_computed || explanation.uses_unknown_table || explanation.uses_pointer);
@@ -47,17 +60,18 @@ impl Judge<'_> {
             }
             if explanation.is_computed {
                 let place = self.program.place_of(id);
-                with_arithmetic.entry(place.section).or_insert(place);
+                with_arithmetic.push(place);
+                self.anchored.extend(explanation.bases.map(|bases| (place, bases)));
             } else if explanation.uses_unknown_table {
                 with_unknown_table.insert(function_of(id), self.program.place_of(id));
             } else if is_switch && !explanation.tables.is_empty() {
                 self.program.switches.push((id, explanation.tables.into_iter().collect()));
             }
         }
-        for &place in with_arithmetic.values() {
+        for &place in &with_arithmetic {
             self.doubt(place, Doubt::ComputedBranch);
         }
-        let computing: HashSet<_> = with_arithmetic.keys().map(|&section| self.neighbourhood(section)).collect();
+        let computing: HashSet<_> = with_arithmetic.iter().map(|place| self.neighbourhood(place.section)).collect();
         let mut with_table = HashSet::new();
         for &(id, place) in addresses {
             if computing.contains(&self.neighbourhood(self.program.place_of(id).section)) {

@@ -6,6 +6,7 @@
 
 mod branches;
 mod extents;
+mod own_use;
 
 use std::collections::{HashMap, HashSet};
 
@@ -71,11 +72,22 @@ struct Judge<'a> {
     read_below: HashSet<usize>,
     /// For each table that a jump uses, how many entries the checks of its index allow, if every jump has one.
     bounds: HashMap<usize, Option<usize>>,
+    /// Every doubt, and not only each section's first.
+    doubts: Vec<(Place, Doubt)>,
+    /// Each branch whose target is an offset from some addresses in its own section, with those addresses.
+    anchored: Vec<(Place, Vec<Place>)>,
 }
 
 pub fn judge(object: &Object, bodies: &Bodies, program: &mut Program, asked: &Needs) -> Result<()> {
-    let mut judge =
-        Judge { object, program, unexplained: HashSet::new(), read_below: HashSet::new(), bounds: HashMap::new() };
+    let mut judge = Judge {
+        object,
+        program,
+        unexplained: HashSet::new(),
+        read_below: HashSet::new(),
+        bounds: HashMap::new(),
+        doubts: Vec::new(),
+        anchored: Vec::new(),
+    };
     for &(place, doubt) in object.image.iter().flat_map(|image| &image.doubts) {
         judge.doubt(place, doubt);
     }
@@ -91,6 +103,7 @@ pub fn judge(object: &Object, bodies: &Bodies, program: &mut Program, asked: &Ne
         judge.coverage(index)?;
     }
     judge.open_sections();
+    judge.name_functions_directly();
     Ok(())
 }
 
@@ -98,6 +111,7 @@ impl<'a> Judge<'a> {
     fn doubt(&mut self, place: Place, doubt: Doubt) {
         if let Some(index) = self.program.section_index(place.section) {
             self.program.sections[index].doubt.get_or_insert((doubt, place.offset));
+            self.doubts.push((place, doubt));
         }
     }
 
@@ -236,23 +250,26 @@ impl<'a> Judge<'a> {
     fn coverage(&mut self, index: usize) -> Result<()> {
         let section = &self.program.sections[index];
         let data = &self.object[section.id].data;
-        let mut found = None;
+        let mut found: Vec<(Place, Doubt)> = Vec::new();
         let mut previous = 0..0;
         for node in self.program.nodes_of(section) {
             let place = Place { section: section.id, offset: node.offset.into() };
             let skips_lock = node.offset == previous.start + 1 && data[previous.start as usize] == LOCK_PREFIX;
-            if node.role == Role::Misrelocated && node.is_reached && section.doubt.is_none() && found.is_none() {
+            if node.role == Role::Misrelocated && node.is_reached && section.doubt.is_none() && found.is_empty() {
                 bail!("{}: an instruction has a relocation that does not fit it", self.object.describe(place));
             }
-            if node.offset < previous.end && !skips_lock || matches!(node.role, Role::Undecodable | Role::Misrelocated)
-            {
-                found.get_or_insert((place, Doubt::Overlap));
-            } else if !node.is_reached && !node.is_filler() {
-                found.get_or_insert((place, Doubt::Unreached));
+            let is_unsound = matches!(node.role, Role::Undecodable | Role::Misrelocated);
+            let doubt = match node.offset < previous.end && !skips_lock || is_unsound {
+                true => Some(Doubt::Overlap),
+                false => (!node.is_reached && !node.is_filler()).then_some(Doubt::Unreached),
+            };
+            // The first of each kind is enough.
+            if let Some(doubt) = doubt.filter(|&doubt| found.iter().all(|&(_, other)| other != doubt)) {
+                found.push((place, doubt));
             }
             previous = node.offset..node.end();
         }
-        if let Some((place, doubt)) = found {
+        for (place, doubt) in found {
             self.doubt(place, doubt);
         }
         Ok(())

@@ -8,7 +8,7 @@ use iced_x86::{Code, ConditionCode, Instruction, Mnemonic, OpKind, Register};
 
 use super::uses::is_arithmetic;
 use super::{Edges, NodeId, Program};
-use crate::elf::{Object, Place};
+use crate::elf::{Object, Place, SectionId};
 
 /// How many instructions one question may visit, which keeps the whole pass linear.
 const SEARCH_LIMIT: usize = 512;
@@ -23,6 +23,8 @@ pub struct Explanation {
     pub uses_pointer: bool,
     /// The target may come from any other arithmetic.
     pub is_computed: bool,
+    /// For such a target, if it is always an offset from some addresses in the branch's own section, those.
+    pub bases: Option<Vec<Place>>,
     /// An entry may come from before its table's start.
     pub reads_below: bool,
     /// How many entries the checks of the index allow, if every load has one.
@@ -82,7 +84,29 @@ impl<'a> Tracer<'a> {
                 _ => explanation.uses_pointer = true,
             }
         }
+        if explanation.is_computed {
+            explanation.bases = self.bases_in(self.program.place_of(branch).section, branch, register);
+        }
         explanation
+    }
+
+    /// If on every path `register` is the sum of an address in `section` and something else, those addresses.
+    fn bases_in(&self, section: SectionId, at: NodeId, register: Register) -> Option<Vec<Place>> {
+        let addresses = |sum: NodeId, term: Register| {
+            let in_section = |origin| match origin {
+                Origin::Address(place) if place.section == section => Some(place),
+                _ => None,
+            };
+            let places: Option<Vec<Place>> = self.origins(sum, term).into_iter().map(in_section).collect();
+            places.filter(|places| !places.is_empty())
+        };
+        let mut bases = Vec::new();
+        for origin in self.origins(at, register) {
+            let Origin::Instruction(sum) = origin else { return None };
+            let (one, other) = terms(self.instruction(sum))?;
+            bases.extend(addresses(sum, one).or_else(|| addresses(sum, other))?);
+        }
+        Some(bases)
     }
 
     fn name_tables(&self, start: &BTreeSet<Origin>, explanation: &mut Explanation) {
