@@ -24,7 +24,7 @@ marker: .byte 0xcc
     endfn case\@
 .endm
 
-.irp destination, kept_handler, kept_handler+3, fallen_into, without_r11, exact_handler, other_section
+.irp destination, kept_handler, kept_handler+3, fallen_into, branching+2, without_r11, exact_handler, other_section
     dispatch "a shift", \destination, "shr $1, %eax"
     dispatch "a sum in r11", \destination, "add %r15, %r11"
     dispatch "a sum of r11", \destination, "add %r11, %r15"
@@ -66,6 +66,11 @@ endfn skipping
     enter "by way of another object", "jmp by_name"
     enter "by a pointer from another object", "jmp by_pointer"
     enter "a return", "lea kept_handler(%rip), %rsi; push %rsi; ret"
+
+local_fn branching
+    jrcxz 1f
+    lea 3(%r11), %r11
+1:  jmp kept_handler
 
 local_fn without_r11
     mov $7, %r11d

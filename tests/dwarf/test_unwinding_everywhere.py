@@ -23,6 +23,7 @@ SOURCES = Path(__file__).parent / "sources"
 
 BUILDS = ["gcc -O2 -fstack-clash-protection", "clang -O2", "gcc -O0", "clang -O0"]
 MUST_RUN = {"probed", "realigned", "compare", "frame_in_memory", "beside_data", "__sfi_cold"}
+MUST_RUN |= {"dispatches"}
 
 
 def build(folder, compiler, *assembler_flags):

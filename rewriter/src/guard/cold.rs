@@ -66,10 +66,19 @@ impl SectionGuard<'_> {
         self.cold_stub(Body::Operations(operations), after)
     }
 
+    /// Another way into the instruction in hand.
+    pub(super) fn cold_entrance(&mut self, operations: Vec<Operation>) -> Label {
+        self.labelled_stub(Body::Operations(operations), self.entrance(self.id))
+    }
+
     fn cold_stub(&mut self, body: Body, back: Label) -> Destination {
+        Destination::Label(self.labelled_stub(body, back))
+    }
+
+    fn labelled_stub(&mut self, body: Body, back: Label) -> Label {
         let start = self.out.code.new_label();
         self.cold.push(Pending { start, body, site: self.label(self.id), back });
-        Destination::Label(start)
+        start
     }
 
     pub(super) fn write_cold_stubs(&mut self) -> Result<Vec<Pending>> {

@@ -1,8 +1,9 @@
 //! An indirect jump in kept code nearly always stays in its section, as an interpreter's does. So it first tries
 //! the section's *dispatch table*, in line. If that fails it puts everything back, and the ordinary guard follows.
 //!
-//! The jump goes through `%r11`, and leaves that register's value in its slot. So the table has entries only for
-//! instructions that do not need `%r11`, and for likely targets, whose code starts with a *reload* of it.
+//! The jump goes through `%r11`, and leaves that register's value in its slot. So an entry leads to a *reload*
+//! of it, unless the instruction does not need it. A likely target starts with its reload, and the start of any
+//! other block has one in a cold stub. The rest have no entry.
 
 use std::collections::BTreeMap;
 
@@ -24,6 +25,8 @@ const LARGEST_SECTION: usize = 4 << 20;
 pub struct Dispatch {
     /// The instructions that start with a reload, each with the label past it.
     reloads: BTreeMap<NodeId, Label>,
+    /// By original offset.
+    pub entries: Vec<(u32, Label)>,
 }
 
 impl Dispatch {
@@ -43,7 +46,8 @@ impl SectionGuard<'_> {
             return None;
         }
         let reloading: Vec<NodeId> = self.section.nodes.clone().filter(|&id| self.needs_reload(id)).collect();
-        Some(Dispatch { reloads: reloading.into_iter().map(|id| (id, self.out.code.new_label())).collect() })
+        let reloads = reloading.into_iter().map(|id| (id, self.out.code.new_label())).collect();
+        Some(Dispatch { reloads, entries: Vec::new() })
     }
 
     fn needs_reload(&self, id: NodeId) -> bool {
@@ -63,20 +67,30 @@ impl SectionGuard<'_> {
         self.dispatch.as_ref().is_some_and(|dispatch| dispatch.past_reload(id).is_some())
     }
 
-    /// Whether the table is to have an entry for the instruction.
-    pub(super) fn is_in_dispatch_table(&self, id: NodeId) -> bool {
-        self.dispatch.is_some() && (self.has_reload(id) || !self.liveness.before(id).has(Register::R11))
-    }
-
     /// Comes before an instruction and its padding, so that control can fall through its reload.
     pub(super) fn prepare_for_reload(&mut self, id: NodeId) -> Result<()> {
         if self.has_reload(id) && self.program[id - 1].next == Some(id) { self.out.save(Register::R11) } else { Ok(()) }
     }
 
-    pub(super) fn reload(&mut self) -> Result<()> {
-        let Some(past) = self.dispatch.as_ref().and_then(|it| it.past_reload(self.id)) else { return Ok(()) };
-        self.out.restore(Register::R11)?;
-        self.out.code.bind(past);
+    /// Gives the instruction in hand its entry and its reload, if it is to have them.
+    pub(super) fn add_to_dispatch_table(&mut self) -> Result<()> {
+        let Some(dispatch) = &self.dispatch else { return Ok(()) };
+        let (node, mut entry) = (self.node(), self.label(self.id));
+        let follows_branch = self.id > self.section.nodes.start && self.program[self.id - 1].flow == Flow::Branch;
+        if let Some(past) = dispatch.past_reload(self.id) {
+            self.out.restore(Register::R11)?;
+            self.out.code.bind(past);
+        } else if self.live_before().has(Register::R11) {
+            if !(node.is_label || follows_branch) {
+                return Ok(());
+            }
+            let (slot, displacement) = Slot::Register(Register::R11).operand(self.policy.threads);
+            let reload = Instruction::with2(Code::Mov_r64_rm64, Register::R11, slot)?;
+            entry = self.cold_entrance(vec![Operation { displacement, ..reload.into() }]);
+        }
+        if let Some(dispatch) = &mut self.dispatch {
+            dispatch.entries.push((node.offset, entry));
+        }
         Ok(())
     }
 

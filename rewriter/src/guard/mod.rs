@@ -151,7 +151,7 @@ impl<'a> SectionGuard<'a> {
             placement.align(&mut self.out.code);
             self.begin(id);
             self.start_instruction()?;
-            self.reload()?;
+            self.add_to_dispatch_table()?;
             if !placement.is_dropped {
                 self.instruction_or_trap()?;
             }
@@ -169,7 +169,6 @@ impl<'a> SectionGuard<'a> {
         let end = self.label(self.section.nodes.end);
         self.out.code.bind(end);
         let cold = self.write_cold_stubs()?;
-        let in_table: Vec<NodeId> = self.section.nodes.clone().filter(|&id| self.is_in_dispatch_table(id)).collect();
 
         let assembled = self.out.code.finish()?;
         let offset = |position| NewOffset(assembled.offset(position));
@@ -194,8 +193,9 @@ impl<'a> SectionGuard<'a> {
                 end: NewOffset(assembled.label_offset(end)),
                 hops: hops.collect(),
             },
-            dispatch_table: (self.dispatch.is_some())
-                .then(|| in_table.iter().map(|&id| (self.program[id].offset, start(id))).collect()),
+            dispatch_table: self.dispatch.as_ref().map(|dispatch| {
+                dispatch.entries.iter().map(|&(old, label)| (old, NewOffset(assembled.label_offset(label)))).collect()
+            }),
             cold: cold.iter().map(|stub| stub.resolve(&assembled)).collect(),
             code: assembled.code,
             alignment,

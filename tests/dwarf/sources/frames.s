@@ -30,6 +30,7 @@ function by_hand
         call pops_argument
         .cfi_adjust_cfa_offset -8
         call own_address
+        call dispatches
         pop %rbx
         .cfi_adjust_cfa_offset -8
         .cfi_restore %rbx
@@ -164,6 +165,27 @@ function beside_data
         .cfi_adjust_cfa_offset -24
         ret
 end beside_data
+
+# Its jumps reach a reload of %r11 in a cold stub, one in line, and one that is fallen through.
+function dispatches
+        push %rbx
+        .cfi_adjust_cfa_offset 8
+        .cfi_offset %rbx, -16
+        lea dispatches(%rip), %rbx
+        lea 1f - dispatches(%rbx), %rax
+        mov $1, %r11d
+        jmp *%rax
+        jz 2f
+1:      lea 2f - dispatches(%rbx), %rax
+        lea 3f(%rip), %rcx
+        shr $1, %edx
+        jmp *%rax
+2:      pop %rbx
+        .cfi_adjust_cfa_offset -8
+        .cfi_restore %rbx
+3:      mov %r11, %rax
+        ret
+end dispatches
 
         .type table, @object
 table:  .quad 5
