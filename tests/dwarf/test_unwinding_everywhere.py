@@ -57,6 +57,9 @@ def test_every_step_unwinds(compiler, policy, tmp_path):
     assert functions >= MUST_RUN
     # With threads, %rax waits in a private word, which no rule can name.
     gaps = {"frame_in_rax": {"ends"}} if policy.threads else {}
+    if policy.mode == "match":
+        # It has no dispatch tables, and nothing records where a jump to the slow path came from.
+        gaps["__sfi_miss_jump_saved"] = {"ends"}
     assert {name: set(errors.values()) for name, errors in failures.items()} == gaps, failures
 
 

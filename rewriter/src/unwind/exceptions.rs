@@ -98,7 +98,10 @@ impl ExceptionTable {
         let mut sites = Vec::new();
         for site in &self.header.call_sites {
             let (start, length) = map.range(self.old_offset(site.start), site.length);
-            let landing_pad = map.start(self.old_offset(site.landing_pad)).0 - function;
+            let landing_pad = match site.landing_pad {
+                0 => 0,
+                distance => map.entrance(self.old_offset(distance)).0 - function,
+            };
             ensure!((landing_pad == 0) == (site.landing_pad == 0), "a landing pad has moved to its function's start");
             for value in [(start.0 - function).into(), length.into(), landing_pad.into(), site.action] {
                 push_unsigned(&mut sites, value);
