@@ -3,53 +3,52 @@
 //! Nothing here is trusted: a mistake gives a module that the verifier rejects, or one that computes
 //! the wrong thing, but never one that escapes.
 //!
-//! | layer | modules |
+//! Each module uses only those above it in this table. Start with `passes`, which runs the phases.
+//!
+//! | module | job |
 //! |---|---|
-//! | files | [`input`] tells objects from archives and scripts, `elf` reads and writes objects, `shared` makes one of a shared object |
-//! | one object | `passes` lists the steps in order, and `split` and `roots` let the linker drop functions |
-//! | analysis | `lift`, `liveness`, `anchors` |
-//! | new code | `guard`, `assembler`, and `inline` with what a link knows of `callees` |
-//! | what refers to code | `relink`, `kept`, `exact`, `unwind`, `debug` |
-//! | many objects | [`link`] |
+//! | `limits`, `policy`, [`output`] | Bounds on input, the user's choices, and how the tools deliver files and errors |
+//! | `elf` | An object in memory, which every phase works on |
+//! | `x86` | Instructions with symbolic fields, register sets, the runtime's names, and an assembler |
+//! | [`read`] | Files, archives and shared objects become objects, and their unwind tables are parsed |
+//! | `lift` | Code becomes a graph of instructions, and each section is judged exact or to be kept |
+//! | `analyse` | Live registers, pointers known to be in the domain, and leaf functions |
+//! | `guard` | Each instruction gets its guard, and leaves are inlined |
+//! | `layout` | Jumps and padding get their sizes, and instructions their offsets |
+//! | `write` | The new code goes into the object, and all that refers to code follows it |
+//! | `passes`, `files` | Those six phases in order, for one object and for each in a file |
+//! | [`link`] | Many objects become a verified module |
 #![forbid(unsafe_code)]
 
-mod anchors;
-mod assembler;
-mod callees;
-mod debug;
+mod analyse;
 mod elf;
-mod exact;
+mod files;
 mod guard;
-mod inline;
-pub mod input;
-mod kept;
-mod late_fields;
+mod layout;
 mod lift;
 mod limits;
 pub mod link;
-mod liveness;
-mod needs;
-mod offsets;
-mod operation;
 pub mod output;
 mod passes;
 mod policy;
-mod prune;
-mod registers;
-mod relink;
-mod report;
-mod roots;
-mod runtime;
-mod shared;
-mod split;
-mod unwind;
+pub mod read;
+mod write;
+mod x86;
 
 use std::path::Path;
 
+use anyhow::Result;
+
 pub use policy::Policy;
+use read::input::File;
 
 /// Rewrites an object, an archive or a shared object. `name` is for messages, and for finding the files that it names.
-pub fn rewrite(name: &str, bytes: &[u8], policy: Policy) -> anyhow::Result<Vec<u8>> {
-    let file = input::File { path: Path::new(name).into(), bytes: bytes.to_vec() };
-    input::rewrite(&file.expand(&[])?.files, policy, &passes::Surroundings::default())
+pub fn rewrite(name: &str, bytes: &[u8], policy: Policy) -> Result<Vec<u8>> {
+    let file = File { path: Path::new(name).into(), bytes: bytes.to_vec() };
+    rewrite_files(&file.expand(&[])?.files, policy)
+}
+
+/// Gives an object for an object or a shared object, and one archive for anything else.
+pub fn rewrite_files(files: &[File], policy: Policy) -> Result<Vec<u8>> {
+    files::rewrite(files, policy, &passes::Surroundings::default())
 }

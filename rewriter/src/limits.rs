@@ -36,7 +36,7 @@ impl Budget {
         Self { left: file_size as u64, cause: "its sections overlap" }
     }
 
-    /// Compressed sections, shared names and padding all grow on the way out.
+    /// Compressed sections, names that overlap and padding all grow on the way out.
     pub fn for_expansion(file_size: usize) -> Self {
         Self {
             left: (file_size as u64 * 64).max(64 << 20),

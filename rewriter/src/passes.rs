@@ -7,16 +7,19 @@ use rayon::prelude::*;
 use sfi_verifier::Mode;
 use sfi_verifier::layout::FORMAT_VERSION;
 
-use crate::anchors::Anchors;
-use crate::callees::{Callee, Callees};
+use crate::analyse::anchors::Anchors;
+use crate::analyse::{Analysis, liveness};
 use crate::elf::Object;
-use crate::guard::{Guarded, guard};
-use crate::inline::{self, Analysis};
-use crate::needs::Needs;
-use crate::offsets::OffsetMaps;
-use crate::policy::{self, Policy};
-use crate::unwind::Frames;
-use crate::{debug, exact, kept, lift, liveness, prune, relink, report, roots, shared, split};
+use crate::guard::callees::{Callee, Callees};
+use crate::guard::{guard, inline};
+use crate::layout::{LaidOut, OffsetMaps, lay_out};
+use crate::lift::{self, split};
+use crate::policy::Policy;
+use crate::read::frames::Frames;
+use crate::read::needs::Needs;
+use crate::read::{self, prune, stamp};
+use crate::write::stamp::stamp_and_write;
+use crate::write::{debug, exact, inlined_calls, kept, needs, relink, report, roots, unwind};
 
 /// A shared object is one object with thousands of sections. An archive's members keep the threads busy as it is.
 const SECTIONS_PER_JOB: usize = 64;
@@ -30,19 +33,21 @@ pub struct Surroundings {
 }
 
 pub fn rewrite_object<'data>(bytes: &'data [u8], policy: Policy, around: &Surroundings) -> Result<Cow<'data, [u8]>> {
-    let object = shared::read_any(bytes)?;
-    let Some(format) = policy.format_of(&object)? else { return Ok(run(object, bytes, policy, around)?.into()) };
+    let object = read::any_object(bytes)?;
+    let Some(format) = stamp::format_of(&object, policy)? else {
+        return Ok(run(object, bytes, policy, around)?.into());
+    };
     // These would gain from being rewritten again. One that another tool has changed since is linked as it is.
     if (format < FORMAT_VERSION || around.callees.concern(&object))
-        && let Some(original) = policy::original(&object).filter(|_| policy::is_intact(bytes))
+        && let Some(original) = stamp::original(&object).filter(|_| stamp::is_intact(bytes))
     {
-        return Ok(run(shared::read_any(original)?, original, policy, around)?.into());
+        return Ok(run(read::any_object(original)?, original, policy, around)?.into());
     }
     let Some(name) = around.asked.first_concerning(&object) else { return Ok(bytes.into()) };
     let again = || -> Result<Vec<u8>> {
-        let original = policy::original(&object).context("it does not hold its original")?;
-        ensure!(policy::is_intact(bytes), "it has changed since it was rewritten");
-        run(shared::read_any(original)?, original, policy, around)
+        let original = stamp::original(&object).context("it does not hold its original")?;
+        ensure!(stamp::is_intact(bytes), "it has changed since it was rewritten");
+        run(read::any_object(original)?, original, policy, around)
     };
     let context =
         || format!("another object's use of {name} needs this one rewritten again; link its original instead");
@@ -80,36 +85,31 @@ fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, aro
     let anchors = (policy.mode == Mode::Match).then(|| Anchors::find(&program, policy.protect));
     let analysis = Analysis { program: &program, liveness: &liveness, anchors: anchors.as_ref(), policy };
     let shortcuts = inline::plan(&mut object, analysis, &around.callees);
+    let sections = program.sections.par_iter().with_min_len(SECTIONS_PER_JOB);
     // Collected twice, so that the first error in order is the one reported.
-    let guarded: Vec<Result<Guarded>> = (program.sections.par_iter().with_min_len(SECTIONS_PER_JOB))
-        .map(|section| guard(&object, &program, &liveness, anchors.as_ref(), &shortcuts, section, policy))
-        .collect();
-    let mut guarded: Vec<Guarded> = guarded.into_iter().collect::<Result<_>>()?;
-    let maps: OffsetMaps = program
-        .sections
-        .iter()
-        .zip(&mut guarded)
-        .map(|(section, it)| (section.id, std::mem::take(&mut it.map)))
-        .collect();
+    let results: Vec<Result<_>> =
+        sections.map(|section| lay_out(guard(&object, analysis, &shortcuts, section)?)).collect();
+    let (laid_out, maps): (Vec<LaidOut>, Vec<_>) = results.into_iter().collect::<Result<_>>()?;
+    let maps: OffsetMaps = program.sections.iter().map(|section| section.id).zip(maps).collect();
 
     // These read the original code and symbols, so they run before either is replaced.
-    let needs = Needs::of(&object, &program, unconventional);
-    let report = report::describe(&object, &program, &guarded, &maps);
-    let inlined = inline::describe(&object, &program, &shortcuts, &maps)?;
+    let needs = needs::find(&object, &program, unconventional);
+    let report = report::describe(&object, &program, &laid_out, &maps);
+    let inlined = inlined_calls::describe(&object, &program, &shortcuts, &maps)?;
     debug::rewrite(&mut object, &maps, policy.threads).context("debug information")?;
     let copies = kept::copy_sections(&mut object, &program);
 
     // Now everything that refers to code follows it.
-    let cold = relink::install(&mut object, &program, guarded, &maps, &copies);
-    frames.rewrite(&mut object, &maps, &cold)?;
+    let cold = relink::install(&mut object, &program, laid_out, &maps, &copies);
+    unwind::rewrite(&mut object, &frames, &maps, &cold)?;
     relink::allow_run_time_relocation(&mut object)?;
 
     kept::add_forwarding_tables(&mut object, &program, &copies, &maps);
     exact::attach(&mut object, &program, &liveness, &maps);
     inlined.into_iter().for_each(|unit| unit.attach(&mut object));
     report.attach(&mut object);
-    needs.attach(&mut object);
+    needs::attach(&mut object, &needs);
     roots::attach(&mut object);
-    shared::label_symbols(&mut object);
-    policy.stamp_and_write(object, bytes)
+    relink::label_symbols(&mut object);
+    stamp_and_write(object, bytes, policy)
 }

@@ -11,7 +11,7 @@ use crate::layout::{GATE_AREA_SIZE, IMAGE_START, RETURN_SITE};
 use crate::limits::MAX_FILE_SIZE;
 use crate::notes::{Claim, Notes};
 use crate::report::{Report, quote};
-use crate::{Kind, Mode, Protect, Rejection, Rule, VectorRegisters};
+use crate::{Export, ExportKind, Kind, Mode, Protect, Rejection, Rule, Segment, VectorRegisters};
 
 /// Verifies a module for a host that accepts nothing weaker than `weakest`.
 ///
@@ -55,7 +55,7 @@ pub fn verify(bytes: Vec<u8>, weakest: Protect) -> Result<VerifiedImage, Rejecti
         }
     }
     if !report.is_clean() {
-        report.describe_instructions(code.segment(&bytes), &symbols);
+        report.describe_instructions(code.segment(&bytes), symbols.in_code());
         return Err(report.into_rejection());
     }
 
@@ -89,30 +89,6 @@ pub struct VerifiedImage {
     findings: Findings,
     exports: Vec<Export>,
     imports: Vec<String>,
-}
-
-/// `memory_size` bytes at the page boundary `offset`: `bytes`, then zeros.
-#[derive(Clone, Copy, Debug)]
-pub struct Segment<'a> {
-    pub offset: u32,
-    pub bytes: &'a [u8],
-    pub memory_size: u32,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Export {
-    /// Untrusted text, with no zero byte. No two exports share one.
-    pub name: String,
-    pub offset: u32,
-    pub kind: ExportKind,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ExportKind {
-    /// A legal target.
-    Function,
-    /// An address in the image or at its end. Nothing says that it is mapped, or for how far.
-    Data,
 }
 
 impl VerifiedImage {

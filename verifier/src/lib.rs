@@ -62,6 +62,7 @@ pub mod layout;
 pub mod limits;
 mod notes;
 mod operand;
+mod parts;
 mod policy;
 mod private;
 mod rejection;
@@ -69,8 +70,9 @@ mod report;
 mod rules;
 
 pub use forms::VectorRegisters;
-pub use image::{Export, ExportKind, Segment, VerifiedImage, verify};
+pub use image::{VerifiedImage, verify};
 pub use limits::read_module;
+pub use parts::{Export, ExportKind, Segment};
 pub use policy::{Kind, Mode, Protect};
 pub use rejection::{Rejection, Violation, escape};
 pub use rules::Rule;

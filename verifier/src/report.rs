@@ -2,7 +2,6 @@
 
 use iced_x86::{Decoder, DecoderOptions, Formatter, GasFormatter};
 
-use crate::elf::Symbols;
 use crate::layout::IMAGE_START;
 use crate::limits::{MAX_QUOTED_NAME, MAX_VIOLATIONS};
 use crate::{Rejection, Rule, Segment, Violation, escape};
@@ -58,7 +57,8 @@ impl Report {
         Rejection::Violations(self.violations)
     }
 
-    pub fn describe_instructions(&mut self, code: Segment<'_>, symbols: &Symbols<'_>) {
+    /// Each symbol is an address and a name.
+    pub fn describe_instructions<'a>(&mut self, code: Segment<'_>, symbols: impl Iterator<Item = (u64, &'a [u8])>) {
         self.violations.sort_by_key(|violation| violation.address);
         let first = self.violations.partition_point(|violation| violation.address.is_none());
         let violations = &mut self.violations[first..];
@@ -66,7 +66,7 @@ impl Report {
 
         // Each symbol competes only for the first violation at or after it.
         let mut nearest = vec![None; addresses.len()];
-        for (start, name) in symbols.in_code() {
+        for (start, name) in symbols {
             if let Some(best) = nearest.get_mut(addresses.partition_point(|&a| a < start))
                 && best.is_none_or(|(best_start, _)| start >= best_start)
             {

@@ -3,9 +3,9 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use sfi_rewriter::input::File;
 use sfi_rewriter::link::embed;
 use sfi_rewriter::output;
+use sfi_rewriter::read::input::File;
 use sfi_verifier::Protect;
 
 /// Writes NAME_module.o and NAME_module.h, with which a C or C++ host carries a module in its own executable

@@ -3,8 +3,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use sfi_rewriter::input::{self, Expansion, File};
-use sfi_rewriter::{Policy, output};
+use sfi_rewriter::read::input::{Expansion, File};
+use sfi_rewriter::{Policy, output, rewrite_files};
 
 /// Inserts software fault isolation guards into an x86-64 object, static archive or shared object
 #[derive(Parser)]
@@ -38,7 +38,7 @@ fn run(arguments: Arguments) -> Result<()> {
     let Expansion { files, sources } = File::read(&arguments.input)?.expand(&[])?;
     output::ensure_distinct(&destination, &sources)?;
     output::progress::show();
-    output::write_atomically(&destination, &input::rewrite(&files, arguments.policy, &Default::default())?)
+    output::write_atomically(&destination, &rewrite_files(&files, arguments.policy)?)
 }
 
 fn default_output(input: &Path) -> PathBuf {

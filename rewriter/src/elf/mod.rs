@@ -3,6 +3,7 @@
 //! Sections and symbols keep their index for as long as the object is in memory. The tables that
 //! only describe others (symbols, strings, relocations, group members) are made again on writing.
 
+pub mod image;
 mod read;
 pub mod records;
 mod relocation;
@@ -38,7 +39,7 @@ pub struct Object<'data> {
     pub symbols: Vec<Symbol<'data>>,
     section_symbols: HashMap<SectionId, SymbolId>,
     /// Only while a shared object is being rewritten.
-    pub image: Option<crate::shared::Image>,
+    pub image: Option<image::Image>,
 }
 
 #[derive(Clone, Default)]
@@ -100,6 +101,10 @@ impl<'data> Object<'data> {
 
     pub fn section_named(&self, name: &[u8]) -> Option<SectionId> {
         self.section_ids().find(|&id| !self[id].is_removed() && *self[id].name == *name)
+    }
+
+    pub fn has_dwarf(&self) -> bool {
+        [&b".debug_info"[..], b".debug_line"].iter().any(|name| self.section_named(name).is_some())
     }
 
     pub fn add_section(&mut self, section: Section<'data>) -> SectionId {
@@ -167,6 +172,10 @@ impl<'data> Section<'data> {
 
     pub fn is_code(&self) -> bool {
         self.is_loaded() && self.sh_flags.contains(elf::SHF_EXECINSTR)
+    }
+
+    pub fn is_debug(&self) -> bool {
+        !self.is_loaded() && self.name.starts_with(b".debug_")
     }
 
     /// Whether it has this name, alone or before a dot.

@@ -7,10 +7,10 @@ use object::elf;
 
 use super::SectionGuard;
 use super::emitter::with_memory_of;
+use super::tally::Guard;
 use crate::elf::field_size;
-use crate::operation::{Operation, Reference, Target};
-use crate::registers::{Registers, has_high_byte, part};
-use crate::report::Guard;
+use crate::x86::operation::{Operation, Reference, Target};
+use crate::x86::registers::{Registers, has_high_byte, part};
 
 impl SectionGuard<'_> {
     /// Replaces the fields that hold an address, or depend on where they are, by registers.

@@ -4,9 +4,9 @@
 use iced_x86::Code;
 
 use super::chains::Chains;
-use crate::assembler::Assembler;
 use crate::elf::Object;
 use crate::lift::{CodeSection, Flow, Node, Program, Role};
+use crate::x86::assembler::Assembler;
 
 /// Compilers align functions and loops to this much when nobody asks for more.
 const USUAL: u32 = 16;

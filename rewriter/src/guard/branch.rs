@@ -7,13 +7,14 @@ use sfi_verifier::Mode;
 use sfi_verifier::layout::{MAP_DISTANCE, RETURN_SITE};
 
 use super::emitter::{in_domain, memory_at, with_memory_of};
+use super::tally::Guard;
 use super::{SectionGuard, plain};
-use crate::assembler::{Destination, Jump};
 use crate::lift::{Flow, NodeId, Role};
-use crate::operation::{Operation, Target};
-use crate::registers::{Registers, part};
-use crate::report::Guard;
-use crate::runtime::{Runtime, Slot};
+use crate::x86::assembler::{Destination, Jump};
+use crate::x86::operation::{Operation, Target};
+use crate::x86::registers::{Registers, part};
+use crate::x86::runtime::Runtime;
+use crate::x86::slots::Slot;
 
 const ADDRESS_SIZE_PREFIX: u8 = 0x67;
 
@@ -229,7 +230,7 @@ impl SectionGuard<'_> {
     }
 
     pub(super) fn check_target(&mut self, register: Register, miss: Destination) -> Result<()> {
-        // The shared slow paths check again.
+        // The runtime's slow paths check again.
         self.compare_with_map(register, miss, matches!(miss, Destination::Linked(_)))
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use iced_x86::{Code, Register};
 
 use crate::lift::{Flow, NodeId, Program};
-use crate::registers::Registers;
+use crate::x86::registers::Registers;
 
 /// In a longer round, a few cycles matter little and the loop is seldom bound by latency.
 const LONGEST_ROUND: u8 = 64;

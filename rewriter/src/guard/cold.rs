@@ -4,16 +4,16 @@ use anyhow::Result;
 use iced_x86::{Code, Register};
 
 use super::SectionGuard;
-use crate::assembler::{Assembled, Destination, Jump, Label};
-use crate::offsets::NewOffset;
-use crate::operation::Operation;
-use crate::runtime::{Runtime, Slot};
+use crate::x86::assembler::{Destination, Jump, Label};
+use crate::x86::operation::Operation;
+use crate::x86::runtime::Runtime;
+use crate::x86::slots::Slot;
 
 /// A few instructions, then a jump back to the guard.
 pub struct Pending {
-    start: Label,
+    pub start: Label,
     body: Body,
-    site: Label,
+    pub site: Label,
     back: Label,
 }
 
@@ -29,19 +29,6 @@ enum Body {
 
 /// `lea disp32(%rip),%rcx`, without the displacement.
 const LOAD_ADDRESS_TO_RCX: [u8; 3] = [0x48, 0x8d, 0x0d];
-
-pub struct ColdStub {
-    pub start: NewOffset,
-    /// The start of the guard that the stub serves.
-    pub site: NewOffset,
-}
-
-impl Pending {
-    pub fn resolve(&self, assembled: &Assembled) -> ColdStub {
-        let offset = |label| NewOffset(assembled.label_offset(label));
-        ColdStub { start: offset(self.start), site: offset(self.site) }
-    }
-}
 
 impl SectionGuard<'_> {
     pub(super) fn cold_translation(&mut self, retry: Label) -> Destination {

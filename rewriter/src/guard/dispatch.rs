@@ -12,12 +12,12 @@ use iced_x86::{Code, Instruction, MemoryOperand, Register};
 use sfi_verifier::{Mode, forms};
 
 use super::{SectionGuard, plain};
-use crate::assembler::{Destination, Jump, Label};
-use crate::kept::ENTRY_SIZE;
 use crate::lift::{Flow, Node, NodeId, Role};
-use crate::operation::{Operation, Reference, Target};
-use crate::registers::Registers;
-use crate::runtime::Slot;
+use crate::x86::assembler::{Destination, Jump, Label};
+use crate::x86::operation::{Operation, Reference, Target};
+use crate::x86::registers::Registers;
+use crate::x86::runtime::TABLE_ENTRY_SIZE;
+use crate::x86::slots::Slot;
 
 /// A table is four times the size of its section, and must leave room for the module's code.
 const LARGEST_SECTION: usize = 4 << 20;
@@ -171,7 +171,7 @@ impl SectionGuard<'_> {
         self.out.code.jump(Jump::IF_NOT_CARRY, outside);
 
         let table = Reference::relative(Target::DispatchTable(self.section.symbol), 0);
-        let entry = MemoryOperand::new(Register::None, address, ENTRY_SIZE as u32, 0, 4, false, Register::GS);
+        let entry = MemoryOperand::new(Register::None, address, TABLE_ENTRY_SIZE as u32, 0, 4, false, Register::GS);
         let load = Instruction::with2(Code::Mov_r32_rm32, address, entry)?;
         self.out.put(Operation { displacement: Some(table), ..load.into() })
     }

@@ -4,11 +4,12 @@ use anyhow::{Context, Result};
 use iced_x86::{Code, IcedError, Instruction, MemoryOperand, Register};
 use sfi_verifier::layout::BASE_SLOT;
 
-use crate::assembler::{Assembler, Position};
-use crate::offsets::Hop;
-use crate::operation::{Operation, Reference};
-use crate::registers::{Effects, Registers, part};
-use crate::runtime::{Runtime, Slot};
+use super::guarded::Hop;
+use crate::x86::assembler::{Assembler, Position};
+use crate::x86::operation::{Operation, Reference};
+use crate::x86::registers::{Effects, Registers, part};
+use crate::x86::runtime::Runtime;
+use crate::x86::slots::Slot;
 
 /// Caller-saved registers only: in a prologue, unwind tables may still say that the others hold a caller's values.
 const LENDABLE: [Register; 9] = {

@@ -7,7 +7,7 @@
 use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 
 use crate::lift::{Node, NodeId};
-use crate::registers::{Registers, has_high_byte};
+use crate::x86::registers::{Registers, has_high_byte};
 
 /// An older result is probably ready anyway.
 const RECENT: NodeId = 6;

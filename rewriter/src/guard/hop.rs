@@ -8,10 +8,10 @@ use iced_x86::{Code, Instruction, MemoryOperand, Register};
 use sfi_verifier::layout::private;
 
 use super::SectionGuard;
-use crate::assembler::{Assembler, Label};
+use super::guarded::Hop;
 use crate::lift::{CodeSection, NodeId, Program, Role};
-use crate::offsets::Hop;
-use crate::runtime::{Slot, private_word};
+use crate::x86::assembler::{Assembler, Label};
+use crate::x86::slots::{Slot, private_word};
 
 /// A site is the end of its call. These instructions start with it instead, so that a label on one
 /// stays equal to the return address. Each has a second label past the site, for direct branches.

@@ -10,7 +10,7 @@ use sfi_verifier::Mode;
 use sfi_verifier::forms::{self, MemoryUse};
 
 use super::SectionGuard;
-use crate::registers::Registers;
+use crate::x86::registers::Registers;
 
 /// In a loop the prologue is over, so one of these that is dead has been saved. Unwind tables may use
 /// `%rbp` when the code does not.

@@ -4,13 +4,13 @@ use anyhow::Result;
 use iced_x86::{Code, Instruction, MemoryOperand, Mnemonic, OpKind, Register};
 
 use super::emitter::{memory_at, with_memory_of};
+use super::tally::Guard;
 use super::{SectionGuard, plain};
-use crate::assembler::{Destination, Jump};
 use crate::lift::NodeId;
-use crate::operation::Operation;
-use crate::registers::{Registers, part};
-use crate::report::Guard;
-use crate::runtime::Runtime;
+use crate::x86::assembler::{Destination, Jump};
+use crate::x86::operation::Operation;
+use crate::x86::registers::{Registers, part};
+use crate::x86::runtime::Runtime;
 
 const DIRECTION_FLAG: i32 = 10;
 const OVERFLOW_FLAG: i32 = 11;

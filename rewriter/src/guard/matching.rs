@@ -7,13 +7,15 @@ use iced_x86::{Code, Instruction, MemoryOperand, Mnemonic, OpKind, Register};
 use sfi_verifier::Mode;
 
 use super::emitter::{memory_at, memory_of, with_memory_of};
+use super::tally::Guard;
 use super::{SectionGuard, Trap, trap};
-use crate::anchors::Anchors;
-use crate::assembler::{Destination, Jump, Label};
-use crate::operation::Operation;
-use crate::registers::{Registers, part};
-use crate::report::Guard;
-use crate::runtime::{Runtime, Slot};
+use crate::analyse::anchors::Anchors;
+use crate::x86::accesses::{is_hint, is_masked, mask_in_vector, may_access_nothing};
+use crate::x86::assembler::{Destination, Jump, Label};
+use crate::x86::operation::Operation;
+use crate::x86::registers::{Registers, part};
+use crate::x86::runtime::Runtime;
+use crate::x86::slots::Slot;
 
 const MASK_SLOT: u32 = 64;
 
@@ -251,43 +253,4 @@ impl SectionGuard<'_> {
         };
         self.out.store(code, Slot::Vector(offset), vector)
     }
-}
-
-pub fn may_access_nothing(instruction: &Instruction) -> bool {
-    is_hint(instruction) || is_masked(instruction)
-}
-
-fn is_masked(instruction: &Instruction) -> bool {
-    instruction.has_op_mask() || mask_in_vector(instruction).is_some()
-}
-
-/// The forms that gather the mask's signs from a 128-bit and a 256-bit register, and the mask's operand.
-fn mask_in_vector(instruction: &Instruction) -> Option<(Code, Code, u32)> {
-    use Mnemonic::*;
-    match instruction.mnemonic() {
-        Vmaskmovps | Vpmaskmovd => Some((Code::VEX_Vmovmskps_r32_xmm, Code::VEX_Vmovmskps_r32_ymm, 1)),
-        Vmaskmovpd | Vpmaskmovq => Some((Code::VEX_Vmovmskpd_r32_xmm, Code::VEX_Vmovmskpd_r32_ymm, 1)),
-        Vmaskmovdqu => Some((Code::VEX_Vpmovmskb_r32_xmm, Code::INVALID, 2)),
-        Maskmovdqu => Some((Code::Pmovmskb_r32_xmm, Code::INVALID, 2)),
-        Maskmovq => Some((Code::Pmovmskb_r32_mm, Code::INVALID, 2)),
-        _ => None,
-    }
-}
-
-/// It cannot fault, so a stray address is no bug.
-fn is_hint(instruction: &Instruction) -> bool {
-    use Mnemonic::*;
-    matches!(
-        instruction.mnemonic(),
-        Prefetch
-            | Prefetchnta
-            | Prefetcht0
-            | Prefetcht1
-            | Prefetcht2
-            | Prefetchw
-            | Prefetchwt1
-            | Prefetchit0
-            | Prefetchit1
-            | Cldemote
-    )
 }

@@ -6,11 +6,11 @@ use sfi_verifier::forms::{self, MemoryUse};
 use sfi_verifier::layout::STACK_REACH;
 use sfi_verifier::{Mode, Protect};
 
+use super::tally::Guard;
 use super::{SectionGuard, Trap, plain};
-use crate::assembler::{Destination, Jump};
-use crate::operation::Operation;
-use crate::registers::{Registers, is_repeated, part};
-use crate::report::Guard;
+use crate::x86::assembler::{Destination, Jump};
+use crate::x86::operation::Operation;
+use crate::x86::registers::{Registers, is_repeated, part};
 
 impl SectionGuard<'_> {
     /// Writes an instruction that is no branch, guarded. It may leave registers on loan.

@@ -1,20 +1,24 @@
-//! Writes each section's instructions again, with guards. `docs/format.md` shows the sequences.
+//! The fourth phase: writes each section's instructions again, with guards. `docs/format.md` shows the sequences.
 
 mod absolute;
 mod alignment;
 mod branch;
+pub mod callees;
 mod chains;
 mod cold;
 mod dispatch;
 mod emitter;
 mod folding;
+mod guarded;
 mod hop;
+pub mod inline;
 mod loads;
 mod lowered;
 mod matching;
 mod memory;
 mod shortcuts;
 mod stack;
+mod tally;
 mod thread_local;
 
 use std::collections::BTreeMap;
@@ -23,36 +27,21 @@ use anyhow::{Context, Result};
 use iced_x86::{Code, Instruction, Register};
 use sfi_verifier::forms;
 
-use crate::anchors::Anchors;
-use crate::assembler::{Assembler, Destination, Fixup, Jump, Label};
+use crate::analyse::Analysis;
+use crate::analyse::anchors::Anchors;
+use crate::analyse::liveness::Liveness;
 use crate::elf::Object;
 use crate::lift::{CodeSection, Flow, Node, NodeId, Program, Role};
-use crate::liveness::Liveness;
-use crate::offsets::{Hop, Moved, NewOffset, OffsetMap};
-use crate::operation::{Operation, Target};
 use crate::policy::Policy;
-use crate::registers::Registers;
-use crate::report::{Guard, Tally};
+use crate::x86::assembler::{Assembler, Destination, Jump, Label};
+use crate::x86::operation::{Operation, Target};
+use crate::x86::registers::Registers;
 
-pub use cold::ColdStub;
 use emitter::{Emitter, memory_at};
-pub use matching::may_access_nothing;
-pub use shortcuts::{Shortcut, Shortcuts, guard_leaf};
-
-/// One rewritten section.
-pub struct Guarded {
-    pub code: Vec<u8>,
-    /// What the section must be aligned to, if that is more than it was.
-    pub alignment: u32,
-    pub fixups: Vec<Fixup<u32>>,
-    pub map: OffsetMap,
-    /// The entries of its dispatch table, by original offset, if it has one.
-    pub dispatch_table: Option<Vec<(u32, NewOffset)>>,
-    /// In order, after the instructions.
-    pub cold: Vec<ColdStub>,
-    pub tally: Tally,
-    pub uses_lazy_state: bool,
-}
+pub use guarded::{Guarded, Hop, Written};
+pub use shortcuts::{Shortcut, Shortcuts};
+use tally::Guard;
+pub use tally::Tally;
 
 /// What a `ud1` reports, as its register operand.
 #[derive(Clone, Copy, Debug)]
@@ -93,28 +82,13 @@ struct SectionGuard<'a> {
     uses_lazy_state: bool,
 }
 
-pub fn guard(
-    object: &Object,
-    program: &Program,
-    liveness: &Liveness,
-    anchors: Option<&Anchors>,
-    shortcuts: &Shortcuts,
-    section: &CodeSection,
-    policy: Policy,
-) -> Result<Guarded> {
-    SectionGuard::new(object, program, liveness, anchors, shortcuts, section, policy).run()
+pub fn guard(object: &Object, analysis: Analysis, shortcuts: &Shortcuts, section: &CodeSection) -> Result<Guarded> {
+    SectionGuard::new(object, analysis, shortcuts, section).run()
 }
 
 impl<'a> SectionGuard<'a> {
-    fn new(
-        object: &'a Object,
-        program: &'a Program,
-        liveness: &'a Liveness,
-        anchors: Option<&'a Anchors>,
-        shortcuts: &'a Shortcuts,
-        section: &'a CodeSection,
-        policy: Policy,
-    ) -> Self {
+    fn new(object: &'a Object, analysis: Analysis<'a>, shortcuts: &'a Shortcuts, section: &'a CodeSection) -> Self {
+        let Analysis { program, liveness, anchors, policy } = analysis;
         // Label n is the section's nth instruction, and the one after those is its end.
         let mut out = Emitter::new(Assembler::new(section.nodes.len() + 1), policy.threads);
         let labelled_sites =
@@ -145,7 +119,7 @@ impl<'a> SectionGuard<'a> {
         let plan = alignment::plan(self.object, self.program, self.section, &self.chains);
         let alignment = plan.iter().map(|placement| placement.boundary()).max().unwrap_or(1);
         self.dispatch = self.plan_dispatch();
-        let mut ends = Vec::with_capacity(plan.len());
+        let mut instructions = Vec::with_capacity(plan.len());
         for (id, placement) in self.section.nodes.clone().zip(plan) {
             self.prepare_for_reload(id)?;
             placement.align(&mut self.out.code);
@@ -164,42 +138,21 @@ impl<'a> SectionGuard<'a> {
                 let next = self.entrance(node.next.unwrap_or(self.section.nodes.end));
                 self.out.code.jump(Jump::Always, Destination::Label(next));
             }
-            ends.push((done, self.out.code.position()));
+            let start = self.label(id);
+            let entrance = self.dispatch.as_ref().and_then(|dispatch| dispatch.past_reload(id)).unwrap_or(start);
+            instructions.push(Written { old: node.offset, start, entrance, done, end: self.out.code.position() });
         }
         let end = self.label(self.section.nodes.end);
         self.out.code.bind(end);
         let cold = self.write_cold_stubs()?;
-
-        let assembled = self.out.code.finish()?;
-        let offset = |position| NewOffset(assembled.offset(position));
-        let nodes = self.program.nodes_of(self.section).iter().zip(ends).zip(self.section.nodes.clone());
-        let start = |id: NodeId| NewOffset(assembled.label_offset(Label(id - self.section.nodes.start)));
-        let past_reload = |id| Some(NewOffset(assembled.label_offset(self.dispatch.as_ref()?.past_reload(id)?)));
-        let instructions = nodes.map(|((node, (done, end)), id)| Moved {
-            old: node.offset,
-            start: start(id),
-            entrance: past_reload(id).unwrap_or(start(id)),
-            done: offset(done),
-            end: offset(end),
-        });
-        let hops = self.out.hops.iter().map(|&hop| match hop {
-            Hop::Return(at, popped) => Hop::Return(offset(at), popped),
-            Hop::Site(at) => Hop::Site(offset(at)),
-            Hop::Flags(from, to, slot) => Hop::Flags(offset(from), offset(to), slot),
-        });
         Ok(Guarded {
-            map: OffsetMap {
-                instructions: instructions.collect(),
-                end: NewOffset(assembled.label_offset(end)),
-                hops: hops.collect(),
-            },
-            dispatch_table: self.dispatch.as_ref().map(|dispatch| {
-                dispatch.entries.iter().map(|&(old, label)| (old, NewOffset(assembled.label_offset(label)))).collect()
-            }),
-            cold: cold.iter().map(|stub| stub.resolve(&assembled)).collect(),
-            code: assembled.code,
+            code: self.out.code,
             alignment,
-            fixups: assembled.fixups,
+            instructions,
+            end,
+            hops: self.out.hops,
+            cold: cold.iter().map(|stub| (stub.start, stub.site)).collect(),
+            dispatch_table: self.dispatch.map(|dispatch| dispatch.entries),
             tally: self.tally,
             uses_lazy_state: self.uses_lazy_state,
         })
@@ -329,8 +282,8 @@ impl<'a> SectionGuard<'a> {
         Label(id - self.section.nodes.start)
     }
 
-    fn original_address(&self, offset: u32) -> crate::operation::Reference {
-        crate::operation::Reference::relative(Target::Symbol(self.section.symbol), offset.into())
+    fn original_address(&self, offset: u32) -> crate::x86::operation::Reference {
+        crate::x86::operation::Reference::relative(Target::Symbol(self.section.symbol), offset.into())
     }
 
     fn count(&mut self, guard: Guard) {

@@ -8,15 +8,13 @@ use iced_x86::{Code, Instruction, Register};
 use object::elf;
 
 use super::SectionGuard;
+use super::callees::Body;
 use super::emitter::{from_rip, memory_at};
-use crate::anchors::Anchors;
-use crate::assembler::{Destination, Jump};
-use crate::callees::Body;
+use crate::analyse::Analysis;
 use crate::elf::{Object, SymbolId};
-use crate::lift::{CodeSection, Flow, NodeId, Program, Role};
-use crate::liveness::Liveness;
-use crate::operation::{Reference, Target};
-use crate::policy::Policy;
+use crate::lift::{CodeSection, Flow, NodeId, Role};
+use crate::x86::assembler::{Destination, Jump};
+use crate::x86::operation::{Reference, Target};
 
 /// By the call.
 pub type Shortcuts = BTreeMap<NodeId, Shortcut>;
@@ -27,17 +25,11 @@ pub enum Shortcut {
 }
 
 /// None if a guard in it needs a cold stub, which could not go with it.
-pub fn guard_leaf(
-    object: &Object,
-    program: &Program,
-    liveness: &Liveness,
-    anchors: Option<&Anchors>,
-    nodes: Range<NodeId>,
-    policy: Policy,
-) -> Option<Body> {
+pub fn guard_leaf(object: &Object, analysis: Analysis, nodes: Range<NodeId>) -> Option<Body> {
+    let program = analysis.program;
     let section = CodeSection { nodes: nodes.clone(), ..program.sections[program.section_index_of(nodes.start)] };
     let none = Shortcuts::new();
-    let mut guard = SectionGuard::new(object, program, liveness, anchors, &none, &section, policy);
+    let mut guard = SectionGuard::new(object, analysis, &none, &section);
     let end = guard.label(nodes.end);
     for id in nodes.clone() {
         guard.begin(id);

@@ -7,13 +7,13 @@ use sfi_verifier::layout::{BASE_SLOT, STACK_LIMIT_SLOT, STACK_REACH};
 
 use super::emitter::memory_at;
 use super::memory::{has_implicit_pointer, is_near_stack_pointer};
+use super::tally::Guard;
 use super::{SectionGuard, Trap};
-use crate::assembler::Jump;
 use crate::lift::{Flow, Node, NodeId, Role};
-use crate::operation::{Operation, Reference, Target};
-use crate::registers::{Registers, part};
-use crate::report::Guard;
-use crate::runtime::Runtime;
+use crate::x86::assembler::Jump;
+use crate::x86::operation::{Operation, Reference, Target};
+use crate::x86::registers::{Registers, part};
+use crate::x86::runtime::Runtime;
 
 /// How far to look for an access that makes a probe needless.
 const TOUCH_DISTANCE: usize = 64;

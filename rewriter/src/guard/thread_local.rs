@@ -6,10 +6,11 @@ use sfi_verifier::layout::{BASE_SLOT, STACK_REACH, THREAD_POINTER, private};
 
 use super::SectionGuard;
 use super::emitter::{from_rip, memory_at};
-use crate::operation::{Operation, Reference, Target};
-use crate::registers::{Registers, has_high_byte};
-use crate::report::Guard;
-use crate::runtime::{Runtime, private_word};
+use super::tally::Guard;
+use crate::x86::operation::{Operation, Reference, Target};
+use crate::x86::registers::{Registers, has_high_byte};
+use crate::x86::runtime::Runtime;
+use crate::x86::slots::private_word;
 
 impl SectionGuard<'_> {
     /// The result is on `%gs` if it is still to be masked. It may leave a register on loan.

@@ -1,7 +1,7 @@
 //! The bytes that the object itself says are functions, by a symbol's size or an unwind entry.
 
 use crate::elf::{Object, Place};
-use crate::unwind::Frames;
+use crate::read::frames::Frames;
 
 /// Each start, in order, with the furthest end so far.
 pub struct Bodies(Vec<(Place, Place)>);

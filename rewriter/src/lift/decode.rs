@@ -5,10 +5,10 @@ use object::elf;
 
 use super::effects::KnownEffects;
 use super::{CodeSection, Flow, Node, Role};
+use crate::elf::image::{Image, Piece, Slot};
 use crate::elf::{Object, Relocation, Section, SymbolId, field_size, is_pc_relative};
-use crate::operation::{Reference, Target};
-use crate::registers::Effects;
-use crate::shared::{Image, Piece};
+use crate::x86::operation::{Reference, Target};
+use crate::x86::registers::Effects;
 
 const OUTSIDE_LIMIT: i64 = 1 << 20;
 const FOLDED_LIMIT: i64 = 1 << 30;
@@ -102,7 +102,12 @@ impl<'a> SectionDecoder<'a> {
         let Some((image, piece)) = self.origin else {
             return Reference::relative(Target::Symbol(self.symbol), offset as i64);
         };
-        image.reference(&node.operation.instruction, piece.addresses.start.wrapping_add(offset), node.flow.is_direct())
+        unlinked_reference(
+            image,
+            &node.operation.instruction,
+            piece.addresses.start.wrapping_add(offset),
+            node.flow.is_direct(),
+        )
     }
 
     /// A descriptor's second word is the variable's offset, which is all that its function returns.
@@ -163,6 +168,26 @@ impl<'a> SectionDecoder<'a> {
         }
         Some(())
     }
+}
+
+/// The relocation that the instruction would have had before it was linked.
+fn unlinked_reference(image: &Image, instruction: &Instruction, address: u64, is_branch: bool) -> Reference {
+    let to = |r_type, symbol| Reference { r_type, target: Target::Symbol(symbol), addend: 0 };
+    let unlinked = match is_branch {
+        true => image.stubs.get(&address).map(|&function| to(elf::R_X86_64_PLT32, function)),
+        false => match (image.slots.get(&address), instruction.code()) {
+            (Some(&Slot::Address(symbol)), Code::Mov_r64_rm64) => Some(to(elf::R_X86_64_REX_GOTPCRELX, symbol)),
+            (Some(&Slot::Address(symbol)), _) if instruction.memory_size().size() == 8 => {
+                Some(to(elf::R_X86_64_GOTPCREL, symbol))
+            }
+            (Some(&Slot::ThreadLocal(symbol)), Code::Lea_r64_m) => Some(to(elf::R_X86_64_TLSGD, symbol)),
+            _ => None,
+        },
+    };
+    unlinked.unwrap_or_else(|| {
+        let (symbol, addend) = image.name(address);
+        Reference::relative(Target::Symbol(symbol), addend)
+    })
 }
 
 /// In a static link the GOT entry of a function is a constant, so a branch through it is direct.

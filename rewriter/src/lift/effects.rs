@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use iced_x86::InstructionInfoFactory;
 
 use super::{Node, Role};
-use crate::registers::Effects;
+use crate::x86::registers::Effects;
 
 const SLOT_BITS: u32 = 13;
 /// No instruction starts with these bytes.

@@ -8,8 +8,8 @@ use super::decode::SectionDecoder;
 use super::effects::KnownEffects;
 use super::{CodeSection, Node, NodeId, Program, Table};
 use crate::elf::{Object, Place};
-use crate::operation::Target;
-use crate::unwind::{Frames, is_eh_frame};
+use crate::read::frames::{Frames, is_eh_frame};
+use crate::x86::operation::Target;
 
 /// Places where control is known to arrive from outside the instruction graph.
 pub struct Roots {

@@ -1,5 +1,5 @@
-//! Turns an object's code sections into one graph of instructions, and decides for each section
-//! whether every reference to it is understood.
+//! The second phase: turns an object's code sections into one graph of instructions, and decides for each
+//! section whether every reference to it is understood.
 
 mod bodies;
 mod callees;
@@ -9,6 +9,7 @@ mod exactness;
 mod explore;
 mod graph;
 mod queries;
+pub mod split;
 mod tables;
 mod tls;
 mod trace;
@@ -22,10 +23,10 @@ use anyhow::{Result, ensure};
 
 use crate::elf::{Object, Place, SectionId, SymbolId, text};
 use crate::limits;
-use crate::needs::Needs;
-use crate::operation::Operation;
-use crate::registers::Effects;
-use crate::unwind::Frames;
+use crate::read::frames::Frames;
+use crate::read::needs::Needs;
+use crate::x86::operation::Operation;
+use crate::x86::registers::Effects;
 
 pub use exactness::Doubt;
 pub use graph::Edges;
@@ -214,7 +215,7 @@ impl CodeSection {
         self.piece(object).is_some_and(|piece| piece.is_described) && !self.is_open
     }
 
-    pub fn piece<'a>(&self, object: &'a Object) -> Option<&'a crate::shared::Piece> {
+    pub fn piece<'a>(&self, object: &'a Object) -> Option<&'a crate::elf::image::Piece> {
         object.image.as_ref()?.piece(self.id)
     }
 }

@@ -5,7 +5,7 @@ use object::elf;
 
 use super::{Flow, Node, NodeId, Program, Role, Table};
 use crate::elf::{Object, Place, SymbolId};
-use crate::operation::Target;
+use crate::x86::operation::Target;
 
 impl Node {
     pub fn is_filler(&self) -> bool {

@@ -7,7 +7,7 @@ use object::elf;
 
 use super::{Flow, Node, Program, Role};
 use crate::elf::Object;
-use crate::registers::{Effects, Registers};
+use crate::x86::registers::{Effects, Registers};
 
 /// The large code model computes the address of `__tls_get_addr` between the `lea` and the call.
 const LONGEST_SEQUENCE: usize = 4;

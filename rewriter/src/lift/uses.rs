@@ -4,8 +4,8 @@ use iced_x86::{Mnemonic, Register};
 
 use super::{NodeId, Program};
 use crate::elf::is_got_entry;
-use crate::operation::Reference;
-use crate::registers::Registers;
+use crate::x86::operation::Reference;
+use crate::x86::registers::Registers;
 
 /// How far to follow an address from the instruction that takes it.
 const DISTANCE: usize = 64;

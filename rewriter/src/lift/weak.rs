@@ -6,7 +6,7 @@ use object::elf;
 
 use super::Program;
 use crate::elf::Object;
-use crate::operation::Target;
+use crate::x86::operation::Target;
 
 /// Makes those operands absolute. Their guards then take the address from the GOT.
 pub fn make_absolute(object: &Object, program: &mut Program) {

@@ -15,9 +15,9 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, anyhow};
 use twox_hash::XxHash3_128;
 
-use crate::input::File;
 use crate::output::{progress, write_atomically};
 use crate::policy::Policy;
+use crate::read::input::File;
 
 const USUAL_LIMIT: u64 = 1 << 30;
 const KEY_DIGITS: usize = 32;

@@ -1,6 +1,6 @@
 //! Decides what a module exports and imports, and makes the object that says so.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result, ensure};
 use object::elf;
@@ -10,14 +10,16 @@ use sfi_verifier::layout::{
     RETURN_GATE,
 };
 
-use super::dynamic::Renames;
 use super::libraries::Libraries;
 use super::{Request, Unit};
 use crate::elf::{Object, Relocation, Section, Symbol, SymbolId};
 use crate::policy::Policy;
-use crate::shared;
+use crate::read::shared_object;
 
 pub const NOTE_SECTION: &str = ".note.sfi";
+
+/// For each symbol that is not to be taken at its word, the one that is meant.
+pub type Renames = HashMap<Vec<u8>, Vec<u8>>;
 
 /// What the loader needs of every module: the export's name, and the symbol behind it.
 const SERVICES: [(&str, &str); 4] =
@@ -42,7 +44,7 @@ impl Interface {
         let (mut has_main, mut has_hidden) = (false, false);
         for (index, unit) in units.iter().enumerate().filter(|(_, unit)| unit.is_named && !unit.is_runtime) {
             if let Some(library) = libraries.of_unit(index) {
-                let names = shared::public_functions(&libraries.all[library].bytes);
+                let names = shared_object::public_functions(&libraries.all[library].bytes);
                 let names = names.with_context(|| unit.file.path.display().to_string())?;
                 has_main |= names.contains(&&b"main"[..]);
                 let public = names.into_iter().filter(|name| !is_rust(name));
@@ -132,7 +134,7 @@ impl Interface {
 
 fn is_public_function(object: &Object, symbol: &Symbol) -> bool {
     let is_in_code = symbol.section.is_some_and(|section| {
-        object[section].is_code() || *object[section].name == *crate::kept::BYTES_SECTION.as_bytes()
+        object[section].is_code() || *object[section].name == *crate::write::kept::BYTES_SECTION.as_bytes()
     });
     is_in_code && symbol.st_type != elf::STT_OBJECT && !is_rust(&symbol.name) && is_visible(symbol)
 }

@@ -8,12 +8,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use object::elf;
 
-use super::linker::Starter;
 use super::{Request, Unit};
 use crate::elf::text;
-use crate::input::{self, File};
 use crate::limits;
-use crate::shared::{self, SharedFile};
+use crate::read::input::{self, File};
+use crate::read::shared_object::{self, SharedObject};
 
 /// Their static forms end every link.
 const ALWAYS_LINKED: [&[u8]; 3] = [C_LIBRARY, b"ld-linux-x86-64.so.2", b"libgcc_s.so.1"];
@@ -51,6 +50,14 @@ pub struct Libraries<'a> {
     system: &'a [PathBuf],
 }
 
+/// What has constructors that run before the program's.
+pub enum Starter {
+    /// A shared object, by its number.
+    Library(usize),
+    /// The file name of an archive that stands in for one.
+    Archive(String),
+}
+
 impl<'a> Libraries<'a> {
     pub fn new(request: &'a Request, system: &'a [PathBuf]) -> Self {
         Self { all: Vec::new(), request, system }
@@ -59,7 +66,7 @@ impl<'a> Libraries<'a> {
     /// Adds a file to the link, unless it is a library that is there already or has a static stand-in.
     pub fn add(&mut self, unit: Unit, units: &mut Vec<Unit>, sources: &mut Vec<PathBuf>) -> Result<Option<usize>> {
         let path = unit.file.path.clone();
-        let Some(bytes) = shared::original(&unit.file.bytes) else {
+        let Some(bytes) = shared_object::original(&unit.file.bytes) else {
             // All archives are searched as one group, so once is enough.
             match units.iter_mut().find(|known| unit.file.is_archive() && known.file.path == path) {
                 Some(known) => known.is_whole |= unit.is_whole,
@@ -70,7 +77,7 @@ impl<'a> Libraries<'a> {
         if unit.is_named {
             self.need_named_glibc(units, sources)?;
         }
-        let soname = SharedFile::parse(&bytes).and_then(|file| file.string_of(elf::DT_SONAME));
+        let soname = SharedObject::parse(&bytes).and_then(|file| file.string_of(elf::DT_SONAME));
         let soname = soname.with_context(|| path.display().to_string())?;
         let name = soname.unwrap_or(path.file_name().unwrap_or_default().as_bytes()).to_vec();
         let is_same = |known: &Library| soname.is_some() && known.name == name || is_same_file(&known.path, &path);
@@ -144,7 +151,7 @@ impl<'a> Libraries<'a> {
 
     fn follow_one(&mut self, index: usize, units: &mut Vec<Unit>, sources: &mut Vec<PathBuf>) -> Result<()> {
         let library = &self.all[index];
-        let file = SharedFile::parse(&library.bytes)?;
+        let file = SharedObject::parse(&library.bytes)?;
         let origin = library.path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
         let folders = |tag| Ok::<_, anyhow::Error>(file.string_of(tag)?.map(|list| expand_list(list, origin)));
         let runpath = folders(elf::DT_RUNPATH)?;
@@ -192,7 +199,7 @@ impl<'a> Libraries<'a> {
         for path in candidates.filter(|path| path.is_file()) {
             let file = File::read(&path)?;
             // The dynamic linker too passes over a library for another architecture.
-            if shared::original(&file.bytes).is_some() {
+            if shared_object::original(&file.bytes).is_some() {
                 sources.push(path);
                 return self.add(Unit { file, is_whole: false, is_runtime: false, is_named: false }, units, sources);
             }

@@ -10,10 +10,12 @@ use anyhow::{Context, Result, ensure};
 use sfi_verifier::layout;
 
 use super::copies::Room;
+use super::libraries::Starter;
+use super::patch;
 use super::toolchain::{BINUTILS, Killed, run};
-use super::{Details, patch};
+use crate::output::Details;
 use crate::output::scratch::Folder;
-use crate::shared::{FINI_SECTION, INIT_SECTION, READY_SECTION};
+use crate::read::shared_object::{FINI_SECTION, INIT_SECTION, READY_SECTION};
 
 /// As many as stay inside the guard zone.
 const MISSING_ADDRESSES: usize = 1 << 16;
@@ -43,13 +45,6 @@ pub struct Options {
     pub drops_code: bool,
     pub wanted: Vec<String>,
     pub allow_duplicates: bool,
-}
-
-pub enum Starter {
-    /// A shared object, by its number.
-    Library(usize),
-    /// The file name of an archive that stands in for one.
-    Archive(String),
 }
 
 pub struct Linker {
@@ -107,7 +102,7 @@ impl Linker {
             ("STUB_SIZE", patch::stub_size(self.options.threads) as i64),
             ("LIBRARIES", self.options.libraries as i64),
         ];
-        let constants = sizes.into_iter().chain(crate::runtime::constants(self.options.threads));
+        let constants = sizes.into_iter().chain(crate::x86::slots::constants(self.options.threads));
         let mut command = self.directory.command("as");
         command.args(["--64", "-mx86-used-note=no", "-o", "runtime.o", "runtime.s"]);
         command.args(constants.map(|(name, value)| format!("--defsym=.L{name}={value}")));
@@ -207,9 +202,9 @@ fn only_glibc_repeats(messages: &str, operands: &[Operand]) -> bool {
 }
 
 /// The shared object beside an archive that the linker complains of.
-fn shared_twin(operand: &Operand, messages: &str) -> Option<PathBuf> {
+fn shared_object_beside(operand: &Operand, messages: &str) -> Option<PathBuf> {
     let is_blamed = !operand.is_glibc && messages.contains(&format!("{}(", operand.path.display()));
-    Some(operand.original.with_extension("so")).filter(|shared| is_blamed && shared.is_file())
+    Some(operand.original.with_extension("so")).filter(|path| is_blamed && path.is_file())
 }
 
 fn explain(messages: &str, undefined: &BTreeSet<String>, operands: &[Operand]) -> Details {
@@ -238,10 +233,10 @@ fn explain(messages: &str, undefined: &BTreeSet<String>, operands: &[Operand]) -
                 summary += "; a shared object wants a version that the libraries here lack, and an archive has only the newest";
             } else if undefined.iter().any(is_cxx) && !operands.iter().any(|it| it.original.ends_with("libstdc++.a")) {
                 summary += "; C++ needs -lstdc++";
-            } else if let Some(shared) = operands.iter().find_map(|it| shared_twin(it, messages)) {
+            } else if let Some(path) = operands.iter().find_map(|it| shared_object_beside(it, messages)) {
                 summary += &format!(
                     "; an archive does not say what it needs, so add those libraries, or link {} instead",
-                    shared.display()
+                    path.display()
                 );
             }
             summary

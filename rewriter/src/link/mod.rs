@@ -18,17 +18,18 @@ use anyhow::{Context, Result};
 use rayon::prelude::*;
 use sfi_verifier::VerifiedImage;
 
-use crate::callees::Callees;
-use crate::input::{self, File};
-use crate::needs::Needs;
-use crate::output::progress;
+use crate::files;
+use crate::guard::callees::Callees;
+use crate::output::{Details, progress};
 use crate::passes::Surroundings;
 use crate::policy::Policy;
+use crate::read::input::{self, File};
+use crate::read::needs::Needs;
 
 use cache::Cache;
 use copies::{Outcome, Profile, Purpose, Room};
 use dynamic::Bindings;
-use interface::Interface;
+use interface::{Interface, Renames};
 use libraries::Libraries;
 use linker::{Linker, Operand};
 use patch::Patched;
@@ -95,21 +96,6 @@ pub struct Linked {
     pub warnings: Vec<String>,
 }
 
-/// An error that has more to show than fits on its line.
-#[derive(Debug)]
-pub struct Details {
-    summary: String,
-    pub lines: Vec<String>,
-}
-
-impl std::fmt::Display for Details {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str(&self.summary)
-    }
-}
-
-impl std::error::Error for Details {}
-
 /// One object, archive or shared object of the link.
 struct Unit {
     file: File,
@@ -127,26 +113,26 @@ impl Unit {
     }
 
     /// Leaves out the names that it does not define, so that another's needs do not have it rewritten again.
-    fn share_of(&self, asked: &Needs) -> Needs {
-        let mut share = asked.clone();
-        let lists = [&mut share.preserving, &mut share.preserving_r11, &mut share.inspected];
+    fn own_part_of(&self, asked: &Needs) -> Needs {
+        let mut own = asked.clone();
+        let lists = [&mut own.preserving, &mut own.preserving_r11, &mut own.inspected];
         if lists.iter().any(|list| !list.is_empty())
             && let Some(defined) = self.file.definitions()
         {
             lists.into_iter().for_each(|list| list.retain(|name| defined.contains(name)));
         }
-        share
+        own
     }
 
     /// Whether what is made of it goes in the cache. A thin archive's bytes do not change when its members do.
     fn is_library(&self) -> bool {
-        self.is_runtime || self.file.is_shared() || self.file.is_archive() && !self.file.is_thin()
+        self.is_runtime || self.file.is_shared_object() || self.file.is_archive() && !self.file.is_thin()
     }
 
     fn rank(&self) -> Rank {
         match self.glibc_soname() {
             Some(soname) if soname.starts_with("libc.") => Rank::CLibrary,
-            _ if crate::shared::original(&self.file.bytes).is_some() => Rank::SharedObject,
+            _ if crate::read::shared_object::original(&self.file.bytes).is_some() => Rank::SharedObject,
             _ if self.is_runtime => Rank::Runtime,
             _ => Rank::User,
         }
@@ -329,7 +315,7 @@ fn summarise(units: &[Unit], policy: Policy, cache: &Cache) -> Result<Vec<(Summa
 fn find_callees(
     summaries: &[(Summary, Rank)],
     support: &[Operand],
-    renames: &dynamic::Renames,
+    renames: &Renames,
     request: &Request,
 ) -> Result<Vec<Callees>> {
     let mut others: Vec<Vec<u8>> = request.imports.iter().map(|name| name.clone().into()).collect();
@@ -337,7 +323,7 @@ fn find_callees(
     for operand in support {
         others.extend(File::read(&operand.path)?.definitions().unwrap_or_default());
     }
-    Ok(summary::share_out(summaries, others.iter().map(Vec::as_slice)))
+    Ok(summary::callees_of_each(summaries, others.iter().map(Vec::as_slice)))
 }
 
 fn rewrite_units(
@@ -351,10 +337,10 @@ fn rewrite_units(
     // The languages' own functions promise no more than the usual convention.
     let of_runtime = Needs { inspected: asked.inspected.clone(), ..Needs::default() };
     let around = |index: usize| Surroundings {
-        asked: units[index].share_of(if units[index].is_runtime { &of_runtime } else { asked }),
+        asked: units[index].own_part_of(if units[index].is_runtime { &of_runtime } else { asked }),
         callees: callees[index].clone(),
     };
-    let rewrite = |unit: &Unit, around: &Surroundings| input::rewrite(std::slice::from_ref(&unit.file), policy, around);
+    let rewrite = |unit: &Unit, around: &Surroundings| files::rewrite(std::slice::from_ref(&unit.file), policy, around);
 
     let stage = |(index, unit): (usize, &Unit)| {
         (!unit.is_library()).then(|| linker.stage(index, &unit.file.path, &rewrite(unit, &around(index))?))

@@ -11,10 +11,11 @@ use sfi_verifier::layout::{GATE_AREA_SIZE, IMAGE_START, NOTE_EXPORT};
 
 use super::image::{INT3, Image, JMP_REL32};
 use super::interface::NOTE_SECTION;
-use crate::kept::{BYTES_SECTION, ENTRY_SIZE, FORWARD_SECTION};
-use crate::late_fields::{self, FIELD_SIZE, LateFields, Value};
-use crate::needs::{self, Needs};
-use crate::shared::forward::{self, RANGES_SECTION};
+use crate::read::needs::{self, Needs};
+use crate::write::image_table::{self, RANGES_SECTION};
+use crate::write::kept::{BYTES_SECTION, FORWARD_SECTION};
+use crate::write::late_fields::{self, FIELD_SIZE, LateFields, Value};
+use crate::x86::runtime::TABLE_ENTRY_SIZE;
 
 pub fn stub_size(threads: bool) -> u64 {
     if threads { 64 } else { 32 }
@@ -75,7 +76,7 @@ pub fn finish(bytes: Vec<u8>, room: u64, libraries: usize, threads: bool) -> Res
     patcher.complete_exports()?;
     patcher.fill_late_fields()?;
     let Patcher { mut image, kept } = patcher;
-    image.edits.extend(crate::debug::thread_local_symbols(&image.file, threads));
+    image.edits.extend(crate::write::debug::thread_local_symbols(&image.file, threads));
     ensure!(kept.len() == 1 + libraries, "a rewritten shared object must be an input of its own, not part of another");
     let facts = kept.iter().flat_map(|(bytes, table)| {
         [bytes.start as u32 + IMAGE_START, (bytes.end - bytes.start) as u32, *table as u32 + IMAGE_START]
@@ -162,9 +163,9 @@ impl<'data> Patcher<'data> {
         let word = |at: u64| Some(i32::from_le_bytes(self.image.read(at..at + 4).ok()?.try_into().ok()?));
         let (bytes, table) = self.kept_at(address)?;
         if *bytes != self.kept[0].0 {
-            return forward::look_up(*table, address - bytes.start, word);
+            return image_table::look_up(*table, address - bytes.start, word);
         }
-        let entry = table + (address - bytes.start) * ENTRY_SIZE;
+        let entry = table + (address - bytes.start) * TABLE_ENTRY_SIZE;
         word(entry).filter(|&distance| distance != 0).map(|distance| entry.wrapping_add_signed(distance.into()))
     }
 

@@ -94,7 +94,7 @@
         check 9f
 .endm
 
-# The rest of `translate`. shared/forward.rs describes the tables of shared objects.
+# The rest of `translate`. write/image_table.rs describes the tables of shared objects.
 .macro trap_untranslated
 7:
 .if .LLIBRARIES

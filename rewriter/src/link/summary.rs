@@ -10,16 +10,17 @@ use gimli::{LittleEndian, Reader};
 use object::elf;
 use rayon::prelude::*;
 
-use crate::assembler::Fixup;
-use crate::callees::{Body, Callee, Callees, Name, Portable, unversioned};
 use crate::elf::{Object, SectionId, SymbolId};
-use crate::input::{File, Member};
-use crate::operation::{Reference, Target};
+use crate::guard::callees::{Body, Callee, Callees, Name, Portable, unversioned};
 use crate::passes;
-use crate::policy::{self, Policy};
-use crate::runtime::Runtime;
-use crate::shared::{self, SharedFile};
-use crate::unwind::Bytes;
+use crate::policy::Policy;
+use crate::read::frames::Bytes;
+use crate::read::input::{File, Member};
+use crate::read::shared_object::{self, SharedObject};
+use crate::read::stamp;
+use crate::x86::assembler::Fixup;
+use crate::x86::operation::{Reference, Target};
+use crate::x86::runtime::Runtime;
 
 type Text = Vec<u8>;
 
@@ -48,8 +49,8 @@ pub enum Rank {
 
 impl Summary {
     pub fn of(file: &File, policy: Policy) -> Self {
-        if let Some(bytes) = shared::original(&file.bytes) {
-            let symbols = SharedFile::parse(&bytes).and_then(|file| file.symbols()).unwrap_or_default();
+        if let Some(bytes) = shared_object::original(&file.bytes) {
+            let symbols = SharedObject::parse(&bytes).and_then(|file| file.symbols()).unwrap_or_default();
             let names = |is_defined: bool| {
                 symbols.iter().filter(move |it| it.is_defined() == is_defined).map(|it| it.name.to_vec())
             };
@@ -68,14 +69,14 @@ impl Summary {
 
     fn of_member(member: &Member, policy: Policy) -> Option<Self> {
         let given = Object::read(&member.bytes).ok()?;
-        let original = policy::original(&given).filter(|_| policy::is_intact(&member.bytes));
+        let original = stamp::original(&given).filter(|_| stamp::is_intact(&member.bytes));
         let object = Object::read(original.unwrap_or(&member.bytes)).ok()?;
         let defined = object.symbols.iter().filter(|symbol| !symbol.is_local() && !symbol.is_undefined());
         let code = object.sections.iter().filter(|section| section.is_code());
         let is_call = |r_type| matches!(r_type, elf::R_X86_64_PLT32 | elf::R_X86_64_GOTPCRELX);
         let callees = code.flat_map(|it| &it.relocations).filter(|it| is_call(it.r_type)).map(|it| &object[it.symbol]);
         let ifuncs = defined.clone().filter(|symbol| symbol.st_type == elf::STT_GNU_IFUNC);
-        let format = policy.format_of(&object);
+        let format = stamp::format_of(&object, policy);
         let mut summary = Self {
             calls: callees.filter(|symbol| !symbol.is_local()).map(|symbol| symbol.name.to_vec()).collect(),
             offers: ifuncs.map(|symbol| (symbol.name.to_vec(), Callee::Ifunc)).collect(),
@@ -135,7 +136,7 @@ impl Summary {
 }
 
 /// For each input, the callees that it may count on. `others` are the names that the link itself defines or renames.
-pub fn share_out<'a>(inputs: &'a [(Summary, Rank)], others: impl Iterator<Item = &'a [u8]>) -> Vec<Callees> {
+pub fn callees_of_each<'a>(inputs: &'a [(Summary, Rank)], others: impl Iterator<Item = &'a [u8]>) -> Vec<Callees> {
     let mut definitions: HashMap<&[u8], u32> = HashMap::new();
     for name in inputs.iter().flat_map(|(summary, _)| &summary.definitions) {
         *definitions.entry(name).or_default() += 1;
@@ -149,7 +150,7 @@ pub fn share_out<'a>(inputs: &'a [(Summary, Rank)], others: impl Iterator<Item =
         let usable = summary.offers.iter().filter(|(name, callee)| matches!(callee, Callee::Ifunc) || is_certain(name));
         offers.extend(usable.map(|(name, callee)| (&name[..], (owner, callee))));
     }
-    let share = |(caller, (summary, rank)): (usize, &(Summary, Rank))| {
+    let callees = |(caller, (summary, rank)): (usize, &(Summary, Rank))| {
         let known = |name: &Text| {
             let &(owner, callee) = offers.get(&name[..])?;
             let is_allowed = match (rank, callee) {
@@ -172,7 +173,7 @@ pub fn share_out<'a>(inputs: &'a [(Summary, Rank)], others: impl Iterator<Item =
             summary.offers.iter().filter(|(name, callee)| is_certain(name) && callee.aliases().next().is_some());
         Callees(summary.calls.iter().chain(aliased.map(|(name, _)| name)).filter_map(known).collect())
     };
-    inputs.iter().enumerate().map(share).collect()
+    inputs.iter().enumerate().map(callees).collect()
 }
 
 struct Output(Vec<u8>);

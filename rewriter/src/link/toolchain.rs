@@ -8,8 +8,8 @@ use std::process::{Command, ExitStatus, Output};
 
 use anyhow::{Context, Result, bail};
 
-use crate::input::find;
 use crate::output::scratch;
+use crate::read::input::find;
 
 const WRITE_FAILURES: [&str; 4] =
     ["No space left on device", "Disk quota exceeded", "File too large", "Input/output error"];

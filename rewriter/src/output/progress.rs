@@ -1,11 +1,10 @@
 //! One line on a terminal that says how far long work has come. A pipe or a file gets nothing.
 
+use std::path::Path;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-
-use crate::input::Member;
 
 /// Work that ends sooner shows nothing.
 const PATIENCE: Duration = Duration::from_millis(400);
@@ -34,8 +33,8 @@ pub(crate) fn expect(objects: usize) {
     LINE.inc_length(objects as u64);
 }
 
-pub(crate) fn rewriting<T>(member: &Member, work: impl FnOnce() -> T) -> T {
-    let name = member.file.path.file_name().unwrap_or_default();
+pub(crate) fn rewriting<T>(file: &Path, work: impl FnOnce() -> T) -> T {
+    let name = file.file_name().unwrap_or_default();
     stage(&format!("rewriting {}", name.display()));
     let result = work();
     LINE.inc(1);

@@ -5,7 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use sfi_rewriter::input::File;
+use sfi_rewriter::read::input::File;
 
 const MOST_FILES: usize = 256;
 

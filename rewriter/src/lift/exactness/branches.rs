@@ -61,7 +61,7 @@ impl Judge<'_> {
             if explanation.is_computed {
                 let place = self.program.place_of(id);
                 with_arithmetic.push(place);
-                self.anchored.extend(explanation.bases.map(|bases| (place, bases)));
+                self.based_branches.extend(explanation.bases.map(|bases| (place, bases)));
             } else if explanation.uses_unknown_table {
                 with_unknown_table.insert(function_of(id), self.program.place_of(id));
             } else if is_switch && !explanation.tables.is_empty() {

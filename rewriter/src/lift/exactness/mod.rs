@@ -16,10 +16,11 @@ use object::elf;
 
 use super::bodies::Bodies;
 use super::{LONGEST_PADDING, NodeId, Program, Role, Use};
+use crate::elf::image::Oddity;
 use crate::elf::{Object, Place, Relocation, is_pc_relative};
-use crate::needs::Needs;
-use crate::operation::Target;
-use crate::unwind::is_eh_frame;
+use crate::read::frames::is_eh_frame;
+use crate::read::needs::Needs;
+use crate::x86::operation::Target;
 
 const LOCK_PREFIX: u8 = 0xf0;
 
@@ -63,6 +64,17 @@ impl Doubt {
     }
 }
 
+impl From<Oddity> for Doubt {
+    fn from(oddity: Oddity) -> Self {
+        match oddity {
+            Oddity::Undescribed => Self::Undescribed,
+            Oddity::UnexplainedOffset => Self::UnexplainedOffset,
+            Oddity::InteriorAddress => Self::InteriorAddress,
+            Oddity::LargeModel => Self::LargeModel,
+        }
+    }
+}
+
 struct Judge<'a> {
     object: &'a Object<'a>,
     program: &'a mut Program,
@@ -75,7 +87,7 @@ struct Judge<'a> {
     /// Every doubt, and not only each section's first.
     doubts: Vec<(Place, Doubt)>,
     /// Each branch whose target is an offset from some addresses in its own section, with those addresses.
-    anchored: Vec<(Place, Vec<Place>)>,
+    based_branches: Vec<(Place, Vec<Place>)>,
 }
 
 pub fn judge(object: &Object, bodies: &Bodies, program: &mut Program, asked: &Needs) -> Result<()> {
@@ -86,10 +98,10 @@ pub fn judge(object: &Object, bodies: &Bodies, program: &mut Program, asked: &Ne
         read_below: HashSet::new(),
         bounds: HashMap::new(),
         doubts: Vec::new(),
-        anchored: Vec::new(),
+        based_branches: Vec::new(),
     };
-    for &(place, doubt) in object.image.iter().flat_map(|image| &image.doubts) {
-        judge.doubt(place, doubt);
+    for &(place, oddity) in object.image.iter().flat_map(|image| &image.oddities) {
+        judge.doubt(place, oddity.into());
     }
     judge.symbols(asked);
     let pointers = judge.pointers_in_data(bodies);

@@ -11,7 +11,7 @@ use object::elf;
 use super::{Doubt, Judge};
 use crate::elf::{Place, SectionId};
 use crate::lift::Use;
-use crate::operation::Target;
+use crate::x86::operation::Target;
 
 impl Judge<'_> {
     pub(super) fn name_functions_directly(&mut self) {
@@ -35,7 +35,7 @@ impl Judge<'_> {
     fn exposed_sections(&self) -> HashSet<SectionId> {
         let positional = self.doubts.iter().filter(|&&(_, doubt)| doubt == Doubt::PositionalField);
         let mut explained: HashSet<Place> = positional.map(|&(place, _)| Place { offset: 0, ..place }).collect();
-        explained.extend(self.anchored.iter().flat_map(|(branch, bases)| bases.iter().chain([branch])));
+        explained.extend(self.based_branches.iter().flat_map(|(branch, bases)| bases.iter().chain([branch])));
         let with_own_use: HashSet<SectionId> = explained.iter().map(|place| place.section).collect();
         let is_explained = |&(place, doubt): &(Place, Doubt)| match doubt {
             Doubt::PositionalField => true,

@@ -4,7 +4,7 @@ use iced_x86::{Code, ConditionCode, Mnemonic, Register};
 
 use super::Tracer;
 use crate::lift::{Flow, NodeId};
-use crate::registers::Registers;
+use crate::x86::registers::Registers;
 
 /// How far before the load of an entry to look at its index.
 const BOUND_REACH: usize = 8;

@@ -8,13 +8,13 @@ use sfi_verifier::layout::IMAGE_START;
 use sfi_verifier::{VerifiedImage, forms};
 
 use super::entrances::{Entrances, leaves_stack_untouched};
-use crate::assembler::Jump;
+use crate::x86::assembler::Jump;
 
 /// The module's code. Addresses are the module's own, as `objdump` shows them.
 pub struct Text<'a> {
     pub module: &'a VerifiedImage,
     /// The runtime's guards for returns and for PLT entries, which any function may branch to.
-    pub shared_guards: Vec<Range<u64>>,
+    pub runtime_guards: Vec<Range<u64>>,
 }
 
 pub struct Block {
@@ -30,7 +30,7 @@ pub enum Exit {
     Jump(u64),
     Branch(Jump, u64),
     Call(u64),
-    /// The guard lies elsewhere if the block ends with a direct branch to a shared one. So too for the next two.
+    /// The guard lies elsewhere if the block ends with a direct branch to one in the runtime. So too for the next two.
     IndirectCall(Guard),
     IndirectJump(Guard),
     Return(Guard),
@@ -140,7 +140,7 @@ impl<'a> Text<'a> {
         let group = call.map_or(group, |call| &group[..=call]);
         let last = &group[group.len() - 1];
         let target = last.near_branch64();
-        let shared = |code: Code| self.shared_guard(target).filter(|(it, _)| *it == code).map(|(_, guard)| guard);
+        let in_runtime = |code: Code| self.runtime_guard(target).filter(|(it, _)| *it == code).map(|(_, guard)| guard);
         match last.code() {
             // The program may compare the return address with that label.
             _ if call.is_some() && entrances.taken.contains(&last.next_ip()) => Exit::Original,
@@ -149,10 +149,10 @@ impl<'a> Text<'a> {
             Code::Jmp_rm64 => Exit::IndirectJump(Guard::new(group)),
             Code::Retnq | Code::Retnq_imm16 => Exit::Return(Guard::new(group)),
             Code::Call_rel32_64 => {
-                shared(Code::Jmp_rm64).filter(|_| !is_untouched).map_or(Exit::Call(target), Exit::IndirectCall)
+                in_runtime(Code::Jmp_rm64).filter(|_| !is_untouched).map_or(Exit::Call(target), Exit::IndirectCall)
             }
-            Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => (shared(Code::Jmp_rm64).map(Exit::IndirectJump))
-                .or_else(|| shared(Code::Retnq).map(Exit::Return))
+            Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => (in_runtime(Code::Jmp_rm64).map(Exit::IndirectJump))
+                .or_else(|| in_runtime(Code::Retnq).map(Exit::Return))
                 .unwrap_or(Exit::Jump(target)),
             _ if last.op0_kind() != OpKind::NearBranch64 => Exit::Fall,
             _ => condition(last).map_or(Exit::Original, |jump| Exit::Branch(jump, target)),
@@ -160,8 +160,8 @@ impl<'a> Text<'a> {
     }
 
     /// With the branch that it ends in.
-    fn shared_guard(&self, start: u64) -> Option<(Code, Guard)> {
-        let routine = self.shared_guards.iter().find(|range| range.contains(&start))?;
+    fn runtime_guard(&self, start: u64) -> Option<(Code, Guard)> {
+        let routine = self.runtime_guards.iter().find(|range| range.contains(&start))?;
         let is_inside = |it: &Instruction| it.ip() == start || !self.is_target(it.ip());
         let group: Vec<Instruction> = self.instructions(start..routine.end).take_while(is_inside).collect();
         Some((group.last()?.code(), Guard::new(&group)))
@@ -195,5 +195,17 @@ pub fn condition(branch: &Instruction) -> Option<Jump> {
     match branch.is_jcc_short_or_near() {
         true => Some(Jump::If(form.op_code() as u8 & 0xf)),
         false => (form.address_size() != 32).then_some(Jump::Counted(form.op_code() as u8)),
+    }
+}
+
+/// How many targets an indirect branch remembers, each as an offset in the domain and a count.
+pub const TARGETS: usize = 3;
+
+/// How many a profile has for the block.
+pub fn counters_of(block: &Block) -> usize {
+    match &block.exit {
+        Exit::Branch(..) => 2,
+        Exit::IndirectCall(guard) | Exit::IndirectJump(guard) if guard.target.is_some() => 1 + 2 * TARGETS,
+        _ => 1,
     }
 }

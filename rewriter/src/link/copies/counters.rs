@@ -1,9 +1,9 @@
 //! Copies every function with counters: one for each block and each branch not taken, and the targets of indirect branches.
 
-use super::blocks::{Block, Exit, Text};
+use super::blocks::{Block, Exit, Text, counters_of};
 use super::functions::Functions;
 use super::graph::{Edge, Graph, Node, Step, To};
-use super::profile::{FUNCTION_WORDS, HEADER_WORDS, counters_of};
+use super::profile::{FUNCTION_WORDS, HEADER_WORDS};
 
 const WORD: u64 = 8;
 

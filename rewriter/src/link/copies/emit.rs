@@ -7,14 +7,14 @@ use anyhow::{Context, Result};
 use iced_x86::{Code, Instruction, MemoryOperand, Mnemonic, OpKind, Register};
 use sfi_verifier::layout::{BASE_SLOT, IMAGE_START};
 
-use super::blocks::condition;
+use super::blocks::{TARGETS, condition};
 use super::functions::{FunctionId, Functions};
 use super::graph::{Graph, Node, NodeId, Step, To};
-use super::profile::TARGETS;
-use crate::assembler::{Assembler, Destination, Jump, Label, Position};
-use crate::operation::{Operation, Reference, Target};
-use crate::registers::part;
-use crate::runtime::{Runtime, Slot};
+use crate::x86::assembler::{Assembler, Destination, Jump, Label, Position};
+use crate::x86::operation::{Operation, Reference, Target};
+use crate::x86::registers::part;
+use crate::x86::runtime::Runtime;
+use crate::x86::slots::Slot;
 
 /// No guard saves `%rsp`, so its slot is free even between the instructions of one that has borrowed a register.
 const SPARE_SLOT: Slot = Slot::Register(Register::RSP);

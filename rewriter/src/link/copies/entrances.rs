@@ -7,8 +7,8 @@ use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 use object::read::elf::{Rela, SectionHeader};
 use object::{LittleEndian as LE, Object, ObjectSection, ObjectSymbol, elf};
 
-use crate::exact::Exact;
 use crate::link::image::Image;
+use crate::write::exact::Exact;
 
 /// A field that leads to a place in the code.
 pub struct Reference {

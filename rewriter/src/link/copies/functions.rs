@@ -7,14 +7,14 @@ use anyhow::Result;
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 use sfi_verifier::VerifiedImage;
 
-use super::blocks::{Block, Text};
+use super::blocks::{Block, Text, counters_of};
 use super::entrances::Entrances;
 use super::frames::{self, Frame};
-use crate::exact::{self, Exact};
 use crate::link::image::Image;
-use crate::relink::LAZY_STATE_SECTION;
+use crate::write::exact::{self, Exact};
+use crate::write::relink::LAZY_STATE_SECTION;
 
-const SHARED_GUARDS: [&str; 2] = ["__sfi_return", "__sfi_stubs"];
+const RUNTIME_GUARDS: [&str; 2] = ["__sfi_return", "__sfi_stubs"];
 
 /// An index into [`Functions::all`].
 pub type FunctionId = usize;
@@ -44,8 +44,8 @@ impl<'a> Functions<'a> {
     pub fn find(image: &Image<'a>, module: &'a VerifiedImage) -> Result<Self> {
         let exact = Exact::read(image.file.section_by_name(exact::SECTION).map_or(Ok(&[][..]), |it| it.data())?);
         let mut entrances = Entrances::find(image, &exact)?;
-        let guards = SHARED_GUARDS.iter().filter_map(|name| image.file.symbol_by_name(name));
-        let text = Text { module, shared_guards: guards.map(|it| it.address()..it.address() + it.size()).collect() };
+        let guards = RUNTIME_GUARDS.iter().filter_map(|name| image.file.symbol_by_name(name));
+        let text = Text { module, runtime_guards: guards.map(|it| it.address()..it.address() + it.size()).collect() };
         let mut frames = frames::read(image)?;
         for frame in &frames {
             entrances.named.insert(frame.code.start);
@@ -118,7 +118,7 @@ fn digest(text: &Text, name: &[u8], code: &Range<u64>, blocks: &[Block]) -> u64 
         let [first, second] = [0, 1].map(|operand| instruction.op_register(operand) as u64);
         words.extend([(instruction.code() as u64) << 32 | first << 16 | second, immediate.unwrap_or(0)]);
     }
-    words.extend(blocks.iter().flat_map(|it| [it.body.start - code.start, super::profile::counters_of(it) as u64]));
+    words.extend(blocks.iter().flat_map(|it| [it.body.start - code.start, counters_of(it) as u64]));
     let bytes: Vec<u8> = name.iter().copied().chain(words.into_iter().flat_map(u64::to_le_bytes)).collect();
     u64::from_le_bytes(*blake3::hash(&bytes).as_bytes().first_chunk().expect("a digest has 32 bytes"))
 }

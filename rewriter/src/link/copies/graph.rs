@@ -7,7 +7,7 @@ use iced_x86::Register;
 
 use super::blocks::{Block, Exit, Guard, Text};
 use super::functions::FunctionId;
-use crate::assembler::Jump;
+use crate::x86::assembler::Jump;
 
 /// An index into [`Graph::nodes`].
 pub type NodeId = usize;
@@ -65,7 +65,7 @@ pub enum Step {
     Copy(Range<u64>),
     /// Part of a guard that lies elsewhere.
     CopyShared(Range<u64>),
-    /// The rest of a shared jump's guard, made to call. If its check fails, the original makes the call.
+    /// The rest of a jump's guard in the runtime, made to call. If its check fails, the original makes the call.
     CallThrough(Range<u64>, Register),
     Call(To),
     /// Sets the zero flag if the register's low half names this address.
@@ -145,7 +145,7 @@ impl Node {
         if guard.code.start == block.body.end {
             self.push(Step::Copy(guard.code.clone()));
         } else if text.module.has_threads() {
-            // The shared guard has unwind rules of its own.
+            // The runtime's guard has unwind rules of its own.
             self.go_to(To::Original(guard.code.start), 0.0);
         } else {
             self.push(Step::CopyShared(guard.code.clone()));

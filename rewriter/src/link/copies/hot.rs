@@ -7,30 +7,30 @@ use super::blocks::{Block, Exit, Guard};
 use super::functions::{FunctionId, Functions};
 use super::graph::{Edge, Graph, Node, NodeId, Step, To};
 use super::profile::Counts;
-use crate::assembler::Jump;
+use crate::x86::assembler::Jump;
 
-/// Work is counted in bytes of code run. A function is copied if it does this share of the whole.
+/// Work is counted in bytes of code run. A function is copied if it does this fraction of the whole.
 const LEAST_SHARE: f64 = 1e-4;
 /// The work that inlining saves a call.
 const CALL_COST: f64 = 32.0;
-/// The share of the whole that each byte of an inlined callee must save.
+/// The fraction of the whole that each byte of an inlined callee must save.
 const LEAST_SAVING: f64 = 2e-6;
 const LARGEST_INLINED: u64 = 4096;
 const DEEPEST_INLINING: usize = 6;
 /// What happens in fewer of a function's calls than this is rare.
 const RARE: f64 = 0.01;
-/// The share of an indirect call that a target must have to be tried first, and the same for a jump.
+/// The fraction of an indirect call that a target must have to be tried first, and the same for a jump.
 const USUAL_CALLEE: f64 = 0.25;
 const USUAL_DESTINATION: f64 = 0.6;
-/// The copies may be as large as this share of the module's code, or this many bytes.
+/// The copies may be as large as this fraction of the module's code, or this many bytes.
 const MOST_GROWTH: (f64, f64) = (0.1, 65536.0);
 
 /// One copy of a function.
 struct Instance {
     function: FunctionId,
     host: FunctionId,
-    /// Its share of the function's runs.
-    share: f64,
+    /// Its fraction of the function's runs.
+    fraction: f64,
     /// For each block.
     nodes: Vec<Option<NodeId>>,
     inlined: Option<Continuation>,
@@ -48,7 +48,7 @@ struct Planner<'a> {
     /// By function and block. Empty for a function that never ran.
     counts: &'a [Vec<Counts>],
     total_work: f64,
-    /// For each function, the share of its runs that has not been inlined.
+    /// For each function, the fraction of its runs that has not been inlined.
     left: Vec<f64>,
     /// The functions that are being copied into each other.
     open: Vec<FunctionId>,
@@ -142,9 +142,9 @@ impl<'a> Planner<'a> {
     }
 
     /// Returns where the copy starts.
-    fn copy(&mut self, id: FunctionId, host: FunctionId, share: f64, inlined: Option<Continuation>) -> To {
+    fn copy(&mut self, id: FunctionId, host: FunctionId, fraction: f64, inlined: Option<Continuation>) -> To {
         let function = &self.functions.all[id];
-        let mut instance = Instance { function: id, host, share, nodes: Vec::new(), inlined };
+        let mut instance = Instance { function: id, host, fraction, nodes: Vec::new(), inlined };
         for (block, counts) in self.blocks(id) {
             // An inlined call that went on in the original would end in a `ret` with no `call` before it, and
             // the processor would guess wrong at every return after that. So it gets the cold blocks too.
@@ -156,7 +156,7 @@ impl<'a> Planner<'a> {
         self.open.push(id);
         for ((block, counts), &slot) in self.blocks(id).zip(&instance.nodes) {
             let Some(slot) = slot else { continue };
-            let mut node = instance.node(block.body.end, counts.runs * share);
+            let mut node = instance.node(block.body.end, counts.runs * fraction);
             node.is_entry = block.body.start == function.code.start;
             node.steps.push((block.body.start, Step::Copy(block.body.clone())));
             self.end(&mut node, &instance, block, counts);
@@ -173,7 +173,7 @@ impl<'a> Planner<'a> {
             Exit::Fall => node.next = Some(self.edge(instance, block.next, weight)),
             Exit::Jump(target) => node.next = Some(self.edge(instance, *target, weight)),
             Exit::Branch(jump, target) => {
-                let not_taken = counts.not_taken * instance.share;
+                let not_taken = counts.not_taken * instance.fraction;
                 node.branch = Some((*jump, self.edge(instance, *target, weight - not_taken)));
                 node.next = Some(self.edge(instance, block.next, not_taken));
             }
@@ -248,11 +248,12 @@ impl<'a> Planner<'a> {
         node.go_to(To::Node(self.graph.add(pop)), node.weight);
     }
 
-    /// Each with its share of the block's runs. They start functions, whose addresses no copy changes.
+    /// Each with its fraction of the block's runs. They start functions, whose addresses no copy changes.
     fn usual_targets(&self, block: &Block, guard: &Guard, counts: &Counts) -> Vec<(u64, f64)> {
         let least = if matches!(block.exit, Exit::IndirectCall(_)) { USUAL_CALLEE } else { USUAL_DESTINATION };
         let targets = counts.targets.iter().map(|&(target, count)| (target, (count / counts.runs).min(1.0)));
-        let is_usual = |&(target, share): &(u64, f64)| share >= least && self.functions.starting_at(target).is_some();
+        let is_usual =
+            |&(target, fraction): &(u64, f64)| fraction >= least && self.functions.starting_at(target).is_some();
         targets.filter(|it| guard.target.is_some() && is_usual(it)).take(2).collect()
     }
 
@@ -266,12 +267,12 @@ impl<'a> Planner<'a> {
         usual: &[(u64, f64)],
     ) {
         let text = &self.functions.text;
-        let [(target, share), rest @ ..] = usual else {
+        let [(target, fraction), rest @ ..] = usual else {
             node.finish_guard(text, block, guard, register);
             return self.after_indirect_branch(node, instance, block);
         };
-        let runs = self.counts[instance.function][self.index_of(instance, block)].runs * instance.share;
-        let mut direct = instance.node(block.body.end, (runs * share).min(node.weight));
+        let runs = self.counts[instance.function][self.index_of(instance, block)].runs * instance.fraction;
+        let mut direct = instance.node(block.body.end, (runs * fraction).min(node.weight));
         // The guard would have left the whole address there.
         if register != Register::R11 || !self.functions.is_r11_dead_at(*target) {
             direct.push(Step::LoadAddress(register, *target));
@@ -322,7 +323,7 @@ impl<'a> Planner<'a> {
             match &block.exit {
                 Exit::Return(Guard { is_plain: false, .. }) | Exit::Original => return None,
                 Exit::IndirectJump(guard) => match self.usual_targets(block, guard, counts)[..] {
-                    [(target, share), ..] if share > 1.0 - RARE => tail_calls.push(target),
+                    [(target, fraction), ..] if fraction > 1.0 - RARE => tail_calls.push(target),
                     _ => return None,
                 },
                 Exit::Jump(target) => tail_calls.push(*target),
@@ -340,9 +341,9 @@ impl<'a> Planner<'a> {
     fn inline(&mut self, callee: FunctionId, host: FunctionId, calls: f64, continuation: Continuation) -> Option<To> {
         let code = &self.functions.all[callee].code;
         self.spend((code.end - code.start) as f64).then(|| {
-            let share = (calls / self.calls_of(callee)).min(1.0);
-            self.left[callee] = (self.left[callee] - share).max(0.0);
-            self.copy(callee, host, share, Some(continuation))
+            let fraction = (calls / self.calls_of(callee)).min(1.0);
+            self.left[callee] = (self.left[callee] - fraction).max(0.0);
+            self.copy(callee, host, fraction, Some(continuation))
         })
     }
 }

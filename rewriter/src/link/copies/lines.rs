@@ -13,11 +13,11 @@ use gimli::{Dwarf, LittleEndian, Unit};
 use object::{Object as _, ObjectSection};
 
 use super::emit::{Copies, Fragment};
-use crate::debug::inlined::{self, InlinedCall, Named};
-use crate::debug::new_unit::{self, ENCODING};
 use crate::elf::{Object, SectionId};
 use crate::link::image::Image;
-use crate::unwind::Bytes;
+use crate::read::frames::Bytes;
+use crate::write::debug::inlined::{self, InlinedCall, Named};
+use crate::write::debug::new_unit::{self, ENCODING};
 
 const UNIT_NAME: &[u8] = b"<sfi-copies>";
 

@@ -7,16 +7,17 @@
 //!
 //! | step | module |
 //! |---|---|
-//! | find the functions and their blocks | `functions`, with `blocks` and `entrances` |
+//! | find the functions and their blocks | `functions`, with `blocks`, `entrances` and `frames` |
 //! | choose what to write, as a `graph` | `counters`, or `profile`, `hot` and `order` |
 //! | write it | `emit` |
-//! | describe it to unwinders, and to debuggers | `frames`, and `room` with `lines` |
+//! | describe it to unwinders, and to debuggers | `frame_tables`, and `room` with `lines` |
 //! | lead the original into it | `redirect` |
 
 mod blocks;
 mod counters;
 mod emit;
 mod entrances;
+mod frame_tables;
 mod frames;
 mod functions;
 mod graph;
@@ -66,7 +67,7 @@ pub fn add(module: &VerifiedImage, purpose: &Purpose, room: &Room) -> Result<Out
     };
     let start = image.section(room::CODE_SECTION).start;
     let copies = emit::emit(&functions, &graph, start, module.has_threads())?;
-    let tables = frames::Tables::new(&image, &functions, &copies)?;
+    let tables = frame_tables::Tables::new(&image, &functions, &copies)?;
     let needed = |attempt| Room::new(&image, &functions, &copies, &tables, counters.as_deref(), attempt);
     if needed(room.attempt)? != *room {
         ensure!(room.attempt < MOST_ATTEMPTS, "the copies of the code change each time that they are given room");

@@ -4,11 +4,11 @@
 use std::collections::BTreeMap;
 
 use super::graph::{Alignment, Graph, Node, NodeId, Step};
-use crate::assembler::Jump;
+use crate::x86::assembler::Jump;
 
-/// A chain is cold if none of it runs as often as this share of its function's busiest block.
+/// A chain is cold if none of it runs as often as this fraction of its function's busiest block.
 const COLD: f64 = 1e-3;
-/// A place is aligned if it gets this share of all taken branches.
+/// A place is aligned if it gets this fraction of all taken branches.
 const WORTH_ALIGNING: f64 = 2e-4;
 /// A jump that falls through is also an instruction less.
 const JUMP_BONUS: f64 = 1.1;

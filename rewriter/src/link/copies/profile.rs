@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::blocks::{Block, Exit};
+use super::blocks::{TARGETS, counters_of};
 use super::functions::Functions;
 
 const MAGIC: &[u8; 8] = b"SFIPROF\n";
@@ -17,8 +17,6 @@ const MOST_DAMAGED_RUNS: usize = 64;
 pub const HEADER_WORDS: usize = 3;
 /// A function's key, its address with its size, and how many counters follow.
 pub const FUNCTION_WORDS: usize = 3;
-/// How many targets an indirect branch remembers, each as an offset in the domain and a count.
-pub const TARGETS: usize = 3;
 
 /// The sum of several runs.
 #[derive(Default)]
@@ -41,14 +39,6 @@ pub struct Counts {
     pub not_taken: f64,
     /// For an indirect one, the commonest first.
     pub targets: Vec<(u64, f64)>,
-}
-
-pub fn counters_of(block: &Block) -> usize {
-    match &block.exit {
-        Exit::Branch(..) => 2,
-        Exit::IndirectCall(guard) | Exit::IndirectJump(guard) if guard.target.is_some() => 1 + 2 * TARGETS,
-        _ => 1,
-    }
 }
 
 /// The counters as a module starts with them.

@@ -5,7 +5,7 @@ use object::elf;
 use sfi_verifier::layout::PAGE_SIZE;
 
 use super::emit::{Copies, Fragment};
-use super::frames::{INDEX_ENTRY_SIZE, Tables};
+use super::frame_tables::{INDEX_ENTRY_SIZE, Tables};
 use super::functions::Functions;
 use super::lines;
 use crate::elf::{Object, Section, Symbol};
@@ -73,7 +73,7 @@ impl Room {
         if let Some(counters) = counters {
             export_counters(&mut object, counters.len());
         }
-        crate::roots::attach(&mut object);
+        crate::write::roots::attach(&mut object);
         Ok(Self {
             attempt,
             object: Some(object.write()?),

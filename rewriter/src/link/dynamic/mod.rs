@@ -4,30 +4,28 @@
 //! |---|---|
 //! | `binding` | chooses the definition for each symbol, and names them so that the static linker agrees |
 //! | `stand_ins` | finds what serves for a symbol that an archive lacks |
-//! | `directory` | lists the libraries and their symbols for `dlopen`, `dlsym` and `dladdr` |
+//! | `directory`, `directory_tables` | list the libraries and their symbols for `dlopen`, `dlsym` and `dladdr` |
 //!
 //! What has to happen at run time is in the C files, which are compiled when a link first needs them.
 
 mod binding;
 mod directory;
+mod directory_tables;
 mod stand_ins;
-
-use std::collections::HashMap;
 
 use anyhow::{Result, ensure};
 
 use super::cache::Cache;
+use super::interface::Renames;
 use super::linker::{Linker, Operand};
 use super::toolchain::{GCC, run};
 use crate::elf::{Object, text};
-use crate::input::{self, File};
+use crate::files;
 use crate::output::scratch::Folder;
 use crate::policy::Policy;
+use crate::read::input::{self, File};
 
 pub use binding::Bindings;
-
-/// For each symbol that is not to be taken at its word, the one that is meant.
-pub type Renames = HashMap<Vec<u8>, Vec<u8>>;
 
 /// The objects that a module with shared objects needs besides. `index` is that of the next operand.
 pub fn support(
@@ -46,11 +44,11 @@ pub fn support(
     let mut paths = Vec::new();
     if bindings.uses_directory() {
         sources.push(("dlfcn.o", include_str!("dlfcn.c").into()));
-        paths.push(linker.stage(index, "directory.o".as_ref(), &directory::object(bindings)?)?);
+        paths.push(linker.stage(index, "directory.o".as_ref(), &directory_tables::object(bindings)?)?);
     }
     for (name, source) in sources {
         let source = File { path: name.into(), bytes: source.into() };
-        let make = || input::rewrite(&[compile(&source)?], policy, &Default::default());
+        let make = || files::rewrite(&[compile(&source)?], policy, &Default::default());
         paths.push(cache.get_or_make(&source, "", policy, &(), make)?);
     }
     Ok(paths

@@ -1,6 +1,6 @@
 //! What serves for the symbols that a shared runtime keeps for old programs, and its archive lacks.
 
-use crate::shared::DynamicSymbol;
+use crate::read::shared_object::DynamicSymbol;
 
 /// The functions and variables of `old_versions.c` start with this.
 pub const OLD_PREFIX: &[u8] = b"__sfi_old_";

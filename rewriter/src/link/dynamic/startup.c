@@ -3,7 +3,7 @@
 #include <elf.h>
 #include <stdint.h>
 
-/* A library's IFUNC resolvers answer with zero until its byte is set: see shared/resolvers.rs.
+/* A library's IFUNC resolvers answer with zero until its byte is set: see shared_object/resolvers.rs.
    Each library comes after those that it needs. */
 extern char __sfi_ready_start[], __sfi_ready_end[];
 

@@ -16,10 +16,10 @@ use object::{LittleEndian as LE, elf};
 use super::directory;
 use super::stand_ins::{OLD_PREFIX, stand_in};
 use crate::elf::{Object, Symbol};
-use crate::input;
 use crate::link::libraries::{Library, Role};
 use crate::link::{Request, Unit};
-use crate::shared::{self, DynamicSymbol, SharedFile};
+use crate::read::input;
+use crate::read::shared_object::{self, DynamicSymbol, SharedObject};
 
 /// The manual lets a program replace these, and glibc then uses the replacements itself.
 const ALLOCATOR: [&[u8]; 11] = [
@@ -76,7 +76,7 @@ impl<'a> Bindings<'a> {
         let mut bindings = Self { libraries, ..Self::default() };
         bindings.interposed.extend(request.imports.iter().map(|name| name.as_bytes().to_vec()));
         for (index, library) in libraries.iter().enumerate() {
-            let symbols = SharedFile::parse(&library.bytes).and_then(|file| file.symbols());
+            let symbols = SharedObject::parse(&library.bytes).and_then(|file| file.symbols());
             let symbols = symbols.with_context(|| library.path.display().to_string())?;
             for &symbol in symbols.iter().filter(|symbol| symbol.is_exported()) {
                 let definitions = bindings.definitions.entry(symbol.name).or_default();
@@ -121,7 +121,7 @@ impl<'a> Bindings<'a> {
             self.aliases.entry((index, symbol.entry.st_value(LE))).or_default().push(symbol.name);
         }
         if input::part_of_glibc(&library.name).is_some() {
-            for relocation in SharedFile::parse(&library.bytes)?.relocations()? {
+            for relocation in SharedObject::parse(&library.bytes)?.relocations()? {
                 let symbol = &symbols[relocation.symbol];
                 symbol.is_defined().then(|| self.internal.remove(symbol.name));
             }
@@ -217,7 +217,7 @@ impl<'a> Bindings<'a> {
         if self.uses_directory() {
             directory::mark_ranges(&mut object, index);
         }
-        shared::name_after(&mut object, &self.libraries[index].name, index);
+        shared_object::name_after(&mut object, &self.libraries[index].name, index);
         object.write()
     }
 

@@ -6,11 +6,11 @@ use object::read::elf::Sym;
 use object::{LittleEndian as LE, elf};
 
 use super::{Bindings, Definition};
-use crate::link::dynamic::Renames;
 use crate::link::dynamic::directory::{self, Entry};
 use crate::link::dynamic::stand_ins::OLD_PREFIX;
+use crate::link::interface::Renames;
 use crate::link::libraries::{Library, Role};
-use crate::shared::DynamicSymbol;
+use crate::read::shared_object::DynamicSymbol;
 
 impl<'a> Bindings<'a> {
     pub fn libraries(&self) -> &[Library] {

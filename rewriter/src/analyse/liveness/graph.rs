@@ -1,0 +1,220 @@
+//! The flow graph for liveness: the program's nodes, and hubs that stand for sets of destinations.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use iced_x86::{Mnemonic, Register};
+
+use crate::elf::Object;
+use crate::lift::{Flow, NodeId, Program, Role};
+use crate::x86::registers::Registers;
+
+/// How far before a branch to look for what was set up for it.
+pub const NEARBY: usize = 32;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Paths {
+    /// Every path that control might take. Guards rely on this.
+    Possible,
+    /// Only those that the code plainly means, with other objects' functions changing nothing.
+    Evident,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Vertex {
+    pub reads: Registers,
+    pub kills: Registers,
+    /// What a destination that may be in another object is given.
+    pub passes: Registers,
+    pub returns: bool,
+    /// The successor, if any, runs after this returns.
+    pub callee: Option<NodeId>,
+    /// What the callee does not promise to leave alone, even if some path through it does.
+    pub spoils: Registers,
+}
+
+pub struct Graph {
+    pub vertices: Vec<Vertex>,
+    pub edges: Vec<(NodeId, NodeId)>,
+}
+
+/// The vertices that stand for the destinations of a section's indirect branches.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Hubs {
+    /// Code in another object, or any function whose address is taken.
+    functions: NodeId,
+    /// That, or any such label.
+    labels: NodeId,
+    /// That, or any kept instruction.
+    anywhere: NodeId,
+    /// It is plain compiled code from a shared object.
+    is_plain: bool,
+}
+
+impl Hubs {
+    /// A shared object was many objects, and one oddity must not slow them all. So each family has hubs of its
+    /// own, and treats the rest much like other objects. One that is not plain adds the functions that it names.
+    fn for_sections(object: &Object, program: &Program, next: &mut NodeId) -> Vec<Self> {
+        let odd: HashSet<u32> = program.sections.iter().filter(|it| !it.is_plain(object)).map(|it| it.family).collect();
+        let mut families = HashMap::new();
+        let hubs = program.sections.iter().map(|section| {
+            *families.entry(section.family).or_insert_with(|| {
+                let [functions, labels, anywhere] = [(); 3].map(|()| std::mem::replace(next, *next + 1));
+                Self { functions, labels, anywhere, is_plain: !odd.contains(&section.family) }
+            })
+        });
+        hubs.collect()
+    }
+}
+
+impl Graph {
+    /// `carried` lists branches, in order, with what must get through them to another object.
+    pub fn new(object: &Object, program: &Program, paths: Paths, carried: &[(NodeId, Registers)]) -> Self {
+        let count = program.nodes.len() as NodeId;
+        // Code in another object. A tail call may come `back` to this function's caller with nothing changed.
+        let [outside, back, first_table] = [count, count + 1, count + 2];
+        let mut next_hub = first_table + program.tables.len() as NodeId;
+        let hubs = Hubs::for_sections(object, program, &mut next_hub);
+        let mut vertices = vec![Vertex::default(); next_hub as usize];
+        let mut edges = Vec::with_capacity(program.nodes.len() * 5 / 4);
+        let is_possible = paths == Paths::Possible;
+        vertices[outside as usize] =
+            Vertex { reads: Registers::CONVENTIONAL, returns: !is_possible, ..Vertex::default() };
+        vertices[back as usize].returns = true;
+        let arguments = scratch_arguments(object, program);
+        for Hubs { functions, labels, anywhere, .. } in hubs.iter().copied().collect::<BTreeSet<_>>() {
+            vertices[functions as usize].reads = arguments;
+            vertices[anywhere as usize].reads = Registers::ASSUMED;
+            edges.extend([(functions, outside), (labels, functions), (labels, back), (anywhere, labels)]);
+        }
+
+        for (table, hub) in program.tables.iter().zip(first_table..) {
+            edges.extend(table.cases().filter_map(|case| Some((hub, program.node_at(case)?))));
+            edges.extend(table.entries.contains(&None).then_some((hub, outside)));
+            let owner = table.cases().find_map(|case| program.section_index(case.section));
+            edges.extend(owner.filter(|_| table.has_unknown_jump && is_possible).map(|it| (hubs[it].labels, hub)));
+        }
+        for (section, &Hubs { functions, labels, anywhere, is_plain }) in program.sections.iter().zip(&hubs) {
+            let is_kept = section.is_open && is_possible;
+            // Distances that nothing shows may lead from any hand-written function to any other near it.
+            let is_undescribed = section.piece(object).is_some_and(|piece| !piece.is_described);
+            let unknown = if is_kept { anywhere } else { labels };
+            for id in section.nodes.clone() {
+                let node = &program[id];
+                let vertex = &mut vertices[id as usize];
+                (vertex.reads, vertex.kills) = (node.effects.reads, node.effects.kills);
+                if !is_possible {
+                    // Compilers push any register to align the stack, and build values from parts.
+                    let is_push = node.operation.instruction.mnemonic() == Mnemonic::Push;
+                    vertex.reads = if is_push { Registers::NONE } else { vertex.reads };
+                    vertex.kills = node.effects.writes;
+                }
+                let may_leave = matches!(node.flow, Flow::IndirectCall | Flow::IndirectJump)
+                    || node.flow.is_direct() && node.replaceable_destination(object).is_some();
+                let unread = if may_leave { unread_scratch(program, section.nodes.start, id) } else { Registers::NONE };
+                vertex.passes = if is_possible { unread } else { Registers::NONE };
+
+                let is_cut = node.is_dead_end
+                    || node.flow.is_call()
+                        && program.following(node).is_none_or(|next| match paths {
+                            Paths::Possible => next.starts_function && node.target.is_none(),
+                            // A label straight after a call is how compiled code goes on when the call does not return.
+                            Paths::Evident => next.is_label && unread.is_empty(),
+                        });
+                if node.flow.falls_through() && (is_possible || !is_cut) {
+                    edges.push((id, node.next.filter(|_| !is_cut).unwrap_or(outside)));
+                }
+                match node.flow {
+                    Flow::Next | Flow::Stop => {}
+                    Flow::Jump | Flow::Branch => {
+                        edges.extend(node.target.map(|to| (id, to)));
+                        edges.extend((may_leave || node.target.is_none()).then_some((id, outside)));
+                    }
+                    Flow::Call => {
+                        vertex.callee = Some(node.target.unwrap_or(outside));
+                        if node.calls_out && is_plain && is_possible {
+                            vertex.spoils = Registers::R11;
+                        }
+                        // A call to a mere label may drop its return address and go on in the caller's frame.
+                        let is_jump = |&to: &NodeId| !program[to].starts_function || node.role == Role::CallForAddress;
+                        edges.extend(node.target.filter(is_jump).map(|to| (id, to)));
+                    }
+                    Flow::IndirectCall => vertex.callee = Some(functions),
+                    Flow::IndirectJump => match program.switch_tables(id) {
+                        Some(tables) => edges.extend(tables.iter().map(|&table| (id, first_table + table as NodeId))),
+                        None => {
+                            edges.extend(is_possible.then_some((id, unknown)));
+                            // Other jumps may bring their cases flags, but nobody wants those of an address.
+                            if program.follows_its_sum(id) {
+                                vertex.kills |= Registers::FLAGS;
+                            }
+                        }
+                    },
+                    Flow::Return => {
+                        vertex.returns = true;
+                        edges.extend(program.sets_return_address(id).map(|_| (id, unknown)));
+                        edges.extend(is_kept.then_some((anywhere, id)));
+                    }
+                }
+                if object.image.is_some() && !is_plain && is_possible && !node.flow.is_direct() {
+                    let taken = node.operation.displacement.and_then(|it| program.node_at(it.place(object)?));
+                    edges.extend(taken.map(|function| (functions, function)));
+                }
+                let is_lost = !node.is_reached && (id == section.nodes.start || program[id - 1].next != Some(id));
+                let is_target = node.is_address_taken || node.starts_function && is_undescribed;
+                if is_possible && (is_target || is_lost && is_kept && !node.is_filler()) {
+                    // Plain code calls through pointers by the usual convention, even when it calls itself.
+                    let is_callable = match node.starts_function {
+                        true => !is_plain,
+                        // No path from its function's start comes here, so it may be a function in its own right.
+                        false => id > section.nodes.start && program[id - 1].is_dead_end,
+                    };
+                    edges.push((if is_callable || is_kept { functions } else { labels }, id));
+                }
+            }
+        }
+        for &(id, registers) in carried {
+            vertices[id as usize].passes |= registers;
+            vertices[id as usize].spoils = Registers::NONE;
+        }
+        Self { vertices, edges }
+    }
+}
+
+/// `%r11`, if a shared object has a function whose address is taken and that plainly starts by reading it.
+/// Interpreters that go from handler to handler by tail calls have conventions like that.
+fn scratch_arguments(object: &Object, program: &Program) -> Registers {
+    let reads_first = |start: NodeId| {
+        let nodes = std::iter::successors(Some(start), |&id| program[id].next).take(NEARBY).map(|id| &program[id]);
+        let mut nodes = nodes.take_while(|node| !node.flow.is_call());
+        let first = nodes.find(|node| node.effects.mentions().has(Register::R11));
+        first.is_some_and(|node| {
+            node.effects.reads.has(Register::R11) && node.operation.instruction.mnemonic() != Mnemonic::Push
+        })
+    };
+    let described = program.sections.iter().filter(|it| it.piece(object).is_some_and(|piece| piece.is_described));
+    let mut nodes = described.flat_map(|section| section.nodes.clone());
+    let is_read = nodes.any(|id| program[id].starts_function && program[id].is_address_taken && reads_first(id));
+    if is_read { Registers::R11 - Registers::ASSUMED } else { Registers::NONE }
+}
+
+/// `%r11`, or the flags, if they were set just before a branch and not used: they are for its destination.
+fn unread_scratch(program: &Program, first: NodeId, branch: NodeId) -> Registers {
+    use Mnemonic::*;
+    let mut unread = Registers::NONE;
+    let mut open = Registers::SCRATCH - program[branch].effects.reads;
+    for id in (first..branch).rev().take(NEARBY) {
+        let node = &program[id];
+        if node.flow != Flow::Next || node.next != Some(id + 1) {
+            break;
+        }
+        let meant = match node.operation.instruction.mnemonic() {
+            Cmp | Test | Bt | Stc | Clc | Cmc | Sahf => Registers::FLAGS,
+            // These leave something in %r11 that nobody asked for.
+            Syscall | Pop => Registers::NONE,
+            _ => Registers::R11,
+        };
+        unread |= node.effects.writes & open & meant;
+        open = open - node.effects.mentions();
+    }
+    unread - Registers::ASSUMED
+}

@@ -1,0 +1,151 @@
+//! Interprocedural liveness, in two phases. The first works backwards and finds what each
+//! instruction reads before its function returns, and what survives to the return. The second works
+//! forwards and finds what the callers read after it.
+
+use std::collections::VecDeque;
+
+use super::graph::{Graph, Vertex};
+use crate::lift::{Edges, NodeId};
+use crate::x86::registers::Registers;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Summary {
+    /// Read before being written, on some path up to the function's return.
+    reads: Registers,
+    /// Not written, on some path up to the function's return.
+    survives: Registers,
+    /// Read by some caller after that return.
+    after_return: Registers,
+}
+
+impl Summary {
+    fn live(self) -> Registers {
+        self.reads | self.survives & self.after_return
+    }
+}
+
+pub struct Liveness {
+    successors: Edges,
+    vertices: Vec<Vertex>,
+    summaries: Vec<Summary>,
+}
+
+impl Liveness {
+    /// `exposed` lists functions with what callers in other objects read after they return.
+    pub(super) fn solve(Graph { vertices, edges }: Graph, exposed: &[(NodeId, Registers)]) -> Self {
+        let mut liveness = Self {
+            successors: Edges::new(vertices.len(), edges.iter().copied()),
+            summaries: vec![Summary::default(); vertices.len()],
+            vertices,
+        };
+        let calls = liveness.calls();
+        let dependents = edges.iter().map(|&(from, to)| (to, from)).chain(calls.iter().copied());
+        liveness.summarise(&Edges::new(liveness.vertices.len(), dependents));
+
+        let wanted = calls.iter().map(|&(callee, call)| (callee, liveness.wanted_of_callee(call)));
+        liveness.spread(wanted.chain(exposed.iter().copied()).collect());
+        liveness
+    }
+
+    pub fn before(&self, id: NodeId) -> Registers {
+        self.summaries[id as usize].live()
+    }
+
+    pub fn after(&self, id: NodeId) -> Registers {
+        let successors = self.successors.from(id).iter();
+        successors.fold(Registers::NONE, |live, &successor| live | self.before(successor))
+    }
+
+    /// What must be intact when an indirect branch or a return arrives.
+    pub fn at_destination(&self, id: NodeId) -> Registers {
+        let vertex = self.vertices[id as usize];
+        match vertex.callee {
+            Some(callee) => {
+                let callee = self.summaries[callee as usize];
+                vertex.passes | callee.reads | callee.survives & self.after_call(id)
+            }
+            None if vertex.returns => Registers::CONVENTIONAL | self.after_return(id) | self.after(id),
+            None => vertex.passes | (self.after(id) - vertex.kills),
+        }
+    }
+
+    pub(super) fn after_return(&self, id: NodeId) -> Registers {
+        self.summaries[id as usize].after_return
+    }
+
+    pub fn after_call(&self, id: NodeId) -> Registers {
+        Summary { after_return: self.after_return(id), ..self.joined(id) }.live()
+    }
+
+    fn wanted_of_callee(&self, id: NodeId) -> Registers {
+        self.after_call(id) - self.vertices[id as usize].spoils
+    }
+
+    /// Each callee, with a call of it.
+    fn calls(&self) -> Vec<(NodeId, NodeId)> {
+        self.vertices.iter().zip(0..).filter_map(|(vertex, id)| Some((vertex.callee?, id))).collect()
+    }
+
+    fn joined(&self, id: NodeId) -> Summary {
+        let mut joined = Summary::default();
+        for &successor in self.successors.from(id) {
+            joined.reads |= self.summaries[successor as usize].reads;
+            joined.survives |= self.summaries[successor as usize].survives;
+        }
+        joined
+    }
+
+    fn summarise(&mut self, dependents: &Edges) {
+        let mut pending: Vec<NodeId> = (0..self.vertices.len() as NodeId).collect();
+        let mut is_pending = vec![true; self.vertices.len()];
+        // A hub has many successors, so it waits until the nodes have settled and the other hubs have had their turn.
+        let mut hubs = VecDeque::new();
+        while let Some(id) = pending.pop().or_else(|| hubs.pop_front()) {
+            is_pending[id as usize] = false;
+            let summary = self.summary(id);
+            if std::mem::replace(&mut self.summaries[id as usize], summary) != summary {
+                for &dependent in dependents.from(id) {
+                    if !std::mem::replace(&mut is_pending[dependent as usize], true) {
+                        let is_hub = self.successors.from(dependent).len() > 2;
+                        if is_hub { hubs.push_back(dependent) } else { pending.push(dependent) }
+                    }
+                }
+            }
+        }
+    }
+
+    fn summary(&self, id: NodeId) -> Summary {
+        let vertex = self.vertices[id as usize];
+        let Summary { mut reads, mut survives, .. } = self.joined(id);
+        if let Some(callee) = vertex.callee {
+            let callee = self.summaries[callee as usize];
+            // An exception or a `longjmp` may carry any preserved register elsewhere.
+            let kept = callee.survives - vertex.spoils;
+            reads = Registers::CONVENTIONAL | callee.reads | kept & reads;
+            survives = survives & kept;
+        }
+        if vertex.returns {
+            reads |= Registers::CONVENTIONAL;
+            survives = Registers::SCRATCH;
+        }
+        Summary {
+            reads: vertex.reads | vertex.passes | (reads - vertex.kills),
+            survives: survives - vertex.kills,
+            after_return: Registers::NONE,
+        }
+    }
+
+    /// Each entry is a place, and what a caller reads after the function there returns.
+    fn spread(&mut self, mut pending: Vec<(NodeId, Registers)>) {
+        while let Some((id, wanted)) = pending.pop() {
+            let after_return = &mut self.summaries[id as usize].after_return;
+            let added = (wanted & Registers::SCRATCH) - *after_return;
+            if added.is_empty() {
+                continue;
+            }
+            *after_return |= added;
+            pending.extend(self.successors.from(id).iter().map(|&successor| (successor, added)));
+            pending.extend(self.vertices[id as usize].callee.map(|callee| (callee, self.wanted_of_callee(id))));
+        }
+    }
+}
