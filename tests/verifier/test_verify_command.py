@@ -22,6 +22,7 @@ def test_an_accepted_module_is_described(tmp_path):
         "threads": False,
         "format_version": 2,
         "heeds_stack_limit": True,
+        "returns_on_host_stack": False,
         "claimed_mode": "match",
         "kind": "library",
         "code_size": PAGE,

@@ -70,7 +70,7 @@ enum Stack {
     /// `%rsp` points at the private word `TARGET`.
     Hopped,
     /// `%rsp` is where the host's stack is free from.
-    OnHostStack,
+    AtHost,
     /// A checked address has been pushed there.
     Pushed(Landings),
     /// `%rsp` may be any address of the host's.
@@ -125,7 +125,7 @@ impl State {
                 ensure!(self.stack != Stack::Hopped || !is_promised, "it returns on the host's control block");
                 return self.branch(instruction, &before, image);
             }
-            (Stack::OnHostStack, Code::Push_rm64, Some((stored, landings))) if slot(instruction) == Some(stored) => {
+            (Stack::AtHost, Code::Push_rm64, Some((stored, landings))) if slot(instruction) == Some(stored) => {
                 self.stack = Stack::Pushed(landings);
                 return Ok(());
             }
@@ -359,7 +359,7 @@ fn hop(instruction: &Instruction) -> Option<Stack> {
     let loads_stack_pointer = instruction.mnemonic() == Mnemonic::Mov && instruction.op0_register() == Register::RSP;
     match slot(instruction).filter(|_| loads_stack_pointer)? {
         Slot::Private(word) if word == u64::from(private::HOP_STACK) => Some(Stack::Hopped),
-        Slot::Private(word) if word == u64::from(private::HOST_STACK) => Some(Stack::OnHostStack),
+        Slot::Private(word) if word == u64::from(private::HOST_STACK) => Some(Stack::AtHost),
         _ => None,
     }
 }
