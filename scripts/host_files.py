@@ -17,7 +17,8 @@ FILES = {
     "integrations/cmake/*": "lib/cmake/sfi",
     "integrations/make/*": "share/sfi",
 }
-CRATES = ["sfi-build", "sfi-loader", "sfi-tainted", "sfi-verifier"]
+# With all the crates of this workspace that they need.
+CRATES = ["sfi-build", "sfi-loader", "sfi-tainted"]
 
 
 def workspace() -> Any:
@@ -45,9 +46,18 @@ def manifest(package: dict[str, Any]) -> str:
             fields = {"path": f"../{name}"} if "path" in needed else {"version": needed["req"]}
             fields["default-features"] = needed["uses_default_features"]
             fields["features"] = needed["features"]
+            fields["optional"] = needed["optional"]
             table = ", ".join(f"{key} = {json.dumps(value)}" for key, value in fields.items())
             lines.append(f"{name} = {{ {table} }}")
+    lines += ["", "[features]"]
+    lines += [f"{name} = {json.dumps(parts)}" for name, parts in package["features"].items()]
     return "\n".join([*lines, ""])
+
+
+def with_dependencies(name: str, packages: dict[str, Any]) -> set[str]:
+    needed = packages[name]["dependencies"]
+    own = [each["name"] for each in needed if each["kind"] is None and "path" in each]
+    return {name}.union(*(with_dependencies(each, packages) for each in own))
 
 
 def copy_crate(package: dict[str, Any], folder: Path) -> None:
@@ -71,7 +81,7 @@ def install(prefix: Path) -> None:
         for source in ROOT.glob(pattern):
             content = source.read_bytes().replace(b"@VERSION@", version)
             (prefix / folder / source.name).write_bytes(content)
-    for name in CRATES:
+    for name in {name for root in CRATES for name in with_dependencies(root, packages)}:
         copy_crate(packages[name], prefix / "share/sfi/crates" / name)
 
 

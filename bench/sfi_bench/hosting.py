@@ -19,7 +19,6 @@ Figures = dict[str, float]
 # The title, the hosts' name for the figure, and the same two for its baseline.
 CROSSINGS = [
     ("call from C", "c call", "plain indirect call", "c plain call"),
-    ("call from C, inline", "c inline call", "plain indirect call", "c plain call"),
     ("call from C, with --threads", "c threaded call", "plain indirect call", "c plain call"),
     ("the same, beside another writer", "c contended call", "plain indirect call", "c plain call"),
     ("the same, trusting handlers", "c trusting call", "plain indirect call", "c plain call"),
@@ -119,7 +118,6 @@ class Hosts:
         run(*stubs, "--lang=c", "--marshalling", HOSTS / "guest.toml")
         commands: list[Sequence[Word]] = [
             [build_host(build_dir, "crossings.c", guest)],
-            [build_host(build_dir, "inline_call.c", guest)],
             [build_host(build_dir, "links.c", f"-I{build_dir.folder}")],
             [build_host(build_dir, "system_calls.c", guest)],
             [

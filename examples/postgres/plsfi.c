@@ -1,7 +1,6 @@
 /* The language plsfi, whose functions take two polygons, return a boolean and run in a domain. */
 #include "postgres.h"
 
-#define SFI_INLINE_CALL
 #include <limits.h>
 #include <sfi.h>
 

@@ -484,60 +484,6 @@ sfi_error *sfi_try_pool_get(sfi_pool *pool, const sfi_module *module, const void
 sfi_error *sfi_try_canceller_new(sfi_domain *domain, sfi_canceller **canceller);
 sfi_error *sfi_try_claim_signals(void);
 
-/* Define SFI_INLINE_CALL before this header, and gcc or Clang makes sfi_call inline and quicker.
- * It is not the default because the compiler must be told which registers a call changes, and this
- * header knows only those of the file's own options. So do not use it in a file where an attribute
- * or a pragma turns on AVX-512 for some functions. The next two serve it, and nothing else. */
-void sfi_call_quickly(void);
-sfi_status sfi_call_slowly(sfi_domain *domain, const sfi_function *function,
-                           const uint64_t *arguments, size_t count, uint64_t *result);
-
-#if defined SFI_INLINE_CALL && defined __GNUC__ && !defined __APX_F__
-/* The compiler's unwind rules do not know that the stack pointer moves, so a backtrace that starts meanwhile must
- * end. One that comes from the callee looks up the call's last byte, so the rules come back after an idle prefix. */
-#ifdef __GCC_HAVE_DWARF2_CFI_ASM
-#define SFI_END_BACKTRACES ".cfi_remember_state\n\t.cfi_undefined 16\n\t"
-#define SFI_ALLOW_BACKTRACES ".cfi_restore_state\n\t"
-#else
-#define SFI_END_BACKTRACES
-#define SFI_ALLOW_BACKTRACES
-#endif
-extern __inline __attribute__((__gnu_inline__, __always_inline__)) sfi_status
-sfi_call(sfi_domain *domain, const sfi_function *function, const uint64_t *arguments, size_t count,
-         uint64_t *result) {
-  if (count <= 6) {
-    uint64_t a = count > 0 ? arguments[0] : 0, b = count > 1 ? arguments[1] : 0;
-    uint64_t c = count > 2 ? arguments[2] : 0, d = count > 3 ? arguments[3] : 0;
-    uint64_t e = count > 4 ? arguments[4] : 0, f = count > 5 ? arguments[5] : 0, rax;
-    /* A sanitizer's calls would overwrite these, so nothing is loaded from here on. */
-    register uint64_t r8 __asm__("r8") = e, r9 __asm__("r9") = f;
-    register const sfi_function *r10 __asm__("r10") = function;
-    register sfi_domain *r12 __asm__("r12") = domain;
-    __asm__ __volatile__(
-        "lea {-128(%%rsp), %%rsp|rsp, [rsp - 128]}\n\t"
-        SFI_END_BACKTRACES ".byte 0x2e\n\t" SFI_ALLOW_BACKTRACES
-        "call {*sfi_call_quickly@GOTPCREL(%%rip)|QWORD PTR [rip + sfi_call_quickly@GOTPCREL]}\n\t"
-        SFI_END_BACKTRACES "lea {128(%%rsp), %%rsp|rsp, [rsp + 128]}\n\t" SFI_ALLOW_BACKTRACES
-        : "=a"(rax), "+D"(a), "+S"(b), "+d"(c), "+c"(d), "+r"(r8), "+r"(r9), "+r"(r10), "+r"(r12)
-        :
-        : "memory", "cc", "rbx", "r11", "r13", "r14", "r15",
-#ifdef __AVX512F__
-          "xmm16", "xmm17", "xmm18", "xmm19", "xmm20", "xmm21", "xmm22", "xmm23", "xmm24", "xmm25",
-          "xmm26", "xmm27", "xmm28", "xmm29", "xmm30", "xmm31", "k0", "k1", "k2", "k3", "k4", "k5",
-          "k6", "k7",
-#endif
-          "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10",
-          "xmm11", "xmm12", "xmm13", "xmm14", "xmm15", "st", "st(1)", "st(2)", "st(3)", "st(4)",
-          "st(5)", "st(6)", "st(7)");
-    if (__builtin_expect(c == 0, 1)) {
-      if (result) *result = rax;
-      return SFI_OK;
-    }
-  }
-  return sfi_call_slowly(domain, function, arguments, count, result);
-}
-#endif
-
 #ifdef __cplusplus
 }
 #endif

@@ -3,20 +3,23 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::path::Path;
+use std::sync::Arc;
 
+use sfi_core::owned::OwnedInstance;
+use sfi_guest::{DEBUGGER, Guest, Lifecycle, Module, Table, fill_table, guest_of, guest_of_mut};
+use sfi_linux::{Arbiter, Grants, start};
+use sfi_memory::{Map, Seeds, Snapshot};
+use sfi_module::Error;
 use sfi_verifier::Kind;
-use sfi_verifier::layout::STACK_TOP;
 
-use crate::guest::flag;
-use crate::host::thread::Thread;
-use crate::host::{requirements, signals, watchdog};
-use crate::memory::{Map, STACK_BOTTOM, Seeds, Snapshot};
+use crate::config::Config;
 use crate::profile::ProfileFile;
-use crate::{Config, Error, Guest, Module, claim_signals, keep_signals};
 
 /// One instance of a library module, in its own 4 GiB. Dropping it frees everything.
 pub struct Domain {
-    guest: Box<Guest>,
+    instance: OwnedInstance,
+    config: Config,
+    grants: Arc<Grants>,
     history: History,
 }
 
@@ -40,7 +43,30 @@ impl Domain {
     /// be able to find it during start-up.
     pub fn unstarted(module: &Module, config: &Config) -> Result<Self, Error> {
         require(module, Kind::Library, "a program, so it can only be run")?;
-        Ok(Self { guest: new_guest(module, config)?, history: History::Empty })
+        Self::empty(module, config)
+    }
+
+    fn empty(module: &Module, config: &Config) -> Result<Self, Error> {
+        let grants = Arc::new(config.grants.clone());
+        let instance = OwnedInstance::new(
+            module.loaded(),
+            &config.settings,
+            Box::new(Arbiter::new(grants.clone())?),
+            Box::<Table>::default(),
+            DEBUGGER,
+        )?;
+        let mut domain = Self { instance, config: config.clone(), grants, history: History::Empty };
+        domain.configure()?;
+        Ok(domain)
+    }
+
+    /// Makes the table and the regions what the configuration says, and no more.
+    fn configure(&mut self) -> Result<(), Error> {
+        let Config { imports, layers, tracer, regions, .. } = &self.config;
+        self.instance.configure()?;
+        let guest = guest_of_mut(&mut self.instance);
+        fill_table(guest, &|name| imports.get(name).cloned(), layers.iter().chain(tracer).cloned().collect())?;
+        regions.iter().try_for_each(|(region, grant)| guest.share(region, *grant).map(drop))
     }
 
     /// Runs a program module to its end in a new domain, and returns its exit status.
@@ -56,18 +82,18 @@ impl Domain {
     fn run_program(module: &Module, config: &Config, profile: Option<&Path>) -> Result<u8, Error> {
         require(module, Kind::Program, "a library, with no `main` to run")?;
         let profile = profile.map(|path| ProfileFile::open(module, path)).transpose()?;
-        let mut domain = Self { guest: new_guest(module, config)?, history: History::Empty };
-        domain.forget()?;
-        let error = domain
-            .start(Seeds::draw()?)
+        let mut domain = Self::empty(module, config)?;
+        domain.instance.forget()?;
+        let error = start(&mut domain.instance, &domain.grants, Seeds::draw()?)
             .err()
             .unwrap_or_else(|| Error::Invalid(format!("{}: the program jumped to the return gate", module.name())));
         if let Some(profile) = profile {
-            domain.guest.end_threads();
+            domain.instance.end_threads();
             profile.add_run(domain.memory_mut())?;
         }
         // A host function may have passed on the exit of another domain.
-        let own = error.fault().filter(|fault| fault.base() == domain.base && fault.module().0.id == module.0.id);
+        let own =
+            error.fault().filter(|fault| fault.base() == domain.base() && fault.module().id() == module.loaded().id());
         own.and_then(|fault| fault.exit_status()).ok_or(error)
     }
 
@@ -80,76 +106,53 @@ impl Domain {
     ///
     /// The module's own threads are stopped and waited for, which takes as long as a host function that one is in.
     pub fn reset(&mut self) -> Result<(), Error> {
-        let guest = &mut *self.guest;
-        guest.threads().map_or(Ok(()), |threads| threads.check_process())?;
-        // One of those threads cannot wait for itself, and would go on in the new start.
-        if Thread::current().is_inside(guest.base) {
-            return Err(Error::Busy);
-        }
-        guest.memory.end_every_view();
-        // A reset that is bound to fail leaves them running. Their host functions may pin until they have ended.
-        let is_doomed = !guest.needs_reset() && guest.memory.map(Map::has_lasting_pin);
-        if !is_doomed {
-            guest.end_threads();
-        }
-        if is_doomed || guest.memory.map(|map| map.is_pinned(&(0..u32::MAX))) {
-            return Err(Error::invalid("the host still holds a view of the domain's memory"));
-        }
-        keep_signals()?;
-        self.start_afresh().inspect_err(|_| self.guest.end_threads())
+        self.instance.stop_for_reset()?;
+        self.start_afresh().inspect_err(|_| self.instance.end_threads())
     }
 
     fn start_afresh(&mut self) -> Result<(), Error> {
-        let guest = &mut *self.guest;
-        guest.forget()?;
+        let (instance, grants) = (&mut self.instance, &*self.grants);
+        instance.forget()?;
         let seeds = Seeds::draw()?;
         match &self.history {
             History::Empty => {
                 self.history = History::Used;
-                start_library(guest, seeds)?;
+                start_library(instance, grants, seeds)?;
             }
             History::Used => {
-                restart(guest, seeds)?;
-                if let Some(rehearsal) = snapshot(guest) {
-                    guest.forget()?;
-                    restart(guest, seeds.flipped())?;
-                    let snapshot = snapshot(guest).and_then(|snapshot| snapshot.with_seeds_found(&rehearsal));
+                restart(instance, grants, seeds)?;
+                if let Some(rehearsal) = snapshot(instance) {
+                    instance.forget()?;
+                    restart(instance, grants, seeds.flipped())?;
+                    let snapshot = snapshot(instance).and_then(|snapshot| snapshot.with_seeds_found(&rehearsal));
                     self.history = snapshot.map_or(History::Unrepeatable, History::Snapshot);
                 }
             }
-            History::Unrepeatable => restart(guest, seeds)?,
+            History::Unrepeatable => restart(instance, grants, seeds)?,
             History::Snapshot(snapshot) => {
-                guest.memory.map_mut(|map| map.restore(snapshot, seeds))?;
-                guest.stack_pointer = guest.memory.address(snapshot.stack_pointer);
+                instance.memory_mut().map_mut(|map| map.restore(snapshot, seeds))?;
+                instance.finish_start(instance.base() + u64::from(snapshot.stack_pointer))?;
             }
         }
-        guest.flags &= !flag::STOPPED;
+        instance.allow_calls();
         Ok(())
     }
 }
 
-fn start_library(guest: &mut Guest, seeds: Seeds) -> Result<(), Error> {
-    guest.stack_pointer = guest.start(seeds)?;
-    if !guest.memory.offset(guest.stack_pointer).is_some_and(|offset| (STACK_BOTTOM..=STACK_TOP).contains(&offset)) {
-        return Err(Error::invalid("the module's start-up left its stack"));
-    }
-    if guest.float.has_own_modes() || guest.member.is_some() { Ok(()) } else { guest.put_float_state_to_sleep() }
+fn start_library(instance: &mut OwnedInstance, grants: &Grants, seeds: Seeds) -> Result<(), Error> {
+    let stack_pointer = start(instance, grants, seeds)?;
+    instance.finish_start(stack_pointer)
 }
 
-fn restart(guest: &mut Guest, seeds: Seeds) -> Result<(), Error> {
-    guest.memory.map_mut(Map::wipe).map_err(Error::system("clear a domain"))?;
-    start_library(guest, seeds)
+fn restart(instance: &mut OwnedInstance, grants: &Grants, seeds: Seeds) -> Result<(), Error> {
+    instance.memory_mut().map_mut(Map::wipe).map_err(Error::system("clear a domain"))?;
+    start_library(instance, grants, seeds)
 }
 
 /// Of a domain that has just started, if its memory holds all that start-up did.
-fn snapshot(guest: &mut Guest) -> Option<Snapshot> {
-    // A wrapper may have pinned a view, which the second start-up must not run under.
-    let is_exposed = guest.memory.map(|map| map.has_windows() || map.is_pinned(&(0..u32::MAX)));
-    if guest.has_met_host || is_exposed || guest.float.has_own_modes() {
-        return None;
-    }
-    let stack_pointer = guest.stack_pointer as u32;
-    guest.memory.map_mut(|map| map.snapshot(stack_pointer))
+fn snapshot(instance: &mut OwnedInstance) -> Option<Snapshot> {
+    let stack_pointer = instance.repeatable_start()? as u32;
+    instance.memory_mut().map_mut(|map| map.snapshot(stack_pointer))
 }
 
 fn require(module: &Module, kind: Kind, otherwise: &str) -> Result<(), Error> {
@@ -159,23 +162,18 @@ fn require(module: &Module, kind: Kind, otherwise: &str) -> Result<(), Error> {
     Err(Error::Invalid(format!("{}: the module is {otherwise}", module.name())))
 }
 
-/// Takes the chance to look again at signal handlers and this thread's signal state.
-fn new_guest(module: &Module, config: &Config) -> Result<Box<Guest>, Error> {
-    requirements::check_system_calls(config)?;
-    if module.image().has_threads() {
-        signals::draw_out_cancel_handler()?;
+impl Lifecycle for Domain {
+    fn owned_instance(&mut self) -> &mut OwnedInstance {
+        &mut self.instance
     }
-    claim_signals()?;
-    Thread::current().prepare()?;
-    Guest::new(module, config)
-}
 
-impl Drop for Domain {
-    fn drop(&mut self) {
-        self.guest.end_threads();
-        if self.guest.member.is_some() {
-            watchdog::dismiss_if_idle();
-        }
+    fn reset(&mut self) -> Result<(), Error> {
+        Domain::reset(self)
+    }
+
+    fn renew(&mut self) -> Result<(), Error> {
+        self.configure()?;
+        Domain::reset(self)
     }
 }
 
@@ -184,19 +182,19 @@ impl Deref for Domain {
 
     #[inline]
     fn deref(&self) -> &Guest {
-        &self.guest
+        guest_of(&self.instance)
     }
 }
 
 impl DerefMut for Domain {
     #[inline]
     fn deref_mut(&mut self) -> &mut Guest {
-        &mut self.guest
+        guest_of_mut(&mut self.instance)
     }
 }
 
 impl fmt::Debug for Domain {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Domain({} at {:#x})", self.name(), self.base)
+        write!(f, "Domain({} at {:#x})", self.name(), self.base())
     }
 }

@@ -11,73 +11,55 @@
 //! # Ok::<(), sfi_loader::Error>(())
 //! ```
 //!
-//! | module | job |
+//! This crate has configurations, resets, pools and profiles, and gathers the rest from those below it. Each of those
+//! uses only the ones before it:
+//!
+//! | crate | job |
 //! |---|---|
-//! | `module`, `config` | what a domain is made from |
-//! | `domain`, `start`, `shared`, `loan`, `pool` | a domain's life, sharing one between threads, and keeping many |
-//! | `guest`, `crossing` | calls in |
-//! | `table` | calls out: host functions, links to other domains, and wrappers |
-//! | `marshal`, `lent` | pointers in calls between domains; a crossing for other languages |
-//! | `memory` | the address space, checked views of it, shared regions and snapshots |
-//! | `threads` | several threads in one domain |
-//! | `arbiter` | system calls |
-//! | `host` | the host's threads, coroutines and signals, and time limits |
-//! | `sync` | locks that a fork cannot split |
-//! | `profile` | saving what an instrumented module has counted |
-//! | `report` | what a fault was, and where |
-//! | `x86` | the gates' code, floating-point state and `cpuid` |
+//! | `sfi-os` | living in the host's process: its forks, descriptors, stacks and signal handlers |
+//! | `sfi-module` | a verified module, errors and faults |
+//! | `sfi-memory` | a domain's address space, checked views of it, and shared regions |
+//! | `sfi-core` | gates, calls in and out, faults, time limits and threads |
+//! | `sfi-linux` | the arbiter, which serves system calls |
+//! | `sfi-debug` | backtraces, gdb and perf, with the feature `debug` |
+//! | `sfi-guest` | the jump table, wrappers, links, and sharing a domain between threads |
+//! | `sfi-marshal` | pointers in calls between domains |
 //!
 //! `docs/hosts.md` is the manual, and `docs/security.md` argues that a module cannot leave.
+//!
+//! A [`Guest`] cannot leave its thread during a call:
+//!
+//! ```compile_fail,E0277
+//! sfi_loader::HostFunction::new(|guest, [pointer, ..]| {
+//!     std::thread::scope(|scope| drop(scope.spawn(|| guest.remove_callback(pointer))));
+//!     Ok(0)
+//! });
+//! ```
 
-#![deny(unsafe_code, clippy::disallowed_types, clippy::undocumented_unsafe_blocks)]
+#![forbid(unsafe_code)]
+#![deny(clippy::disallowed_types)]
 
-mod arbiter;
 mod config;
-#[allow(unsafe_code)]
-mod crossing;
 mod domain;
-mod error;
-mod guest;
-#[allow(unsafe_code)]
-mod host;
-#[allow(unsafe_code)]
-mod lent;
-#[allow(unsafe_code)]
-mod loan;
-mod marshal;
-mod memory;
-mod module;
 mod pool;
 mod profile;
-mod report;
-#[allow(unsafe_code)]
-mod shared;
-mod start;
-#[doc(hidden)]
-pub mod sync;
-mod table;
-mod threads;
-#[allow(unsafe_code)]
-mod x86;
 
-pub use arbiter::{Syscall, Trace, Verdict};
-pub use config::{Config, Grant};
+pub use config::{Config, Verdict};
 pub use domain::Domain;
-pub use error::{Error, HostError};
-pub use guest::Guest;
-pub use host::interrupt::interrupt;
-pub use host::signals::{claim_signals, keep_signals};
-pub use host::supervision::Canceller;
-pub use host::suspension::coroutine;
-pub use lent::LentCrossing;
-pub use marshal::{Description, Scratch};
-pub use memory::{Memory, Pinned, Region};
-pub use module::{Function, Module};
 pub use pool::{Lease, Pool};
-pub use report::{Access, Fault, FaultKind, Frame};
-pub use sfi_verifier::{Kind, Protect, Rejection};
-pub use shared::{Entered, SharedDomain};
-pub use table::{Crossing, Entries, Entry, HostFunction, Signature, Wrapper};
+pub use profile::save_profile;
+pub use sfi_core::arch::registers::{Arguments, Results};
+pub use sfi_core::host::suspension::coroutine;
+pub use sfi_core::signals::{claim_signals, interrupt, keep_signals};
+pub use sfi_core::threads::canceller::Canceller;
+pub use sfi_guest::{
+    Crossing, Entered, Entries, Entry, Guest, HostFunction, LentCrossing, Module, SharedDomain, Signature, Trace,
+    Wrapper,
+};
+pub use sfi_marshal::{Description, Scratch};
+pub use sfi_memory::{Grant, Memory, Pinned, Region};
+pub use sfi_module::{Access, Error, Fault, FaultKind, Frame, Function, HostError};
 #[doc(hidden)]
-pub use x86::inline_call::take_inline_failure;
-pub use x86::registers::{Arguments, Results};
+pub use sfi_os::sync;
+pub use sfi_os::syscall::Syscall;
+pub use sfi_verifier::{Kind, Protect, Rejection};

@@ -7,13 +7,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use once_cell::race::OnceBox;
+use sfi_core::host::thread::Thread;
+use sfi_core::host::{supervision, waiting};
+use sfi_guest::{Module, SharedDomain};
+use sfi_module::Error;
+use sfi_os::sync::cancellation::HashMap;
+use sfi_os::sync::{Mutex, MutexGuard, fork, locked};
+use sfi_os::watchdog::Holders;
 
-use crate::host::supervision;
-use crate::host::thread::Thread;
-use crate::host::waiting::{self, Holders};
-use crate::sync::cancellation::HashMap;
-use crate::sync::{Mutex, MutexGuard, fork, locked};
-use crate::{Config, Domain, Error, Module, SharedDomain};
+use crate::config::Config;
+use crate::domain::Domain;
 
 /// Keeps a domain for each key: a module, and any bytes that say whose data it handles.
 ///
@@ -89,9 +92,11 @@ impl Pool {
     }
 
     /// The key's domain, as it was left, or reset if it had stopped. `config` is for a key that has none.
+    ///
+    /// If another lease still has the domain that stopped, that lease keeps it and the key gets a new one.
     pub fn get(&self, module: &Module, origin: &[u8], config: &Config) -> Result<Lease, Error> {
         let make = || Ok(Arc::new(SharedDomain::new(Domain::new(module, config)?)));
-        self.lease((module.0.id, origin.into()), Some(config.stamp), make)
+        self.lease((module.loaded().id(), origin.into()), Some(config.stamp), make)
     }
 
     /// Like [`get`](Self::get), for a host that makes the domains. It must make all of one module's alike.
@@ -101,12 +106,12 @@ impl Pool {
         origin: &[u8],
         make: impl FnOnce() -> Result<Arc<SharedDomain>, Error>,
     ) -> Result<Lease, Error> {
-        self.lease((module.0.id, origin.into()), None, make)
+        self.lease((module.loaded().id(), origin.into()), None, make)
     }
 
     /// Closes the key's domain, and says whether it had one with no lease.
     pub fn evict(&self, module: &Module, origin: &[u8]) -> bool {
-        let evicted = self.state().take_idle(&(module.0.id, origin.into()));
+        let evicted = self.state().take_idle(&(module.loaded().id(), origin.into()));
         evicted.map(Tenancy::end).is_some()
     }
 
@@ -138,11 +143,16 @@ impl Pool {
         let _preparing = Preparing::start(&preparer)?;
         let (own, predecessor) = claim.with_place(|place| (place.tenancy.clone(), place.predecessor.take()));
         if let Some(tenancy) = own {
-            if tenancy.revive() {
+            // A reset would leave another lease's pointers leading to fresh memory, so that lease keeps the stopped domain.
+            let is_leased = tenancy.is_leased();
+            let is_usable = if is_leased { !tenancy.domain.has_stopped() } else { tenancy.revive() };
+            if is_usable {
                 return Ok(Lease { tenancy, _claim: claim });
             }
             let _in_place = claim.with_place(|place| place.tenancy.take());
-            tenancy.end();
+            if !is_leased {
+                tenancy.end();
+            }
         }
         let domain = predecessor.and_then(|old| old.hand_over(claim.key.0, stamp)).map_or_else(make, Ok)?;
         let tenancy = Tenancy { domain, stamp, attachment: Arc::default(), may_be_in_use: false };
@@ -156,7 +166,7 @@ impl<'a> Preparing<'a> {
     fn start(preparer: &'a Holders) -> Result<Self, Error> {
         let attempt = || preparer[0].compare_exchange(0, Thread::id(), Acquire, Relaxed).ok();
         if attempt().is_none() {
-            waiting::wait(preparer, attempt, supervision::limits).map_err(|_| Error::Busy)?;
+            waiting::wait(preparer, attempt, supervision::check_limits).map_err(|_| Error::Busy)?;
         }
         Ok(Self(preparer))
     }
@@ -169,6 +179,11 @@ impl Drop for Preparing<'_> {
 }
 
 impl Tenancy {
+    /// For a clone of the one in its key's place. Only leases have any others.
+    fn is_leased(&self) -> bool {
+        Arc::strong_count(&self.attachment) > 2
+    }
+
     /// Resets the domain if it has stopped, and says whether it can be used.
     fn revive(&self) -> bool {
         !self.domain.is_lost() && matches!(self.domain.reset_if_stopped(), Ok(()) | Err(Error::Busy))
@@ -177,8 +192,8 @@ impl Tenancy {
     /// The domain as new for another key, or none if it had to be closed.
     fn hand_over(mut self, module: u64, stamp: Option<u64>) -> Option<Arc<SharedDomain>> {
         // Whoever still holds the domain, such as a link, must not reach its next tenant.
-        let is_reusable =
-            (self.domain.module().0.id, self.stamp) == (module, stamp) && Arc::get_mut(&mut self.domain).is_some();
+        let is_reusable = (self.domain.module().loaded().id(), self.stamp) == (module, stamp)
+            && Arc::get_mut(&mut self.domain).is_some();
         if is_reusable && self.domain.renew().is_ok() {
             return Some(self.domain);
         }

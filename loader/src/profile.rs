@@ -5,9 +5,10 @@ use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Write};
 use std::path::Path;
 
+use sfi_guest::{Guest, Module};
+use sfi_memory::Memory;
+use sfi_module::Error;
 use sfi_verifier::{ExportKind, escape};
-
-use crate::{Error, Guest, Memory, Module};
 
 const EXPORT: &str = "__sfi_profile";
 const MAGIC: &[u8] = b"SFIPROF\n";
@@ -17,11 +18,9 @@ const WORD: usize = 8;
 const HEADER_SIZE: usize = 3 * WORD;
 const CHECKSUM_AT: usize = 12;
 
-impl Guest {
-    /// Adds to a profile what a module linked with `--instrument` has counted since it was last started or saved.
-    pub fn save_profile(&mut self, path: impl AsRef<Path>) -> Result<(), Error> {
-        ProfileFile::open(self.module(), path.as_ref())?.add_run(self.memory_mut())
-    }
+/// Adds to a profile what a module linked with `--instrument` has counted since it was last started or saved.
+pub fn save_profile(guest: &mut Guest, path: impl AsRef<Path>) -> Result<(), Error> {
+    ProfileFile::open(guest.module(), path.as_ref())?.add_run(guest.memory_mut())
 }
 
 /// A file of runs, open for one more.
@@ -34,7 +33,7 @@ pub struct ProfileFile<'a> {
 
 impl<'a> ProfileFile<'a> {
     pub fn open(module: &Module, path: &'a Path) -> Result<Self, Error> {
-        let counts = module.export(EXPORT, ExportKind::Data).map_err(|_| {
+        let counts = module.loaded().export(EXPORT, ExportKind::Data).map_err(|_| {
             Error::Invalid(format!("{}: it counts nothing; link it with `sfi-link --instrument`", module.name()))
         })?;
         let open = || {

@@ -41,6 +41,19 @@ fn a_pool_keeps_a_domain_for_each_key_and_hands_none_on_dirty() {
 }
 
 #[test]
+fn a_domain_that_stopped_is_not_reset_under_another_lease() {
+    let (pool, config) = (Pool::new(1), config());
+    let get = || pool.get(&PEER, b"a", &config).unwrap();
+    let first = get();
+    call(&first, "keep", &[7]).unwrap();
+    assert!(get().call(&PEER.function_at(1).unwrap(), &[]).is_err());
+    assert_eq!(call(&get(), "keep", &[8]).unwrap(), 0);
+    assert!(matches!(call(&first, "keep", &[0]), Err(Error::NeedsReset)));
+    drop(first);
+    assert_eq!(call(&get(), "keep", &[0]).unwrap(), 8);
+}
+
+#[test]
 fn a_pool_reuses_no_domain_that_was_configured_otherwise() {
     let pool = Pool::new(1);
     for value in [1, 2] {

@@ -225,7 +225,7 @@ impl Domain {
 
     /// Adds to a profile what an instrumented module has counted since it was last started or saved.
     fn save_profile(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        self.run(py, |guest| guest.save_profile(path))
+        self.run(py, |guest| sfi_loader::save_profile(guest, path))
     }
 
     /// Copies bytes out of the domain.

@@ -60,8 +60,6 @@ def test_the_header_declares_what_the_library_exports(libsfi_path):
 def test_each_function_that_can_fail_has_a_form_that_returns_the_error():
     header = " ".join((ROOT / "loader/include/sfi.h").read_text().split())
     plain = dict(re.findall(r"sfi_status sfi_(?!error_)(\w+)\(([^;{]*)\);", header))
-    # It only serves the inline sfi_call.
-    plain.pop("call_slowly", None)
     assert dict(re.findall(r"sfi_error \*sfi_try_(\w+)\(([^;]*)\);", header)) == plain
 
 

@@ -169,8 +169,7 @@ def test_a_thread_is_cancelled_in(host, library, tmp_path, place):
     run(host, library, f"in_{place}", cwd=tmp_path)
 
 
-@pytest.mark.parametrize("way", ["-DSFI_INLINE_CALL", "-USFI_INLINE_CALL"])
-def test_a_cxx_exception_passes_through_a_call(library, sfi_flags, tmp_path, way):
+def test_a_cxx_exception_passes_through_a_call(library, sfi_flags, tmp_path):
     (tmp_path / "host.cc").write_text(THROWING_HOST)
-    run("g++", "-O2", way, "host.cc", "-o", "host", *sfi_flags, cwd=tmp_path)
+    run("g++", "-O2", "host.cc", "-o", "host", *sfi_flags, cwd=tmp_path)
     run(tmp_path / "host", library)

@@ -204,18 +204,6 @@ def test_a_direct_call_between_domains(host, guest):
     assert re.search(r"^#3 .* visit \(.*depth=7\)", output, re.MULTILINE)
 
 
-@pytest.mark.parametrize("level", ["-O0", "-O2"])
-def test_a_backtrace_through_an_inline_call(build_host, guest, level):
-    with waiting(build_host("-DSFI_INLINE_CALL", level), guest, "link") as process:
-        output = gdb(["-p", process.pid], "break visit", "continue", "bt")
-    assert callers(output, OWN | {"sfi_call_quickly"})[1:] == [
-        "sfi_gate",
-        "sfi_call_quickly",
-        "main",
-    ]
-    assert "main (argc=" in output
-
-
 def test_a_breakpoint_changes_only_its_own_mapping(host, guest):
     """The other mappings of the code, and the sealed file, keep the verified bytes."""
     with waiting(host, guest) as process:

@@ -65,10 +65,9 @@ TEST(stepped) {
 """
 
 
-@pytest.mark.parametrize("way", ["-DSFI_INLINE_CALL", "-USFI_INLINE_CALL"])
-def test_a_backtrace_after_each_instruction_of_a_call(guest_path, sfi_flags, tmp_path, way):
+def test_a_backtrace_after_each_instruction_of_a_call(guest_path, sfi_flags, tmp_path):
     (tmp_path / "host.c").write_text(STEPPING_HOST)
-    run("gcc", "-O2", way, f"-I{HOSTS}", "host.c", "-o", "host", *sfi_flags, cwd=tmp_path)
+    run("gcc", "-O2", f"-I{HOSTS}", "host.c", "-o", "host", *sfi_flags, cwd=tmp_path)
     run(tmp_path / "host", guest_path, "stepped")
 
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use sfi_loader::{Arguments, Canceller, Config, Domain, Error, Function, Module, Results, SharedDomain, claim_signals};
 
 use crate::config::CConfig;
-use crate::status::{Status, attempt, fail, produce};
+use crate::status::{Status, attempt, produce};
 use crate::{Data, Out, Text, array, wrapper};
 
 /// `sfi_domain *`: the content of an `Arc`, which C promises is alive whenever it passes this.
@@ -120,21 +120,6 @@ pub unsafe extern "C-unwind" fn sfi_call(
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn sfi_call_slowly(
-    domain: &SharedDomain,
-    function: &Function,
-    arguments: *const u64,
-    count: usize,
-    result: Option<Out<u64>>,
-) -> Status {
-    match sfi_loader::take_inline_failure() {
-        Some(error) => fail(error),
-        // SAFETY: passed on.
-        None => unsafe { sfi_call(domain, function, arguments, count, result) },
-    }
-}
-
-#[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn sfi_call_with(
     domain: &SharedDomain,
     function: &Function,
@@ -186,7 +171,7 @@ pub extern "C-unwind" fn sfi_flush(domain: &SharedDomain) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn sfi_save_profile(domain: &SharedDomain, path: Text) -> Status {
-    attempt(|| domain.enter()?.save_profile(path.path()))
+    attempt(|| sfi_loader::save_profile(&mut *domain.enter()?, path.path()))
 }
 
 #[unsafe(no_mangle)]

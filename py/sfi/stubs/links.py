@@ -1,4 +1,4 @@
-"""Describes each function for calls from another domain. `loader/src/marshal` reads the result.
+"""Describes each function for calls from another domain. `loader/marshal` reads the result.
 
 A host can be given a pointer and decide for itself what to do with it. Between two domains nobody
 is there to decide, so a function is refused unless the header or the marshalling file accounts for

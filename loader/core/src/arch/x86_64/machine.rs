@@ -1,0 +1,41 @@
+//! What the loader asks of the processor about the thread that is running.
+
+use std::arch::asm;
+
+use sfi_module::Error;
+
+/// Of the loader's block in each thread's storage, from the thread pointer.
+#[inline(always)]
+pub fn thread_block_offset() -> isize {
+    let offset;
+    // SAFETY: it reads a constant of the process.
+    unsafe {
+        asm!("mov sfi_thread@gottpoff(%rip), {}", out(reg) offset,
+                options(att_syntax, pure, nomem, nostack, preserves_flags));
+    }
+    offset
+}
+
+/// The address of this thread's control block.
+#[inline(always)]
+pub fn thread_pointer() -> usize {
+    let pointer;
+    // SAFETY: the x86-64 ABI keeps the thread pointer at `%fs:0`.
+    unsafe {
+        asm!("mov {}, fs:0", out(reg) pointer, options(pure, readonly, nostack, preserves_flags));
+    }
+    pointer
+}
+
+/// A call can end with the module's calls unreturned, and the processor would then refuse the gate's own return for ever.
+pub fn refuse_shadow_stack() -> Result<(), Error> {
+    let mut pointer = 0u64;
+    // SAFETY: it reads a register. Where there is no shadow stack, on any processor, it does nothing.
+    unsafe { asm!("rdsspq {}", inout(reg) pointer, options(nomem, nostack, preserves_flags)) };
+    match pointer {
+        0 => Ok(()),
+        _ => Err(Error::invalid(
+            "a thread with a shadow stack cannot enter a domain; start the host with GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK",
+        )),
+    }
+}

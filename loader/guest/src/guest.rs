@@ -1,0 +1,169 @@
+//! The inside of a domain, as its owner and its host functions see it.
+
+use std::any::Any;
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use once_cell::race::OnceBox;
+use sfi_core::arch::registers::{Arguments, Results};
+use sfi_core::instance::Instance;
+use sfi_core::threads::canceller::Canceller;
+use sfi_memory::{Memory, is_on_own_stack};
+use sfi_module::{Attachments, Error, Function};
+use sfi_verifier::ExportKind;
+
+use crate::module::Module;
+
+/// Calls into a domain, and its memory. A `Domain` dereferences to this, and a
+/// host function receives it.
+///
+/// It is unsized only so that safe code cannot swap it with another in the middle of a call. It stays
+/// on its thread, which alone knows of the calls in progress; it is the `Domain` that can move.
+#[repr(transparent)]
+pub struct Guest(pub(crate) Instance);
+
+/// What lasts from one start of a domain until the next reset.
+struct Tenancy {
+    number: u64,
+    attachments: Attachments,
+    /// One more, which is quicker to find.
+    marshalling: OnceBox<Box<dyn Any + Send + Sync>>,
+}
+
+impl Tenancy {
+    fn new() -> Self {
+        static TENANTS: AtomicU64 = AtomicU64::new(0);
+        let number = TENANTS.fetch_add(1, Relaxed) + 1;
+        Self { number, attachments: Attachments::default(), marshalling: OnceBox::new() }
+    }
+}
+
+/// An instance, with only the methods that are for hosts.
+#[inline(always)]
+pub fn guest_of(instance: &Instance) -> &Guest {
+    // SAFETY: a `Guest` is transparent.
+    unsafe { &*(ptr::from_ref(instance) as *const Guest) }
+}
+
+#[inline(always)]
+pub fn guest_of_mut(instance: &mut Instance) -> &mut Guest {
+    // SAFETY: a `Guest` is transparent.
+    unsafe { &mut *(ptr::from_mut(instance) as *mut Guest) }
+}
+
+impl Guest {
+    /// What errors call the domain. It is escaped.
+    #[inline]
+    pub fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    #[inline]
+    pub fn module(&self) -> &Module {
+        Module::of(self.0.module())
+    }
+
+    /// The domain's first address.
+    #[inline]
+    pub fn base(&self) -> u64 {
+        self.0.base()
+    }
+
+    #[inline]
+    pub fn memory(&self) -> &Memory {
+        self.0.memory()
+    }
+
+    #[inline]
+    pub fn memory_mut(&mut self) -> &mut Memory {
+        self.0.memory_mut()
+    }
+
+    #[inline]
+    pub fn needs_reset(&self) -> bool {
+        self.0.needs_reset()
+    }
+
+    /// Calls a function that takes up to six integers or pointers, and returns `%rax`.
+    #[inline(always)]
+    pub fn call<const N: usize>(&mut self, function: Function, arguments: [u64; N]) -> Result<u64, Error> {
+        self.0.call(function, arguments)
+    }
+
+    /// Calls a function with any System V signature.
+    ///
+    /// `stack` is copied to just above the return address, aligned to 64 bytes. `x87_count` is how
+    /// many values the function leaves on the x87 stack: one for `long double`, two if complex.
+    #[inline]
+    pub fn call_with(
+        &mut self,
+        function: Function,
+        arguments: &Arguments,
+        stack: &[u8],
+        x87_count: usize,
+    ) -> Result<Results, Error> {
+        self.0.call_with(function, arguments, stack, x87_count)
+    }
+
+    /// A handle with which another thread can end this domain's later calls.
+    #[inline]
+    pub fn canceller(&mut self) -> Canceller {
+        self.0.canceller()
+    }
+
+    /// The address of an exported variable.
+    pub fn variable(&self, name: &str) -> Result<u64, Error> {
+        Ok(self.memory().address(self.module().loaded().export(name, ExportKind::Data)?))
+    }
+
+    /// The threads that count against the limit.
+    pub fn thread_count(&self) -> usize {
+        self.0.threads().filter(|threads| threads.check_process().is_ok()).map_or(1, |threads| threads.count())
+    }
+
+    /// A number that no other domain has had, and that each reset changes.
+    pub fn tenant(&self) -> u64 {
+        self.tenancy().number
+    }
+
+    /// The domain's one value of a type of the host's, which it keeps until its next reset.
+    pub fn attachment<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
+        self.tenancy().attachments.get_or_make(T::default)
+    }
+
+    /// The same for marshalling, which alone may use this.
+    #[doc(hidden)]
+    #[inline]
+    pub fn marshalling_state<T: Any + Default + Send + Sync>(&self) -> &T {
+        let state = self.tenancy().marshalling.get_or_init(|| Box::new(Box::new(T::default())));
+        state.downcast_ref().expect("only one type fills the slot")
+    }
+
+    /// Calls the module's `malloc`, and checks its answer.
+    pub fn allocate(&mut self, size: usize) -> Result<u64, Error> {
+        match self.call(self.module().function("__sfi_malloc")?, [size as u64])? {
+            0 => Err(Error::OutOfMemory(size)),
+            address if is_on_own_stack(address as u32) => {
+                Err(Error::BadRange { address, length: size, wanted: "heap" })
+            }
+            address => self.memory().check_range(address, size, true).map(|_| address),
+        }
+    }
+
+    pub fn free(&mut self, address: u64) -> Result<(), Error> {
+        self.call(self.module().function("__sfi_free")?, [address]).map(drop)
+    }
+
+    /// Writes out what the module's C library has buffered. Nothing else does, as it never exits.
+    pub fn flush(&mut self) -> Result<(), Error> {
+        self.call(self.module().function("__sfi_fflush")?, [0]).map(drop)
+    }
+
+    #[inline]
+    fn tenancy(&self) -> &Tenancy {
+        let tenancy = self.0.thread().tenancy.get_or_init(|| Box::new(Box::new(Tenancy::new())));
+        tenancy.downcast_ref().expect("only this function fills the slot")
+    }
+}

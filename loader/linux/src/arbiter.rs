@@ -1,0 +1,131 @@
+//! The arbiter, as the core sees it.
+
+use std::any::Any;
+use std::ffi::c_long;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use sfi_core::arch::frames::Resume;
+use sfi_core::arch::interrupted::Saved;
+use sfi_core::arch::registers::{RAX, Registers, SYSCALL_ARGUMENTS};
+use sfi_core::halt::{Halt, Outcome, returned};
+use sfi_core::host::checkpoint::checkpoint;
+use sfi_core::instance::{Instance, Kernel};
+use sfi_core::thread_life::{clone_thread, exit_thread};
+use sfi_module::Error;
+use sfi_os::signals::mask;
+use sfi_os::stack;
+use sfi_os::sync::cancellation;
+use sfi_os::syscall::Syscall;
+use sfi_verifier::layout::CPUID_SYSCALL;
+
+use crate::grants::Grants;
+use crate::process::MisplacedThreadPointer;
+use crate::state::{Call, Sequel, ThreadState};
+
+pub struct Arbiter(Arc<Grants>);
+
+impl Arbiter {
+    pub fn new(grants: Arc<Grants>) -> Result<Self, Error> {
+        if grants.has_files() {
+            // A seccomp filter may refuse it, and it is made where no error could be reported.
+            mask::check_waiting()
+                .map_err(Error::system("keep a domain's SIGPIPE from the host, with rt_sigtimedwait"))?;
+        }
+        Ok(Self(grants))
+    }
+
+    #[inline]
+    fn call<'a>(&'a self, instance: &'a mut Instance) -> Call<'a> {
+        Call::new(&self.0, instance)
+    }
+
+    /// Its frame is large, and must not be part of its caller's.
+    #[inline(never)]
+    fn apply_rules(&self, instance: &mut Instance, syscall: Syscall, registers: &mut Registers) -> Outcome {
+        let _cancellation = cancellation::postpone();
+        let outcome = match syscall.number as c_long {
+            libc::SYS_rt_sigreturn => self.call(instance).sigreturn(registers),
+            libc::SYS_exit => Err(exit_thread(instance, syscall.arguments[0])),
+            libc::SYS_clone | libc::SYS_clone3 => self
+                .call(instance)
+                .clone_request(syscall)
+                .and_then(|request| clone_thread(instance, request, registers)),
+            _ => self.call(instance).dispatch(syscall),
+        };
+        let call = self.call(instance);
+        *call.has_met_host |= call.state.is_unrepeatable || !Call::is_repeatable(syscall.number);
+        outcome
+    }
+}
+
+impl Kernel for Arbiter {
+    fn new_thread(&self, parent: Option<&dyn Any>, clear_address: u64) -> Box<dyn Any> {
+        Box::new(match parent {
+            Some(parent) => ThreadState::of(parent).sibling(clear_address),
+            None => ThreadState::first(&self.0),
+        })
+    }
+
+    fn serve(&self, instance: &mut Instance, saved: &mut Saved) -> Result<Resume, Halt> {
+        loop {
+            let registers = &mut saved.frame.registers;
+            let syscall = Syscall {
+                // The kernel too looks only at %eax.
+                number: (registers.general[RAX] as u32).into(),
+                arguments: SYSCALL_ARGUMENTS.map(|register| registers.general[register]),
+            };
+            if syscall.number == u64::from(CPUID_SYSCALL) {
+                registers.general[RAX] = returned(self.call(instance).cpuid(syscall.arguments))?;
+                // A wake signal would seldom find a thread that keeps asking in its own code.
+                if self.call(instance).threads.is_some() {
+                    self.call(instance).deliver_signal(Some(syscall), saved)?;
+                }
+                return Ok(Resume::AtRcx);
+            }
+            // This call may be one that a wrapper makes after an outer call's `sigreturn`.
+            let outer = std::mem::take(&mut self.call(instance).state.handler_return);
+            let result = instance.with_domain(|domain, instance| domain.table.syscall(instance, syscall, registers));
+            let (sequel, kept) = std::mem::replace(&mut self.call(instance).state.handler_return, outer);
+            registers.general[RAX] = result?;
+            kept.inspect(|kept| saved.put_back(kept));
+            match sequel {
+                Sequel::Return => {
+                    return self.call(instance).deliver_signal(Some(syscall), saved).map(|()| Resume::AtRcx);
+                }
+                Sequel::Resume => return Ok(Resume::AtRip),
+                // A forged frame can ask for `sigreturn` again and again.
+                Sequel::Restart => checkpoint()?,
+            }
+        }
+    }
+
+    fn perform(&self, instance: &mut Instance, syscall: Syscall, registers: &mut Registers) -> Outcome {
+        stack::with_room_for_system_call(|| self.apply_rules(instance, syscall, registers))
+    }
+
+    fn interrupt(&self, instance: &mut Instance, saved: &mut Saved) -> Result<(), Halt> {
+        self.call(instance).deliver_signal(None, saved)
+    }
+
+    fn pass_signals_on(&self, instance: &mut Instance) {
+        self.call(instance).pass_signals_on();
+    }
+
+    fn announce_exit(&self, instance: &mut Instance) {
+        self.call(instance).announce_exit();
+    }
+
+    fn has_interrupted_code(&self, state: &dyn Any) -> bool {
+        !ThreadState::of(state).interrupted.is_empty()
+    }
+
+    fn has_refused_code(&self, state: &dyn Any) -> bool {
+        ThreadState::of(state).process.refused_code.load(Relaxed)
+    }
+
+    fn explain(&self, halt: &Halt) -> Option<&'static str> {
+        let starts_again = matches!(halt, Halt::Host(error) if error.is::<MisplacedThreadPointer>());
+        starts_again.then_some("start-up begins again if it can, with the first break moved")
+    }
+}

@@ -1,0 +1,166 @@
+//! What serves each system call. One that is not named here, or in `perform`, is refused.
+
+use libc::*;
+use rustix::io::Errno;
+use sfi_core::halt::{Outcome, refusal};
+use sfi_os::syscall::Syscall;
+
+use crate::process::USER;
+use crate::state::Call;
+use crate::{process, time};
+
+#[allow(non_upper_case_globals)]
+impl Call<'_> {
+    /// Whether a copy of the domain's memory holds all that this call did, and may be reused.
+    pub(crate) fn is_repeatable(number: u64) -> bool {
+        let memory = [SYS_brk, SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise];
+        let thread = [SYS_arch_prctl, SYS_set_tid_address, SYS_set_robust_list, SYS_rseq, SYS_futex];
+        let queries = [SYS_prlimit64, SYS_uname, SYS_sched_getaffinity, SYS_readlink, SYS_readlinkat, SYS_getrandom];
+        memory.iter().chain(&thread).chain(&queries).any(|&repeatable| repeatable as u64 == number)
+    }
+
+    pub(crate) fn dispatch(&mut self, syscall: Syscall) -> Outcome {
+        const NOT_OFFERED: &str = "the arbiter does not offer this call";
+        const CWD: u64 = AT_FDCWD as u64;
+        const NOFOLLOW: u64 = AT_SYMLINK_NOFOLLOW as u64;
+        let [a, b, c, d, e, f] = syscall.arguments;
+        match syscall.number as c_long {
+            SYS_brk => self.mapping(|map| Ok(map.brk(a))),
+            SYS_mmap => self.mmap(a, b, c, d, e, f),
+            SYS_munmap => self.mapping(|map| map.munmap(a, b)),
+            SYS_mprotect => self.mprotect(a, b, c),
+            SYS_mremap => self.mapping(|map| map.mremap(a, b, c, d)),
+            SYS_madvise => self.mapping(|map| map.madvise(a, b, c)),
+            SYS_msync | SYS_mlock | SYS_munlock => Ok(0),
+
+            SYS_read => self.read(a, &[(b, c)], None),
+            SYS_write => self.write(a, &[(b, c)], None),
+            SYS_pread64 => self.read(a, &[(b, c)], Some(d)),
+            SYS_pwrite64 => self.write(a, &[(b, c)], Some(d)),
+            SYS_readv => self.read(a, &self.spans(b, c)?, None),
+            SYS_writev => self.write(a, &self.spans(b, c)?, None),
+            SYS_preadv => self.read(a, &self.spans(b, c)?, Some(d)),
+            SYS_pwritev => self.write(a, &self.spans(b, c)?, Some(d)),
+            SYS_lseek => self.lseek(a, b, c),
+            SYS_close => self.close(a),
+            SYS_dup => self.dup_from(a, 0, false),
+            SYS_dup2 => self.dup_to(a, b, None),
+            SYS_dup3 => self.dup_to(a, b, Some(c)),
+            SYS_fcntl => self.fcntl(a, b, c),
+            SYS_ioctl => self.ioctl(a, b, c),
+            SYS_pipe => self.pipe(a, 0),
+            SYS_pipe2 => self.pipe(a, b),
+            SYS_fstat => self.fstat(a, b),
+            SYS_getdents64 => self.getdents(a, b, c),
+            SYS_ftruncate => self.ftruncate(a, b),
+            SYS_fsync | SYS_fdatasync => self.fsync(a),
+            SYS_flock => self.flock(a, b),
+            SYS_fchmod => self.fchmod(a, b),
+            SYS_fadvise64 => Ok(0),
+            SYS_poll => self.poll(a, b, time::milliseconds(c)),
+            SYS_ppoll => self.suspend_mask(d).and_then(|()| self.poll(a, b, self.optional_duration(c)?)),
+            SYS_select => self.select(a, [b, c, d], self.optional_timeval(e)?),
+            SYS_pselect6 => {
+                let [mask] = if f == 0 { [0] } else { self.words(f)? };
+                self.suspend_mask(mask).and_then(|()| self.select(a, [b, c, d], self.optional_duration(e)?))
+            }
+
+            SYS_open => self.open(CWD, a, b, c),
+            SYS_creat => self.open(CWD, a, (O_CREAT | O_WRONLY | O_TRUNC) as u64, b),
+            SYS_openat => self.open(a, b, c, d),
+            SYS_stat => self.stat(CWD, a, b, 0),
+            SYS_lstat => self.stat(CWD, a, b, NOFOLLOW),
+            SYS_newfstatat => self.stat(a, b, c, d),
+            SYS_access => self.access(CWD, a, b, 0),
+            SYS_faccessat => self.access(a, b, c, 0),
+            SYS_faccessat2 => self.access(a, b, c, d),
+            SYS_readlink => self.readlink(CWD, a, b, c),
+            SYS_readlinkat => self.readlink(a, b, c, d),
+            SYS_mkdir => self.mkdir(CWD, a, b),
+            SYS_mkdirat => self.mkdir(a, b, c),
+            SYS_unlink => self.unlink(CWD, a, 0),
+            SYS_rmdir => self.unlink(CWD, a, AT_REMOVEDIR as u64),
+            SYS_unlinkat => self.unlink(a, b, c),
+            SYS_rename => self.rename([CWD, a], [CWD, b], 0),
+            SYS_renameat => self.rename([a, b], [c, d], 0),
+            SYS_renameat2 => self.rename([a, b], [c, d], e),
+            SYS_link => self.link([CWD, a], [CWD, b], 0),
+            SYS_linkat => self.link([a, b], [c, d], e),
+            SYS_symlink => self.symlink(a, CWD, b),
+            SYS_symlinkat => self.symlink(a, b, c),
+            SYS_truncate => self.truncate(a, b),
+            SYS_chmod => self.chmod(CWD, a, b),
+            SYS_fchmodat => self.chmod(a, b, c),
+            SYS_utimensat => self.utimens(a, b, c, d),
+            SYS_getcwd => self.getcwd(a, b),
+            SYS_chdir => self.chdir(a),
+            SYS_fchdir => self.fchdir(a),
+            SYS_umask => Ok(std::mem::replace(&mut self.common().umask, a as u32 & 0o777).into()),
+
+            SYS_clock_gettime => self.clock_gettime(a, b),
+            SYS_clock_getres => self.clock_getres(a, b),
+            SYS_gettimeofday => self.gettimeofday(a, b),
+            SYS_time => self.time(a),
+            SYS_times => self.times(a),
+            SYS_getrusage => self.getrusage(b),
+            SYS_nanosleep => self.sleep(CLOCK_MONOTONIC as u64, 0, a, b),
+            SYS_clock_nanosleep => self.sleep(a, b, c, d),
+            SYS_pause => self.wait(None).map(|()| 0),
+            SYS_futex => self.futex(syscall.arguments),
+
+            SYS_rt_sigaction => self.sigaction(a, b, c),
+            SYS_rt_sigprocmask => self.sigprocmask(a, b, c),
+            SYS_rt_sigpending => self.sigpending(a),
+            SYS_sigaltstack => self.sigaltstack(a, b),
+            SYS_rt_sigsuspend if a == 0 => Err(Errno::FAULT.into()),
+            SYS_rt_sigsuspend => self.suspend_mask(a).and_then(|()| self.wait(None)).map(|()| 0),
+            SYS_rt_sigtimedwait => self.sigtimedwait(a, b, c),
+            SYS_kill => self.kill(a, b),
+            // No value can be queued. POSIX's asynchronous I/O sends signal zero for an empty request.
+            SYS_rt_sigqueueinfo if b as c_int == 0 => self.kill(a, 0),
+            SYS_tkill => self.kill_thread(a, b),
+            SYS_tgkill => self.kill(a, 0).and_then(|_| self.kill_thread(b, c)),
+
+            SYS_exit_group => Err(process::exit(a)),
+            SYS_arch_prctl => self.arch_prctl(a, b),
+            SYS_getpid | SYS_getpgrp => Ok(process::ID),
+            SYS_gettid => Ok(self.task.id.into()),
+            SYS_set_tid_address => {
+                self.state.clear_address = a;
+                Ok(self.task.id.into())
+            }
+            SYS_set_robust_list => {
+                self.state.robust_list = a;
+                Ok(0)
+            }
+            SYS_sched_yield => {
+                std::thread::yield_now();
+                Ok(0)
+            }
+            SYS_getppid => Ok(1),
+            SYS_getuid | SYS_geteuid | SYS_getgid | SYS_getegid => Ok(USER),
+            // A domain's threads have no names, and run as the host's do, on any processor.
+            SYS_prctl if a == PR_SET_NAME as u64 => Ok(0),
+            SYS_sched_setaffinity | SYS_sched_getscheduler | SYS_getgroups => Ok(0),
+            SYS_sched_get_priority_min | SYS_sched_get_priority_max => Ok(0),
+            SYS_sched_setscheduler => self.set_scheduling(b, c),
+            SYS_sched_setparam => self.set_scheduling(SCHED_OTHER as u64, b),
+            SYS_sched_getparam => Ok(self.memory.write(b, &[0; 4]).map(|()| 0)?),
+            SYS_getrandom => self.getrandom(a, b),
+            SYS_getrlimit => self.prlimit(a, 0, b),
+            SYS_prlimit64 => self.prlimit(b, c, d),
+            SYS_sched_getaffinity => self.sched_getaffinity(b, c),
+            SYS_getcpu => self.getcpu(a, b),
+            SYS_sysinfo => self.sysinfo(a),
+            SYS_uname => self.uname(a),
+
+            SYS_fork | SYS_vfork => Err(process::no_processes()),
+            SYS_execve | SYS_execveat => Err(refusal(Errno::PERM, "a domain cannot run programs")),
+            SYS_wait4 | SYS_waitid => Err(Errno::CHILD.into()),
+            SYS_socket | SYS_socketpair => Err(refusal(Errno::ACCESS, "a domain has no network")),
+            // Callers take this for a file system that lacks the feature, and do without.
+            SYS_fallocate | SYS_setxattr..=SYS_fremovexattr => Err(refusal(Errno::OPNOTSUPP, NOT_OFFERED)),
+            _ => Err(refusal(Errno::NOSYS, NOT_OFFERED)),
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! A domain's table of descriptors, and its working directory.
+
+use std::ffi::c_int;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use libc::O_CLOEXEC;
+use rustix::fs;
+use rustix::io::Errno;
+use sfi_core::halt::{Failure, Outcome, refusal};
+use sfi_memory::Grant;
+
+use crate::closing::{MAX_DESCRIPTORS, OpenFile};
+use crate::grants::Grants;
+use crate::kernel;
+use crate::kernel::Fd;
+
+/// An open file, by where the domain got it.
+pub enum File {
+    Stream(usize),
+    Granted(Arc<OpenFile>),
+    Pipe(OpenFile),
+    Opened { file: OpenFile, path: PathBuf, grant: Grant },
+}
+
+impl File {
+    pub fn fd(&self) -> Fd<'_> {
+        match self {
+            Self::Stream(number) => kernel::stream(*number),
+            Self::Granted(file) => file.fd(),
+            Self::Pipe(file) | Self::Opened { file, .. } => file.fd(),
+        }
+    }
+
+    /// The descriptor, for changes that the kernel allows however the file was opened.
+    pub(super) fn changeable(&self) -> Outcome<Fd<'_>> {
+        match self {
+            Self::Opened { grant: Grant::Writable, .. } => Ok(self.fd()),
+            _ => Err(refusal(Errno::PERM, "the file is not in a writable directory")),
+        }
+    }
+
+    /// The descriptor, for changes to state that the host would otherwise share.
+    pub fn unshared(&self) -> Outcome<Fd<'_>> {
+        match self {
+            Self::Pipe(_) | Self::Opened { .. } => Ok(self.fd()),
+            _ => Err(refusal(Errno::PERM, "the host shares this descriptor")),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Descriptor {
+    pub file: Arc<File>,
+    /// Kept only to be read back, as a domain runs no programs.
+    pub close_on_exec: bool,
+}
+
+#[derive(Default)]
+pub struct Table {
+    pub places: Vec<Option<Descriptor>>,
+    /// Each file that the domain has opened has a share for as long as the host has it open, which a thread
+    /// that is waiting on it can make longer than the domain has.
+    pub open: Arc<()>,
+}
+
+pub fn too_many() -> Failure {
+    refusal(Errno::MFILE, "the domain is at its limit of descriptors")
+}
+
+pub fn no_such_descriptor() -> Failure {
+    refusal(Errno::BADF, "the domain has no such descriptor")
+}
+
+impl Table {
+    pub fn new(grants: &Grants) -> Self {
+        let mut table = Self::default();
+        for number in (0..3).filter(|_| grants.streams) {
+            table.set(number, Arc::new(File::Stream(number)), false);
+        }
+        for (number, file) in &grants.descriptors {
+            table.set(*number, Arc::new(File::Granted(file.clone())), false);
+        }
+        table
+    }
+
+    pub fn set(&mut self, number: usize, file: Arc<File>, close_on_exec: bool) -> u64 {
+        if number >= self.places.len() {
+            self.places.resize(number + 1, None);
+        }
+        self.places[number] = Some(Descriptor { file, close_on_exec });
+        number as u64
+    }
+
+    pub fn get(&mut self, number: u64) -> Outcome<&mut Descriptor> {
+        let found = self.places.get_mut(number as u32 as usize).and_then(Option::as_mut);
+        found.ok_or_else(no_such_descriptor)
+    }
+
+    pub fn take(&mut self, number: usize) -> Option<Descriptor> {
+        self.places.get_mut(number)?.take()
+    }
+
+    pub(super) fn free_number(&self, lowest: usize) -> Outcome<usize> {
+        (lowest..MAX_DESCRIPTORS)
+            .find(|&number| self.places.get(number).is_none_or(Option::is_none))
+            .ok_or_else(too_many)
+    }
+
+    pub(super) fn count(&mut self, file: OpenFile) -> Outcome<OpenFile> {
+        let has_room = Arc::strong_count(&self.open) <= MAX_DESCRIPTORS;
+        has_room.then(|| file.counted(self.open.clone())).ok_or_else(too_many)
+    }
+
+    pub(super) fn add(&mut self, file: File, flags: c_int) -> Outcome {
+        Ok(self.set(self.free_number(0)?, Arc::new(file), flags & O_CLOEXEC != 0))
+    }
+}
+
+/// A directory that relative paths start from. They go by its name, so that they can change grants.
+#[derive(Clone)]
+pub struct Start {
+    /// It has no symbolic link in it.
+    pub path: PathBuf,
+    pub identity: Option<(u64, u64)>,
+}
+
+pub fn identity(stat: rustix::io::Result<fs::Stat>) -> Option<(u64, u64)> {
+    stat.ok().map(|stat| (stat.st_dev, stat.st_ino))
+}
+
+impl Start {
+    pub fn at(path: PathBuf) -> Self {
+        Self { identity: identity(fs::stat(&path)), path }
+    }
+
+    /// After a rename, the name may belong to another directory.
+    pub fn has_moved(&self) -> bool {
+        identity(fs::stat(&self.path)) != self.identity
+    }
+}

@@ -1,0 +1,339 @@
+//! The system calls that the arbiter makes on the domain's buffers, or that may block.
+//!
+//! All go through one instruction, at which a wake signal turns a restart into `EINTR`.
+
+use std::ffi::{CStr, c_long};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::ptr;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use sfi_core::halt::{Failure, Outcome, refusal};
+use sfi_core::host::checkpoint::checkpoint;
+use sfi_core::host::masks::with_blocked;
+use sfi_core::instance::with_running_task;
+use sfi_memory::{Buffer, Futex, Memory};
+use sfi_os::descriptor::Descriptor;
+use sfi_os::signals::mask::bit;
+
+use crate::pending::claims_signal;
+
+pub const STAT_SIZE: usize = size_of::<libc::stat>();
+pub const FLOCK_SIZE: usize = size_of::<libc::flock>();
+
+/// A descriptor to make a system call on. The host's code may run while a call waits, so a kept one is checked at each try.
+#[derive(Clone, Copy)]
+pub enum Fd<'a> {
+    Kept(&'a Descriptor),
+    /// A standard stream, or what was opened for this very call.
+    Plain(BorrowedFd<'a>),
+}
+
+impl<'a> Fd<'a> {
+    pub fn get(self) -> Outcome<BorrowedFd<'a>> {
+        match self {
+            Self::Kept(file) => file.get().map_err(|errno| refusal(errno, "the host has closed the descriptor")),
+            Self::Plain(file) => Ok(file),
+        }
+    }
+}
+
+impl<'a> From<&'a OwnedFd> for Fd<'a> {
+    fn from(file: &'a OwnedFd) -> Self {
+        Self::Plain(file.as_fd())
+    }
+}
+
+/// Repeats the call after a signal, unless the domain has to stop.
+///
+/// # Safety
+///
+/// Each pointer among the arguments must be good for what the call does with it.
+unsafe fn syscall<const N: usize>(number: c_long, arguments: impl FnMut() -> Outcome<[u64; N]>) -> Outcome {
+    // SAFETY: passed on.
+    unsafe { blocking(number, arguments, || false) }
+}
+
+/// Like [`syscall`], but it gives `EINTR` rather than wait while the domain's thread has a signal to handle.
+///
+/// # Safety
+///
+/// As for that.
+unsafe fn blocking<const N: usize>(
+    number: c_long,
+    mut arguments: impl FnMut() -> Outcome<[u64; N]>,
+    would_wait: impl Fn() -> bool,
+) -> Outcome {
+    loop {
+        let arguments = arguments()?;
+        let [a, b, c, d, e, f] = std::array::from_fn(|index| *arguments.get(index).unwrap_or(&0));
+        if with_running_task(|task| task.due() != 0 && would_wait() && claims_signal(task)) == Some(true) {
+            return Err(Errno::INTR.into());
+        }
+        // SAFETY: passed on.
+        match unsafe { sfi_os::syscall::interruptible(a, b, c, d, e, f, number) } {
+            result if result == i64::from(-libc::EINTR) => checkpoint()?,
+            result @ -4095..0 => return Err(Errno::from_raw_os_error(-result as i32).into()),
+            result => return Ok(result as u64),
+        }
+    }
+}
+
+fn raw(file: Fd) -> Outcome {
+    Ok(file.get()?.as_raw_fd() as u64)
+}
+
+fn source<T: ?Sized>(value: &T) -> u64 {
+    ptr::from_ref(value).expose_provenance() as u64
+}
+
+fn target<T: ?Sized>(value: &mut T) -> u64 {
+    ptr::from_mut(value).expose_provenance() as u64
+}
+
+/// One of the host's standard streams, which stay open for the life of a process.
+pub(crate) fn stream(number: usize) -> Fd<'static> {
+    assert!(number < 3);
+    // SAFETY: the standard library makes the same assumption.
+    Fd::Plain(unsafe { BorrowedFd::borrow_raw(number as i32) })
+}
+
+pub(crate) fn is_any_stream_closed() -> bool {
+    let mut streams = [0, 1, 2].map(|fd| libc::pollfd { fd, events: 0, revents: 0 });
+    // SAFETY: it updates three entries.
+    let has_failed = unsafe { libc::poll(streams.as_mut_ptr(), 3, 0) } < 0;
+    has_failed || streams.iter().any(|stream| stream.revents & libc::POLLNVAL != 0)
+}
+
+fn buffers<'a>(memory: &'a Memory, spans: &[(u64, u64)], writable: bool) -> Outcome<Vec<Buffer<'a>>> {
+    // Each may wait for a change of the mappings.
+    let buffer = |&(address, length)| Ok(checkpoint().map(|()| memory.buffer(address, length, writable))??);
+    spans.iter().map(buffer).collect()
+}
+
+fn is_ready(file: Fd, events: i16) -> bool {
+    let Ok(file) = file.get() else { return true };
+    let mut entry = libc::pollfd { fd: file.as_raw_fd(), events, revents: 0 };
+    // SAFETY: it updates one entry.
+    unsafe { libc::poll(&mut entry, 1, 0) != 0 }
+}
+
+/// `spans` are addresses and lengths in the domain. With no `offset`, it reads at the file's own.
+pub(crate) fn read(file: Fd, memory: &mut Memory, spans: &[(u64, u64)], offset: Option<u64>) -> Outcome {
+    let buffers = buffers(memory, spans, true)?;
+    let number = if offset.is_some() { libc::SYS_preadv } else { libc::SYS_readv };
+    let arguments = || Ok([raw(file)?, source(&buffers[..]), buffers.len() as u64, offset.unwrap_or(0)]);
+    // SAFETY: each buffer is the domain's, and `memory` stays borrowed.
+    unsafe { blocking(number, arguments, || !is_ready(file, libc::POLLIN)) }
+}
+
+/// No signal of the host's concerns the domain, so one that cuts the write short does not end it.
+pub(crate) fn write(file: Fd, memory: &Memory, spans: &[(u64, u64)], offset: Option<u64>) -> Outcome {
+    let mut rest = buffers(memory, spans, false)?;
+    let (mut done, total) = (0, spans.iter().map(|span| span.1).sum());
+    let number = if offset.is_some() { libc::SYS_pwritev } else { libc::SYS_writev };
+    without_signals(total, move || {
+        loop {
+            let arguments =
+                || Ok([raw(file)?, source(&rest[..]), rest.len() as u64, offset.unwrap_or(0).saturating_add(done)]);
+            // SAFETY: each buffer is the domain's.
+            let count = match unsafe { blocking(number, arguments, || !is_ready(file, libc::POLLOUT)) } {
+                Err(Failure::Errno(..)) if done != 0 => 0,
+                outcome => outcome?,
+            };
+            done += count;
+            if count == 0 || done == total {
+                return Ok(done);
+            }
+            rest.iter_mut().fold(count, |count, buffer| buffer.advance(count));
+            checkpoint()?;
+        }
+    })
+}
+
+/// `deadline` says whether it is on the real-time clock.
+pub(crate) fn await_wake(futex: &Futex, expected: u32, deadline: Option<(Duration, bool)>, bits: u32) -> Outcome {
+    let clock = if deadline.is_some_and(|(_, is_real)| is_real) { libc::FUTEX_CLOCK_REALTIME } else { 0 };
+    let operation = (libc::FUTEX_WAIT_BITSET | libc::FUTEX_PRIVATE_FLAG | clock) as u64;
+    let end = deadline.map(|(end, _)| timespec(end));
+    let arguments =
+        || Ok([futex.address(), operation, expected.into(), end.as_ref().map_or(0, source), 0, bits.into()]);
+    // SAFETY: it reads the domain's word and one `timespec`.
+    unsafe { blocking(libc::SYS_futex, arguments, || true) }
+}
+
+/// The futex operations that do not wait, with their three numbers.
+pub(crate) fn wake(command: i32, first: &Futex, [a, b, c]: [u64; 3], second: Option<&Futex>) -> Outcome {
+    use libc::{FUTEX_CMP_REQUEUE, FUTEX_REQUEUE, FUTEX_WAKE, FUTEX_WAKE_BITSET, FUTEX_WAKE_OP};
+    assert!([FUTEX_WAKE, FUTEX_WAKE_BITSET, FUTEX_REQUEUE, FUTEX_CMP_REQUEUE, FUTEX_WAKE_OP].contains(&command));
+    let operation = (command | libc::FUTEX_PRIVATE_FLAG) as u64;
+    // SAFETY: for these commands the only pointers are the two words, which are the domain's.
+    unsafe { syscall(libc::SYS_futex, || Ok([first.address(), operation, a, b, second.map_or(0, Futex::address), c])) }
+}
+
+fn timespec(time: Duration) -> [u64; 2] {
+    [time.as_secs().min(i64::MAX as u64), time.subsec_nanos().into()]
+}
+
+pub(crate) fn truncate(file: Fd, length: u64) -> Outcome {
+    // SAFETY: there is no pointer.
+    without_signals(0, || unsafe { syscall(libc::SYS_ftruncate, || Ok([raw(file)?, length])) })
+}
+
+/// A write to a closed pipe, or past the limit on file size, sends a signal that would kill the
+/// host. It comes only with a result other than `success`.
+fn without_signals(success: u64, body: impl FnOnce() -> Outcome) -> Outcome {
+    const DEADLY: u64 = bit(libc::SIGPIPE) | bit(libc::SIGXFSZ);
+    with_blocked(DEADLY, || {
+        let outcome = body();
+        if outcome.as_ref().ok() != Some(&success) {
+            // SAFETY: it reads a mask, and a time of zero.
+            unsafe { libc::syscall(libc::SYS_rt_sigtimedwait, &DEADLY, 0usize, &[0u64; 2], 8usize) };
+        }
+        outcome
+    })
+}
+
+/// `resolve` adds to the restrictions.
+pub(crate) fn open_beneath(directory: Fd, path: &CStr, flags: i32, mode: u32, resolve: u64) -> Outcome<OwnedFd> {
+    let resolve = resolve | libc::RESOLVE_BENEATH | libc::RESOLVE_NO_MAGICLINKS;
+    let how = [(flags | libc::O_CLOEXEC) as u64, mode.into(), resolve];
+    let arguments = || Ok([raw(directory)?, source(path), source(&how), size_of_val(&how) as u64]);
+    // SAFETY: it reads `path` and `how`, and the new descriptor is ours.
+    Ok(unsafe { OwnedFd::from_raw_fd(syscall(libc::SYS_openat2, arguments)? as i32) })
+}
+
+pub(crate) fn stat(file: Fd) -> Outcome<[u8; STAT_SIZE]> {
+    let mut stat = [0; STAT_SIZE];
+    // SAFETY: it writes one `struct stat`.
+    unsafe { syscall(libc::SYS_fstat, || Ok([raw(file)?, target(&mut stat)])) }?;
+    Ok(stat)
+}
+
+pub(crate) fn access(file: Fd, mode: u64) -> Outcome {
+    let flags = (libc::AT_EMPTY_PATH | libc::AT_EACCESS) as u64;
+    // SAFETY: it reads the empty path.
+    unsafe { syscall(libc::SYS_faccessat2, || Ok([raw(file)?, source(c""), mode, flags])) }
+}
+
+pub(crate) fn set_times(file: Fd, times: Option<&[u64; 4]>) -> Outcome {
+    let (times, flags) = (times.map_or(0, source), libc::AT_EMPTY_PATH as u64);
+    // SAFETY: it reads the empty path and two `timespec`s.
+    unsafe { syscall(libc::SYS_utimensat, || Ok([raw(file)?, source(c""), times, flags])) }
+}
+
+pub(crate) fn read_directory(file: Fd, buffer: &Buffer) -> Outcome {
+    let (start, length) = (buffer.address(), buffer.length());
+    // SAFETY: it writes at most `length` bytes.
+    unsafe { syscall(libc::SYS_getdents64, || Ok([raw(file)?, start, length])) }
+}
+
+pub(crate) fn seek(file: Fd, offset: u64, whence: u64) -> Outcome {
+    // SAFETY: there is no pointer.
+    unsafe { syscall(libc::SYS_lseek, || Ok([raw(file)?, offset, whence])) }
+}
+
+pub(crate) fn flock(file: Fd, operation: u64) -> Outcome {
+    let may_wait = operation as i32 & libc::LOCK_NB == 0;
+    // SAFETY: there is no pointer.
+    let got_without_waiting =
+        || raw(file).is_ok_and(|file| unsafe { libc::flock(file as i32, operation as i32 | libc::LOCK_NB) } == 0);
+    // SAFETY: as above.
+    unsafe { blocking(libc::SYS_flock, || Ok([raw(file)?, operation]), || may_wait && !got_without_waiting()) }
+}
+
+/// Tests, takes or waits for a lock that belongs to the open file, and so not to the host.
+pub(crate) fn lock(file: Fd, command: i32, lock: &mut [u8; FLOCK_SIZE]) -> Outcome {
+    assert!((libc::F_OFD_GETLK..=libc::F_OFD_SETLKW).contains(&command));
+    let lock = target(lock);
+    // SAFETY: these commands read and write one `struct flock`.
+    unsafe {
+        let would_wait = || {
+            command == libc::F_OFD_SETLKW
+                && raw(file).is_ok_and(|file| libc::fcntl(file as i32, libc::F_OFD_SETLK, lock) != 0)
+        };
+        blocking(libc::SYS_fcntl, || Ok([raw(file)?, command as u64, lock]), would_wait)
+    }
+}
+
+/// Gives the kind of lock that the kernel leaves in the request.
+fn request_for_all_of(file: BorrowedFd, command: i32, kind: i32) -> Result<i32, Errno> {
+    let mut lock = libc::flock { l_type: kind as i16, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    // SAFETY: as in `lock`.
+    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
+        0 => Ok(lock.l_type.into()),
+        _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::NOLCK)),
+    }
+}
+
+/// Whether the file has any record lock but this open file's. Unlike `F_GETLK`, it sees those of the process.
+pub(crate) fn is_locked(file: BorrowedFd) -> bool {
+    request_for_all_of(file, libc::F_OFD_GETLK, libc::F_WRLCK).is_ok_and(|kind| kind != libc::F_UNLCK)
+}
+
+/// Takes a record lock for this open file, without waiting.
+pub(crate) fn lock_all_of(file: BorrowedFd, kind: i32) -> Result<(), Errno> {
+    request_for_all_of(file, libc::F_OFD_SETLK, kind).map(drop)
+}
+
+/// Releases this open file's record locks.
+pub(crate) fn unlock(file: BorrowedFd) {
+    let _ = lock_all_of(file, libc::F_UNLCK);
+}
+
+/// The answer to an `ioctl` that changes nothing, or none for any other.
+pub(crate) fn query(file: Fd, request: u32) -> Option<Outcome<Vec<u8>>> {
+    const TCGETS2: libc::Ioctl = 0x802c_542a;
+    let size = match request.into() {
+        libc::TCGETS => 36,
+        TCGETS2 => 44,
+        libc::TIOCGWINSZ => 8,
+        libc::FIONREAD => 4,
+        _ => return None,
+    };
+    let mut answer = [0u8; 64];
+    // SAFETY: each of those writes `size` bytes.
+    let outcome = unsafe { syscall(libc::SYS_ioctl, || Ok([raw(file)?, request.into(), target(&mut answer)])) };
+    Some(outcome.map(|_| answer[..size].to_vec()))
+}
+
+/// Returns the events that came to each. With no files it is a sleep, and with no limit either it lasts until the domain is stopped.
+pub(crate) fn poll(wanted: &[(Option<Fd>, i16)], limit: Option<Duration>) -> Outcome<Vec<i16>> {
+    // The kernel counts this down, so a repeated call waits only for what is left.
+    let mut left = limit.map(timespec);
+    let (left, mut files) = (left.as_mut().map_or(0, target), Vec::new());
+    let arguments = || {
+        files.clear();
+        for &(file, events) in wanted {
+            let fd = file.map(raw).transpose()?.map_or(-1, |file| file as i32);
+            files.push(libc::pollfd { fd, events, revents: 0 });
+        }
+        Ok([target(&mut files[..]), wanted.len() as u64, left])
+    };
+    // SAFETY: it updates that many entries and one `timespec`.
+    unsafe { blocking(libc::SYS_ppoll, arguments, || limit != Some(Duration::ZERO)) }?;
+    Ok(files.iter().map(|file| file.revents).collect())
+}
+
+/// Fills all of the buffer, whatever signals the host gets.
+pub(crate) fn random(buffer: &Buffer) -> Outcome {
+    let (mut done, start, length) = (0, buffer.address(), buffer.length());
+    while done < length {
+        checkpoint()?;
+        // SAFETY: it writes at most that many bytes.
+        done += unsafe { syscall(libc::SYS_getrandom, || Ok([start + done, length - done])) }?;
+    }
+    Ok(done)
+}
+
+/// A clock's time, or its resolution.
+pub(crate) fn clock(id: u64, resolution: bool) -> Outcome<Duration> {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let read = if resolution { libc::clock_getres } else { libc::clock_gettime };
+    // Negative numbers name other processes' clocks, and open files.
+    // SAFETY: it writes `time`.
+    if (id as i32) < 0 || unsafe { read(id as i32, &mut time) } != 0 {
+        return Err(Errno::INVAL.into());
+    }
+    Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}

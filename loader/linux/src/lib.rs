@@ -1,0 +1,40 @@
+//! The arbiter: what a domain's system calls mean, and starting a module as Linux starts a process.
+//!
+//! Others may write the domain's memory meanwhile. So whatever is checked is copied out first, and only
+//! buffers whose content does not matter go to the kernel in place.
+//!
+//! | module | job |
+//! |---|---|
+//! | `kernel` | the real system calls on the domain's buffers, and those that may block |
+//! | `directories`, `closing`, `grants`, `links` | what the host has granted, and staying inside it |
+//! | `pending`, `files`, `state` | what Linux would keep for a process and for a thread |
+//! | `descriptors`, `paths`, `mappings`, `futex`, `time`, `process`, `signals` | the system calls, by subject |
+//! | `dispatch` | the list of those that are offered |
+//! | `arbiter` | the core's `Kernel` |
+//! | `start` | the initial stack |
+
+#![deny(unsafe_code, clippy::disallowed_types, clippy::undocumented_unsafe_blocks)]
+
+mod arbiter;
+mod closing;
+mod descriptors;
+mod directories;
+mod dispatch;
+mod files;
+mod futex;
+mod grants;
+#[allow(unsafe_code)]
+mod kernel;
+mod links;
+mod mappings;
+mod paths;
+mod pending;
+mod process;
+mod signals;
+mod start;
+mod state;
+mod time;
+
+pub use arbiter::Arbiter;
+pub use grants::Grants;
+pub use start::start;

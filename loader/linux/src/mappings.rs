@@ -1,0 +1,218 @@
+//! System calls on memory.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+
+use libc::*;
+use rustix::io::Errno;
+use sfi_core::halt::{Failure, Outcome, refusal};
+use sfi_core::threads::group::ThreadGroup;
+use sfi_memory::{Map, Placement, Protection};
+use sfi_module::NO_NEW_CODE;
+use sfi_os::sync::locked;
+use sfi_verifier::layout::PAGE_SIZE;
+
+use crate::kernel;
+use crate::state::Call;
+
+fn explain(errno: Errno) -> Failure {
+    match errno {
+        Errno::NOMEM => refusal(errno, "the domain is at its limit of memory or mappings"),
+        Errno::BUSY => refusal(errno, "the host holds a view of these pages"),
+        _ => errno.into(),
+    }
+}
+
+/// The domain's mappings, which no other thread can change meanwhile.
+pub(crate) struct Mapper<'a>(&'a mut Map);
+
+impl Mapper<'_> {
+    fn pages(&self, address: u64, length: u64) -> Outcome<Range<u32>> {
+        if !address.is_multiple_of(PAGE_SIZE.into()) {
+            return Err(Errno::INVAL.into());
+        }
+        (self.0.heap_pages(address, length))
+            .ok_or_else(|| refusal(Errno::NOMEM, "only the domain's own data and heap can be changed"))
+    }
+
+    fn mapped_pages(&self, address: u64, length: u64) -> Outcome<Range<u32>> {
+        let pages = self.pages(address, length)?;
+        if self.0.is_mapped(pages.clone()) { Ok(pages) } else { Err(Errno::NOMEM.into()) }
+    }
+
+    fn change(&mut self, pages: Range<u32>, protection: Option<Protection>) -> Outcome {
+        self.0.change(pages, protection).map_err(explain)?;
+        Ok(0)
+    }
+
+    fn place(&self, length: u64, placement: Placement) -> Outcome<Range<u32>> {
+        (self.0.place(length, placement))
+            .ok_or_else(|| refusal(Errno::NOMEM, "the domain has no such room in its 4 GiB"))
+    }
+
+    pub(crate) fn brk(&mut self, address: u64) -> u64 {
+        // A failure shows as a break that has not moved.
+        let _ = self.0.set_break(address);
+        self.0.program_break()
+    }
+
+    fn claim(&mut self, address: u64, length: u64, flags: c_int, protection: Protection) -> Outcome<Range<u32>> {
+        let is_free = |pages: &Range<u32>| self.0.is_free(pages.clone());
+        let pages = if flags & (MAP_FIXED | MAP_FIXED_NOREPLACE) != 0 {
+            let pages = self.pages(address, length)?;
+            if flags & MAP_FIXED_NOREPLACE != 0 && !is_free(&pages) {
+                return Err(Errno::EXIST.into());
+            }
+            self.change(pages.clone(), None)?;
+            pages
+        } else {
+            match self.0.heap_pages(address, length).filter(is_free) {
+                Some(hinted) => hinted,
+                None => self.place(length, Placement::Anywhere)?,
+            }
+        };
+        self.change(pages.clone(), Some(protection)).map(|_| pages)
+    }
+
+    pub(crate) fn munmap(&mut self, address: u64, length: u64) -> Outcome {
+        if length == 0 {
+            return Err(Errno::INVAL.into());
+        }
+        self.change(self.pages(address, length)?, None)
+    }
+
+    pub(crate) fn mprotect(&mut self, address: u64, length: u64, protection: Protection) -> Outcome {
+        let pages = self.mapped_pages(address, length)?;
+        if protection == Protection::None && self.0.protection(pages.clone()) == Some(Protection::Reserved) {
+            return Ok(0);
+        }
+        self.change(pages, Some(protection))
+    }
+
+    pub(crate) fn mremap(&mut self, address: u64, old_length: u64, length: u64, flags: u64) -> Outcome {
+        if flags & !(MREMAP_MAYMOVE as u64) != 0 || old_length == 0 || length == 0 {
+            return Err(Errno::INVAL.into());
+        }
+        let old = self.pages(address, old_length)?;
+        let protection = self.0.protection(old.clone()).ok_or(Errno::FAULT)?;
+        match self.0.heap_pages(address, length) {
+            Some(new) if new.end <= old.end => self.change(new.end..old.end, None)?,
+            _ if self.0.has_file_copy(old.clone()) => {
+                return Err(refusal(Errno::NOMEM, "a mapped file is copied, so cannot grow"));
+            }
+            Some(new) if self.0.is_free(old.end..new.end) => self.change(old.end..new.end, Some(protection))?,
+            _ if flags != 0 && protection == Protection::Write => {
+                let new = self.place(length, Placement::ToGrow)?;
+                self.0.relocate(old, new.clone()).map_err(explain)?;
+                return Ok(self.0.address(new.start));
+            }
+            _ => return Err(Errno::NOMEM.into()),
+        };
+        Ok(address)
+    }
+
+    pub(crate) fn madvise(&mut self, address: u64, length: u64, advice: u64) -> Outcome {
+        match advice as c_int {
+            MADV_DONTNEED | MADV_FREE => {
+                let pages = self.mapped_pages(address, length)?;
+                if self.0.has_file_copy(pages.clone()) {
+                    return Err(refusal(Errno::INVAL, "a mapped file is copied, so cannot be read in again"));
+                }
+                self.0.zero_pages(pages).map_err(explain)?;
+                Ok(0)
+            }
+            MADV_NORMAL | MADV_RANDOM | MADV_SEQUENTIAL | MADV_WILLNEED | MADV_COLD => Ok(0),
+            MADV_HUGEPAGE | MADV_NOHUGEPAGE | MADV_DONTDUMP | MADV_DODUMP => Ok(0),
+            // MADV_WIPEONFORK too: a module that relied on it would miss the host's forks.
+            _ => Err(refusal(Errno::INVAL, "the arbiter does not take this advice")),
+        }
+    }
+}
+
+impl Call<'_> {
+    /// A change can take a second. The module's threads queue up apart, so the host waits for one at most,
+    /// and a stop for none.
+    pub(crate) fn mapping<T>(&mut self, body: impl FnOnce(&mut Mapper) -> Outcome<T>) -> Outcome<T> {
+        let queue = self.task.is_own.then_some(&self.state.process.mapping_queue);
+        let _first = queue.map(locked);
+        if self.threads.is_some_and(ThreadGroup::is_stopped) {
+            return Err(Errno::INTR.into());
+        }
+        self.memory.map_mut(|map| body(&mut Mapper(map)))
+    }
+
+    fn protection(&mut self, bits: u64) -> Outcome<Protection> {
+        let bits = bits as c_int;
+        if bits & PROT_EXEC != 0 {
+            self.state.process.refused_code.store(true, Relaxed);
+            return Err(refusal(Errno::ACCESS, NO_NEW_CODE));
+        }
+        match bits {
+            PROT_NONE => Ok(Protection::None),
+            PROT_READ => Ok(Protection::Read),
+            _ if bits & !(PROT_READ | PROT_WRITE) == 0 => Ok(Protection::Write),
+            _ => Err(Errno::INVAL.into()),
+        }
+    }
+
+    pub(crate) fn mprotect(&mut self, address: u64, length: u64, protection: u64) -> Outcome {
+        let protection = self.protection(protection)?;
+        self.mapping(|map| map.mprotect(address, length, protection))
+    }
+
+    pub(crate) fn mmap(
+        &mut self,
+        address: u64,
+        length: u64,
+        protection: u64,
+        flags: u64,
+        descriptor: u64,
+        offset: u64,
+    ) -> Outcome {
+        let (protection, flags) = (self.protection(protection)?, flags as c_int);
+        if length == 0 || flags & (MAP_SHARED | MAP_PRIVATE) == 0 || !offset.is_multiple_of(PAGE_SIZE.into()) {
+            return Err(Errno::INVAL.into());
+        }
+        if flags & (MAP_32BIT | MAP_HUGETLB) != 0 {
+            return Err(refusal(Errno::NOMEM, "a domain has no such memory"));
+        }
+        let file = (flags & MAP_ANONYMOUS == 0).then(|| self.file(descriptor)).transpose()?;
+        if let Some(file) = &file {
+            let mode = rustix::fs::fcntl_getfl(file.fd().get()?)?;
+            // A copy would not follow writes to the file, nor the file writes to the copy.
+            if flags & MAP_SHARED != 0
+                && (protection == Protection::Write || mode.bits() as c_int & O_ACCMODE != O_RDONLY)
+            {
+                return Err(refusal(Errno::NODEV, "a mapped file is copied, so cannot be shared while writable"));
+            }
+        }
+
+        let first = match protection {
+            _ if file.is_some() => Protection::Write,
+            Protection::None => Protection::Reserved,
+            _ => protection,
+        };
+        let pages = self.mapping(|map| map.claim(address, length, flags, first))?;
+        let start = self.memory.address(pages.start);
+        let Some(file) = file else { return Ok(start) };
+        self.state.is_unrepeatable = true;
+        let mut done = 0;
+        let copied = loop {
+            let rest = [(start + done, pages.len() as u64 - done)];
+            match kernel::read(file.fd(), self.memory, &rest, Some(offset.saturating_add(done))) {
+                Ok(0) => {
+                    break self.mapping(|map| {
+                        map.0.note_file_copy(pages.clone()).map_err(explain)?;
+                        map.change(pages.clone(), Some(protection))
+                    });
+                }
+                Ok(count) => done += count,
+                Err(failure) => break Err(failure),
+            }
+        };
+        if copied.is_err() {
+            self.mapping(|map| map.change(pages, None))?;
+        }
+        copied.map(|_| start)
+    }
+}

@@ -1,0 +1,25 @@
+//! Calls between domains whose arguments include pointers.
+//!
+//! Both sides are distrusted. Whatever decides a length or an address is first read into the host's
+//! memory, once, and then checked and used there. Buffers go straight from one domain to the other.
+//!
+//! | module | job |
+//! |---|---|
+//! | `description` | what `sfi-stubs` says of each function |
+//! | `call`, `structs` | one call's copies, there and back |
+//! | `connection` | what lasts between calls: handles, twins, and copies of results |
+//! | `scratch` | room in a domain for one call |
+//! | `links` | making jump table entries from a description |
+
+#![forbid(unsafe_code)]
+#![deny(clippy::disallowed_types)]
+
+mod call;
+mod connection;
+mod description;
+mod links;
+mod scratch;
+mod structs;
+
+pub use links::{Description, Imports};
+pub use scratch::Scratch;

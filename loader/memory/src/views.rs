@@ -1,0 +1,347 @@
+//! The host's checked access to a domain's memory.
+//!
+//! Some memory is *volatile*: another thread or domain may write it at any moment. That is all of a
+//! domain with threads, and every window. No Rust reference to it is ever made.
+
+use std::arch::asm;
+use std::ffi::{CStr, CString};
+use std::ops::Range;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use sfi_module::Error;
+use sfi_os::sync::locked;
+
+use crate::areas::{STACK_PAGES, overlap};
+use crate::extents::Protection;
+use crate::map::{Map, Window};
+use crate::memory::{Keeper, Memory};
+use crate::pinned::{Keeps, Pin, Pinned};
+use crate::volatile::copy_volatile;
+
+/// Bytes that have been checked.
+pub(crate) struct Place<'a> {
+    pub pointer: *mut u8,
+    window: Option<&'a Window>,
+    is_volatile: bool,
+}
+
+impl Place<'_> {
+    /// # Safety
+    ///
+    /// This must be one end of the copy, and the other must be good.
+    #[inline]
+    unsafe fn copy(&self, from: *const u8, to: *mut u8, length: usize) {
+        // SAFETY: passed on.
+        unsafe { if self.is_volatile { copy_volatile(from, to, length) } else { ptr::copy(from, to, length) } }
+    }
+}
+
+#[cold]
+fn bad_range(address: u64, length: usize, least: Protection) -> Error {
+    Error::BadRange { address, length, wanted: if least == Protection::Write { "writable" } else { "readable" } }
+}
+
+impl Map {
+    /// A range that is all in the domain and has at least this protection. An empty one may be anywhere.
+    #[inline]
+    fn check(&self, address: u64, length: usize, least: Protection) -> Result<Place<'_>, Error> {
+        if length == 0 {
+            return Ok(Place { pointer: NonNull::dangling().as_ptr(), window: None, is_volatile: false });
+        }
+        let span = |start: u32| Some(start..start.checked_add(length.try_into().ok()?)?);
+        if let Some(range) = self.space.offset(address).and_then(span)
+            // The stack is always there, and most arguments lie in it.
+            && (STACK_PAGES.start <= range.start && range.end <= STACK_PAGES.end
+                || self.extents.reach(range.clone(), least) == range.end)
+        {
+            return Ok(Place { pointer: self.space.pointer(range.start), window: None, is_volatile: self.has_threads });
+        }
+        // A pointer into a shared region may be any sharer's.
+        let window = span(address as u32).and_then(|range| self.window_over(range, least));
+        let window = window.ok_or_else(|| bad_range(address, length, least))?;
+        Ok(Place { pointer: window.region.pointer(address as u32), window: Some(window), is_volatile: true })
+    }
+
+    /// How much is readable from an address, up to `limit`.
+    fn readable(&self, address: u64, limit: usize) -> usize {
+        let start = address as u32;
+        let end = start.saturating_add(limit.try_into().unwrap_or(u32::MAX));
+        let reach = match self.window_over(start..start.saturating_add(1), Protection::Read) {
+            Some(window) => window.pages.end.min(end),
+            None if self.space.offset(address).is_some() => self.extents.reach(start..end, Protection::Read),
+            None => start,
+        };
+        (reach - start) as usize
+    }
+
+    /// The domain's own pages, while none of its threads runs.
+    pub(crate) fn bytes(&self, range: Range<u32>) -> Result<&[u8], Error> {
+        let pointer = self.own(&range, Protection::Read)?;
+        // SAFETY: the pages are readable, and changing them takes `&mut self`.
+        Ok(unsafe { std::slice::from_raw_parts(pointer, range.len()) })
+    }
+
+    pub(crate) fn bytes_mut(&mut self, range: Range<u32>) -> Result<&mut [u8], Error> {
+        let pointer = self.own(&range, Protection::Write)?;
+        // SAFETY: the pages are writable, and `&mut self` excludes other views.
+        Ok(unsafe { std::slice::from_raw_parts_mut(pointer, range.len()) })
+    }
+
+    pub(crate) fn put(&mut self, offset: u32, bytes: &[u8]) -> Result<(), Error> {
+        self.bytes_mut(offset..offset + bytes.len() as u32)?.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn own(&self, range: &Range<u32>, least: Protection) -> Result<*mut u8, Error> {
+        if self.extents.reach(range.clone(), least) != range.end {
+            return Err(bad_range(self.address(range.start), range.len(), least));
+        }
+        Ok(self.space.pointer(range.start))
+    }
+
+    /// Between pages that are apart.
+    pub(crate) fn copy_within(&mut self, from: u32, to: u32, length: u32) -> Result<(), Error> {
+        let from = self.own(&(from..from + length), Protection::Read)?;
+        let to = self.own(&(to..to + length), Protection::Write)?;
+        // SAFETY: both were checked.
+        unsafe { copy_volatile(from, to, length as usize) };
+        Ok(())
+    }
+
+    fn pin(&self, address: u64, length: usize, least: Protection, is_borrowed: bool) -> Result<Pinned, Error> {
+        let place = self.check(address, length, least)?;
+        let keeps = match place.window {
+            Some(window) => Keeps::Region(window.region.clone()),
+            None if length == 0 || is_borrowed && !self.has_threads => Keeps::Nothing,
+            None => {
+                let pin = Arc::new(Pin { bytes: address as u32..address as u32 + length as u32, is_borrowed });
+                let mut pins = locked(&self.pins);
+                if pins.len() == pins.capacity() {
+                    pins.retain(|pin| pin.strong_count() > 0);
+                }
+                pins.push(Arc::downgrade(&pin));
+                Keeps::Pages(self.space.clone(), pin)
+            }
+        };
+        Ok(Pinned { address: place.pointer.expose_provenance(), length, _keeps: keeps })
+    }
+
+    pub fn is_pinned(&self, pages: &Range<u32>) -> bool {
+        self.has_pin(|pin| overlap(&pin.bytes, pages))
+    }
+
+    /// Whether someone who is not inside the domain may write it.
+    pub fn has_other_writers(&self) -> bool {
+        self.has_writable_window() || self.has_pin(|_| true)
+    }
+
+    /// One that would outlast the domain's threads.
+    pub fn has_lasting_pin(&self) -> bool {
+        self.has_pin(|pin| !pin.is_borrowed)
+    }
+
+    fn has_pin(&self, wanted: impl Fn(&Pin) -> bool) -> bool {
+        let pins = locked(&self.pins);
+        pins.iter().filter_map(|pin| pin.upgrade()).any(|pin| wanted(&pin))
+    }
+}
+
+impl Memory {
+    /// The bytes at an address in the domain. An empty view may have any address.
+    ///
+    /// Of a domain with threads or a shared region it is a copy, which is kept until the domain next runs.
+    #[inline]
+    pub fn view(&self, address: u64, length: usize) -> Result<&[u8], Error> {
+        match self.steady(address, length, Protection::Read)? {
+            // SAFETY: the pages are readable. Running the domain or changing them takes `&mut self`.
+            Some(pointer) => Ok(unsafe { std::slice::from_raw_parts(pointer, length) }),
+            None => Ok(self.keep(self.read_vec(address, length)?)),
+        }
+    }
+
+    /// It fails for a domain with threads, and for a shared region.
+    #[inline]
+    pub fn view_mut(&mut self, address: u64, length: usize) -> Result<&mut [u8], Error> {
+        let pointer = self.steady(address, length, Protection::Write)?;
+        let pointer = pointer.ok_or_else(|| Error::invalid("others can write this memory, so it must be copied"))?;
+        // SAFETY: the pages are writable, and `&mut self` excludes the domain and other views.
+        Ok(unsafe { std::slice::from_raw_parts_mut(pointer, length) })
+    }
+
+    /// None if the bytes are volatile.
+    #[inline]
+    fn steady(&self, address: u64, length: usize, least: Protection) -> Result<Option<*mut u8>, Error> {
+        self.map(|map| map.check(address, length, least).map(|place| (!place.is_volatile).then_some(place.pointer)))
+    }
+
+    #[cold]
+    fn keep(&self, bytes: Vec<u8>) -> &[u8] {
+        let mut copies = locked(&self.copies);
+        copies.push(bytes.into());
+        self.has_views.store(true, Relaxed);
+        // SAFETY: the box's content does not move, and only `end_views` drops it, with `&mut self`.
+        unsafe { &*ptr::from_ref::<[u8]>(&copies[copies.len() - 1]) }
+    }
+
+    /// Lets go of what was kept for views, as the domain is about to run.
+    #[inline(always)]
+    #[doc(hidden)]
+    pub fn end_views(&mut self) {
+        if self.has_views.load(Relaxed) {
+            self.drop_views();
+        }
+    }
+
+    fn drop_views(&mut self) {
+        if !self.is_contested {
+            self.copies.get_mut().clear();
+            self.held.clear();
+            self.has_views.store(false, Relaxed);
+        }
+    }
+
+    /// For when the guest has no other user.
+    #[doc(hidden)]
+    pub fn end_every_view(&mut self) {
+        self.is_contested = false;
+        self.end_views();
+    }
+
+    /// Whether a range is, at this moment, all readable or all writable.
+    pub fn check_range(&self, address: u64, length: usize, writable: bool) -> Result<(), Error> {
+        self.steady(address, length, Protection::allowing(writable)).map(drop)
+    }
+
+    /// Whether a pointer, from any sharer, is into a region that the domain has.
+    pub fn is_shared(&self, pointer: u64) -> bool {
+        self.map(|map| map.has_window_in(&(pointer as u32..(pointer as u32).saturating_add(1))))
+    }
+
+    #[inline]
+    pub fn read<const N: usize>(&self, address: u64) -> Result<[u8; N], Error> {
+        let mut bytes = [0; N];
+        self.read_into(address, &mut bytes).map(|()| bytes)
+    }
+
+    #[inline]
+    pub fn read_into(&self, address: u64, bytes: &mut [u8]) -> Result<(), Error> {
+        self.map(|map| {
+            let place = map.check(address, bytes.len(), Protection::Read)?;
+            // SAFETY: the place is checked, and the map cannot change.
+            unsafe { place.copy(place.pointer, bytes.as_mut_ptr(), bytes.len()) };
+            Ok(())
+        })
+    }
+
+    pub fn read_vec(&self, address: u64, length: usize) -> Result<Vec<u8>, Error> {
+        self.steady(address, length, Protection::Read)?;
+        let mut bytes = vec![0; length];
+        self.read_into(address, &mut bytes).map(|()| bytes)
+    }
+
+    #[inline]
+    pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Error> {
+        // SAFETY: the place is checked, and `bytes` is as long.
+        self.store(address, bytes.len(), |place| unsafe { place.copy(bytes.as_ptr(), place.pointer, bytes.len()) })
+    }
+
+    pub fn fill(&mut self, address: u64, length: usize, byte: u8) -> Result<(), Error> {
+        // SAFETY: the place is checked.
+        self.store(address, length, |place| unsafe {
+            asm!("rep stosb", in("al") byte, inout("rdi") place.pointer => _, inout("rcx") length => _,
+                options(nostack, preserves_flags));
+        })
+    }
+
+    /// Copies straight from another domain.
+    pub fn copy_from(&mut self, to: u64, other: &Memory, from: u64, length: usize) -> Result<(), Error> {
+        if let Some(from) = other.steady(from, length, Protection::Read)? {
+            // SAFETY: both ends are checked, and `other` stays borrowed.
+            return self.store(to, length, |place| unsafe { place.copy(from, place.pointer, length) });
+        }
+        let from = other.hold(from, length, false)?;
+        // SAFETY: as above.
+        self.store(to, length, |place| unsafe { copy_volatile(from.as_ptr().cast(), place.pointer, length) })
+    }
+
+    #[inline]
+    pub(crate) fn store<T>(&mut self, address: u64, length: usize, body: impl FnOnce(&Place) -> T) -> Result<T, Error> {
+        self.map(|map| map.check(address, length, Protection::Write).map(|place| body(&place)))
+    }
+
+    /// The string at an address. It is an error if its zero byte is not among the first `limit`.
+    pub fn c_string(&self, address: u64, limit: usize) -> Result<&CStr, Error> {
+        let length = self.map(|map| map.readable(address, limit));
+        let bytes = match self.steady(address, length, Protection::Read) {
+            Ok(Some(_)) => self.view(address, length)?,
+            _ => self.keep(self.read_string(address, limit)?.into_bytes_with_nul()),
+        };
+        CStr::from_bytes_until_nul(bytes).map_err(|_| unterminated(address, length))
+    }
+
+    /// Of the [string](Self::c_string) at an address, without its zero byte.
+    pub fn string_length(&self, address: u64, limit: usize) -> Result<usize, Error> {
+        match self.steady(address, 1, Protection::Read) {
+            Ok(Some(_)) => self.c_string(address, limit).map(CStr::count_bytes),
+            _ => self.read_string(address, limit).map(|text| text.count_bytes()),
+        }
+    }
+
+    /// A copy of the [string](Self::c_string) at an address.
+    pub fn read_string(&self, address: u64, limit: usize) -> Result<CString, Error> {
+        let (mut bytes, most) = (Vec::new(), self.map(|map| map.readable(address, limit)));
+        while bytes.len() < most {
+            let done = bytes.len();
+            bytes.resize(most.min(2 * done + 256), 0);
+            self.read_into(address + done as u64, &mut bytes[done..])?;
+            if let Ok(text) = CStr::from_bytes_until_nul(&bytes) {
+                return Ok(text.into());
+            }
+        }
+        Err(unterminated(address, most))
+    }
+
+    /// As much of a range as is readable from its start.
+    #[doc(hidden)]
+    pub fn view_up_to(&self, address: u64, limit: usize) -> &[u8] {
+        self.view(address, self.map(|map| map.readable(address, limit))).unwrap_or_default()
+    }
+
+    /// The bytes themselves, even where others can write them. They stay mapped until this thread
+    /// next runs the domain, and must not be used after that. For longer, [`pin`](Self::pin) them.
+    pub fn raw_view(&mut self, address: u64, length: usize, writable: bool) -> Result<*mut u8, Error> {
+        let held = self.hold(address, length, writable)?;
+        if writable && let Keeper::Alone(map) = &mut self.map {
+            map.expose_in_case(&held.offsets())?;
+        }
+        let pointer = held.as_ptr().cast();
+        if matches!(self.map, Keeper::Common(_)) || matches!(held._keeps, Keeps::Region(_)) {
+            self.held.push(held);
+            self.has_views.store(true, Relaxed);
+        }
+        Ok(pointer)
+    }
+
+    /// Good for as long as `self` stays borrowed, too.
+    fn hold(&self, address: u64, length: usize, writable: bool) -> Result<Pinned, Error> {
+        self.map(|map| map.pin(address, length, Protection::allowing(writable), true))
+    }
+
+    /// For writable views that outlive a borrow, such as a buffer in another language.
+    ///
+    /// A view of the domain's own stack slows its returns until the next reset, so copy to and from there.
+    pub fn pin(&mut self, address: u64, length: usize) -> Result<Pinned, Error> {
+        let pinned = self.map(|map| map.pin(address, length, Protection::Write, false))?;
+        if let Keeper::Alone(map) = &mut self.map {
+            map.expose(&pinned.offsets())?;
+        }
+        self.has_new_writer = true;
+        Ok(pinned)
+    }
+}
+
+fn unterminated(address: u64, readable: usize) -> Error {
+    Error::BadRange { address, length: readable + 1, wanted: "zero-terminated, readable" }
+}

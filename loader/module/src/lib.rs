@@ -1,0 +1,16 @@
+//! A verified module, and the errors and faults that a host can meet. It maps and runs nothing.
+
+#![forbid(unsafe_code)]
+#![deny(clippy::disallowed_types)]
+
+mod attachments;
+mod error;
+mod fault;
+mod load;
+mod module;
+
+pub use attachments::Attachments;
+pub use error::{Error, HostError};
+pub use fault::{Access, Cause, Fault, FaultKind, Frame, NO_NEW_CODE, Symbolizer};
+pub use load::MOST_ZEROS;
+pub use module::{Function, LoadedModule};

@@ -1,0 +1,119 @@
+//! A verified module, with what all of its domains share.
+
+use std::fmt;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use sfi_os::sync::cancellation::HashMap;
+use sfi_verifier::{ExportKind, Kind, VerifiedImage};
+
+use crate::attachments::Attachments;
+
+/// A module that passed the verifier. Clones share everything.
+#[derive(Clone)]
+pub struct LoadedModule(Arc<Inner>);
+
+struct Inner {
+    id: u64,
+    /// Already escaped.
+    name: String,
+    path: Option<PathBuf>,
+    image: VerifiedImage,
+    exports: HashMap<String, (ExportKind, u32)>,
+    attachments: Attachments,
+}
+
+/// Something to call, in any domain of one module.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Function {
+    pub(crate) module: u64,
+    /// A legal target.
+    pub(crate) entry: u32,
+    /// Where `%r11` points, which matters when the entry is `__sfi_call`.
+    pub(crate) pointer: u32,
+}
+
+/// The parts cannot be set from outside this crate, so an entry is always one that the verifier has passed.
+#[doc(hidden)]
+impl Function {
+    #[inline]
+    pub fn module_id(self) -> u64 {
+        self.module
+    }
+
+    #[inline]
+    pub fn entry(self) -> u32 {
+        self.entry
+    }
+
+    #[inline]
+    pub fn pointer(self) -> u32 {
+        self.pointer
+    }
+}
+
+impl LoadedModule {
+    pub(crate) fn new(name: String, image: VerifiedImage, path: Option<PathBuf>) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let exports =
+            image.exports().iter().map(|export| (export.name.clone(), (export.kind, export.offset))).collect();
+        let (id, attachments) = (NEXT_ID.fetch_add(1, Relaxed), Attachments::default());
+        Self(Arc::new(Inner { id, name, path, image, exports, attachments }))
+    }
+
+    /// A number that no other module in the process has had.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// Of its file, with no symbolic link. None if it came from memory or a pipe.
+    pub fn path(&self) -> Option<&Path> {
+        self.0.path.as_deref()
+    }
+
+    /// What its domains share, such as the file that they map and the symbols for reports.
+    pub fn attachments(&self) -> &Attachments {
+        &self.0.attachments
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The module's policy, kind, exports and imports.
+    #[inline]
+    pub fn image(&self) -> &VerifiedImage {
+        &self.0.image
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.0.image.kind()
+    }
+
+    pub(crate) fn find_export(&self, name: &str) -> Option<(ExportKind, u32)> {
+        self.0.exports.get(name).copied()
+    }
+
+    #[inline]
+    pub fn code(&self) -> Range<u32> {
+        let code = self.image().code();
+        code.offset..code.offset + code.memory_size
+    }
+
+    /// The code that is not executable until a domain first runs into it. It may be empty.
+    pub fn lazy_code(&self) -> Range<u32> {
+        let end = self.code().end;
+        self.image().first_lazy_page().unwrap_or(end)..end
+    }
+}
+
+impl fmt::Debug for LoadedModule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Module").field(&self.0.name).finish()
+    }
+}
