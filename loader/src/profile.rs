@@ -7,7 +7,7 @@ use std::path::Path;
 
 use sfi_guest::{Guest, Module};
 use sfi_memory::Memory;
-use sfi_module::Error;
+use sfi_module::{Error, Offset};
 use sfi_verifier::{ExportKind, escape};
 
 const EXPORT: &str = "__sfi_profile";
@@ -28,7 +28,7 @@ pub struct ProfileFile<'a> {
     file: File,
     path: &'a Path,
     /// The offset of the counts in a domain.
-    counts: u32,
+    counts: Offset,
 }
 
 impl<'a> ProfileFile<'a> {
@@ -49,7 +49,7 @@ impl<'a> ProfileFile<'a> {
 
     /// Adds the functions that have run, and sets their counts back to zero so that no run is saved twice.
     pub fn add_run(mut self, memory: &mut Memory) -> Result<(), Error> {
-        let start = memory.address(self.counts);
+        let start = memory.address(self.counts).get();
         let last_word = |header: &[u8]| header.last_chunk().map_or(0, |word| u64::from_le_bytes(*word) as usize);
         let size = last_word(&memory.read::<HEADER_SIZE>(start)?);
         let mut counts = memory.read_vec(start, size)?;

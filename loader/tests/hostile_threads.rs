@@ -78,16 +78,16 @@ fn a_memory_limit_that_the_host_sets_covers_the_stacks() {
 #[test]
 fn a_reset_that_is_refused_does_not_disturb_other_threads() {
     let library = &peer_of(&HOSTILE, &config());
-    let (seated, inside) = (std::sync::Barrier::new(2), std::sync::Barrier::new(3));
+    let (attached, inside) = (std::sync::Barrier::new(2), std::sync::Barrier::new(3));
     std::thread::scope(|scope| {
-        // Seats are locked in the order in which they were made.
+        // Slots are looked at in the order in which they were made.
         let caller = scope.spawn(|| {
             call(library, "nothing", &[]).unwrap();
-            seated.wait();
+            attached.wait();
             inside.wait();
             (0..20_000).filter(|_| call(library, "nothing", &[]).is_err()).count()
         });
-        seated.wait();
+        attached.wait();
         let _entered = library.enter().unwrap();
         let resetter = scope.spawn(|| {
             inside.wait();

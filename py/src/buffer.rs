@@ -122,7 +122,7 @@ impl<'py> Source<'py> {
         if size == 0 {
             return Ok(());
         }
-        // SAFETY: as in `bytes`, and just checked.
+        // SAFETY: the buffer is held, and was just seen to be writable and long enough.
         memory.read_into(address, unsafe { std::slice::from_raw_parts_mut(self.0.buf.cast(), size) })
     }
 }

@@ -17,7 +17,7 @@ pub struct Handle(*const SharedDomain);
 
 // SAFETY: a `SharedDomain` is `Send` and `Sync`.
 unsafe impl Send for Handle {}
-// SAFETY: as above.
+// SAFETY: it only points to a `SharedDomain`, which is `Sync`.
 unsafe impl Sync for Handle {}
 
 impl Handle {
@@ -29,7 +29,7 @@ impl Handle {
     }
 
     pub fn share(self) -> Arc<SharedDomain> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `sfi.h` has the caller give a domain that it has not freed, which came from `Arc::into_raw`.
         unsafe {
             Arc::increment_strong_count(self.0);
             Arc::from_raw(self.0)
@@ -42,7 +42,7 @@ impl Deref for Handle {
 
     #[inline(always)]
     fn deref(&self) -> &SharedDomain {
-        // SAFETY: the caller's promise.
+        // SAFETY: `sfi.h` has the caller give a domain that it has not freed.
         unsafe { &*self.0 }
     }
 }
@@ -110,7 +110,7 @@ pub unsafe extern "C-unwind" fn sfi_call(
     result: Option<Out<u64>>,
 ) -> Status {
     attempt(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: `sfi.h` has the caller give `count` arguments.
         let value = domain.call(function, unsafe { array(arguments, count) })?;
         if let Some(result) = result {
             result.write(value);
@@ -129,7 +129,7 @@ pub unsafe extern "C-unwind" fn sfi_call_with(
     x87_count: usize,
     results: Out<Results>,
 ) -> Status {
-    // SAFETY: the caller's promise.
+    // SAFETY: `sfi.h` has the caller give `stack_size` bytes.
     let stack = unsafe { array(stack, stack_size) };
     produce(results, || domain.enter()?.call_with(*function, arguments, stack, x87_count))
 }
@@ -189,7 +189,7 @@ pub extern "C" fn sfi_cancel(canceller: &Canceller) -> bool {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sfi_interrupt(context: Data) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: `sfi.h` has the caller give the running handler's third argument.
     unsafe { sfi_loader::interrupt(context.0) }
 }
 

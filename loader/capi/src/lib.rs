@@ -57,7 +57,7 @@ pub struct Data(*mut c_void);
 
 // SAFETY: it is only handed back.
 unsafe impl Send for Data {}
-// SAFETY: as above.
+// SAFETY: the loader only hands it back to the host's code, which `sfi.h` says may run on any thread.
 unsafe impl Sync for Data {}
 
 pub type Release = extern "C" fn(Data);
@@ -73,11 +73,11 @@ impl Drop for Owner {
 
 /// C may pass null for an empty array.
 unsafe fn array<'a, T>(start: *const T, count: usize) -> &'a [T] {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller vouches for `count` values there.
     if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } }
 }
 
 unsafe fn array_mut<'a, T>(start: *mut T, count: usize) -> &'a mut [T] {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller vouches for `count` values there, which nothing else is using.
     if count == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(start, count) } }
 }

@@ -12,7 +12,7 @@ pub unsafe extern "C-unwind" fn sfi_read(domain: &SharedDomain, address: u64, by
     attempt(|| {
         let guest = domain.enter()?;
         refuse_huge(guest.memory(), address, size)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: `sfi.h` has the caller give room for `size` bytes.
         guest.memory().read_into(address, unsafe { array_mut(bytes, size) })
     })
 }
@@ -27,7 +27,7 @@ pub unsafe extern "C-unwind" fn sfi_write(
     attempt(|| {
         let mut guest = domain.enter()?;
         refuse_huge(guest.memory(), address, size)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: `sfi.h` has the caller give `size` bytes.
         guest.memory_mut().write(address, unsafe { array(bytes, size) })
     })
 }
@@ -48,7 +48,7 @@ pub unsafe extern "C-unwind" fn sfi_allocate_copy(
     produce(out, || {
         let mut guest = domain.enter()?;
         let address = guest.allocate(size)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: `sfi.h` has the caller give `size` bytes.
         guest.memory_mut().write(address, unsafe { array(bytes, size) }).map(|()| address)
     })
 }

@@ -25,7 +25,7 @@ pub unsafe extern "C-unwind" fn sfi_module_from_bytes(
     weakest: c_uint,
     module: Out<Box<Module>>,
 ) -> Status {
-    // SAFETY: the caller's promise.
+    // SAFETY: `sfi.h` has the caller give `size` bytes.
     let bytes = unsafe { array(bytes, size) }.to_vec();
     produce(module, || Module::from_bytes(name.bytes(), bytes, protect(weakest)?).map(Box::new))
 }

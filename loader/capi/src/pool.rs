@@ -25,14 +25,14 @@ pub unsafe extern "C-unwind" fn sfi_pool_get(
     size: usize,
     lease: Out<Box<Lease>>,
 ) -> Status {
-    // SAFETY: the caller's promise.
+    // SAFETY: `sfi.h` has the caller give `size` bytes.
     let origin = unsafe { array(origin, size) };
     produce(lease, || pool.0.get_with(module, origin, || start(module, &pool.1)).map(Box::new))
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sfi_pool_evict(pool: &CPool, module: &Module, origin: *const u8, size: usize) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: `sfi.h` has the caller give `size` bytes.
     pool.0.evict(module, unsafe { array(origin, size) })
 }
 

@@ -44,7 +44,7 @@ pub extern "C-unwind" fn sfi_region_locate(region: &Region, pointer: u64, size: 
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn sfi_region_read(region: &Region, index: usize, bytes: *mut u8, size: usize) -> Status {
-    // SAFETY: the caller's promise. A size past the region's is refused before it is used.
+    // SAFETY: `sfi.h` has the caller give room for `size` bytes. A size past the region's is refused before it is used.
     attempt(|| region.read(index, unsafe { array_mut(bytes, size.min(region.size() + 1)) }))
 }
 
@@ -55,7 +55,7 @@ pub unsafe extern "C-unwind" fn sfi_region_write(
     bytes: *const u8,
     size: usize,
 ) -> Status {
-    // SAFETY: as in `sfi_region_read`.
+    // SAFETY: `sfi.h` has the caller give `size` bytes. A size past the region's is refused before it is used.
     attempt(|| region.write(index, unsafe { array(bytes, size.min(region.size() + 1)) }))
 }
 

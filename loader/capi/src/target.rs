@@ -138,7 +138,7 @@ pub unsafe extern "C-unwind" fn sfi_description_parse(
     size: usize,
     made: Out<Box<Description>>,
 ) -> Status {
-    // SAFETY: the caller's promise.
+    // SAFETY: `sfi.h` has the caller give `size` bytes.
     produce(made, || Description::parse(unsafe { array(text, size) }).map(Box::new))
 }
 

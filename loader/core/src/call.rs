@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
 use sfi_memory::Map;
-use sfi_module::{Cause, Error, FaultKind, Function};
+use sfi_module::{Cause, DomainAddress, Error, FaultKind, Function, Offset};
 use sfi_verifier::layout::SYSCALL_GATE;
 
 use crate::arch::cross::{Destination, call_general, call_integers};
@@ -39,7 +39,7 @@ impl Instance {
             let [a, b, c, d, e, f] = integer;
             return self.call_carefully(function, a, b, c, d, e, f);
         }
-        // SAFETY: just checked.
+        // SAFETY: `is_quick` holds.
         unsafe { self.call_quickly(function, integer) }
     }
 
@@ -143,20 +143,20 @@ impl Instance {
         let (image, rip) = (self.domain.module.image(), registers.rip as u32);
         if image.is_return_site(rip) {
             // It takes its stack pointer from there.
-            registers.general[SCRATCH] = self.memory.address(registers.general[STACK_POINTER] as u32);
+            registers.general[SCRATCH] = self.memory.confine(registers.general[STACK_POINTER]).get();
         } else if !image.is_target(rip) {
             self.halt(Cause::at(FaultKind::WildBranch, registers.rip).into(), &registers);
             return Err(self.stop_error());
         }
         let to = self.destination_at(
             self.domain.gates.gate(SYSCALL_GATE),
-            0,
+            Offset(0),
             self.context.enter_integers,
             registers.general[STACK_POINTER],
         );
         (registers.rip, registers.general[STACK_POINTER]) =
-            (self.memory.address(registers.rip as u32), to.stack_pointer);
-        (self.thread.starts_with, self.context.stack_pointer) = (Some(Box::new(registers)), to.stack_pointer);
+            (self.memory.confine(registers.rip).get(), to.stack_pointer.get());
+        (self.thread.starts_with, self.context.stack_pointer) = (Some(Box::new(registers)), to.stack_pointer.get());
         self.context.flags |= Flags::PAUSED;
         // SAFETY: a gate is a legal target, and `carefully` checks the thread.
         let cross = |context| unsafe { call_integers(context, to, [0; 6]) }.1;
@@ -172,18 +172,18 @@ impl Instance {
     }
 
     #[inline(always)]
-    fn destination(&self, function: Function, gate: u64, stack_pointer: u64) -> Destination {
+    fn destination(&self, function: Function, gate: DomainAddress, stack_pointer: u64) -> Destination {
         self.destination_at(function.entry(), function.pointer(), gate, stack_pointer)
     }
 
     #[inline(always)]
-    fn destination_at(&self, entry: u32, pointer: u32, gate: u64, stack_pointer: u64) -> Destination {
+    fn destination_at(&self, entry: Offset, pointer: Offset, gate: DomainAddress, stack_pointer: u64) -> Destination {
         Destination {
             base: self.context.base,
             gate,
-            target: self.context.base + u64::from(entry),
-            r11: self.context.base + u64::from(pointer),
-            stack_pointer: self.context.base + u64::from(stack_pointer as u32),
+            target: self.context.base.at(entry),
+            r11: self.context.base.at(pointer),
+            stack_pointer: self.context.base.at(Offset::truncating(stack_pointer)),
         }
     }
 

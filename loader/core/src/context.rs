@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
+use sfi_module::DomainAddress;
 use sfi_os::watchdog::Watch;
 
 use crate::settings::Settings;
@@ -54,7 +55,7 @@ pub enum ThreadKind {
 /// One thread of a domain. It comes first in an `Instance`.
 #[repr(C)]
 pub struct Context {
-    pub base: u64,
+    pub base: DomainAddress,
     pub flags: Flags,
     /// Whether the domain has had anything from the host that another start might not get.
     pub has_met_host: bool,
@@ -65,11 +66,11 @@ pub struct Context {
     /// The offsets of the start and end of the module's code.
     pub code: [u32; 2],
     pub module_id: u64,
-    pub enter_integers: u64,
+    pub enter_integers: DomainAddress,
     /// The next call uses the stack below this. The module chose it.
     pub stack_pointer: u64,
-    /// An address in the domain, or zero for a thread that has none yet.
-    pub thread_pointer: u64,
+    /// It is the base for a thread that has none yet.
+    pub thread_pointer: DomainAddress,
     /// The address and length of the import gate's array. It takes the first element for any number past the end.
     pub entries: [usize; 2],
     /// Not zero while the innermost direct call from another domain has limits to keep.

@@ -4,7 +4,7 @@
 //! see or change it. With threads, each way in also checks the bias.
 
 use sfi_memory::{Map, is_on_own_stack};
-use sfi_module::Error;
+use sfi_module::{Error, Offset};
 
 use crate::arch::float::FloatState;
 use crate::context::Flags;
@@ -85,7 +85,7 @@ impl Instance {
     /// Before the loader itself gives `%rsp` a value, does what the module's guard would.
     #[inline]
     pub(crate) fn admit_stack_pointer(&mut self, stack_pointer: u64) -> Result<(), Error> {
-        if self.thread.member.is_some() || is_on_own_stack(stack_pointer as u32) {
+        if self.thread.member.is_some() || is_on_own_stack(Offset::truncating(stack_pointer)) {
             return Ok(());
         }
         self.memory.map_mut(Map::allow_other_stacks)

@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 
 use once_cell::race::OnceBox;
 use sfi_memory::Memory;
-use sfi_module::{Error, LoadedModule};
+use sfi_module::{DomainAddress, Error, LoadedModule};
 use sfi_os::syscall::Syscall;
 
 use crate::arch::float::FloatState;
@@ -132,7 +132,7 @@ pub enum Role {
 pub struct NewThread {
     pub task: Arc<Task>,
     pub registers: Registers,
-    pub thread_pointer: u64,
+    pub thread_pointer: DomainAddress,
     pub clear_address: u64,
 }
 
@@ -220,7 +220,7 @@ impl<'a> Caller<'a> {
             module: &instance.domain.module,
             task: &instance.thread.task,
             threads: instance.thread.member.as_ref().map(|member| &*member.threads),
-            thread_pointer: instance.context.thread_pointer,
+            thread_pointer: instance.context.thread_pointer.get(),
             has_met_host: &mut instance.context.has_met_host,
         }
     }
@@ -264,7 +264,7 @@ impl Instance {
 
     /// The domain's first address.
     pub fn base(&self) -> u64 {
-        self.context.base
+        self.context.base.get()
     }
 
     #[inline]
@@ -305,7 +305,7 @@ impl Instance {
             has_met_host: false,
             users: Cell::new(1),
             stack_pointer: 0,
-            thread_pointer: 0,
+            thread_pointer: own.base,
             direct_deadline: Cell::new(0),
             cancel_word: ptr::null(),
             calls: CallState::new(own.calls.settings.clone(), ThreadKind::Host),

@@ -7,7 +7,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use sfi_memory::{Code, Map, Memory, STACK_BOTTOM};
-use sfi_module::{Error, LoadedModule};
+use sfi_module::{Error, LoadedModule, Offset};
 use sfi_os::signals::{chain, mask};
 use sfi_os::sync::cancellation;
 use sfi_os::{claim, random, stack};
@@ -81,7 +81,7 @@ impl OwnedInstance {
         });
         let kind = if member.is_some() { ThreadKind::Host } else { ThreadKind::Only };
         let context = Context {
-            base: memory.base(),
+            base: memory.address(Offset(0)),
             flags: Flags::STOPPED,
             has_met_host: false,
             users: Cell::new(1),
@@ -90,7 +90,7 @@ impl OwnedInstance {
             module_id: module.id(),
             enter_integers: memory.address(gates.enter_integers),
             stack_pointer: 0,
-            thread_pointer: memory.address(THREAD_POINTER),
+            thread_pointer: memory.address(Offset(THREAD_POINTER)),
             entries: table.entries(),
             direct_deadline: Cell::new(0),
             cancel_word: ptr::null(),
@@ -188,7 +188,7 @@ impl OwnedInstance {
 
     /// Has calls use the stack below where a library's start-up left it.
     pub fn finish_start(&mut self, stack_pointer: u64) -> Result<(), Error> {
-        if !self.memory.offset(stack_pointer).is_some_and(|offset| (STACK_BOTTOM..=STACK_TOP).contains(&offset)) {
+        if !self.memory.offset(stack_pointer).is_some_and(|offset| (STACK_BOTTOM..=STACK_TOP).contains(&offset.0)) {
             return Err(Error::invalid("the module's start-up left its stack"));
         }
         self.context.stack_pointer = stack_pointer;

@@ -182,7 +182,7 @@ impl Instance {
         if has_owner_left {
             self.context.flags &= !Flags::CAREFUL;
         }
-        // SAFETY: as in `Loans::lock`. Nothing of the instance is touched once the lock is free.
+        // SAFETY: this borrower still borrows the `SharedDomain` that has the word. Nothing of the instance is touched once the lock is free.
         if let Some(lock) = unsafe { std::mem::take(&mut self.thread.loans.lock).as_ref() } {
             lock.store(if has_owner_left { 0 } else { holder(lock.load(Relaxed)) }, Release);
         }

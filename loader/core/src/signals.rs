@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use libc::{mcontext_t, siginfo_t};
 use sfi_memory::Map;
-use sfi_module::Error;
+use sfi_module::{DomainAddress, Error, Offset};
 use sfi_os::claim;
 use sfi_os::signals::chain;
 use sfi_os::signals::chain::Client;
@@ -61,7 +61,7 @@ fn on_stack_change() {
 unsafe fn interrupted_instance<'a>(machine: &SignalContext) -> Option<&'a mut Instance> {
     let context = Thread::current().contexts().next()?;
     // SAFETY: the call keeps its instance alive, and no Rust code is using it while the domain runs.
-    unsafe { ((*context).base >> 32 == machine.instruction() >> 32).then(|| Instance::at(context)) }
+    unsafe { (*context).base.offset_of(machine.instruction()).map(|_| Instance::at(context)) }
 }
 
 fn send_to_gate(instance: &Instance, machine: &mut SignalContext, gate: u32) {
@@ -79,7 +79,7 @@ unsafe fn on_fault(info: &siginfo_t, machine: &mut mcontext_t) -> bool {
     let Some(instance) = unsafe { interrupted_instance(machine) }.filter(|_| info.si_code > 0) else {
         return false;
     };
-    let offset = machine.instruction() as u32;
+    let offset = Offset::truncating(machine.instruction());
     if let Some(&[_, mismatch]) = instance.domain.gates.probes.iter().find(|[probe, _]| *probe == offset) {
         machine.jump_to(instance.memory.address(mismatch));
         return true;
@@ -109,7 +109,7 @@ unsafe fn on_fault(info: &siginfo_t, machine: &mut mcontext_t) -> bool {
 fn opens_lazy_pages(instance: &mut Instance, trap: &Trap, machine: &mut SignalContext) -> bool {
     // The address that faulted, not the instruction's, which may start on the page before.
     let offset = instance.memory.offset(trap.address).filter(|_| trap.is_fetch());
-    if !offset.is_some_and(|offset| instance.domain.module.lazy_code().contains(&offset)) {
+    if !offset.is_some_and(|offset| instance.domain.module.lazy_code().contains(&offset.0)) {
         return false;
     }
     if instance.has(Flags::FLOAT_LIVE) {
@@ -123,15 +123,16 @@ fn opens_lazy_pages(instance: &mut Instance, trap: &Trap, machine: &mut SignalCo
 
 /// Where to go on, if segment matching has trapped an access to a shared region through another
 /// sharer's pointer. What follows such a trap makes the access with a mask.
-fn resumption(instance: &Instance, registers: &Registers) -> Option<u64> {
+fn resumption(instance: &Instance, registers: &Registers) -> Option<DomainAddress> {
     let (rip, image) = (registers.rip as u32, instance.domain.module.image());
     let bytes = image.code().bytes.get(rip.checked_sub(image.code().offset)? as usize..)?;
     // The thread was in the module's code, so it does not hold the map's lock itself.
     let (address, length) = instance
         .memory
         .map(Map::has_windows)
-        .then(|| matching::resumable_trap(bytes, instance.context.base, registers))??;
-    (instance.memory.is_shared(address) && image.is_target(rip + length)).then(|| instance.memory.address(rip + length))
+        .then(|| matching::resumable_trap(bytes, instance.base(), registers))??;
+    (instance.memory.is_shared(address) && image.is_target(rip + length))
+        .then(|| instance.memory.address(Offset(rip + length)))
 }
 
 /// Says whether the thread can be paused where it is, having moved it past a return site.
@@ -145,7 +146,7 @@ fn prepare_pause(instance: &Instance, machine: &mut SignalContext) -> bool {
         machine.pass_return_site(&instance.memory);
     }
     let is_on_module_s_stack = instance.memory.offset(machine.registers().general[STACK_POINTER]).is_some();
-    (instance.domain.gates.gate(FIRST_IMPORT_GATE)..module.code().end).contains(&(machine.instruction() as u32))
+    (instance.domain.gates.gate(FIRST_IMPORT_GATE).0..module.code().end).contains(&(machine.instruction() as u32))
         && (instance.thread.member.is_none() || is_on_module_s_stack)
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sfi_module::{Cause, Error, Fault, FaultKind, HostError};
+use sfi_module::{Cause, Error, Fault, FaultKind, HostError, Offset};
 use sfi_os::stack;
 use sfi_verifier::Kind;
 
@@ -29,7 +29,7 @@ impl Instance {
     /// A nested call leaves the reason to the outer one.
     #[cold]
     fn refusal(&self) -> Error {
-        let is_outermost = !Thread::current().is_inside(self.context.base);
+        let is_outermost = !Thread::current().is_inside(self.base());
         is_outermost.then(|| self.error_from_threads()).flatten().unwrap_or(Error::NeedsReset)
     }
 
@@ -114,7 +114,7 @@ impl Instance {
         let was_stopped_by_host = matches!(cause.kind, FaultKind::Timeout | FaultKind::Cancelled);
         let target = cause.address.filter(|_| cause.kind == FaultKind::WildBranch);
         let made_code = kernel.has_refused_code(&*self.thread.kernel_state) && !was_stopped_by_host
-            || target.is_some_and(|target| self.memory.is_writable(target as u32));
+            || target.is_some_and(|target| self.memory.is_writable(Offset::truncating(target)));
         let fault = Fault::new(cause, module, self.name(), self.base(), made_code);
         // A program's exit is no fault, and nobody asks where it was.
         match debugger.filter(|_| cause.kind != FaultKind::Exit || module.kind() != Kind::Program) {

@@ -5,7 +5,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use sfi_memory::Map;
-use sfi_module::{Cause, Error, FaultKind};
+use sfi_module::{Cause, Error, FaultKind, Offset};
 use sfi_verifier::layout::OTHER_STACKS_SYSCALL;
 
 use crate::arch::frames::{Resume, SyscallFrame};
@@ -93,9 +93,9 @@ fn serve_gate(instance: &mut Instance, saved: &mut Saved) -> Result<Resume, Halt
         return Err(Cause::at(FaultKind::WildBranch, registers.rip).into());
     }
     // A signal handler's return may have chosen it.
-    registers.general[STACK_POINTER] = instance.memory.address(registers.general[STACK_POINTER] as u32);
+    registers.general[STACK_POINTER] = instance.memory.confine(registers.general[STACK_POINTER]).get();
     instance.admit_stack_pointer(registers.general[STACK_POINTER]).map_err(failed)?;
-    registers.rip = instance.memory.address(resume);
+    registers.rip = instance.memory.address(Offset(resume)).get();
     if matches!(way, Resume::AtRip) {
         return resume_or_interrupt(instance, saved);
     }

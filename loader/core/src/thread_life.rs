@@ -72,7 +72,7 @@ impl Instance {
         }
         let mut registers = *parent;
         (registers.general[RESULT], registers.general[STACK_POINTER]) = (0, request.stack_pointer);
-        let thread_pointer = self.memory.address(request.thread_pointer.unwrap_or(self.context.thread_pointer) as u32);
+        let thread_pointer = self.memory.confine(request.thread_pointer.unwrap_or(self.context.thread_pointer.get()));
         let new = NewThread { task: task.clone(), registers, thread_pointer, clear_address: request.clear_address };
         if is_own {
             self.start_own_thread(&threads, new).inspect_err(|_| threads.strike_off(&task))?;
@@ -131,7 +131,7 @@ impl Instance {
         let outcome = catch_unwind(AssertUnwindSafe(|| self.resume(registers)));
         let halt = match outcome {
             Ok(Ok(_)) => {
-                Cause::at(FaultKind::WildBranch, self.memory.address(self.domain.gates.gate(RETURN_GATE))).into()
+                Cause::at(FaultKind::WildBranch, self.memory.address(self.domain.gates.gate(RETURN_GATE)).get()).into()
             }
             Ok(Err(error)) if !self.has(Flags::STOPPED) => Halt::Host(error.into()),
             _ => return,
@@ -172,7 +172,7 @@ impl Instance {
     /// Has the first thread ask its C library for a thread. Returns that, and its `pthread_t`.
     pub fn spawn_for_host(&mut self) -> Result<(Box<NewThread>, u64), Error> {
         let (create, outer) = (self.domain.module.function("__sfi_pthread_create")?, self.context.stack_pointer);
-        let routine = self.memory.address(self.domain.gates.gate(SYSCALL_GATE));
+        let routine = self.memory.address(self.domain.gates.gate(SYSCALL_GATE)).get();
         let place = outer.wrapping_sub(16) & !15;
         self.context.stack_pointer = place;
         self.set_role(Role::Spawning(None));

@@ -19,6 +19,7 @@ use sfi_core::arch::gates::GateArea;
 use sfi_core::arch::machine;
 use sfi_core::arch::registers::{DWARF_NUMBERS, RSP, Registers};
 use sfi_core::context::{CallFrame, Context, GateState};
+use sfi_module::Offset;
 use sfi_os::sync::fork;
 use sfi_verifier::VerifiedImage;
 use sfi_verifier::layout::{FIRST_IMPORT_GATE, GATE_AREA_SIZE, RETURN_GATE, SYSCALL_GATE};
@@ -86,10 +87,10 @@ fn unwind_table(image: &VerifiedImage, area: &GateArea, base: u64) -> FrameTable
         (area.gate(FIRST_IMPORT_GATE), import(base)),
     ];
     parts.sort_by_key(|part| part.0);
-    let ends: Vec<_> = parts.iter().skip(1).map(|part| part.0).chain([image.code().offset]).collect();
+    let ends: Vec<_> = parts.iter().skip(1).map(|(Offset(start), _)| *start).chain([image.code().offset]).collect();
     let mut table = FrameTable::default();
     let common = table.add_cie(CommonInformationEntry::new(Encoding { version: 1, ..ENCODING }, 1, -8, X86_64::RA));
-    for ((start, rules), end) in parts.into_iter().zip(ends) {
+    for ((Offset(start), rules), end) in parts.into_iter().zip(ends) {
         let mut entry = FrameDescriptionEntry::new(Address::Constant(base + u64::from(start)), end - start);
         for rule in rules {
             entry.add_instruction(0, rule);

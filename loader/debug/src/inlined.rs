@@ -1,9 +1,10 @@
 //! The functions that the rewriter has inlined, which it lists in DWARF units of their own.
 
-use gimli::{AttributeValue, DebuggingInformationEntry, Dwarf, Unit};
+use gimli::{AttributeValue, DebuggingInformationEntry, Dwarf, EndianSlice, LittleEndian, Unit};
 
-use crate::lines::Bytes;
 use crate::symbols::{LONGEST_NAME, readable};
+
+pub type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
 const PRODUCER: &[u8] = b"sfi";
 

@@ -87,7 +87,7 @@ pub struct Listed(NonNull<Entry>);
 
 // SAFETY: the entry is used only under the list's lock.
 unsafe impl Send for Listed {}
-// SAFETY: as above.
+// SAFETY: a shared reference gives no way to reach the entry.
 unsafe impl Sync for Listed {}
 
 impl Listed {

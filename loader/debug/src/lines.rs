@@ -2,18 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use gimli::{Dwarf, EndianSlice, LineProgramHeader, LittleEndian, Unit};
+use gimli::{Dwarf, LineProgramHeader, LittleEndian, Unit};
 use object::read::elf::{ElfFile64, FileHeader, SectionHeader};
 use object::{LittleEndian as LE, SectionIndex};
 use sfi_verifier::escape;
 
 use crate::inlined;
-use crate::inlined::Inlined;
+use crate::inlined::{Bytes, Inlined};
 use crate::symbols::LONGEST_NAME;
 
 const TIME_LIMIT: Duration = Duration::from_secs(2);
 
-pub type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 type Source = Option<(String, u64)>;
 
 /// A file and line for each address that has them, and the function that the rewriter has inlined there.

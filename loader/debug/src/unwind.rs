@@ -9,7 +9,7 @@ use object::{LittleEndian as LE, elf};
 use sfi_core::arch::registers::{DWARF_NUMBERS, RSP, Registers};
 use sfi_core::arch::trap::decode;
 use sfi_memory::Memory;
-use sfi_module::LoadedModule;
+use sfi_module::{LoadedModule, Offset};
 use sfi_verifier::layout::IMAGE_START;
 
 use crate::symbols::Symbols;
@@ -80,7 +80,7 @@ fn word(domain: &Stopped, address: u64) -> Option<u64> {
 }
 
 fn code_address(domain: &Stopped, address: u64) -> Option<u64> {
-    let offset = domain.memory.offset(address)?;
+    let Offset(offset) = domain.memory.offset(address)?;
     (domain.module.code().contains(&offset)).then(|| (offset - IMAGE_START).into())
 }
 

@@ -1,6 +1,5 @@
 //! What a jump table entry can lead to.
 
-use std::ptr;
 use std::sync::Arc;
 
 use sfi_core::arch::frames::{ImportFrame, Slot, Stub};
@@ -10,7 +9,7 @@ use sfi_core::halt::Halt;
 use sfi_core::host::masks;
 use sfi_core::host::suspension::suspend;
 use sfi_core::instance::Instance;
-use sfi_module::HostError;
+use sfi_module::{HostAddress, HostError};
 
 use crate::guest::{Guest, guest_of_mut};
 
@@ -59,7 +58,11 @@ impl HostFunction {
         F: Fn(&mut Guest, &Arguments, u64, &mut Results) -> Result<(), HostError> + Send + Sync + 'static,
     {
         let closure = Arc::new(function);
-        let slot = Slot { run: run::<F>, closure_address: Arc::as_ptr(&closure).expose_provenance(), stub_address: 0 };
+        let slot = Slot {
+            run: run::<F>,
+            closure_address: HostAddress::of(Arc::as_ptr(&closure)),
+            stub_address: HostAddress::NULL,
+        };
         Self { slot, closure, stub: None, leads_to_time_limit: false, remake: None }
     }
 
@@ -103,18 +106,20 @@ impl HostFunction {
     }
 
     pub(crate) fn slot(&self) -> Slot {
-        Slot { stub_address: self.stub.as_ref().map_or(0, |stub| Arc::as_ptr(stub).expose_provenance()), ..self.slot }
+        Slot {
+            stub_address: self.stub.as_ref().map_or(HostAddress::NULL, |stub| HostAddress::of(Arc::as_ptr(stub))),
+            ..self.slot
+        }
     }
 }
 
-unsafe extern "sysv64" fn run<F>(context: *mut Context, frame: &mut ImportFrame, closure: usize) -> bool
+unsafe extern "sysv64" fn run<F>(context: *mut Context, frame: &mut ImportFrame, closure: HostAddress) -> bool
 where
     F: Fn(&mut Guest, &Arguments, u64, &mut Results) -> Result<(), HostError> + Send + Sync,
 {
     // SAFETY: the call in progress lent its `&mut Guest` to the gate. The table keeps the
     // closure alive until no call is in progress.
-    let (guest, function): (_, &F) =
-        unsafe { (guest_of_mut(Instance::at(context)), &*ptr::with_exposed_provenance(closure)) };
+    let (guest, function): (_, &F) = unsafe { (guest_of_mut(Instance::at(context)), &*closure.as_ptr()) };
     if !guest.0.context().flags.is_empty() && masks::are_held_back() {
         return run_letting_signals_in(guest, frame, function);
     }

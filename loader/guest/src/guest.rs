@@ -11,7 +11,7 @@ use sfi_core::arch::registers::{Arguments, Results};
 use sfi_core::instance::Instance;
 use sfi_core::threads::canceller::Canceller;
 use sfi_memory::{Memory, is_on_own_stack};
-use sfi_module::{Attachments, Error, Function};
+use sfi_module::{Attachments, Error, Function, Offset};
 use sfi_verifier::ExportKind;
 
 use crate::module::Module;
@@ -115,7 +115,7 @@ impl Guest {
 
     /// The address of an exported variable.
     pub fn variable(&self, name: &str) -> Result<u64, Error> {
-        Ok(self.memory().address(self.module().loaded().export(name, ExportKind::Data)?))
+        Ok(self.memory().address(self.module().loaded().export(name, ExportKind::Data)?).get())
     }
 
     /// The threads that count against the limit.
@@ -145,7 +145,7 @@ impl Guest {
     pub fn allocate(&mut self, size: usize) -> Result<u64, Error> {
         match self.call(self.module().function("__sfi_malloc")?, [size as u64])? {
             0 => Err(Error::OutOfMemory(size)),
-            address if is_on_own_stack(address as u32) => {
+            address if is_on_own_stack(Offset::truncating(address)) => {
                 Err(Error::BadRange { address, length: size, wanted: "heap" })
             }
             address => self.memory().check_range(address, size, true).map(|_| address),

@@ -3,7 +3,7 @@
 use sfi_core::halt::catch_still_borrowed;
 use sfi_core::host::suspension::{Finally, Suspension};
 use sfi_core::host::thread::Thread;
-use sfi_module::Error;
+use sfi_module::{Error, HostAddress};
 
 use crate::wrappers::Crossing;
 
@@ -19,7 +19,7 @@ impl Crossing<'_> {
     #[inline]
     pub fn lend<T>(&mut self, body: impl FnOnce(LentCrossing) -> T) -> T {
         let (suspension, crossing) = (self.suspension(), std::ptr::from_mut(self));
-        let outer = suspension.lent_crossing.replace(crossing.expose_provenance());
+        let outer = suspension.lent_crossing.replace(HostAddress::of(crossing));
         let _ends = Finally(|| suspension.lent_crossing.set(outer));
         // SAFETY: it is `self`, which nothing else uses until `with` has seen that its guest is free.
         unsafe { (*crossing).guest() }.0.lend_out(|| body(LentCrossing { serial: suspension.serial() }))
@@ -38,10 +38,10 @@ impl LentCrossing {
             .then(|| thread.suspended().innermost(self.serial, &thread.own_stack()))
             .flatten();
         // SAFETY: the suspension is listed, and on the stack of the coroutine that is running.
-        let address =
-            suspension.map_or(0, |suspension| unsafe { &*suspension.cast::<Suspension>() }.lent_crossing.get());
+        let address = suspension
+            .map_or(HostAddress::NULL, |suspension| unsafe { &*suspension.cast::<Suspension>() }.lent_crossing.get());
         // SAFETY: `lend` is still running there. If the guest is free, nothing else is using the crossing or its domain.
-        let crossing = unsafe { std::ptr::with_exposed_provenance_mut::<Crossing>(address).as_mut() };
+        let crossing = unsafe { address.as_ptr::<Crossing>().as_mut() };
         let Some(crossing) = crossing.filter(|crossing| crossing.guest.0.is_free()) else {
             return Err(Error::invalid("a crossing can be used only by its own wrapper, until that returns"));
         };

@@ -5,7 +5,6 @@
 
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr;
 use std::sync::Arc;
 
 use sfi_core::arch::frames::{DECLINES, HAS_VECTORS, ImportFrame, Masks, PREPENDS, Stub};
@@ -16,7 +15,7 @@ use sfi_core::host::checkpoint::checkpoint_anywhere;
 use sfi_core::host::supervision;
 use sfi_core::host::waiting::Interruption;
 use sfi_core::instance::Instance;
-use sfi_module::{Error, Function};
+use sfi_module::{DomainAddress, Error, Function, HostAddress};
 
 use crate::function::HostFunction;
 use crate::guest::{Guest, guest_of_mut};
@@ -53,14 +52,15 @@ impl HostFunction {
             [(0, value)] if signature.integers.len() < 6 => (value, PREPENDS),
             _ => (0, DECLINES),
         };
+        let base = DomainAddress::base_of(callee.base());
         let stub = Stub {
             masks: *masks,
             constant,
-            lock_address: ptr::from_ref(&callee.lock).expose_provenance(),
+            lock_address: HostAddress::of(&callee.lock),
             context_address: callee.context_address(),
-            gate: callee.base() + u64::from(if has_vectors { gates.enter_general } else { gates.enter_integers }),
-            target: callee.base() + u64::from(function.entry()),
-            r11: callee.base() + u64::from(function.pointer()),
+            gate: base.at(if has_vectors { gates.enter_general } else { gates.enter_integers }),
+            target: base.at(function.entry()),
+            r11: base.at(function.pointer()),
             extras: extras | if has_vectors { HAS_VECTORS } else { 0 },
             link: Some(link.clone()),
         };

@@ -5,7 +5,7 @@ use std::ops::Range;
 use sfi_core::arch::matching;
 use sfi_core::halt::catch_still_borrowed;
 use sfi_memory::{Grant, Region, pages_of};
-use sfi_module::Error;
+use sfi_module::{Error, Offset};
 
 use crate::guest::Guest;
 
@@ -55,7 +55,7 @@ impl Guest {
         self.memory_mut().has_new_writer |= grant == Grant::Writable;
         matching::prepare();
         self.0.note_windows();
-        Ok(self.memory().address(pages.start))
+        Ok(self.memory().address(Offset(pages.start)).get())
     }
 
     fn close_window(&mut self, region: &Region, pages: &Range<u32>) -> Result<(), Error> {

@@ -19,7 +19,7 @@ use sfi_core::loan::Borrowed;
 use sfi_core::lock;
 use sfi_core::lock::{BiasedLock, HAS_BORROWERS};
 use sfi_core::owned::OwnedInstance;
-use sfi_module::{Error, Function};
+use sfi_module::{Error, Function, HostAddress};
 use sfi_os::sync::fork;
 use sfi_os::watchdog;
 
@@ -109,8 +109,8 @@ impl SharedDomain {
         self.base
     }
 
-    pub(crate) fn context_address(&self) -> usize {
-        self.context.expose_provenance()
+    pub(crate) fn context_address(&self) -> HostAddress {
+        HostAddress::of(self.context)
     }
 
     pub(crate) fn has_time_limit(&self) -> bool {
@@ -169,7 +169,7 @@ impl SharedDomain {
             && arguments.len() <= 6
             && guest.0.is_quick(*function)
         {
-            // SAFETY: just checked.
+            // SAFETY: `is_quick` holds.
             return unsafe { guest.0.call_quickly(*function, padded(arguments)) };
         }
         if self.slots.is_some() {
@@ -354,7 +354,7 @@ impl SharedDomain {
         }
         self.closed.store(true, Release);
         std::mem::forget(entered);
-        // SAFETY: as in `with_domain`. The lock stays held for good.
+        // SAFETY: the lock is ours, and not by a loan, as are any slots. So no host's call is in progress. The lock stays held for good.
         drop(unsafe { &mut *self.domain.get() }.take());
         Ok(())
     }

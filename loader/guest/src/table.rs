@@ -12,7 +12,7 @@ use sfi_core::context::{Context, Flags};
 use sfi_core::halt::{Halt, returned};
 use sfi_core::host::{masks, supervision};
 use sfi_core::instance::{DomainState, Instance, JumpTable};
-use sfi_module::Error;
+use sfi_module::{Error, HostAddress};
 use sfi_os::sync::cancellation::HashMap;
 use sfi_os::sync::{Mutex, MutexGuard, locked};
 use sfi_os::syscall::Syscall;
@@ -26,7 +26,7 @@ use crate::wrappers::{
     Crossing, Entries, Entry, FIRST_IMPORT, LAST_SYSCALL, Layer, Route, Target, Wrapper, callback_pointer, entry_of,
 };
 
-const LOOK_UP: Slot = Slot { run: look_up, closure_address: 0, stub_address: 0 };
+const LOOK_UP: Slot = Slot { run: look_up, closure_address: HostAddress::NULL, stub_address: HostAddress::NULL };
 
 /// All of a domain's threads use one.
 #[derive(Default)]
@@ -77,7 +77,7 @@ impl Slots {
 
     /// Whether the gate calls the entry's function with no look-up.
     fn is_direct(&self, number: usize) -> bool {
-        self.slots.get(number).is_some_and(|slot| slot.closure_address != 0)
+        self.slots.get(number).is_some_and(|slot| slot.closure_address != HostAddress::NULL)
     }
 
     fn set(&mut self, number: usize, slot: Slot, route: Option<Arc<Route>>) {
@@ -365,7 +365,7 @@ impl Guest {
     }
 }
 
-unsafe extern "sysv64" fn look_up(context: *mut Context, frame: &mut ImportFrame, _: usize) -> bool {
+unsafe extern "sysv64" fn look_up(context: *mut Context, frame: &mut ImportFrame, _: HostAddress) -> bool {
     // SAFETY: the call in progress lent its guest to the gate.
     let guest = unsafe { guest_of_mut(Instance::at(context)) };
     let number = frame.number;

@@ -54,9 +54,9 @@ pub struct ThreadSlot {
 
 // SAFETY: `first` is used only under `first_lock`, and `instance` only under `holder`.
 unsafe impl Send for ThreadSlots {}
-// SAFETY: as above.
+// SAFETY: `first` is used only under `first_lock`, and the list only under its mutex.
 unsafe impl Sync for ThreadSlots {}
-// SAFETY: as above.
+// SAFETY: its instance is used only by the thread that holds it, or by a reset that has closed the slots.
 unsafe impl Sync for ThreadSlot {}
 
 impl ThreadSlot {
@@ -76,10 +76,12 @@ impl Resource for ThreadSlot {
 impl List {
     /// The instances that were never attached go at once.
     fn collect_exited(&mut self) {
+        let is_attached =
+            |idle: &IdleInstance| matches!(idle.0.thread().member, Some(Member { role: Role::Parked(_), .. }));
         for slot in self.slots.extract_if(.., |slot| slot.is_abandoned.load(SeqCst) && slot.is_free()) {
             // SAFETY: its thread has ended, and the list no longer has it.
             let instance = unsafe { &mut *slot.instance.get() }.take();
-            self.exited.extend(instance.filter(|instance| instance.0.context().thread_pointer != 0));
+            self.exited.extend(instance.filter(is_attached));
         }
     }
 }
@@ -160,7 +162,7 @@ impl ThreadSlots {
             slot.holder.store(0, Release);
             return None;
         }
-        // SAFETY: it is locked. The thread got the bias in a call of this instance, and only a reset takes that away.
+        // SAFETY: this thread holds the slot. The thread got the bias in a call of this instance, and only a reset takes that away.
         Some((unsafe { &mut *slot.instance.get() }.as_mut()?.0.context_pointer(), &slot.holder))
     }
 
@@ -183,7 +185,7 @@ impl ThreadSlots {
             self.lock(slot).then_some(())?;
         }
         let is_biased_here = self.threads.bias.is_held_by(Owner::host_thread(Thread::id()));
-        // SAFETY: it is locked.
+        // SAFETY: this thread holds the slot, and no reset has closed it.
         let instance = unsafe { &mut *slot.instance.get() };
         if instance.is_none() {
             *instance = self.list().model.as_ref().map(|model| self.instance_like(&model.0));

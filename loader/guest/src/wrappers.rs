@@ -1,6 +1,5 @@
 //! Interposition: the host's code round entries of a domain's table, whatever their signatures.
 
-use std::ptr;
 use std::sync::Arc;
 
 use sfi_core::arch::frames::{ImportFrame, Slot};
@@ -10,7 +9,7 @@ use sfi_core::halt::{Failure, Halt, negated};
 use sfi_core::host::suspension::{Finally, Suspension, suspend};
 use sfi_core::host::{masks, supervision};
 use sfi_core::instance::Instance;
-use sfi_module::{Cause, Error, FaultKind, HostError};
+use sfi_module::{Cause, Error, FaultKind, HostAddress, HostError};
 use sfi_os::syscall::Syscall;
 use sfi_verifier::escape;
 use sfi_verifier::layout::FIRST_IMPORT_GATE;
@@ -317,7 +316,7 @@ impl Route {
 }
 
 pub(super) fn callback_pointer(guest: &Guest, number: usize) -> u64 {
-    guest.memory().address(guest.0.domain().gates.gate(number as u32))
+    guest.memory().address(guest.0.domain().gates.gate(number as u32)).get()
 }
 
 pub(super) fn entry_of<'a>(guest: &Guest, module: &'a Module, number: usize) -> Entry<'a> {
@@ -329,13 +328,12 @@ pub(super) fn entry_of<'a>(guest: &Guest, module: &'a Module, number: usize) -> 
 
 impl Route {
     pub(super) fn slot(self: &Arc<Self>) -> Slot {
-        Slot { run: follow, closure_address: Arc::as_ptr(self).expose_provenance(), stub_address: 0 }
+        Slot { run: follow, closure_address: HostAddress::of(Arc::as_ptr(self)), stub_address: HostAddress::NULL }
     }
 }
 
-unsafe extern "sysv64" fn follow(context: *mut Context, frame: &mut ImportFrame, route: usize) -> bool {
+unsafe extern "sysv64" fn follow(context: *mut Context, frame: &mut ImportFrame, route: HostAddress) -> bool {
     // SAFETY: the call in progress lent its guest to the gate, and the table keeps the route alive until it ends.
-    let (guest, route): (_, &Route) =
-        unsafe { (guest_of_mut(Instance::at(context)), &*ptr::with_exposed_provenance(route)) };
+    let (guest, route): (_, &Route) = unsafe { (guest_of_mut(Instance::at(context)), &*route.as_ptr()) };
     serve_import(guest, frame, |guest, arguments, stack, results| route.follow(guest, arguments, stack, results))
 }

@@ -50,7 +50,7 @@ impl<'a> From<&'a OwnedFd> for Fd<'a> {
 ///
 /// Each pointer among the arguments must be good for what the call does with it.
 unsafe fn syscall<const N: usize>(number: c_long, arguments: impl FnMut() -> Outcome<[u64; N]>) -> Outcome {
-    // SAFETY: passed on.
+    // SAFETY: the caller vouches for the pointers among the arguments.
     unsafe { blocking(number, arguments, || false) }
 }
 
@@ -70,7 +70,7 @@ unsafe fn blocking<const N: usize>(
         if with_running_task(|task| task.due() != 0 && would_wait() && claims_signal(task)) == Some(true) {
             return Err(Errno::INTR.into());
         }
-        // SAFETY: passed on.
+        // SAFETY: the caller vouches for the pointers among the arguments.
         match unsafe { sfi_os::syscall::interruptible(a, b, c, d, e, f, number) } {
             result if result == i64::from(-libc::EINTR) => checkpoint()?,
             result @ -4095..0 => return Err(Errno::from_raw_os_error(-result as i32).into()),
@@ -238,7 +238,7 @@ pub(crate) fn flock(file: Fd, operation: u64) -> Outcome {
     // SAFETY: there is no pointer.
     let got_without_waiting =
         || raw(file).is_ok_and(|file| unsafe { libc::flock(file as i32, operation as i32 | libc::LOCK_NB) } == 0);
-    // SAFETY: as above.
+    // SAFETY: there is no pointer.
     unsafe { blocking(libc::SYS_flock, || Ok([raw(file)?, operation]), || may_wait && !got_without_waiting()) }
 }
 
@@ -259,7 +259,7 @@ pub(crate) fn lock(file: Fd, command: i32, lock: &mut [u8; FLOCK_SIZE]) -> Outco
 /// Gives the kind of lock that the kernel leaves in the request.
 fn request_for_all_of(file: BorrowedFd, command: i32, kind: i32) -> Result<i32, Errno> {
     let mut lock = libc::flock { l_type: kind as i16, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
-    // SAFETY: as in `lock`.
+    // SAFETY: the commands that come here read or write one `flock`.
     match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
         0 => Ok(lock.l_type.into()),
         _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::NOLCK)),

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use sfi_core::halt::{Failure, Outcome, refusal};
 use sfi_core::threads::group::ThreadGroup;
 use sfi_memory::{Map, Placement, Protection};
-use sfi_module::NO_NEW_CODE;
+use sfi_module::{NO_NEW_CODE, Offset};
 use sfi_os::sync::locked;
 use sfi_verifier::layout::PAGE_SIZE;
 
@@ -193,7 +193,7 @@ impl Call<'_> {
             _ => protection,
         };
         let pages = self.mapping(|map| map.claim(address, length, flags, first))?;
-        let start = self.memory.address(pages.start);
+        let start = self.memory.address(Offset(pages.start)).get();
         let Some(file) = file else { return Ok(start) };
         self.state.is_unrepeatable = true;
         let mut done = 0;

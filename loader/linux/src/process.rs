@@ -6,7 +6,7 @@ use sfi_core::halt::{Failure, Halt, Outcome, refusal};
 use sfi_core::thread_life::CloneRequest;
 use sfi_core::threads::task::FIRST_ID;
 use sfi_memory::{Map, STACK_SIZE};
-use sfi_module::{Cause, FaultKind};
+use sfi_module::{Cause, FaultKind, Offset};
 use sfi_os::cpuid;
 use sfi_os::syscall::Syscall;
 use sfi_verifier::layout::THREAD_POINTER;
@@ -69,12 +69,12 @@ impl Call<'_> {
 
     pub(crate) fn cpuid(&mut self, [leaf, subleaf, address, ..]: [u64; 6]) -> Outcome {
         let answer = cpuid::answer(leaf as u32, subleaf as u32).map(u32::to_le_bytes);
-        self.memory.write(self.memory.address(address as u32), answer.as_flattened())?;
+        self.memory.write(self.memory.confine(address).get(), answer.as_flattened())?;
         Ok(0)
     }
 
     pub(crate) fn arch_prctl(&mut self, code: u64, address: u64) -> Outcome {
-        let fixed = self.memory.address(THREAD_POINTER);
+        let fixed = self.memory.address(Offset(THREAD_POINTER)).get();
         match code {
             ARCH_SET_FS if address == fixed => {
                 self.state.has_thread_pointer = true;

@@ -264,13 +264,13 @@ impl Call<'_> {
         };
         let at = (top.wrapping_sub(size_of_val(&frame) as u64) & !15).wrapping_sub(8);
         (self.put_words(at, &frame)).map_err(|_| Cause::at(FaultKind::StackOverflow, at))?;
-        registers.general[RSP] = self.memory.address(at as u32);
+        registers.general[RSP] = self.memory.confine(at).get();
         registers.general[RDI] = signal as u64;
         registers.general[RSI] = at + INFO as u64 * 8;
         registers.general[RDX] = at + CONTEXT as u64 * 8;
         registers.general[RAX] = 0;
         registers.general[R11] = handler;
-        registers.rip = self.memory.address(function.entry());
+        registers.rip = self.memory.address(function.entry()).get();
 
         self.block(self.task.blocked.load(SeqCst) | mask | if has(SA_NODEFER) { 0 } else { bit(signal) });
         if has(SA_RESETHAND) {

@@ -8,7 +8,7 @@ use object::{LittleEndian as LE, elf};
 use sfi_core::instance::Instance;
 use sfi_core::owned::OwnedInstance;
 use sfi_memory::{Map, STACK_SIZE, Seeds};
-use sfi_module::{Error, LoadedModule};
+use sfi_module::{Error, LoadedModule, Offset};
 use sfi_os::cpuid;
 use sfi_verifier::Kind;
 use sfi_verifier::layout::{IMAGE_LIMIT, PAGE_SIZE, STACK_TOP, THREAD_POINTER};
@@ -34,7 +34,7 @@ pub fn start(instance: &mut OwnedInstance, grants: &Grants, seeds: Seeds) -> Res
         return explain(instance, outcome);
     };
     // The C library takes its thread block from the break, so moving one moves the other.
-    let shift = instance.memory().address(THREAD_POINTER).wrapping_sub(asked.address);
+    let shift = instance.memory().address(Offset(THREAD_POINTER)).get().wrapping_sub(asked.address);
     let first_break = u64::from(first_break).wrapping_add(shift);
     if !(IMAGE_LIMIT.into()..=THREAD_POINTER.into()).contains(&first_break) {
         return explain(instance, outcome);
@@ -88,7 +88,7 @@ fn write_initial_stack(instance: &mut Instance, grants: &Grants, random: [u64; 2
 
     let mut bytes = [random.map(u64::to_le_bytes).as_flattened(), b"x86_64\0"].concat();
     let size = bytes.len() + strings().map(|text| text.len() + 1).sum::<usize>();
-    let start = (instance.memory().address(STACK_TOP) - size as u64) & !7;
+    let start = (instance.memory().address(Offset(STACK_TOP)).get() - size as u64) & !7;
     let mut words = vec![arguments.len() as u64];
     for list in [arguments, &grants.environment] {
         for text in list {
@@ -99,10 +99,10 @@ fn write_initial_stack(instance: &mut Instance, grants: &Grants, random: [u64; 2
         words.push(0);
     }
     let auxiliary = [
-        (libc::AT_PHDR, instance.memory().address(image.program_headers())),
+        (libc::AT_PHDR, instance.memory().address(Offset(image.program_headers())).get()),
         (libc::AT_PHENT, size_of::<elf::ProgramHeader64<LE>>() as u64),
         (libc::AT_PHNUM, image.program_header_count().into()),
-        (libc::AT_ENTRY, instance.memory().address(image.entry())),
+        (libc::AT_ENTRY, instance.memory().address(Offset(image.entry())).get()),
         (libc::AT_PAGESZ, PAGE_SIZE.into()),
         (libc::AT_CLKTCK, 100),
         (libc::AT_HWCAP, cpuid::answer(1, 0)[3].into()),

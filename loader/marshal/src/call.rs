@@ -1,29 +1,25 @@
-//! One call: its arguments go there, it runs, and its output and result come back.
+//! One call's state, and taking a pointer there and back.
 
 use std::sync::Arc;
 
-use sfi_core::arch::registers::{Arguments, Results};
 use sfi_guest::{Guest, SharedDomain};
-use sfi_module::{Error, Function};
+use sfi_module::{Error, Function, Offset};
 use sfi_os::sync::{Mutex, locked};
 use sfi_verifier::escape;
 
 use crate::connection::Connection;
-use crate::description::{
-    Buffer, Count, Described, Direction, Passes, Pointer, REGISTER_WORDS, Tables, mask_vectors, mask_words,
-};
+use crate::description::{Buffer, Count, Described, Direction, Passes, Pointer, Struct, Tables};
 use crate::scratch::Scratch;
-use crate::structs::Passed;
 
 /// What a table entry needs, to make its calls.
 pub struct Plan {
     pub(crate) tables: Arc<Tables>,
     pub(crate) name: String,
-    described: Described,
-    callee: Arc<SharedDomain>,
-    function: Function,
+    pub(crate) described: Described,
+    pub(crate) callee: Arc<SharedDomain>,
+    pub(crate) function: Function,
     /// The first arguments, which the host chose for the callee.
-    constants: Vec<u64>,
+    pub(crate) constants: Vec<u64>,
 }
 
 /// Bytes of the caller's that have a counterpart in the callee.
@@ -41,16 +37,37 @@ impl Copied {
     }
 }
 
+/// A struct that the callee has a copy of.
+pub struct Passed<'a> {
+    pub argument: &'a Pointer,
+    /// As the caller gave it, and after the call as the caller gets it back.
+    pub bytes: Vec<u8>,
+    pub name: &'a str,
+    pub layout: &'a Struct,
+    pub direction: Direction,
+    pub ends: bool,
+    pub place: Copied,
+    pub fields: Vec<Field>,
+}
+
+/// What a pointer field held on each side, before the call.
+#[derive(Clone, Copy)]
+pub struct Field {
+    pub place: Copied,
+    /// Whether the callee got an address that faults, as it has no use for what is there.
+    pub is_withheld: bool,
+}
+
 pub struct Call<'a> {
     pub plan: &'a Plan,
     pub caller: &'a mut Guest,
     pub callee: &'a mut Guest,
-    connection: Option<Arc<Mutex<Connection>>>,
+    pub(crate) connection: Option<Arc<Mutex<Connection>>>,
     pub scratch: Scratch,
     pub copies: Vec<Copied>,
     pub structs: Vec<Passed<'a>>,
     /// Buffers that go back whole.
-    outputs: Vec<Copied>,
+    pub(crate) outputs: Vec<Copied>,
 }
 
 pub fn size_of_array(count: u64, step: usize) -> usize {
@@ -84,66 +101,9 @@ impl Plan {
             constants: constants.into(),
         }
     }
-
-    pub fn serve(&self, caller: &mut Guest, given: &Arguments, stack: u64, results: &mut Results) -> Result<(), Error> {
-        let outcome = caller.visit(&self.callee).and_then(|mut callee| {
-            let mut call = Call {
-                plan: self,
-                caller,
-                callee: &mut callee,
-                connection: None,
-                scratch: Scratch::default(),
-                copies: Vec::new(),
-                structs: Vec::new(),
-                outputs: Vec::new(),
-            };
-            let outcome = call.run(given, stack).map_err(|error| about(error, &self.name));
-            let released = call.scratch.release(call.callee);
-            outcome.and_then(|results| released.map(|()| results))
-        });
-        *results = outcome.map_err(|error| caller.link_error(self.callee.name(), error))?;
-        Ok(())
-    }
 }
 
 impl<'a> Call<'a> {
-    fn run(&mut self, given: &Arguments, stack: u64) -> Result<Results, Error> {
-        let (plan, described) = (self.plan, &self.plan.described);
-        if self.callee.needs_reset() {
-            return Err(Error::NeedsReset);
-        }
-        let mut theirs = [&plan.constants, &given.integer[..REGISTER_WORDS - plan.constants.len()]].concat();
-        let on_stack = self.caller.memory().read_vec(stack, described.arguments.stack.len() * 8)?;
-        theirs.extend(on_stack.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)));
-        mask_words(&mut theirs[..REGISTER_WORDS], &described.arguments.integers);
-        mask_words(&mut theirs[REGISTER_WORDS..], &described.arguments.stack);
-
-        let mut words = theirs.clone();
-        for pointer in described.pointers.iter().filter(|pointer| pointer.at >= plan.constants.len()) {
-            words[pointer.at] = self.argument(pointer, &theirs).map_err(|error| about(error, &pointer.name))?;
-        }
-        let mut arguments = Arguments { sse_count: described.arguments.vectors.len() as u64, ..*given };
-        arguments.integer.copy_from_slice(&words[..REGISTER_WORDS]);
-        mask_vectors(&mut arguments.sse, &described.arguments.vectors);
-        let stack: Vec<_> = words[REGISTER_WORDS..].iter().flat_map(|word| word.to_le_bytes()).collect();
-
-        let cross = || self.callee.call_with(plan.function, &arguments, &stack, described.x87_results);
-        let mut results = SharedDomain::lend(self.caller, cross)?;
-        mask_words(&mut results.integer, &described.results.integers);
-        mask_vectors(&mut results.sse, &described.results.vectors);
-
-        for output in &self.outputs {
-            self.caller.memory_mut().copy_from(output.original, self.callee.memory(), output.copy, output.size)?;
-        }
-        self.structs_back()?;
-        if let Some(passes) = &described.result {
-            let result = self.result(passes, results.integer[0], &theirs);
-            results.integer[0] = result.map_err(|error| about(error, "its result"))?;
-        }
-        self.end_twins()?;
-        Ok(results)
-    }
-
     pub fn connection(&mut self) -> &Mutex<Connection> {
         self.connection.get_or_insert_with(|| Connection::between(self.caller, self.callee))
     }
@@ -158,22 +118,6 @@ impl<'a> Call<'a> {
                 let holder = self.structs.iter().find(|each| each.argument.at == number.at);
                 holder.map_or(0, |holder| number.read(&holder.bytes))
             }
-        }
-    }
-
-    fn argument(&mut self, pointer: &'a Pointer, words: &[u64]) -> Result<u64, Error> {
-        let original = words[pointer.at];
-        match &pointer.passes {
-            _ if original == 0 => Ok(0),
-            Passes::Struct { name, direction, ends } => self.struct_there(pointer, name, *direction, *ends, original),
-            Passes::Buffer(buffer) => {
-                Ok(self.buffer_there(buffer, original, self.count(buffer.count, words, &[]))?.copy)
-            }
-            Passes::SharedBuffer(buffer) => {
-                let size = size_of_array(self.count(buffer.count, words, &[]), buffer.step);
-                in_region(self.caller, self.callee, original, size, buffer.direction != Direction::In)
-            }
-            passes => self.there(passes, original),
         }
     }
 
@@ -219,16 +163,6 @@ impl<'a> Call<'a> {
         Ok(copied)
     }
 
-    fn result(&mut self, passes: &Passes, pointer: u64, words: &[u64]) -> Result<u64, Error> {
-        match *passes {
-            Passes::Copy { count, step, is_owned } if pointer != 0 => {
-                let size = count.map(|count| size_of_array(self.count(count, words, &[]), step));
-                self.copy_back(pointer, size, is_owned)
-            }
-            _ => self.back(passes, pointer),
-        }
-    }
-
     /// What the caller gets for a pointer that needs no count.
     pub fn back(&mut self, passes: &Passes, pointer: u64) -> Result<u64, Error> {
         match passes {
@@ -240,7 +174,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    fn original_of(&self, pointer: u64, size: usize) -> Option<u64> {
+    pub fn original_of(&self, pointer: u64, size: usize) -> Option<u64> {
         self.copies.iter().find_map(|each| {
             let distance = each.distance(pointer).filter(|distance| size <= each.size - distance)?;
             Some(each.original.wrapping_add(distance as u64))
@@ -249,7 +183,7 @@ impl<'a> Call<'a> {
 
     /// A copy in the caller's heap, with a zero after it. Unless it is the caller's to free, it
     /// lasts as the original does: until the callee gives something else at the same address.
-    fn copy_back(&mut self, pointer: u64, size: Option<usize>, is_owned: bool) -> Result<u64, Error> {
+    pub fn copy_back(&mut self, pointer: u64, size: Option<usize>, is_owned: bool) -> Result<u64, Error> {
         let size = size.map_or_else(|| self.callee.memory().string_length(pointer, usize::MAX), Ok)?;
         self.callee.memory().check_range(pointer, size, false)?;
         let copy = match self.original_of(pointer, size) {
@@ -265,7 +199,7 @@ impl<'a> Call<'a> {
         Ok(copy)
     }
 
-    fn lasting_room(&mut self, pointer: u64, size: usize) -> Result<u64, Error> {
+    pub fn lasting_room(&mut self, pointer: u64, size: usize) -> Result<u64, Error> {
         let known = locked(self.connection()).results.get(&pointer).copied();
         match known {
             Some((block, room)) if size <= room => return Ok(block),
@@ -284,11 +218,12 @@ impl<'a> Call<'a> {
 
 /// A region has the same offset in every domain, and the sender's base stays hidden. The sender must have
 /// those bytes too, or it could make the receiver use what that shares with someone else.
-fn in_region(sender: &Guest, receiver: &Guest, pointer: u64, size: usize, writable: bool) -> Result<u64, Error> {
-    let [theirs, ours] = [sender, receiver].map(|side| side.memory().region_over(pointer as u32, size, writable));
+pub fn in_region(sender: &Guest, receiver: &Guest, pointer: u64, size: usize, writable: bool) -> Result<u64, Error> {
+    let [theirs, ours] =
+        [sender, receiver].map(|side| side.memory().region_over(Offset::truncating(pointer), size, writable));
     if theirs.is_none() || theirs != ours {
         let verb = if writable { "can write" } else { "have" };
         return Err(Error::Invalid(format!("it is not within a shared region that both sides {verb}")));
     }
-    Ok(receiver.memory().address(pointer as u32))
+    Ok(receiver.memory().confine(pointer).get())
 }

@@ -6,7 +6,7 @@
 //! | module | job |
 //! |---|---|
 //! | `description` | what `sfi-stubs` says of each function |
-//! | `call`, `structs` | one call's copies, there and back |
+//! | `call`, `structs`, `serve` | one call's copies, there and back |
 //! | `connection` | what lasts between calls: handles, twins, and copies of results |
 //! | `scratch` | room in a domain for one call |
 //! | `links` | making jump table entries from a description |
@@ -19,6 +19,7 @@ mod connection;
 mod description;
 mod links;
 mod scratch;
+mod serve;
 mod structs;
 
 pub use links::{Description, Imports};

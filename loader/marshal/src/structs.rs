@@ -4,29 +4,8 @@ use sfi_memory::Memory;
 use sfi_module::Error;
 use sfi_os::sync::locked;
 
-use crate::call::{Call, Copied, about, size_of_array};
+use crate::call::{Call, Copied, Field, Passed, about, size_of_array};
 use crate::description::{Buffer, Direction, Passes, Pointer, Struct};
-
-/// A struct that the callee has a copy of.
-pub struct Passed<'a> {
-    pub argument: &'a Pointer,
-    /// As the caller gave it, and after the call as the caller gets it back.
-    pub bytes: Vec<u8>,
-    name: &'a str,
-    layout: &'a Struct,
-    direction: Direction,
-    ends: bool,
-    place: Copied,
-    fields: Vec<Field>,
-}
-
-/// What a pointer field held on each side, before the call.
-#[derive(Clone, Copy)]
-struct Field {
-    place: Copied,
-    /// Whether the callee got an address that faults, as it has no use for what is there.
-    is_withheld: bool,
-}
 
 fn word(bytes: &[u8], at: usize) -> u64 {
     u64::from_le_bytes(std::array::from_fn(|index| bytes[at + index]))

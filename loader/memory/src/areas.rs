@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use sfi_module::Offset;
 use sfi_verifier::layout::{BASE_SLOT, GUARD_ZONE, IMAGE_START, MAP_DISTANCE, PAGE_SIZE, STACK_TOP};
 
 pub const STACK_SIZE: u32 = 8 << 20;
@@ -13,8 +14,8 @@ pub const HEAP_END: u32 = GUARD_ZONE.wrapping_neg();
 
 /// Whether an offset is below the stack limit.
 #[inline]
-pub fn is_on_own_stack(offset: u32) -> bool {
-    offset < BASE_SLOT
+pub fn is_on_own_stack(offset: Offset) -> bool {
+    offset.0 < BASE_SLOT
 }
 
 pub fn page_end(offset: u32) -> u32 {

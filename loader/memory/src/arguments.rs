@@ -62,7 +62,7 @@ impl Memory {
     #[doc(hidden)]
     pub fn buffer(&self, address: u64, length: u64, writable: bool) -> Result<Buffer<'_>, Error> {
         self.check_range(address, length as usize, writable)?;
-        Ok(Buffer { address: self.address(address as u32), length, _memory: PhantomData })
+        Ok(Buffer { address: self.confine(address).get(), length, _memory: PhantomData })
     }
 
     #[doc(hidden)]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use rustix::io::Errno;
-use sfi_module::{Error, LoadedModule};
+use sfi_module::{DomainAddress, Error, LoadedModule, Offset};
 use sfi_os::sync::{FairLock, Mutex};
 
 use crate::code::Code;
@@ -26,7 +26,7 @@ pub struct Memory<Unsized: ?Sized = [()]> {
     /// Whether either has anything.
     #[doc(hidden)]
     pub has_views: AtomicBool,
-    /// Set when two coroutines have the guest at once, so that neither can end the other's views.
+    /// Set when two coroutines have the domain at once, so that neither can end the other's views.
     #[doc(hidden)]
     pub is_contested: bool,
     /// Set when this thread has let someone else write the domain at any time, which ends its bias.
@@ -99,20 +99,27 @@ impl Memory {
         self.space.base()
     }
 
-    #[inline]
     #[doc(hidden)]
-    pub fn address(&self, offset: u32) -> u64 {
-        self.base() + u64::from(offset)
+    #[inline]
+    pub fn address(&self, offset: Offset) -> DomainAddress {
+        DomainAddress::base_of(self.base()).at(offset)
+    }
+
+    /// Where a guard would take a word to point.
+    #[doc(hidden)]
+    #[inline]
+    pub fn confine(&self, word: u64) -> DomainAddress {
+        self.address(Offset::truncating(word))
     }
 
     #[inline]
     #[doc(hidden)]
-    pub fn offset(&self, address: u64) -> Option<u32> {
-        self.space.offset(address)
+    pub fn offset(&self, address: u64) -> Option<Offset> {
+        self.space.offset(address).map(Offset)
     }
 
     #[doc(hidden)]
-    pub fn is_writable(&self, offset: u32) -> bool {
+    pub fn is_writable(&self, Offset(offset): Offset) -> bool {
         self.map(|map| map.extents.reach(offset..offset.saturating_add(1), Protection::Write) > offset)
     }
 

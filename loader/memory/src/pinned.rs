@@ -4,6 +4,8 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
+use sfi_module::HostAddress;
+
 use crate::region::Region;
 use crate::space::Space;
 
@@ -12,7 +14,7 @@ use crate::space::Space;
 /// The domain cannot unmap or protect it, and cannot be reset. Any thread may read and write through
 /// the pointer at any time, even while the domain runs.
 pub struct Pinned {
-    pub(crate) address: usize,
+    pub(crate) address: HostAddress,
     pub(crate) length: usize,
     pub(crate) _keeps: Keeps,
 }
@@ -33,11 +35,12 @@ pub(crate) struct Pin {
 
 impl Pinned {
     pub fn as_ptr(&self) -> *mut [u8] {
-        ptr::slice_from_raw_parts_mut(ptr::with_exposed_provenance_mut(self.address), self.length)
+        ptr::slice_from_raw_parts_mut(self.address.as_ptr(), self.length)
     }
 
     /// In the domain. The host's mapping of a region has the same low halves.
     pub(crate) fn offsets(&self) -> Range<u32> {
-        self.address as u32..self.address as u32 + self.length as u32
+        let start = self.address.as_ptr::<u8>().addr() as u32;
+        start..start + self.length as u32
     }
 }

@@ -132,7 +132,7 @@ impl Region {
     /// It waits for nobody, so a domain on another thread may see half of the change.
     pub fn write(&self, index: usize, bytes: &[u8]) -> Result<(), Error> {
         let to = self.span(index, bytes.len())?;
-        // SAFETY: as in `read`.
+        // SAFETY: the range was checked, and the region keeps it mapped.
         unsafe { copy_volatile(bytes.as_ptr(), to, bytes.len()) };
         Ok(())
     }
@@ -177,7 +177,7 @@ impl Record {
     /// The mapping's pages must be ours to replace.
     unsafe fn show(&self, mapping: &Mapping) -> Result<(), Errno> {
         let (index, to) = (mapping.pages.start - self.pages.start, mapping.base + u64::from(mapping.pages.start));
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches that those pages are ours to replace.
         unsafe { self.memory.map(index as usize, to as usize, mapping.pages.len(), mapping.protection) }
     }
 

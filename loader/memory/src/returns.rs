@@ -12,7 +12,7 @@
 
 use std::ops::Range;
 
-use sfi_module::Error;
+use sfi_module::{Error, Offset};
 use sfi_os::claim;
 use sfi_verifier::layout::{BASE_SLOT, SPILL_PAGE};
 
@@ -54,7 +54,7 @@ impl Map {
     /// module has other stacks. Views of its own stack are left out, as most host functions take one.
     #[inline]
     pub(crate) fn expose_in_case(&mut self, bytes: &Range<u32>) -> Result<(), Error> {
-        let is_needless = self.returns.is_exposed || is_on_own_stack(bytes.start);
+        let is_needless = self.returns.is_exposed || is_on_own_stack(Offset(bytes.start));
         if is_needless || self.module.image().format_version() < FORMAT_WITH_JUMPS {
             return Ok(());
         }

@@ -102,7 +102,7 @@ impl Space {
 
     /// Frees anonymous pages, which read as zeros afterwards.
     pub(crate) fn discard(&self, pages: Range<u32>) -> Result<()> {
-        // SAFETY: as in `protect`.
+        // SAFETY: the pages are ours, and `Map` discards them only when it has lent none out.
         let discard = || unsafe { mm::madvise(self.at(&pages), pages.len(), Advice::LinuxDontNeed) };
         discard().or_else(|_| {
             // The host's `mlockall` covers domains too, and locked pages cannot be discarded.

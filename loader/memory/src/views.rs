@@ -10,7 +10,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use sfi_module::Error;
+use sfi_module::{Error, HostAddress};
 use sfi_os::sync::locked;
 
 use crate::areas::{STACK_PAGES, overlap};
@@ -33,7 +33,7 @@ impl Place<'_> {
     /// This must be one end of the copy, and the other must be good.
     #[inline]
     unsafe fn copy(&self, from: *const u8, to: *mut u8, length: usize) {
-        // SAFETY: passed on.
+        // SAFETY: this end was checked, and the caller vouches for the other.
         unsafe { if self.is_volatile { copy_volatile(from, to, length) } else { ptr::copy(from, to, length) } }
     }
 }
@@ -125,7 +125,7 @@ impl Map {
                 Keeps::Pages(self.space.clone(), pin)
             }
         };
-        Ok(Pinned { address: place.pointer.expose_provenance(), length, _keeps: keeps })
+        Ok(Pinned { address: HostAddress::of(place.pointer), length, _keeps: keeps })
     }
 
     pub fn is_pinned(&self, pages: &Range<u32>) -> bool {
@@ -202,7 +202,7 @@ impl Memory {
         }
     }
 
-    /// For when the guest has no other user.
+    /// For when the domain has no other user.
     #[doc(hidden)]
     pub fn end_every_view(&mut self) {
         self.is_contested = false;
@@ -262,7 +262,7 @@ impl Memory {
             return self.store(to, length, |place| unsafe { place.copy(from, place.pointer, length) });
         }
         let from = other.hold(from, length, false)?;
-        // SAFETY: as above.
+        // SAFETY: both ends are checked, and `from` keeps its pages mapped.
         self.store(to, length, |place| unsafe { copy_volatile(from.as_ptr().cast(), place.pointer, length) })
     }
 

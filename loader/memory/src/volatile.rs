@@ -8,7 +8,7 @@ use std::arch::asm;
 ///
 /// Both ranges must stay mapped for that access.
 pub(crate) unsafe fn copy_volatile(from: *const u8, to: *mut u8, length: usize) {
-    // SAFETY: passed on.
+    // SAFETY: the caller keeps both ranges mapped, and the instruction touches nothing else.
     unsafe {
         asm!("rep movsb", inout("rsi") from => _, inout("rdi") to => _, inout("rcx") length => _,
             options(nostack, preserves_flags));

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use sfi_module::Error;
+use sfi_module::{Error, Offset};
 use sfi_verifier::layout::PAGE_SIZE;
 
 use crate::areas::overlap;
@@ -64,7 +64,7 @@ impl Map {
 impl Memory {
     /// The region that one window shows in all of these bytes.
     #[doc(hidden)]
-    pub fn region_over(&self, offset: u32, length: usize, writable: bool) -> Option<Region> {
+    pub fn region_over(&self, Offset(offset): Offset, length: usize, writable: bool) -> Option<Region> {
         let range = offset..offset.checked_add(length.try_into().ok()?)?;
         let least = Protection::allowing(writable);
         self.map(|map| map.window_over(range, least).map(|window| window.region.clone()))

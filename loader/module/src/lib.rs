@@ -3,12 +3,14 @@
 #![forbid(unsafe_code)]
 #![deny(clippy::disallowed_types)]
 
+mod address;
 mod attachments;
 mod error;
 mod fault;
 mod load;
 mod module;
 
+pub use address::{DomainAddress, HostAddress, Offset};
 pub use attachments::Attachments;
 pub use error::{Error, HostError};
 pub use fault::{Access, Cause, Fault, FaultKind, Frame, NO_NEW_CODE, Symbolizer};

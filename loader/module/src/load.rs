@@ -5,6 +5,7 @@ use std::path::Path;
 use sfi_verifier::layout::IMAGE_START;
 use sfi_verifier::{ExportKind, VerifiedImage, escape};
 
+use crate::address::Offset;
 use crate::error::Error;
 use crate::module::{Function, LoadedModule};
 
@@ -23,19 +24,19 @@ impl LoadedModule {
     }
 
     pub fn function(&self, name: &str) -> Result<Function, Error> {
-        Ok(Function { module: self.id(), entry: self.export(name, ExportKind::Function)?, pointer: 0 })
+        Ok(Function { module: self.id(), entry: self.export(name, ExportKind::Function)?, pointer: Offset(0) })
     }
 
     /// The function behind a pointer that came out of one of this module's domains.
     ///
     /// The module itself checks the pointer, so a bad one is a fault of the call.
     pub fn function_at(&self, pointer: u64) -> Result<Function, Error> {
-        Ok(Function { pointer: pointer as u32, ..self.function("__sfi_call")? })
+        Ok(Function { pointer: Offset::truncating(pointer), ..self.function("__sfi_call")? })
     }
 
-    pub fn export(&self, name: &str, kind: ExportKind) -> Result<u32, Error> {
+    pub fn export(&self, name: &str, kind: ExportKind) -> Result<Offset, Error> {
         match self.find_export(name) {
-            Some((found, offset)) if found == kind => Ok(offset),
+            Some((found, offset)) if found == kind => Ok(Offset(offset)),
             _ => Err(Error::NoSuchExport {
                 module: self.name().into(),
                 what: match kind {

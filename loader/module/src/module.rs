@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use sfi_os::sync::cancellation::HashMap;
 use sfi_verifier::{ExportKind, Kind, VerifiedImage};
 
+use crate::address::Offset;
 use crate::attachments::Attachments;
 
 /// A module that passed the verifier. Clones share everything.
@@ -32,9 +33,9 @@ struct Inner {
 pub struct Function {
     pub(crate) module: u64,
     /// A legal target.
-    pub(crate) entry: u32,
+    pub(crate) entry: Offset,
     /// Where `%r11` points, which matters when the entry is `__sfi_call`.
-    pub(crate) pointer: u32,
+    pub(crate) pointer: Offset,
 }
 
 /// The parts cannot be set from outside this crate, so an entry is always one that the verifier has passed.
@@ -46,12 +47,12 @@ impl Function {
     }
 
     #[inline]
-    pub fn entry(self) -> u32 {
+    pub fn entry(self) -> Offset {
         self.entry
     }
 
     #[inline]
-    pub fn pointer(self) -> u32 {
+    pub fn pointer(self) -> Offset {
         self.pointer
     }
 }

@@ -120,7 +120,7 @@ impl Suspended {
 
     /// The instance of the latest suspended call of the domain at `base`.
     pub fn context_at(&self, base: u64) -> Option<*mut Context> {
-        self.calls.try_borrow().ok()?.iter().rfind(|call| call.context().base == base).map(|call| call.context)
+        self.calls.try_borrow().ok()?.iter().rfind(|call| call.context().base.get() == base).map(|call| call.context)
     }
 
     /// A suspension of the running coroutine's, in which no other is nested.

@@ -7,6 +7,8 @@
 use std::cell::Cell;
 use std::ptr;
 
+use sfi_module::HostAddress;
+
 use crate::context::{CallFrame, Context, Flags};
 use crate::host::suspended::SuspendedCall;
 use crate::host::thread::{Supervision, Thread};
@@ -24,7 +26,7 @@ pub struct Suspension {
     interleavings: Cell<u64>,
     restored_masks: Cell<u32>,
     /// The address of a wrapper's crossing, while that is lent.
-    pub lent_crossing: Cell<usize>,
+    pub lent_crossing: Cell<HostAddress>,
 }
 
 /// Runs the host's code.
@@ -41,7 +43,7 @@ pub fn suspend<T>(body: impl FnOnce(&Suspension) -> T) -> T {
         supervision: thread.supervision.get(),
         interleavings: Cell::new(0),
         restored_masks: Cell::new(0),
-        lent_crossing: Cell::new(0),
+        lent_crossing: Cell::default(),
     };
     suspension.begin();
     // A destructor that runs only in an unwinding leaves the usual way in line.

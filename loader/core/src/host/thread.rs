@@ -149,7 +149,7 @@ impl Thread {
     /// The instance of a call of the domain at `base` that is running or suspended.
     pub fn context_at(&self, base: u64) -> Option<*mut Context> {
         // SAFETY: the instances of calls in progress are alive.
-        let running = self.contexts().find(|&context| unsafe { (*context).base } == base);
+        let running = self.contexts().find(|&context| unsafe { (*context).base }.get() == base);
         running.or_else(|| self.has_suspended_calls().then(|| self.suspended().context_at(base))?)
     }
 
@@ -262,7 +262,7 @@ impl Thread {
     pub fn is_in_signal_handler(&self) -> bool {
         let here = stack::pointer();
         // SAFETY: the instances of calls in progress are alive.
-        let is_in = |context: *mut Context| unsafe { (*context).base } >> 32 == here as u64 >> 32;
+        let is_in = |context: *mut Context| unsafe { (*context).base }.offset_of(here as u64).is_some();
         self.signal_stack.contains(here) || self.contexts().next().is_some_and(is_in)
     }
 

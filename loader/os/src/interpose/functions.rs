@@ -60,7 +60,7 @@ macro_rules! interpose {
             $(
                 #[unsafe(no_mangle)]
                 unsafe extern "C-unwind" fn $name($($parameter: $type),*) -> $result {
-                    // SAFETY: passed on.
+                    // SAFETY: the function has the contract of the C library's with that name.
                     unsafe { super::$function($($parameter),*) }
                 }
             )*
@@ -155,13 +155,13 @@ unsafe fn set_handler(signal: c_int, handler: sighandler_t, flags: c_int) -> sig
 
 unsafe extern "C" fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t {
     let interrupts = (1..=64).contains(&signal) && INTERRUPTING.load(Relaxed) & bit(signal) != 0;
-    // SAFETY: passed on.
+    // SAFETY: the caller vouches for the handler, as it must for the C library's `signal`.
     unsafe { set_handler(signal, handler, if interrupts { 0 } else { libc::SA_RESTART }) }
 }
 
 /// What `signal` means in strict ISO C.
 unsafe extern "C" fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t {
-    // SAFETY: passed on.
+    // SAFETY: the caller vouches for the handler, as it must for the C library's `sysv_signal`.
     unsafe { set_handler(signal, handler, libc::SA_RESETHAND | libc::SA_NODEFER) }
 }
 
@@ -223,7 +223,7 @@ unsafe extern "C" fn sigprocmask(how: c_int, new: *const sigset_t, old: *mut sig
 }
 
 unsafe extern "C" fn pthread_sigmask(how: c_int, new: *const sigset_t, old: *mut sigset_t) -> c_int {
-    // SAFETY: passed on.
+    // SAFETY: the two take the same pointers, each null or good.
     match unsafe { sigprocmask(how, new, old) } {
         0 => 0,
         _ => io::Error::last_os_error().raw_os_error().unwrap_or(libc::EINVAL),

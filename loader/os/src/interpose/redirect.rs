@@ -76,7 +76,7 @@ fn for_each_object<F: FnMut(&Object)>(mut visit: F) {
 ///
 /// The word must be aligned, and stay mapped.
 unsafe fn word<'a>(address: usize) -> &'a AtomicUsize {
-    // SAFETY: passed on.
+    // SAFETY: the caller vouches that the word is aligned and stays mapped.
     unsafe { AtomicUsize::from_ptr(ptr::with_exposed_provenance_mut(address)) }
 }
 

@@ -3,18 +3,20 @@
 use std::arch::asm;
 use std::mem::offset_of;
 
+use sfi_module::DomainAddress;
+
 use crate::arch::registers::{Arguments, RBP, RBX, Results};
 use crate::context::{Context, Flags};
 
-/// Where a call goes. All are addresses in the domain.
+/// Where a call goes.
 #[derive(Clone, Copy)]
 pub struct Destination {
-    pub base: u64,
+    pub base: DomainAddress,
     /// `enter_integers` or `enter_general`, to suit the call.
-    pub gate: u64,
-    pub target: u64,
-    pub r11: u64,
-    pub stack_pointer: u64,
+    pub gate: DomainAddress,
+    pub target: DomainAddress,
+    pub r11: DomainAddress,
+    pub stack_pointer: DomainAddress,
 }
 
 /// For a debugger: the registers that `cross!` leaves above its `CallFrame`, from the lowest address up, and the bytes
@@ -52,11 +54,11 @@ macro_rules! cross {
             "2:",
             float_live = const Flags::FLOAT_LIVE.bits(),
             flags = const offset_of!(Context, flags),
-            inout("r10") $to.target => _,
-            inout("r11") $to.r11 => _,
-            inout("r12") $to.stack_pointer => _,
-            inout("r13") $to.base => _,
-            inout("r14") $to.gate => _,
+            inout("r10") $to.target.get() => _,
+            inout("r11") $to.r11.get() => _,
+            inout("r12") $to.stack_pointer.get() => _,
+            inout("r13") $to.base.get() => _,
+            inout("r14") $to.gate.get() => _,
             in("r15") $context,
             $($operands)*
             clobber_abi("sysv64"),
@@ -93,7 +95,7 @@ pub unsafe fn call_general(context: *mut Context, to: Destination, arguments: &A
     use std::mem::transmute;
     let integer = arguments.integer;
     let (rax, rdx, xmm0, xmm1);
-    // SAFETY: as in `call_integers`. Any bits are a vector, and any vector is two integers.
+    // SAFETY: every road out of the domain leads to the return gate, which comes back here. Any bits are a vector, and any vector is two integers.
     unsafe {
         let sse = transmute::<[[u64; 2]; 8], [__m128i; 8]>(arguments.sse);
         cross!(context, to,

@@ -3,6 +3,8 @@
 use std::any::Any;
 use std::sync::Arc;
 
+use sfi_module::{DomainAddress, HostAddress};
+
 use crate::arch::registers::{Arguments, Registers, Results};
 use crate::context::Context;
 
@@ -43,10 +45,10 @@ pub const XSAVE_SIZE: u32 = 2688;
 #[repr(C, align(32))]
 pub struct Slot {
     /// False means that the call is over.
-    pub run: unsafe extern "sysv64" fn(*mut Context, &mut ImportFrame, usize) -> bool,
-    pub closure_address: usize,
-    /// Of a [`Stub`] with which the gate can usually do without `run`, or zero.
-    pub stub_address: usize,
+    pub run: unsafe extern "sysv64" fn(*mut Context, &mut ImportFrame, HostAddress) -> bool,
+    pub closure_address: HostAddress,
+    /// Of a [`Stub`] with which the gate can usually do without `run`, or null.
+    pub stub_address: HostAddress,
 }
 
 /// What of each register crosses.
@@ -72,13 +74,13 @@ pub struct Stub {
     pub masks: Masks,
     /// The answer, or what goes ahead of the arguments.
     pub constant: u64,
-    /// Of the callee's `BiasedLock`. Zero for a constant answer.
-    pub lock_address: usize,
-    pub context_address: usize,
-    /// Addresses in the callee, as in a `Destination`.
-    pub gate: u64,
-    pub target: u64,
-    pub r11: u64,
+    /// Of the callee's `BiasedLock`. Null for a constant answer.
+    pub lock_address: HostAddress,
+    pub context_address: HostAddress,
+    /// In the callee, as in a `Destination`.
+    pub gate: DomainAddress,
+    pub target: DomainAddress,
+    pub r11: DomainAddress,
     pub extras: u8,
     /// What the gate's slow path needs of the link.
     pub link: Option<Arc<dyn Any + Send + Sync>>,

@@ -4,7 +4,7 @@ use std::arch::global_asm;
 use std::mem::offset_of;
 
 use sfi_memory::RETURNS_BY_JUMP_SLOT;
-use sfi_module::Error;
+use sfi_module::{Error, Offset};
 use sfi_verifier::layout::{
     BASE_SLOT, CPUID_SYSCALL, GATE_AREA_SIZE, GATE_SIZE, JUMP_TABLE_OFFSET, MAP_DISTANCE, RETURN_GATE, RETURN_SITE,
     SYSCALL_GATE, private,
@@ -131,19 +131,19 @@ unsafe extern "sysv64" {
 /// Places in a module's gate area, as offsets in a domain.
 #[derive(Clone, Copy)]
 pub struct GateArea {
-    pub enter_integers: u32,
-    pub enter_general: u32,
+    pub enter_integers: Offset,
+    pub enter_general: Offset,
     /// Where the code for imports and for system calls starts, for a debugger's unwind rules.
-    pub import: u32,
-    pub syscall: u32,
+    pub import: Offset,
+    pub syscall: Offset,
     jump_table: u32,
     /// Each probe of `%gs`, and where to go on if it faults.
-    pub probes: [[u32; 2]; 2],
+    pub probes: [[Offset; 2]; 2],
 }
 
 impl GateArea {
-    pub fn gate(&self, number: u32) -> u32 {
-        self.jump_table + number * GATE_SIZE
+    pub fn gate(&self, number: u32) -> Offset {
+        Offset(self.jump_table + number * GATE_SIZE)
     }
 
     /// Returns the area's bytes too.
@@ -190,13 +190,14 @@ impl GateArea {
             }
             area.resize(area.len().next_multiple_of(GATE_SIZE as usize), INT3);
         }
+        let in_page = |offset| Offset(image.gate_area() + start + offset);
         let gates = Self {
-            enter_integers: image.gate_area() + start + page.enter_integers,
-            enter_general: image.gate_area() + start + page.enter_general,
-            import: image.gate_area() + start + page.import,
-            syscall: image.gate_area() + start + page.syscall,
+            enter_integers: in_page(page.enter_integers),
+            enter_general: in_page(page.enter_general),
+            import: in_page(page.import),
+            syscall: in_page(page.syscall),
             jump_table: image.gate_area() + JUMP_TABLE_OFFSET,
-            probes: page.probes.map(|pair| pair.map(|offset| image.gate_area() + start + offset)),
+            probes: page.probes.map(|pair| pair.map(in_page)),
         };
         Ok((gates, area))
     }

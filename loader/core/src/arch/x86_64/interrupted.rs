@@ -32,7 +32,7 @@ impl<'a> Saved<'a> {
     /// The gate must have made `frame`, and below it the area that `xsave` fills.
     pub unsafe fn new(frame: &'a mut SyscallFrame, has_threads: bool) -> Self {
         let area = (ptr::from_mut(frame).addr() - XSAVE_SIZE as usize) & !63;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches that the gate made the frame, and the gate puts the area there.
         let vectors = unsafe { &mut *ptr::with_exposed_provenance_mut(area) };
         Self { frame, vectors, words: has_threads.then(PrivateWords::save) }
     }

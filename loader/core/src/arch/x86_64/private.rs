@@ -28,7 +28,7 @@ impl PrivateWords {
     }
 
     pub fn restore(&self) {
-        // SAFETY: as in `save`.
+        // SAFETY: they are in this thread's control block, in a field that nothing else uses.
         unsafe { place().write_volatile(self.0) }
     }
 }

@@ -2,6 +2,7 @@
 
 use libc::{REG_ERR, REG_R11, REG_RAX, REG_RIP, REG_RSP, mcontext_t, siginfo_t};
 use sfi_memory::Memory;
+use sfi_module::DomainAddress;
 use sfi_os::syscall;
 use sfi_os::syscall::SYSCALL_LENGTH;
 
@@ -18,8 +19,8 @@ impl SignalContext<'_> {
         self.0.gregs[REG_RIP as usize] as u64
     }
 
-    pub fn jump_to(&mut self, address: u64) {
-        self.0.gregs[REG_RIP as usize] = address as i64;
+    pub fn jump_to(&mut self, address: DomainAddress) {
+        self.0.gregs[REG_RIP as usize] = address.get() as i64;
     }
 
     pub fn registers(&self) -> Registers {
@@ -45,7 +46,7 @@ impl SignalContext<'_> {
 
     /// Does the work of the return site that the thread is at.
     pub fn pass_return_site(&mut self, memory: &Memory) {
-        self.0.gregs[REG_RSP as usize] = memory.address(self.0.gregs[REG_R11 as usize] as u32) as i64;
+        self.0.gregs[REG_RSP as usize] = memory.confine(self.0.gregs[REG_R11 as usize] as u64).get() as i64;
         self.0.gregs[REG_RIP as usize] += RETURN_SITE_LENGTH;
     }
 

@@ -2,7 +2,7 @@
 
 use iced_x86::{Decoder, DecoderOptions, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register};
 use sfi_memory::{Memory, STACK_BOTTOM};
-use sfi_module::{Access, Cause, FaultKind};
+use sfi_module::{Access, Cause, FaultKind, Offset};
 use sfi_os::stack;
 use sfi_verifier::layout::{MAP_DISTANCE, PAGE_SIZE, STACK_REACH, STACK_TOP};
 
@@ -84,12 +84,12 @@ impl Trap {
             && instruction.memory_displacement32() == MAP_DISTANCE.wrapping_neg()
         {
             let target = (self.address as u32).wrapping_add(MAP_DISTANCE);
-            return Cause::at(FaultKind::WildBranch, memory.address(target));
+            return Cause::at(FaultKind::WildBranch, memory.address(Offset(target)).get());
         }
-        let (rsp, bottom) = (self.registers.general[RSP], memory.address(STACK_BOTTOM));
+        let (rsp, bottom) = (self.registers.general[RSP], memory.address(Offset(STACK_BOTTOM)).get());
         // The stack of any other thread lies in the heap, above a guard page.
-        let is_at_end = if has_threads && rsp > memory.address(STACK_TOP) {
-            !memory.is_writable((rsp as u32).wrapping_sub(PAGE_SIZE))
+        let is_at_end = if has_threads && rsp > memory.address(Offset(STACK_TOP)).get() {
+            !memory.is_writable(Offset::truncating(rsp.wrapping_sub(PAGE_SIZE.into())))
         } else {
             self.address < bottom && rsp < bottom + u64::from(PAGE_SIZE)
         };
