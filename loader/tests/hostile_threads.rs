@@ -134,7 +134,7 @@ fn a_reset_waits_for_a_view_that_a_host_function_has() {
 /// That call would return without a result, and so with whatever the loader left in the registers.
 #[test]
 fn a_host_s_thread_is_not_parked_in_a_nested_call() {
-    let (module, returned) = (common::build("nested_seat", "nested", OPTIONS), Arc::new(OnceLock::new()));
+    let (module, returned) = (common::build("nested_slot", "nested", OPTIONS), Arc::new(OnceLock::new()));
     let (function, seen) = (module.function("start_early").unwrap(), returned.clone());
     let nest = HostFunction::new(move |guest, _| Ok(seen.set(guest.call(function, []).is_ok()).is_ok().into()));
     in_time(|| {

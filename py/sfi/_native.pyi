@@ -14,6 +14,18 @@ __version__: str
 def claim_signals() -> None:
     """Call this after installing a signal handler by a raw system call while domains exist."""
 
+@final
+class Notes:
+    policy: str
+    """As options of sfi-link."""
+    is_library: bool
+    functions: list[str]
+    variables: list[str]
+    imports: list[str]
+
+def read_notes(data: bytes) -> Notes | None:
+    """Unverified. None if it is no module, and ValueError if it is of an unknown format."""
+
 def run(module: Module, options: Mapping[str, object]) -> int: ...
 
 @final

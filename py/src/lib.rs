@@ -17,6 +17,7 @@ mod host;
 mod kept;
 mod link;
 mod module;
+mod notes;
 mod options;
 mod pool;
 mod region;
@@ -46,6 +47,7 @@ mod _native {
         function::Function,
         link::{Description, Link},
         module::Module,
+        notes::{Notes, read_notes},
         pool::{Lease, Pool, Tenant},
         region::Region,
         stub::Stub,

@@ -1,4 +1,4 @@
-"""Helpers for driving guest/library.c."""
+"""Helpers for driving loader/tests/guest/library.c."""
 
 import re
 import struct

@@ -7,9 +7,7 @@ from pathlib import Path
 import pytest
 
 import sfi
-from support import compile_file, link_module, run
-
-GUEST = Path(__file__).with_name("guest")
+from support import GUEST, compile_file, link_module, run
 
 
 @pytest.fixture(scope="session")

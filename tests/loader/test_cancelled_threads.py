@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support import Policy, compile_file, link_module, run
+from support import GUEST, Policy, compile_file, link_module, run
 
 HERE = Path(__file__).parent
 
@@ -151,7 +151,7 @@ int start_a_thread(void) { return pthread_create(&(pthread_t){0}, 0, wait_for_ev
 def library(request, tmp_path_factory):
     work = tmp_path_factory.mktemp("cancelled")
     (work / "starter.c").write_text(STARTER)
-    sources = [HERE / "guest/library.c", work / "starter.c"]
+    sources = [GUEST / "library.c", work / "starter.c"]
     objects = [compile_file(source, work / f"{source.stem}.o", "-O2") for source in sources]
     return link_module(work / "m.sfi", *objects, "-lm", policy=Policy(threads=request.param))
 

@@ -3,16 +3,13 @@ import signal
 import struct
 import sys
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 from calls import PAGE, READ, gate, mappings, mmap
 from elftools.elf.elffile import ELFFile
 
 import sfi
-from support import build_module, compile_file, link_module, run
-
-GUEST = Path(__file__).with_name("guest")
+from support import GUEST, build_module, compile_file, link_module, run
 
 
 def fault_of(domain, name, *arguments):

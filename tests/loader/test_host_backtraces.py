@@ -5,8 +5,6 @@ from bisect import bisect
 from itertools import pairwise
 from pathlib import Path
 
-import pytest
-
 from support import run
 
 HOSTS = Path(__file__).with_name("hosts")

@@ -1,11 +1,11 @@
 """sfi-run."""
 
 import shlex
-from pathlib import Path
 
 import pytest
 
 from support import (
+    GUEST,
     build_module,
     compile_file,
     link_module,
@@ -54,7 +54,7 @@ def program(tmp_path_factory):
 
 
 def test_posix_as_natively(tmp_path):
-    compiled = compile_file(Path(__file__).parent / "guest/posix.c", tmp_path / "posix.o", "-O1")
+    compiled = compile_file(GUEST / "posix.c", tmp_path / "posix.o", "-O1")
     native = run_native(link_native(tmp_path / "native", compiled), cwd=tmp_path, status=3)
     module = link_module(tmp_path / "posix.sfi", compiled)
     assert (

@@ -6,7 +6,6 @@ import signal
 import sys
 import threading
 import time
-from pathlib import Path
 
 import pytest
 
@@ -14,10 +13,18 @@ import sfi
 from sfi_bench import threads as codecs
 from sfi_bench.build_dir import BuildDir
 from sfi_bench.suite import choose_libraries
-from support import Policy, build_module, compile_file, link_module, run, run_module, run_native
+from support import (
+    GUEST,
+    Policy,
+    build_module,
+    compile_file,
+    link_module,
+    run,
+    run_module,
+    run_native,
+)
 
 THREADS = Policy(threads=True)
-GUEST = Path(__file__).with_name("guest")
 SPIN, ASK = 1, 8
 
 STARTS_THREADS = r"""

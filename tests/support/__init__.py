@@ -3,6 +3,7 @@
 from support.tools import (
     BUILD,
     DEFAULT,
+    GUEST,
     HANG_SECONDS,
     POLICIES,
     ROOT,
@@ -25,6 +26,7 @@ from support.tools import (
 __all__ = [
     "BUILD",
     "DEFAULT",
+    "GUEST",
     "HANG_SECONDS",
     "POLICIES",
     "ROOT",

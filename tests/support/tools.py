@@ -12,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
+GUEST = ROOT / "loader/tests/guest"
 TESTBINS = ROOT / "testbins"
 
 # Only there so that a hang fails one test and not the whole run.

@@ -9,7 +9,7 @@ use crate::code::{self, Findings};
 use crate::elf::{Elf, Extent};
 use crate::layout::{GATE_AREA_SIZE, IMAGE_START, RETURN_SITE};
 use crate::limits::MAX_FILE_SIZE;
-use crate::notes::{Claim, Notes};
+use crate::notes::{Claim, NO_NOTE, Notes};
 use crate::report::{Report, quote};
 use crate::{Export, ExportKind, Kind, Mode, Protect, Rejection, Rule, Segment, VectorRegisters};
 
@@ -24,7 +24,7 @@ pub fn verify(bytes: Vec<u8>, weakest: Protect) -> Result<VerifiedImage, Rejecti
     }
     let notes = Notes::read(&elf, &mut report);
     if !notes.has_module_note && report.is_clean() {
-        return Err(Rejection::NotAModule("an ELF file with no SFI note, so not made by sfi-link"));
+        return Err(Rejection::NotAModule(NO_NOTE));
     }
 
     elf.check_header(&mut report);

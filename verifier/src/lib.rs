@@ -73,6 +73,7 @@ pub use forms::VectorRegisters;
 pub use image::{VerifiedImage, verify};
 pub use limits::read_module;
 pub use parts::{Export, ExportKind, Segment};
+pub use notes::{Claim, read_unverified};
 pub use policy::{Kind, Mode, Protect};
 pub use rejection::{Rejection, Violation, escape};
 pub use rules::Rule;

@@ -12,10 +12,13 @@ use crate::layout::{
 };
 use crate::limits::{MAX_EXPORTS, MAX_IMPORTS};
 use crate::report::{Report, quote};
-use crate::{Export, ExportKind, Kind, Mode, Protect, Rule};
+use crate::{Export, ExportKind, Kind, Mode, Protect, Rejection, Rule};
 
+pub(crate) const NO_NOTE: &str = "an ELF file with no SFI note, so not made by sfi-link";
+
+/// What a module says of its own policy.
 #[derive(Clone, Copy)]
-pub(crate) struct Claim {
+pub struct Claim {
     pub version: u32,
     pub mode: Mode,
     pub protect: Protect,
@@ -30,6 +33,17 @@ pub(crate) struct Notes {
     pub claim: Option<Claim>,
     pub exports: Vec<Export>,
     pub imports: Vec<String>,
+}
+
+/// What a module says of itself, for tools that only describe it. Nothing about it is verified.
+pub fn read_unverified(bytes: &[u8]) -> Result<(Claim, Vec<Export>, Vec<String>), Rejection> {
+    let mut report = Report::default();
+    let notes = Notes::read(&Elf::parse(bytes)?, &mut report);
+    match notes.claim {
+        Some(claim) => Ok((claim, notes.exports, notes.imports)),
+        None if notes.has_module_note => Err(report.into_rejection()),
+        None => Err(Rejection::NotAModule(NO_NOTE)),
+    }
 }
 
 impl Notes {

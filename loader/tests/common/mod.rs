@@ -1,4 +1,4 @@
-//! Builds the modules in `tests/loader/guest/`.
+//! Builds the modules in `guest/`, which the Python tests use too.
 
 #![allow(dead_code, reason = "each test program uses a part")]
 
@@ -18,7 +18,7 @@ pub const HANG: Duration = Duration::from_secs(120);
 pub fn build(source: &str, name: &str, options: &[&str]) -> Module {
     let work = Path::new(env!("CARGO_TARGET_TMPDIR")).join(env!("CARGO_CRATE_NAME"));
     std::fs::create_dir_all(&work).unwrap();
-    let source = format!("{}/../tests/loader/guest/{source}.c", env!("CARGO_MANIFEST_DIR"));
+    let source = format!("{}/tests/guest/{source}.c", env!("CARGO_MANIFEST_DIR"));
     let (object, module) = (format!("{name}.o"), format!("{name}.sfi"));
     let beside = Path::new(env!("CARGO_BIN_EXE_sfi-run")).with_file_name("sfi-link");
     let linker = if beside.exists() { beside } else { "sfi-link".into() };

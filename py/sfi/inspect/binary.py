@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import lief
 
-from sfi._notes import OtherVersion, read_notes, without_notes
+from sfi._native import read_notes
 from sfi.inspect.records import BadInput, Record, read_records, text
 
 ELF = lief.ELF
@@ -29,7 +29,10 @@ class Symbol(NamedTuple):
 class Binary:
     def __init__(self, data: bytes, member: str = "") -> None:
         lief.logging.disable()
-        elf = ELF.parse(io.BytesIO(data), without_notes()) if data.startswith(b"\x7fELF") else None
+        # LIEF's time grows with the square of the number of notes, and each export has one.
+        config = ELF.ParserConfig()
+        config.parse_notes = False
+        elf = ELF.parse(io.BytesIO(data), config) if data.startswith(b"\x7fELF") else None
         if elf is None:
             raise BadInput("not an ELF object, an archive or a module")
         self.elf = elf
@@ -58,7 +61,7 @@ class Binary:
         self.exports: list[str] = []
         self.imports: list[str] = []
         if self.is_module:
-            self.read_module_interface()
+            self.read_module_interface(data)
         else:
             self.read_object_interface()
 
@@ -68,12 +71,12 @@ class Binary:
     def symbol_address(self, symbol: lief.ELF.Symbol) -> int:
         return symbol.value if self.is_module else symbol.shndx * SECTION_SPACING + symbol.value
 
-    def read_module_interface(self) -> None:
+    def read_module_interface(self, data: bytes) -> None:
         try:
-            notes = read_notes(self.elf)
-        except OtherVersion as error:
+            notes = read_notes(data)
+        except ValueError as error:
             raise BadInput(error) from None
-        if notes.policy is None:
+        if notes is None:
             raise NotAModule("an executable, not a module")
         self.kind = "library module" if notes.is_library else "program module"
         self.policy = notes.policy

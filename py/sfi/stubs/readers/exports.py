@@ -1,13 +1,10 @@
 """What a module exports and imports. The names are the module's to choose."""
 
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import lief
-
 from sfi._errors import StubError
-from sfi._notes import Notes, OtherVersion, read_notes, without_notes
+from sfi._native import read_notes
 from sfi._tools import naming
 
 
@@ -25,17 +22,10 @@ class Exports:
 def read_exports(path: Path) -> Exports:
     with naming(path):
         data = path.read_bytes()
-    config = without_notes()
-    config.parse_symtab_symbols = config.parse_dyn_symbols = config.parse_relocations = False
-    lief.logging.disable()
-    elf = lief.ELF.parse(data, config) if data.startswith(b"\x7fELF") else None
-    with warnings.catch_warnings():
-        # LIEF warns of each field whose value it has no name for.
-        warnings.simplefilter("ignore", RuntimeWarning)
-        try:
-            notes = read_notes(elf) if elf else Notes()
-        except OtherVersion as error:
-            raise StubError(f"{path}: {error}") from None
-    if notes.policy is None:
+    try:
+        notes = read_notes(data)
+    except ValueError as error:
+        raise StubError(f"{path}: {error}") from None
+    if notes is None:
         raise StubError(f"{path}: not a module; sfi-link makes one")
     return Exports(set(notes.functions), set(notes.variables), set(notes.imports))
