@@ -244,6 +244,7 @@ impl Instance {
                 },
             )
         };
+        mask.undo();
         // With the bias no other thread could take them, and a sender has to revoke that first.
         if self.thread.member.is_some() && !self.has_bias() {
             self.give_up_signals();

@@ -35,11 +35,13 @@ pub enum Borrowed {
 }
 
 impl Loans {
+    #[inline]
     fn lock(&self) -> Option<&AtomicUsize> {
         // SAFETY: a borrower borrows the `SharedDomain` that has the word, and the last one clears this.
         unsafe { self.lock.as_ref() }
     }
 
+    #[inline]
     fn has_owner_left(&self) -> bool {
         self.lock().is_some_and(|lock| lock.load(Relaxed) & OWNER_HAS_LEFT != 0)
     }

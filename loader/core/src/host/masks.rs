@@ -101,7 +101,8 @@ pub(super) fn renew(thread: &Thread) {
     };
 }
 
-/// What a call has done to the signal mask, which it undoes.
+/// What a call has done to the signal mask. A call never unwinds, so it undoes that itself, which is quicker than a destructor.
+#[must_use]
 pub struct MaskForCall {
     thread: &'static Thread,
     replaced: Option<u64>,
@@ -113,6 +114,17 @@ impl MaskForCall {
     #[inline(always)]
     pub fn new(thread: &'static Thread) -> Self {
         Self { thread, replaced: None, was_held_back: thread.gates.watch.holds_signals.load(Relaxed) }
+    }
+
+    #[inline(always)]
+    pub fn undo(self) {
+        if self.thread.gates.watch.holds_signals.load(Relaxed) && !self.was_held_back {
+            self.thread.gates.watch.holds_signals.store(false, Relaxed);
+            change_mask(libc::SIG_SETMASK, self.thread.own_mask.get());
+        }
+        if let Some(old) = self.replaced {
+            self.thread.masks.put_back(old);
+        }
     }
 
     /// It is apart from `new` because moving this value out of a `Result` would take a third of the call's time.
@@ -149,19 +161,6 @@ fn replace(thread: &Thread, context: &Context, is_biased: bool) -> Result<Option
         thread.masks.first.set(old);
     }
     Ok(Some(old))
-}
-
-impl Drop for MaskForCall {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if self.thread.gates.watch.holds_signals.load(Relaxed) && !self.was_held_back {
-            self.thread.gates.watch.holds_signals.store(false, Relaxed);
-            change_mask(libc::SIG_SETMASK, self.thread.own_mask.get());
-        }
-        if let Some(old) = self.replaced {
-            self.thread.masks.put_back(old);
-        }
-    }
 }
 
 impl Replaced {
