@@ -58,7 +58,7 @@ pub use sfi_guest::{
 };
 pub use sfi_marshal::{Description, Scratch};
 pub use sfi_memory::{Grant, Memory, Pinned, Region};
-pub use sfi_module::{Access, Error, Fault, FaultKind, Frame, Function, HostError};
+pub use sfi_module::{Access, Error, Fault, FaultKind, Frame, Function, HostError, LoadedModule};
 #[doc(hidden)]
 pub use sfi_os::sync;
 pub use sfi_os::syscall::Syscall;

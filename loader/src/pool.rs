@@ -64,9 +64,25 @@ struct Tenancy {
     domain: Arc<SharedDomain>,
     /// The stamp of the `Config` that it was made from, if the pool saw it.
     stamp: Option<u64>,
-    attachment: Arc<OnceBox<Arc<dyn Any + Send + Sync>>>,
+    shared: Arc<SharedByLeases>,
     /// Whether a fork cancelled a lease of it, which may have been handed to the thread that forked.
     may_be_in_use: bool,
+}
+
+/// What lasts until a tenancy has left its place and its last lease has ended.
+#[derive(Default)]
+struct SharedByLeases {
+    attachment: OnceBox<Arc<dyn Any + Send + Sync>>,
+    /// The domain, if it left its place while leased. Only closing frees one that is in a cycle of links.
+    to_close: OnceBox<Arc<SharedDomain>>,
+}
+
+impl Drop for SharedByLeases {
+    fn drop(&mut self) {
+        if let Some(domain) = self.to_close.get() {
+            let _ = domain.close();
+        }
+    }
 }
 
 /// The use of a pool's domain, which is not evicted meanwhile. Keep no clone of the `Arc` any longer.
@@ -152,10 +168,12 @@ impl Pool {
             let _in_place = claim.with_place(|place| place.tenancy.take());
             if !is_leased {
                 tenancy.end();
+            } else if !tenancy.may_be_in_use {
+                tenancy.shared.to_close.get_or_init(|| Box::new(tenancy.domain.clone()));
             }
         }
         let domain = predecessor.and_then(|old| old.hand_over(claim.key.0, stamp)).map_or_else(make, Ok)?;
-        let tenancy = Tenancy { domain, stamp, attachment: Arc::default(), may_be_in_use: false };
+        let tenancy = Tenancy { domain, stamp, shared: Arc::default(), may_be_in_use: false };
         claim.with_place(|place| place.tenancy = Some(tenancy.clone()));
         Ok(Lease { tenancy, _claim: claim })
     }
@@ -181,7 +199,7 @@ impl Drop for Preparing<'_> {
 impl Tenancy {
     /// For a clone of the one in its key's place. Only leases have any others.
     fn is_leased(&self) -> bool {
-        Arc::strong_count(&self.attachment) > 2
+        Arc::strong_count(&self.shared) > 2
     }
 
     /// Resets the domain if it has stopped, and says whether it can be used.
@@ -284,7 +302,7 @@ impl Drop for Claim {
 impl Lease {
     /// A value of the host's that lasts for as long as the key keeps this domain. The first lease to ask makes it.
     pub fn attachment(&self, make: impl FnOnce() -> Arc<dyn Any + Send + Sync>) -> &Arc<dyn Any + Send + Sync> {
-        self.tenancy.attachment.get_or_init(|| Box::new(make()))
+        self.tenancy.shared.attachment.get_or_init(|| Box::new(make()))
     }
 }
 

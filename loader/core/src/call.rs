@@ -49,7 +49,7 @@ impl Instance {
     #[inline(always)]
     pub unsafe fn call_quickly(&mut self, function: Function, integer: [u64; 6]) -> Result<u64, Error> {
         let to = self.destination(function, self.context.enter_integers, self.context.stack_pointer & !15);
-        // SAFETY: `is_quick` has checked the function and the thread.
+        // SAFETY: a `Function` is a legal target of its module. `is_quick` has checked the module and the thread.
         let (result, _) = unsafe { call_integers(self.context_pointer(), to, integer) };
         if !self.context.flags.is_empty() {
             self.settle_after_quick_call(&mut [])?;
@@ -70,15 +70,15 @@ impl Instance {
         e: u64,
         f: u64,
     ) -> Result<u64, Error> {
-        self.call_in_line(function, [a, b, c, d, e, f])
+        self.call_carefully_inline(function, [a, b, c, d, e, f])
     }
 
     /// A careful call, for a caller that is itself out of line.
     #[inline(always)]
-    pub fn call_in_line(&mut self, function: Function, integer: [u64; 6]) -> Result<u64, Error> {
+    pub fn call_carefully_inline(&mut self, function: Function, integer: [u64; 6]) -> Result<u64, Error> {
         self.ensure_stack()?;
         let to = self.destination(function, self.context.enter_integers, self.context.stack_pointer & !15);
-        // SAFETY: `carefully` checks the function and the thread.
+        // SAFETY: a `Function` is a legal target of its module. `carefully` checks the module and admits the thread.
         self.carefully(
             function.module_id(),
             &mut [],
@@ -108,9 +108,8 @@ impl Instance {
             self.memory.write(stack_pointer, stack)?;
             self.admit_stack_pointer(stack_pointer)?;
         }
-        let gate = self.memory.address(self.domain.gates.enter_general);
-        let to = self.destination(function, gate, stack_pointer);
-        // SAFETY: `is_quick` or `carefully` checks the function and the thread.
+        let to = self.destination(function, self.memory.address(self.domain.gates.enter_general), stack_pointer);
+        // SAFETY: a `Function` is a legal target of its module. `is_quick` or `carefully` checks the module and the thread.
         let cross = |context| unsafe { call_general(context, to, arguments) };
         let mut results;
         if self.is_quick(function) {
@@ -158,7 +157,7 @@ impl Instance {
             (self.memory.confine(registers.rip).get(), to.stack_pointer.get());
         (self.thread.starts_with, self.context.stack_pointer) = (Some(Box::new(registers)), to.stack_pointer.get());
         self.context.flags |= Flags::PAUSED;
-        // SAFETY: a gate is a legal target, and `carefully` checks the thread.
+        // SAFETY: each entry of the jump table is a legal target, and `carefully` admits the thread.
         let cross = |context| unsafe { call_integers(context, to, [0; 6]) }.1;
         let stack_pointer = self.carefully(self.context.module_id, &mut [], cross);
         self.context.flags &= !Flags::PAUSED;
@@ -172,21 +171,22 @@ impl Instance {
     }
 
     #[inline(always)]
-    fn destination(&self, function: Function, gate: DomainAddress, stack_pointer: u64) -> Destination {
-        self.destination_at(function.entry(), function.pointer(), gate, stack_pointer)
+    fn destination(&self, function: Function, stub: DomainAddress, stack_pointer: u64) -> Destination {
+        self.destination_at(function.entry(), function.pointer(), stub, stack_pointer)
     }
 
     #[inline(always)]
-    fn destination_at(&self, entry: Offset, pointer: Offset, gate: DomainAddress, stack_pointer: u64) -> Destination {
+    fn destination_at(&self, entry: Offset, pointer: Offset, stub: DomainAddress, stack_pointer: u64) -> Destination {
         Destination {
             base: self.context.base,
-            gate,
+            entry_stub: stub,
             target: self.context.base.at(entry),
             r11: self.context.base.at(pointer),
             stack_pointer: self.context.base.at(Offset::truncating(stack_pointer)),
         }
     }
 
+    /// Runs `cross` with all that a careful call needs around it.
     #[inline(always)]
     fn carefully<T>(
         &mut self,
@@ -213,16 +213,15 @@ impl Instance {
                 Some(result)
             },
         )?;
-        // With threads, the state is live unless this one has the bias.
         if self.has(Flags::UNSETTLED) {
             self.settle()?;
         }
-        // `ok_or` would make an error, and call its destructor, in every call.
+        // `settle` has given the error of a stop, so only a wait that was given up is left. `ok_or` would be slower.
         let Some(result) = result else { return Err(Error::Busy) };
         Ok(result)
     }
 
-    /// Runs `body`, which must not unwind, under the domain's limits.
+    /// Runs `body` under the domain's limits. If it panics, the process ends.
     #[inline(always)]
     pub fn supervised<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> Result<T, Error> {
         let thread = Thread::current();
@@ -230,7 +229,7 @@ impl Instance {
         let mut mask = MaskForCall::new(thread);
         mask.apply(&self.context, || self.has_bias())?;
         let supervision = Supervision::new(thread, &self.context);
-        // SAFETY: nothing replaces the configuration, the canceller or the task during a call.
+        // SAFETY: nothing replaces the settings, the canceller or the task during a call.
         let result = unsafe {
             supervision.during(
                 thread,
@@ -245,7 +244,7 @@ impl Instance {
             )
         };
         mask.undo();
-        // With the bias no other thread could take them, and a sender has to revoke that first.
+        // With the bias no other thread could take the module's pending signals, and a sender has to revoke that first.
         if self.thread.member.is_some() && !self.has_bias() {
             self.give_up_signals();
         }
@@ -292,6 +291,7 @@ impl Instance {
         self.settle()
     }
 
+    /// Does what the flags have left for the end of a call.
     fn settle(&mut self) -> Result<(), Error> {
         if self.has(Flags::RETIRING) {
             self.with_domain(|domain, instance| domain.table.drop_retired(instance));

@@ -1,7 +1,7 @@
 //! What every way into a module, and every way out, must do besides the gate's work.
 //!
 //! The floating-point state is swapped only once the module has run into its *lazy pages*, which hold all the code that can
-//! see or change it. With threads, each way in also checks the bias.
+//! see or change it. With threads, each way in also checks the [bias](crate::threads::bias).
 
 use sfi_memory::{Map, is_on_own_stack};
 use sfi_module::{Error, Offset};
@@ -10,6 +10,7 @@ use crate::arch::float::FloatState;
 use crate::context::Flags;
 use crate::halt::Halt;
 use crate::host::masks;
+use crate::host::thread::Thread;
 use crate::instance::Instance;
 
 impl Instance {
@@ -63,8 +64,9 @@ impl Instance {
     #[inline(always)]
     pub(crate) fn resume_beside_threads(&mut self) -> Result<bool, Halt> {
         let Some(member) = &self.thread.member else { return Ok(true) };
-        let is_biased =
-            !self.memory.has_new_writer && member.threads.bias.start_running(member.owner, &self.thread.task);
+        // A revocation could not pause a thread that has blocked the wake signal.
+        let is_biased = !(self.memory.has_new_writer || Thread::current().may_block_signals())
+            && member.threads.bias.start_running(member.owner, &self.thread.task);
         let is_admitted = is_biased || self.guard_against_other_threads().map_err(|error| Halt::Host(error.into()))?;
         self.keep_signals_coming();
         Ok(is_admitted)

@@ -1,6 +1,6 @@
 //! One thread of a domain, and the parts that it is made of.
 //!
-//! This file has the data. Each later module adds the methods for one job.
+//! This file has the data, its accessors, and the traits that the crates above fill in. Each later module adds one job.
 
 use std::any::Any;
 use std::cell::Cell;
@@ -114,7 +114,7 @@ pub struct Member {
 
 pub enum Role {
     First,
-    /// The first, while it gets a host thread a thread of the module's. It has that once the module has asked for one.
+    /// The first, while it has the module create a thread for a host's. It holds that once the module has called `clone`.
     Spawning(Option<Box<NewThread>>),
     /// One that the module started.
     Own,
@@ -408,11 +408,11 @@ impl Instance {
         &self.thread
     }
 
-    /// For each way back into the module. A checkpoint may have used up the wake signal that came with one of its own.
+    /// For each way back into the module. A checkpoint may have used up the wake signal that announced a signal for the module.
     #[inline(always)]
     pub(crate) fn keep_signals_coming(&self) {
         if self.thread.task.due() != 0 {
-            Thread::current().gates.watch.cancelled.store(true, SeqCst);
+            Thread::current().gates.watch.repeats_wake.store(true, SeqCst);
         }
     }
 }
@@ -428,7 +428,7 @@ impl<Unsized: ?Sized> Drop for Instance<Unsized> {
 /// An instance with no call in progress, which may therefore change threads.
 pub struct IdleInstance(pub Box<Instance>);
 
-// SAFETY: an `Instance` is tied to a thread only during a call.
+// SAFETY: an `Instance` is tied to a thread only during a call, and a call borrows it, so it cannot be moved in here.
 unsafe impl Send for IdleInstance {}
 
 impl IdleInstance {

@@ -1,12 +1,20 @@
 //! Runs a verified module in its domain, and gets control back.
 //!
+//! `docs/glossary.md` has the words that users know, such as *domain*, *guard* and *arbiter*. These are the core's own:
+//!
+//! - A *legal target* is an instruction that the verifier lets a branch reach. The *target map* has a byte for each.
+//! - A *return site* is one that, with threads, only a return may reach. It takes its stack pointer from `%r11`.
+//! - A *gate* is an entry of the jump table, with the code that it leads to. An *entry stub* is the way in for a call.
+//! - A *window* is part of a domain that others can write, and a *view* is the host's direct access to domain memory.
+//! - A *tick* is a regular wake signal, at which a call runs the host's *poll* function.
+//!
 //! # The invariants
 //!
 //! The verifier shows that a module stays in its domain, if it is entered rightly. This crate keeps the other half:
 //!
 //! 1. **Each way in is at a legal target**, with `%gs` holding the domain's base and the stack pointer in the domain.
 //! 2. **Each way out is through a gate** that trusts no register, and leads back to the host's own stack and state.
-//! 3. **Nothing of the host's goes in.** Every register is an argument, zero, or an address in the domain.
+//! 3. **Nothing of the host's goes in.** Every register is an argument, zero, an address in the domain, or the module's own.
 //! 4. **The host always gets control back**, with an error that says why.
 //!
 //! It relies on `sfi-memory` for what is mapped, and on `sfi-os` to have its signal handlers in front and on an alternate
@@ -15,7 +23,8 @@
 //!
 //! # The argument
 //!
-//! There are four ways in, and they all end in `arch/x86_64/gates.s`, which sets `%gs` and clears the registers (1, 3).
+//! There are four ways in, and they all end in `arch/x86_64/gates.s`, which sets `%gs` and clears or restores the
+//! registers (1, 3).
 //!
 //! | way in | where it goes | checked in |
 //! |---|---|---|
@@ -25,9 +34,9 @@
 //! | the end of a pause | where the signal found it, which only the host has held | `syscall_gate` |
 //!
 //! A module can leave only by its jump table, or by a signal. Each gate first takes the host's stack pointer from a word at
-//! `%fs` that no module can name. A signal's handler only redirects the thread to a gate (2). The x87 state and the
-//! floating-point modes cost too much to swap on each crossing, so the code that can reach them is kept unexecutable
-//! until it is first run into (`crossing`).
+//! `%fs` that no module can name. A signal's handler redirects the thread to a gate (2), but for three expected faults after
+//! which the thread goes on (`signals`). One is of the *lazy pages*: the x87 state and the floating-point modes cost too much
+//! to swap on each crossing, so the code that can reach them is unexecutable until it is first run into (`crossing`).
 //!
 //! A fault raises a signal. Past a time limit the watchdog sends a *wake signal*, again and again. In the module's code that
 //! *pauses* the thread, by sending it to the system call gate. In a blocked system call it breaks the call. Both lead to
@@ -42,6 +51,7 @@
 //!   returns as usual. `settle` sees the flag, and `stop_error` in `stop` makes the report.
 //! - **A system call.** Entry 1 leads to the label `syscall` in `gates.s`, which saves every register and calls `on_syscall`
 //!   in `syscall_gate`. That has the [`Kernel`](instance::Kernel) serve it, checks the way back, and returns to the gate.
+//!   The `Kernel` is the arbiter in `sfi-linux`, which first passes the call through the host's wrappers in `sfi-guest`.
 //!
 //! # The modules
 //!

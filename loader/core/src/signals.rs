@@ -1,7 +1,10 @@
 //! What a signal means for the domain that it interrupts.
 //!
 //! The functions that take a signal's context run in its handler. They only record what happened and send the thread to a
-//! gate. The handler then returns in the ordinary way, so the kernel restores the signal mask.
+//! gate. The handler then returns in the ordinary way, so Linux restores the signal mask.
+//!
+//! After three faults the thread goes on instead: a gate's probe of `%gs`, a first run into the lazy pages, and segment
+//! matching's trap at a shared region.
 
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -94,7 +97,7 @@ unsafe fn on_fault(info: &siginfo_t, machine: &mut mcontext_t) -> bool {
         machine.jump_to(next);
         return true;
     }
-    // A return that went wild.
+    // With threads a return is made on the host's stack, with the module's in `%r11`. A wild one faults before it moves back.
     let is_off_stack = instance.memory.offset(trap.registers.general[STACK_POINTER]).is_none();
     if instance.thread.member.is_some() && trap.is_fetch() && is_off_stack {
         trap.registers.general[STACK_POINTER] = trap.registers.general[SCRATCH];
@@ -127,10 +130,10 @@ fn resumption(instance: &Instance, registers: &Registers) -> Option<DomainAddres
     let (rip, image) = (registers.rip as u32, instance.domain.module.image());
     let bytes = image.code().bytes.get(rip.checked_sub(image.code().offset)? as usize..)?;
     // The thread was in the module's code, so it does not hold the map's lock itself.
-    let (address, length) = instance
-        .memory
-        .map(Map::has_windows)
-        .then(|| matching::resumable_trap(bytes, instance.base(), registers))??;
+    if !instance.memory.map(Map::has_windows) {
+        return None;
+    }
+    let (address, length) = matching::resumable_trap(bytes, instance.base(), registers)?;
     (instance.memory.is_shared(address) && image.is_target(rip + length))
         .then(|| instance.memory.address(Offset(rip + length)))
 }

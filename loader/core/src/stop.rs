@@ -89,12 +89,12 @@ impl Instance {
     /// Why the call ended. A host function's panic carries on from here.
     pub fn stop_error(&mut self) -> Error {
         self.learn_why_stopped();
-        let error = match self.thread.stop.take_if(|stop| matches!(stop, Stop::Panic(_))) {
-            Some(Stop::Panic(payload)) => std::panic::resume_unwind(payload),
-            _ => match &self.thread.stop {
-                Some(Stop::Error(error)) => error.passed_on().unwrap_or(Error::NeedsReset),
-                _ => Error::NeedsReset,
-            },
+        if let Some(Stop::Panic(payload)) = self.thread.stop.take_if(|stop| matches!(stop, Stop::Panic(_))) {
+            std::panic::resume_unwind(payload);
+        }
+        let error = match &self.thread.stop {
+            Some(Stop::Error(error)) => error.passed_on().unwrap_or(Error::NeedsReset),
+            _ => Error::NeedsReset,
         };
         // A host's error may own this very domain, as a Python traceback does. And it is no other coroutine's affair.
         if !self.is_in_a_call() || matches!(error.root(), Error::Host(_)) && self.has_calls_of_other_coroutines() {

@@ -1,6 +1,6 @@
 //! The host's side of the system call gate. A pause comes this way too.
 //!
-//! Whatever the kernel leaves in the registers, the module goes on only at a legal target, with its stack pointer in the domain.
+//! Whatever the arbiter leaves in the registers, the module goes on only at a legal target, with its stack pointer in the domain.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -30,7 +30,7 @@ pub unsafe extern "sysv64" fn on_syscall(context: *mut Context, frame: &mut Sysc
     let instance = unsafe { Instance::at(context) };
     instance.share_context();
     instance.leave_module(&mut []);
-    // SAFETY: the gate made the frame.
+    // SAFETY: the gate made the frame, and the `xsave` area below it.
     let mut saved = unsafe { Saved::new(frame, instance.thread.member.is_some()) };
     if !instance.has(Flags::FLOAT_LIVE) {
         saved.scrub_x87();
@@ -42,6 +42,7 @@ pub unsafe extern "sysv64" fn on_syscall(context: *mut Context, frame: &mut Sysc
             instance.wake_float_state().map_err(|errno| Halt::Host(errno.into()))?;
         }
         if !matches!(resume, Resume::Never) {
+            // The call is published already, so a thread that stops the domain from now on cancels it.
             instance.resume_beside_threads()?;
         }
         Ok(resume)
@@ -59,11 +60,14 @@ pub unsafe extern "sysv64" fn on_syscall(context: *mut Context, frame: &mut Sysc
     resume
 }
 
+/// Ends a pause, or serves a system call and checks where the module goes on.
 fn serve_gate(instance: &mut Instance, saved: &mut Saved) -> Result<Resume, Halt> {
     let registers = &mut saved.frame.registers;
     if instance.has(Flags::PAUSED) {
         (registers.rip, registers.general[SCRATCH]) = instance.thread.paused_at;
-        *registers = instance.thread.starts_with.take().map_or(*registers, |first| *first);
+        if let Some(first) = instance.thread.starts_with.take() {
+            *registers = *first;
+        }
         instance.context.flags &= !Flags::PAUSED;
         checkpoint()?;
         // The poll may have let another coroutine at the instance, which stops it.

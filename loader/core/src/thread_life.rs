@@ -127,8 +127,10 @@ impl Instance {
     fn live(&mut self, registers: Registers) {
         masks::admit_only_ours();
         Thread::current().belongs_to_domain.set(true);
+        // A biased call looks for a stop only once the bias is revoked, and this thread may stop the domain before it runs.
+        let revoked = self.threads().map_or(Ok(()), |threads| threads.revoke_bias());
         // A host function's panic has stopped the domain by the time that it gets here.
-        let outcome = catch_unwind(AssertUnwindSafe(|| self.resume(registers)));
+        let outcome = catch_unwind(AssertUnwindSafe(|| revoked.and_then(|()| self.resume(registers))));
         let halt = match outcome {
             Ok(Ok(_)) => {
                 Cause::at(FaultKind::WildBranch, self.memory.address(self.domain.gates.gate(RETURN_GATE)).get()).into()

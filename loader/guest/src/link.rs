@@ -58,7 +58,7 @@ impl HostFunction {
             constant,
             lock_address: HostAddress::of(&callee.lock),
             context_address: callee.context_address(),
-            gate: base.at(if has_vectors { gates.enter_general } else { gates.enter_integers }),
+            entry_stub: base.at(if has_vectors { gates.enter_general } else { gates.enter_integers }),
             target: base.at(function.entry()),
             r11: base.at(function.pointer()),
             extras: extras | if has_vectors { HAS_VECTORS } else { 0 },

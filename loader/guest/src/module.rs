@@ -100,6 +100,13 @@ fn verify(name: &[u8], bytes: Vec<u8>, weakest: Protect) -> Result<VerifiedImage
     sfi_verifier::verify(bytes, weakest).map_err(|rejection| Error::Rejected { name: escape(name), rejection })
 }
 
+/// For the module that a fault names.
+impl AsRef<Module> for LoadedModule {
+    fn as_ref(&self) -> &Module {
+        Module::of(self)
+    }
+}
+
 impl fmt::Debug for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)

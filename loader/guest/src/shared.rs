@@ -182,7 +182,7 @@ impl SharedDomain {
     #[inline(never)]
     fn call_with_threads(&self, function: &Function, arguments: &[u64]) -> Result<u64, Error> {
         match (arguments.len() <= 6).then(|| self.enter_biased_slot()).flatten() {
-            Some(mut guest) => guest.0.call_in_line(*function, padded(arguments)),
+            Some(mut guest) => guest.0.call_carefully_inline(*function, padded(arguments)),
             None => self.call_slowly(function, arguments),
         }
     }

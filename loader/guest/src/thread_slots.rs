@@ -68,6 +68,8 @@ impl ThreadSlot {
 impl Resource for ThreadSlot {
     /// It runs no code of the module: the domain's next call does that.
     fn on_thread_exit(&self) {
+        // The next thread may get the same id, and must not find this slot by it.
+        self.threads.bias.give_up(Owner::host_thread(Thread::id()));
         self.is_abandoned.store(true, SeqCst);
         self.threads.has_exited.store(true, SeqCst);
     }
@@ -152,7 +154,7 @@ impl ThreadSlots {
         if id == 0 || !self.threads.bias.is_held_by(Owner::host_thread(id)) || !thread.is_ready() {
             return None;
         }
-        // SAFETY: no other thread has had the bias since this one set the pointer, and it keeps its slot until it ends.
+        // SAFETY: no other thread has had the bias since this one set the pointer, and it loses the bias before its slot.
         let slot = unsafe { &*slot };
         if !slot.is_free() || self.threads.check_process().is_err() {
             return None;

@@ -1,4 +1,4 @@
-//! What serves each system call. One that is not named here, or in `perform`, is refused.
+//! What serves each system call. One that is not named here, or in `Arbiter::apply_rules`, is refused.
 
 use libc::*;
 use rustix::io::Errno;

@@ -173,6 +173,7 @@ impl Fault {
         self.cause.address
     }
 
+    /// Its `as_ref` gives the `Module`.
     pub fn module(&self) -> &LoadedModule {
         &self.module
     }

@@ -64,7 +64,7 @@ pub struct Watch {
     /// Whether a call is holding the host's signals back. It lets them in at every tick.
     pub holds_signals: AtomicBool,
     /// Has the wake signal repeated. Only its own thread clears it, which then looks for the reason.
-    pub cancelled: AtomicBool,
+    pub repeats_wake: AtomicBool,
     /// Left by `interrupt`, for the next checkpoint.
     pub interrupted: AtomicBool,
     /// Set while a call lets in the signals that it held back, whose handlers may call `interrupt`.
@@ -126,6 +126,9 @@ pub fn cancel(call: &AtomicUsize, persists: bool) -> bool {
     mark_and_wake(call, CANCELLED, persists)
 }
 
+/// For a thread that wakes another until it answers. With no pause the other might do nothing but take signals.
+pub const BETWEEN_WAKES: Duration = Duration::from_micros(100);
+
 /// Wakes a word's thread until it reaches a checkpoint.
 pub fn rouse(call: &AtomicUsize) {
     mark_and_wake(call, 0, true);
@@ -138,7 +141,7 @@ fn mark_and_wake(call: &AtomicUsize, mark: usize, persists: bool) -> bool {
     };
     let is_the_one = |watch: &&&Watch| ptr::from_ref(**watch).addr() == call & !CANCELLED;
     if let Some(watch) = watches.iter().find(is_the_one) {
-        watch.cancelled.store(true, SeqCst);
+        watch.repeats_wake.store(true, SeqCst);
         watch.wake(&watches);
         if persists {
             // Without the watchdog the wake signal is not repeated, but the caller can repeat it.
@@ -202,7 +205,7 @@ fn watch() {
                 continue;
             }
             let deadline = watch.deadline.load(Relaxed);
-            if (1..=time).contains(&deadline) || watch.cancelled.load(Relaxed) {
+            if (1..=time).contains(&deadline) || watch.repeats_wake.load(Relaxed) {
                 watch.wake(&watches);
                 pause = pause.min(URGENT_TICK);
                 continue;

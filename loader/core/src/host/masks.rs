@@ -4,14 +4,14 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use sfi_module::{Cause, Error, FaultKind};
 use sfi_os::signals::chain;
-use sfi_os::signals::mask::{CLAIMED_MASK, NEVER_BLOCKED, bit, change_mask};
+use sfi_os::signals::mask::{CLAIMED_MASK, NEVER_BLOCKED, SIGSETXID, bit, change_mask};
 
 use crate::context::{Context, ThreadKind};
 use crate::halt::Halt;
 use crate::host::thread::{Replaced, Thread};
 
 /// glibc's signal for `setuid`, which waits for every thread, has `SA_ONSTACK` or is given it.
-const FOREIGN: u64 = !(CLAIMED_MASK | bit(33));
+const FOREIGN: u64 = !(CLAIMED_MASK | bit(SIGSETXID));
 
 const FOREIGN_BUT_GLIBC: u64 = !(CLAIMED_MASK | NEVER_BLOCKED);
 

@@ -1,5 +1,6 @@
 //! Time limits and cancellation, as the thread in a call sees them.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicUsize, compiler_fence};
@@ -46,7 +47,7 @@ impl Supervision {
 
     /// # Safety
     ///
-    /// What `new` was given must outlive this call, and `body` must not unwind.
+    /// What `new` was given must outlive this call.
     #[inline(always)]
     pub unsafe fn during<T>(&self, thread: &Thread, body: impl FnOnce() -> T) -> Result<T, Error> {
         // SAFETY: the outer call is running.
@@ -59,7 +60,8 @@ impl Supervision {
         let context = || -> &Context { unsafe { &*self.context } };
         start_call(thread, context());
         thread.gates.watch.set_interruptible(true);
-        let result = body();
+        // Unwinding would leave the thread pointing at `self`. Calls catch the panics of the host's code further in.
+        let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| std::process::abort());
         thread.gates.watch.set_interruptible(false);
         if !context().cancel_word.is_null() && !thread.is_calling(context()) {
             end_call(context());
@@ -91,7 +93,7 @@ fn publish(thread: &Thread, limits: Option<&Supervision>) -> Result<(), Error> {
     thread.allow_quick_calls(!is_busy);
     watch.deadline.store(limits.map_or(0, |limits| limits.deadline), Relaxed);
     watch.ticks.store(limits.is_some_and(|limits| limits.ticks), Relaxed);
-    // To the watchdog, a call and those that run while it is suspended are one.
+    // The count is odd during a call. To the watchdog, a call and those that run while it is suspended are one.
     let calls = watch.calls.load(Relaxed);
     if is_busy == calls.is_multiple_of(2) && (is_busy || !thread.has_suspended_calls()) {
         watch.calls.store(calls + 1, Release);
@@ -173,7 +175,7 @@ fn is_cancelled(context: &Context) -> bool {
 /// Like a checkpoint, but it runs no poll. In the host's own code, it goes by the calls that that is nested in.
 pub fn check_limits() -> Result<(), Halt> {
     let thread = Thread::current();
-    thread.gates.watch.cancelled.store(false, SeqCst);
+    thread.gates.watch.repeats_wake.store(false, SeqCst);
     // SAFETY: a supervision is listed only while its call runs.
     let mut deadline = unsafe { thread.supervision.get().as_ref() }.map_or(0, |limits| limits.deadline);
     let mut is_cancelled = false;
@@ -186,7 +188,7 @@ pub fn check_limits() -> Result<(), Halt> {
     let is_late = deadline != 0 && deadline <= watchdog::now();
     if is_cancelled || is_late {
         // An outer call may have to end as well.
-        thread.gates.watch.cancelled.fetch_or(is_cancelled, SeqCst);
+        thread.gates.watch.repeats_wake.fetch_or(is_cancelled, SeqCst);
         thread.gates.watch.ask_attention();
         return Err(Cause::new(if is_cancelled { FaultKind::Cancelled } else { FaultKind::Timeout }).into());
     }

@@ -300,6 +300,12 @@ impl Thread {
         self.quick_span.set(0);
     }
 
+    /// Whether the host has, or may since have, blocked any of the loader's signals.
+    #[inline]
+    pub fn may_block_signals(&self) -> bool {
+        self.doubted.get() || self.blocks_signals.get()
+    }
+
     #[inline]
     pub(super) fn allow_quick_calls(&self, allow: bool) {
         let allow = allow && !self.blocks_faults.get() && !self.has_suspended_calls();

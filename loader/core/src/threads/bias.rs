@@ -18,6 +18,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicUsize, compiler_fence};
 
 use sfi_module::Error;
+use sfi_os::sync::cancellation;
+use sfi_os::watchdog::BETWEEN_WAKES;
 use sfi_os::{barrier, watchdog};
 
 use crate::threads::task::Task;
@@ -90,7 +92,7 @@ impl Bias {
         }
         while let Some(task) = find_running() {
             watchdog::rouse(&task.call);
-            std::thread::yield_now();
+            cancellation::sleep(BETWEEN_WAKES);
         }
         if self.owner.compare_exchange(owner | REVOKED, UNBIASED, SeqCst, Relaxed).is_ok() {
             self.revocations.fetch_add(1, Relaxed);

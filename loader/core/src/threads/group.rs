@@ -4,19 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
-use std::time::Duration;
 
 use sfi_module::Error;
 use sfi_os::spawn::JoinHandle;
 use sfi_os::sync::{Mutex, MutexGuard, cancellation, fork, locked};
-use sfi_os::watchdog;
+use sfi_os::watchdog::{self, BETWEEN_WAKES};
 
 use crate::threads::bias::{Bias, Owner};
 use crate::threads::task::{FIRST_ID, Task};
 
 /// Linux's own bound. A futex word has room for more.
 const LAST_ID: u32 = 1 << 22;
-const BETWEEN_WAKES: Duration = Duration::from_micros(100);
 
 pub struct ThreadGroup {
     limit: usize,

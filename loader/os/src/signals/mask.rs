@@ -22,8 +22,11 @@ pub const CLAIMED_MASK: u64 = {
     mask
 };
 
+const SIGCANCEL: c_int = 32;
+pub const SIGSETXID: c_int = 33;
+
 /// glibc's own two, without which `setuid` and `pthread_cancel` in other threads would hang.
-pub const NEVER_BLOCKED: u64 = bit(32) | bit(33);
+pub const NEVER_BLOCKED: u64 = bit(SIGCANCEL) | bit(SIGSETXID);
 
 /// Returns this thread's mask as it was.
 pub fn change_mask(how: c_int, mask: u64) -> u64 {

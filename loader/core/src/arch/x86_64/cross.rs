@@ -13,7 +13,7 @@ use crate::context::{Context, Flags};
 pub struct Destination {
     pub base: DomainAddress,
     /// `enter_integers` or `enter_general`, to suit the call.
-    pub gate: DomainAddress,
+    pub entry_stub: DomainAddress,
     pub target: DomainAddress,
     pub r11: DomainAddress,
     pub stack_pointer: DomainAddress,
@@ -24,7 +24,7 @@ pub struct Destination {
 pub const SAVED_ABOVE_FRAME: [usize; 2] = [RBP, RBX];
 pub const POPPING_LENGTH: usize = 17;
 
-/// Pushes a `CallFrame` and calls the gate. The module may change every register but `%rsp`.
+/// Pushes a `CallFrame` and calls the entry stub. The module may change every register but `%rsp`.
 macro_rules! cross {
     ($context:expr, $to:expr, $($operands:tt)*) => {
         asm!(
@@ -58,7 +58,7 @@ macro_rules! cross {
             inout("r11") $to.r11.get() => _,
             inout("r12") $to.stack_pointer.get() => _,
             inout("r13") $to.base.get() => _,
-            inout("r14") $to.gate.get() => _,
+            inout("r14") $to.entry_stub.get() => _,
             in("r15") $context,
             $($operands)*
             clobber_abi("sysv64"),
@@ -71,7 +71,7 @@ macro_rules! cross {
 ///
 /// # Safety
 ///
-/// `to` must be a legal target and a gate of `context`'s domain, the thread must be ready, and the
+/// `to` must be a legal target and an entry stub of `context`'s domain, the thread must be admitted, and the
 /// caller must then settle `context`'s flags.
 #[inline(always)]
 pub unsafe fn call_integers(context: *mut Context, to: Destination, integer: [u64; 6]) -> (u64, u64) {

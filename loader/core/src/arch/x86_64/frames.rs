@@ -78,7 +78,7 @@ pub struct Stub {
     pub lock_address: HostAddress,
     pub context_address: HostAddress,
     /// In the callee, as in a `Destination`.
-    pub gate: DomainAddress,
+    pub entry_stub: DomainAddress,
     pub target: DomainAddress,
     pub r11: DomainAddress,
     pub extras: u8,

@@ -1,4 +1,4 @@
-//! The gate area's code.
+//! The gate area's code: `gates.s`, and the jump table that [`GateArea::build`] puts after it.
 
 use std::arch::global_asm;
 use std::mem::offset_of;
@@ -65,7 +65,7 @@ global_asm!(
     STUB_CONSTANT = const offset_of!(Stub, constant),
     STUB_LOCK = const offset_of!(Stub, lock_address),
     STUB_CONTEXT = const offset_of!(Stub, context_address),
-    STUB_GATE = const offset_of!(Stub, gate),
+    STUB_ENTRY = const offset_of!(Stub, entry_stub),
     STUB_TARGET = const offset_of!(Stub, target),
     STUB_R11 = const offset_of!(Stub, r11),
     STUB_EXTRAS = const offset_of!(Stub, extras),

@@ -111,9 +111,10 @@
   .endr
 \name\()_start:
 
-# From the system call gate, with anything in any register. Builds a `SyscallFrame`.
+# From the system call gate, with the address to go on at in %rcx and anything in the other registers. Builds a
+# `SyscallFrame`: 16 registers from 0, %rip at 128, %cs at 136, the flags at 144, %rsp again at 152, and %ss at 160.
 \name\()_syscall:
-  mov %rsp, %r11
+  mov %rsp, %r11                      # `syscall` destroys %r11 too. It is saved as itself and as %rsp.
   mov %fs:{FRAME}, %rsp
   lea -16(%rsp), %rsp
   pushfq
@@ -129,20 +130,20 @@
 
   # Saving the vector registers would take longer than these two answers do.
   cmp ${CLOCK_SYSCALL}, %rax
-  je 5f
+  je .Lquick\@
   cmp ${CPUID_SYSCALL}, %rax
-  jne 1f
-5:
+  jne .Lsave_vectors\@
+.Lquick\@:
   and $-16, %rsp
   call *{CONTEXT_ON_QUICK_SYSCALL}(%r12)
   test %eax, %eax
-  jnz 3f
+  jnz .Lresume\@
 
-1:
+.Lsave_vectors\@:
   sub ${XSAVE_SIZE}, %rsp
   and $-64, %rsp
   ZERO edx
-  .irp at, 512,520,528,536,544,552,560,568
+  .irp at, 512,520,528,536,544,552,560,568  # the header, which `xrstor` checks
     mov %rdx, \at(%rsp)
   .endr
   mov ${XSAVE_MASK}, %eax
@@ -155,7 +156,7 @@
   mov %rbx, %rsi
   call *{CONTEXT_ON_SYSCALL}(%r12)
   test %eax, %eax
-  jz \name\()_end
+  jz \name\()_end                     # `Resume::Never`: on to the return gate
   mov %eax, %ebp
   ZERO edx
   mov ${XSAVE_MASK}, %eax
@@ -168,10 +169,10 @@
   movq $0, %fs:{KNOWN_GS}
 2:
   mov %ebp, %eax
-3:
+.Lresume\@:
   mov %rbx, %rsp
-  cmp ${RESUME_AT_RCX}, %eax
-  mov 32(%rsp), %rax
+  cmp ${RESUME_AT_RCX}, %eax           # for the `jne`, as the moves leave the flags
+  mov 32(%rsp), %rax                  # the saved %rsp
   mov %rax, 152(%rsp)
   .set .Lat, 0
   .irp register, rax,rcx,rdx,rbx,rsp,rbp,rsi,rdi,r8,r9,r10,r11,r12,r13,r14,r15
@@ -180,12 +181,12 @@
     .endif
     .set .Lat, .Lat + 8
   .endr
-  jne 4f
+  jne .Lresume_at_rip\@
   lea 144(%rsp), %rsp
   popfq
   pop %rsp
   jmp *%rcx
-4:  # A paused domain has no register to spare for its %rip.
+.Lresume_at_rip\@:                    # A paused domain has no register to spare for its %rip.
   lea 128(%rsp), %rsp
   mov %cs, 8(%rsp)
   mov %ss, 32(%rsp)
@@ -346,7 +347,7 @@
   add %r13, %r12
   mov {STUB_TARGET}(%rbx), %r10
   mov {STUB_R11}(%rbx), %r11
-  mov {STUB_GATE}(%rbx), %r14
+  mov {STUB_ENTRY}(%rbx), %r14
   call *%r14
   mov (%rsp), %rcx
   mov %rcx, %fs:{FRAME}
@@ -485,7 +486,7 @@
   ZERO ebx, ebp, r15d
   ZERO_HIGH_VECTORS \level, %ebx
   mov %r12, %rsp
-  call *%r10
+  call *%r10                          # It returns to entry 0 of the jump table, which comes next.
 \name\()_end:
 .endm
 
