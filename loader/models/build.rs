@@ -2,19 +2,22 @@
 
 use std::path::Path;
 
-const FILES: [&str; 12] = [
-    "host/registry.rs",
-    "host/supervision.rs",
-    "host/waiting.rs",
-    "host/watchdog.rs",
-    "memory/fair.rs",
-    "pool.rs",
-    "shared.rs",
-    "sync/fork.rs",
-    "sync/mutex.rs",
-    "threads/bias.rs",
-    "threads/mod.rs",
-    "threads/seats.rs",
+/// No two may have the same last part, which names the copy.
+const FILES: [&str; 14] = [
+    "core/src/host/checkpoint.rs",
+    "core/src/host/supervision.rs",
+    "core/src/host/waiting.rs",
+    "core/src/lock.rs",
+    "core/src/threads/bias.rs",
+    "core/src/threads/group.rs",
+    "core/src/threads/task.rs",
+    "guest/src/shared.rs",
+    "guest/src/thread_slots.rs",
+    "os/src/sync/fair.rs",
+    "os/src/sync/fork.rs",
+    "os/src/sync/mutex.rs",
+    "os/src/watchdog.rs",
+    "src/pool.rs",
 ];
 
 const REPLACEMENTS: [(&str, &str); 8] = [
@@ -30,10 +33,9 @@ const REPLACEMENTS: [(&str, &str); 8] = [
     ("STREAK_FOR_BIAS: u32 = 256", "STREAK_FOR_BIAS: u32 = 2"),
 ];
 
-/// None for a line that `include!` refuses, or that names another file.
+/// None for a line that `include!` refuses.
 fn adapt(line: &str) -> Option<String> {
-    let is_module = line.trim_start_matches("pub ").starts_with("mod ") && line.ends_with(';');
-    if is_module || line.starts_with("//!") || line.starts_with("#![") {
+    if line.starts_with("//!") || line.starts_with("#![") {
         return None;
     }
     let line = REPLACEMENTS.iter().fold(line.to_owned(), |line, (old, new)| line.replace(old, new));
@@ -47,10 +49,10 @@ fn adapt(line: &str) -> Option<String> {
 fn main() -> std::io::Result<()> {
     let output = std::env::var_os("OUT_DIR").expect("Cargo sets it");
     for file in FILES {
-        let source = Path::new("../src").join(file);
+        let source = Path::new("..").join(file);
         println!("cargo::rerun-if-changed={}", source.display());
-        let text: String = std::fs::read_to_string(source)?.lines().filter_map(adapt).collect();
-        std::fs::write(Path::new(&output).join(file.replace('/', "_")), text)?;
+        let text: String = std::fs::read_to_string(&source)?.lines().filter_map(adapt).collect();
+        std::fs::write(Path::new(&output).join(source.file_name().expect("it is a file")), text)?;
     }
     Ok(())
 }

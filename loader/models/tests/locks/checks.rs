@@ -7,13 +7,11 @@ use loom::cell::UnsafeCell;
 use loom::thread::{spawn, yield_now};
 
 use crate::fair::FairLock;
-use crate::host::supervision::{self, Supervision};
-use crate::host::thread::Thread;
-use crate::host::{barrier, signals, watchdog};
+use crate::host::checkpoint::checkpoint;
+use crate::host::thread::{Supervision, Thread};
 use crate::pool::Pool;
-use crate::threads::Role;
-use crate::x86::registers::Registers;
-use crate::{Config, Domain, Error, Module, SharedDomain, fork};
+use crate::{Config, Domain, Error, HostThreads, Instance, Module, Role, SharedDomain};
+use crate::{barrier, fork, signals, watchdog};
 
 fn check(preemptions: usize, body: fn()) {
     let mut builder = loom::model::Builder::new();
@@ -47,7 +45,7 @@ fn race<T: 'static, U, V: 'static>(value: &Arc<T>, own: impl FnOnce(&T) -> U, ot
 }
 
 fn in_a_call<T>(domain: &Domain, body: impl FnOnce() -> T) -> T {
-    let supervision = Supervision::new(Thread::current(), domain);
+    let supervision = Supervision::new(Thread::current(), &domain.0);
     // SAFETY: the domain outlives the call, and a panic ends the check.
     unsafe { supervision.during(Thread::current(), body) }.unwrap()
 }
@@ -118,7 +116,7 @@ fn a_pool_makes_one_domain_for_a_key() {
 #[test]
 fn a_pool_keeps_its_limit_and_hands_on_no_domain_that_is_leased_or_dirty() {
     fn serve((pool, config): &(Pool, Config), id: u64, key: &[u8]) {
-        match pool.get(&Module(crate::Loaded { id }), key, config) {
+        match pool.get(&Module(id), key, config) {
             Ok(lease) => {
                 assert_eq!(Arc::strong_count(&config.census), 2, "more domains than the limit");
                 match lease.enter() {
@@ -157,19 +155,27 @@ fn a_reset_overlaps_no_host_thread_s_call() {
     });
 }
 
+fn slots(instance: &Instance) -> Arc<dyn HostThreads> {
+    instance.member.as_ref().unwrap().slots.as_ref().unwrap().upgrade().unwrap()
+}
+
+/// Gets a host thread a thread of the module's, as its first call does.
+fn attach(instance: &mut Instance) {
+    if matches!(instance.member.as_ref().unwrap().role, Role::Unattached) {
+        slots(instance).prepare_call(instance).unwrap();
+    }
+}
+
 /// Tries for the bias and then makes a call, as the loader does. Says whether that ran biased.
 fn call_with_bias(domain: &SharedDomain) -> bool {
     let Ok(mut guest) = domain.enter() else { return false };
-    let member = guest.member.as_mut().unwrap();
-    if let Role::Unseated(seats) = &member.role {
-        member.role = Role::Seated(seats.clone(), Box::new(Registers));
-    }
-    member.try_bias(|| false);
-    let (threads, owner) = (member.threads.clone(), member.owner);
-    let is_biased = threads.start_running_biased(owner, &guest.arbiter.task);
+    attach(&mut guest);
+    slots(&guest).try_bias(&|| false);
+    let member = guest.member.as_ref().unwrap();
+    let is_biased = member.threads.bias.start_running(member.owner, &guest.task);
     if is_biased {
         guest.memory.use_alone();
-        guest.arbiter.task.stop_running_biased();
+        guest.task.stop_running_biased();
     }
     is_biased
 }
@@ -190,6 +196,30 @@ fn no_other_thread_is_inside_while_one_runs_biased() {
 }
 
 #[test]
+fn a_module_s_own_thread_wakes_during_no_biased_run() {
+    fn wake_during_a_call(domain: &SharedDomain) {
+        let guest = domain.enter().unwrap();
+        let (threads, memory) = (guest.threads().unwrap().clone(), guest.memory.clone());
+        drop(guest);
+        let own_thread = spawn(move || {
+            threads.bias.note_waking();
+            threads.revoke_bias().unwrap();
+            memory.use_beside_others();
+            threads.bias.note_sleeping();
+        });
+        call_with_bias(domain);
+        own_thread.join().unwrap();
+        assert!(call_with_bias(domain), "a thread that sleeps keeps the bias from the host");
+    }
+    check(3, || wake_during_a_call(&shared(true)));
+    check(3, || {
+        let domain = shared(true);
+        assert!(call_with_bias(&domain));
+        wake_during_a_call(&domain);
+    });
+}
+
+#[test]
 fn a_reset_that_is_refused_keeps_no_thread_out() {
     check(2, || {
         let domain = shared(true);
@@ -204,25 +234,24 @@ fn a_reset_that_is_refused_keeps_no_thread_out() {
 #[test]
 fn new_host_threads_use_the_domain_s_first_thread_in_turn() {
     check(2, || {
-        let sit_down = |domain: &SharedDomain| domain.enter().unwrap().find_seat().unwrap();
-        race(&shared(true), sit_down, sit_down);
+        let first_call = |domain: &SharedDomain| attach(&mut domain.enter().unwrap());
+        race(&shared(true), first_call, first_call);
     });
 }
 
 #[test]
 fn a_call_that_starts_as_the_watchdog_ends_is_still_timed() {
     check(1, || {
-        let (domain, nudged) =
-            (domain(Config { timeout: Some(Duration::ZERO), ..Config::default() }), &*signals::NUDGED);
+        let (domain, woken) = (domain(Config { timeout: Some(Duration::ZERO), ..Config::default() }), &*signals::WOKEN);
         watchdog::ensure_running().unwrap();
         let dismissal = spawn(watchdog::dismiss_if_idle);
         in_a_call(&domain, || {
             dismissal.join().unwrap();
-            let attention = &Thread::current().watch.attention;
+            let attention = &Thread::current().gates.watch.attention;
             attention.store(false, std::sync::atomic::Ordering::Relaxed);
-            crate::host::spawn::tick();
-            while supervision::checkpoint().is_ok() {
-                nudged.wait();
+            crate::spawn::tick();
+            while checkpoint().is_ok() {
+                woken.wait();
             }
         });
         watchdog::dismiss_if_idle();
@@ -233,15 +262,15 @@ fn a_call_that_starts_as_the_watchdog_ends_is_still_timed() {
 fn a_stop_misses_no_call() {
     check(2, || {
         let domain = domain(Config { has_threads: true, ..Config::default() });
-        let (threads, _) = (domain.threads().unwrap().clone(), &*signals::NUDGED);
+        let (threads, _) = (domain.0.threads().unwrap().clone(), &*signals::WOKEN);
         watchdog::ensure_running().unwrap();
         let clone = threads.clone();
         let stop = spawn(move || clone.stop(&Error::Invalid, &Default::default()));
         in_a_call(&domain, || {
             let is_admitted = threads.admits_call();
             stop.join().unwrap();
-            assert!(!is_admitted || supervision::checkpoint().is_err());
-            assert!(matches!(threads.take_error(&domain.arbiter.task), Some(Error::Invalid)));
+            assert!(!is_admitted || checkpoint().is_err());
+            assert!(matches!(threads.take_error(&domain.0.task), Some(Error::Invalid)));
         });
         watchdog::dismiss_if_idle();
     });

@@ -3,16 +3,19 @@
 use std::any::Any;
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use loom::cell::UnsafeCell;
 
-use crate::host::supervision::Canceller;
+use self::arch::gates::GateArea;
+use self::arch::registers::Arguments;
 use crate::host::waiting::Interruption;
 use crate::platform::sync::atomic::AtomicUsize;
+use crate::shared::Lifecycle;
 use crate::threads::bias::Owner;
-use crate::threads::{Member, Role, Task, Threads};
+use crate::threads::group::ThreadGroup;
+use crate::threads::task::Task;
 
 #[derive(Clone, Debug)]
 pub enum Error {
@@ -38,28 +41,52 @@ impl Error {
     }
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct Module(pub Loaded);
+pub enum FaultKind {
+    Cancelled,
+    Timeout,
+}
+
+pub struct Cause;
+
+impl Cause {
+    pub fn new(_: FaultKind) -> Self {
+        Self
+    }
+}
+
+pub enum Halt {
+    Fault,
+    Host(Error),
+    Panic(Box<dyn Any + Send>),
+}
+
+impl From<Cause> for Halt {
+    fn from(_: Cause) -> Self {
+        Self::Fault
+    }
+}
 
 #[derive(Clone, Copy, Default)]
-pub struct Loaded {
-    pub id: u64,
+pub struct Module(pub u64);
+
+impl Module {
+    pub fn loaded(&self) -> &Self {
+        self
+    }
+
+    pub fn id(&self) -> u64 {
+        self.0
+    }
 }
 
 #[derive(Clone, Copy)]
 pub struct Function;
 
-#[derive(Default)]
-pub struct Arguments {
-    pub integer: [u64; 6],
-    pub sse: (),
-}
-
 #[derive(Clone, Default)]
 pub struct Config {
     pub stamp: u64,
     pub timeout: Option<Duration>,
-    pub poll: Option<Arc<config::Poll>>,
+    pub poll: Option<fn() -> Result<(), Error>>,
     pub has_threads: bool,
     /// Each domain that is alive has a clone.
     pub census: Arc<()>,
@@ -72,65 +99,135 @@ pub struct Memory(Arc<UnsafeCell<()>>);
 impl Memory {
     pub fn end_every_view(&mut self) {}
 
+    pub fn use_beside_others(&self) {
+        self.0.with(|_| ());
+    }
+
     /// Stands for code that counts on no other thread being inside.
     pub fn use_alone(&self) {
         self.0.with_mut(|_| ());
     }
 }
 
-/// A reset makes a new one.
-#[derive(Clone, Default)]
-pub struct Arbiter {
-    pub task: Arc<Task>,
+pub struct Member {
+    pub threads: Arc<ThreadGroup>,
+    pub role: Role,
+    pub owner: Owner,
+    pub slots: Option<Weak<dyn HostThreads>>,
 }
 
-impl Arbiter {
-    pub fn is_sibling_of(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.task, &other.task)
-    }
+pub enum Role {
+    First,
+    Unattached,
+    Parked,
+}
+
+pub trait HostThreads {
+    fn prepare_call(&self, instance: &mut Instance) -> Result<(), Error>;
+
+    fn try_bias(&self, has_other_writers: &dyn Fn() -> bool);
+}
+
+#[derive(Default, PartialEq)]
+pub enum ThreadKind {
+    #[default]
+    Only,
+    Host,
+    Own,
 }
 
 #[derive(Default)]
-pub struct Guest {
-    pub base: u64,
-    pub module: Module,
-    pub config: Config,
-    pub memory: Memory,
-    pub arbiter: Arbiter,
-    pub member: Option<Member>,
-    pub canceller: Option<Canceller>,
-    pub cancel_word: *const AtomicUsize,
-    pub direct_deadline: Cell<u64>,
+pub struct Calls {
+    pub settings: Config,
+    pub kind: ThreadKind,
     pub has_timed_callee: bool,
-    pub suspended_calls: Cell<u32>,
-    pub thread_pointer: u64,
-    /// Since the last reset.
-    calls: UnsafeCell<u32>,
+    pub suspended: Cell<u32>,
 }
 
-impl Guest {
-    /// Stands for a call, and returns how many came before it.
-    pub fn run(&mut self) -> u32 {
-        self.memory.0.with(|_| ());
-        // SAFETY: loom runs one thread at a time.
-        self.calls.with_mut(|calls| unsafe { calls.replace(*calls + 1) })
+pub const UNSTAMPED: u64 = 1;
+
+pub struct Flags;
+
+impl Flags {
+    pub const STOPPED: Self = Self;
+}
+
+/// Loans stay on one thread, so the checks make none.
+#[derive(Clone, Copy)]
+pub struct Borrowed;
+
+pub type Context = Instance;
+pub type OwnedInstance = Instance;
+
+/// It has the fields of the real one's parts too.
+#[derive(Default)]
+pub struct Instance {
+    pub module: Module,
+    pub gates: GateArea,
+    pub calls: Calls,
+    pub memory: Memory,
+    pub member: Option<Member>,
+    pub task: Arc<Task>,
+    /// A reset makes a new one.
+    pub tenancy: Arc<()>,
+    pub cancel_word: *const AtomicUsize,
+    pub direct_deadline: Cell<u64>,
+    pub thread_pointer: u64,
+    /// Since the last reset.
+    runs: UnsafeCell<u32>,
+}
+
+impl Instance {
+    /// # Safety
+    ///
+    /// The instance must be alive, and nobody else may be using it.
+    pub unsafe fn at<'a>(context: *mut Context) -> &'a mut Self {
+        // SAFETY: the caller vouches for it.
+        unsafe { &mut *context }
     }
 
-    pub fn core(&mut self) -> *mut Self {
+    /// # Safety
+    ///
+    /// The instance must be alive, and nobody may be changing it.
+    pub unsafe fn shared_at<'a>(context: *mut Context) -> &'a Self {
+        // SAFETY: the caller vouches for it.
+        unsafe { &*context }
+    }
+
+    /// Stands for a call, and returns how many came before it.
+    pub fn run(&mut self) -> u32 {
+        self.memory.use_beside_others();
+        // SAFETY: loom runs one thread at a time.
+        self.runs.with_mut(|runs| unsafe { runs.replace(*runs + 1) })
+    }
+
+    pub fn context_pointer(&mut self) -> *mut Context {
         self
     }
 
-    pub fn name(&self) -> &str {
-        "it"
+    pub fn memory_mut(&mut self) -> &mut Memory {
+        &mut self.memory
+    }
+
+    pub fn threads(&self) -> Option<&Arc<ThreadGroup>> {
+        self.member.as_ref().map(|member| &member.threads)
     }
 
     pub fn sibling(&self, member: Member) -> Box<Self> {
-        let (memory, arbiter) = (self.memory.clone(), self.arbiter.clone());
-        Box::new(Self { memory, arbiter, member: Some(member), ..Self::default() })
+        let (memory, tenancy) = (self.memory.clone(), self.tenancy.clone());
+        Box::new(Self { memory, tenancy, member: Some(member), ..Self::default() })
     }
 
-    pub fn usher(&mut self) -> Result<((), u32), Error> {
-        Ok(((), self.run()))
+    /// It lists the new task, as a revocation of the bias waits only for those that are listed.
+    pub fn spawn_for_host(&mut self) -> Result<(Arc<Task>, ()), Error> {
+        self.run();
+        Ok((self.threads().unwrap().enlist(false, &self.task).unwrap(), ()))
+    }
+
+    pub fn attach(&mut self, task: &Arc<Task>, _: ()) -> Result<(), Error> {
+        self.task = task.clone();
+        self.member.as_mut().unwrap().role = Role::Parked;
+        Ok(())
     }
 
     pub fn lend_out<T>(&mut self, body: impl FnOnce() -> T) -> T {
@@ -146,10 +243,20 @@ impl Guest {
     }
 }
 
+macro_rules! parts {
+    ($($name:ident)*) => {
+        impl Instance {
+            $(pub fn $name(&self) -> &Self { self })*
+        }
+    };
+}
+
+parts! { context domain thread }
+
 /// Methods that the checks do not depend on.
 macro_rules! constant_methods {
     ($($name:ident($($parameter:ty),*) -> $result:ty = $value:expr;)*) => {
-        impl Guest {
+        impl Instance {
             $(pub fn $name(&self, $(_: $parameter),*) -> $result { $value })*
         }
     };
@@ -157,24 +264,23 @@ macro_rules! constant_methods {
 
 constant_methods! {
     abandon_calls() -> () = ();
-    borrow(Option<&AtomicUsize>) -> Result<loan::Borrowed, Error> = Err(Error::Busy);
-    give_back(loan::Borrowed) -> () = ();
-    is_in_a_call_on(&crate::host::thread::Thread) -> bool = false;
+    base() -> u64 = 0;
+    borrow(Option<&AtomicUsize>) -> Result<Borrowed, Error> = Err(Error::Busy);
+    give_back(Borrowed) -> () = ();
     call_in_line(Function, [u64; 6]) -> Result<u64, Error> = Ok(0);
     leave_to_borrowers(&AtomicUsize) -> () = ();
     call(Function, [u64; 6]) -> Result<u64, Error> = Ok(0);
     call_with(Function, &Arguments, &[u8], usize) -> Result<Arguments, Error> = Err(Error::Invalid);
-    configure() -> Result<(), Error> = Ok(());
-    has(u8) -> bool = false;
+    has(Flags) -> bool = false;
     is_quick(Function) -> bool = false;
     leave() -> Result<(), Error> = Ok(());
+    name() -> &str = "it";
     needs_reset() -> bool = false;
     refuse_if_stopped() -> Result<(), Error> = Ok(());
-    sit_down(&(), u32) -> Result<(), Error> = Ok(());
     stop_error() -> Error = Error::NeedsReset;
 }
 
-impl Guest {
+impl Instance {
     /// # Safety
     ///
     /// It is unsafe only as the real one is.
@@ -183,41 +289,104 @@ impl Guest {
     }
 }
 
-pub struct Domain(Box<Guest>);
+pub fn padded(_: &[u64]) -> [u64; 6] {
+    [0; 6]
+}
 
-impl Domain {
-    pub fn new(module: &Module, config: &Config) -> Result<Self, Error> {
-        let member = config.has_threads.then(|| Member {
-            threads: Arc::new(Threads::new(8)),
-            role: Role::First,
-            owner: Owner::FIRST_THREAD,
-        });
-        let mut domain = Self(Box::new(Guest { module: *module, config: config.clone(), member, ..Guest::default() }));
-        domain.reset().map(|()| domain)
-    }
+pub struct IdleInstance(pub Box<Instance>);
 
-    pub fn reset(&mut self) -> Result<(), Error> {
-        self.memory.0.with_mut(|_| ());
-        // SAFETY: loom runs one thread at a time.
-        self.calls.with_mut(|calls| unsafe { *calls = 0 });
-        self.arbiter = Arbiter { task: Arc::new(Task::first()) };
-        self.cancel_word = &self.arbiter.task.call;
-        self.threads().inspect(|threads| threads.begin(self.arbiter.task.clone()));
-        Ok(())
+impl IdleInstance {
+    pub fn into_instance(self) -> Box<Instance> {
+        self.0
     }
 }
 
-impl Deref for Domain {
-    type Target = Guest;
+#[repr(transparent)]
+pub struct Guest(pub Instance);
 
-    fn deref(&self) -> &Guest {
+impl Guest {
+    pub fn module(&self) -> &Module {
+        &self.0.module
+    }
+}
+
+impl Deref for Guest {
+    type Target = Instance;
+
+    fn deref(&self) -> &Instance {
         &self.0
     }
 }
 
-impl DerefMut for Domain {
-    fn deref_mut(&mut self) -> &mut Guest {
+impl DerefMut for Guest {
+    fn deref_mut(&mut self) -> &mut Instance {
         &mut self.0
+    }
+}
+
+pub fn guest_of(instance: &Instance) -> &Guest {
+    // SAFETY: a `Guest` is transparent.
+    unsafe { &*std::ptr::from_ref(instance).cast() }
+}
+
+pub fn guest_of_mut(instance: &mut Instance) -> &mut Guest {
+    // SAFETY: a `Guest` is transparent.
+    unsafe { &mut *std::ptr::from_mut(instance).cast() }
+}
+
+pub struct Domain(pub Box<Instance>);
+
+// SAFETY: loom's threads all run on one.
+unsafe impl Send for Domain {}
+
+impl Domain {
+    pub fn new(module: &Module, config: &Config) -> Result<Self, Error> {
+        let member = config.has_threads.then(|| Member {
+            threads: Arc::new(ThreadGroup::new(8)),
+            role: Role::First,
+            owner: Owner::FIRST_THREAD,
+            slots: None,
+        });
+        let kind = if config.has_threads { ThreadKind::Host } else { ThreadKind::Only };
+        let calls = Calls { settings: config.clone(), kind, ..Calls::default() };
+        let mut domain = Self(Box::new(Instance { module: *module, calls, member, ..Instance::default() }));
+        domain.reset().map(|()| domain)
+    }
+}
+
+impl Lifecycle for Domain {
+    fn owned_instance(&mut self) -> &mut OwnedInstance {
+        &mut self.0
+    }
+
+    fn reset(&mut self) -> Result<(), Error> {
+        let first = &mut *self.0;
+        first.memory.use_alone();
+        // SAFETY: loom runs one thread at a time.
+        first.runs.with_mut(|runs| unsafe { *runs = 0 });
+        (first.task, first.tenancy) = (Arc::new(Task::first()), Arc::default());
+        first.cancel_word = &first.task.call;
+        first.threads().inspect(|threads| threads.begin(first.task.clone()));
+        Ok(())
+    }
+
+    fn renew(&mut self) -> Result<(), Error> {
+        self.reset()
+    }
+}
+
+pub mod arch {
+    pub mod gates {
+        #[derive(Clone, Copy, Default)]
+        pub struct GateArea;
+    }
+
+    pub mod registers {
+        #[derive(Default)]
+        pub struct Arguments {
+            pub integer: [u64; 6],
+            pub sse: (),
+        }
     }
 }
 
@@ -233,199 +402,106 @@ pub mod sanitizer {
     pub fn release<T: ?Sized>(_: *const T) {}
 }
 
-pub mod config {
-    pub type Poll = fn() -> Result<(), super::Error>;
-}
+pub mod barrier {
+    use crate::platform::sync::atomic::{Ordering, compiler_fence};
 
-pub mod crossing {
-    pub fn padded(_: &[u64]) -> [u64; 6] {
-        [0; 6]
+    pub fn on_all_threads() -> bool {
+        compiler_fence(Ordering::SeqCst);
+        true
     }
 }
 
-pub mod guest {
-    pub type Core = super::Guest;
-
-    pub mod flag {
-        pub const STOPPED: u8 = 1;
+pub mod masks {
+    pub fn heed_interrupt(_: &crate::thread::Thread) -> Result<(), crate::Halt> {
+        Ok(())
     }
 
-    pub enum Halt {
-        Fault,
-        Host(super::Error),
-        Panic(Box<dyn super::Any + Send>),
+    pub fn letting_signals_in<T>(body: impl FnOnce() -> T) -> T {
+        body()
+    }
+}
+
+pub mod signals {
+    loom::lazy_static! {
+        pub static ref WOKEN: loom::sync::Notify = Default::default();
     }
 
-    impl From<super::report::Cause> for Halt {
-        fn from(_: super::report::Cause) -> Self {
-            Self::Fault
+    pub mod chain {
+        pub fn check_wake_signal() -> std::io::Result<()> {
+            Ok(())
+        }
+
+        pub fn put_in_front() -> std::io::Result<()> {
+            Ok(())
+        }
+
+        pub fn send_wake_signal<T>(_: i32, _: &T) {
+            super::WOKEN.notify();
         }
     }
 }
 
-pub mod life {
-    pub struct Birth;
-    pub struct CloneRequest;
-}
-
-/// Loans stay on one thread, so the checks make none.
-pub mod loan {
-    pub const HAS_BORROWERS: usize = 1;
-
-    #[derive(Clone, Copy)]
-    pub struct Borrowed;
-
-    pub fn holder(word: usize) -> usize {
-        word
+pub mod stack {
+    pub fn on_host_stack<T>(body: impl FnOnce() -> T) -> T {
+        body()
     }
 }
 
-pub mod report {
-    pub enum FaultKind {
-        Cancelled,
-        Timeout,
+pub mod suspension {
+    pub fn suspend<T>(body: impl FnOnce(()) -> T) -> T {
+        body(())
+    }
+}
+
+pub mod spawn {
+    use std::cell::OnceCell;
+    use std::rc::Rc;
+
+    use loom::sync::Notify;
+
+    pub struct JoinHandle(loom::thread::JoinHandle<()>, Rc<Notify>);
+
+    loom::thread_local!(static PARKER: OnceCell<Rc<Notify>> = OnceCell::new());
+    loom::lazy_static! {
+        static ref PARKERS: std::cell::RefCell<Vec<Rc<Notify>>> = Default::default();
     }
 
-    pub struct Cause;
+    pub fn spawn(_: &std::ffi::CStr, _: usize, body: fn()) -> std::io::Result<JoinHandle> {
+        let parker = Rc::new(Notify::new());
+        let own = parker.clone();
+        PARKERS.borrow_mut().push(parker.clone());
+        let thread = loom::thread::spawn(move || {
+            PARKER.with(|place| _ = place.set(own));
+            body()
+        });
+        Ok(JoinHandle(thread, parker))
+    }
 
-    impl Cause {
-        pub fn new(_: FaultKind) -> Self {
-            Self
+    pub fn park() {
+        PARKER.with(|parker| parker.get().cloned()).expect("it came from `spawn`").wait();
+    }
+
+    /// Ends each thread's timed wait.
+    pub fn tick() {
+        let parkers = PARKERS.borrow().clone();
+        parkers.iter().for_each(|parker| parker.notify());
+    }
+
+    impl JoinHandle {
+        pub fn is_current(&self) -> bool {
+            PARKER.with(|parker| parker.get().is_some_and(|parker| Rc::ptr_eq(parker, &self.1)))
         }
-    }
-}
 
-pub mod x86 {
-    pub mod registers {
-        pub struct Registers;
-    }
-}
-
-pub mod host {
-    pub mod barrier {
-        use crate::platform::sync::atomic::{Ordering, compiler_fence};
-
-        pub fn on_all_threads() -> bool {
-            compiler_fence(Ordering::SeqCst);
+        pub fn is_finished(&self) -> bool {
             true
         }
-    }
 
-    pub mod forks {
-        pub fn keep_linked() {}
-    }
-
-    pub mod masks {
-        pub fn are_held_back() -> bool {
-            false
+        pub fn unpark(&self) {
+            self.1.notify();
         }
 
-        pub fn letting_signals_in<T>(body: impl FnOnce() -> T) -> T {
-            body()
-        }
-    }
-
-    pub mod signals {
-        loom::lazy_static! {
-            pub static ref NUDGED: loom::sync::Notify = Default::default();
-        }
-
-        pub fn check_nudges() -> Result<(), crate::Error> {
-            Ok(())
-        }
-
-        pub fn claim<T>(_: &T) -> Result<(), crate::Error> {
-            Ok(())
-        }
-
-        pub fn send_nudge<T>(_: i32, _: &T) {
-            NUDGED.notify();
-        }
-    }
-
-    pub mod stack {
-        pub fn on_host_stack<T>(body: impl FnOnce() -> T) -> T {
-            body()
-        }
-    }
-
-    pub mod suspension {
-        pub struct Suspended;
-
-        pub struct Call {
-            pub deadline: u64,
-            pub ticks: bool,
-        }
-
-        pub fn suspend<T>(body: impl FnOnce(()) -> T) -> T {
-            body(())
-        }
-
-        impl Suspended {
-            pub fn note_interleaving(&self) {}
-
-            pub fn with_chain<T>(&self, _: u64, body: impl FnOnce(std::slice::Iter<Call>) -> T) -> T {
-                body([].iter())
-            }
-        }
-
-        impl Call {
-            pub fn guest(&self) -> &crate::Guest {
-                unreachable!("no call is suspended")
-            }
-        }
-    }
-
-    pub mod spawn {
-        use std::cell::OnceCell;
-        use std::rc::Rc;
-
-        use loom::sync::Notify;
-
-        pub struct JoinHandle(loom::thread::JoinHandle<()>, Rc<Notify>);
-
-        loom::thread_local!(static PARKER: OnceCell<Rc<Notify>> = OnceCell::new());
-        loom::lazy_static! {
-            static ref PARKERS: std::cell::RefCell<Vec<Rc<Notify>>> = Default::default();
-        }
-
-        pub fn spawn(_: &std::ffi::CStr, _: usize, body: fn()) -> std::io::Result<JoinHandle> {
-            let parker = Rc::new(Notify::new());
-            let own = parker.clone();
-            PARKERS.borrow_mut().push(parker.clone());
-            let thread = loom::thread::spawn(move || {
-                PARKER.with(|place| _ = place.set(own));
-                body()
-            });
-            Ok(JoinHandle(thread, parker))
-        }
-
-        pub fn park() {
-            PARKER.with(|parker| parker.get().cloned()).expect("it came from `spawn`").wait();
-        }
-
-        /// Ends each thread's timed wait.
-        pub fn tick() {
-            let parkers = PARKERS.borrow().clone();
-            parkers.iter().for_each(|parker| parker.notify());
-        }
-
-        impl JoinHandle {
-            pub fn is_current(&self) -> bool {
-                PARKER.with(|parker| parker.get().is_some_and(|parker| Rc::ptr_eq(parker, &self.1)))
-            }
-
-            pub fn is_finished(&self) -> bool {
-                true
-            }
-
-            pub fn unpark(&self) {
-                self.1.notify();
-            }
-
-            pub fn join(self) {
-                self.0.join().unwrap();
-            }
+        pub fn join(self) {
+            self.0.join().unwrap();
         }
     }
 }

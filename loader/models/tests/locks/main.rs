@@ -4,61 +4,61 @@
 //! |---|---|
 //! | this one | puts the loader's real files, as `build.rs` copies them, where they expect each other |
 //! | `platform` | what they take from `std`, on top of loom |
-//! | `fakes`, `host/thread` | the rest of the loader, which runs no module |
+//! | `fakes`, `thread` | the rest of the loader, which runs no module |
 //! | `checks` | what must hold |
 
 #![allow(unused, reason = "the checks use only a part of the loader's files")]
 #![allow(clippy::arc_with_non_send_sync, reason = "loom's threads all run on one")]
 
+// This one crate stands for all of the loader's.
+extern crate self as sfi_core;
+extern crate self as sfi_guest;
+extern crate self as sfi_module;
+extern crate self as sfi_os;
+
 mod checks;
 mod fakes;
 mod platform;
+mod thread;
 
-use fakes::*;
+use fakes::{self as call, self as config, self as context, self as domain, self as guest, self as halt};
+use fakes::{self as instance, self as loan, self as module, self as owned, *};
 use shared::SharedDomain;
 
 macro_rules! real {
-    ($($module:ident = $file:literal $({ $($extra:item)* })?)*) => {$(
+    ($($module:ident $({ $($extra:item)* })?),*) => {$(
         #[allow(clippy::all, reason = "the loader's own copy is linted")]
         pub mod $module {
-            include!(concat!(env!("OUT_DIR"), "/", $file));
+            include!(concat!(env!("OUT_DIR"), "/", stringify!($module), ".rs"));
             $($($extra)*)?
         }
     )*};
 }
 
 real! {
-    pool = "pool.rs"
-    shared = "shared.rs"
-    fork = "sync_fork.rs"
-    fair = "memory_fair.rs" {
+    fork, lock, pool, shared, thread_slots, watchdog,
+    fair {
         impl<T> FairLock<T> {
             pub fn is_awaited(&self) -> bool {
                 !self.tickets.lock().unwrap().is_empty()
             }
         }
     }
-    threads = "threads_mod.rs" {
-        use crate::fakes::life;
-        real! { bias = "threads_bias.rs" seats = "threads_seats.rs" }
-    }
+}
+
+mod threads {
+    real! { bias, group, task }
 }
 
 mod host {
-    pub use crate::fakes::host::*;
+    real! { checkpoint, supervision, waiting }
 
-    real! {
-        registry = "host_registry.rs"
-        supervision = "host_supervision.rs"
-        waiting = "host_waiting.rs"
-        watchdog = "host_watchdog.rs"
-    }
-
-    pub mod thread;
+    pub use crate::fakes::{masks, suspension};
+    pub(crate) use crate::{thread, thread as suspended};
 }
 
 mod sync {
-    real! { mutex = "sync_mutex.rs" }
+    real! { mutex }
     pub use mutex::*;
 
     pub use crate::fakes::{cancellation, sanitizer};

@@ -65,6 +65,16 @@ pub mod sync {
                         fenced((), order);
                     }
 
+                    pub fn compare_exchange(
+                        &self,
+                        old: $value,
+                        new: $value,
+                        success: Ordering,
+                        failure: Ordering,
+                    ) -> Result<$value, $value> {
+                        self.0.compare_exchange(old, new, success, failure).map(|old| fenced(old, success))
+                    }
+
                     $(pub fn $change(&self, value: $value, order: Ordering) -> $value {
                         fenced(self.0.$change(value, order), order)
                     })*
@@ -101,9 +111,9 @@ pub mod thread {
         yield_now();
     }
 
-    /// It never times out, but a check can [`tick`](crate::host::spawn::tick).
+    /// It never times out, but a check can [`tick`](crate::spawn::tick).
     pub fn park_timeout(_: std::time::Duration) {
-        crate::host::spawn::park();
+        crate::spawn::park();
     }
 }
 
