@@ -95,6 +95,7 @@ fn another_domain_s_exit_is_not_the_program_s() {
     config.import("host_value", HostFunction::new(|_, _| Ok(domain().call(function("exits"), [0])?)));
     let error = Domain::run(&common::build("client", "client", &["--import=host_value"]), &config).unwrap_err();
     assert_eq!(error.fault().unwrap().module().name(), MODULE.name());
+    Domain::new(error.fault().unwrap().module().as_ref(), &Config::new()).unwrap();
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod common;
 
 use std::arch::asm;
 use std::ffi::c_void;
+use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Instant;
@@ -13,6 +14,9 @@ use common::storm::in_a_storm;
 use sfi_loader::{Grant, HostFunction, Module, Region};
 
 static BIASED: LazyLock<Module> = LazyLock::new(|| common::build("biased", "biased", &["--import=next", "--threads"]));
+
+/// Enough for a thread that is alone to get the bias.
+const BIASING_CALLS: u64 = 5000;
 
 /// What the handler has seen. The tests take turns with it.
 static TURN: Mutex<()> = Mutex::new(());
@@ -103,6 +107,41 @@ fn another_host_thread_comes_inside_only_once_signals_are_held_back() {
             with_visitor(library, "spin");
         }
     });
+}
+
+#[test]
+fn a_host_function_that_blocks_every_signal_does_not_shut_others_out() {
+    with_unseen_handler(|library| {
+        let (flag, has_started) = (call(library, "spin_flag", &[]).unwrap(), Arc::new(AtomicBool::new(false)));
+        let started = has_started.clone();
+        let block_all = move |_: &mut sfi_loader::Guest, _| {
+            // SAFETY: any bits are a set of signals.
+            unsafe { libc::pthread_sigmask(libc::SIG_BLOCK, &std::mem::transmute([u8::MAX; 128]), ptr::null_mut()) };
+            Ok(started.swap(true, SeqCst).into())
+        };
+        bind(library, HostFunction::new(block_all));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                (0..BIASING_CALLS).for_each(|_| _ = call(library, "nothing", &[]).unwrap());
+                call(library, "spin", &[]).unwrap()
+            });
+            wait_until(|| has_started.load(SeqCst));
+            library.enter().unwrap().memory_mut().write(flag, &[0]).unwrap();
+        });
+    });
+}
+
+/// glibc gives a new thread the stack of one that has ended, and with it the same id.
+#[test]
+fn a_new_thread_does_not_inherit_the_bias_of_one_that_has_ended() {
+    let (library, other) = (peer_of(&BIASED, &config()), peer_of(&PEER, &config()));
+    for _ in 0..4 {
+        let count = || {
+            call(&other, "keep", &[0]).unwrap();
+            (1..BIASING_CALLS).all(|calls| call(&library, "count_calls_of_thread", &[]).unwrap() == calls)
+        };
+        assert!(std::thread::scope(|scope| scope.spawn(count).join().unwrap()));
+    }
 }
 
 #[test]

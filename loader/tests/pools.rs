@@ -49,7 +49,9 @@ fn a_domain_that_stopped_is_not_reset_under_another_lease() {
     assert!(get().call(&PEER.function_at(1).unwrap(), &[]).is_err());
     assert_eq!(call(&get(), "keep", &[8]).unwrap(), 0);
     assert!(matches!(call(&first, "keep", &[0]), Err(Error::NeedsReset)));
+    let stopped = first.clone();
     drop(first);
+    assert!(matches!(stopped.enter(), Err(Error::Closed)), "its last lease closes it");
     assert_eq!(call(&get(), "keep", &[0]).unwrap(), 8);
 }
 

@@ -59,7 +59,7 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `settings`, `halt`, `lock` | what the host chose, why a call ends, and the lock that a gate can take |
+//! | `settings`, `halt` | what the host chose, and why a call ends |
 //! | `context` | all that the gates read or write |
 //! | `arch` | the gates' code, registers and floating-point state |
 //! | `host` | a host thread's state: signal masks, time limits and coroutines |
@@ -88,7 +88,6 @@ pub mod instance;
 pub mod lifecycle;
 #[allow(unsafe_code)]
 pub mod loan;
-pub mod lock;
 #[allow(unsafe_code)]
 pub mod owned;
 pub mod settings;

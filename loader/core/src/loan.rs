@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use sfi_memory::Map;
 use sfi_module::Error;
+use sfi_os::lock::{HAS_BORROWERS, OWNER_HAS_LEFT, holder};
 
 use crate::context::Flags;
 use crate::halt::{StillBorrowed, overtaken};
@@ -18,7 +19,6 @@ use crate::host::supervision;
 use crate::host::suspension::Finally;
 use crate::host::thread::Thread;
 use crate::instance::{Instance, Loans, Role};
-use crate::lock::{HAS_BORROWERS, OWNER_HAS_LEFT, holder};
 
 /// A cycle of domains may go round this often, if the host's stack has room.
 const MOST_BORROWERS: u32 = 10_000;

@@ -16,12 +16,11 @@ use sfi_core::host::waiting;
 use sfi_core::host::waiting::Interruption;
 use sfi_core::instance::Instance;
 use sfi_core::loan::Borrowed;
-use sfi_core::lock;
-use sfi_core::lock::{BiasedLock, HAS_BORROWERS};
 use sfi_core::owned::OwnedInstance;
 use sfi_module::{Error, Function, HostAddress};
+use sfi_os::lock::{BiasedLock, HAS_BORROWERS};
 use sfi_os::sync::fork;
-use sfi_os::watchdog;
+use sfi_os::{lock, watchdog};
 
 use crate::guest::{Guest, guest_of, guest_of_mut};
 use crate::module::Module;

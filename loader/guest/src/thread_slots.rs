@@ -18,10 +18,10 @@ use sfi_core::host::checkpoint::checkpoint;
 use sfi_core::host::thread::{Resource, Thread};
 use sfi_core::host::waiting;
 use sfi_core::instance::{HostThreads, IdleInstance, Instance, Member, Role};
-use sfi_core::lock;
 use sfi_core::threads::bias::Owner;
 use sfi_core::threads::group::ThreadGroup;
 use sfi_module::Error;
+use sfi_os::lock;
 use sfi_os::sync::{Mutex, MutexGuard, locked};
 use sfi_os::watchdog::Holders;
 

@@ -14,6 +14,7 @@
 //! | [`signals`] | sharing handlers with the host |
 //! | `interpose`, [`claim`] | seeing the host's later changes to those, from the first domain on |
 //! | [`watchdog`] | the thread that wakes a call that has run too long |
+//! | [`lock`] | a lock that is biased to the thread that keeps taking it |
 
 #![deny(clippy::disallowed_types, clippy::undocumented_unsafe_blocks)]
 
@@ -22,6 +23,7 @@ pub mod claim;
 pub mod cpuid;
 pub mod descriptor;
 mod interpose;
+pub mod lock;
 pub mod random;
 pub mod record_locks;
 pub mod signals;

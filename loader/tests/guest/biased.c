@@ -11,6 +11,11 @@ volatile char *spin_flag(void) { return &is_spinning; }
 
 long nothing(void) { return 0; }
 
+long count_calls_of_thread(void) {
+  static __thread long calls;
+  return ++calls;
+}
+
 __attribute__((noipa)) static long depth(long count) {
   volatile long below = count ? depth(count - 1) : 0;
   return below + 1;

@@ -7,12 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use sfi_os::sync::cancellation;
-use sfi_os::watchdog;
 use sfi_os::watchdog::Holders;
+use sfi_os::{lock, watchdog};
 
 use crate::halt::Halt;
 use crate::host::thread::Thread;
-use crate::lock;
 
 const YIELDS: u32 = 64;
 const LONGEST_SLEEP: Duration = Duration::from_micros(500);

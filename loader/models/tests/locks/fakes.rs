@@ -267,7 +267,7 @@ constant_methods! {
     base() -> u64 = 0;
     borrow(Option<&AtomicUsize>) -> Result<Borrowed, Error> = Err(Error::Busy);
     give_back(Borrowed) -> () = ();
-    call_in_line(Function, [u64; 6]) -> Result<u64, Error> = Ok(0);
+    call_carefully_inline(Function, [u64; 6]) -> Result<u64, Error> = Ok(0);
     leave_to_borrowers(&AtomicUsize) -> () = ();
     call(Function, [u64; 6]) -> Result<u64, Error> = Ok(0);
     call_with(Function, &Arguments, &[u8], usize) -> Result<Arguments, Error> = Err(Error::Invalid);

@@ -5,6 +5,7 @@ use std::mem::offset_of;
 
 use sfi_memory::RETURNS_BY_JUMP_SLOT;
 use sfi_module::{Error, Offset};
+use sfi_os::lock::{BiasedLock, HAS_BORROWERS};
 use sfi_verifier::layout::{
     BASE_SLOT, CPUID_SYSCALL, GATE_AREA_SIZE, GATE_SIZE, JUMP_TABLE_OFFSET, MAP_DISTANCE, RETURN_GATE, RETURN_SITE,
     SYSCALL_GATE, private,
@@ -15,7 +16,6 @@ use crate::arch::frames::{DECLINES, HAS_VECTORS, ImportFrame, PREPENDS, Resume, 
 use crate::arch::registers::{Arguments, Results};
 use crate::arch::{machine, quick_syscalls};
 use crate::context::{CallFrame, Context, Flags, GateState, UNSTAMPED};
-use crate::lock::{BiasedLock, HAS_BORROWERS};
 
 /// Stands for the offset from `%fs` of the thread's [`GateState`].
 const PLACEHOLDER: i32 = 0x7a5b_3c00;

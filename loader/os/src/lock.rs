@@ -1,4 +1,4 @@
-//! The lock that lets one thread at a time into a domain.
+//! A lock that costs the usual thread no atomic instruction. It lets one thread at a time into a domain.
 //!
 //! An atomic exchange costs more than the call that it would guard. So once one thread has locked many times in a row,
 //! the lock is *biased* to it, and it uses plain stores. Any other thread first takes the bias away, with a `membarrier`
@@ -10,15 +10,15 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicUsize, compiler_fence};
 
-use sfi_os::barrier;
-use sfi_os::watchdog::Holders;
+use crate::barrier;
+use crate::watchdog::Holders;
 
 const STREAK_FOR_BIAS: u32 = 256;
 
 /// It is not zero, which the quick ways read as the id of a thread that has none yet.
 const UNBIASED: usize = usize::MAX;
 
-/// Low bits of a lock's word, beside its holder's id. `loan` says what they mean.
+/// Low bits of a lock's word, beside its holder's id. The core's `loan` says what they mean.
 pub const HAS_BORROWERS: usize = 1;
 pub const OWNER_HAS_LEFT: usize = 2;
 
