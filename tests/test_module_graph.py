@@ -12,7 +12,8 @@ import pytest
 
 from support import ROOT
 
-CRATES = ["rewriter/src", "verifier/src"]
+LOADER_CRATES = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("loader/**/src"))
+CRATES = ["rewriter/src", "verifier/src", *LOADER_CRATES]
 
 ROOT_FILES = ["lib.rs", "main.rs"]
 NOT_CODE = re.compile(

@@ -4,13 +4,15 @@ use std::ffi::{CString, c_char, c_int, c_uint};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use sfi_loader::{Config, Entries, Error, Grant, Memory, Syscall, Verdict};
+use sfi_loader::{Config, Description, Entries, Error, Grant, Memory, Module, Syscall, Verdict};
 
-use crate::status::{Status, attempt};
-use crate::target::{CFunction, Target};
+use crate::arguments::{Data, Text};
+use crate::handle::Handle;
+use crate::last_error::attempt;
+use crate::status::Status;
+use crate::target::{CFunction, Destination, Target};
 use crate::unwinding::{self, call_host};
-use crate::wrapper::CWrapper;
-use crate::{Data, Text};
+use crate::wrapper::{CWrapper, entries};
 
 #[derive(Clone, Default)]
 pub struct CConfig {
@@ -153,4 +155,36 @@ pub extern "C" fn sfi_config_trace(this: &mut CConfig, tracer: extern "C" fn(Dat
         call_host!(tracer(data, line.as_ptr()));
         if unwinding::is_stopped() { Err(Status::HOST_ERROR.into()) } else { Ok(()) }
     });
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn sfi_config_bind(config: &mut CConfig, name: Text, target: &Target) {
+    config.imports.push((name.name().into(), target.clone()));
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn sfi_description_link_all(
+    description: &Description,
+    callee: Handle,
+    caller: &Module,
+    config: &mut CConfig,
+) -> Status {
+    attempt(|| {
+        for name in description.imports_of(caller) {
+            let to = Destination::Described(description.clone(), callee.share(), name.into());
+            config.imports.push((name.into(), *Target::checked(to, Vec::new())?));
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn sfi_config_wrap(
+    config: &mut CConfig,
+    kind: c_uint,
+    name: Text,
+    function: CWrapper,
+    data: Data,
+) -> Status {
+    attempt(|| entries(kind, name).map(|entries| config.wrappers.push((entries, function, data))))
 }

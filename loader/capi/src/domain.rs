@@ -1,51 +1,16 @@
 //! `sfi_domain`, and calls into it.
 
 use std::ffi::c_int;
-use std::ops::Deref;
 use std::sync::Arc;
 
 use sfi_loader::{Arguments, Canceller, Config, Domain, Error, Function, Module, Results, SharedDomain, claim_signals};
 
+use crate::arguments::{Data, Out, Text, array};
 use crate::config::CConfig;
-use crate::status::{Status, attempt, produce};
-use crate::{Data, Out, Text, array, wrapper};
-
-/// `sfi_domain *`: the content of an `Arc`, which C promises is alive whenever it passes this.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Handle(*const SharedDomain);
-
-// SAFETY: a `SharedDomain` is `Send` and `Sync`.
-unsafe impl Send for Handle {}
-// SAFETY: it only points to a `SharedDomain`, which is `Sync`.
-unsafe impl Sync for Handle {}
-
-impl Handle {
-    /// For a host function that will never be called.
-    pub const NONE: Self = Self(std::ptr::null());
-
-    pub fn of(domain: &Arc<SharedDomain>) -> Self {
-        Self(Arc::as_ptr(domain))
-    }
-
-    pub fn share(self) -> Arc<SharedDomain> {
-        // SAFETY: `sfi.h` has the caller give a domain that it has not freed, which came from `Arc::into_raw`.
-        unsafe {
-            Arc::increment_strong_count(self.0);
-            Arc::from_raw(self.0)
-        }
-    }
-}
-
-impl Deref for Handle {
-    type Target = SharedDomain;
-
-    #[inline(always)]
-    fn deref(&self) -> &SharedDomain {
-        // SAFETY: `sfi.h` has the caller give a domain that it has not freed.
-        unsafe { &*self.0 }
-    }
-}
+use crate::handle::Handle;
+use crate::last_error::{attempt, produce};
+use crate::status::Status;
+use crate::wrapper;
 
 /// Host functions are passed the handle, so its address is settled before they are bound.
 pub fn start(module: &Module, given: &CConfig) -> Result<Arc<SharedDomain>, Error> {
@@ -171,7 +136,7 @@ pub extern "C-unwind" fn sfi_flush(domain: &SharedDomain) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn sfi_save_profile(domain: &SharedDomain, path: Text) -> Status {
-    attempt(|| sfi_loader::save_profile(&mut *domain.enter()?, path.path()))
+    attempt(|| sfi_loader::save_profile(&mut domain.enter()?, path.path()))
 }
 
 #[unsafe(no_mangle)]

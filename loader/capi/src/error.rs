@@ -7,7 +7,7 @@ use std::sync::Arc;
 use once_cell::race::OnceBox;
 use sfi_loader::Error;
 
-use crate::Text;
+use crate::arguments::Text;
 use crate::status::Status;
 
 #[repr(C)]

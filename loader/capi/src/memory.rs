@@ -4,8 +4,9 @@ use std::ffi::c_char;
 
 use sfi_loader::{Pinned, SharedDomain};
 
-use crate::status::{Status, attempt, produce};
-use crate::{Out, array, array_mut};
+use crate::arguments::{Out, array, array_mut};
+use crate::last_error::{attempt, produce};
+use crate::status::Status;
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn sfi_read(domain: &SharedDomain, address: u64, bytes: *mut u8, size: usize) -> Status {

@@ -4,8 +4,9 @@ use std::ffi::c_uint;
 
 use sfi_loader::{Error, Function, Module, Protect};
 
-use crate::status::{Status, produce};
-use crate::{Out, Text, array};
+use crate::arguments::{Out, Text, array};
+use crate::last_error::produce;
+use crate::status::Status;
 
 fn protect(weakest: c_uint) -> Result<Protect, Error> {
     (u8::try_from(weakest).ok().and_then(Protect::from_byte))

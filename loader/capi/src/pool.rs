@@ -2,10 +2,12 @@
 
 use sfi_loader::{Lease, Module, Pool};
 
+use crate::arguments::{Out, array};
 use crate::config::CConfig;
-use crate::domain::{Handle, start};
-use crate::status::{Status, produce};
-use crate::{Out, array};
+use crate::domain::start;
+use crate::handle::Handle;
+use crate::last_error::produce;
+use crate::status::Status;
 
 pub struct CPool(Pool, CConfig);
 

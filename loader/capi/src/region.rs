@@ -2,11 +2,12 @@
 
 use sfi_loader::{Error, Guest, Region, SharedDomain};
 
+use crate::arguments::{Data, Out, array, array_mut};
 use crate::config::{CConfig, grant};
-use crate::domain::Handle;
-use crate::status::{Status, attempt, produce};
+use crate::handle::Handle;
+use crate::last_error::{attempt, produce};
+use crate::status::Status;
 use crate::unwinding::{self, call_host};
-use crate::{Data, Out, array, array_mut};
 
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn sfi_region_new(size: usize, region: Out<Box<Region>>) -> Status {

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use sfi_loader::{Arguments, Description, Error, Function, HostFunction, Module, Results, SharedDomain, Signature};
+use sfi_loader::{Arguments, Description, Error, Function, HostFunction, Results, SharedDomain, Signature};
 
-use crate::config::CConfig;
-use crate::domain::Handle;
-use crate::status::{Status, attempt, produce};
+use crate::arguments::{Data, Out, Owner, Release, Text, array};
+use crate::handle::Handle;
+use crate::last_error::{attempt, produce};
+use crate::status::Status;
 use crate::unwinding::call_host;
-use crate::{Data, Out, Owner, Release, Text, array};
 
 pub type CFunction = extern "C" fn(Handle, Data, &Arguments, u64, &mut Results) -> Status;
 
@@ -20,7 +20,7 @@ pub struct Target {
 }
 
 #[derive(Clone)]
-enum Destination {
+pub enum Destination {
     /// It is passed its domain's handle, so it becomes a `HostFunction` once for each.
     Host(CFunction, Data, Option<Arc<Owner>>),
     Constant(u64),
@@ -39,7 +39,7 @@ impl Target {
     }
 
     /// It is bound once now, so that a mistake is reported where it was made.
-    fn checked(to: Destination, constants: Vec<u64>) -> Result<Box<Self>, Error> {
+    pub fn checked(to: Destination, constants: Vec<u64>) -> Result<Box<Self>, Error> {
         let target = Box::new(Self { to, constants });
         target.bind(Handle::NONE).map(|_| target)
     }
@@ -154,27 +154,6 @@ pub extern "C-unwind" fn sfi_description_link(
 ) -> Status {
     let to = Destination::Described(description.clone(), callee.share(), name.name().into());
     produce(target, || Target::checked(to, Vec::new()))
-}
-
-#[unsafe(no_mangle)]
-pub extern "C-unwind" fn sfi_description_link_all(
-    description: &Description,
-    callee: Handle,
-    caller: &Module,
-    config: &mut CConfig,
-) -> Status {
-    attempt(|| {
-        for name in description.imports_of(caller) {
-            let to = Destination::Described(description.clone(), callee.share(), name.into());
-            config.imports.push((name.into(), *Target::checked(to, Vec::new())?));
-        }
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn sfi_config_bind(config: &mut CConfig, name: Text, target: &Target) {
-    config.imports.push((name.name().into(), target.clone()));
 }
 
 #[unsafe(no_mangle)]

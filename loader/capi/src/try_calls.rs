@@ -9,14 +9,15 @@ use sfi_loader::{
     Arguments, Canceller, Description, Function, Lease, Module, Pinned, Region, Results, SharedDomain, Wrapper,
 };
 
+use crate::arguments::{Data, Out, Release, Text};
 use crate::config::CConfig;
-use crate::domain::Handle;
 use crate::error::Outcome;
+use crate::handle::Handle;
+use crate::last_error::{outcome, set_last};
 use crate::pool::CPool;
-use crate::status::{Status, outcome, set_last};
+use crate::status::Status;
 use crate::target::{CFunction, CSignature, Target};
 use crate::wrapper::{CCrossing, CWrapper};
-use crate::{Data, Out, Release, Text};
 
 macro_rules! returning_errors {
     ($($name:ident = $module:ident::$namesake:ident($($parameter:ident: $type:ty),*);)*) => {$(
@@ -96,7 +97,7 @@ returning_errors! {
     sfi_try_description_link = target::sfi_description_link(
         description: &Description, callee: Handle, name: Text, target: Out<Box<Target>>
     );
-    sfi_try_description_link_all = target::sfi_description_link_all(
+    sfi_try_description_link_all = config::sfi_description_link_all(
         description: &Description, callee: Handle, caller: &Module, config: &mut CConfig
     );
     sfi_try_rebind = target::sfi_rebind(domain: Handle, name: Text, target: &Target);
@@ -109,7 +110,7 @@ returning_errors! {
     sfi_try_crossing_redirect = wrapper::sfi_crossing_redirect(crossing: &mut CCrossing, target: &Target);
     sfi_try_crossing_answer = wrapper::sfi_crossing_answer(crossing: &mut CCrossing, value: u64);
     sfi_try_crossing_refuse = wrapper::sfi_crossing_refuse(crossing: &mut CCrossing, errno: c_int);
-    sfi_try_config_wrap = wrapper::sfi_config_wrap(
+    sfi_try_config_wrap = config::sfi_config_wrap(
         config: &mut CConfig, kind: c_uint, name: Text, function: CWrapper, data: Data
     );
     sfi_try_wrap = wrapper::sfi_wrap(

@@ -6,12 +6,12 @@ use std::ptr;
 
 use sfi_loader::{Arguments, Crossing, Entries, Entry, Error, LentCrossing, Results, Wrapper};
 
-use crate::config::CConfig;
-use crate::domain::Handle;
-use crate::status::{self, Status, attempt};
+use crate::arguments::{Data, Out, Owner, Release, Text};
+use crate::handle::Handle;
+use crate::last_error::{attempt, fail};
+use crate::status::Status;
 use crate::target::Target;
 use crate::unwinding::call_host;
-use crate::{Data, Out, Owner, Release, Text};
 
 pub type CWrapper = extern "C" fn(Handle, Data, *mut CCrossing) -> Status;
 
@@ -36,7 +36,7 @@ const IMPORTS: c_uint = 1;
 const CALLBACKS: c_uint = 2;
 const SYSCALLS: c_uint = 3;
 
-fn entries(kind: c_uint, name: Text) -> Result<Entries, Error> {
+pub fn entries(kind: c_uint, name: Text) -> Result<Entries, Error> {
     match (kind, name.given()) {
         (ALL, None) => Ok(Entries::All),
         (IMPORTS, None) => Ok(Entries::Imports),
@@ -99,7 +99,7 @@ impl CCrossing {
             outcome
         });
         let Err(error) = outcome else { return Status::OK };
-        let status = status::fail(error.passed_on().unwrap_or_else(|| Error::Invalid(error.to_string())));
+        let status = fail(error.passed_on().unwrap_or_else(|| Error::Invalid(error.to_string())));
         self.failure = Some((status, error));
         status
     }
@@ -137,17 +137,6 @@ pub extern "C" fn sfi_crossing_trace(crossing: &mut CCrossing) -> *const c_char 
     let line = crossing.lent.with(|crossing| Ok(crossing.trace().map(|trace| trace.to_string())));
     let Some(line) = line.ok().flatten().and_then(|line| CString::new(line).ok()) else { return ptr::null() };
     crossing.line.insert(line).as_ptr()
-}
-
-#[unsafe(no_mangle)]
-pub extern "C-unwind" fn sfi_config_wrap(
-    config: &mut CConfig,
-    kind: c_uint,
-    name: Text,
-    function: CWrapper,
-    data: Data,
-) -> Status {
-    attempt(|| entries(kind, name).map(|entries| config.wrappers.push((entries, function, data))))
 }
 
 #[unsafe(no_mangle)]

@@ -41,6 +41,14 @@ impl Error {
     }
 }
 
+pub struct HostAddress;
+
+impl HostAddress {
+    pub fn of<T>(_: *const T) -> Self {
+        Self
+    }
+}
+
 pub enum FaultKind {
     Cancelled,
     Timeout,
@@ -119,7 +127,7 @@ pub struct Member {
 pub enum Role {
     First,
     Unattached,
-    Parked,
+    Parked(()),
 }
 
 pub trait HostThreads {
@@ -226,7 +234,7 @@ impl Instance {
 
     pub fn attach(&mut self, task: &Arc<Task>, _: ()) -> Result<(), Error> {
         self.task = task.clone();
-        self.member.as_mut().unwrap().role = Role::Parked;
+        self.member.as_mut().unwrap().role = Role::Parked(());
         Ok(())
     }
 

@@ -1,0 +1,64 @@
+//! What C passes: strings, arrays, places for results, and the host's own data.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::mem::MaybeUninit;
+
+/// Where a result goes.
+pub type Out<'a, T> = &'a mut MaybeUninit<T>;
+
+/// A C string.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Text(pub *const c_char);
+
+impl Text {
+    /// For one that may be null.
+    pub fn given(self) -> Option<Self> {
+        (!self.0.is_null()).then_some(self)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: only C makes one, and promises a string.
+        unsafe { CStr::from_ptr(self.0) }.to_bytes()
+    }
+
+    pub fn path(&self) -> &std::path::Path {
+        <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(self.bytes()).as_ref()
+    }
+
+    pub fn name(&self) -> std::borrow::Cow<'_, str> {
+        String::from_utf8_lossy(self.bytes())
+    }
+}
+
+/// The host's pointer for one of its functions, which the host makes safe for any thread.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Data(pub *mut c_void);
+
+// SAFETY: it is only handed back.
+unsafe impl Send for Data {}
+// SAFETY: the loader only hands it back to the host's code, which `sfi.h` says may run on any thread.
+unsafe impl Sync for Data {}
+
+pub type Release = extern "C" fn(Data);
+
+/// Releases the host's data when it is dropped.
+pub struct Owner(pub Data, pub Release);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.1(self.0);
+    }
+}
+
+/// C may pass null for an empty array.
+pub unsafe fn array<'a, T>(start: *const T, count: usize) -> &'a [T] {
+    // SAFETY: the caller vouches for `count` values there.
+    if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } }
+}
+
+pub unsafe fn array_mut<'a, T>(start: *mut T, count: usize) -> &'a mut [T] {
+    // SAFETY: the caller vouches for `count` values there, which nothing else is using.
+    if count == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(start, count) } }
+}
