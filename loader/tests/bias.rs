@@ -115,8 +115,9 @@ fn a_host_function_that_blocks_every_signal_does_not_shut_others_out() {
         let (flag, has_started) = (call(library, "spin_flag", &[]).unwrap(), Arc::new(AtomicBool::new(false)));
         let started = has_started.clone();
         let block_all = move |_: &mut sfi_loader::Guest, _| {
-            // SAFETY: any bits are a set of signals.
-            unsafe { libc::pthread_sigmask(libc::SIG_BLOCK, &std::mem::transmute([u8::MAX; 128]), ptr::null_mut()) };
+            let all = [u64::MAX; size_of::<libc::sigset_t>() / 8];
+            // SAFETY: it has the size of a set of signals, and any bits are one.
+            unsafe { libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr().cast(), ptr::null_mut()) };
             Ok(started.swap(true, SeqCst).into())
         };
         bind(library, HostFunction::new(block_all));

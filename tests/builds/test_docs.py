@@ -14,7 +14,6 @@ from support import HANG_SECONDS, ROOT, run
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE_PAGES = sorted(ROOT.glob("examples/**/README.md"))
 ALL_PAGES = [*PAGES, *EXAMPLE_PAGES, ROOT / "CHANGELOG.md"]
-NOT_YET_WRAPPED = ["format.md", "performance.md", "security.md"]
 PROSE_COLUMNS, MOST_COLUMNS = 120, 200
 FENCE = re.compile(r"^( *)(`{3,})(.*)\n((?:.*\n)*?)\1\2$", re.MULTILINE)
 SECONDS_FOR_A_BLOCK = HANG_SECONDS - 10
@@ -140,9 +139,7 @@ def long_lines(text):
     return too_long | {line for line in prose if len(line) > PROSE_COLUMNS}
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in ALL_PAGES if page.name not in NOT_YET_WRAPPED], ids=page_name
-)
+@pytest.mark.parametrize("page", ALL_PAGES, ids=page_name)
 def test_the_lines_on_a_page_are_short(page):
     assert not long_lines(page.read_text())
 
