@@ -356,7 +356,7 @@ def test_the_cargo_example(example, project):
 def test_cargo_makes_and_follows_a_profile(example, project):
     example("cargo")
     edit(project / "build.rs", ".build()", ".instrument().build()")
-    saving = 'sfi_loader::save_profile(&mut *library.domain()?.enter()?, "z.profile")?;\n    Ok(())'
+    saving = 'sfi_tainted::save_profile(&mut *library.domain()?.enter()?, "z.profile")?; Ok(())'
     edit(project / "src/main.rs", "let sandbox = &mut library.enter();", "")
     edit(project / "src/main.rs", "(sandbox,", "(&mut library.enter(),")
     edit(project / "src/main.rs", "Ok(())", saving)

@@ -30,6 +30,7 @@ pub use pointer::{Bits, Field, Ptr};
 pub use sandbox::{Sandbox, Target};
 pub use sfi_loader::{
     Config, Crossing, Entries, Entry, Error, Grant, HostError, HostFunction, Module, Pool, Region, Wrapper,
+    save_profile,
 };
 pub use tainted::Tainted;
 pub use value::{Give, LongDouble, Record, Value};
