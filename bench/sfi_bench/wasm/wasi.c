@@ -42,6 +42,11 @@ u32 WASI(clock_time_get)(host *self, u32 clock, u64 precision, u32 result) {
 
 u32 WASI(environ_sizes_get)(host *self, u32 count, u32 size) { return *(u32 *)at(self, count) = *(u32 *)at(self, size) = 0; }
 
+// Some versions of wasi-libc ask for the arguments even if `main` takes none.
+u32 WASI(args_sizes_get)(host *self, u32 count, u32 size) { return WASI(environ_sizes_get)(self, count, size); }
+
+u32 WASI(args_get)(host *self, u32 pointers, u32 bytes) { return 0; }
+
 u32 WASI(fd_prestat_get)(host *self, u32 descriptor, u32 result) { return WASI_EBADF; }
 
 void WASI(proc_exit)(host *self, u32 status) { exit(status); }
