@@ -189,6 +189,10 @@ void sfi_config_standard_streams(sfi_config *config);
 /* Grants a duplicate of `host_descriptor` as the domain's `number`. */
 sfi_status sfi_config_descriptor(sfi_config *config, unsigned number, int host_descriptor);
 sfi_status sfi_config_directory(sfi_config *config, const char *path, bool writable);
+/* A writable file need not exist yet. */
+sfi_status sfi_config_file(sfi_config *config, const char *path, bool writable);
+/* Grants the distribution's public data for reading, such as /usr/share and /etc/fonts. */
+sfi_status sfi_config_system(sfi_config *config);
 void sfi_config_import(sfi_config *config, const char *name, sfi_host_function function,
                        void *data);
 void sfi_config_hook(sfi_config *config, sfi_hook hook, void *data); /* later hooks go first */
@@ -413,6 +417,8 @@ sfi_error *sfi_try_config_timeout(sfi_config *config, double seconds);
 sfi_error *sfi_try_config_env(sfi_config *config, const char *name, const char *value);
 sfi_error *sfi_try_config_descriptor(sfi_config *config, unsigned number, int host_descriptor);
 sfi_error *sfi_try_config_directory(sfi_config *config, const char *path, bool writable);
+sfi_error *sfi_try_config_file(sfi_config *config, const char *path, bool writable);
+sfi_error *sfi_try_config_system(sfi_config *config);
 sfi_error *sfi_try_domain_new(const sfi_module *module, const sfi_config *config,
                               sfi_domain **domain);
 sfi_error *sfi_try_domain_free(sfi_domain *domain);

@@ -151,6 +151,18 @@ impl Config {
         Ok(self.changed())
     }
 
+    /// Grants one file. If it is writable it need not exist yet, and the domain can make it but not move or remove it.
+    pub fn file(&mut self, path: impl AsRef<Path>, grant: Grant) -> Result<&mut Self, Error> {
+        self.grants.add_file(path.as_ref(), grant)?;
+        Ok(self.changed())
+    }
+
+    /// Grants the distribution's public data for reading, such as fonts and character maps. `docs/api.md` has the list.
+    pub fn system(&mut self) -> Result<&mut Self, Error> {
+        self.grants.add_system()?;
+        Ok(self.changed())
+    }
+
     /// Supplies an import. One that the module does not ask for is ignored.
     pub fn import(&mut self, name: impl Into<String>, function: HostFunction) -> &mut Self {
         self.imports.insert(name.into(), function);

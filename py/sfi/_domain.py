@@ -46,6 +46,8 @@ def native_options(
     standard_streams: bool = False,
     descriptors: Mapping[int, FileDescriptorLike] | None = None,
     directories: Mapping[StrPath, Grant] | None = None,
+    files: Mapping[StrPath, Grant] | None = None,
+    system: bool = False,
     arguments: Sequence[StrPath] = (),
     env: Mapping[str, str] | None = None,
     hook: Callable[[_native.Syscall], int | None] | None = None,
@@ -54,7 +56,7 @@ def native_options(
     trust_signal_handlers: bool = False,
     at_address_zero: bool = False,
 ) -> dict[str, object]:
-    for option, given in (("directories", directories), ("share", share)):
+    for option, given in (("directories", directories), ("files", files), ("share", share)):
         if given and not hasattr(given, "items"):
             raise TypeError(f'{option} must be a dict that grants each "ro" or "rw"')
     return {
@@ -72,6 +74,8 @@ def native_options(
             for number, file in (descriptors or {}).items()
         ],
         "directories": [(path, _is_writable(mode)) for path, mode in (directories or {}).items()],
+        "files": [(path, _is_writable(mode)) for path, mode in (files or {}).items()],
+        "system": system,
         "arguments": [*map(os.fsencode, arguments)],
         "env": [(os.fsencode(key), os.fsencode(value)) for key, value in (env or {}).items()],
         "hook": hook,
@@ -96,7 +100,7 @@ def run(module: _native.Module, *arguments: StrPath, **options: Any) -> int:
 class Domain(_native.Domain):
     """One instance of a library module, in its own 4 GiB of this process.
 
-    By default it has 1 GiB of memory, clocks and random bytes.
+    By default it has 1 GiB of memory, clocks, random bytes, time zones and locales.
 
     name: what errors call it. The default is the module's.
     timeout: seconds, for start-up and for each call.
@@ -111,6 +115,8 @@ class Domain(_native.Domain):
     standard_streams: grants standard input, output and error.
     descriptors: grants duplicates of open files, by the number that the domain is to use.
     directories: grants directories, each "ro" or "rw", under the host's names for them.
+    files: grants single files likewise. A writable one need not exist yet.
+    system: grants the distribution's public data for reading, such as /usr/share and /etc/fonts.
     env: its environment.
     hook: sees each system call first. It returns None to pass it on, a negated errno to refuse
         it, or its result.
@@ -137,6 +143,8 @@ class Domain(_native.Domain):
         standard_streams: bool = False,
         descriptors: Mapping[int, FileDescriptorLike] | None = None,
         directories: Mapping[StrPath, Grant] | None = None,
+        files: Mapping[StrPath, Grant] | None = None,
+        system: bool = False,
         env: Mapping[str, str] | None = None,
         hook: Callable[[_native.Syscall], int | None] | None = None,
         trace: Callable[[str], object] | None = None,

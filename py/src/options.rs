@@ -30,6 +30,8 @@ pub struct Options {
     /// The domain's number for each, and the host's.
     descriptors: Vec<(u32, i32)>,
     directories: Vec<(PathBuf, bool)>,
+    files: Vec<(PathBuf, bool)>,
+    system: bool,
     env: Vec<(Vec<u8>, Vec<u8>)>,
     hook: Option<Py<PyAny>>,
     trace: Option<Py<PyAny>>,
@@ -79,6 +81,12 @@ impl Options {
         }
         for (path, writable) in self.directories {
             config.directory(path, grant(writable)).map_err(raise)?;
+        }
+        for (path, writable) in self.files {
+            config.file(path, grant(writable)).map_err(raise)?;
+        }
+        if self.system {
+            config.system().map_err(raise)?;
         }
         for (name, value) in self.env {
             config.env(&name, &value).map_err(raise)?;

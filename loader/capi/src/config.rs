@@ -126,6 +126,16 @@ pub extern "C-unwind" fn sfi_config_directory(this: &mut CConfig, path: Text, wr
 }
 
 #[unsafe(no_mangle)]
+pub extern "C-unwind" fn sfi_config_file(this: &mut CConfig, path: Text, writable: bool) -> Status {
+    attempt(|| this.config.file(path.path(), grant(writable)).map(drop))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn sfi_config_system(this: &mut CConfig) -> Status {
+    attempt(|| this.config.system().map(drop))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn sfi_config_import(this: &mut CConfig, name: Text, function: CFunction, data: Data) {
     this.imports.push((name.name().into(), Target::host(function, data)));
 }

@@ -35,6 +35,8 @@ returning_errors! {
     sfi_try_config_env = config::sfi_config_env(this: &mut CConfig, name: Text, value: Text);
     sfi_try_config_descriptor = config::sfi_config_descriptor(this: &mut CConfig, number: c_uint, host: c_int);
     sfi_try_config_directory = config::sfi_config_directory(this: &mut CConfig, path: Text, writable: bool);
+    sfi_try_config_file = config::sfi_config_file(this: &mut CConfig, path: Text, writable: bool);
+    sfi_try_config_system = config::sfi_config_system(this: &mut CConfig);
     sfi_try_domain_new = domain::sfi_domain_new(module: &Module, config: Option<&CConfig>, domain: Out<Handle>);
     sfi_try_domain_free = domain::sfi_domain_free(domain: Handle);
     sfi_try_domain_reset = domain::sfi_domain_reset(domain: &SharedDomain);

@@ -164,8 +164,42 @@ impl OpenFile {
         Ok(Self(Some(Open::new(end, 0, fork::epoch())?)))
     }
 
+    /// For one that was opened with `O_PATH`.
+    pub(crate) fn handle(file: OwnedFd) -> Result<Self, Errno> {
+        Ok(Self(Some(Open::new(file, O_PATH, fork::epoch())?)))
+    }
+
+    fn inner(&self) -> &Open {
+        self.0.as_ref().expect("only `drop` takes it")
+    }
+
     fn descriptor(&self) -> &Descriptor {
-        &self.0.as_ref().expect("only `drop` takes it").file
+        &self.inner().file
+    }
+
+    pub(crate) fn access(&self) -> c_int {
+        self.inner().fixed_flags & O_ACCMODE
+    }
+
+    pub(crate) fn is_handle(&self) -> bool {
+        self.inner().fixed_flags & O_PATH != 0
+    }
+
+    /// With its device.
+    pub(crate) fn inode(&self) -> (u64, u64) {
+        let identity = self.descriptor().identity();
+        (identity.device, identity.inode)
+    }
+
+    /// In the child of a fork they are the parent's, and stay.
+    pub(crate) fn release_record_locks(&self) {
+        if let Some(file) = self.descriptor().get().ok().filter(|_| self.inner().is_from_this_process()) {
+            kernel::unlock(file);
+        }
+    }
+
+    pub(crate) fn is_regular(&self) -> bool {
+        self.descriptor().identity().kind.is_file()
     }
 
     pub fn fd(&self) -> Fd<'_> {

@@ -48,7 +48,8 @@ impl Call<'_> {
     pub(crate) fn close(&mut self, number: u64) -> Outcome {
         // The last reference goes after the lock, as closing a file may block.
         let closed = self.common().descriptors.take(number as u32 as usize);
-        closed.map(|_| 0).ok_or_else(no_such_descriptor)
+        self.release_locks(&closed.ok_or_else(no_such_descriptor)?.file);
+        Ok(0)
     }
 
     pub(crate) fn dup_from(&mut self, number: u64, lowest: u64, close_on_exec: bool) -> Outcome {
@@ -66,9 +67,10 @@ impl Call<'_> {
             _ => {
                 let close_on_exec = flags.is_some_and(|flags| flags as c_int & O_CLOEXEC != 0);
                 let mut common = self.common();
-                let _replaced = common.descriptors.take(new as usize);
+                let replaced = common.descriptors.take(new as usize);
                 common.descriptors.set(new as usize, file, close_on_exec);
                 drop(common);
+                replaced.inspect(|replaced| self.release_locks(&replaced.file));
                 Ok(new.into())
             }
         }
@@ -90,28 +92,9 @@ impl Call<'_> {
                 rustix::fs::fcntl_setfl(file.unshared()?.get()?, flags & (OFlags::APPEND | OFlags::NONBLOCK))?;
                 Ok(0)
             }
-            command @ F_GETLK..=F_SETLKW => self.lock(&file, command - F_GETLK + F_OFD_GETLK, argument),
-            command @ F_OFD_GETLK..=F_OFD_SETLKW => self.lock(&file, command, argument),
+            command @ (F_GETLK..=F_SETLKW | F_OFD_GETLK..=F_OFD_SETLKW) => self.lock(&file, command, argument),
             _ => Err(refusal(Errno::INVAL, "the arbiter does not offer this command")),
         }
-    }
-
-    fn lock(&mut self, file: &File, command: c_int, address: u64) -> Outcome {
-        const PID: usize = std::mem::offset_of!(flock, l_pid);
-        let mut lock: [u8; kernel::FLOCK_SIZE] = self.memory.read(address)?;
-        lock[PID..].fill(0);
-        if matches!(file, File::Opened { file, .. } if file.is_directory()) {
-            return Err(refusal(Errno::NOLCK, "the arbiter keeps record locks on directories for itself"));
-        }
-        kernel::lock(file.unshared()?, command, &mut lock)?;
-        if command == F_OFD_GETLK {
-            self.memory.write(address, &lock[..PID])?;
-        }
-        Ok(0)
-    }
-
-    pub(crate) fn flock(&mut self, number: u64, operation: u64) -> Outcome {
-        kernel::flock(self.file(number)?.unshared()?, operation)
     }
 
     pub(crate) fn ioctl(&mut self, number: u64, request: u64, address: u64) -> Outcome {
@@ -141,7 +124,10 @@ impl Call<'_> {
     }
 
     pub(crate) fn fstat(&mut self, number: u64, address: u64) -> Outcome {
-        let stat = kernel::stat(self.file(number)?.fd())?;
+        let stat = match &*self.file(number)? {
+            File::Passage(_, passage) => passage.stat(),
+            file => kernel::stat(file.fd())?,
+        };
         self.memory.write(address, &stat)?;
         Ok(0)
     }

@@ -1,13 +1,12 @@
-//! Granted directories, and finding a path in them.
+//! Granted directories and files, and opening what is in them.
 //!
-//! A path's text only chooses the grant. The kernel resolves the rest beneath that grant's
-//! descriptor, so no `..`, symbolic link or race leads out.
+//! The kernel finds each name beneath the grant's descriptor and follows no symbolic link, so no race leads out.
 
 use std::ffi::{CString, OsStr};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags};
@@ -18,16 +17,20 @@ use sfi_os::descriptor::{Descriptor, Identity, Renewable};
 
 use crate::kernel;
 use crate::kernel::Fd;
-
-/// The kernel follows no more in one path.
-const MOST_LINKS: usize = 40;
+use crate::passages::{self, Passage};
 
 pub struct Directory {
     file: Renewable,
     pub(crate) identity: Identity,
     pub(crate) grant: Grant,
-    /// Without symbolic links, and as the host wrote it.
-    names: [PathBuf; 2],
+    /// Of what is granted, without symbolic links.
+    pub(crate) name: PathBuf,
+    /// Whether that is one entry of this directory, which can be read or written but not moved.
+    pub(crate) is_one_file: bool,
+    /// Whether it is the system's, so that only what every user may read is granted, and nothing can be changed or locked.
+    pub(crate) is_public: bool,
+    /// The way to it by the name that the host gave, and what is granted too if that exists.
+    pub(crate) passages: Vec<Passage>,
 }
 
 /// procfs has the host's memory, among much else.
@@ -49,23 +52,57 @@ fn handle(directory: &Path) -> Result<Descriptor, Errno> {
     Descriptor::new(rustix::fs::open(directory.join("."), flags, Mode::empty())?)
 }
 
+fn root_of(name: &Path, is_one_file: bool) -> &Path {
+    name.parent().filter(|_| is_one_file).unwrap_or(name)
+}
+
 impl Directory {
     pub fn open(path: &Path, grant: Grant) -> io::Result<Self> {
-        let (names, file) = ([path.canonicalize()?, std::path::absolute(path)?], Renewable::default());
-        let first = file.get_or_open(|| handle(path))?;
+        let (name, passages) = passages::trace(&std::path::absolute(path)?)?;
+        Self::new(name, false, passages, grant)
+    }
+
+    /// A writable file need not exist yet.
+    pub fn open_for_file(path: &Path, grant: Grant) -> io::Result<Self> {
+        let (name, passages) = passages::trace(&std::path::absolute(path)?)?;
+        match passages.iter().find(|passage| passage.path == name) {
+            Some(file) if file.identity.kind.is_dir() => Err(Errno::ISDIR.into()),
+            None if grant == Grant::ReadOnly => Err(Errno::NOENT.into()),
+            _ => Self::new(name, true, passages, grant),
+        }
+    }
+
+    /// For a directory or a file.
+    pub fn open_public(path: &Path, grant: Grant) -> io::Result<Self> {
+        let open = if path.metadata()?.is_dir() { Self::open } else { Self::open_for_file };
+        Ok(Self { is_public: true, ..open(path, grant)? })
+    }
+
+    fn new(name: PathBuf, is_one_file: bool, passages: Vec<Passage>, grant: Grant) -> io::Result<Self> {
+        let file = Renewable::default();
+        let first = file.get_or_open(|| handle(root_of(&name, is_one_file)))?;
         refuse_procfs(first.get()?).map_err(|_| io::Error::other("procfs cannot be granted"))?;
         if let Err(errno) =
             rustix::fs::openat2(first.get()?, ".", OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::BENEATH)
         {
             return Err(io::Error::other(format!("a grant needs the system call openat2, which fails: {errno}")));
         }
-        Ok(Self { file, identity: first.identity(), grant, names })
+        Ok(Self { file, identity: first.identity(), grant, name, is_one_file, is_public: false, passages })
+    }
+
+    fn root(&self) -> &Path {
+        root_of(&self.name, self.is_one_file)
+    }
+
+    /// Whether the domain can add, move and remove entries.
+    pub(crate) fn is_writable_tree(&self) -> bool {
+        self.grant == Grant::Writable && !self.is_one_file
     }
 
     /// If the host has closed the descriptor, the directory must still have its name.
     fn file(&self) -> Outcome<Arc<Descriptor>> {
         self.file.get_or_open(|| {
-            let file = handle(&self.names[0]).ok().filter(|file| file.identity().is_same_file(&self.identity));
+            let file = handle(self.root()).ok().filter(|file| file.identity().is_same_file(&self.identity));
             file.ok_or_else(|| {
                 refusal(Errno::STALE, "the host has closed the grant, and its name no longer leads to it")
             })
@@ -89,24 +126,18 @@ impl Directory {
         Ok(copies.collect::<Result<_, _>>()?)
     }
 
-    /// If the path starts with one of this directory's names, the rest of it.
+    /// For a path with no `..`.
     pub(crate) fn locate(&self, path: &Path) -> Option<Location<'_>> {
-        let rest = self.names.iter().find_map(|name| path.strip_prefix(name).ok())?;
+        let rest = path.strip_prefix(self.root()).ok().filter(|_| !self.is_one_file || path == self.name)?;
         let mut rest = rest.as_os_str().as_bytes().to_vec();
-        let text = path.as_os_str().as_bytes();
-        // `strip_prefix` drops these endings, which make a difference to the kernel.
-        if rest.is_empty() {
-            rest.push(b'.');
-        } else if let Some(ending) = [&b"/"[..], b"/."].into_iter().find(|end| text.ends_with(end)) {
-            rest.extend(ending);
-        }
+        rest.extend(if rest.is_empty() { "." } else { passages::ending(path) }.bytes());
         Some(Location { directory: self, rest })
     }
 }
 
 pub struct Location<'a> {
     pub directory: &'a Directory,
-    /// Relative, and not empty.
+    /// Relative and not empty, with no `..`.
     pub rest: Vec<u8>,
 }
 
@@ -119,15 +150,14 @@ pub struct Entry<'a> {
 }
 
 impl<'a> Location<'a> {
-    /// How many names lie between the grant and it.
-    pub(crate) fn depth(&self) -> usize {
-        let parts = Path::new(OsStr::from_bytes(&self.rest)).components();
-        parts.filter(|part| *part != Component::CurDir).count()
-    }
-
     /// The host's name for it.
     pub fn path(&self) -> PathBuf {
-        self.directory.names[0].join(OsStr::from_bytes(&self.rest))
+        self.directory.root().join(OsStr::from_bytes(&self.rest)).components().collect()
+    }
+
+    /// For changes to a file's mode or times.
+    pub(crate) fn changeable(self) -> Outcome<Self> {
+        if self.directory.is_public { Err(refusal(Errno::PERM, "the file is the system's")) } else { self.writable() }
     }
 
     pub(crate) fn writable(self) -> Outcome<Self> {
@@ -144,13 +174,8 @@ impl<'a> Location<'a> {
             // The grant's own mount is not procfs.
             outcome => return outcome,
         }
-        self.avoid_procfs(flags & libc::O_NOFOLLOW == 0)?;
-        match self.resolve(flags, mode, 0) {
-            Err(Failure::Errno(Errno::XDEV, _)) => {
-                Err(refusal(Errno::ACCESS, "the path leads out of the granted directory"))
-            }
-            outcome => outside_procfs(outcome?),
-        }
+        self.avoid_procfs()?;
+        outside_procfs(self.resolve(flags, mode, 0)?)
     }
 
     fn resolve(&self, flags: i32, mode: u32, resolve: u64) -> Outcome<OwnedFd> {
@@ -158,8 +183,6 @@ impl<'a> Location<'a> {
         let (mut attempts, mut root) = (0..16, self.directory.file.last().ok_or(Errno::BADF)?);
         loop {
             match kernel::open_beneath(Fd::Kept(&root), &rest, flags, mode, resolve) {
-                // A rename or a mount anywhere, while the kernel was resolving a `..`.
-                Err(Failure::Errno(Errno::AGAIN, _)) if attempts.next().is_some() => {}
                 Err(Failure::Errno(Errno::BADF, _)) if attempts.next().is_some() => root = self.directory.file()?,
                 outcome => return outcome,
             }
@@ -168,32 +191,15 @@ impl<'a> Location<'a> {
 
     /// Refuses a path that so much as enters procfs, because which names exist there tells the host's
     /// addresses and processes. It stops quietly wherever the kernel's own walk will.
-    fn avoid_procfs(&self, follows_last: bool) -> Outcome<()> {
-        let names = |path: &[u8]| path.rsplit(|&byte| byte == b'/').map(<[u8]>::to_vec).collect::<Vec<_>>();
-        let (mut left, mut here, mut depth, mut links) = (names(&self.rest), None::<OwnedFd>, 0usize, 0);
-        let root = self.directory.file()?;
+    fn avoid_procfs(&self) -> Outcome<()> {
+        let (root, mut here) = (self.directory.file()?, None::<OwnedFd>);
         let root = root.get()?;
-        while let Some(name) = left.pop() {
-            let next_depth = match &name[..] {
-                b"" | b"." => continue,
-                b".." if depth == 0 => break,
-                b".." => depth - 1,
-                _ => depth + 1,
-            };
+        for name in Path::new(OsStr::from_bytes(&self.rest)) {
             let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-            let next = match rustix::fs::openat(here.as_ref().map_or(root, AsFd::as_fd), name, flags, Mode::empty()) {
+            here = match rustix::fs::openat(here.as_ref().map_or(root, AsFd::as_fd), name, flags, Mode::empty()) {
                 Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) => break,
-                next => outside_procfs(next?)?,
+                next => Some(outside_procfs(next?)?),
             };
-            match rustix::fs::readlinkat(&next, c"", Vec::new()) {
-                Err(_) => (here, depth) = (Some(next), next_depth),
-                Ok(target) if target.as_bytes().starts_with(b"/") || left.is_empty() && !follows_last => break,
-                Ok(_) if links == MOST_LINKS => return Err(Errno::LOOP.into()),
-                Ok(target) => {
-                    left.extend(names(target.as_bytes()));
-                    links += 1;
-                }
-            }
         }
         Ok(())
     }
@@ -201,14 +207,13 @@ impl<'a> Location<'a> {
     /// For calls that change a directory's entries.
     pub(crate) fn entry(self) -> Outcome<Entry<'a>> {
         let mut parent = self.writable()?;
+        if parent.directory.is_one_file {
+            return Err(refusal(Errno::ACCESS, "the file was granted, but not its directory"));
+        }
         let is_slash = |byte: &u8| *byte == b'/';
         let end = parent.rest.len() - usize::from(parent.rest.ends_with(b"/"));
         let start = parent.rest[..end].iter().rposition(is_slash).map_or(0, |slash| slash + 1);
-        let mut name = parent.rest.split_off(start);
-        if name[..end - start] == *b".." {
-            // The kernel refuses both alike, and this one does not name what is outside.
-            name = b".".into();
-        }
+        let name = parent.rest.split_off(start);
         parent.rest.push(b'.');
         Ok(Entry { grant: parent.directory, parent: parent.open(libc::O_PATH | libc::O_DIRECTORY, 0)?, name })
     }

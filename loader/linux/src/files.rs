@@ -11,16 +11,45 @@ use sfi_core::halt::{Failure, Outcome, refusal};
 use sfi_memory::Grant;
 
 use crate::closing::{MAX_DESCRIPTORS, OpenFile};
+use crate::directories::Directory;
 use crate::grants::Grants;
 use crate::kernel;
 use crate::kernel::Fd;
+use crate::passages::Passage;
+
+/// How many a domain may open if it was granted no file. There may be thousands of such domains.
+const MOST_WITH_NO_GRANT: usize = 8;
 
 /// An open file, by where the domain got it.
 pub enum File {
     Stream(usize),
     Granted(Arc<OpenFile>),
     Pipe(OpenFile),
-    Opened { file: OpenFile, path: PathBuf, grant: Grant },
+    Opened {
+        file: OpenFile,
+        path: PathBuf,
+        rights: Rights,
+    },
+    /// A handle on a directory above a grant, for paths to start from.
+    Passage(OpenFile, Passage),
+}
+
+/// What an open file's grant allows besides reading and writing it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rights {
+    Nothing,
+    Locking,
+    LockingAndChanging,
+}
+
+impl Rights {
+    pub fn in_grant(directory: &Directory) -> Self {
+        match directory.grant {
+            _ if directory.is_public => Self::Nothing,
+            Grant::ReadOnly => Self::Locking,
+            Grant::Writable => Self::LockingAndChanging,
+        }
+    }
 }
 
 impl File {
@@ -28,15 +57,27 @@ impl File {
         match self {
             Self::Stream(number) => kernel::stream(*number),
             Self::Granted(file) => file.fd(),
-            Self::Pipe(file) | Self::Opened { file, .. } => file.fd(),
+            Self::Pipe(file) | Self::Opened { file, .. } | Self::Passage(file, _) => file.fd(),
         }
     }
 
     /// The descriptor, for changes that the kernel allows however the file was opened.
     pub(super) fn changeable(&self) -> Outcome<Fd<'_>> {
         match self {
-            Self::Opened { grant: Grant::Writable, .. } => Ok(self.fd()),
+            Self::Opened { rights: Rights::LockingAndChanging, .. } => Ok(self.fd()),
             _ => Err(refusal(Errno::PERM, "the file is not in a writable directory")),
+        }
+    }
+
+    /// If it is from a grant.
+    pub fn opened(&self) -> Option<&OpenFile> {
+        if let Self::Opened { file, .. } = self { Some(file) } else { None }
+    }
+
+    pub fn lockable(&self) -> Outcome<Fd<'_>> {
+        match self {
+            Self::Opened { rights: Rights::Nothing, .. } => Err(refusal(Errno::NOLCK, "the file is the system's")),
+            _ => self.unshared(),
         }
     }
 
@@ -62,6 +103,7 @@ pub struct Table {
     /// Each file that the domain has opened has a share for as long as the host has it open, which a thread
     /// that is waiting on it can make longer than the domain has.
     pub open: Arc<()>,
+    most_open: usize,
 }
 
 pub fn too_many() -> Failure {
@@ -74,7 +116,8 @@ pub fn no_such_descriptor() -> Failure {
 
 impl Table {
     pub fn new(grants: &Grants) -> Self {
-        let mut table = Self::default();
+        let most_open = if grants.has_files() { MAX_DESCRIPTORS } else { MOST_WITH_NO_GRANT };
+        let mut table = Self { most_open, ..Self::default() };
         for number in (0..3).filter(|_| grants.streams) {
             table.set(number, Arc::new(File::Stream(number)), false);
         }
@@ -108,7 +151,7 @@ impl Table {
     }
 
     pub(super) fn count(&mut self, file: OpenFile) -> Outcome<OpenFile> {
-        let has_room = Arc::strong_count(&self.open) <= MAX_DESCRIPTORS;
+        let has_room = Arc::strong_count(&self.open) <= self.most_open;
         has_room.then(|| file.counted(self.open.clone())).ok_or_else(too_many)
     }
 

@@ -1,15 +1,19 @@
 //! What a domain finds of the world.
 
+use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
 
 use sfi_memory::Grant;
 use sfi_module::Error;
+use sfi_os::descriptor::Identity;
 use sfi_os::sync::cancellation;
 
 use crate::closing::{MAX_DESCRIPTORS, OpenFile};
 use crate::directories::{Directory, refuse_procfs};
+use crate::passages::{Passage, open_handle};
+use crate::public;
 
 #[derive(Clone, Default)]
 pub struct Grants {
@@ -20,6 +24,8 @@ pub struct Grants {
     pub streams: bool,
     pub(crate) descriptors: Vec<(usize, Arc<OpenFile>)>,
     pub(crate) directories: Vec<Arc<Directory>>,
+    /// Each read-only grant whose name leads through a writable one, and all that is on the way. None may be moved.
+    pub(crate) protected: Vec<Passage>,
 }
 
 impl Grants {
@@ -37,10 +43,40 @@ impl Grants {
     }
 
     pub fn add_directory(&mut self, path: &Path, grant: Grant) -> Result<(), Error> {
+        self.add(path, || Directory::open(path, grant))
+    }
+
+    pub fn add_file(&mut self, path: &Path, grant: Grant) -> Result<(), Error> {
+        self.add(path, || Directory::open_for_file(path, grant))
+    }
+
+    pub fn add_system(&mut self) -> Result<(), Error> {
+        let mut present = public::SYSTEM.iter().map(Path::new).filter(|path| path.exists());
+        present.try_for_each(|path| self.add(path, || Directory::open_public(path, Grant::ReadOnly)))
+    }
+
+    fn add(&mut self, path: &Path, open: impl FnOnce() -> io::Result<Directory>) -> Result<(), Error> {
         let _cancellation = cancellation::postpone();
-        let directory = Directory::open(path, grant).map_err(|source| Error::File { path: path.into(), source })?;
-        self.directories.push(Arc::new(directory));
+        self.directories.push(Arc::new(open().map_err(|source| Error::File { path: path.into(), source })?));
+        let is_writable = |above: &Passage| {
+            self.directories.iter().any(|it| it.is_writable_tree() && it.identity.is_same_file(&above.identity))
+        };
+        self.protected.clear();
+        for inner in self.directories.iter().filter(|it| it.grant == Grant::ReadOnly && !it.is_public) {
+            let is_below = |top: &Passage| inner.passages.iter().any(|it| it.path.parent() == Some(&top.path));
+            if inner.passages.iter().any(|top| is_writable(top) && is_below(top)) {
+                self.protected.extend(inner.passages.iter().cloned());
+            }
+        }
         Ok(())
+    }
+
+    /// A file system that ignores case, a hard link or a second mount can give what is protected another name.
+    pub(crate) fn protected_as(&self, identity: Identity) -> Option<&Passage> {
+        // Unless a grant keeps it open, a file that the host has removed may have left its number to another.
+        let is_kept = self.directories.iter().any(|it| it.identity.is_same_file(&identity));
+        let is_there = |path| open_handle(path).and_then(Identity::of).is_ok_and(|it| it.is_same_file(&identity));
+        self.protected.iter().find(|it| it.identity.is_same_file(&identity) && (is_kept || is_there(&it.path)))
     }
 
     pub(crate) fn has_files(&self) -> bool {

@@ -194,9 +194,9 @@ fn without_signals(success: u64, body: impl FnOnce() -> Outcome) -> Outcome {
     })
 }
 
-/// `resolve` adds to the restrictions.
+/// It fails with `ELOOP` rather than follow a symbolic link. `resolve` adds to the restrictions.
 pub(crate) fn open_beneath(directory: Fd, path: &CStr, flags: i32, mode: u32, resolve: u64) -> Outcome<OwnedFd> {
-    let resolve = resolve | libc::RESOLVE_BENEATH | libc::RESOLVE_NO_MAGICLINKS;
+    let resolve = resolve | libc::RESOLVE_BENEATH | libc::RESOLVE_NO_SYMLINKS;
     let how = [(flags | libc::O_CLOEXEC) as u64, mode.into(), resolve];
     let arguments = || Ok([raw(directory)?, source(path), source(&how), size_of_val(&how) as u64]);
     // SAFETY: it reads `path` and `how`, and the new descriptor is ours.

@@ -6,9 +6,10 @@
 //! | module | job |
 //! |---|---|
 //! | `kernel` | the real system calls on the domain's buffers, and those that may block |
-//! | `directories`, `closing`, `grants`, `links` | what the host has granted, and staying inside it |
+//! | `passages`, `directories`, `closing`, `public`, `grants` | what the host has granted |
+//! | `namespace`, `links` | staying inside it |
 //! | `pending`, `files`, `state` | what Linux would keep for a process and for a thread |
-//! | `descriptors`, `paths`, `mappings`, `futex`, `time`, `process`, `signals` | the system calls, by subject |
+//! | `locks`, `descriptors`, `paths`, `mappings`, `futex`, `time`, `process`, `signals` | the system calls, by subject |
 //! | `dispatch` | the list of those that are offered |
 //! | `arbiter` | the core's `Kernel` |
 //! | `start` | the initial stack |
@@ -26,10 +27,14 @@ mod grants;
 #[allow(unsafe_code)]
 mod kernel;
 mod links;
+mod locks;
 mod mappings;
+mod namespace;
+mod passages;
 mod paths;
 mod pending;
 mod process;
+mod public;
 mod signals;
 mod start;
 mod state;

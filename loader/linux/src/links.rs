@@ -2,7 +2,8 @@
 //!
 //! A link *stays inside* if its target is some number of `..`, no more than there are directories between the link and
 //! the grant, and then only plain names. Those `..` pass real directories, and each name is an entry of a directory in
-//! the grant. If that is a link, it stays inside too. So no chain of them leads out.
+//! the grant. If that is a link, it stays inside too. So no chain of them leads out. The grant's own name may stand in
+//! place of the `..`.
 //!
 //! The rule depends only on a link's depth. It is checked when a link is made, and when a move could make one shallower.
 //! Nothing else may rearrange the grant between the check and the change, so all three calls take a [`TreeLock`].
@@ -17,7 +18,6 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use sfi_core::halt::{Outcome, refusal};
 use sfi_core::host::supervision::check_limits;
-use sfi_memory::Grant;
 use sfi_os::descriptor::{Descriptor, Identity};
 use sfi_os::random;
 use sfi_os::sync::cancellation;
@@ -37,7 +37,7 @@ pub struct TreeLock(Vec<Descriptor>);
 impl TreeLock {
     pub fn new(grants: &Grants) -> Outcome<Self> {
         let mut lock = Self(Vec::new());
-        for granted in grants.directories.iter().filter(|granted| granted.grant == Grant::Writable) {
+        for granted in grants.directories.iter().filter(|granted| granted.is_writable_tree()) {
             let root = match granted.reopen() {
                 // Whatever has become of it, the domain cannot change it.
                 Err(sfi_core::halt::Failure::Errno(Errno::STALE | Errno::NOENT, _)) => continue,
@@ -80,15 +80,16 @@ impl Drop for TreeLock {
 }
 
 /// How many `..` a target starts with. None if no depth makes it stay inside.
-fn climb(target: &[u8]) -> Option<usize> {
-    let mut parts =
-        Path::new(OsStr::from_bytes(target)).components().filter(|part| *part != Component::CurDir).peekable();
+fn climb(target: &Path) -> Option<usize> {
+    let mut parts = target.components().filter(|part| *part != Component::CurDir).peekable();
     let climb = std::iter::from_fn(|| parts.next_if_eq(&Component::ParentDir)).count();
     parts.all(|part| matches!(part, Component::Normal(_))).then_some(climb)
 }
 
-fn check_target(target: &[u8], depth: impl FnOnce() -> Outcome<usize>) -> Outcome<()> {
+fn check_target(target: &[u8], grant: &Directory, depth: impl FnOnce() -> Outcome<usize>) -> Outcome<()> {
+    let target = Path::new(OsStr::from_bytes(target));
     match climb(target) {
+        _ if target.strip_prefix(&grant.name).is_ok_and(|rest| climb(rest) == Some(0)) => Ok(()),
         Some(climb) if climb == 0 || climb <= depth()? => Ok(()),
         _ => Err(refusal(Errno::PERM, "a symbolic link could lead out of the granted directory")),
     }
@@ -114,7 +115,7 @@ fn depth(grant: &Directory, directory: BorrowedFd) -> Outcome<usize> {
 }
 
 pub fn check_new(target: &[u8], place: &Entry, _: &TreeLock) -> Outcome<()> {
-    check_target(target, || depth(place.grant, place.parent.as_fd()))
+    check_target(target, place.grant, || depth(place.grant, place.parent.as_fd()))
 }
 
 /// For a rename or a hard link.
@@ -122,13 +123,15 @@ pub fn check_move(old: &Entry, new: &Entry, _: &TreeLock) -> Outcome<()> {
     let name = old.name.strip_suffix(b"/").unwrap_or(&old.name);
     let new_depth = || depth(new.grant, new.parent.as_fd());
     match kind(old.parent.as_fd(), name)? {
-        FileType::Symlink => check_target(fs::readlinkat(&old.parent, name, Vec::new())?.as_bytes(), new_depth),
+        FileType::Symlink => {
+            check_target(fs::readlinkat(&old.parent, name, Vec::new())?.as_bytes(), new.grant, new_depth)
+        }
         FileType::Directory if name != b"." => {
             let (is_same_grant, new_depth) = (old.grant.identity == new.grant.identity, new_depth()?);
             if is_same_grant && new_depth >= depth(old.grant, old.parent.as_fd())? {
                 return Ok(());
             }
-            check_tree(open_directory(&old.parent, name, OFlags::RDONLY)?, new_depth + 1)
+            check_tree(open_directory(&old.parent, name, OFlags::RDONLY)?, new.grant, new_depth + 1)
         }
         _ => Ok(()),
     }
@@ -139,7 +142,7 @@ fn kind(parent: BorrowedFd, name: &[u8]) -> Result<FileType, Errno> {
 }
 
 /// Checks each link beneath a directory whose own entries are going to be at `depth`.
-fn check_tree(top: OwnedFd, depth: usize) -> Outcome<()> {
+fn check_tree(top: OwnedFd, grant: &Directory, depth: usize) -> Outcome<()> {
     let mut open = vec![fs::Dir::new(top)?];
     while let Some(level) = open.len().checked_sub(1) {
         check_limits()?;
@@ -156,7 +159,7 @@ fn check_tree(top: OwnedFd, depth: usize) -> Outcome<()> {
         match kind {
             FileType::Symlink => {
                 let target: CString = fs::readlinkat(parent, name, Vec::new())?;
-                check_target(target.as_bytes(), || Ok(depth + level))?;
+                check_target(target.as_bytes(), grant, || Ok(depth + level))?;
             }
             // Programs take this for a move between file systems, and copy.
             FileType::Directory if level == DEEPEST_SEARCH => {

@@ -8,14 +8,16 @@ use std::path::{Component, Path, PathBuf};
 use libc::*;
 use rustix::fs::{self, AtFlags, Mode, RenameFlags};
 use rustix::io::Errno;
-use sfi_core::halt::{Outcome, refusal};
-use sfi_memory::Grant;
+use sfi_core::halt::{Failure, Outcome, refusal};
+use sfi_os::descriptor::Identity;
 
 use crate::closing::OpenFile;
 use crate::descriptors::permissions;
 use crate::directories::{Entry, Location};
-use crate::files::{File, Start, identity};
+use crate::files::{File, Rights, Start, identity};
 use crate::links::TreeLock;
+use crate::namespace::{LastLink, Place, at_face_value, resolve};
+use crate::passages::{Passage, ending, open_handle};
 use crate::state::Call;
 use crate::{kernel, links};
 
@@ -25,11 +27,27 @@ type Named = [u64; 2];
 const OPEN_FLAGS: c_int =
     O_ACCMODE | O_APPEND | O_CREAT | O_DIRECTORY | O_EXCL | O_NOFOLLOW | O_NONBLOCK | O_SYNC | O_TMPFILE | O_TRUNC;
 
+fn last_link(flags: u64) -> LastLink {
+    if flags as c_int & AT_SYMLINK_NOFOLLOW == 0 { LastLink::Follow } else { LastLink::Keep }
+}
+
+/// A handle on the file itself, with which nothing can be read or written.
+fn handle(location: &Location, last: LastLink) -> Outcome<OwnedFd> {
+    location.open(if last == LastLink::Follow { O_PATH } else { O_PATH | O_NOFOLLOW }, 0)
+}
+
+fn stat_of(place: Place, last: LastLink) -> Outcome<[u8; kernel::STAT_SIZE]> {
+    match place {
+        Place::Granted(location) => kernel::stat((&handle(&location, last)?).into()),
+        Place::Passage(passage) => Ok(passage.stat()),
+    }
+}
+
 impl<'a> Call<'a> {
-    /// It starts as the host's, in a domain that has any directory.
+    /// It starts as the host's, in a domain that has any of the host's own files.
     fn working_directory(&mut self) -> Start {
         let first = || {
-            let has_grant = !self.grants.directories.is_empty();
+            let has_grant = self.grants.directories.iter().any(|granted| !granted.is_public);
             let host = has_grant.then(std::env::current_dir).and_then(Result::ok);
             Start::at(host.unwrap_or_else(|| "/".into()))
         };
@@ -44,20 +62,20 @@ impl<'a> Call<'a> {
         }
     }
 
-    fn locate(&mut self, [directory, address]: Named) -> Outcome<Location<'a>> {
+    fn path_at(&mut self, [directory, address]: Named) -> Outcome<PathBuf> {
         let path = self.text(address)?;
         if path.as_os_str().is_empty() {
             return Err(Errno::NOENT.into());
         }
-        self.locate_path(directory, &path)
+        self.absolute(directory, &path)
     }
 
-    fn locate_path(&mut self, directory: u64, path: &Path) -> Outcome<Location<'a>> {
+    fn absolute(&mut self, directory: u64, path: &Path) -> Outcome<PathBuf> {
         let start = match directory as c_int {
             _ if path.is_absolute() => None,
             AT_FDCWD => Some(self.working_directory()),
             _ => match &*self.file(directory)? {
-                File::Opened { file, path, .. } => {
+                File::Opened { file, path, .. } | File::Passage(file, Passage { path, .. }) => {
                     Some(Start { path: path.clone(), identity: identity(fs::fstat(file.fd().get()?)) })
                 }
                 _ => return Err(refusal(Errno::NOTDIR, "the descriptor is not from a granted directory")),
@@ -79,19 +97,42 @@ impl<'a> Call<'a> {
             }
             rest = parts.as_path();
         }
-        let mut whole = start.join(rest);
-        if path.as_os_str().as_bytes().ends_with(b"/") {
-            whole.push("");
-        }
-        let found = self.grants.directories.iter().filter_map(|granted| granted.locate(&whole));
-        (found.min_by_key(|location| (location.depth(), location.directory.grant == Grant::ReadOnly)))
-            .ok_or_else(|| refusal(Errno::ACCESS, "the path is in no granted directory"))
+        let mut whole = start.join(rest).into_os_string();
+        whole.push(if rest.as_os_str().is_empty() { "/." } else { ending(path) });
+        Ok(whole.into())
     }
 
-    /// A handle on the file itself, with which nothing can be read or written.
-    fn handle(location: &Location, flags: u64) -> Outcome<OwnedFd> {
-        let follows = flags as c_int & AT_SYMLINK_NOFOLLOW == 0;
-        location.open(if follows { O_PATH } else { O_PATH | O_NOFOLLOW }, 0)
+    /// Runs `act` on where a path leads. It runs again if the path turns out to have a symbolic link in it, or may have
+    /// one to a writable grant. So it must change nothing before it fails with `ELOOP` or `EROFS`.
+    fn at<T>(&self, path: &Path, last: LastLink, act: impl Fn(Place<'a>) -> Outcome<T>) -> Outcome<T> {
+        match at_face_value(self.grants, path).map(|location| act(Place::Granted(location))) {
+            None | Some(Err(Failure::Errno(Errno::LOOP | Errno::ROFS, _))) => act(resolve(self.grants, path, last)?),
+            Some(outcome) => outcome,
+        }
+    }
+
+    fn entry(&mut self, named: Named) -> Outcome<Entry<'a>> {
+        let path = self.path_at(named)?;
+        self.entry_at(&path)
+    }
+
+    fn entry_at(&self, path: &Path) -> Outcome<Entry<'a>> {
+        self.at(path, LastLink::KeepAlways, |place| {
+            let location = place.granted()?;
+            if self.is_protected(&location) {
+                return Err(refusal(Errno::BUSY, "it is a read-only grant, or on the way to one"));
+            }
+            location.entry()
+        })
+    }
+
+    fn is_protected(&self, location: &Location) -> bool {
+        let (protected, path) = (&self.grants.protected, location.path());
+        let by_another_name = || {
+            let identity = handle(location, LastLink::Keep).ok().and_then(|handle| Identity::of(handle).ok());
+            identity.is_some_and(|identity| self.grants.protected_as(identity).is_some())
+        };
+        !protected.is_empty() && (protected.iter().any(|it| it.path == path) || by_another_name())
     }
 
     fn creation_mode(&self, mode: u64) -> Mode {
@@ -99,66 +140,94 @@ impl<'a> Call<'a> {
     }
 
     pub(crate) fn open(&mut self, directory: u64, path: u64, flags: u64, mode: u64) -> Outcome {
-        let (mut location, asked) = (self.locate([directory, path])?, flags as c_int);
+        let (path, asked) = (self.path_at([directory, path])?, flags as c_int);
         self.common().descriptors.free_number(0)?;
         let flags = match asked & O_PATH {
             0 => asked & OPEN_FLAGS | O_NOCTTY,
             _ => asked & (O_PATH | O_DIRECTORY | O_NOFOLLOW),
         };
         let creates = flags & (O_CREAT | O_TMPFILE & !O_DIRECTORY) != 0;
-        if creates || flags & (O_ACCMODE | O_TRUNC) != O_RDONLY {
-            location = location.writable()?;
-        }
-        let file = OpenFile::open(&location, flags, if creates { self.creation_mode(mode).bits() } else { 0 })?;
-        let mut path = location.path();
-        if file.is_directory() {
-            path = path.canonicalize().map_err(|_| Errno::NOENT)?;
-        }
-        let grant = location.directory.grant;
-        let table = &mut self.common().descriptors;
-        let file = table.count(file)?;
-        table.add(File::Opened { file, path, grant }, asked)
+        let writes = creates || flags & (O_ACCMODE | O_TRUNC) != O_RDONLY;
+        let last = match flags & (O_CREAT | O_EXCL) {
+            creation if creation == O_CREAT | O_EXCL || creation == O_CREAT && ending(&path) == "/" => {
+                LastLink::KeepAlways
+            }
+            _ if flags & O_NOFOLLOW != 0 => LastLink::Keep,
+            _ => LastLink::Follow,
+        };
+        let mode = if creates { self.creation_mode(mode).bits() } else { 0 };
+        let count = |file| self.common().descriptors.count(file);
+        let file = self.at(&path, last, |place| match place {
+            Place::Passage(passage) if flags & O_PATH != 0 && passage.identity.kind.is_dir() => {
+                Ok(File::Passage(count(OpenFile::handle(open_handle(&passage.path)?)?)?, passage.clone()))
+            }
+            place => {
+                let location = if writes { place.granted()?.writable()? } else { place.granted()? };
+                let file = count(OpenFile::open(&location, flags, mode)?)?;
+                Ok(File::Opened { file, path: location.path(), rights: Rights::in_grant(location.directory) })
+            }
+        })?;
+        self.common().descriptors.add(file, asked)
     }
 
     pub(crate) fn stat(&mut self, directory: u64, path: u64, address: u64, flags: u64) -> Outcome {
         let is_empty = flags as c_int & AT_EMPTY_PATH != 0 && (path == 0 || self.memory.read(path)? == [0]);
-        let location = match is_empty {
+        let path = match is_empty {
             true if directory as c_int != AT_FDCWD => return self.fstat(directory, address),
-            true => self.locate_path(directory, Path::new("."))?,
-            false => self.locate([directory, path])?,
+            true => self.absolute(directory, Path::new("."))?,
+            false => self.path_at([directory, path])?,
         };
-        let stat = kernel::stat((&Self::handle(&location, flags)?).into())?;
+        let stat = self.at(&path, last_link(flags), |place| stat_of(place, last_link(flags)))?;
         self.memory.write(address, &stat)?;
         Ok(0)
     }
 
     pub(crate) fn access(&mut self, directory: u64, path: u64, mode: u64, flags: u64) -> Outcome {
-        let location = self.locate([directory, path])?;
-        kernel::access((&Self::handle(&location, flags)?).into(), mode)?;
-        if mode as c_int & W_OK != 0 {
-            location.writable()?;
-        }
-        Ok(0)
+        let path = self.path_at([directory, path])?;
+        self.at(&path, last_link(flags), |place| {
+            if matches!(place, Place::Passage(_)) && mode as c_int & !X_OK == 0 {
+                return Ok(0);
+            }
+            let location = place.granted()?;
+            kernel::access((&handle(&location, last_link(flags))?).into(), mode)?;
+            if mode as c_int & W_OK != 0 {
+                location.writable()?;
+            }
+            Ok(0)
+        })
     }
 
     pub(crate) fn readlink(&mut self, directory: u64, path: u64, address: u64, size: u64) -> Outcome {
-        let link = Self::handle(&self.locate([directory, path])?, AT_SYMLINK_NOFOLLOW as u64)?;
+        let path = self.path_at([directory, path])?;
+        let target = self.at(&path, LastLink::Keep, |place| match place {
+            Place::Granted(location) => Ok(Passage::of(location.path(), &handle(&location, LastLink::Keep)?)?.target),
+            Place::Passage(passage) => Ok(passage.target.clone()),
+        })?;
         self.state.is_unrepeatable = true;
-        // With an empty path, what is not a link is "not found".
-        let target = fs::readlinkat(link, c"", Vec::new()).map_err(|_| Errno::INVAL)?;
-        let length = target.as_bytes().len().min(size as u32 as usize);
+        let target = target.ok_or(Errno::INVAL)?.into_os_string();
+        let length = target.len().min(size as u32 as usize);
         self.memory.write(address, &target.as_bytes()[..length])?;
         Ok(length as u64)
     }
 
     pub(crate) fn mkdir(&mut self, directory: u64, path: u64, mode: u64) -> Outcome {
-        let Entry { parent, name, .. } = self.locate([directory, path])?.entry()?;
+        let path = self.path_at([directory, path])?;
+        let exists = || self.at(&path, LastLink::Keep, |place| stat_of(place, LastLink::Keep)).is_ok();
+        let Entry { parent, name, .. } = match self.entry_at(&path) {
+            // As in the kernel, this error comes first. `mkdir -p` relies on it.
+            Err(Failure::Errno(..)) if exists() => return Err(Errno::EXIST.into()),
+            entry => entry?,
+        };
         fs::mkdirat(parent, name, self.creation_mode(mode))?;
         Ok(0)
     }
 
     pub(crate) fn unlink(&mut self, directory: u64, path: u64, flags: u64) -> Outcome {
-        let Entry { parent, name, .. } = self.locate([directory, path])?.entry()?;
+        let path = self.path_at([directory, path])?;
+        let Entry { parent, name, .. } = self.entry_at(&path)?;
+        if flags as c_int == AT_REMOVEDIR && path.ends_with("..") && ending(&path) != "/." {
+            return Err(Errno::NOTEMPTY.into());
+        }
         fs::unlinkat(parent, name, AtFlags::from_bits_retain(flags as u32))?;
         Ok(0)
     }
@@ -168,7 +237,7 @@ impl<'a> Call<'a> {
         if !(RenameFlags::NOREPLACE | RenameFlags::EXCHANGE).contains(flags) {
             return Err(Errno::INVAL.into());
         }
-        let (old, new) = (self.locate(old)?.entry()?, self.locate(new)?.entry()?);
+        let (old, new) = (self.entry(old)?, self.entry(new)?);
         let lock = TreeLock::new(self.grants)?;
         links::check_move(&old, &new, &lock)?;
         if flags.contains(RenameFlags::EXCHANGE) {
@@ -183,7 +252,7 @@ impl<'a> Call<'a> {
         if flags as c_int != 0 {
             return Err(refusal(Errno::INVAL, "a link cannot be made through another"));
         }
-        let (old, new) = (self.locate(old)?.entry()?, self.locate(new)?.entry()?);
+        let (old, new) = (self.entry(old)?, self.entry(new)?);
         if old.name.ends_with(b"/") {
             return Err(Errno::PERM.into());
         }
@@ -194,7 +263,7 @@ impl<'a> Call<'a> {
     }
 
     pub(crate) fn symlink(&mut self, target: u64, directory: u64, path: u64) -> Outcome {
-        let (place, target) = (self.locate([directory, path])?.entry()?, self.text(target)?);
+        let (place, target) = (self.entry([directory, path])?, self.text(target)?);
         let lock = TreeLock::new(self.grants)?;
         links::check_new(target.as_os_str().as_bytes(), &place, &lock)?;
         fs::symlinkat(target, place.parent, place.name)?;
@@ -202,14 +271,17 @@ impl<'a> Call<'a> {
     }
 
     pub(crate) fn truncate(&mut self, path: u64, length: u64) -> Outcome {
-        let location = self.locate([AT_FDCWD as u64, path])?.writable()?;
-        kernel::truncate(OpenFile::open(&location, O_WRONLY | O_NOCTTY | O_NONBLOCK, 0)?.fd(), length)
+        let (path, flags) = (self.path_at([AT_FDCWD as u64, path])?, O_WRONLY | O_NOCTTY | O_NONBLOCK);
+        let file = self.at(&path, LastLink::Follow, |place| OpenFile::open(&place.granted()?.writable()?, flags, 0))?;
+        kernel::truncate(file.fd(), length)
     }
 
     pub(crate) fn chmod(&mut self, directory: u64, path: u64, mode: u64) -> Outcome {
         // `fchmod` does not take a bare handle.
-        let location = self.locate([directory, path])?.writable()?;
-        fs::fchmod(OpenFile::open(&location, O_RDONLY | O_NOCTTY | O_NONBLOCK, 0)?.fd().get()?, permissions(mode))?;
+        let (path, flags) = (self.path_at([directory, path])?, O_RDONLY | O_NOCTTY | O_NONBLOCK);
+        let file =
+            self.at(&path, LastLink::Follow, |place| OpenFile::open(&place.granted()?.changeable()?, flags, 0))?;
+        fs::fchmod(file.fd().get()?, permissions(mode))?;
         Ok(0)
     }
 
@@ -218,8 +290,9 @@ impl<'a> Call<'a> {
         if path == 0 {
             return kernel::set_times(self.file(directory)?.changeable()?, times.as_ref());
         }
-        let location = self.locate([directory, path])?.writable()?;
-        kernel::set_times((&Self::handle(&location, flags)?).into(), times.as_ref())
+        let (path, last) = (self.path_at([directory, path])?, last_link(flags));
+        let file = self.at(&path, last, |place| handle(&place.granted()?.changeable()?, last))?;
+        kernel::set_times((&file).into(), times.as_ref())
     }
 
     pub(crate) fn getcwd(&mut self, address: u64, size: u64) -> Outcome {
@@ -231,20 +304,23 @@ impl<'a> Call<'a> {
         Ok(text.len() as u64)
     }
 
-    fn enter(&mut self, location: Location) -> Outcome {
-        location.open(O_PATH | O_DIRECTORY, 0)?;
-        let start = Start::at(location.path().canonicalize().map_err(|_| Errno::NOENT)?);
+    fn enter(&mut self, path: &Path) -> Outcome {
+        let path = self.at(path, LastLink::Follow, |place| match place {
+            Place::Granted(location) => location.open(O_PATH | O_DIRECTORY, 0).map(|_| location.path()),
+            Place::Passage(passage) => Ok(passage.path.clone()),
+        })?;
+        let start = Start::at(path);
         self.common().working_directory = Some(start);
         Ok(0)
     }
 
     pub(crate) fn chdir(&mut self, path: u64) -> Outcome {
-        let location = self.locate([AT_FDCWD as u64, path])?;
-        self.enter(location)
+        let path = self.path_at([AT_FDCWD as u64, path])?;
+        self.enter(&path)
     }
 
     pub(crate) fn fchdir(&mut self, directory: u64) -> Outcome {
-        let location = self.locate_path(directory, Path::new("."))?;
-        self.enter(location)
+        let path = self.absolute(directory, Path::new("."))?;
+        self.enter(&path)
     }
 }

@@ -15,7 +15,7 @@ use sfi_memory::Memory;
 use sfi_module::LoadedModule;
 use sfi_os::sync::{Mutex, MutexGuard, locked};
 
-use crate::files::{Start, Table};
+use crate::files::{File, Start, Table};
 use crate::grants::Grants;
 
 /// What the kernel would keep for a process.
@@ -30,6 +30,8 @@ pub struct Process {
 #[derive(Default)]
 pub struct Common {
     pub descriptors: Table,
+    /// By device and inode, the open files that have the domain's record locks.
+    pub lock_holders: BTreeMap<(u64, u64), Vec<Arc<File>>>,
     /// None until it is needed.
     pub working_directory: Option<Start>,
     pub umask: u32,

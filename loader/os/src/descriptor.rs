@@ -39,7 +39,7 @@ pub struct Descriptor {
 #[derive(Clone, Copy, PartialEq)]
 pub struct Identity {
     mount: u64,
-    device: u64,
+    pub device: u64,
     pub inode: u64,
     pub kind: FileType,
 }

@@ -43,6 +43,12 @@ struct Options {
     /// Grant a directory, read-only with `:ro`
     #[arg(long, value_name = "PATH[:ro]")]
     dir: Vec<OsString>,
+    /// Grant one file, read-only with `:ro`
+    #[arg(long, value_name = "PATH[:ro]")]
+    file: Vec<OsString>,
+    /// Grant the distribution's public data, such as /usr/share and /etc/fonts, read-only
+    #[arg(long)]
+    system: bool,
     /// Set an environment variable
     #[arg(long, value_name = "K=V")]
     env: Vec<OsString>,
@@ -78,6 +84,13 @@ fn size(text: &str) -> Result<u64, &'static str> {
     size.ok_or("expected a size such as 64M")
 }
 
+fn with_grant(path: &OsString) -> (&OsStr, Grant) {
+    match path.as_bytes().strip_suffix(b":ro") {
+        Some(path) => (OsStr::from_bytes(path), Grant::ReadOnly),
+        None => (path, Grant::Writable),
+    }
+}
+
 /// One write, so that the line stays whole; and no panic if standard error is closed.
 fn say(line: String) {
     let _ = std::io::stderr().write_all((line + "\n").as_bytes());
@@ -91,11 +104,14 @@ fn run(options: &Options) -> Result<u8, Error> {
     if let Some(limit) = options.timeout {
         config.timeout(limit);
     }
-    for path in &options.dir {
-        match path.as_bytes().strip_suffix(b":ro") {
-            Some(path) => config.directory(OsStr::from_bytes(path), Grant::ReadOnly)?,
-            None => config.directory(path, Grant::Writable)?,
-        };
+    for (path, grant) in options.dir.iter().map(with_grant) {
+        config.directory(path, grant)?;
+    }
+    for (path, grant) in options.file.iter().map(with_grant) {
+        config.file(path, grant)?;
+    }
+    if options.system {
+        config.system()?;
     }
     for setting in options.env.iter().map(|setting| setting.as_bytes()) {
         let equals = setting
