@@ -232,6 +232,11 @@ sfi_status sfi_remove_callback(sfi_domain *domain, uint64_t pointer);
 
 sfi_status sfi_base(sfi_domain *domain, uint64_t *address);
 sfi_status sfi_thread_count(sfi_domain *domain, size_t *count); /* as sfi_config_thread_limit counts */
+/* Once that long has passed, each call that starts from now on gives SFI_TIMEOUT. INFINITY or a reset
+ * takes the deadline away. With --threads, each of the host's threads has its own. */
+sfi_status sfi_set_deadline(sfi_domain *domain, double seconds);
+/* The last few system calls that the domain was refused, a line for each, as far as they fit. */
+sfi_status sfi_refusals(sfi_domain *domain, char *text, size_t size);
 sfi_status sfi_variable(sfi_domain *domain, const char *name, uint64_t *address);
 /* The module's own malloc, free and fflush(NULL). */
 sfi_status sfi_allocate(sfi_domain *domain, size_t size, uint64_t *address);
@@ -435,6 +440,8 @@ sfi_error *sfi_try_add_callback(sfi_domain *domain, sfi_host_function function, 
 sfi_error *sfi_try_remove_callback(sfi_domain *domain, uint64_t pointer);
 sfi_error *sfi_try_base(sfi_domain *domain, uint64_t *address);
 sfi_error *sfi_try_thread_count(sfi_domain *domain, size_t *count);
+sfi_error *sfi_try_set_deadline(sfi_domain *domain, double seconds);
+sfi_error *sfi_try_refusals(sfi_domain *domain, char *text, size_t size);
 sfi_error *sfi_try_variable(sfi_domain *domain, const char *name, uint64_t *address);
 sfi_error *sfi_try_allocate(sfi_domain *domain, size_t size, uint64_t *address);
 sfi_error *sfi_try_allocate_copy(sfi_domain *domain, const void *bytes, size_t size,

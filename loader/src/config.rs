@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use sfi_core::settings::Settings;
-use sfi_guest::{Entries, HostFunction, Layer, Trace, Wrapper};
-use sfi_linux::Grants;
+use sfi_guest::{Entries, HostFunction, Layer, Wrapper};
+use sfi_linux::{Grants, Trace};
 use sfi_marshal::Imports;
 use sfi_memory::{Grant, Memory, Region};
 use sfi_module::{Error, HostError};

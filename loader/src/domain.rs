@@ -4,9 +4,10 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use sfi_core::owned::OwnedInstance;
-use sfi_guest::{DEBUGGER, Guest, Lifecycle, Module, Table, fill_table, guest_of, guest_of_mut};
+use sfi_guest::{DEBUGGER, Guest, Lifecycle, Module, Table, empty_table, fill_table, guest_of, guest_of_mut};
 use sfi_linux::{Arbiter, Grants, start};
 use sfi_memory::{Map, Seeds, Snapshot};
 use sfi_module::Error;
@@ -15,12 +16,24 @@ use sfi_verifier::Kind;
 use crate::config::Config;
 use crate::profile::ProfileFile;
 
-/// One instance of a library module, in its own 4 GiB. Dropping it frees everything.
+/// How long a domain with no time limit of its own may take to flush its streams as it is closed.
+const TIME_TO_FLUSH: Duration = Duration::from_secs(5);
+
+/// One instance of a library module, in its own 4 GiB. Dropping it flushes its streams, and frees everything.
 pub struct Domain {
     instance: OwnedInstance,
     config: Config,
     grants: Arc<Grants>,
     history: History,
+}
+
+/// How a program has ended.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Ending {
+    pub status: u8,
+    /// As [`Guest::refusals`] gives them.
+    pub refusals: Vec<String>,
 }
 
 enum History {
@@ -71,15 +84,11 @@ impl Domain {
 
     /// Runs a program module to its end in a new domain, and returns its exit status.
     pub fn run(module: &Module, config: &Config) -> Result<u8, Error> {
-        Self::run_program(module, config, None)
+        Ok(Self::run_program(module, config, None)?.status)
     }
 
-    /// The same, and then adds what an instrumented module has counted to a profile, even after a fault or a time limit.
-    pub fn run_with_profile(module: &Module, config: &Config, path: impl AsRef<Path>) -> Result<u8, Error> {
-        Self::run_program(module, config, Some(path.as_ref()))
-    }
-
-    fn run_program(module: &Module, config: &Config, profile: Option<&Path>) -> Result<u8, Error> {
+    /// The same, with more to say. It adds what an instrumented module has counted to any `profile`, even after a fault.
+    pub fn run_program(module: &Module, config: &Config, profile: Option<&Path>) -> Result<Ending, Error> {
         require(module, Kind::Program, "a library, with no `main` to run")?;
         let profile = profile.map(|path| ProfileFile::open(module, path)).transpose()?;
         let mut domain = Self::empty(module, config)?;
@@ -94,7 +103,8 @@ impl Domain {
         // A host function may have passed on the exit of another domain.
         let own =
             error.fault().filter(|fault| fault.base() == domain.base() && fault.module().id() == module.loaded().id());
-        own.and_then(|fault| fault.exit_status()).ok_or(error)
+        own.and_then(|fault| Some(Ending { status: fault.exit_status()?, refusals: fault.refusals().into() }))
+            .ok_or(error)
     }
 
     /// Returns the domain to its just-started state. Callbacks are removed and files closed.
@@ -108,6 +118,18 @@ impl Domain {
     pub fn reset(&mut self) -> Result<(), Error> {
         self.instance.stop_for_reset()?;
         self.start_afresh().inspect_err(|_| self.instance.end_threads())
+    }
+
+    /// Does for a healthy domain's streams what `exit` would. The host may have freed what its functions use by now.
+    fn flush_at_end(&mut self) {
+        let is_waiting = self.instance.context().calls.suspended.get() != 0;
+        if !self.grants.has_output() || self.needs_reset() || is_waiting || std::thread::panicking() {
+            return;
+        }
+        empty_table(self);
+        let deadline = self.config.settings.timeout.is_none().then(|| Instant::now() + TIME_TO_FLUSH);
+        self.set_deadline(deadline);
+        let _ = self.flush();
     }
 
     fn start_afresh(&mut self) -> Result<(), Error> {
@@ -137,6 +159,15 @@ impl Domain {
         instance.allow_calls();
         Ok(())
     }
+}
+
+/// For the APIs in other languages. A time that has passed is now, and one too far off to count is none.
+#[doc(hidden)]
+pub fn deadline_after(seconds: f64) -> Result<Option<Instant>, Error> {
+    if seconds.is_nan() {
+        return Err(Error::invalid("a deadline is a number of seconds"));
+    }
+    Ok(Duration::try_from_secs_f64(seconds.max(0.0)).ok().and_then(|left| Instant::now().checked_add(left)))
 }
 
 fn start_library(instance: &mut OwnedInstance, grants: &Grants, seeds: Seeds) -> Result<(), Error> {
@@ -172,8 +203,15 @@ impl Lifecycle for Domain {
     }
 
     fn renew(&mut self) -> Result<(), Error> {
+        self.flush_at_end();
         self.configure()?;
         Domain::reset(self)
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        self.flush_at_end();
     }
 }
 

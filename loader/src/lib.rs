@@ -45,7 +45,7 @@ mod pool;
 mod profile;
 
 pub use config::{Config, Verdict};
-pub use domain::Domain;
+pub use domain::{Domain, Ending, deadline_after};
 pub use pool::{Lease, Pool};
 pub use profile::save_profile;
 pub use sfi_core::arch::registers::{Arguments, Results};
@@ -53,9 +53,9 @@ pub use sfi_core::host::suspension::coroutine;
 pub use sfi_core::signals::{claim_signals, interrupt, keep_signals};
 pub use sfi_core::threads::canceller::Canceller;
 pub use sfi_guest::{
-    Crossing, Entered, Entries, Entry, Guest, HostFunction, LentCrossing, Module, SharedDomain, Signature, Trace,
-    Wrapper,
+    Crossing, Entered, Entries, Entry, Guest, HostFunction, LentCrossing, Module, SharedDomain, Signature, Wrapper,
 };
+pub use sfi_linux::Trace;
 pub use sfi_marshal::{Description, Scratch};
 pub use sfi_memory::{Grant, Memory, Pinned, Region};
 pub use sfi_module::{Access, Error, Fault, FaultKind, Frame, Function, HostError, LoadedModule};

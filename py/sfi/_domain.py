@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from sfi import _native
+from sfi._errors import Error
 from sfi._targets import HostFunction, Results, describe
 
 if TYPE_CHECKING:
@@ -222,6 +225,22 @@ class Domain(_native.Domain):
         """Map whole pages of a region while `body` runs, which is given their address."""
         end = region.size if size is None else start + size
         return self._lend(region, (start, end), _is_writable(grant), body)
+
+    @contextmanager
+    def deadline(self, seconds: float) -> Iterator[None]:
+        """Limit the time that the block has for all of its calls, after which each raises `Timeout`.
+
+        A block inside another keeps the earlier deadline. A reset takes it away.
+        """
+        start, outer = time.monotonic(), self._replace_deadline(seconds)
+        try:
+            if outer < seconds:
+                self._replace_deadline(outer)
+            yield
+        finally:
+            # The block may have closed the domain.
+            with suppress(Error):
+                self._replace_deadline(outer - (time.monotonic() - start))
 
     def __enter__(self) -> Self:
         return self

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
@@ -121,6 +122,18 @@ impl Domain {
     #[getter]
     fn module(&self) -> Module {
         Module(self.shared.module().clone())
+    }
+
+    /// The last few system calls that it was refused, oldest first, each with the reason.
+    #[getter]
+    fn refusals(&self) -> PyResult<Vec<String>> {
+        self.with(|guest| Ok(guest.refusals()))
+    }
+
+    /// Both it and the last one are in seconds from now.
+    fn _replace_deadline(&self, seconds: f64) -> PyResult<f64> {
+        let last = self.with(|guest| Ok(guest.set_deadline(sfi_loader::deadline_after(seconds)?)))?;
+        Ok(last.map_or(f64::INFINITY, |last| last.saturating_duration_since(Instant::now()).as_secs_f64()))
     }
 
     /// How many threads it has, the host's included.

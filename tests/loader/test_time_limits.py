@@ -39,7 +39,7 @@ ENDLESS = {
     "gate to gate": spin_in_the_gate,
     "sleep": lambda domain: domain.function("sleeps")(2**31),
     "pause": lambda domain: syscall(domain, "pause"),
-    "futex": lambda domain: syscall(domain, "futex", bytes(4), 0, 0),
+    "futex": lambda domain: syscall(domain, "futex", bytes(4), 0, 0, struct.pack("2q", 1000, 0)),
     "read": lambda domain: syscall(domain, "read", 3, b"x", 1),
     "poll": lambda domain: syscall(domain, "poll", b"\3\0\0\0\1\0\0\0", 1, -1),
 }
@@ -85,7 +85,7 @@ def test_a_refusal_to_make_code_is_not_blamed_for_a_call_that_was_ended(module):
     for domain in cancelled, in_time(lambda: ask_for_code(limited(module))):
         with pytest.raises((sfi.Cancelled, sfi.Timeout)) as caught:
             domain.function("spin")()
-        assert "code at run time" not in str(caught.value)
+        assert "code at run time" not in str(caught.value).splitlines()[0]
 
 
 def test_each_call_has_its_own_time(module):

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sfi_loader::{Arguments, Canceller, Config, Domain, Error, Function, Module, Results, SharedDomain, claim_signals};
 
-use crate::arguments::{Data, Out, Text, array};
+use crate::arguments::{Data, Out, Text, array, array_mut};
 use crate::config::CConfig;
 use crate::handle::Handle;
 use crate::last_error::{attempt, produce};
@@ -112,6 +112,27 @@ pub extern "C" fn sfi_needs_reset(domain: &SharedDomain) -> bool {
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn sfi_thread_count(domain: &SharedDomain, count: Out<usize>) -> Status {
     produce(count, || Ok(domain.enter()?.thread_count()))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn sfi_set_deadline(domain: &SharedDomain, seconds: f64) -> Status {
+    attempt(|| {
+        let deadline = sfi_loader::deadline_after(seconds)?;
+        domain.enter()?.set_deadline(deadline);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn sfi_refusals(domain: &SharedDomain, text: *mut u8, size: usize) -> Status {
+    attempt(|| {
+        let lines: String = domain.enter()?.refusals().into_iter().map(|line| line + "\n").collect();
+        let fitting = &lines.as_bytes()[..lines.floor_char_boundary(size.saturating_sub(1))];
+        // SAFETY: `sfi.h` has the caller give `size` bytes.
+        let room = unsafe { array_mut(text, size) };
+        room.iter_mut().zip(fitting.iter().chain(&[0])).for_each(|(place, byte)| *place = *byte);
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]

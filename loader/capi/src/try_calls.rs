@@ -53,6 +53,8 @@ returning_errors! {
     sfi_try_variable = domain::sfi_variable(domain: &SharedDomain, name: Text, address: Out<u64>);
     sfi_try_allocate = domain::sfi_allocate(domain: &SharedDomain, size: usize, address: Out<u64>);
     sfi_try_free = domain::sfi_free(domain: &SharedDomain, address: u64);
+    sfi_try_set_deadline = domain::sfi_set_deadline(domain: &SharedDomain, seconds: f64);
+    sfi_try_refusals = domain::sfi_refusals(domain: &SharedDomain, text: *mut u8, size: usize);
     sfi_try_flush = domain::sfi_flush(domain: &SharedDomain);
     sfi_try_save_profile = domain::sfi_save_profile(domain: &SharedDomain, path: Text);
     sfi_try_canceller_new = domain::sfi_canceller_new(domain: &SharedDomain, canceller: Out<Box<Canceller>>);

@@ -100,6 +100,8 @@ pub struct CallState {
     pub settings: Arc<Settings>,
     pub kind: ThreadKind,
     pub has_timed_callee: bool,
+    /// For all of its calls together. Zero for none.
+    pub deadline: u64,
     /// How many of its calls are waiting for the host's code.
     pub suspended: Cell<u32>,
     /// The top of the stack that the running call is on, if that is a borrower's. Otherwise zero.
@@ -114,6 +116,7 @@ impl CallState {
             settings,
             kind,
             has_timed_callee: false,
+            deadline: 0,
             suspended: Cell::new(0),
             borrowed_stack: 0,
             is_overtaken: false,

@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 
 use once_cell::race::OnceBox;
 use sfi_memory::Memory;
-use sfi_module::{DomainAddress, Error, LoadedModule};
+use sfi_module::{DomainAddress, Error, LoadedModule, Refusals};
 use sfi_os::syscall::Syscall;
 
 use crate::arch::float::FloatState;
@@ -88,6 +88,7 @@ pub enum Stop {
 }
 
 /// Who has borrowed an instance from the call that holds its lock. `loan` has the rules.
+#[derive(Default)]
 pub struct Loans {
     pub borrowers: u32,
     /// While there are borrowers: the lock's word, if there is one, and the stack pointer for the owner's next call.
@@ -95,12 +96,6 @@ pub struct Loans {
     pub owner_stack_pointer: u64,
     /// The top of a stack that a borrower has given back, which saves the next one several system calls.
     pub spare_stack: Option<u64>,
-}
-
-impl Default for Loans {
-    fn default() -> Self {
-        Self { borrowers: 0, lock: ptr::null(), owner_stack_pointer: 0, spare_stack: None }
-    }
 }
 
 /// A thread's place among the others.
@@ -192,8 +187,7 @@ pub trait Kernel: Send + Sync {
     /// Whether a handler of the module's may still return to registers that it has kept.
     fn has_interrupted_code(&self, state: &dyn Any) -> bool;
 
-    /// Whether the module has asked for executable memory.
-    fn has_refused_code(&self, state: &dyn Any) -> bool;
+    fn refusals(&self, state: &dyn Any) -> Refusals;
 
     /// For a trace, why a system call ended the host's call.
     fn explain(&self, halt: &Halt) -> Option<&'static str>;
@@ -386,6 +380,12 @@ impl Instance {
     pub fn note_timed_callee(&mut self) {
         self.context.calls.has_timed_callee = true;
         self.context.flags |= Flags::SUPERVISED;
+    }
+
+    /// Of the calls that start from now on, by the watchdog's clock. Zero is none. Returns the last.
+    pub fn replace_deadline(&mut self, deadline: u64) -> u64 {
+        self.context.flags |= Flags::SUPERVISED;
+        std::mem::replace(&mut self.context.calls.deadline, deadline)
     }
 
     /// The domain has had something that another start might not get.

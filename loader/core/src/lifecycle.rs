@@ -156,7 +156,7 @@ impl OwnedInstance {
         self.context.has_met_host = false;
         self.with_domain(|domain, instance| domain.table.remove_callbacks(instance));
         self.thread.tenancy = Arc::default();
-        self.context.calls.is_overtaken = false;
+        (self.context.calls.is_overtaken, self.context.calls.deadline) = (false, 0);
         self.memory.end_views();
         self.thread.task = Arc::new(Task::first());
         self.thread.kernel_state = self.domain.kernel.new_thread(None, 0);

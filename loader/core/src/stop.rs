@@ -111,11 +111,10 @@ impl Instance {
 
     fn report(&self, cause: Cause, registers: &Registers) -> Fault {
         let DomainState { module, kernel, debugger, .. } = &*self.domain;
-        let was_stopped_by_host = matches!(cause.kind, FaultKind::Timeout | FaultKind::Cancelled);
+        let mut refusals = kernel.refusals(&*self.thread.kernel_state);
         let target = cause.address.filter(|_| cause.kind == FaultKind::WildBranch);
-        let made_code = kernel.has_refused_code(&*self.thread.kernel_state) && !was_stopped_by_host
-            || target.is_some_and(|target| self.memory.is_writable(Offset::truncating(target)));
-        let fault = Fault::new(cause, module, self.name(), self.base(), made_code);
+        refusals.has_code |= target.is_some_and(|target| self.memory.is_writable(Offset::truncating(target)));
+        let fault = Fault::new(cause, module, self.name(), self.base(), refusals);
         // A program's exit is no fault, and nobody asks where it was.
         match debugger.filter(|_| cause.kind != FaultKind::Exit || module.kind() != Kind::Program) {
             Some(debugger) => {

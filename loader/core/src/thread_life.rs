@@ -41,16 +41,6 @@ pub struct CloneRequest {
     pub clear_address: u64,
 }
 
-/// Serves `clone`, for a parent with these registers.
-pub fn clone_thread(instance: &mut Instance, request: CloneRequest, parent: &Registers) -> Outcome {
-    instance.clone_thread(request, parent)
-}
-
-/// Serves `exit`, which ends only one thread.
-pub fn exit_thread(instance: &mut Instance, status: u64) -> Failure {
-    instance.exit_thread(status)
-}
-
 impl Instance {
     fn role(&mut self) -> Option<&mut Role> {
         self.thread.member.as_mut().map(|member| &mut member.role)
@@ -60,7 +50,8 @@ impl Instance {
         self.role().map(|place| std::mem::replace(place, role))
     }
 
-    fn clone_thread(&mut self, request: CloneRequest, parent: &Registers) -> Outcome {
+    /// Serves `clone`, for a parent with these registers.
+    pub fn clone_thread(&mut self, request: CloneRequest, parent: &Registers) -> Outcome {
         let threads = self.threads().cloned();
         let threads = threads.ok_or_else(|| refusal(Errno::AGAIN, "the module was not built with --threads"))?;
         let is_own = !matches!(self.role(), Some(Role::Spawning(None)));
@@ -141,7 +132,8 @@ impl Instance {
         self.halt(halt, &Registers::default());
     }
 
-    fn exit_thread(&mut self, status: u64) -> Failure {
+    /// Serves `exit`, which ends only one thread.
+    pub fn exit_thread(&mut self, status: u64) -> Failure {
         let exit = Halt::Fault(Cause::numbered(FaultKind::Exit, status as u8)).into();
         let Some(threads) = self.threads().cloned() else { return exit };
         let is_program = self.domain.module.kind() == Kind::Program;

@@ -5,6 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use once_cell::race::OnceBox;
 use sfi_core::arch::registers::{Arguments, Results};
@@ -12,6 +13,7 @@ use sfi_core::instance::Instance;
 use sfi_core::threads::canceller::Canceller;
 use sfi_memory::{Memory, is_on_own_stack};
 use sfi_module::{Attachments, Error, Function, Offset};
+use sfi_os::watchdog;
 use sfi_verifier::ExportKind;
 
 use crate::module::Module;
@@ -113,6 +115,22 @@ impl Guest {
         self.0.canceller()
     }
 
+    /// Makes each call from now on end as a timeout once `deadline` has passed, until a reset. Returns the last one.
+    ///
+    /// With threads, each of the host's has its own.
+    pub fn set_deadline(&mut self, deadline: Option<Instant>) -> Option<Instant> {
+        let (now, clock) = (Instant::now(), watchdog::now());
+        let left =
+            |deadline: Instant| deadline.saturating_duration_since(now).as_nanos().try_into().unwrap_or(u64::MAX);
+        let last = self.0.replace_deadline(deadline.map_or(0, |deadline| clock.saturating_add(left(deadline))));
+        (last != 0).then(|| now + Duration::from_nanos(last.saturating_sub(clock)))
+    }
+
+    /// The last few system calls that the domain was refused, oldest first, each with the reason.
+    pub fn refusals(&self) -> Vec<String> {
+        self.0.domain().kernel.refusals(&*self.0.thread().kernel_state).last
+    }
+
     /// The address of an exported variable.
     pub fn variable(&self, name: &str) -> Result<u64, Error> {
         Ok(self.memory().address(self.module().loaded().export(name, ExportKind::Data)?).get())
@@ -156,7 +174,7 @@ impl Guest {
         self.call(self.module().function("__sfi_free")?, [address]).map(drop)
     }
 
-    /// Writes out what the module's C library has buffered. Nothing else does, as it never exits.
+    /// Writes out what the module's C library has buffered. Otherwise that waits until the domain is closed.
     pub fn flush(&mut self) -> Result<(), Error> {
         self.call(self.module().function("__sfi_fflush")?, [0]).map(drop)
     }

@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `module`, `guest`, `regions` | the methods that a host has on a module and on a domain |
 //! | `function` | what an entry can lead to |
-//! | `trace`, `wrappers`, `lent` | the host's code round an entry or a system call |
+//! | `wrappers`, `lent` | the host's code round an entry or a system call |
 //! | `thread_slots`, `shared` | sharing a domain between the host's threads |
 //! | `signature`, `link` | entries that lead to another domain |
 //! | `table` | the jump table itself |
@@ -32,7 +32,6 @@ mod signature;
 mod table;
 #[allow(unsafe_code)]
 mod thread_slots;
-mod trace;
 #[allow(unsafe_code)]
 mod wrappers;
 
@@ -42,6 +41,5 @@ pub use lent::LentCrossing;
 pub use module::{DEBUGGER, Module};
 pub use shared::{Entered, Lifecycle, SharedDomain};
 pub use signature::Signature;
-pub use table::{Table, fill_table};
-pub use trace::Trace;
+pub use table::{Table, empty_table, fill_table};
 pub use wrappers::{Crossing, Entries, Entry, Layer, Wrapper};

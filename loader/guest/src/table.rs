@@ -156,6 +156,12 @@ pub fn fill_table(
     guest.fill_table(import, layers)
 }
 
+/// Leaves no host function or link that the module can call. Wrappers stay, as they may be what refuses a system call.
+pub fn empty_table(guest: &mut Guest) {
+    guest.remove_callbacks();
+    (FIRST_IMPORT..first_callback(guest.module())).for_each(|number| _ = guest.set_entry(number, None));
+}
+
 fn first_callback(module: &Module) -> usize {
     FIRST_IMPORT + module.image().imports().len()
 }

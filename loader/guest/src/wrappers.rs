@@ -9,6 +9,7 @@ use sfi_core::halt::{Failure, Halt, negated};
 use sfi_core::host::suspension::{Finally, Suspension, suspend};
 use sfi_core::host::{masks, supervision};
 use sfi_core::instance::Instance;
+use sfi_linux::Trace;
 use sfi_module::{Cause, Error, FaultKind, HostAddress, HostError};
 use sfi_os::syscall::Syscall;
 use sfi_verifier::escape;
@@ -17,7 +18,6 @@ use sfi_verifier::layout::FIRST_IMPORT_GATE;
 use crate::function::{HostFunction, serve_import};
 use crate::guest::{Guest, guest_of_mut};
 use crate::module::Module;
-use crate::trace::Trace;
 
 pub(super) const FIRST_IMPORT: usize = FIRST_IMPORT_GATE as usize;
 /// Linux's x86-64 numbers end here. Any later one shares this one's bit.

@@ -8,14 +8,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use sfi_core::arch::frames::Resume;
 use sfi_core::arch::interrupted::Saved;
 use sfi_core::arch::registers::{RAX, Registers, SYSCALL_ARGUMENTS};
-use sfi_core::halt::{Halt, Outcome, returned};
+use sfi_core::halt::{Failure, Halt, Outcome, returned};
 use sfi_core::host::checkpoint::checkpoint;
 use sfi_core::instance::{Instance, Kernel};
-use sfi_core::thread_life::{clone_thread, exit_thread};
-use sfi_module::Error;
+use sfi_module::{Error, Refusals};
 use sfi_os::signals::mask;
 use sfi_os::stack;
-use sfi_os::sync::cancellation;
+use sfi_os::sync::{cancellation, locked};
 use sfi_os::syscall::Syscall;
 use sfi_verifier::layout::CPUID_SYSCALL;
 
@@ -46,15 +45,17 @@ impl Arbiter {
         let _cancellation = cancellation::postpone();
         let outcome = match syscall.number as c_long {
             libc::SYS_rt_sigreturn => self.call(instance).sigreturn(registers),
-            libc::SYS_exit => Err(exit_thread(instance, syscall.arguments[0])),
-            libc::SYS_clone | libc::SYS_clone3 => self
-                .call(instance)
-                .clone_request(syscall)
-                .and_then(|request| clone_thread(instance, request, registers)),
+            libc::SYS_exit => Err(instance.exit_thread(syscall.arguments[0])),
+            libc::SYS_clone | libc::SYS_clone3 => {
+                self.call(instance).clone_request(syscall).and_then(|request| instance.clone_thread(request, registers))
+            }
             _ => self.call(instance).dispatch(syscall),
         };
         let call = self.call(instance);
         *call.has_met_host |= call.state.is_unrepeatable || !Call::is_repeatable(syscall.number);
+        if let Err(Failure::Errno(errno, Some(reason))) = outcome {
+            call.note_refusal(syscall, errno, reason);
+        }
         outcome
     }
 }
@@ -120,8 +121,9 @@ impl Kernel for Arbiter {
         !ThreadState::of(state).interrupted.is_empty()
     }
 
-    fn has_refused_code(&self, state: &dyn Any) -> bool {
-        ThreadState::of(state).process.refused_code.load(Relaxed)
+    fn refusals(&self, state: &dyn Any) -> Refusals {
+        let process = &ThreadState::of(state).process;
+        Refusals { last: locked(&process.refusals).clone(), has_code: process.refused_code.load(Relaxed) }
     }
 
     fn explain(&self, halt: &Halt) -> Option<&'static str> {

@@ -10,6 +10,8 @@ use rustix::io::Errno;
 use sfi_core::halt::{Failure, Halt, Outcome, refusal};
 use sfi_core::host::checkpoint::checkpoint;
 use sfi_core::host::supervision::check_limits;
+use sfi_memory::Map;
+use sfi_module::{Cause, FaultKind};
 
 use crate::kernel;
 use crate::state::Call;
@@ -62,6 +64,12 @@ impl Call<'_> {
 
     fn await_wake(&mut self, address: u64, expected: u32, deadline: Deadline, bits: u32) -> Outcome {
         let futex = self.memory.futex(address)?;
+        if deadline.is_none() && self.is_alone() && !futex.is_shared() {
+            return match kernel::await_wake(&futex, expected, Some((Duration::ZERO, false)), bits) {
+                Err(Failure::Errno(Errno::TIMEDOUT, _)) => Err(Halt::Fault(Cause::new(FaultKind::Deadlock)).into()),
+                outcome => outcome,
+            };
+        }
         let wait = || kernel::await_wake(&futex, expected, deadline, bits);
         let Some(threads) = self.threads.filter(|_| self.task.is_own) else { return wait() };
         // A pool of idle workers should not slow the host's calls.
@@ -70,6 +78,11 @@ impl Call<'_> {
         threads.bias.note_waking();
         threads.revoke_bias().map_err(|error| Halt::Host(error.into()))?;
         outcome
+    }
+
+    /// Whether nobody could ever wake this thread, or send it a signal.
+    fn is_alone(&self) -> bool {
+        self.threads.is_none() && !self.memory.map(Map::has_other_writers)
     }
 
     fn wake_one(&mut self, address: u64) -> Outcome {

@@ -79,6 +79,11 @@ impl Grants {
         self.protected.iter().find(|it| it.identity.is_same_file(&identity) && (is_kept || is_there(&it.path)))
     }
 
+    /// Whether anything that the domain writes can outlast it.
+    pub fn has_output(&self) -> bool {
+        self.streams || !self.descriptors.is_empty() || self.directories.iter().any(|it| it.grant == Grant::Writable)
+    }
+
     pub(crate) fn has_files(&self) -> bool {
         self.streams || !self.descriptors.is_empty() || !self.directories.is_empty()
     }

@@ -10,6 +10,7 @@
 //! | `namespace`, `links` | staying inside it |
 //! | `pending`, `files`, `state` | what Linux would keep for a process and for a thread |
 //! | `locks`, `descriptors`, `paths`, `mappings`, `futex`, `time`, `process`, `signals` | the system calls, by subject |
+//! | `trace`, `refusals` | a finished call in words, and the last few that were refused |
 //! | `dispatch` | the list of those that are offered |
 //! | `arbiter` | the core's `Kernel` |
 //! | `start` | the initial stack |
@@ -35,11 +36,14 @@ mod paths;
 mod pending;
 mod process;
 mod public;
+mod refusals;
 mod signals;
 mod start;
 mod state;
 mod time;
+mod trace;
 
 pub use arbiter::Arbiter;
 pub use grants::Grants;
 pub use start::start;
+pub use trace::Trace;

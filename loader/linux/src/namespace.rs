@@ -51,7 +51,7 @@ struct Namespace<'a> {
 }
 
 pub fn not_granted() -> Failure {
-    refusal(Errno::ACCESS, "the path is in no granted directory")
+    refusal(Errno::ACCESS, "the path is in no granted directory; grant it, or for the system's data, `system`")
 }
 
 impl<'a> Place<'a> {

@@ -23,6 +23,8 @@ use crate::grants::Grants;
 pub struct Process {
     pub common: Mutex<Common>,
     pub refused_code: AtomicBool,
+    /// The last few refused calls, oldest first.
+    pub refusals: Mutex<Vec<String>>,
     pub mapping_queue: Mutex<()>,
 }
 

@@ -38,6 +38,8 @@ pub enum FaultKind {
     Exit,
     Timeout,
     Cancelled,
+    /// A module without threads waited for what only another thread could do.
+    Deadlock,
 }
 
 impl FaultKind {
@@ -60,6 +62,7 @@ impl FaultKind {
             Self::Exit => "exit",
             Self::Timeout => "timeout",
             Self::Cancelled => "cancelled",
+            Self::Deadlock => "deadlock",
         }
     }
 }
@@ -134,6 +137,15 @@ pub trait Symbolizer: Sync {
     fn library(&self, module: &LoadedModule, address: u64) -> Option<(String, u64)>;
 }
 
+/// What the arbiter has refused a domain since it started.
+#[derive(Default)]
+pub struct Refusals {
+    /// The last few calls, oldest first, each as a line of a trace.
+    pub last: Vec<String>,
+    /// Whether it seems to have tried to run code of its own making.
+    pub has_code: bool,
+}
+
 /// Why a domain stopped. `{}` shows it on one line, and `{:#}` adds notes and the backtrace.
 pub struct Fault {
     cause: Cause,
@@ -142,17 +154,16 @@ pub struct Fault {
     base: u64,
     /// Innermost first. For callers, the last byte of the call.
     addresses: Vec<u64>,
-    made_code: bool,
+    refusals: Refusals,
     symbolizer: Option<&'static dyn Symbolizer>,
     backtrace: OnceBox<Vec<Frame>>,
 }
 
 impl Fault {
-    /// `made_code` says that the module seems to have tried to run code of its own making.
     #[doc(hidden)]
-    pub fn new(cause: Cause, module: &LoadedModule, domain: &str, base: u64, made_code: bool) -> Self {
+    pub fn new(cause: Cause, module: &LoadedModule, domain: &str, base: u64, refusals: Refusals) -> Self {
         let (module, domain, addresses, backtrace) = (module.clone(), domain.into(), Vec::new(), OnceBox::new());
-        Self { cause, module, domain, base, addresses, made_code, symbolizer: None, backtrace }
+        Self { cause, module, domain, base, addresses, refusals, symbolizer: None, backtrace }
     }
 
     #[doc(hidden)]
@@ -199,10 +210,15 @@ impl Fault {
             FaultKind::DivisionByZero | FaultKind::FloatingPoint => libc::SIGFPE,
             FaultKind::IllegalInstruction | FaultKind::ForbiddenInstruction => libc::SIGILL,
             FaultKind::Breakpoint => libc::SIGTRAP,
-            FaultKind::Abort => libc::SIGABRT,
+            FaultKind::Abort | FaultKind::Deadlock => libc::SIGABRT,
             FaultKind::Signal => self.cause.number.into(),
             _ => libc::SIGSEGV,
         })
+    }
+
+    /// The last few system calls that the domain had been refused, oldest first, each with the reason.
+    pub fn refusals(&self) -> &[String] {
+        &self.refusals.last
     }
 
     /// Innermost first. The first use reads the module's line tables.
@@ -253,7 +269,9 @@ impl fmt::Display for Fault {
         }
         if library.is_some() {
             write!(f, "; the rewriter found no branch target at that offset of the library")?;
-        } else if self.made_code {
+        } else if self.kind() == FaultKind::Deadlock {
+            write!(f, "; no other thread can end this wait, as the module was not built with --threads")?;
+        } else if self.refusals.has_code && !matches!(self.kind(), FaultKind::Timeout | FaultKind::Cancelled) {
             write!(f, "; {NO_NEW_CODE}")?;
         }
         if f.alternate() {
@@ -261,6 +279,7 @@ impl fmt::Display for Fault {
                 let address = self.base + u64::from(IMAGE_START) + frame.address;
                 write!(f, "\n  #{index:<2} {address:#x} {frame}")?;
             }
+            self.refusals().iter().try_for_each(|line| write!(f, "\n  refused earlier: {line}"))?;
         }
         Ok(())
     }

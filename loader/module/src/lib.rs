@@ -13,6 +13,6 @@ mod module;
 pub use address::{DomainAddress, HostAddress, Offset};
 pub use attachments::Attachments;
 pub use error::{Error, HostError};
-pub use fault::{Access, Cause, Fault, FaultKind, Frame, NO_NEW_CODE, Symbolizer};
+pub use fault::{Access, Cause, Fault, FaultKind, Frame, NO_NEW_CODE, Refusals, Symbolizer};
 pub use load::MOST_ZEROS;
 pub use module::{Function, LoadedModule};

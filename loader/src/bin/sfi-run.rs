@@ -6,6 +6,7 @@ use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -133,10 +134,11 @@ fn run(options: &Options) -> Result<u8, Error> {
         });
     }
     let module = Module::open_accepting(&options.command[0], options.protect)?;
-    match &options.profile_out {
-        Some(path) => Domain::run_with_profile(&module, &config, path),
-        None => Domain::run(&module, &config),
+    let ending = Domain::run_program(&module, &config, options.profile_out.as_ref().map(Path::new))?;
+    if ending.status != 0 && !options.trace {
+        ending.refusals.iter().for_each(|line| say(format!("sfi-run: refused earlier: {line}")));
     }
+    Ok(ending.status)
 }
 
 fn main() -> ExitCode {

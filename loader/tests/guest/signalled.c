@@ -81,7 +81,7 @@ static void *await_lock(void *file) {
 long cancel_a_wait_for_a_lock(const char *path) {
   pthread_t thread;
   void *result;
-  await_lock((void *)(long)open(path, O_RDWR));
+  fcntl(open(path, O_RDWR), F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK});
   pthread_create(&thread, NULL, await_lock, (void *)(long)open(path, O_RDWR));
   usleep(20000);
   pthread_cancel(thread);

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <math.h>
 #include <sys/syscall.h>
 #include <ucontext.h>
 
@@ -178,6 +179,34 @@ TEST(hooks_and_grants) {
   uint64_t address;
   CHECK(sfi_allocate(domain, 16 << 20, &address) == SFI_OUT_OF_MEMORY);
   CHECK(try_call(domain, "raw_syscall", SYS_sync, 0) == SFI_HOST_ERROR);
+}
+
+TEST(single_files_the_system_and_refusals) {
+  sfi_config *config = sfi_config_new();
+  OK(sfi_config_file(config, "/etc/passwd", false));
+  OK(sfi_config_system(config));
+  sfi_domain *domain = new_domain(config);
+  CHECK(guest_syscall(domain, SYS_open, text(domain, "/etc/passwd"), O_RDONLY, 0) >= 0);
+  CHECK(guest_syscall(domain, SYS_open, text(domain, "/usr/share"), O_RDONLY, 0) >= 0);
+  CHECK(guest_syscall(domain, SYS_open, text(domain, "/etc/group"), O_RDONLY, 0) == -EACCES);
+  char lines[300];
+  OK(sfi_refusals(domain, lines, sizeof lines));
+  CHECK(strstr(lines, "/etc/group") && strchr(lines, '\n')[1] == 0);
+  OK(sfi_refusals(domain, lines, 5));
+  CHECK(!strcmp(lines, "open"));
+  OK(sfi_refusals(domain, NULL, 0));
+}
+
+TEST(a_deadline_covers_many_calls) {
+  sfi_domain *domain = new_domain(sfi_config_new());
+  OK(sfi_set_deadline(domain, 0));
+  OK(sfi_set_deadline(domain, INFINITY));
+  CHECK(try_call(domain, "raw_syscall", SYS_getpid, 0) == SFI_OK);
+  OK(sfi_set_deadline(domain, 0.02));
+  sfi_status status;
+  do status = try_call(domain, "raw_syscall", SYS_getpid, 0);
+  while (status == SFI_OK);
+  CHECK(status == SFI_TIMEOUT);
 }
 
 TEST(a_closed_pipe_does_not_kill_the_host) {

@@ -134,6 +134,7 @@ impl MaskForCall {
         if settings.block_signals
             || settings.timeout.is_some()
             || context.calls.has_timed_callee
+            || context.calls.deadline != 0
             || thread.blocks_signals.get()
         {
             self.replaced = replace(thread, context, is_biased())?;

@@ -34,7 +34,7 @@ impl Supervision {
         // Nobody waits for a thread that the module started.
         let own_deadline = settings.timeout.filter(|_| context.calls.kind != ThreadKind::Own).map_or(0, deadline_after);
         Self {
-            deadline: earlier(deadline, own_deadline),
+            deadline: earlier(earlier(deadline, own_deadline), context.calls.deadline),
             ticks: ticks
                 || settings.poll.is_some() && !thread.belongs_to_domain.get()
                 || context.calls.has_timed_callee && context.calls.kind == ThreadKind::Only,
@@ -140,7 +140,8 @@ fn deadline_after(limit: Duration) -> u64 {
 #[inline]
 pub fn direct_deadline(context: &Context) -> u64 {
     if context.direct_deadline.get() == UNSTAMPED {
-        context.direct_deadline.set(context.calls.settings.timeout.map_or(u64::MAX, deadline_after));
+        let own = context.calls.settings.timeout.map_or(u64::MAX, deadline_after);
+        context.direct_deadline.set(earlier(own, context.calls.deadline));
     }
     context.direct_deadline.get()
 }

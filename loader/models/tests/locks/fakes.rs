@@ -149,6 +149,7 @@ pub struct Calls {
     pub settings: Config,
     pub kind: ThreadKind,
     pub has_timed_callee: bool,
+    pub deadline: u64,
     pub suspended: Cell<u32>,
 }
 

@@ -18,7 +18,8 @@ pub struct Trace<'a> {
 }
 
 impl<'a> Trace<'a> {
-    pub(crate) fn new(syscall: Syscall, value: Option<u64>, reason: Option<&'static str>, memory: &'a Memory) -> Self {
+    #[doc(hidden)]
+    pub fn new(syscall: Syscall, value: Option<u64>, reason: Option<&'static str>, memory: &'a Memory) -> Self {
         let is_errno = |value: u64| (-4095..0).contains(&(value as i64));
         let result = value.map(|value| if is_errno(value) { Err(-(value as i32)) } else { Ok(value) });
         let reason = reason.filter(|_| !matches!(result, Some(Ok(_))));

@@ -1,0 +1,46 @@
+//! The last few system calls that the arbiter has refused, which may explain why a library failed or gave up.
+
+use std::ffi::c_long;
+
+use rustix::io::Errno;
+use sfi_os::sync::locked;
+use sfi_os::syscall::Syscall;
+
+use crate::state::Call;
+use crate::trace::Trace;
+
+const MOST_KEPT: usize = 5;
+
+/// A longer line has a very long path in it.
+const LONGEST_LINE: usize = 1024;
+
+impl Call<'_> {
+    #[cold]
+    pub(crate) fn note_refusal(&self, syscall: Syscall, errno: Errno, reason: &'static str) {
+        if self.is_routine(syscall) {
+            return;
+        }
+        let result = -i64::from(errno.raw_os_error()) as u64;
+        let mut line = Trace::new(syscall, Some(result), Some(reason), self.memory).to_string();
+        if line.len() > LONGEST_LINE {
+            let (start, end) = (LONGEST_LINE / 2, line.len() - LONGEST_LINE / 2);
+            line.replace_range(line.floor_char_boundary(start)..line.ceil_char_boundary(end), "...");
+        }
+        let mut lines = locked(&self.state.process.refusals);
+        lines.retain(|old| *old != line);
+        if lines.len() == MOST_KEPT {
+            lines.remove(0);
+        }
+        lines.push(line);
+    }
+
+    /// The C library tries these as every module starts, and does as well without.
+    fn is_routine(&self, Syscall { number, arguments: [path, ..] }: Syscall) -> bool {
+        const OWN_FILE: &[u8; 15] = b"/proc/self/exe\0";
+        match number as c_long {
+            libc::SYS_rseq => true,
+            libc::SYS_readlink => self.memory.read(path).is_ok_and(|text| text == *OWN_FILE),
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,186 @@
+"""Deadlines, what a domain says of its refusals, and what becomes of its output at the end."""
+
+import errno
+import math
+import time
+
+import pytest
+from calls import syscall
+
+import sfi
+from support import build_module, run_module
+
+LIBRARY = r"""
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdio.h>
+#include <stdlib.h>
+long host(void);
+long nothing(void) { return 0; }
+long spin(void) { for (;;); }
+long spin_by_way_of_host(void) { return host(); }
+long note(const char *path) { return fputs("kept", fopen(path, "w")); }
+long give_up(const char *path) { return fopen(path, "r") ? 0 : (abort(), 0); }
+static ssize_t write_by(void *function, const char *bytes, size_t size) { return ((long (*)(void))function)(), size; }
+static long at_flush(long (*function)(void)) {
+  return fputs("x", fopencookie(function, "w", (cookie_io_functions_t){.write = write_by}));
+}
+static long make_file(void) { return !fopen("late", "w"); }
+long spin_at_flush(void) { return at_flush(spin); }
+long call_host_at_flush(void) { return at_flush(host); }
+long make_file_at_flush(void) { return at_flush(make_file); }
+static sem_t done;
+static void *work(void *unused) { return sem_post(&done), NULL; }
+long wait_for_worker(void) {
+  pthread_t thread;
+  return sem_init(&done, 0, 0), pthread_create(&thread, NULL, work, NULL), sem_wait(&done);
+}
+"""
+
+
+@pytest.fixture(scope="module", params=["", "--threads"])
+def library(request, tmp_path_factory):
+    source = tmp_path_factory.mktemp("endings") / "library.c"
+    return sfi.Module(build_module(source, LIBRARY, "--import=host", *request.param.split()))
+
+
+@pytest.fixture
+def make(library, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda host=lambda: 0, **options: sfi.Domain(library, imports={"host": host}, **options)
+
+
+def with_path(domain, function, path):
+    address = domain.allocate(100)
+    domain.write(address, path.encode() + b"\0")
+    return domain.function(function)(address)
+
+
+def test_a_deadline_ends_a_long_call(make):
+    domain = make()
+    with domain.deadline(0.02), pytest.raises(sfi.Timeout):
+        domain.function("spin")()
+
+
+def test_a_deadline_refuses_a_short_call_that_comes_late(make):
+    domain = make(timeout=1000)
+    with domain.deadline(1000):
+        assert domain.function("nothing")() == 0
+    with domain.deadline(0.001):
+        time.sleep(0.002)
+        with pytest.raises(sfi.Timeout):
+            domain.function("nothing")()
+        assert domain.needs_reset
+        domain.reset()
+        assert domain.function("nothing")() == 0
+
+
+def test_a_deadline_lasts_for_its_block_and_the_earlier_one_holds(make):
+    domain = make()
+    with domain.deadline(-1):
+        pass
+    assert domain.function("nothing")() == 0
+    with domain.deadline(0):
+        with domain.deadline(math.inf):
+            pass
+        with domain.deadline(1000), pytest.raises(sfi.Timeout):
+            domain.function("nothing")()
+    with pytest.raises(sfi.Error, match="number of seconds"), domain.deadline(math.nan):
+        pass
+
+
+@pytest.mark.parametrize("owner", ["caller", "callee"])
+def test_a_deadline_holds_across_a_link(make, owner):
+    callee = make()
+    caller = make(callee.function("spin"))
+    with {"caller": caller, "callee": callee}[owner].deadline(0.02), pytest.raises(sfi.Timeout):
+        caller.function("spin_by_way_of_host")()
+
+
+def test_a_fault_s_report_has_what_was_refused(make):
+    domain = make()
+    assert domain.refusals == []
+    with pytest.raises(
+        sfi.Fault, match=r'refused earlier: openat.*"/etc/passwd".*EACCES.*grant it'
+    ):
+        with_path(domain, "give_up", "/etc/passwd")
+    domain.reset()
+    assert domain.refusals == []
+
+
+def test_only_the_last_few_refusals_are_kept_and_each_is_short(domain):
+    for path in [*"abcdef", "\x1b" + "é" * 2000]:
+        assert syscall(domain, "open", f"/{path}") == -errno.EACCES
+    *short, long = domain.refusals
+    assert [line[7] for line in short] == [*"cdef"]
+    assert len(long.encode()) < 1100
+    assert long.isprintable()
+    assert "EACCES" in long
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_sfi_run_mentions_refusals_if_the_program_fails(tmp_path, status):
+    source = (
+        f'#include <stdio.h>\nint main(void) {{ return fopen("/etc/passwd", "r") ? 1 : {status}; }}'
+    )
+    done = run_module(build_module(tmp_path / "program.c", source), status=status)
+    assert [("/etc/passwd" in line) for line in done.stderr.splitlines()] == [True] * bool(status)
+
+
+def test_a_wait_that_nothing_can_end_is_a_fault(make, request):
+    wait = make().function("wait_for_worker")
+    if "--threads" in request.node.name:
+        assert wait() == 0
+        return
+    with pytest.raises(sfi.Fault, match=r"deadlock.*--threads(?s:.*)refused earlier: clone"):
+        wait()
+
+
+def test_closing_flushes(make, tmp_path):
+    with make(directories={".": "rw"}) as domain:
+        with_path(domain, "note", "log")
+        assert (tmp_path / "log").read_text() == ""
+    assert (tmp_path / "log").read_text() == "kept"
+
+
+def test_a_pool_flushes_a_domain_for_its_last_tenant(library, tmp_path):
+    pool = sfi.Pool(1, imports={"host": lambda: 0}, directories={tmp_path: "rw"})
+    with pool.get(library, "a") as domain:
+        path = domain.allocate(4096)
+        domain.write(path, bytes(tmp_path / "log") + b"\0")
+        domain.function("note")(path)
+    del domain
+    with pool.get(library, "b"):
+        assert (tmp_path / "log").read_text() == "kept"
+
+
+def test_a_stopped_domain_runs_no_more(make, tmp_path):
+    with make(directories={".": "rw"}) as domain:
+        with_path(domain, "note", "log")
+        with pytest.raises(sfi.Fault):
+            with_path(domain, "give_up", "absent")
+    assert (tmp_path / "log").read_text() == ""
+
+
+@pytest.mark.parametrize("timeout", [0.5, None])
+def test_a_module_cannot_hold_up_its_closing(make, timeout):
+    domain = make(standard_streams=True, timeout=timeout)
+    domain.function("spin_at_flush")()
+    domain.close()
+
+
+def test_the_last_flush_calls_no_host_function_and_passes_no_hook(make, tmp_path):
+    calls, is_closing = [], False
+    with make(lambda: calls.append(1) or 0, standard_streams=True) as domain:
+        domain.function("call_host_at_flush")()
+    assert calls == []
+
+    def refuse(_):
+        return calls.append(2) or -errno.EPERM if is_closing else None
+
+    with make(directories={".": "rw"}, hook=refuse) as domain:
+        domain.function("make_file_at_flush")()
+        is_closing = True
+    assert 2 in calls
+    assert not (tmp_path / "late").exists()
