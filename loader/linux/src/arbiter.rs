@@ -45,6 +45,7 @@ impl Arbiter {
         let _cancellation = cancellation::postpone();
         let outcome = match syscall.number as c_long {
             libc::SYS_rt_sigreturn => self.call(instance).sigreturn(registers),
+            libc::SYS_sigaltstack => self.call(instance).sigaltstack(syscall.arguments, registers),
             libc::SYS_exit => Err(instance.exit_thread(syscall.arguments[0])),
             libc::SYS_clone | libc::SYS_clone3 => {
                 self.call(instance).clone_request(syscall).and_then(|request| instance.clone_thread(request, registers))

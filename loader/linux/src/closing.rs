@@ -164,6 +164,10 @@ impl OpenFile {
         Ok(Self(Some(Open::new(end, 0, fork::epoch())?)))
     }
 
+    pub(crate) fn in_memory(file: OwnedFd) -> Result<Self, Errno> {
+        Ok(Self(Some(Open::new(file, O_RDWR, fork::epoch())?)))
+    }
+
     /// For one that was opened with `O_PATH`.
     pub(crate) fn handle(file: OwnedFd) -> Result<Self, Errno> {
         Ok(Self(Some(Open::new(file, O_PATH, fork::epoch())?)))

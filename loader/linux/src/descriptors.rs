@@ -4,14 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use libc::*;
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::OFlags;
 use rustix::io::Errno;
 use sfi_core::halt::{Failure, Outcome, refusal};
 use sfi_core::host::checkpoint::checkpoint;
 
 use crate::closing::{MAX_DESCRIPTORS, OpenFile};
-use crate::files::{File, no_such_descriptor};
+use crate::files::{File, Rights, no_such_descriptor};
 use crate::kernel;
+use crate::modes::permissions;
+use crate::namespace::not_granted;
 use crate::state::Call;
 
 impl Call<'_> {
@@ -34,9 +36,12 @@ impl Call<'_> {
     }
 
     pub(crate) fn write(&mut self, number: u64, spans: &[(u64, u64)], offset: Option<u64>) -> Outcome {
-        let outcome = kernel::write(self.file(number)?.fd(), self.memory, spans, offset);
+        let outcome = match &*self.file(number)? {
+            File::Temporary(file, charge) => self.write_temporary((file.fd(), charge), spans, offset),
+            file => kernel::write(file.fd(), self.memory, spans, offset),
+        };
         if let Err(Failure::Errno(Errno::PIPE, _)) = outcome {
-            self.raise(SIGPIPE);
+            self.raise(SIGPIPE)?;
         }
         outcome
     }
@@ -59,11 +64,13 @@ impl Call<'_> {
     }
 
     pub(crate) fn dup_to(&mut self, number: u64, new: u64, flags: Option<u64>) -> Outcome {
+        if flags.is_some_and(|flags| flags as c_int & !O_CLOEXEC != 0 || number as u32 == new as u32) {
+            return Err(Errno::INVAL.into());
+        }
         let (file, new) = (self.file(number)?, new as u32);
         match flags {
             _ if new as usize >= MAX_DESCRIPTORS => Err(Errno::BADF.into()),
             None if number as u32 == new => Ok(new.into()),
-            Some(_) if number as u32 == new => Err(Errno::INVAL.into()),
             _ => {
                 let close_on_exec = flags.is_some_and(|flags| flags as c_int & O_CLOEXEC != 0);
                 let mut common = self.common();
@@ -79,6 +86,7 @@ impl Call<'_> {
     pub(crate) fn fcntl(&mut self, number: u64, command: u64, argument: u64) -> Outcome {
         let file = self.file(number)?;
         match command as c_int {
+            F_DUPFD | F_DUPFD_CLOEXEC if argument as u32 as usize >= MAX_DESCRIPTORS => Err(Errno::INVAL.into()),
             F_DUPFD => self.dup_from(number, argument, false),
             F_DUPFD_CLOEXEC => self.dup_from(number, argument, true),
             F_GETFD => Ok(self.common().descriptors.get(number)?.close_on_exec.into()),
@@ -106,6 +114,9 @@ impl Call<'_> {
 
     pub(crate) fn pipe(&mut self, address: u64, flags: u64) -> Outcome {
         use rustix::pipe::{PipeFlags, pipe_with};
+        if flags as c_int & !(O_CLOEXEC | O_NONBLOCK) != 0 {
+            return Err(Errno::INVAL.into());
+        }
         if !self.grants.has_files() {
             return Err(refusal(Errno::MFILE, "a domain that was granted no file gets no pipe"));
         }
@@ -132,13 +143,38 @@ impl Call<'_> {
         Ok(0)
     }
 
+    pub(crate) fn fstatfs(&mut self, number: u64, address: u64) -> Outcome {
+        let words = match &*self.file(number)? {
+            File::Passage(..) => return Err(not_granted()),
+            File::Opened { file, rights, .. } => kernel::statfs(file.fd(), *rights != Rights::LockingAndChanging)?,
+            file => kernel::statfs(file.fd(), false)?,
+        };
+        self.put_words(address, &words)
+    }
+
+    /// The advice is checked and not taken, as it would act on the host's page cache.
+    pub(crate) fn fadvise(&mut self, number: u64, length: u64, advice: u64) -> Outcome {
+        match *self.file(number)? {
+            File::Pipe(_) => Err(Errno::SPIPE.into()),
+            _ if (length as i64) < 0 || advice as u32 > POSIX_FADV_NOREUSE as u32 => Err(Errno::INVAL.into()),
+            _ => Ok(0),
+        }
+    }
+
     pub(crate) fn getdents(&mut self, number: u64, address: u64, length: u64) -> Outcome {
         let file = self.file(number)?;
         kernel::read_directory(file.fd(), &self.memory.buffer(address, (length as u32).into(), true)?)
     }
 
     pub(crate) fn ftruncate(&mut self, number: u64, length: u64) -> Outcome {
-        kernel::truncate(self.file(number)?.fd(), length)
+        if (length as i64) < 0 {
+            return Err(Errno::INVAL.into());
+        }
+        let file = self.file(number)?;
+        if let File::Temporary(_, charge) = &*file {
+            self.charge_file(charge, length)?;
+        }
+        kernel::truncate(file.fd(), length)
     }
 
     pub(crate) fn fsync(&mut self, number: u64) -> Outcome {
@@ -195,7 +231,7 @@ impl Call<'_> {
             let bits = self.memory.read_vec(address, size(address))?;
             let has = |number: &usize| bits.get(number / 8).is_some_and(|byte| byte >> (number % 8) & 1 != 0);
             members.extend((0..count).filter(has).map(|number| (set, number)));
-            copies.push(bits);
+            copies.push(vec![0u8; bits.len()]);
         }
         let wanted: Vec<_> = members.iter().map(|&(set, number)| (number as i32, ASKED[set])).collect();
         let events = self.await_events(&wanted, limit)?;
@@ -204,18 +240,12 @@ impl Call<'_> {
         }
         let mut ready = 0;
         for ((set, number), events) in members.into_iter().zip(events) {
-            if events & READY[set] == 0 {
-                copies[set][number / 8] &= !(1 << (number % 8));
-            } else {
+            if events & READY[set] != 0 {
+                copies[set][number / 8] |= 1 << (number % 8);
                 ready += 1;
             }
         }
         sets.into_iter().zip(copies).try_for_each(|(address, bits)| self.memory.write(address, &bits))?;
         Ok(ready)
     }
-}
-
-/// Never set-user-ID or set-group-ID.
-pub fn permissions(mode: u64) -> Mode {
-    Mode::from_bits_retain(mode as u32 & 0o1777)
 }

@@ -6,7 +6,9 @@ use sfi_core::halt::{Outcome, refusal};
 use sfi_os::syscall::Syscall;
 
 use crate::process::USER;
+use crate::signals::MASK_SIZE;
 use crate::state::Call;
+use crate::time::TimeForm::{Timespec, Timeval};
 use crate::{process, time};
 
 #[allow(non_upper_case_globals)]
@@ -31,7 +33,8 @@ impl Call<'_> {
             SYS_mprotect => self.mprotect(a, b, c),
             SYS_mremap => self.mapping(|map| map.mremap(a, b, c, d)),
             SYS_madvise => self.mapping(|map| map.madvise(a, b, c)),
-            SYS_msync | SYS_mlock | SYS_munlock => Ok(0),
+            SYS_msync => self.mapping(|map| map.msync(a, b, c)),
+            SYS_mlock | SYS_munlock => self.mapping(|map| map.check_mapped(a, b)),
 
             SYS_read => self.read(a, &[(b, c)], None),
             SYS_write => self.write(a, &[(b, c)], None),
@@ -56,14 +59,19 @@ impl Call<'_> {
             SYS_fsync | SYS_fdatasync => self.fsync(a),
             SYS_flock => self.flock(a, b),
             SYS_fchmod => self.fchmod(a, b),
-            SYS_fadvise64 => Ok(0),
+            SYS_fadvise64 => self.fadvise(a, c, d),
+            SYS_fstatfs => self.fstatfs(a, b),
             SYS_poll => self.poll(a, b, time::milliseconds(c)),
-            SYS_ppoll => self.suspend_mask(d).and_then(|()| self.poll(a, b, self.optional_duration(c)?)),
-            SYS_select => self.select(a, [b, c, d], self.optional_timeval(e)?),
-            SYS_pselect6 => {
-                let [mask] = if f == 0 { [0] } else { self.words(f)? };
-                self.suspend_mask(mask).and_then(|()| self.select(a, [b, c, d], self.optional_duration(e)?))
-            }
+            SYS_ppoll => self.counting_down(c, Timespec, |call, limit| {
+                call.suspend_mask(d, e)?;
+                call.poll(a, b, limit)
+            }),
+            SYS_select => self.counting_down(e, Timeval, |call, limit| call.select(a, [b, c, d], limit)),
+            SYS_pselect6 => self.counting_down(e, Timespec, |call, limit| {
+                let [mask, size] = if f == 0 { [0, 0] } else { call.words(f)? };
+                call.suspend_mask(mask, size)?;
+                call.select(a, [b, c, d], limit)
+            }),
 
             SYS_open => self.open(CWD, a, b, c),
             SYS_creat => self.open(CWD, a, (O_CREAT | O_WRONLY | O_TRUNC) as u64, b),
@@ -71,6 +79,7 @@ impl Call<'_> {
             SYS_stat => self.stat(CWD, a, b, 0),
             SYS_lstat => self.stat(CWD, a, b, NOFOLLOW),
             SYS_newfstatat => self.stat(a, b, c, d),
+            SYS_statfs => self.statfs(a, b),
             SYS_access => self.access(CWD, a, b, 0),
             SYS_faccessat => self.access(a, b, c, 0),
             SYS_faccessat2 => self.access(a, b, c, d),
@@ -95,31 +104,35 @@ impl Call<'_> {
             SYS_getcwd => self.getcwd(a, b),
             SYS_chdir => self.chdir(a),
             SYS_fchdir => self.fchdir(a),
-            SYS_umask => Ok(std::mem::replace(&mut self.common().umask, a as u32 & 0o777).into()),
+            SYS_umask => self.umask(a),
 
             SYS_clock_gettime => self.clock_gettime(a, b),
             SYS_clock_getres => self.clock_getres(a, b),
             SYS_gettimeofday => self.gettimeofday(a, b),
             SYS_time => self.time(a),
             SYS_times => self.times(a),
-            SYS_getrusage => self.getrusage(b),
+            SYS_getrusage => self.getrusage(a, b),
             SYS_nanosleep => self.sleep(CLOCK_MONOTONIC as u64, 0, a, b),
             SYS_clock_nanosleep => self.sleep(a, b, c, d),
+            SYS_alarm if a as u32 == 0 => Ok(0),
+            SYS_alarm | SYS_timer_create => Err(time::no_timers()),
+            SYS_getitimer => self.interval_timer(a, 0, 0).and_then(|_| self.put_words(b, &[0; 4])),
+            SYS_setitimer => self.interval_timer(a, b, c),
             SYS_pause => self.wait(None).map(|()| 0),
             SYS_futex => self.futex(syscall.arguments),
 
+            SYS_rt_sigaction | SYS_rt_sigprocmask | SYS_rt_sigtimedwait if d != MASK_SIZE => Err(Errno::INVAL.into()),
             SYS_rt_sigaction => self.sigaction(a, b, c),
             SYS_rt_sigprocmask => self.sigprocmask(a, b, c),
-            SYS_rt_sigpending => self.sigpending(a),
-            SYS_sigaltstack => self.sigaltstack(a, b),
+            SYS_rt_sigpending => self.sigpending(a, b),
             SYS_rt_sigsuspend if a == 0 => Err(Errno::FAULT.into()),
-            SYS_rt_sigsuspend => self.suspend_mask(a).and_then(|()| self.wait(None)).map(|()| 0),
+            SYS_rt_sigsuspend => self.suspend_mask(a, b).and_then(|()| self.wait(None)).map(|()| 0),
             SYS_rt_sigtimedwait => self.sigtimedwait(a, b, c),
-            SYS_kill => self.kill(a, b),
-            // No value can be queued. POSIX's asynchronous I/O sends signal zero for an empty request.
-            SYS_rt_sigqueueinfo if b as c_int == 0 => self.kill(a, 0),
-            SYS_tkill => self.kill_thread(a, b),
-            SYS_tgkill => self.kill(a, 0).and_then(|_| self.kill_thread(b, c)),
+            SYS_kill => self.kill(a, b, None),
+            SYS_rt_sigqueueinfo => self.kill(a, b, Some(self.words(c)?)),
+            SYS_tkill => self.kill_thread(a, b, None),
+            SYS_tgkill => self.kill(a, 0, None).and_then(|_| self.kill_thread(b, c, None)),
+            SYS_rt_tgsigqueueinfo => self.kill(a, 0, None).and_then(|_| self.kill_thread(b, c, Some(self.words(d)?))),
 
             SYS_exit_group => Err(process::exit(a)),
             SYS_arch_prctl => self.arch_prctl(a, b),
@@ -146,7 +159,7 @@ impl Call<'_> {
             SYS_sched_setscheduler => self.set_scheduling(b, c),
             SYS_sched_setparam => self.set_scheduling(SCHED_OTHER as u64, b),
             SYS_sched_getparam => Ok(self.memory.write(b, &[0; 4]).map(|()| 0)?),
-            SYS_getrandom => self.getrandom(a, b),
+            SYS_getrandom => self.getrandom(a, b, c),
             SYS_getrlimit => self.prlimit(a, 0, b),
             SYS_prlimit64 => self.prlimit(b, c, d),
             SYS_sched_getaffinity => self.sched_getaffinity(b, c),

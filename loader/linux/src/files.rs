@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use libc::O_CLOEXEC;
 use rustix::fs;
@@ -25,6 +26,8 @@ pub enum File {
     Stream(usize),
     Granted(Arc<OpenFile>),
     Pipe(OpenFile),
+    /// With the bytes that it is charged for.
+    Temporary(OpenFile, Arc<AtomicU64>),
     Opened {
         file: OpenFile,
         path: PathBuf,
@@ -57,14 +60,16 @@ impl File {
         match self {
             Self::Stream(number) => kernel::stream(*number),
             Self::Granted(file) => file.fd(),
-            Self::Pipe(file) | Self::Opened { file, .. } | Self::Passage(file, _) => file.fd(),
+            Self::Pipe(file) | Self::Temporary(file, _) | Self::Opened { file, .. } | Self::Passage(file, _) => {
+                file.fd()
+            }
         }
     }
 
     /// The descriptor, for changes that the kernel allows however the file was opened.
     pub(super) fn changeable(&self) -> Outcome<Fd<'_>> {
         match self {
-            Self::Opened { rights: Rights::LockingAndChanging, .. } => Ok(self.fd()),
+            Self::Opened { rights: Rights::LockingAndChanging, .. } | Self::Temporary(..) => Ok(self.fd()),
             _ => Err(refusal(Errno::PERM, "the file is not in a writable directory")),
         }
     }
@@ -85,6 +90,8 @@ impl File {
     pub fn unshared(&self) -> Outcome<Fd<'_>> {
         match self {
             Self::Pipe(_) | Self::Opened { .. } => Ok(self.fd()),
+            // With `O_APPEND`, a write would not be where it was charged.
+            Self::Temporary(..) => Err(refusal(Errno::PERM, "a temporary file takes no flags or locks")),
             _ => Err(refusal(Errno::PERM, "the host shares this descriptor")),
         }
     }

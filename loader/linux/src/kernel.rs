@@ -210,6 +210,16 @@ pub(crate) fn stat(file: Fd) -> Outcome<[u8; STAT_SIZE]> {
     Ok(stat)
 }
 
+/// `is_read_only` adds that flag.
+pub(crate) fn statfs(file: Fd, is_read_only: bool) -> Outcome<[u64; 15]> {
+    const FLAGS: usize = 10;
+    let mut words = [0; size_of::<libc::statfs>() / 8];
+    // SAFETY: it writes one `struct statfs`.
+    unsafe { syscall(libc::SYS_fstatfs, || Ok([raw(file)?, target(&mut words)])) }?;
+    words[FLAGS] |= if is_read_only { libc::ST_RDONLY } else { 0 };
+    Ok(words)
+}
+
 pub(crate) fn access(file: Fd, mode: u64) -> Outcome {
     let flags = (libc::AT_EMPTY_PATH | libc::AT_EACCESS) as u64;
     // SAFETY: it reads the empty path.

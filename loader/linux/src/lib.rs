@@ -8,8 +8,8 @@
 //! | `kernel` | the real system calls on the domain's buffers, and those that may block |
 //! | `passages`, `directories`, `closing`, `public`, `grants` | what the host has granted |
 //! | `namespace`, `links` | staying inside it |
-//! | `pending`, `files`, `state` | what Linux would keep for a process and for a thread |
-//! | `locks`, `descriptors`, `paths`, `mappings`, `futex`, `time`, `process`, `signals` | the system calls, by subject |
+//! | `pending`, `signal_stack`, `modes`, `files`, `state` | what Linux would keep for a process and for a thread |
+//! | `locks`, `temporary`, `descriptors`, `paths`, `mappings`, `futex`, `time`, `process`, `signals` | the system calls, by subject |
 //! | `trace`, `refusals` | a finished call in words, and the last few that were refused |
 //! | `dispatch` | the list of those that are offered |
 //! | `arbiter` | the core's `Kernel` |
@@ -30,6 +30,7 @@ mod kernel;
 mod links;
 mod locks;
 mod mappings;
+mod modes;
 mod namespace;
 mod passages;
 mod paths;
@@ -37,9 +38,11 @@ mod pending;
 mod process;
 mod public;
 mod refusals;
+mod signal_stack;
 mod signals;
 mod start;
 mod state;
+mod temporary;
 mod time;
 mod trace;
 

@@ -111,18 +111,40 @@ impl Mapper<'_> {
         Ok(address)
     }
 
+    /// For calls that have nothing to do but check their range. They may name the stack or the code too.
+    pub(crate) fn check_mapped(&self, address: u64, length: u64) -> Outcome {
+        let within_page = address % u64::from(PAGE_SIZE);
+        match self.0.heap_pages(address - within_page, length.saturating_add(within_page)) {
+            Some(pages) if !self.0.is_mapped(pages.clone()) => Err(Errno::NOMEM.into()),
+            _ => Ok(0),
+        }
+    }
+
+    pub(crate) fn msync(&self, address: u64, length: u64, flags: u64) -> Outcome {
+        let is_known = [0, MS_ASYNC, MS_SYNC].contains(&(flags as c_int & !MS_INVALIDATE));
+        if !is_known || !address.is_multiple_of(PAGE_SIZE.into()) {
+            return Err(Errno::INVAL.into());
+        }
+        self.check_mapped(address, length)
+    }
+
     pub(crate) fn madvise(&mut self, address: u64, length: u64, advice: u64) -> Outcome {
+        if !address.is_multiple_of(PAGE_SIZE.into()) {
+            return Err(Errno::INVAL.into());
+        }
         match advice as c_int {
             MADV_DONTNEED | MADV_FREE => {
                 let pages = self.mapped_pages(address, length)?;
-                if self.0.has_file_copy(pages.clone()) {
-                    return Err(refusal(Errno::INVAL, "a mapped file is copied, so cannot be read in again"));
+                if self.0.has_file_copy(pages.clone()) || self.0.has_initialised_data(&pages) {
+                    return Err(refusal(Errno::INVAL, "these pages are a copy, so cannot be read in again"));
                 }
                 self.0.zero_pages(pages).map_err(explain)?;
                 Ok(0)
             }
-            MADV_NORMAL | MADV_RANDOM | MADV_SEQUENTIAL | MADV_WILLNEED | MADV_COLD => Ok(0),
-            MADV_HUGEPAGE | MADV_NOHUGEPAGE | MADV_DONTDUMP | MADV_DODUMP => Ok(0),
+            MADV_NORMAL | MADV_RANDOM | MADV_SEQUENTIAL | MADV_WILLNEED | MADV_COLD => {
+                self.check_mapped(address, length)
+            }
+            MADV_HUGEPAGE | MADV_NOHUGEPAGE | MADV_DONTDUMP | MADV_DODUMP => self.check_mapped(address, length),
             // MADV_WIPEONFORK too: a module that relied on it would miss the host's forks.
             _ => Err(refusal(Errno::INVAL, "the arbiter does not take this advice")),
         }
@@ -194,7 +216,18 @@ impl Call<'_> {
         };
         let pages = self.mapping(|map| map.claim(address, length, flags, first))?;
         let start = self.memory.address(Offset(pages.start)).get();
-        let Some(file) = file else { return Ok(start) };
+        let Some(file) = file else {
+            // In Linux a file is behind these too, so `MADV_DONTNEED` must not zero them.
+            if flags & MAP_SHARED != 0 {
+                self.state.is_unrepeatable = true;
+                self.mapping(|map| {
+                    map.0
+                        .note_file_copy(pages.clone())
+                        .or_else(|errno| map.change(pages, None).and(Err(explain(errno))))
+                })?;
+            }
+            return Ok(start);
+        };
         self.state.is_unrepeatable = true;
         let mut done = 0;
         let copied = loop {

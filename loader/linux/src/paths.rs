@@ -1,7 +1,7 @@
 //! System calls that name files.
 
-use std::ffi::OsStr;
-use std::os::fd::OwnedFd;
+use std::ffi::{CString, OsStr};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -12,10 +12,10 @@ use sfi_core::halt::{Failure, Outcome, refusal};
 use sfi_os::descriptor::Identity;
 
 use crate::closing::OpenFile;
-use crate::descriptors::permissions;
 use crate::directories::{Entry, Location};
 use crate::files::{File, Rights, Start, identity};
 use crate::links::TreeLock;
+use crate::modes::{self, permissions};
 use crate::namespace::{LastLink, Place, at_face_value, resolve};
 use crate::passages::{Passage, ending, open_handle};
 use crate::state::Call;
@@ -40,6 +40,19 @@ fn stat_of(place: Place, last: LastLink) -> Outcome<[u8; kernel::STAT_SIZE]> {
     match place {
         Place::Granted(location) => kernel::stat((&handle(&location, last)?).into()),
         Place::Passage(passage) => Ok(passage.stat()),
+    }
+}
+
+/// Opens a file that may be new, and if so gives it this very mode.
+fn create_exactly(location: &Location, flags: c_int, mode: Mode) -> Outcome<OpenFile> {
+    let exclusive = if flags & O_CREAT == 0 { flags } else { flags | O_EXCL };
+    match OpenFile::open(location, exclusive, mode.bits()) {
+        Ok(file) => {
+            modes::undo_host_umask(file.fd().get()?, mode);
+            Ok(file)
+        }
+        Err(Failure::Errno(Errno::EXIST, _)) if exclusive != flags => OpenFile::open(location, flags, mode.bits()),
+        failure => failure,
     }
 }
 
@@ -135,8 +148,15 @@ impl<'a> Call<'a> {
         !protected.is_empty() && (protected.iter().any(|it| it.path == path) || by_another_name())
     }
 
-    fn creation_mode(&self, mode: u64) -> Mode {
-        permissions(mode & !u64::from(self.common().umask))
+    pub(crate) fn umask(&mut self, mask: u64) -> Outcome {
+        let previous = self.common().umask.replace(mask as u32 & 0o777);
+        Ok(previous.unwrap_or_else(modes::host_umask).into())
+    }
+
+    /// Also says whether the domain has a umask of its own.
+    fn creation_mode(&self, mode: u64) -> (Mode, bool) {
+        let umask = self.common().umask;
+        (permissions(mode & !u64::from(umask.unwrap_or(0))), umask.is_some())
     }
 
     pub(crate) fn open(&mut self, directory: u64, path: u64, flags: u64, mode: u64) -> Outcome {
@@ -155,7 +175,7 @@ impl<'a> Call<'a> {
             _ if flags & O_NOFOLLOW != 0 => LastLink::Keep,
             _ => LastLink::Follow,
         };
-        let mode = if creates { self.creation_mode(mode).bits() } else { 0 };
+        let (mode, is_exact) = if creates { self.creation_mode(mode) } else { (Mode::empty(), false) };
         let count = |file| self.common().descriptors.count(file);
         let file = self.at(&path, last, |place| match place {
             Place::Passage(passage) if flags & O_PATH != 0 && passage.identity.kind.is_dir() => {
@@ -163,11 +183,20 @@ impl<'a> Call<'a> {
             }
             place => {
                 let location = if writes { place.granted()?.writable()? } else { place.granted()? };
-                let file = count(OpenFile::open(&location, flags, mode)?)?;
+                let file = count(if is_exact {
+                    create_exactly(&location, flags, mode)?
+                } else {
+                    OpenFile::open(&location, flags, mode.bits())?
+                })?;
                 Ok(File::Opened { file, path: location.path(), rights: Rights::in_grant(location.directory) })
             }
-        })?;
-        self.common().descriptors.add(file, asked)
+        });
+        let is_tmpfile =
+            asked & (O_TMPFILE | O_ACCMODE | O_APPEND | O_PATH) == O_TMPFILE | O_RDWR && path == Path::new("/tmp");
+        match file {
+            Err(Failure::Errno(Errno::ACCESS | Errno::ROFS, _)) if is_tmpfile => self.open_temporary(asked, mode),
+            file => self.common().descriptors.add(file?, asked),
+        }
     }
 
     pub(crate) fn stat(&mut self, directory: u64, path: u64, address: u64, flags: u64) -> Outcome {
@@ -218,7 +247,13 @@ impl<'a> Call<'a> {
             Err(Failure::Errno(..)) if exists() => return Err(Errno::EXIST.into()),
             entry => entry?,
         };
-        fs::mkdirat(parent, name, self.creation_mode(mode))?;
+        let ((mode, is_exact), name) = (self.creation_mode(mode), CString::new(name).map_err(|_| Errno::INVAL)?);
+        fs::mkdirat(&parent, &name, mode)?;
+        if is_exact
+            && let Ok(made) = kernel::open_beneath((&parent).into(), &name, O_PATH | O_DIRECTORY, 0, RESOLVE_NO_XDEV)
+        {
+            modes::undo_host_umask(made.as_fd(), mode);
+        }
         Ok(0)
     }
 
@@ -277,12 +312,27 @@ impl<'a> Call<'a> {
     }
 
     pub(crate) fn chmod(&mut self, directory: u64, path: u64, mode: u64) -> Outcome {
-        // `fchmod` does not take a bare handle.
-        let (path, flags) = (self.path_at([directory, path])?, O_RDONLY | O_NOCTTY | O_NONBLOCK);
-        let file =
-            self.at(&path, LastLink::Follow, |place| OpenFile::open(&place.granted()?.changeable()?, flags, 0))?;
-        fs::fchmod(file.fd().get()?, permissions(mode))?;
-        Ok(0)
+        let (path, mode) = (self.path_at([directory, path])?, permissions(mode));
+        self.at(&path, LastLink::Follow, |place| {
+            let location = place.granted()?.changeable()?;
+            match modes::change_by_handle(handle(&location, LastLink::Follow)?.as_fd(), mode) {
+                Err(Errno::NOENT) => {
+                    fs::fchmod(OpenFile::open(&location, O_RDONLY | O_NOCTTY | O_NONBLOCK, 0)?.fd().get()?, mode)?
+                }
+                outcome => outcome?,
+            }
+            Ok(0)
+        })
+    }
+
+    pub(crate) fn statfs(&mut self, path: u64, address: u64) -> Outcome {
+        let path = self.path_at([AT_FDCWD as u64, path])?;
+        let words = self.at(&path, LastLink::Follow, |place| {
+            let location = place.granted()?;
+            let is_read_only = Rights::in_grant(location.directory) != Rights::LockingAndChanging;
+            kernel::statfs((&handle(&location, LastLink::Follow)?).into(), is_read_only)
+        })?;
+        self.put_words(address, &words)
     }
 
     pub(crate) fn utimens(&mut self, directory: u64, path: u64, times: u64, flags: u64) -> Outcome {

@@ -1,18 +1,87 @@
 //! The signals that are waiting for a domain's thread.
+//!
+//! The [`Queue`] has the signals themselves. A task's bits only say where to look, with no lock: one may be set for a
+//! signal that has since gone.
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
 
+use rustix::io::Errno;
+use sfi_core::halt::{Outcome, refusal};
 use sfi_core::threads::task::Task;
 use sfi_os::signals::mask::bit;
 
-/// Whether a signal is due. If only the process has one, it becomes this thread's, so that no other gets there first.
-pub fn claims_signal(task: &Task) -> bool {
-    take_signal(task, task.takes()).map(|signal| task.pending.fetch_or(bit(signal), SeqCst)).is_some()
+/// With this many waiting, a real-time signal is refused if its target already has one like it.
+pub const MOST_QUEUED: usize = 1024;
+const FIRST_REAL_TIME: c_int = 32;
+
+/// The part of a `siginfo_t` that Linux keeps.
+pub type Information = [u64; 6];
+
+struct Queued {
+    signal: c_int,
+    /// None if any thread may take it.
+    thread: Option<Weak<Task>>,
+    information: Information,
 }
 
-/// Takes the lowest pending signal of a set.
-pub fn take_signal(task: &Task, set: u64) -> Option<c_int> {
+impl Queued {
+    fn is(&self, signal: c_int, thread: Option<&Arc<Task>>) -> bool {
+        self.signal == signal && self.thread.as_ref().map(Weak::as_ptr) == thread.map(Arc::as_ptr)
+    }
+}
+
+/// Oldest first.
+#[derive(Default)]
+pub struct Queue(Vec<Queued>);
+
+impl Queue {
+    /// With no `thread`, it is for the sender's process.
+    pub fn send(&mut self, sender: &Task, thread: Option<&Arc<Task>>, information: Information) -> Outcome<()> {
+        let signal = information[0] as c_int;
+        self.0.retain(|queued| queued.thread.as_ref().is_none_or(|thread| thread.strong_count() != 0));
+        let is_first = !self.0.iter().any(|queued| queued.is(signal, thread));
+        if is_first || signal >= FIRST_REAL_TIME {
+            if !is_first && self.0.len() >= MOST_QUEUED {
+                return Err(refusal(Errno::AGAIN, "the domain is at its limit of queued signals"));
+            }
+            self.0.push(Queued { signal, thread: thread.map(Arc::downgrade), information });
+        }
+        thread.map_or(&*sender.process_pending, |thread| &thread.pending).fetch_or(bit(signal), SeqCst);
+        Ok(())
+    }
+
+    /// Takes the oldest of the lowest signal of a set, from the thread's own first.
+    pub fn take(&mut self, task: &Arc<Task>, set: u64) -> Option<Information> {
+        loop {
+            let signal = take_bit(task, set)?;
+            let find = |queue: &Self, thread| queue.0.iter().position(|queued| queued.is(signal, thread));
+            let Some(index) = find(self, Some(task)).or_else(|| find(self, None)) else { continue };
+            let taken = self.0.remove(index);
+            for (thread, bits) in [(Some(task), &task.pending), (None, &*task.process_pending)] {
+                if find(self, thread).is_some() {
+                    bits.fetch_or(bit(signal), SeqCst);
+                }
+            }
+            return Some(taken.information);
+        }
+    }
+
+    /// For every thread.
+    pub fn discard(&mut self, signal: c_int) {
+        for queued in self.0.extract_if(.., |queued| queued.signal == signal) {
+            queued.thread.and_then(|thread| thread.upgrade()).map(|task| task.pending.fetch_and(!bit(signal), SeqCst));
+        }
+    }
+}
+
+/// Whether a signal is due. If only the process has one, it becomes this thread's, so that no other gets there first.
+pub fn claims_signal(task: &Task) -> bool {
+    take_bit(task, task.takes()).map(|signal| task.pending.fetch_or(bit(signal), SeqCst)).is_some()
+}
+
+fn take_bit(task: &Task, set: u64) -> Option<c_int> {
     [&task.pending, &*task.process_pending].into_iter().find_map(|pending| {
         let lowest = |pending: u64| (pending & set != 0).then(|| (pending & set).trailing_zeros() as c_int + 1);
         lowest(pending.fetch_update(SeqCst, SeqCst, |pending| Some(pending & !bit(lowest(pending)?))).ok()?)

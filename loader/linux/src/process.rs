@@ -13,6 +13,7 @@ use sfi_verifier::layout::THREAD_POINTER;
 
 use crate::closing::MAX_DESCRIPTORS;
 use crate::kernel;
+use crate::pending::MOST_QUEUED;
 use crate::state::Call;
 
 pub const ID: u64 = FIRST_ID as u64;
@@ -89,7 +90,10 @@ impl Call<'_> {
         }
     }
 
-    pub(crate) fn getrandom(&mut self, address: u64, length: u64) -> Outcome {
+    pub(crate) fn getrandom(&mut self, address: u64, length: u64, flags: u64) -> Outcome {
+        if ![0, GRND_RANDOM, GRND_INSECURE].contains(&(flags as u32 & !GRND_NONBLOCK)) {
+            return Err(Errno::INVAL.into());
+        }
         if let Some(word) = self.state.first_random_word.take_if(|_| length == 8) {
             return self.put_words(address, &[word]).map(|_| length);
         }
@@ -105,6 +109,7 @@ impl Call<'_> {
             RLIMIT_STACK => STACK_SIZE.into(),
             RLIMIT_NOFILE => MAX_DESCRIPTORS as u64,
             RLIMIT_DATA => self.memory.map(Map::limit),
+            RLIMIT_SIGPENDING => MOST_QUEUED as u64,
             RLIMIT_CORE => 0,
             0..=RLIMIT_RTTIME => RLIM_INFINITY,
             _ => return Err(Errno::INVAL.into()),

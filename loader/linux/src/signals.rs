@@ -15,16 +15,18 @@ use sfi_os::syscall::Syscall;
 use sfi_os::watchdog;
 use sfi_verifier::layout::IN_USE_BELOW_STACK;
 
-use crate::pending::take_signal;
+use crate::pending::Information;
 use crate::state::{Call, Sequel};
 use crate::{futex, process};
 
+pub const MASK_SIZE: u64 = 8;
 const UNBLOCKABLE: u64 = bit(SIGKILL) | bit(SIGSTOP);
 /// Those that a process survives by default. A domain is not stopped either.
 const HARMLESS: [c_int; 8] = [SIGCHLD, SIGURG, SIGWINCH, SIGCONT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU];
 
 // A handler's frame, in words: its return address, a `ucontext_t` and a `siginfo_t`.
 const CONTEXT: usize = 1;
+const SAVED_STACK: usize = CONTEXT + offset_of!(ucontext_t, uc_stack) / 8;
 const SAVED_REGISTERS: usize = CONTEXT + offset_of!(ucontext_t, uc_mcontext) / 8;
 const SAVED_MASK: usize = CONTEXT + offset_of!(ucontext_t, uc_sigmask) / 8;
 const INFO: usize = CONTEXT + size_of::<ucontext_t>() / 8;
@@ -32,9 +34,19 @@ const FRAME_WORDS: usize = INFO + size_of::<siginfo_t>() / 8;
 
 /// Holds a [`Sequel`].
 const SEQUEL: usize = SAVED_REGISTERS + REG_TRAPNO as usize;
+/// Holds `%rip` as the handler first saw it.
+const SHOWN_RIP: usize = SAVED_REGISTERS + REG_CR2 as usize;
+
+/// Linux shows a handler a call that is to be made again with `%rip` on the `syscall`, this far before its end. From
+/// 2.41, glibc cancels a blocked thread only then.
+const SYSCALL_LENGTH: u64 = 2;
 
 /// A handler that leaves by `longjmp` never says so. Past this many, the oldest is taken to have done that.
 const MOST_INTERRUPTIONS: usize = 32;
+
+fn rewind(sequel: Sequel) -> u64 {
+    if matches!(sequel, Sequel::Restart) { SYSCALL_LENGTH } else { 0 }
+}
 
 fn signal_number(number: u64) -> Outcome<c_int> {
     Ok(Some(number as c_int).filter(|signal| (1..=64).contains(signal)).ok_or(Errno::INVAL)?)
@@ -44,9 +56,11 @@ fn is_ignored(signal: c_int, [handler, ..]: [u64; 4]) -> bool {
     handler == SIG_IGN as u64 || handler == SIG_DFL as u64 && HARMLESS.contains(&signal)
 }
 
-/// The start of a `siginfo_t`.
-fn information(signal: c_int) -> [u64; 3] {
-    [signal as u64, (SI_TKILL as u32).into(), process::ID | process::USER << 32]
+/// What the sender has given, or else what Linux would say of it.
+fn information(signal: c_int, code: c_int, given: Option<Information>) -> Information {
+    let mut words = given.unwrap_or([0, (code as u32).into(), process::ID | process::USER << 32, 0, 0, 0]);
+    words[0] = words[0] & !u64::from(u32::MAX) | signal as u64;
+    words
 }
 
 fn death(signal: c_int) -> Halt {
@@ -74,8 +88,8 @@ impl Call<'_> {
         self.common().actions.get(&signal).copied().unwrap_or_default()
     }
 
-    pub(crate) fn raise(&self, signal: c_int) {
-        self.task.pending.fetch_or(bit(signal), SeqCst);
+    pub(crate) fn raise(&self, signal: c_int) -> Outcome<()> {
+        self.common().signals.send(self.task, Some(self.task), information(signal, SI_USER, None))
     }
 
     pub(crate) fn sigaction(&mut self, signal: u64, new: u64, old: u64) -> Outcome {
@@ -85,9 +99,14 @@ impl Call<'_> {
             if bit(signal) & UNBLOCKABLE != 0 {
                 return Err(Errno::INVAL.into());
             }
-            let action = self.words(new)?;
+            let mut action: [u64; 4] = self.words(new)?;
+            action[3] &= !UNBLOCKABLE;
             previous = self.common().actions.insert(signal, action).unwrap_or_default();
-            while action[0] == SIG_IGN as u64 && take_signal(self.task, bit(signal)).is_some() {}
+            if is_ignored(signal, action) {
+                let mut common = self.common();
+                common.signals.discard(signal);
+                self.task.process_pending.fetch_and(!bit(signal), SeqCst);
+            }
         }
         self.offer_words(old, &previous)
     }
@@ -106,23 +125,28 @@ impl Call<'_> {
         self.offer_words(old, &[previous])
     }
 
-    pub(crate) fn sigpending(&mut self, address: u64) -> Outcome {
-        self.put_words(address, &[self.task.pending.load(SeqCst) | self.task.process_pending.load(SeqCst)])
+    pub(crate) fn sigpending(&mut self, address: u64, size: u64) -> Outcome {
+        let pending = self.task.pending.load(SeqCst) | self.task.process_pending.load(SeqCst);
+        let bytes = (pending & self.task.blocked.load(SeqCst)).to_le_bytes();
+        self.memory.write(address, bytes.get(..size as usize).ok_or(Errno::INVAL)?)?;
+        Ok(0)
     }
 
-    pub(crate) fn sigaltstack(&mut self, new: u64, old: u64) -> Outcome {
-        let previous = self.state.signal_stack;
+    pub(crate) fn sigaltstack(&mut self, [new, old, ..]: [u64; 6], registers: &Registers) -> Outcome {
+        let previous = self.state.signal_stack.describe(registers.general[RSP]);
         if new != 0 {
-            let [start, flags, size] = self.words(new)?;
-            self.state.signal_stack = (flags as c_int & SS_DISABLE == 0).then_some((start, size));
+            let new = self.words(new)?;
+            self.state.signal_stack.set(new, registers.general[RSP])?;
         }
-        let none = [0, SS_DISABLE as u64, 0];
-        self.offer_words(old, &previous.map_or(none, |(start, size)| [start, 0, size]))
+        self.offer_words(old, &previous)
     }
 
     /// Replaces the mask until this system call returns, unless the address is null.
-    pub(crate) fn suspend_mask(&mut self, address: u64) -> Outcome<()> {
+    pub(crate) fn suspend_mask(&mut self, address: u64, size: u64) -> Outcome<()> {
         if address != 0 {
+            if size != MASK_SIZE {
+                return Err(Errno::INVAL.into());
+            }
             let [mask] = self.words(address)?;
             self.state.suspended_mask = Some(self.block(mask));
             self.pass_signals_on();
@@ -138,11 +162,14 @@ impl Call<'_> {
         if let Err(Failure::Halt(halt)) = outcome {
             return Err(halt.into());
         }
-        let signal = take_signal(self.task, set & !UNBLOCKABLE).ok_or(outcome.err().unwrap_or(Errno::AGAIN.into()))?;
-        self.offer_words(info, &information(signal)).map(|_| signal as u64)
+        let taken = self.common().signals.take(self.task, set & !UNBLOCKABLE);
+        let taken = taken.ok_or(outcome.err().unwrap_or(Errno::AGAIN.into()))?;
+        let mut whole = [0; FRAME_WORDS - INFO];
+        whole[..taken.len()].copy_from_slice(&taken);
+        self.offer_words(info, &whole).map(|_| (taken[0] as u32).into())
     }
 
-    pub(crate) fn kill(&mut self, target: u64, signal: u64) -> Outcome {
+    pub(crate) fn kill(&mut self, target: u64, signal: u64, given: Option<Information>) -> Outcome {
         if ![0, process::ID as c_int].contains(&(target as c_int)) {
             return Err(refusal(Errno::PERM, "a domain can signal only itself"));
         }
@@ -150,7 +177,7 @@ impl Call<'_> {
             return Ok(0);
         }
         let signal = signal_number(signal)?;
-        self.task.process_pending.fetch_or(bit(signal), SeqCst);
+        self.common().signals.send(self.task, None, information(signal, SI_USER, given))?;
         Ok(0)
     }
 
@@ -166,7 +193,7 @@ impl Call<'_> {
         }
     }
 
-    pub(crate) fn kill_thread(&mut self, id: u64, signal: u64) -> Outcome {
+    pub(crate) fn kill_thread(&mut self, id: u64, signal: u64, given: Option<Information>) -> Outcome {
         let task = match self.threads {
             _ if id as u32 == self.task.id => self.task.clone(),
             Some(threads) => threads.find(|task| task.id == id as u32).ok_or(Errno::SRCH)?,
@@ -176,9 +203,9 @@ impl Call<'_> {
             return Ok(0);
         }
         let signal = signal_number(signal)?;
+        let send = || self.common().signals.send(self.task, Some(&task), information(signal, SI_TKILL, given));
         if task.id == self.task.id {
-            self.raise(signal);
-            return Ok(0);
+            return send().map(|()| 0);
         }
         let (action, is_blocked) =
             (self.action(signal), (task.blocked.load(SeqCst) | task.awaited.load(SeqCst)) & bit(signal) != 0);
@@ -186,21 +213,21 @@ impl Call<'_> {
             if !is_blocked && action[0] == SIG_DFL as u64 {
                 return Err(death(signal).into());
             }
-            task.pending.fetch_or(bit(signal), SeqCst);
+            send()?;
             watchdog::rouse(&task.call);
         }
         Ok(0)
     }
 
     /// Takes the next pending signal that has a handler.
-    fn next_handler(&self) -> Result<Option<(c_int, [u64; 4])>, Halt> {
-        while self.task.due() != 0
-            && let Some(signal) = take_signal(self.task, !self.task.blocked.load(SeqCst))
-        {
+    fn next_handler(&self) -> Result<Option<(Information, [u64; 4])>, Halt> {
+        while self.task.due() != 0 {
+            let Some(taken) = self.common().signals.take(self.task, !self.task.blocked.load(SeqCst)) else { break };
+            let signal = taken[0] as c_int;
             match self.action(signal) {
                 action if is_ignored(signal, action) => {}
                 [handler, ..] if handler == SIG_DFL as u64 => return Err(death(signal)),
-                action => return Ok(Some((signal, action))),
+                action => return Ok(Some((taken, action))),
             }
         }
         Ok(None)
@@ -209,7 +236,7 @@ impl Call<'_> {
     /// Acts on a pending signal, as a system call returns or else between two of the module's instructions.
     pub(crate) fn deliver_signal(&mut self, after: Option<Syscall>, saved: &mut Saved) -> Result<(), Halt> {
         let (suspended, registers) = (after.and_then(|_| self.state.suspended_mask.take()), &mut saved.frame.registers);
-        if let Some((signal, action)) = self.next_handler()? {
+        if let Some((information, action)) = self.next_handler()? {
             let sequel = match after {
                 Some(call)
                     if registers.general[RAX] == negated(Errno::INTR) && is_restarted(call, action[1] as c_int) =>
@@ -221,7 +248,7 @@ impl Call<'_> {
                 None => Sequel::Resume,
             };
             let mask = suspended.unwrap_or_else(|| self.task.blocked.load(SeqCst));
-            self.enter_handler(registers, signal, action, (mask, sequel))?;
+            self.enter_handler(registers, information, action, (mask, sequel))?;
             // Without threads the x87 state may still be the host's. But then only the few calls that raise or unblock
             // a signal get here, and the C library has no vector register live across those.
             if self.threads.is_some() {
@@ -242,10 +269,11 @@ impl Call<'_> {
     fn enter_handler(
         &mut self,
         registers: &mut Registers,
-        signal: c_int,
+        information: Information,
         [handler, flags, restorer, mask]: [u64; 4],
         (saved_mask, sequel): (u64, Sequel),
     ) -> Result<(), Halt> {
+        let signal = information[0] as c_int;
         let has = |flag: c_int| flags as c_int & flag != 0;
         let function = self.module.function_at(handler).map_err(|error| Halt::Host(error.into()))?;
         let mut frame = [0; FRAME_WORDS];
@@ -253,16 +281,19 @@ impl Call<'_> {
         for (register, index) in registers.general.into_iter().zip(CONTEXT_INDEXES) {
             frame[SAVED_REGISTERS + index] = register;
         }
-        frame[SAVED_REGISTERS + REG_RIP as usize] = registers.rip;
+        frame[SHOWN_RIP] = registers.rip.wrapping_sub(rewind(sequel));
+        frame[SAVED_REGISTERS + REG_RIP as usize] = frame[SHOWN_RIP];
         (frame[SAVED_MASK], frame[SEQUEL]) = (saved_mask, sequel as u64);
-        frame[INFO..INFO + 3].copy_from_slice(&information(signal));
+        frame[INFO..][..information.len()].copy_from_slice(&information);
 
-        let rsp = registers.general[RSP];
-        let top = match self.state.signal_stack {
-            Some((start, size)) if has(SA_ONSTACK) && rsp.wrapping_sub(start) > size => start.wrapping_add(size),
-            _ => rsp.wrapping_sub(IN_USE_BELOW_STACK.into()),
-        };
+        let (rsp, stack) = (registers.general[RSP], self.state.signal_stack);
+        frame[SAVED_STACK..][..3].copy_from_slice(&stack.describe(rsp));
+        let top = stack.top(rsp).filter(|_| has(SA_ONSTACK)).unwrap_or(rsp.wrapping_sub(IN_USE_BELOW_STACK.into()));
         let at = (top.wrapping_sub(size_of_val(&frame) as u64) & !15).wrapping_sub(8);
+        if stack.overflows(rsp, at) {
+            return Err(Cause::at(FaultKind::StackOverflow, at).into());
+        }
+        self.state.signal_stack.note_handler();
         (self.put_words(at, &frame)).map_err(|_| Cause::at(FaultKind::StackOverflow, at))?;
         registers.general[RSP] = self.memory.confine(at).get();
         registers.general[RDI] = signal as u64;
@@ -274,7 +305,7 @@ impl Call<'_> {
 
         self.block(self.task.blocked.load(SeqCst) | mask | if has(SA_NODEFER) { 0 } else { bit(signal) });
         if has(SA_RESETHAND) {
-            self.common().actions.remove(&signal);
+            self.common().actions.entry(signal).and_modify(|action| action[0] = SIG_DFL as u64);
         }
         Ok(())
     }
@@ -288,9 +319,18 @@ impl Call<'_> {
         if matches!((sequel, &kept), (Some(Sequel::Resume), None)) {
             return Err(Halt::Fault(Cause::at(FaultKind::StackOverflow, at)).into());
         }
-        self.state.handler_return = (sequel.unwrap_or_default(), kept);
+        let rip = frame[SAVED_REGISTERS + REG_RIP as usize];
+        let sequel = match sequel {
+            // The handler has sent the thread past the call, or elsewhere.
+            Some(Sequel::Restart) if rip != frame[SHOWN_RIP] => Sequel::Return,
+            sequel => sequel.unwrap_or_default(),
+        };
+        self.state.handler_return = (sequel, kept);
         registers.general = CONTEXT_INDEXES.map(|index| frame[SAVED_REGISTERS + index]);
-        registers.rip = frame[SAVED_REGISTERS + REG_RIP as usize];
+        registers.rip = rip.wrapping_add(rewind(sequel));
+        // As in Linux, a stack that cannot be set is no error here.
+        let stack = std::array::from_fn(|word| frame[SAVED_STACK + word]);
+        let _ = self.state.signal_stack.set(stack, at);
         self.block(frame[SAVED_MASK]);
         Ok(registers.general[RAX])
     }

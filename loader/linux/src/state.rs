@@ -17,6 +17,8 @@ use sfi_os::sync::{Mutex, MutexGuard, locked};
 
 use crate::files::{File, Start, Table};
 use crate::grants::Grants;
+use crate::pending::Queue;
+use crate::signal_stack::SignalStack;
 
 /// What the kernel would keep for a process.
 #[derive(Default)]
@@ -36,7 +38,9 @@ pub struct Common {
     pub lock_holders: BTreeMap<(u64, u64), Vec<Arc<File>>>,
     /// None until it is needed.
     pub working_directory: Option<Start>,
-    pub umask: u32,
+    /// None while it is the host's.
+    pub umask: Option<u32>,
+    pub signals: Queue,
     /// The kernel's `struct sigaction`: handler, flags, restorer and mask.
     pub actions: BTreeMap<c_int, [u64; 4]>,
 }
@@ -45,8 +49,7 @@ pub struct Common {
 #[derive(Default)]
 pub struct ThreadState {
     pub process: Arc<Process>,
-    /// The alternate stack's start and size.
-    pub signal_stack: Option<(u64, u64)>,
+    pub signal_stack: SignalStack,
     /// The mask to go back to after the handler that ends a `sigsuspend`.
     pub suspended_mask: Option<u64>,
     /// With threads, for each handler in progress, by the offset of its frame. Oldest first.
@@ -76,7 +79,7 @@ pub(super) enum Sequel {
 
 impl ThreadState {
     pub fn first(grants: &Grants) -> Self {
-        let common = Common { descriptors: Table::new(grants), umask: 0o022, ..Common::default() };
+        let common = Common { descriptors: Table::new(grants), ..Common::default() };
         Self { process: Arc::new(Process { common: Mutex::new(common), ..Process::default() }), ..Self::default() }
     }
 

@@ -1,10 +1,10 @@
 //! Clocks and waiting.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::*;
 use rustix::io::Errno;
-use sfi_core::halt::Outcome;
+use sfi_core::halt::{Failure, Outcome, refusal};
 
 use crate::kernel;
 use crate::state::Call;
@@ -12,6 +12,16 @@ use crate::state::Call;
 /// `poll`'s limit, where a negative one is none.
 pub fn milliseconds(count: u64) -> Option<Duration> {
     u64::try_from(count as i32).ok().map(Duration::from_millis)
+}
+
+#[derive(Clone, Copy)]
+pub enum TimeForm {
+    Timespec,
+    Timeval,
+}
+
+pub fn no_timers() -> Failure {
+    refusal(Errno::NOSYS, "a domain has no timers, so the signal would never come")
 }
 
 fn now(clock: clockid_t) -> Outcome<Duration> {
@@ -27,20 +37,55 @@ fn timeval(time: Duration) -> [u64; 2] {
 }
 
 impl Call<'_> {
-    fn duration(&self, address: u64, nanoseconds_in_unit: u64) -> Outcome<Duration> {
-        let [seconds, fraction] = self.words(address)?;
-        if (seconds as i64) < 0 || fraction >= 1_000_000_000 / nanoseconds_in_unit {
+    fn duration(&self, address: u64) -> Outcome<Duration> {
+        let [seconds, nanoseconds] = self.words(address)?;
+        if (seconds as i64) < 0 || nanoseconds >= 1_000_000_000 {
             return Err(Errno::INVAL.into());
         }
-        Ok(Duration::new(seconds, (fraction * nanoseconds_in_unit) as u32))
+        Ok(Duration::new(seconds, nanoseconds as u32))
     }
 
     pub(crate) fn optional_duration(&self, address: u64) -> Outcome<Option<Duration>> {
-        (address != 0).then(|| self.duration(address, 1)).transpose()
+        (address != 0).then(|| self.duration(address)).transpose()
     }
 
-    pub(crate) fn optional_timeval(&self, address: u64) -> Outcome<Option<Duration>> {
-        (address != 0).then(|| self.duration(address, 1000)).transpose()
+    /// Runs `wait` with the limit at an address, if that is not null, and leaves there the time that is left.
+    pub(crate) fn counting_down(
+        &mut self,
+        address: u64,
+        form: TimeForm,
+        wait: impl FnOnce(&mut Self, Option<Duration>) -> Outcome,
+    ) -> Outcome {
+        let limit = match form {
+            _ if address == 0 => return wait(self, None),
+            TimeForm::Timespec => self.duration(address)?,
+            // Here Linux takes any number of microseconds.
+            TimeForm::Timeval => match self.words(address)? {
+                parts if parts.iter().any(|&part| (part as i64) < 0) => return Err(Errno::INVAL.into()),
+                [seconds, microseconds] => Duration::from_secs(seconds) + Duration::from_micros(microseconds),
+            },
+        };
+        let start = Instant::now();
+        let outcome = wait(self, Some(limit));
+        if matches!(outcome, Err(Failure::Errno(errno, _)) if errno != Errno::INTR) {
+            return outcome;
+        }
+        let left = limit.saturating_sub(start.elapsed());
+        // As in Linux, a limit in read-only memory is no error.
+        let _ =
+            self.put_words(address, &if matches!(form, TimeForm::Timeval) { timeval(left) } else { timespec(left) });
+        outcome
+    }
+
+    /// No timer is ever running, so one can only be read or stopped.
+    pub(crate) fn interval_timer(&mut self, which: u64, new: u64, old: u64) -> Outcome {
+        if which as u32 > ITIMER_PROF as u32 {
+            return Err(Errno::INVAL.into());
+        }
+        if new != 0 && self.words::<4>(new)?[2..] != [0, 0] {
+            return Err(no_timers());
+        }
+        self.offer_words(old, &[0; 4])
     }
 
     /// `pthread_getcpuclockid` makes a clock's number out of a thread's. Only its own is served.
@@ -73,9 +118,15 @@ impl Call<'_> {
         Ok(ticks(now(CLOCK_MONOTONIC)?))
     }
 
-    pub(crate) fn getrusage(&mut self, address: u64) -> Outcome {
+    pub(crate) fn getrusage(&mut self, who: u64, address: u64) -> Outcome {
+        let time = match who as c_int {
+            RUSAGE_SELF => now(CLOCK_PROCESS_CPUTIME_ID)?,
+            RUSAGE_THREAD => now(CLOCK_THREAD_CPUTIME_ID)?,
+            RUSAGE_CHILDREN => Duration::ZERO,
+            _ => return Err(Errno::INVAL.into()),
+        };
         let mut usage = [0; size_of::<rusage>() / 8];
-        usage[..2].copy_from_slice(&timeval(now(CLOCK_PROCESS_CPUTIME_ID)?));
+        usage[..2].copy_from_slice(&timeval(time));
         self.put_words(address, &usage)
     }
 
@@ -84,7 +135,11 @@ impl Call<'_> {
     }
 
     pub(crate) fn sleep(&mut self, clock: u64, flags: u64, address: u64, remainder: u64) -> Outcome {
-        let (time, start) = (self.duration(address, 1)?, kernel::clock(clock, false)?);
+        kernel::clock(clock, false)?;
+        if ![CLOCK_REALTIME, CLOCK_MONOTONIC, CLOCK_BOOTTIME, CLOCK_TAI].contains(&(clock as c_int)) {
+            return Err(refusal(Errno::OPNOTSUPP, "a domain cannot sleep by this clock"));
+        }
+        let (time, start) = (self.duration(address)?, kernel::clock(clock, false)?);
         let is_absolute = flags as c_int & TIMER_ABSTIME != 0;
         let outcome = self.wait(Some(if is_absolute { time.saturating_sub(start) } else { time }));
         if outcome.is_err() && !is_absolute {

@@ -1,12 +1,15 @@
 //! `mmap`, `brk` and their kin, within the heap area and the domain's limits.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use rustix::io::Errno;
 use sfi_module::Error;
 use sfi_verifier::layout::PAGE_SIZE;
 
-use crate::areas::{page_end, page_start};
+use crate::areas::{overlap, page_end, page_start};
 use crate::extents::{Extents, Protection};
 use crate::map::Map;
 
@@ -60,10 +63,36 @@ impl Map {
         self.file_copies.within(pages).next().is_some()
     }
 
+    /// Whether any of the pages started with bytes from the module's file.
+    pub fn has_initialised_data(&self, pages: &Range<u32>) -> bool {
+        let data = self.module.image().data();
+        !pages.is_empty() && overlap(pages, &(data.offset..data.offset + data.bytes.len() as u32))
+    }
+
+    /// Raises what a file in memory counts against the limit, if that is less than `size`.
+    pub fn charge_file(&mut self, charge: &Arc<AtomicU64>, size: u64) -> Result<(), Errno> {
+        let size = size.checked_next_multiple_of(PAGE_SIZE.into()).ok_or(Errno::NOSPC)?;
+        let before = charge.load(Relaxed);
+        if size <= before {
+            return Ok(());
+        }
+        // A domain with no limit still has no more than its address space would hold.
+        if size - before > self.memory_limit.min(1 << 32).saturating_sub(self.bytes_in_use()) {
+            return Err(Errno::NOSPC);
+        }
+        if before == 0 {
+            self.file_charges.retain(|charge| charge.strong_count() != 0);
+            self.file_charges.push(Arc::downgrade(charge));
+        }
+        charge.store(size, Relaxed);
+        Ok(())
+    }
+
     fn charge(&self, extents: &Extents) -> u64 {
         let extents = extents.within(self.heap_area.clone());
         let held = extents.filter(|extent| extent.protection != Protection::Reserved);
-        held.map(|extent| extent.pages.len() as u64).sum()
+        let files = self.file_charges.iter().filter_map(Weak::upgrade).map(|charge| charge.load(Relaxed));
+        held.map(|extent| extent.pages.len() as u64).chain(files).sum()
     }
 
     pub fn bytes_in_use(&self) -> u64 {

@@ -1,8 +1,8 @@
 //! The record of a domain's mappings, and its fixed part.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 
 use rustix::io::Errno;
@@ -41,6 +41,8 @@ pub struct Map {
     pub(crate) extents: Extents,
     /// The pages that were filled from a file. Their protection here means nothing.
     pub(crate) file_copies: Extents,
+    /// The sizes of the files that the domain keeps in memory, for as long as each is open.
+    pub(crate) file_charges: Vec<Weak<AtomicU64>>,
     /// In order of offset.
     pub(crate) windows: Vec<Window>,
     pub(crate) heap_area: Range<u32>,
@@ -83,6 +85,7 @@ impl Map {
             space: Arc::new(space),
             extents: Extents::default(),
             file_copies: Extents::default(),
+            file_charges: Vec::new(),
             heap_area: module.image().data().offset..HEAP_END,
             break_span: 0..0,
             memory_limit: options.memory_limit,
@@ -182,6 +185,7 @@ impl Map {
         self.rearranged = true;
         self.extents.set(self.heap_area.clone(), None);
         self.file_copies = Extents::default();
+        self.file_charges.clear();
         self.space.discard(STACK_PAGES)?;
         for pages in self.between_windows(self.heap_area.clone()) {
             self.space.discard(pages.clone())?;

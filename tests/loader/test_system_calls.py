@@ -1,0 +1,170 @@
+"""System calls on descriptors, memory, time and signals do in a domain what they do outside."""
+
+import errno
+import os
+import struct
+from pathlib import Path
+
+import pytest
+from calls import ANONYMOUS, PAGE, READ, SHARED, WRITE, mmap, put, syscall
+
+import sfi
+from support import (
+    build_module,
+    compile_file,
+    link_module,
+    link_native,
+    run,
+    run_module,
+    run_native,
+)
+
+DONTNEED = 4
+TMPFILE = os.O_TMPFILE | os.O_RDWR | os.O_EXCL
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    work = tmp_path_factory.mktemp("system_calls")
+    compiled = compile_file(Path(__file__).with_name("system_calls.c"), work / "calls.o", "-O1")
+    return link_native(work / "native", compiled), link_module(work / "calls.sfi", compiled)
+
+
+@pytest.fixture
+def strict_umask():
+    previous = os.umask(0o077)
+    yield
+    os.umask(previous)
+
+
+@pytest.mark.usefixtures("strict_umask")
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("subject", ["descriptors", "memory", "clocks", "signals"])
+def test_generated_calls_agree_with_the_kernel(programs, tmp_path, subject, seed):
+    (native, module), outside, inside = programs, tmp_path / "outside", tmp_path / "inside"
+    outside.mkdir()
+    inside.mkdir()
+    want = run_native(native, subject, seed, cwd=outside).stdout.splitlines()
+    got = run_module(module, subject, seed, options=["--dir", inside], cwd=inside).stdout
+    assert sum(" fails " in line for line in want) > 300 < sum(" gives " in line for line in want)
+    for number, (ours, theirs) in enumerate(zip(got.splitlines(), want, strict=True)):
+        assert ours == theirs, want[max(number - 5, 0) : number]
+
+
+def test_statfs_tells_only_of_grants_and_which_are_read_only(module, tmp_path):
+    for grant, flag in [("rw", 0), ("ro", os.ST_RDONLY)]:
+        domain = sfi.Domain(module, directories={tmp_path: grant})
+        buffer = domain.allocate(120)
+        for call in [("statfs", tmp_path), ("fstatfs", syscall(domain, "open", tmp_path))]:
+            assert syscall(domain, *call, buffer) == 0
+            assert struct.unpack("15q", domain.read(buffer, 120))[10] & os.ST_RDONLY == flag
+        above = syscall(domain, "open", tmp_path.parent, os.O_PATH)
+        assert syscall(domain, "statfs", tmp_path.parent, buffer) == -errno.EACCES
+        assert syscall(domain, "fstatfs", above, buffer) == -errno.EACCES
+
+
+def test_chmod_needs_no_permission_to_read(tmp_path):
+    text = """
+        #include <fcntl.h>
+        #include <sys/stat.h>
+        int main(void) { return creat("file", 0) < 0 || chmod("file", 0640); }
+    """
+    module = build_module(tmp_path / "chmod.c", text)
+    as_a_user = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.getuid() == 0)
+    run(*as_a_user, "sfi-run", "--dir", tmp_path, module, cwd=tmp_path)
+    assert (tmp_path / "file").stat().st_mode & 0o777 == 0o640
+
+
+def test_the_queue_of_signals_is_bounded(domain):
+    assert syscall(domain, "rt_sigprocmask", 0, b"\xff" * 8, 0, 8) == 0
+    results = [syscall(domain, "kill", 0, 40) for _ in range(1025)]
+    assert results == [0] * 1024 + [-errno.EAGAIN]
+    assert syscall(domain, "kill", 0, 41) == 0
+
+
+def test_a_timer_is_refused_with_its_reason(module):
+    lines = []
+    domain = sfi.Domain(module, trace=lines.append)
+    for call in [("alarm", 1), ("setitimer", 0, struct.pack("4q", 0, 0, 1, 0))]:
+        assert syscall(domain, *call) == -errno.ENOSYS
+        assert "no timers" in lines[-1]
+
+
+def test_pages_that_linux_would_read_in_again_are_not_zeroed(domain, tmp_path):
+    shared = syscall(domain, "mmap", 0, PAGE, READ | WRITE, SHARED | ANONYMOUS, -1)
+    assert syscall(domain, "madvise", shared, PAGE, DONTNEED) == -errno.EINVAL
+    text = """
+        #include <sys/mman.h>
+        _Alignas(4096) volatile char data[4096] = {7}, zeros[4096];
+        int main(void) {
+          *zeros = 1;
+          madvise((char *)data, 4096, MADV_DONTNEED), madvise((char *)zeros, 4096, MADV_DONTNEED);
+          return *data + *zeros;
+        }
+    """
+    run_module(build_module(tmp_path / "data.c", text), status=7)
+
+
+def test_a_handler_sees_a_call_that_will_restart_as_not_yet_made(tmp_path):
+    """From 2.41, glibc's cancellation depends on it."""
+    text = r"""
+        #define _GNU_SOURCE
+        #include <pthread.h>
+        #include <signal.h>
+        #include <stdio.h>
+        #include <ucontext.h>
+        #include <unistd.h>
+        static int ends[2];
+        static _Atomic int interruptions;
+        static void handle(int signal, siginfo_t *info, void *context) {
+          greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
+          if (registers[REG_RCX] - registers[REG_RIP] == 2 && ++interruptions == 2)
+            registers[REG_RIP] += 2, registers[REG_RAX] = 77;
+        }
+        static void *await(void *byte) { return (void *)syscall(0, ends[0], byte, 1); }
+        int main(void) {
+          pthread_t thread;
+          void *result;
+          struct sigaction action = {.sa_sigaction = handle, .sa_flags = SA_SIGINFO | SA_RESTART};
+          pipe(ends), sigaction(SIGUSR1, &action, 0), pthread_create(&thread, 0, await, &result);
+          while (pthread_tryjoin_np(thread, &result)) pthread_kill(thread, SIGUSR1), usleep(1000);
+          return (long)result;
+        }
+    """
+    module = build_module(tmp_path / "restart.c", text, "--threads")
+    run_native(link_native(tmp_path / "native", tmp_path / "restart.o"), status=77)
+    run_module(module, options=["--timeout", 10], status=77)
+
+
+class TestTemporaryFiles:
+    def test_tmpfile_needs_no_grant(self, tmp_path):
+        text = """
+            #include <stdio.h>
+            int main(void) {
+              FILE *file = tmpfile();
+              int number = 0;
+              fprintf(file, "%9000d", 42), rewind(file), fscanf(file, "%d", &number);
+              return number + fclose(file);
+            }
+        """
+        run_module(build_module(tmp_path / "temporary.c", text), status=42)
+
+    def test_they_share_the_memory_limit_with_the_heap_until_closed(self, module):
+        domain = sfi.Domain(module, memory_limit=16 * MIB)
+        byte = put(domain, b"x")
+        for release in (lambda: syscall(domain, "close", file), domain.reset):
+            file, other = (syscall(domain, "open", "/tmp", TMPFILE, 0o600) for _ in range(2))
+            assert syscall(domain, "pwrite64", file, byte, 1, 10 * MIB) == 1
+            assert mmap(domain, 10 * MIB) == -errno.ENOMEM
+            assert syscall(domain, "ftruncate", other, 10 * MIB) == -errno.ENOSPC
+            assert syscall(domain, "lseek", other, 10 * MIB, os.SEEK_SET) == 10 * MIB
+            assert syscall(domain, "write", other, byte, 1) == -errno.ENOSPC
+            assert syscall(domain, "lseek", other, 0, os.SEEK_CUR) == 10 * MIB
+            assert syscall(domain, "fcntl", other, 4, os.O_APPEND) == -errno.EPERM
+            release()
+            assert syscall(domain, "munmap", mmap(domain, 10 * MIB), 10 * MIB) == 0
+
+    def test_nothing_else_of_tmp_is_reached(self, domain):
+        assert syscall(domain, "open", "/tmp", os.O_RDONLY) == -errno.EACCES
+        assert syscall(domain, "open", "/var/tmp", TMPFILE, 0o600) == -errno.EACCES
