@@ -153,7 +153,7 @@ class TestTemporaryFiles:
     def test_they_share_the_memory_limit_with_the_heap_until_closed(self, module):
         domain = sfi.Domain(module, memory_limit=16 * MIB)
         byte = put(domain, b"x")
-        for release in (lambda: syscall(domain, "close", file), domain.reset):
+        for release in (lambda file: syscall(domain, "close", file), lambda _: domain.reset()):
             file, other = (syscall(domain, "open", "/tmp", TMPFILE, 0o600) for _ in range(2))
             assert syscall(domain, "pwrite64", file, byte, 1, 10 * MIB) == 1
             assert mmap(domain, 10 * MIB) == -errno.ENOMEM
@@ -162,7 +162,7 @@ class TestTemporaryFiles:
             assert syscall(domain, "write", other, byte, 1) == -errno.ENOSPC
             assert syscall(domain, "lseek", other, 0, os.SEEK_CUR) == 10 * MIB
             assert syscall(domain, "fcntl", other, 4, os.O_APPEND) == -errno.EPERM
-            release()
+            release(file)
             assert syscall(domain, "munmap", mmap(domain, 10 * MIB), 10 * MIB) == 0
 
     def test_nothing_else_of_tmp_is_reached(self, domain):

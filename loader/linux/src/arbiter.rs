@@ -50,7 +50,13 @@ impl Arbiter {
             libc::SYS_clone | libc::SYS_clone3 => {
                 self.call(instance).clone_request(syscall).and_then(|request| instance.clone_thread(request, registers))
             }
-            _ => self.call(instance).dispatch(syscall),
+            _ => loop {
+                let outcome = self.call(instance).dispatch(syscall);
+                if !self.call(instance).has_lost_signal(&outcome) {
+                    break outcome;
+                }
+                checkpoint()?;
+            },
         };
         let call = self.call(instance);
         *call.has_met_host |= call.state.is_unrepeatable || !Call::is_repeatable(syscall.number);

@@ -16,8 +16,6 @@ use sfi_memory::{Buffer, Futex, Memory};
 use sfi_os::descriptor::Descriptor;
 use sfi_os::signals::mask::bit;
 
-use crate::pending::claims_signal;
-
 pub const STAT_SIZE: usize = size_of::<libc::stat>();
 pub const FLOCK_SIZE: usize = size_of::<libc::flock>();
 
@@ -67,7 +65,7 @@ unsafe fn blocking<const N: usize>(
     loop {
         let arguments = arguments()?;
         let [a, b, c, d, e, f] = std::array::from_fn(|index| *arguments.get(index).unwrap_or(&0));
-        if with_running_task(|task| task.due() != 0 && would_wait() && claims_signal(task)) == Some(true) {
+        if with_running_task(|task| task.due() != 0 && would_wait()) == Some(true) {
             return Err(Errno::INTR.into());
         }
         // SAFETY: the caller vouches for the pointers among the arguments.

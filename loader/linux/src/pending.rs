@@ -1,9 +1,9 @@
 //! The signals that are waiting for a domain's thread.
 //!
-//! The [`Queue`] has the signals themselves. A task's bits only say where to look, with no lock: one may be set for a
-//! signal that has since gone.
+//! The [`Queue`] has the signals themselves. A task's bits show which there are without its lock, and change only under it.
 
 use std::ffi::c_int;
+use std::num::NonZero;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 
@@ -54,36 +54,27 @@ impl Queue {
 
     /// Takes the oldest of the lowest signal of a set, from the thread's own first.
     pub fn take(&mut self, task: &Arc<Task>, set: u64) -> Option<Information> {
-        loop {
-            let signal = take_bit(task, set)?;
-            let find = |queue: &Self, thread| queue.0.iter().position(|queued| queued.is(signal, thread));
-            let Some(index) = find(self, Some(task)).or_else(|| find(self, None)) else { continue };
-            let taken = self.0.remove(index);
-            for (thread, bits) in [(Some(task), &task.pending), (None, &*task.process_pending)] {
-                if find(self, thread).is_some() {
-                    bits.fetch_or(bit(signal), SeqCst);
-                }
+        [(Some(task), &task.pending), (None, &*task.process_pending)].into_iter().find_map(|(thread, bits)| {
+            let signal = NonZero::new(bits.load(SeqCst) & set)?.trailing_zeros() as c_int + 1;
+            let taken = self.0.remove(self.0.iter().position(|queued| queued.is(signal, thread))?);
+            if !self.0.iter().any(|queued| queued.is(signal, thread)) {
+                bits.fetch_and(!bit(signal), SeqCst);
             }
-            return Some(taken.information);
-        }
+            Some(taken.information)
+        })
     }
 
-    /// For every thread.
-    pub fn discard(&mut self, signal: c_int) {
+    /// Whether a signal is due. If only the process has one, it becomes this thread's, so that no other gets there first.
+    pub fn claim(&mut self, task: &Arc<Task>) -> bool {
+        let has_own = task.pending.load(SeqCst) & task.takes() != 0;
+        has_own || self.take(task, task.takes()).is_some_and(|taken| self.send(task, Some(task), taken).is_ok())
+    }
+
+    /// For every thread of the task's process.
+    pub fn discard(&mut self, task: &Task, signal: c_int) {
+        task.process_pending.fetch_and(!bit(signal), SeqCst);
         for queued in self.0.extract_if(.., |queued| queued.signal == signal) {
             queued.thread.and_then(|thread| thread.upgrade()).map(|task| task.pending.fetch_and(!bit(signal), SeqCst));
         }
     }
-}
-
-/// Whether a signal is due. If only the process has one, it becomes this thread's, so that no other gets there first.
-pub fn claims_signal(task: &Task) -> bool {
-    take_bit(task, task.takes()).map(|signal| task.pending.fetch_or(bit(signal), SeqCst)).is_some()
-}
-
-fn take_bit(task: &Task, set: u64) -> Option<c_int> {
-    [&task.pending, &*task.process_pending].into_iter().find_map(|pending| {
-        let lowest = |pending: u64| (pending & set != 0).then(|| (pending & set).trailing_zeros() as c_int + 1);
-        lowest(pending.fetch_update(SeqCst, SeqCst, |pending| Some(pending & !bit(lowest(pending)?))).ok()?)
-    })
 }

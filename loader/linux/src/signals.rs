@@ -103,9 +103,7 @@ impl Call<'_> {
             action[3] &= !UNBLOCKABLE;
             previous = self.common().actions.insert(signal, action).unwrap_or_default();
             if is_ignored(signal, action) {
-                let mut common = self.common();
-                common.signals.discard(signal);
-                self.task.process_pending.fetch_and(!bit(signal), SeqCst);
+                self.common().signals.discard(self.task, signal);
             }
         }
         self.offer_words(old, &previous)
@@ -148,7 +146,9 @@ impl Call<'_> {
                 return Err(Errno::INVAL.into());
             }
             let [mask] = self.words(address)?;
-            self.state.suspended_mask = Some(self.block(mask));
+            let previous = self.block(mask);
+            // A call that is made again has replaced it already.
+            self.state.suspended_mask.get_or_insert(previous);
             self.pass_signals_on();
         }
         Ok(())
@@ -217,6 +217,13 @@ impl Call<'_> {
             watchdog::rouse(&task.call);
         }
         Ok(0)
+    }
+
+    /// Whether a call was interrupted for a signal that another thread has since taken, so that it must be made again.
+    pub(crate) fn has_lost_signal(&self, outcome: &Outcome) -> bool {
+        matches!(outcome, Err(Failure::Errno(Errno::INTR, _)))
+            && self.threads.is_some_and(|threads| !threads.is_stopped())
+            && !self.common().signals.claim(self.task)
     }
 
     /// Takes the next pending signal that has a handler.

@@ -35,6 +35,7 @@ pub struct Memory<Unsized: ?Sized = [()]> {
     _unsized: Unsized,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would add a load to each check of a range")]
 pub(crate) enum Keeper {
     Alone(Map),
     /// Each of the domain's threads has a `Memory`.
