@@ -1,5 +1,6 @@
 //! What a host gives to a domain.
 
+use std::cell::Cell;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
@@ -210,7 +211,7 @@ impl Config {
     /// Pauses a long call every few milliseconds to run `poll` on the calling thread.
     /// An error from it ends the call.
     pub fn poll(&mut self, poll: impl Fn() -> Result<(), HostError> + Send + Sync + 'static) -> &mut Self {
-        self.settings.poll = Some(Arc::new(poll));
+        self.settings.poll = Some(Arc::new(move || if SKIPS_POLLS.get() { Ok(()) } else { poll() }));
         self.changed()
     }
 }
@@ -219,4 +220,16 @@ impl Imports for Config {
     fn supply(&mut self, name: &str, function: HostFunction) {
         self.import(name, function);
     }
+}
+
+thread_local! {
+    static SKIPS_POLLS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// For a `body` that reaches no other code of the host's.
+pub fn without_polls<T>(body: impl FnOnce() -> T) -> T {
+    let outer = SKIPS_POLLS.replace(true);
+    let result = body();
+    SKIPS_POLLS.set(outer);
+    result
 }

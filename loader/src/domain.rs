@@ -11,9 +11,10 @@ use sfi_guest::{DEBUGGER, Guest, Lifecycle, Module, Table, empty_table, fill_tab
 use sfi_linux::{Arbiter, Grants, start};
 use sfi_memory::{Map, Seeds, Snapshot};
 use sfi_module::Error;
+use sfi_os::sync::fork;
 use sfi_verifier::Kind;
 
-use crate::config::Config;
+use crate::config::{Config, without_polls};
 use crate::profile::ProfileFile;
 
 /// How long a domain with no time limit of its own may take to flush its streams as it is closed.
@@ -25,6 +26,8 @@ pub struct Domain {
     config: Config,
     grants: Arc<Grants>,
     history: History,
+    /// The generation of forks.
+    started_in: u64,
 }
 
 /// How a program has ended.
@@ -68,7 +71,7 @@ impl Domain {
             Box::<Table>::default(),
             DEBUGGER,
         )?;
-        let mut domain = Self { instance, config: config.clone(), grants, history: History::Empty };
+        let mut domain = Self { instance, config: config.clone(), grants, history: History::Empty, started_in: 0 };
         domain.configure()?;
         Ok(domain)
     }
@@ -117,19 +120,25 @@ impl Domain {
     /// The module's own threads are stopped and waited for, which takes as long as a host function that one is in.
     pub fn reset(&mut self) -> Result<(), Error> {
         self.instance.stop_for_reset()?;
+        self.started_in = fork::generation();
         self.start_afresh().inspect_err(|_| self.instance.end_threads())
     }
 
-    /// Does for a healthy domain's streams what `exit` would. The host may have freed what its functions use by now.
+    /// Does for a healthy domain's streams what `exit` would. None of the host's code runs, as it may be half gone by now.
     fn flush_at_end(&mut self) {
-        let is_waiting = self.instance.context().calls.suspended.get() != 0;
-        if !self.grants.has_output() || self.needs_reset() || is_waiting || std::thread::panicking() {
+        // What was buffered before a fork is the parent's to write.
+        let is_own = self.started_in == fork::generation() && self.instance.context().calls.suspended.get() == 0;
+        if !self.grants.has_output() || self.needs_reset() || !is_own {
             return;
         }
-        empty_table(self);
-        let deadline = self.config.settings.timeout.is_none().then(|| Instant::now() + TIME_TO_FLUSH);
-        self.set_deadline(deadline);
-        let _ = self.flush();
+        if let Some(tracer) = &self.config.tracer {
+            guest_of_mut(&mut self.instance).unwrap(&tracer.wrapper);
+        }
+        if empty_table(self) {
+            let deadline = self.config.settings.timeout.is_none().then(|| Instant::now() + TIME_TO_FLUSH);
+            self.set_deadline(deadline);
+            let _ = without_polls(|| self.flush());
+        }
     }
 
     fn start_afresh(&mut self) -> Result<(), Error> {

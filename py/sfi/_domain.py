@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from sfi import _native
@@ -230,17 +234,24 @@ class Domain(_native.Domain):
     def deadline(self, seconds: float) -> Iterator[None]:
         """Limit the time that the block has for all of its calls, after which each raises `Timeout`.
 
-        A block inside another keeps the earlier deadline. A reset takes it away.
+        Of blocks that overlap, the earliest deadline holds. A reset takes it away.
         """
-        start, outer = time.monotonic(), self._replace_deadline(seconds)
+        ends = self._deadlines[threading.get_ident() if self.module.has_threads else 0]
+        end = time.monotonic() + seconds
+        self._set_deadline(min([end, *ends]) - time.monotonic())
+        ends.append(end)
         try:
-            if outer < seconds:
-                self._replace_deadline(outer)
             yield
         finally:
+            ends.remove(end)
             # The block may have closed the domain.
             with suppress(Error):
-                self._replace_deadline(outer - (time.monotonic() - start))
+                self._set_deadline(min(ends, default=math.inf) - time.monotonic())
+
+    @cached_property
+    def _deadlines(self) -> defaultdict[int, list[float]]:
+        """When each block in progress must end, by the thread that it applies to."""
+        return defaultdict(list)
 
     def __enter__(self) -> Self:
         return self

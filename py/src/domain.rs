@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
@@ -130,10 +129,8 @@ impl Domain {
         self.with(|guest| Ok(guest.refusals()))
     }
 
-    /// Both it and the last one are in seconds from now.
-    fn _replace_deadline(&self, seconds: f64) -> PyResult<f64> {
-        let last = self.with(|guest| Ok(guest.set_deadline(sfi_loader::deadline_after(seconds)?)))?;
-        Ok(last.map_or(f64::INFINITY, |last| last.saturating_duration_since(Instant::now()).as_secs_f64()))
+    fn _set_deadline(&self, seconds: f64) -> PyResult<()> {
+        self.with(|guest| sfi_loader::deadline_after(seconds).map(|deadline| guest.set_deadline(deadline)))
     }
 
     /// How many threads it has, the host's included.

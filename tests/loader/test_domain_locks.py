@@ -116,6 +116,6 @@ def test_sqlite_s_connections_share_a_file(tmp_path):
     native = link_native(tmp_path / "native", tmp_path / "program.c", "-lsqlite3", "-lm")
     expected = run_native(native, tmp_path / "native.db").stdout
     assert expected.endswith("16\n0 select sum(x) from t: 0\n")
-    got = run_module(module, tmp_path / "domain.db", options=["--dir", tmp_path])
+    got = run_module(module, tmp_path / "domain.db", options=[f"--dir={tmp_path}:rw"])
     assert got.stdout == expected
     assert (tmp_path / "domain.db").read_bytes() == (tmp_path / "native.db").read_bytes()

@@ -2,6 +2,8 @@
 
 import errno
 import math
+import os
+import threading
 import time
 
 import pytest
@@ -90,6 +92,36 @@ def test_a_deadline_lasts_for_its_block_and_the_earlier_one_holds(make):
         pass
 
 
+def test_blocks_may_end_in_any_order(make):
+    domain = make()
+    first, second = domain.deadline(0), domain.deadline(1000)
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None), second.__exit__(None, None, None)
+    assert domain.function("nothing")() == 0
+
+
+def test_the_deadline_of_a_thread_that_has_ended_stops_nothing(make, library):
+    domain = make()
+
+    def leave_one_behind():
+        domain.function("nothing")()
+        domain._set_deadline(0 if library.has_threads else math.inf)
+
+    for _ in range(20):
+        thread = threading.Thread(target=leave_one_behind)
+        thread.start(), thread.join()
+        assert domain.function("nothing")() == 0
+
+
+def test_a_link_is_refused_once_its_callee_s_deadline_has_passed(make):
+    callee = make()
+    caller = make(callee.function("nothing"))
+    for _ in range(1000):
+        caller.function("spin_by_way_of_host")()
+    with callee.deadline(0), pytest.raises(sfi.Timeout):
+        caller.function("spin_by_way_of_host")()
+
+
 @pytest.mark.parametrize("owner", ["caller", "callee"])
 def test_a_deadline_holds_across_a_link(make, owner):
     callee = make()
@@ -170,17 +202,30 @@ def test_a_module_cannot_hold_up_its_closing(make, timeout):
     domain.close()
 
 
-def test_the_last_flush_calls_no_host_function_and_passes_no_hook(make, tmp_path):
-    calls, is_closing = [], False
+def test_the_last_flush_runs_none_of_the_host_s_code_and_passes_no_hook(make, tmp_path):
+    calls = []
     with make(lambda: calls.append(1) or 0, standard_streams=True) as domain:
         domain.function("call_host_at_flush")()
     assert calls == []
-
-    def refuse(_):
-        return calls.append(2) or -errno.EPERM if is_closing else None
-
-    with make(directories={".": "rw"}, hook=refuse) as domain:
+    with make(directories={".": "rw"}, hook=calls.append) as domain:
         domain.function("make_file_at_flush")()
-        is_closing = True
-    assert 2 in calls
-    assert not (tmp_path / "late").exists()
+        calls.clear()
+    assert (calls, (tmp_path / "late").exists()) == ([], False)
+    with make(directories={".": "rw"}, trace=calls.append) as domain:
+        domain.function("make_file_at_flush")()
+        calls.clear()
+    assert (calls, (tmp_path / "late").exists()) == ([], True)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_does_not_write_its_parent_s_buffer_again(make, tmp_path):
+    with make(directories={".": "rw"}) as domain:
+        with_path(domain, "note", "log")
+        child = os.fork()
+        if child == 0:
+            try:
+                domain.close()
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+    assert (tmp_path / "log").read_text() == "kept"

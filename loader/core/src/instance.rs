@@ -382,10 +382,10 @@ impl Instance {
         self.context.flags |= Flags::SUPERVISED;
     }
 
-    /// Of the calls that start from now on, by the watchdog's clock. Zero is none. Returns the last.
-    pub fn replace_deadline(&mut self, deadline: u64) -> u64 {
-        self.context.flags |= Flags::SUPERVISED;
-        std::mem::replace(&mut self.context.calls.deadline, deadline)
+    /// Of the calls that start from now on, by the watchdog's clock. Zero is none. The gate leaves such calls to `carefully`.
+    pub fn set_deadline(&mut self, deadline: u64) {
+        self.context.calls.deadline = deadline;
+        self.context.flags.set(Flags::MASKED, deadline != 0 || self.context.calls.settings.block_signals);
     }
 
     /// The domain has had something that another start might not get.

@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use once_cell::race::OnceBox;
 use sfi_core::arch::registers::{Arguments, Results};
@@ -115,15 +115,12 @@ impl Guest {
         self.0.canceller()
     }
 
-    /// Makes each call from now on end as a timeout once `deadline` has passed, until a reset. Returns the last one.
+    /// Makes each call from now on end as a timeout once `deadline` has passed. None, or a reset, takes it away.
     ///
     /// With threads, each of the host's has its own.
-    pub fn set_deadline(&mut self, deadline: Option<Instant>) -> Option<Instant> {
-        let (now, clock) = (Instant::now(), watchdog::now());
-        let left =
-            |deadline: Instant| deadline.saturating_duration_since(now).as_nanos().try_into().unwrap_or(u64::MAX);
-        let last = self.0.replace_deadline(deadline.map_or(0, |deadline| clock.saturating_add(left(deadline))));
-        (last != 0).then(|| now + Duration::from_nanos(last.saturating_sub(clock)))
+    pub fn set_deadline(&mut self, deadline: Option<Instant>) {
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).as_nanos());
+        self.0.set_deadline(left.map_or(0, |left| watchdog::now().saturating_add(left.try_into().unwrap_or(u64::MAX))));
     }
 
     /// The last few system calls that the domain was refused, oldest first, each with the reason.

@@ -156,10 +156,15 @@ pub fn fill_table(
     guest.fill_table(import, layers)
 }
 
-/// Leaves no host function or link that the module can call. Wrappers stay, as they may be what refuses a system call.
-pub fn empty_table(guest: &mut Guest) {
+/// Leaves none of the host's code that the module can reach, and says so. It does nothing if there is a wrapper, which may
+/// be what refuses a system call.
+pub fn empty_table(guest: &mut Guest) -> bool {
+    if !guest.table().content().layers.is_empty() {
+        return false;
+    }
     guest.remove_callbacks();
     (FIRST_IMPORT..first_callback(guest.module())).for_each(|number| _ = guest.set_entry(number, None));
+    true
 }
 
 fn first_callback(module: &Module) -> usize {

@@ -326,7 +326,12 @@ impl HostThreads for ThreadSlots {
         list.collect_exited();
         let exited = std::mem::take(&mut list.exited);
         drop(list);
-        exited.into_iter().try_for_each(|instance| instance.into_instance().leave())?;
+        // The module's code runs on those threads and the first, but in this call's time.
+        let deadline = instance.context().calls.deadline;
+        for mut other in exited.into_iter().map(IdleInstance::into_instance) {
+            other.set_deadline(deadline);
+            other.leave()?;
+        }
         if !matches!(instance.thread().member, Some(Member { role: Role::Unattached, .. })) {
             return Ok(());
         }
@@ -347,6 +352,7 @@ impl HostThreads for ThreadSlots {
         let unlock = unlock.ok_or(Error::Busy)?;
         // SAFETY: the first thread's lock is ours, and this thread's slot keeps a reset out.
         let first = unsafe { Instance::at(self.first) };
+        first.set_deadline(deadline);
         let (new, handle) = first.spawn_for_host()?;
         drop(unlock);
         instance.attach(&new, handle)

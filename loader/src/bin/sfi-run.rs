@@ -88,7 +88,11 @@ fn size(text: &str) -> Result<u64, &'static str> {
 fn with_grant(path: &OsString) -> (&OsStr, Grant) {
     match path.as_bytes().strip_suffix(b":ro") {
         Some(path) => (OsStr::from_bytes(path), Grant::ReadOnly),
-        None => (path, Grant::Writable),
+        // Python's grants are written so. A name may really end like that.
+        None => match path.as_bytes().strip_suffix(b":rw").filter(|_| !Path::new(path).exists()) {
+            Some(path) => (OsStr::from_bytes(path), Grant::Writable),
+            None => (path, Grant::Writable),
+        },
     }
 }
 
