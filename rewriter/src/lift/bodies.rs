@@ -21,7 +21,12 @@ impl Bodies {
     }
 
     pub fn cover(&self, place: Place) -> bool {
-        let before = &self.0[..self.0.partition_point(|&(start, _)| start <= place)];
-        before.last().is_some_and(|&(_, end)| place < end)
+        self.cover_both(place, place)
+    }
+
+    /// Whether one function has both, in this order.
+    pub fn cover_both(&self, first: Place, last: Place) -> bool {
+        let before = &self.0[..self.0.partition_point(|&(start, _)| start <= first)];
+        first <= last && before.last().is_some_and(|&(_, end)| last < end)
     }
 }

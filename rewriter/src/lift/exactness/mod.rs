@@ -103,7 +103,7 @@ pub fn judge(object: &Object, bodies: &Bodies, program: &mut Program, asked: &Ne
     for &(place, oddity) in object.image.iter().flat_map(|image| &image.oddities) {
         judge.doubt(place, oddity.into());
     }
-    judge.symbols(asked);
+    judge.symbols(bodies, asked);
     let pointers = judge.pointers_in_data(bodies);
     let addresses = judge.references_in_code(&pointers);
     judge.indirect_branches(&addresses);
@@ -162,13 +162,28 @@ impl<'a> Judge<'a> {
         found
     }
 
-    fn symbols(&mut self, asked: &Needs) {
+    fn follows_system_call(&self, place: Place) -> bool {
+        self.program.node_at(place).filter(|&id| id > 0).is_some_and(|id| {
+            let before = &self.program[id - 1];
+            before.is_reached && before.next == Some(id) && before.operation.instruction.mnemonic() == Mnemonic::Syscall
+        })
+    }
+
+    fn symbols(&mut self, bodies: &Bodies, asked: &Needs) {
+        // A label just after a `syscall` ends a range that a signal handler compares `%rip` with, as C libraries do to
+        // cancel a thread. `%rip` is in the rewritten code, so the labels of that range must be too.
+        let labels = self.object.symbols.iter().filter(|it| it.is_untyped_global()).filter_map(|it| it.place());
+        let range_ends: Vec<_> = labels.filter(|&place| self.follows_system_call(place)).collect();
         for symbol in &self.object.symbols {
             let Some(place) = symbol.place() else { continue };
             match symbol.st_type {
                 elf::STT_OBJECT => self.doubt(place, Doubt::DataSymbol),
                 // Another object may read it, or add to it.
-                _ if symbol.is_untyped_global() => self.doubt(place, Doubt::UntypedSymbol),
+                _ if symbol.is_untyped_global()
+                    && !(self.is_label(place) && range_ends.iter().any(|&end| bodies.cover_both(place, end))) =>
+                {
+                    self.doubt(place, Doubt::UntypedSymbol)
+                }
                 _ if asked.must_keep(symbol) => self.doubt(place, Doubt::InspectedElsewhere),
                 _ => {}
             }
