@@ -20,7 +20,7 @@ const FOR_EVERY_DOMAIN: [(&str, Grant); 8] = [
 ];
 
 /// The distribution's data, and the settings and caches without which libraries cannot find it.
-pub const SYSTEM: [&str; 13] = [
+pub const SYSTEM: [&str; 14] = [
     "/usr/share",
     "/usr/lib",
     "/usr/lib64",
@@ -30,6 +30,7 @@ pub const SYSTEM: [&str; 13] = [
     "/etc/fonts",
     "/etc/mime.types",
     "/etc/papersize",
+    "/etc/X11/rgb.txt",
     "/etc/xml",
     "/var/cache/fontconfig",
     "/var/lib/ghostscript",
