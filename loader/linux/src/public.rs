@@ -7,12 +7,15 @@ use sfi_memory::Grant::{self, ReadOnly, Writable};
 
 use crate::directories::Directory;
 
-/// What the C library reads for time zones and locales, and the devices that any process has.
-const FOR_EVERY_DOMAIN: [(&str, Grant); 8] = [
+/// What the C library reads for time zones, locales and character sets, and the devices that any process has.
+const FOR_EVERY_DOMAIN: [(&str, Grant); 11] = [
     ("/usr/share/zoneinfo", ReadOnly),
     ("/etc/localtime", ReadOnly),
     ("/usr/lib/locale", ReadOnly),
     ("/usr/share/locale/locale.alias", ReadOnly),
+    ("/usr/lib/x86_64-linux-gnu/gconv", ReadOnly),
+    ("/usr/lib64/gconv", ReadOnly),
+    ("/usr/lib/gconv", ReadOnly),
     ("/dev/null", Writable),
     ("/dev/zero", Writable),
     ("/dev/random", ReadOnly),

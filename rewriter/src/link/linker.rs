@@ -34,6 +34,13 @@ pub struct Operand {
     pub is_glibc: bool,
 }
 
+impl Operand {
+    /// One that the link makes for itself.
+    pub fn of_our_own(path: PathBuf) -> Self {
+        Self { original: path.clone(), path, is_whole: false, is_glibc: false }
+    }
+}
+
 pub struct Options {
     /// How many shared objects are linked.
     pub libraries: usize,
@@ -52,6 +59,10 @@ pub struct Linker {
     options: Options,
     /// Symbols that are to fault when used.
     missing: BTreeSet<String>,
+    /// Functions whose callers get the one with `__wrap_` before its name.
+    wrapped: Vec<&'static str>,
+    /// How many shared objects' images there are: the libraries', and those of supplements.
+    images: usize,
 }
 
 impl Linker {
@@ -59,7 +70,19 @@ impl Linker {
         let directory = Folder::new()?;
         directory.write("interface.o", interface)?;
         directory.write("runtime.s", include_str!("runtime.s"))?;
-        Ok(Self { directory, options, missing: BTreeSet::new() })
+        Ok(Self { directory, images: options.libraries, options, missing: BTreeSet::new(), wrapped: Vec::new() })
+    }
+
+    pub fn wrap(&mut self, functions: &[&'static str]) {
+        self.wrapped.extend(functions);
+    }
+
+    pub fn add_images(&mut self, count: usize) {
+        self.images += count;
+    }
+
+    pub fn images(&self) -> usize {
+        self.images
     }
 
     /// Stores a rewritten input under its own file name, which the linker puts in the symbol table.
@@ -100,7 +123,7 @@ impl Linker {
         let sizes = [
             ("STUBS", stubs as i64),
             ("STUB_SIZE", patch::stub_size(self.options.threads) as i64),
-            ("LIBRARIES", self.options.libraries as i64),
+            ("LIBRARIES", self.images as i64),
         ];
         let constants = sizes.into_iter().chain(crate::x86::slots::constants(self.options.threads));
         let mut command = self.directory.command("as");
@@ -158,6 +181,7 @@ impl Linker {
         let mut arguments: Vec<OsString> = ["runtime.o", "interface.o", "--start-group"].map(Into::into).into();
         arguments.extend(self.options.drops_code.then(|| "--gc-sections".into()));
         arguments.extend(self.options.wanted.iter().map(|name| format!("--undefined={name}").into()));
+        arguments.extend(self.wrapped.iter().map(|name| format!("--wrap={name}").into()));
         for operand in operands {
             arguments.push(if operand.is_whole { "--whole-archive" } else { "--no-whole-archive" }.into());
             arguments.push(operand.path.clone().into());

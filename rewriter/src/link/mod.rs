@@ -1,6 +1,7 @@
 //! Links objects, archives and shared objects, rewritten or not, into a verified module.
 
 pub mod cache;
+mod compile;
 mod copies;
 mod dynamic;
 pub mod embed;
@@ -10,6 +11,7 @@ mod libraries;
 mod linker;
 mod patch;
 mod summary;
+mod supplements;
 mod toolchain;
 
 use std::path::{Path, PathBuf};
@@ -34,6 +36,7 @@ use libraries::Libraries;
 use linker::{Linker, Operand};
 use patch::Patched;
 use summary::{Rank, Summary};
+use supplements::Supplements;
 use toolchain::Toolchain;
 
 /// Libraries that belong to the languages. Naming one exports nothing.
@@ -182,10 +185,11 @@ pub fn link(request: &Request) -> Result<Linked> {
         false => dynamic::support(&bindings, request.policy, &cache, &linker, units.len())?,
     };
     let callees = find_callees(&summaries, &support, &renames, request)?;
+    let mut supplements = Supplements::new(&toolchain.gconv_directory, request.policy, &cache);
     let mut asked = Needs::default();
     let mut stubs = USUAL_STUBS;
     let mut room = Room::default();
-    // Once, unless the linked objects turn out to need more of each other or of the runtime, or copies need room.
+    // Once, unless the objects turn out to need supplements, more of each other or of the runtime, or room for copies.
     let module = loop {
         let mut operands = rewrite_units(&units, &asked, &callees, request.policy, &cache, &linker)?;
         for (unit, operand) in operands.iter_mut().enumerate() {
@@ -199,15 +203,17 @@ pub fn link(request: &Request) -> Result<Linked> {
             }
         }
         // These cannot come last, as the start-up files end the unwind tables.
+        let end = operands.len() - toolchain::END_FILES;
+        operands.splice(end..end, supplements.operands.iter().cloned());
         operands.splice(0..0, support.iter().cloned());
         progress::stage("linking");
         let image = linker.run(&operands, stubs, &room)?;
         let before = asked.clone();
         patch::add_needs(&image, &mut asked)?;
-        if asked != before {
+        if supplements.add_for(&image, &mut linker)? || asked != before {
             continue;
         }
-        let module = match patch::finish(image, stubs, linked.len(), request.policy.threads)? {
+        let module = match patch::finish(image, stubs, linker.images(), request.policy.threads)? {
             Patched::Module(module) => verify(module, request.policy)?,
             Patched::NeedsStubs(count) => {
                 stubs = count;

@@ -25,7 +25,13 @@ SECTIONS
   .dynsym : { *(.dynsym) }
   .dynstr : { *(.dynstr) }
   .rela.plt : { *(.rela.plt) *(.rela.iplt) }
-  .rodata : { *(.rodata .rodata.* .rodata1 .lrodata .lrodata.* .gnu.linkonce.r.*) }
+  .rodata :
+  {
+    PROVIDE_HIDDEN(__sfi_gconv_start = .);
+    KEEP(*(.sfi.gconv))
+    PROVIDE_HIDDEN(__sfi_gconv_end = .);
+    *(.rodata .rodata.* .rodata1 .lrodata .lrodata.* .gnu.linkonce.r.*)
+  }
   .sfi.kept : ONLY_IF_RO { *(.sfi.kept) }
   .sfi.forward : { *(.sfi.forward) }
   .sfi.image.blocks : { *(.sfi.image.blocks) }

@@ -99,6 +99,9 @@
 7:
 .if .LLIBRARIES
         put %rax, RAX
+        get TARGET, %r11d
+        cmp __sfi_kept+12(%rip), %r11d  # Rewritten code lies below the first image, and need not try each.
+        jb 6f
         .set .Lrange, __sfi_kept
 .rept .LLIBRARIES
         .set .Lrange, .Lrange + 12

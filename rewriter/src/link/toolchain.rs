@@ -26,10 +26,15 @@ const FIRST_FILES: [(&str, &str); 3] = [("rcrt1.o", GLIBC), ("crti.o", GLIBC), (
 const LAST_FILES: [(&str, &str); 5] =
     [("libgcc.a", GCC), ("libgcc_eh.a", GCC), ("libc.a", GLIBC), ("crtendS.o", GCC), ("crtn.o", GLIBC)];
 
+/// How many of those are objects that nothing may follow.
+pub const END_FILES: usize = 2;
+
 pub struct Toolchain {
     pub library_directories: Vec<PathBuf>,
     pub first_files: Vec<PathBuf>,
     pub last_files: Vec<PathBuf>,
+    /// Where glibc keeps the shared objects that `iconv` loads.
+    pub gconv_directory: PathBuf,
 }
 
 impl Toolchain {
@@ -49,7 +54,8 @@ impl Toolchain {
         };
         let first_files = FIRST_FILES.iter().map(locate).collect::<Result<_>>()?;
         let last_files = LAST_FILES.iter().map(locate).collect::<Result<_>>()?;
-        Ok(Self { library_directories, first_files, last_files })
+        let gconv_directory = locate(&("libc.a", GLIBC))?.with_file_name("gconv");
+        Ok(Self { library_directories, first_files, last_files, gconv_directory })
     }
 }
 

@@ -13,15 +13,13 @@ mod directory;
 mod directory_tables;
 mod stand_ins;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::cache::Cache;
+use super::compile::cached_object;
 use super::interface::Renames;
 use super::linker::{Linker, Operand};
-use super::toolchain::{GCC, run};
 use crate::elf::{Object, text};
-use crate::files;
-use crate::output::scratch::Folder;
 use crate::policy::Policy;
 use crate::read::input::{self, File};
 
@@ -47,23 +45,9 @@ pub fn support(
         paths.push(linker.stage(index, "directory.o".as_ref(), &directory_tables::object(bindings)?)?);
     }
     for (name, source) in sources {
-        let source = File { path: name.into(), bytes: source.into() };
-        let make = || files::rewrite(&[compile(&source)?], policy, &Default::default());
-        paths.push(cache.get_or_make(&source, "", policy, &(), make)?);
+        paths.push(cached_object(name, source, policy, cache)?);
     }
-    Ok(paths
-        .into_iter()
-        .map(|path| Operand { original: path.clone(), path, is_whole: false, is_glibc: false })
-        .collect())
-}
-
-fn compile(source: &File) -> Result<File> {
-    let folder = Folder::new()?;
-    let name = source.path.with_extension("c");
-    folder.write(&name, &source.bytes)?;
-    let output = run(folder.command("cc").args(["-c", "-O2", "-fPIE"]).arg(&name), GCC)?;
-    ensure!(output.status.success(), "cannot compile {}: {}", name.display(), text(&output.stderr));
-    File::read(&folder.path().join(&source.path))
+    Ok(paths.into_iter().map(Operand::of_our_own).collect())
 }
 
 /// The object or archive with other names for its undefined symbols, if it has any of these.

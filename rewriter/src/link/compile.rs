@@ -1,0 +1,28 @@
+//! Compiles and rewrites the C files that a link adds to a module, when one first needs them.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use super::cache::Cache;
+use super::toolchain::{GCC, run};
+use crate::elf::text;
+use crate::files;
+use crate::output::scratch::Folder;
+use crate::policy::Policy;
+use crate::read::input::File;
+
+/// Returns where the cache has the rewritten object, whose file name is `name`.
+pub fn cached_object(name: &str, source: String, policy: Policy, cache: &Cache) -> Result<PathBuf> {
+    let source = File { path: name.into(), bytes: source.into() };
+    cache.get_or_make(&source, "", policy, &(), || files::rewrite(&[compile(&source)?], policy, &Default::default()))
+}
+
+fn compile(source: &File) -> Result<File> {
+    let folder = Folder::new()?;
+    let name = source.path.with_extension("c");
+    folder.write(&name, &source.bytes)?;
+    let output = run(folder.command("cc").args(["-c", "-O2", "-fPIE"]).arg(&name), GCC)?;
+    ensure!(output.status.success(), "cannot compile {}: {}", name.display(), text(&output.stderr));
+    File::read(&folder.path().join(&source.path))
+}
