@@ -45,7 +45,7 @@ use read::input::File;
 /// Rewrites an object, an archive or a shared object. `name` is for messages, and for finding the files that it names.
 pub fn rewrite(name: &str, bytes: &[u8], policy: Policy) -> Result<Vec<u8>> {
     let file = File { path: Path::new(name).into(), bytes: bytes.to_vec() };
-    rewrite_files(&file.expand(&[])?.files, policy)
+    rewrite_files(&file.expand(&Default::default())?.files, policy)
 }
 
 /// Gives an object for an object or a shared object, and one archive for anything else.

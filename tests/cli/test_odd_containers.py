@@ -1,5 +1,7 @@
 """Objects and archives as build systems really leave them."""
 
+import os
+
 import pytest
 
 from support import compile_text, link_module, link_native, run, run_module, run_native
@@ -85,6 +87,38 @@ def test_linker_script_named_like_an_archive(script, main_object, add_object, tm
     run("ar", "rc", tmp_path / "libreal.a", add_object)
     (tmp_path / "libscript.a").write_text(script.format(folder=tmp_path))
     assert answer(tmp_path, main_object, "-L", tmp_path, "-lscript") == "42\n"
+
+
+def compiler_with(option, folder):
+    """The environment in which `cc` also answers to `option`, a pattern and a command for `case`."""
+    compiler = folder / "bin" / "cc"
+    compiler.parent.mkdir()
+    compiler.write_text(f'#!/bin/sh\ncase "$1" in {option};; *) exec gcc "$@";; esac\n')
+    compiler.chmod(0o755)
+    return {"PATH": f"{compiler.parent}:{os.environ['PATH']}"}
+
+
+def test_only_a_script_in_the_sysroot_starts_from_there(main_object, add_object, tmp_path):
+    sysroot = tmp_path / "sysroot"
+    (sysroot / "lib").mkdir(parents=True)
+    run("ar", "rc", sysroot / "lib" / "libreal.a", add_object)
+    env = compiler_with(f"-print-sysroot) echo {tmp_path}/bin/../sysroot", tmp_path)
+    for folder, status in [(sysroot / "lib", 0), (tmp_path, 1)]:
+        (folder / "libscript.a").write_text("GROUP(/lib/libreal.a)")
+        inputs = [main_object, "-L", folder, "-lscript"]
+        run("sfi-link", "-o", tmp_path / "m", *inputs, env=env, status=status)
+
+
+@pytest.mark.parametrize("members", [1, 2])
+def test_threads_link_a_libpthread_that_is_not_empty(members, main_object, add_object, tmp_path):
+    (tmp_path / "weak.c").write_text("void weakly_called(void) {}")
+    run("gcc", "-c", "weak.c", cwd=tmp_path)
+    run("ar", "rc", "libpthread.a", *[add_object, "weak.o"][:members], cwd=tmp_path)
+    link = ["sfi-link", "-o", tmp_path / "m", main_object]
+    env = compiler_with(f'-print-search-dirs) gcc -B{tmp_path}/ "$1"', tmp_path)
+    run(*link, env=env, status=1)
+    run(*link, "--threads", env=env)
+    assert ("weakly_called" in run("nm", tmp_path / "m").stdout) == (members > 1)
 
 
 def test_linker_script_that_names_itself(main_object, tmp_path):

@@ -35,7 +35,7 @@ fn main() -> ExitCode {
 
 fn run(arguments: Arguments) -> Result<()> {
     let destination = arguments.output.unwrap_or_else(|| default_output(&arguments.input));
-    let Expansion { files, sources } = File::read(&arguments.input)?.expand(&[])?;
+    let Expansion { files, sources } = File::read(&arguments.input)?.expand(&Default::default())?;
     output::ensure_distinct(&destination, &sources)?;
     output::progress::show();
     output::write_atomically(&destination, &rewrite_files(&files, arguments.policy)?)

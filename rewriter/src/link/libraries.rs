@@ -11,7 +11,7 @@ use object::elf;
 use super::{Request, Unit};
 use crate::elf::text;
 use crate::limits;
-use crate::read::input::{self, File};
+use crate::read::input::{self, File, SearchPath};
 use crate::read::shared_object::{self, SharedObject};
 
 /// Their static forms end every link.
@@ -47,7 +47,7 @@ pub enum Role {
 pub struct Libraries<'a> {
     pub all: Vec<Library>,
     request: &'a Request,
-    system: &'a [PathBuf],
+    system: &'a SearchPath,
 }
 
 /// What has constructors that run before the program's.
@@ -59,7 +59,7 @@ pub enum Starter {
 }
 
 impl<'a> Libraries<'a> {
-    pub fn new(request: &'a Request, system: &'a [PathBuf]) -> Self {
+    pub fn new(request: &'a Request, system: &'a SearchPath) -> Self {
         Self { all: Vec::new(), request, system }
     }
 
@@ -110,13 +110,13 @@ impl<'a> Libraries<'a> {
             return Ok(Role::Replaced(None));
         }
         if let Some(part) = input::part_of_glibc(name) {
-            return Ok(Role::Replaced(Some(input::find_library(part, self.system)?)));
+            return Ok(Role::Replaced(Some(input::find_library(part, &self.system.directories)?)));
         }
         let name = text(name);
         let short = input::short_name(&name).unwrap_or_default();
         let is_twin = |archive: &Path| is_same_file(&archive.with_extension("so"), &unit.file.path);
-        let installed =
-            input::find(format!("lib{short}.a").as_ref(), self.system).filter(|_| COMPILER_LIBRARIES.contains(&short));
+        let installed = input::find(format!("lib{short}.a").as_ref(), &self.system.directories)
+            .filter(|_| COMPILER_LIBRARIES.contains(&short));
         // Two copies of one library would each have their own variables.
         let named = units.iter().filter(|it| !unit.is_named && it.file.is_archive()).map(|it| it.file.path.clone());
         let archive = named.chain(installed).find(|archive| is_twin(archive));
@@ -193,7 +193,7 @@ impl<'a> Libraries<'a> {
         let relative = Path::new(OsStr::from_bytes(name));
         // What the static C library has is what the system's shared one has, whatever else is about.
         let is_system = ALWAYS_LINKED.contains(&name) || input::part_of_glibc(name).is_some();
-        let folders = search.iter().filter(|_| !is_system).chain(self.system);
+        let folders = search.iter().filter(|_| !is_system).chain(&self.system.directories);
         let as_given = name.contains(&b'/').then(|| relative.to_path_buf());
         let candidates = as_given.into_iter().chain(folders.map(|folder| folder.join(relative)));
         for path in candidates.filter(|path| path.is_file()) {

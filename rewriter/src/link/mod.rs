@@ -25,7 +25,7 @@ use crate::guard::callees::Callees;
 use crate::output::{Details, progress};
 use crate::passes::Surroundings;
 use crate::policy::Policy;
-use crate::read::input::{self, File};
+use crate::read::input::{self, File, SearchPath};
 use crate::read::needs::Needs;
 
 use cache::Cache;
@@ -155,7 +155,7 @@ impl Unit {
 pub fn link(request: &Request) -> Result<Linked> {
     let toolchain = Toolchain::find()?;
     let mut sources = Vec::new();
-    let mut libraries = Libraries::new(request, &toolchain.library_directories);
+    let mut libraries = Libraries::new(request, &toolchain.libraries);
     let units = gather(request, &toolchain, &mut libraries, &mut sources)?;
     let interface = Interface::choose(request, &units, &libraries)?;
     let linked = (0..units.len()).filter_map(|unit| Some((unit, libraries.of_unit(unit)?))).collect::<Vec<_>>();
@@ -258,7 +258,7 @@ fn verify(module: Vec<u8>, policy: Policy) -> Result<VerifiedImage> {
 pub fn sources(request: &Request) -> Result<Vec<PathBuf>> {
     let toolchain = Toolchain::find()?;
     let mut sources = Vec::new();
-    gather(request, &toolchain, &mut Libraries::new(request, &toolchain.library_directories), &mut sources)?;
+    gather(request, &toolchain, &mut Libraries::new(request, &toolchain.libraries), &mut sources)?;
     Ok(sources)
 }
 
@@ -269,10 +269,11 @@ fn gather(
     libraries: &mut Libraries,
     sources: &mut Vec<PathBuf>,
 ) -> Result<Vec<Unit>> {
-    let directories = &[&request.library_directories[..], &toolchain.library_directories].concat();
+    let directories = [&request.library_directories[..], &toolchain.libraries.directories].concat();
+    let search = SearchPath { directories, sysroot: toolchain.libraries.sysroot.clone() };
     let mut units: Vec<Unit> = Vec::new();
     let read = |path: &Path, is_whole: bool, is_runtime: bool, sources: &mut Vec<PathBuf>| {
-        let expansion = File::read(path)?.expand(directories)?;
+        let expansion = File::read(path)?.expand(&search)?;
         sources.extend(expansion.sources);
         anyhow::Ok(expansion.files.into_iter().map(move |file| Unit { file, is_whole, is_runtime, is_named: true }))
     };
@@ -285,7 +286,7 @@ fn gather(
             Source::Path(path) => path.clone(),
             // Rust's and gcc's own lists of libraries name the shared unwinder, whose static twin is linked anyway.
             Source::Library(name) if name == "gcc_s" => continue,
-            Source::Library(name) => input::find_library(name, directories)?,
+            Source::Library(name) => input::find_library(name, &search.directories)?,
         };
         let name = path.file_name().and_then(|name| input::short_name(name.to_str()?));
         named.extend(read(&path, input.is_whole, name.is_some_and(|name| RUNTIME_LIBRARIES.contains(&name)), sources)?);
@@ -294,6 +295,18 @@ fn gather(
         libraries.add(unit, &mut units, sources)?;
     }
     libraries.follow(&mut units, sources)?;
+    if request.policy.threads
+        && let Some(path) = input::find("libpthread.a".as_ref(), &toolchain.libraries.directories)
+    {
+        // It has been empty since glibc 2.34. Before that the runtimes called it by weak references, which fetch no
+        // member, and some distributions made it one object for that reason.
+        for unit in read(&path, false, true, sources)? {
+            let members = unit.file.members()?.len();
+            if members > 0 {
+                libraries.add(Unit { is_whole: members > 1, ..unit }, &mut units, sources)?;
+            }
+        }
+    }
     for path in &toolchain.last_files {
         for unit in read(path, false, true, sources)? {
             libraries.add(unit, &mut units, sources)?;

@@ -3,13 +3,13 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Output};
 
 use anyhow::{Context, Result, bail};
 
 use crate::output::scratch;
-use crate::read::input::find;
+use crate::read::input::{SearchPath, find};
 
 const WRITE_FAILURES: [&str; 4] =
     ["No space left on device", "Disk quota exceeded", "File too large", "Input/output error"];
@@ -30,7 +30,7 @@ const LAST_FILES: [(&str, &str); 5] =
 pub const END_FILES: usize = 2;
 
 pub struct Toolchain {
-    pub library_directories: Vec<PathBuf>,
+    pub libraries: SearchPath,
     pub first_files: Vec<PathBuf>,
     pub last_files: Vec<PathBuf>,
     /// Where glibc keeps the shared objects that `iconv` loads.
@@ -55,8 +55,15 @@ impl Toolchain {
         let first_files = FIRST_FILES.iter().map(locate).collect::<Result<_>>()?;
         let last_files = LAST_FILES.iter().map(locate).collect::<Result<_>>()?;
         let gconv_directory = locate(&("libc.a", GLIBC))?.with_file_name("gconv");
-        Ok(Self { library_directories, first_files, last_files, gconv_directory })
+        let libraries = SearchPath { directories: library_directories, sysroot: sysroot()? };
+        Ok(Self { libraries, first_files, last_files, gconv_directory })
     }
+}
+
+/// gcc prints nothing if it has none, and clang does not know the option.
+fn sysroot() -> Result<Option<PathBuf>> {
+    let output = run(Command::new("cc").arg("-print-sysroot"), GCC)?;
+    Ok(Path::new(OsStr::from_bytes(output.stdout.trim_ascii_end())).canonicalize().ok())
 }
 
 /// The error for a tool that a signal has ended.

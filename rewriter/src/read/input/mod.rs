@@ -17,7 +17,7 @@ use super::shared_object::{self, SharedObject};
 use crate::elf::BITCODE_ADVICE;
 use crate::limits;
 
-pub use search::{find, find_library, glibc_soname, is_named_like_glibc, part_of_glibc, short_name};
+pub use search::{SearchPath, find, find_library, glibc_soname, is_named_like_glibc, part_of_glibc, short_name};
 
 pub struct File {
     pub path: PathBuf,
@@ -104,10 +104,10 @@ impl File {
         format_of(&self.bytes) == Format::Archive
     }
 
-    /// The objects and archives that this file is or names. `-l` in a script looks in `directories`.
-    pub fn expand(self, directories: &[PathBuf]) -> Result<Expansion> {
+    /// The objects and archives that this file is or names.
+    pub fn expand(self, search: &SearchPath) -> Result<Expansion> {
         let mut expansion = Expansion::default();
-        self.expand_into(&mut expansion, directories, &mut 0)?;
+        self.expand_into(&mut expansion, search, &mut 0)?;
         for file in expansion.files.iter().filter(|file| file.is_thin()) {
             let members = file.members()?;
             expansion.sources.extend(members.iter().filter_map(|member| Some(file.thin_member_path(member.name?))));
@@ -115,7 +115,7 @@ impl File {
         Ok(expansion)
     }
 
-    fn expand_into(self, expansion: &mut Expansion, directories: &[PathBuf], scripts: &mut usize) -> Result<()> {
+    fn expand_into(self, expansion: &mut Expansion, search: &SearchPath, scripts: &mut usize) -> Result<()> {
         let path = self.path.clone();
         expansion.sources.push(path.clone());
         let expand = || match format_of(&self.bytes) {
@@ -129,15 +129,17 @@ impl File {
                 let names = script::inputs(&self.bytes).with_context(|| script::complaint(&self.bytes))?;
                 *scripts += 1;
                 ensure!(*scripts <= limits::SCRIPTS, "linker scripts name more than {} others", limits::SCRIPTS);
-                let nearby = [&[self.directory().into()], directories].concat();
+                let nearby = [&[self.directory().into()], &search.directories[..]].concat();
+                let sysroot = search.sysroot_of(&path);
                 for name in names {
-                    let path = match name.strip_prefix("-l") {
-                        Some(library) => find_library(library, &nearby)?,
-                        None => find(name.as_ref(), &nearby).unwrap_or_else(|| name.into()),
+                    let path = match (name.strip_prefix("-l"), sysroot) {
+                        (Some(library), _) => find_library(library, &nearby)?,
+                        (None, Some(sysroot)) if name.starts_with('/') => sysroot.join(name.trim_start_matches('/')),
+                        (None, _) => find(name.as_ref(), &nearby).unwrap_or_else(|| name.into()),
                     };
                     let file = File::read(&path)?;
                     if !expansion.files.iter().any(|known| known.path == file.path) {
-                        file.expand_into(expansion, directories, scripts)?;
+                        file.expand_into(expansion, search, scripts)?;
                     }
                 }
                 Ok(())

@@ -19,6 +19,21 @@ const GLIBC_LIBRARIES: [(&str, u8); 10] = [
     ("BrokenLocale", 1),
 ];
 
+/// Where to find what a linker script names.
+#[derive(Default)]
+pub struct SearchPath {
+    pub directories: Vec<PathBuf>,
+    /// The folder that the compiler takes for the root, with no symbolic links in its name.
+    pub sysroot: Option<PathBuf>,
+}
+
+impl SearchPath {
+    /// As in GNU ld, absolute names start from the sysroot only in a script that is inside it.
+    pub(super) fn sysroot_of(&self, script: &Path) -> Option<&Path> {
+        self.sysroot.as_deref().filter(|sysroot| script.canonicalize().is_ok_and(|it| it.starts_with(sysroot)))
+    }
+}
+
 /// What `-l` calls the archive or shared object with this file name.
 pub fn short_name(file: &str) -> Option<&str> {
     let name = file.strip_prefix("lib")?;
