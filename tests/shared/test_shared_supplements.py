@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import run, run_module, run_native
+from support import each_link, run, run_module, run_native
 
 # Prints a digest of what each set makes of a sample of Unicode, of that back again, and of arbitrary bytes.
 EVERY_SET = r"""
@@ -47,7 +47,30 @@ def test_every_character_set(shop, options):
     run("gcc", "-o", shop.folder / "native", program)
     expected = run_native(shop.folder / "native", stdin=names).stdout.splitlines()
     assert any(line.startswith("SHIFT_JIS/") and "none" not in line for line in expected)
-    assert run_module(shop.link(program, *options), stdin=names).stdout.splitlines() == expected
+    module = shop.folder / "module.sfi"
+    for run_options in each_link(module, program, *options, with_profile=not options):
+        assert run_module(module, options=run_options, stdin=names).stdout.splitlines() == expected
+
+
+def test_a_new_domain_has_no_converters_to_copy(shop):
+    sections = run("size", "-A", shop.link(shop.compile("sets.c", EVERY_SET))).stdout.splitlines()
+    sizes = [int(line.split()[1]) for line in sections if line.startswith((".data", ".sfi.image "))]
+    assert 0 < sum(sizes) < 100_000
+
+
+def test_a_locale_in_another_encoding(shop):
+    run("localedef", "-f", "EUC-JP", "-i", "ja_JP", shop.folder / "japanese")
+    source = r"""
+    #include <locale.h>
+    int main(void) {
+        wchar_t wide[2] = {0};
+        setlocale(LC_CTYPE, "japanese");
+        mbstowcs(wide, "\xc6\xfc", 2);
+        printf("%x", wide[0]);
+    }"""
+    module = shop.link(shop.compile("main.c", source), "-u", "iconv_open")
+    options = ["--dir", shop.folder, "--env", f"LOCPATH={shop.folder}"]
+    assert run_module(module, options=options).stdout == "65e5"
 
 
 def test_libxml2_reads_and_writes_japanese(shop):

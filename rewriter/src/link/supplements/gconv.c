@@ -7,13 +7,21 @@
 /* From the field itself. Zero leads nowhere. */
 typedef int32_t distance;
 
-struct pointer {
+struct run {
+    uint32_t size, offset;
+    char bytes[];
+};
+
+struct relocation {
     distance place, target;
+    /* The place takes a distance, as in a jump table, and not a pointer. */
+    uint32_t is_distance;
 };
 
 struct module {
-    distance name, pointers;
-    uint32_t pointer_count;
+    distance image, name;
+    /* Lists that end in zeros: of the names of the modules whose tables it uses, of runs and of relocations. */
+    distance needed, runs, relocations;
     distance gconv, gconv_init, gconv_end;
 };
 
@@ -21,31 +29,32 @@ extern const struct module __sfi_gconv_start[], __sfi_gconv_end[];
 
 static void *at(const distance *field) { return *field ? (void *)((uintptr_t)field + *field) : NULL; }
 
-static void relocate(const struct module *module) {
-    const struct pointer *pointers = at(&module->pointers);
-    for (uint32_t index = 0; index < module->pointer_count; index++)
-        *(void **)at(&pointers[index].place) = at(&pointers[index].target);
+static const struct run *after(const struct run *run) { return (const void *)(run->bytes + (run->size + 3) / 4 * 4); }
+
+static void relocate(const struct relocation *relocation) {
+    void *place = at(&relocation->place), *target = at(&relocation->target);
+    if (relocation->is_distance) *(distance *)place = (uintptr_t)target - (uintptr_t)place;
+    else *(void **)place = target;
 }
 
-/* The few without a `gconv` function hold tables that the others share. glibc has a lock around this. */
-static void relocate_shared_tables(void) {
-    static int is_done;
-    if (is_done) return;
-    for (const struct module *module = __sfi_gconv_start; module < __sfi_gconv_end; module++)
-        if (!module->gconv) relocate(module);
-    is_done = 1;
+/* glibc holds a lock around this. */
+static const struct module *load(const char *name) {
+    const struct module *module = __sfi_gconv_start;
+    while (module < __sfi_gconv_end && strcmp(at(&module->name), name)) module++;
+    if (module == __sfi_gconv_end) return NULL;
+    char *image = at(&module->image);
+    /* One that is filled in starts with its ELF header. */
+    if (*image) return module;
+    for (const struct run *run = at(&module->runs); run->size; run = after(run))
+        memcpy(image + run->offset, run->bytes, run->size);
+    for (const struct relocation *next = at(&module->relocations); next->place; next++) relocate(next);
+    for (const char *needed = at(&module->needed); *needed; needed += strlen(needed) + 1) load(needed);
+    return module;
 }
 
-void *__wrap___libc_dlopen_mode(const char *path, int mode) {
+const void *__wrap___libc_dlopen_mode(const char *path, int mode) {
     (void)mode;
-    const char *name = basename(path);
-    for (const struct module *module = __sfi_gconv_start; module < __sfi_gconv_end; module++) {
-        if (strcmp(at(&module->name), name)) continue;
-        relocate_shared_tables();
-        relocate(module);
-        return (void *)module;
-    }
-    return NULL;
+    return load(basename(path));
 }
 
 void *__wrap___libc_dlsym(const struct module *module, const char *name) {

@@ -1,28 +1,33 @@
 //! Makes an archive of glibc's gconv modules, the shared objects that convert between character sets.
 //!
-//! There are hundreds, and a program uses few. So unlike other shared objects they take no part in a domain's start:
-//! each has an entry in a table, by which `gconv.c` finds it and fills in its pointers when `iconv` asks for it.
+//! There are hundreds, and a program uses few. So unlike other shared objects they take no part in a domain's start.
+//! Each one's image starts as zeros, and its bytes wait among the constants, which domains share. An entry in a table
+//! lets `gconv.c` fill the image in when `iconv` asks for it.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use object::elf;
 use rayon::prelude::*;
 
-use crate::elf::{Object, Relocation, Section, SymbolId};
+use crate::elf::{Object, Relocation, Section, SectionId, SymbolId};
 use crate::files;
 use crate::guard::callees::unversioned;
 use crate::link::cache::Cache;
 use crate::policy::Policy;
 use crate::read::input::{self, File};
-use crate::read::shared_object::{self, FINI_SECTION, IMAGE_SECTION, INIT_SECTION};
+use crate::read::shared_object::{self, FINI_SECTION, IMAGE_SECTION, INIT_SECTION, SharedObject, ZEROS_SECTION};
+use crate::write::exact;
 
 /// The linker script joins these into the table.
 const ENTRY_SECTION: &[u8] = b".sfi.gconv";
 
 /// What glibc looks up in a module, in the order of the fields of `struct module`.
 const FUNCTIONS: [&[u8]; 3] = [b"gconv", b"gconv_init", b"gconv_end"];
+
+/// Zeros are left out in blocks of this many.
+const BLOCK_SIZE: usize = 64;
 
 /// In order of name. A C library that is installed without the folder has none.
 pub fn find(directory: &Path) -> Result<Vec<File>> {
@@ -38,7 +43,7 @@ pub fn cached_archive(modules: &[File], policy: Policy, cache: &Cache) -> Result
     cache.get_or_make(&key, "", policy, &(), || {
         let make = |module: &File| {
             let rewritten = files::rewrite(std::slice::from_ref(module), policy, &Default::default())?;
-            let adapted = adapt(&rewritten, name_of(module)).with_context(|| module.path.display().to_string())?;
+            let adapted = adapt(&rewritten, module).with_context(|| module.path.display().to_string())?;
             Ok(adapted.into())
         };
         let contents = modules.par_iter().map(make).collect::<Result<_>>()?;
@@ -51,7 +56,7 @@ fn name_of(module: &File) -> &[u8] {
     module.path.file_name().unwrap_or_default().as_bytes()
 }
 
-fn adapt(rewritten: &[u8], name: &[u8]) -> Result<Vec<u8>> {
+fn adapt(rewritten: &[u8], module: &File) -> Result<Vec<u8>> {
     let mut object = Object::read(rewritten)?;
     // The modules come from the same build as the static C library, so they mean the versions that it has.
     for symbol in object.symbols.iter_mut().filter(|symbol| symbol.is_undefined()) {
@@ -63,16 +68,24 @@ fn adapt(rewritten: &[u8], name: &[u8]) -> Result<Vec<u8>> {
             object[section] = constants(b".rodata");
         }
     }
-    shared_object::name_after(&mut object, name, 0);
-
-    let pointers = defer_pointers(&mut object)?;
-    let pointer_count = pointers.relocations.len() as u32 / 2;
-    let mut entry = constants(ENTRY_SECTION);
-    for section in [Section { data: [name, b"\0"].concat().into(), ..constants(b".rodata") }, pointers] {
-        let section = object.add_section(section);
-        add_distance(&mut entry, object.section_symbol(section), 0);
+    // The linker's output will not show where the jump tables lead, so a profile must leave this code where it is.
+    if let Some(section) = object.section_named(exact::SECTION.as_bytes()) {
+        object[section].remove();
     }
-    entry.data.to_mut().extend(pointer_count.to_le_bytes());
+    shared_object::name_after(&mut object, name_of(module), 0);
+
+    let image = object.section_named(IMAGE_SECTION.as_bytes()).context("not a shared object")?;
+    let needed = SharedObject::parse(&module.bytes)?.needed()?;
+    let lists =
+        [strings(&[name_of(module)]), strings(&needed), runs(&object[image].data), relocations(&mut object, image)?];
+    make_zeros(&mut object, image);
+    let mut entry = constants(ENTRY_SECTION);
+    add_distance(&mut entry, object.section_symbol(image), 0);
+    for mut list in lists {
+        list.data.to_mut().extend([0; 4]);
+        let list = object.add_section(list);
+        add_distance(&mut entry, object.section_symbol(list), 0);
+    }
     for function in FUNCTIONS {
         match object.symbols.iter().position(|it| *it.name == *function && !it.is_undefined()) {
             Some(index) => {
@@ -86,17 +99,55 @@ fn adapt(rewritten: &[u8], name: &[u8]) -> Result<Vec<u8>> {
     object.write()
 }
 
-/// Takes out the relocations that would have every new domain write to the image, and returns a list of them.
-fn defer_pointers(object: &mut Object) -> Result<Section<'static>> {
-    let image = object.section_named(IMAGE_SECTION.as_bytes()).context("not a shared object")?;
+fn strings(names: &[&[u8]]) -> Section<'static> {
+    Section { data: names.iter().flat_map(|name| [name, &b"\0"[..]].concat()).collect(), ..constants(b".rodata") }
+}
+
+/// A `struct run` for each stretch of the image that is not zeros. A third of an image is padding.
+fn runs(image: &[u8]) -> Section<'static> {
+    let is_empty = |block: &[u8]| block.iter().all(|&byte| byte == 0);
+    let blocks: Vec<&[u8]> = image.chunks(BLOCK_SIZE).collect();
+    let (mut data, mut offset) = (Vec::new(), 0);
+    for run in blocks.chunk_by(|one, next| is_empty(one) == is_empty(next)) {
+        let bytes = run.concat();
+        let size = bytes.len() as u32;
+        if !is_empty(run[0]) {
+            data.extend([size, offset].into_iter().flat_map(u32::to_le_bytes).chain(bytes));
+            data.resize(data.len().next_multiple_of(4), 0);
+        }
+        offset += size;
+    }
+    Section { data: data.into(), ..constants(b".rodata") }
+}
+
+/// The linker keeps an object's `.bss` sections in order, so the zeros at the image's end still follow it.
+fn make_zeros(object: &mut Object, image: SectionId) {
+    let section = &mut object[image];
+    section.zero_fill = std::mem::take(&mut section.data).len() as u64;
+    section.sh_type = elf::SHT_NOBITS;
+    section.relocations.clear();
+    for section in &mut object.sections {
+        if [IMAGE_SECTION, ZEROS_SECTION].iter().any(|name| *section.name == *name.as_bytes()) {
+            section.name = b".bss".into();
+        }
+    }
+}
+
+/// A `struct relocation` for each of the image's relocations.
+fn relocations(object: &mut Object, image: SectionId) -> Result<Section<'static>> {
     let start = object.section_symbol(image);
-    let pointers: Vec<_> = object[image].relocations.extract_if(.., |it| it.r_type == elf::R_X86_64_64).collect();
     let mut list = constants(b".rodata");
-    for Relocation { offset, symbol, addend, .. } in pointers {
+    for &Relocation { offset, r_type, symbol, addend } in &object[image].relocations {
+        let is_distance = match r_type {
+            elf::R_X86_64_64 => false,
+            elf::R_X86_64_PC32 => true,
+            _ => bail!("a gconv module has a relocation of type {}", r_type.0),
+        };
         // Only the start-up files have weak references, and no distance leads to a null pointer.
         if !(object[symbol].is_undefined() && object[symbol].st_bind == elf::STB_WEAK) {
             add_distance(&mut list, start, offset as i64);
             add_distance(&mut list, symbol, addend);
+            list.data.to_mut().extend(u32::from(is_distance).to_le_bytes());
         }
     }
     Ok(list)

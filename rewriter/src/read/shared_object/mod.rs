@@ -35,7 +35,7 @@ use symbols::Binder;
 
 pub const IMAGE_SECTION: &str = ".sfi.image";
 /// The zeros at the image's end. The linker script puts them directly after it.
-const ZEROS_SECTION: &str = ".sfi.image.zeros";
+pub const ZEROS_SECTION: &str = ".sfi.image.zeros";
 /// `sfi-link` numbers these, so that a library starts after those that it needs and ends before them.
 pub const INIT_SECTION: &str = ".sfi.init";
 pub const FINI_SECTION: &str = ".sfi.fini";
