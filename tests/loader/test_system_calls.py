@@ -64,6 +64,13 @@ def test_statfs_tells_only_of_grants_and_which_are_read_only(module, tmp_path):
         assert syscall(domain, "fstatfs", above, buffer) == -errno.EACCES
 
 
+def test_a_domain_with_no_grant_cannot_watch_the_host_s_disk(domain):
+    buffer, path = domain.allocate(120), "/usr/share/zoneinfo"
+    for call in [("statfs", path), ("fstatfs", syscall(domain, "open", path))]:
+        assert syscall(domain, *call, buffer) == 0
+        assert not any(struct.unpack("15q", domain.read(buffer, 120))[2:8])
+
+
 def test_chmod_needs_no_permission_to_read(tmp_path):
     text = """
         #include <fcntl.h>

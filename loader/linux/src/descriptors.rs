@@ -146,8 +146,10 @@ impl Call<'_> {
     pub(crate) fn fstatfs(&mut self, number: u64, address: u64) -> Outcome {
         let words = match &*self.file(number)? {
             File::Passage(..) => return Err(not_granted()),
-            File::Opened { file, rights, .. } => kernel::statfs(file.fd(), *rights != Rights::LockingAndChanging)?,
-            file => kernel::statfs(file.fd(), false)?,
+            File::Opened { file, rights, .. } => {
+                kernel::statfs(file.fd(), *rights != Rights::LockingAndChanging, *rights != Rights::Nothing)?
+            }
+            file => kernel::statfs(file.fd(), false, false)?,
         };
         self.put_words(address, &words)
     }

@@ -208,13 +208,17 @@ pub(crate) fn stat(file: Fd) -> Outcome<[u8; STAT_SIZE]> {
     Ok(stat)
 }
 
-/// `is_read_only` adds that flag.
-pub(crate) fn statfs(file: Fd, is_read_only: bool) -> Outcome<[u64; 15]> {
+/// `is_read_only` adds that flag. Without `shows_usage`, the counts of blocks and files and the identifier are zeros.
+pub(crate) fn statfs(file: Fd, is_read_only: bool, shows_usage: bool) -> Outcome<[u64; 15]> {
+    const USAGE: std::ops::Range<usize> = 2..8;
     const FLAGS: usize = 10;
     let mut words = [0; size_of::<libc::statfs>() / 8];
     // SAFETY: it writes one `struct statfs`.
     unsafe { syscall(libc::SYS_fstatfs, || Ok([raw(file)?, target(&mut words)])) }?;
     words[FLAGS] |= if is_read_only { libc::ST_RDONLY } else { 0 };
+    if !shows_usage {
+        words[USAGE].fill(0);
+    }
     Ok(words)
 }
 

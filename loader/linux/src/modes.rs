@@ -13,12 +13,12 @@ pub fn permissions(mode: u64) -> Mode {
     Mode::from_bits_retain(mode as u32 & 0o1777)
 }
 
-/// Only procfs tells it without changing it.
+/// Only procfs tells it without changing it. With none, the guess is one that makes no file more open than the host meant.
 pub fn host_umask() -> u32 {
     let status = std::fs::read("/proc/thread-self/status").unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
     let digits = status.lines().find_map(|line| line.strip_prefix("Umask:"));
-    digits.and_then(|digits| u32::from_str_radix(digits.trim(), 8).ok()).unwrap_or(0o022)
+    digits.and_then(|digits| u32::from_str_radix(digits.trim(), 8).ok()).unwrap_or(0o077)
 }
 
 /// Unlike `fchmod` it takes a bare handle, which needs no permission to read. With no procfs it fails with `ENOENT`.

@@ -330,7 +330,7 @@ impl<'a> Call<'a> {
         let words = self.at(&path, LastLink::Follow, |place| {
             let location = place.granted()?;
             let is_read_only = Rights::in_grant(location.directory) != Rights::LockingAndChanging;
-            kernel::statfs((&handle(&location, LastLink::Follow)?).into(), is_read_only)
+            kernel::statfs((&handle(&location, LastLink::Follow)?).into(), is_read_only, !location.directory.is_public)
         })?;
         self.put_words(address, &words)
     }

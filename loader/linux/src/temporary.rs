@@ -10,6 +10,7 @@ use libc::{SEEK_CUR, c_int};
 use rustix::fs::{self, MemfdFlags, Mode};
 use rustix::io::Errno;
 use sfi_core::halt::{Outcome, refusal};
+use sfi_os::signals::mask;
 
 use crate::closing::OpenFile;
 use crate::files::File;
@@ -19,6 +20,8 @@ use crate::state::Call;
 
 impl Call<'_> {
     pub(crate) fn open_temporary(&mut self, flags: c_int, mode: Mode) -> Outcome {
+        // Without this call a write past the host's limit on file size would kill it.
+        mask::check_waiting().map_err(|_| refusal(Errno::ACCESS, "the host may not call rt_sigtimedwait"))?;
         let file = fs::memfd_create("sfi-tmpfile", MemfdFlags::CLOEXEC)?;
         fs::fchmod(&file, mode)?;
         let file = OpenFile::in_memory(file)?;
