@@ -73,6 +73,23 @@ def test_a_locale_in_another_encoding(shop):
     assert run_module(module, options=options).stdout == "65e5"
 
 
+def test_a_locale_applies_whole(shop):
+    run("localedef", "-f", "UTF-8", "-i", "de_DE", shop.folder / "german")
+    source = r"""
+    #include <locale.h>
+    #include <string.h>
+    #include <time.h>
+    int main(void) {
+        char day[20];
+        setlocale(LC_ALL, "german");
+        strftime(day, sizeof day, "%A", &(struct tm){.tm_wday = 4});
+        printf("%s %d %.1f", day, strcoll("a", "B") < 0, 0.5);
+    }"""
+    module = shop.link(shop.compile("main.c", source))
+    options = ["--dir", shop.folder, "--env", f"LOCPATH={shop.folder}"]
+    assert run_module(module, options=options).stdout == "Donnerstag 1 0,5"
+
+
 def test_libxml2_reads_and_writes_japanese(shop):
     text = "日本語の表示 C:\\ ~ \u301c\u2212\u00a2"
     source = r"""
