@@ -286,6 +286,7 @@ constant_methods! {
     name() -> &str = "it";
     needs_reset() -> bool = false;
     refuse_if_stopped() -> Result<(), Error> = Ok(());
+    set_deadline(u64) -> () = ();
     stop_error() -> Error = Error::NeedsReset;
 }
 
