@@ -3,7 +3,7 @@
 use std::path::Path;
 
 /// No two may have the same last part, which names the copy.
-const FILES: [&str; 14] = [
+const FILES: [&str; 15] = [
     "core/src/host/checkpoint.rs",
     "core/src/host/supervision.rs",
     "core/src/host/waiting.rs",
@@ -14,6 +14,7 @@ const FILES: [&str; 14] = [
     "guest/src/thread_slots.rs",
     "os/src/lock.rs",
     "os/src/sync/fair.rs",
+    "os/src/sync/finally.rs",
     "os/src/sync/fork.rs",
     "os/src/sync/mutex.rs",
     "os/src/watchdog.rs",

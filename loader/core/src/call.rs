@@ -198,10 +198,8 @@ impl Instance {
         if module_id != self.context.module_id {
             return Err(Error::invalid("the function belongs to another module"));
         }
-        // The watchdog might never catch a short call in progress.
-        if self.context.calls.deadline != 0 && self.context.calls.deadline <= sfi_os::watchdog::now() {
-            self.halt(Cause::new(FaultKind::Timeout).into(), &Registers::default());
-            return Err(self.stop_error());
+        if self.context.calls.deadline != 0 {
+            self.refuse_if_late()?;
         }
         let was_careful = self.context.flags & Flags::CAREFUL;
         let result = self.supervised(

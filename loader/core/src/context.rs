@@ -26,7 +26,7 @@ bitflags::bitflags! {
         const PAUSED = 16;
         /// Others can write some of its memory, so each call ends the views that are copies.
         const SHARING = 32;
-        /// Each call sets the signal mask.
+        /// Each call sets the signal mask, for `block_signals` or a deadline.
         const MASKED = 64;
         /// The table has entries to drop once no call is in progress.
         const RETIRING = 128;

@@ -26,6 +26,16 @@ impl Instance {
         if self.needs_reset() { Err(self.refusal()) } else { Ok(()) }
     }
 
+    /// For a domain with a deadline. The watchdog might never catch a short call in progress.
+    #[cold]
+    pub(crate) fn refuse_if_late(&mut self) -> Result<(), Error> {
+        if sfi_os::watchdog::now() < self.context.calls.deadline {
+            return Ok(());
+        }
+        self.halt(Cause::new(FaultKind::Timeout).into(), &Registers::default());
+        Err(self.stop_error())
+    }
+
     /// A nested call leaves the reason to the outer one.
     #[cold]
     fn refusal(&self) -> Error {

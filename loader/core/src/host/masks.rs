@@ -6,7 +6,7 @@ use sfi_module::{Cause, Error, FaultKind};
 use sfi_os::signals::chain;
 use sfi_os::signals::mask::{CLAIMED_MASK, NEVER_BLOCKED, SIGSETXID, bit, change_mask};
 
-use crate::context::{Context, ThreadKind};
+use crate::context::{Context, Flags, ThreadKind};
 use crate::halt::Halt;
 use crate::host::thread::{Replaced, Thread};
 
@@ -130,13 +130,9 @@ impl MaskForCall {
     /// It is apart from `new` because moving this value out of a `Result` would take a third of the call's time.
     #[inline(always)]
     pub fn apply(&mut self, context: &Context, is_biased: impl FnOnce() -> bool) -> Result<(), Error> {
-        let (thread, settings) = (self.thread, &context.calls.settings);
-        if settings.block_signals
-            || settings.timeout.is_some()
-            || context.calls.has_timed_callee
-            || context.calls.deadline != 0
-            || thread.blocks_signals.get()
-        {
+        let (thread, calls) = (self.thread, &context.calls);
+        let is_timed = calls.settings.timeout.is_some() || calls.has_timed_callee;
+        if context.flags.intersects(Flags::MASKED) || is_timed || thread.blocks_signals.get() {
             self.replaced = replace(thread, context, is_biased())?;
         }
         Ok(())

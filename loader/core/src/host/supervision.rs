@@ -1,14 +1,13 @@
 //! Time limits and cancellation, as the thread in a call sees them.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicUsize, compiler_fence};
 use std::time::Duration;
 
 use sfi_module::{Cause, Error, FaultKind};
-use sfi_os::watchdog;
-use sfi_os::watchdog::CANCELLED;
+use sfi_os::sync::Finally;
+use sfi_os::watchdog::{self, CANCELLED};
 
 use crate::context::{Context, ThreadKind, UNSTAMPED};
 use crate::halt::Halt;
@@ -61,7 +60,9 @@ impl Supervision {
         start_call(thread, context());
         thread.gates.watch.set_interruptible(true);
         // Unwinding would leave the thread pointing at `self`. Calls catch the panics of the host's code further in.
-        let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| std::process::abort());
+        let on_unwind = Finally(|| std::process::abort());
+        let result = body();
+        std::mem::forget(on_unwind);
         thread.gates.watch.set_interruptible(false);
         if !context().cancel_word.is_null() && !thread.is_calling(context()) {
             end_call(context());

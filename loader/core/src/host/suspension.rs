@@ -8,6 +8,7 @@ use std::cell::Cell;
 use std::ptr;
 
 use sfi_module::HostAddress;
+use sfi_os::sync::Finally;
 
 use crate::context::{CallFrame, Context, Flags};
 use crate::host::suspended::SuspendedCall;
@@ -52,16 +53,6 @@ pub fn suspend<T>(body: impl FnOnce(&Suspension) -> T) -> T {
     std::mem::forget(on_unwind);
     suspension.end();
     result
-}
-
-/// Acts when it is dropped, even by a panic.
-pub struct Finally<F: FnMut()>(pub F);
-
-impl<F: FnMut()> Drop for Finally<F> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.0();
-    }
 }
 
 impl Suspension {

@@ -58,7 +58,8 @@ mod host {
 }
 
 mod sync {
-    real! { mutex }
+    real! { finally, mutex }
+    pub use finally::*;
     pub use mutex::*;
 
     pub use crate::fakes::{cancellation, sanitizer};

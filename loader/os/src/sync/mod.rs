@@ -10,11 +10,13 @@
 
 pub mod cancellation;
 mod fair;
+mod finally;
 pub mod fork;
 mod mutex;
 pub mod sanitizer;
 mod set_once;
 
 pub use fair::FairLock;
+pub use finally::Finally;
 pub use mutex::{Guard, Mutex, MutexGuard, locked};
 pub(crate) use set_once::SetOnce;
