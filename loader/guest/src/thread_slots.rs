@@ -22,7 +22,7 @@ use sfi_core::threads::bias::Owner;
 use sfi_core::threads::group::ThreadGroup;
 use sfi_module::Error;
 use sfi_os::lock;
-use sfi_os::sync::{Mutex, MutexGuard, locked};
+use sfi_os::sync::{Finally, Mutex, MutexGuard, locked};
 use sfi_os::watchdog::Holders;
 
 pub struct ThreadSlots {
@@ -339,13 +339,7 @@ impl HostThreads for ThreadSlots {
             let attempt = || self.first_lock[0].compare_exchange(0, Thread::id(), Acquire, Relaxed).ok();
             instance.unless_interrupted(waiting::wait(&self.first_lock, attempt, checkpoint))
         };
-        struct Unlock<'a>(&'a AtomicUsize);
-        impl Drop for Unlock<'_> {
-            fn drop(&mut self) {
-                self.0.store(0, Release);
-            }
-        }
-        let unlock = instance.supervised(wait)?.map(|_| Unlock(&self.first_lock[0]));
+        let unlock = instance.supervised(wait)?.map(|_| Finally(|| self.first_lock[0].store(0, Release)));
         if instance.has(Flags::STOPPED) {
             return Err(instance.stop_error());
         }

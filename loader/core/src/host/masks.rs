@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use sfi_module::{Cause, Error, FaultKind};
 use sfi_os::signals::chain;
 use sfi_os::signals::mask::{CLAIMED_MASK, NEVER_BLOCKED, SIGSETXID, bit, change_mask};
+use sfi_os::sync::Finally;
 
 use crate::context::{Context, Flags, ThreadKind};
 use crate::halt::Halt;
@@ -50,17 +51,6 @@ pub fn hold_back(context: &Context) -> Result<(), Error> {
 /// The thread is on the host's stack. The loader's own stay open, as that code may pass a system call on.
 #[inline]
 pub fn letting_signals_in<T>(body: impl FnOnce() -> Result<T, Halt>) -> Result<T, Halt> {
-    struct HoldAgain {
-        claimed: u64,
-        held: u64,
-    }
-    impl Drop for HoldAgain {
-        fn drop(&mut self) {
-            let thread = Thread::current();
-            thread.own_mask.set(change_mask(libc::SIG_SETMASK, self.held) | self.claimed);
-            thread.gates.watch.holds_signals.store(true, Relaxed);
-        }
-    }
     let thread = Thread::current();
     if !are_held_back() {
         return body();
@@ -68,7 +58,11 @@ pub fn letting_signals_in<T>(body: impl FnOnce() -> Result<T, Halt>) -> Result<T
     let own = thread.own_mask.get();
     thread.gates.watch.holds_signals.store(false, Relaxed);
     thread.gates.watch.takes_interrupts.store(true, SeqCst);
-    let _hold = HoldAgain { claimed: own & CLAIMED_MASK, held: change_mask(libc::SIG_SETMASK, own & !CLAIMED_MASK) };
+    let held = change_mask(libc::SIG_SETMASK, own & !CLAIMED_MASK);
+    let _hold_again = Finally(|| {
+        thread.own_mask.set(change_mask(libc::SIG_SETMASK, held) | own & CLAIMED_MASK);
+        thread.gates.watch.holds_signals.store(true, Relaxed);
+    });
     thread.gates.watch.takes_interrupts.store(false, SeqCst);
     heed_interrupt(thread)?;
     let result = body()?;
