@@ -171,6 +171,13 @@ fn a_module_s_handler_cannot_resume_outside_the_rules() {
 }
 
 #[test]
+fn a_loop_of_host_calls_takes_its_signals() {
+    let library = peer_of(&SIGNALLED, config().timeout(Duration::from_secs(60)));
+    bind(&library, HostFunction::new(|_, [number, ..]| Ok(number + 1)));
+    assert_eq!(call(&library, "ask_under_signals", &[]).unwrap(), 0);
+}
+
+#[test]
 fn a_wait_for_a_lock_can_be_cancelled() {
     let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("signals/lock");
     LazyLock::force(&SIGNALLED);

@@ -22,7 +22,7 @@ bitflags::bitflags! {
         const SUPERVISED = 4;
         /// A call that did not take the quick way is in progress.
         const CAREFUL = 8;
-        /// The signal handler has sent the domain to the system call gate, which clears this.
+        /// The domain has been sent to the system call gate, which clears this.
         const PAUSED = 16;
         /// Others can write some of its memory, so each call ends the views that are copies.
         const SHARING = 32;

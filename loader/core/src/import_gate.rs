@@ -2,8 +2,11 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use sfi_module::Offset;
+
 use crate::arch::frames::ImportFrame;
 use crate::arch::registers::{Arguments, Registers, Results};
+use crate::arch::signal_context::RETURN_SITE_LENGTH;
 use crate::context::Flags;
 use crate::halt::Halt;
 use crate::host::checkpoint::checkpoint;
@@ -57,6 +60,9 @@ impl Instance {
             if results.x87_count != 0 {
                 self.wake_float_state().map_err(|errno| Halt::Host(errno.into()))?;
             }
+            if self.thread.task.due() != 0 {
+                self.pause_on_return(stack_pointer);
+            }
             self.resume_beside_threads()?;
             Ok(results)
         });
@@ -73,5 +79,14 @@ impl Instance {
         }
         self.enter_float_state();
         false
+    }
+
+    /// Has the module take its signals now. Wake signals may never find a loop of host calls in the module's code.
+    fn pause_on_return(&mut self, stack_pointer: u64) {
+        let site = self.memory.read(stack_pointer).map(u32::from_le_bytes).ok();
+        if let Some(site) = site.filter(|&site| self.domain.module.image().is_return_site(site)) {
+            self.thread.paused_at = (self.memory.address(Offset(site + RETURN_SITE_LENGTH)).get(), 0);
+            self.context.flags |= Flags::PAUSED;
+        }
     }
 }

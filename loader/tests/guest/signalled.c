@@ -68,6 +68,27 @@ long return_with(long way, long which, long value) {
   return stack;
 }
 
+static void count(int signal) { handled++; }
+
+static void *send_many(void *thread) {
+  for (long sent = 0; sent < 200; sent++) {
+    pthread_kill((pthread_t)thread, SIGUSR1);
+    while (handled == sent) sched_yield();
+  }
+  return NULL;
+}
+
+/* Does nothing but call the host, and counts the calls whose results a handler spoiled. */
+long ask_under_signals(void) {
+  pthread_t sender;
+  long spoiled = 0;
+  handled = 0;
+  signal(SIGUSR1, count);
+  pthread_create(&sender, NULL, send_many, (void *)pthread_self());
+  for (long asked = 0; handled < 200; asked++) spoiled += next(asked) != asked + 1;
+  return spoiled;
+}
+
 /* Claims to have interrupted code, whose registers the loader would have kept. */
 void resume_nothing(void) {
   ucontext_t frame[2] = {{.uc_mcontext.gregs = {[REG_TRAPNO] = 2, [REG_RIP] = (long)ask}}};

@@ -85,6 +85,7 @@ global_asm!(
     RETURN_SITE = const RETURN_SITE,
     UNSTAMPED = const UNSTAMPED,
     SUPERVISED = const Flags::SUPERVISED.bits(),
+    PAUSED = const Flags::PAUSED.bits(),
     CAREFUL = const Flags::CAREFUL.bits(),
     UNSETTLED = const Flags::UNSETTLED.bits(),
     IMPORT_NUMBER = const offset_of!(ImportFrame, number),

@@ -252,11 +252,14 @@
   .if \threads
     ZERO_SSE \level, 8
     SET_PRIVATE_WORDS %rdi, %rsi
+    movzbl {CONTEXT_FLAGS}(%rdi), %r11d
   .endif
   ZERO esi, edi, r8d, r9d, r10d
   ZERO_HIGH_VECTORS \level, %esi
   mov {IMPORT_STACK}(%rsp), %rsp
   .if \threads                        # The address is read once, and never goes back to the module's stack.
+    test ${PAUSED}, %r11b
+    jnz .Lpause\@
     mov (%rsp), %r11d
     cmpb ${RETURN_SITE}, %gs:-{MAP_DISTANCE}(%r11d)
     lea (%rcx,%r11), %r11
@@ -279,7 +282,11 @@
     mov %r11, (%rsp)
   .endif
   ret
-  .if !\threads
+  .if \threads
+.Lpause\@:
+    lea 8(%rsp), %rsp
+    jmp \name\()_syscall
+  .else
 .Lreturn_by_jump\@:                   # Others may be able to write the stack.
     lea 8(%rsp), %rsp
     jmp *%r11

@@ -10,7 +10,7 @@ use crate::arch::registers::{CONTEXT_INDEXES, Registers};
 use crate::arch::trap::Trap;
 
 /// Of `mov %r11,%rsp`.
-const RETURN_SITE_LENGTH: i64 = 3;
+pub const RETURN_SITE_LENGTH: u32 = 3;
 
 pub struct SignalContext<'a>(pub &'a mut mcontext_t);
 
@@ -47,7 +47,7 @@ impl SignalContext<'_> {
     /// Does the work of the return site that the thread is at.
     pub fn pass_return_site(&mut self, memory: &Memory) {
         self.0.gregs[REG_RSP as usize] = memory.confine(self.0.gregs[REG_R11 as usize] as u64).get() as i64;
-        self.0.gregs[REG_RIP as usize] += RETURN_SITE_LENGTH;
+        self.0.gregs[REG_RIP as usize] += i64::from(RETURN_SITE_LENGTH);
     }
 
     /// Whether the thread is about to make, or make again, a system call for a domain.
