@@ -4,11 +4,11 @@
 //! see or change it. With threads, each way in also checks the [bias](crate::threads::bias).
 
 use sfi_memory::{Map, is_on_own_stack};
+use sfi_module::halt::Halt;
 use sfi_module::{Error, Offset};
 
 use crate::arch::float::FloatState;
 use crate::context::Flags;
-use crate::halt::Halt;
 use crate::host::masks;
 use crate::host::thread::Thread;
 use crate::instance::Instance;

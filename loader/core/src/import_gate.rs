@@ -3,12 +3,12 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use sfi_module::Offset;
+use sfi_module::halt::Halt;
 
 use crate::arch::frames::ImportFrame;
 use crate::arch::registers::{Arguments, Registers, Results};
 use crate::arch::signal_context::RETURN_SITE_LENGTH;
 use crate::context::Flags;
-use crate::halt::Halt;
 use crate::host::checkpoint::checkpoint;
 use crate::host::supervision;
 use crate::host::thread::Thread;

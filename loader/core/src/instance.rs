@@ -11,6 +11,7 @@ use std::sync::{Arc, Weak};
 
 use once_cell::race::OnceBox;
 use sfi_memory::Memory;
+use sfi_module::halt::{Halt, Outcome};
 use sfi_module::{DomainAddress, Error, LoadedModule, Refusals};
 use sfi_os::syscall::Syscall;
 
@@ -22,7 +23,6 @@ use crate::arch::registers::Registers;
 use crate::arch::trap::Trap;
 use crate::context::{CallState, Context, Flags, ThreadKind};
 use crate::debugger::Debugger;
-use crate::halt::{Halt, Outcome};
 use crate::host::thread::Thread;
 use crate::threads::bias::Owner;
 use crate::threads::canceller::Canceller;

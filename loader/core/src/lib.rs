@@ -59,7 +59,7 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `settings`, `halt` | what the host chose, and why a call ends |
+//! | `settings` | what the host chose |
 //! | `context` | all that the gates read or write |
 //! | `arch` | the gates' code, registers and floating-point state |
 //! | `host` | a host thread's state: signal masks, time limits and coroutines |
@@ -79,7 +79,6 @@ pub mod call;
 pub mod context;
 mod crossing;
 pub mod debugger;
-pub mod halt;
 #[allow(unsafe_code)]
 pub mod host;
 mod import_gate;

@@ -11,11 +11,11 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use sfi_memory::Map;
 use sfi_module::Error;
+use sfi_module::halt::{StillBorrowed, overtaken};
 use sfi_os::lock::{HAS_BORROWERS, OWNER_HAS_LEFT, holder};
 use sfi_os::sync::Finally;
 
 use crate::context::Flags;
-use crate::halt::{StillBorrowed, overtaken};
 use crate::host::supervision;
 use crate::host::thread::Thread;
 use crate::instance::{Instance, Loans, Role};

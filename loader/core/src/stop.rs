@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use sfi_module::halt::{Halt, StillBorrowed, overtaken};
 use sfi_module::{Cause, Error, Fault, FaultKind, HostError, Offset};
 use sfi_os::stack;
 use sfi_verifier::Kind;
 
 use crate::arch::registers::Registers;
 use crate::context::Flags;
-use crate::halt::{Halt, StillBorrowed, overtaken};
 use crate::host::suspended::SuspendedCall;
 use crate::host::thread::Thread;
 use crate::instance::{DomainState, Instance, Stop};

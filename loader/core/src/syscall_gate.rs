@@ -5,6 +5,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use sfi_memory::Map;
+use sfi_module::halt::Halt;
 use sfi_module::{Cause, Error, FaultKind, Offset};
 use sfi_verifier::layout::OTHER_STACKS_SYSCALL;
 
@@ -12,7 +13,6 @@ use crate::arch::frames::{Resume, SyscallFrame};
 use crate::arch::interrupted::Saved;
 use crate::arch::registers::{FIRST_ARGUMENT, RESULT, RESUME_ADDRESS, Registers, SCRATCH, STACK_POINTER};
 use crate::context::{Context, Flags};
-use crate::halt::Halt;
 use crate::host::checkpoint::checkpoint;
 use crate::host::thread::Thread;
 use crate::instance::{Instance, Role};

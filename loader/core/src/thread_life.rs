@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use sfi_memory::STACK_SIZE;
+use sfi_module::halt::{Failure, Halt, Outcome, refusal};
 use sfi_module::{Cause, Error, FaultKind};
 use sfi_os::spawn::{JoinHandle, spawn};
 use sfi_os::sync::cancellation;
@@ -20,7 +21,6 @@ use sfi_verifier::layout::{RETURN_GATE, SYSCALL_GATE};
 
 use crate::arch::registers::{RESULT, Registers, STACK_POINTER};
 use crate::context::{Flags, ThreadKind};
-use crate::halt::{Failure, Halt, Outcome, refusal};
 use crate::host::checkpoint::checkpoint;
 use crate::host::masks;
 use crate::host::thread::Thread;

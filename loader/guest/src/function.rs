@@ -5,10 +5,10 @@ use std::sync::Arc;
 use sfi_core::arch::frames::{ImportFrame, Slot, Stub};
 use sfi_core::arch::registers::{Arguments, Results};
 use sfi_core::context::Context;
-use sfi_core::halt::Halt;
 use sfi_core::host::masks;
 use sfi_core::host::suspension::suspend;
 use sfi_core::instance::Instance;
+use sfi_module::halt::Halt;
 use sfi_module::{HostAddress, HostError};
 
 use crate::guest::{Guest, guest_of_mut};

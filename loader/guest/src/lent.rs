@@ -1,8 +1,8 @@
 //! A handle to a wrapper's crossing, for hosts with no borrow checker.
 
-use sfi_core::halt::catch_still_borrowed;
 use sfi_core::host::suspension::Suspension;
 use sfi_core::host::thread::Thread;
+use sfi_module::halt::catch_still_borrowed;
 use sfi_module::{Error, HostAddress};
 use sfi_os::sync::Finally;
 

@@ -10,11 +10,11 @@ use std::sync::Arc;
 use sfi_core::arch::frames::{DECLINES, HAS_VECTORS, ImportFrame, Masks, PREPENDS, Stub};
 use sfi_core::arch::registers::{Arguments, Registers, Results};
 use sfi_core::context::Context;
-use sfi_core::halt::{Halt, overtaken};
 use sfi_core::host::checkpoint::checkpoint_anywhere;
 use sfi_core::host::supervision;
 use sfi_core::host::waiting::Interruption;
 use sfi_core::instance::Instance;
+use sfi_module::halt::{Halt, overtaken};
 use sfi_module::{DomainAddress, Error, Function, HostAddress};
 
 use crate::function::HostFunction;

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use sfi_core::arch::matching;
-use sfi_core::halt::catch_still_borrowed;
 use sfi_memory::{Grant, Region, pages_of};
+use sfi_module::halt::catch_still_borrowed;
 use sfi_module::{Error, Offset};
 
 use crate::guest::Guest;

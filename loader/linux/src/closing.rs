@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::*;
 use rustix::fs::{self, FlockOperation, Mode, OFlags, SeekFrom};
 use rustix::io::Errno;
-use sfi_core::halt::{Outcome, refusal};
+use sfi_module::halt::{Outcome, refusal};
 use sfi_os::descriptor::{Descriptor, Identity};
 use sfi_os::record_locks::close_unless_locking;
 use sfi_os::sync::{Mutex, cancellation, fork, locked};

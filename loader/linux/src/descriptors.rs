@@ -6,8 +6,8 @@ use std::time::Duration;
 use libc::*;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
-use sfi_core::halt::{Failure, Outcome, refusal};
 use sfi_core::host::checkpoint::checkpoint;
+use sfi_module::halt::{Failure, Outcome, refusal};
 
 use crate::closing::{MAX_DESCRIPTORS, OpenFile};
 use crate::files::{File, Rights, no_such_descriptor};

@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags};
 use rustix::io::Errno;
-use sfi_core::halt::{Failure, Outcome, refusal};
 use sfi_memory::Grant;
+use sfi_module::halt::{Failure, Outcome, refusal};
 use sfi_os::descriptor::{Descriptor, Identity, Renewable};
 
 use crate::kernel;

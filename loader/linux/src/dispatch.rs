@@ -2,7 +2,7 @@
 
 use libc::*;
 use rustix::io::Errno;
-use sfi_core::halt::{Outcome, refusal};
+use sfi_module::halt::{Outcome, refusal};
 use sfi_os::syscall::Syscall;
 
 use crate::process::USER;

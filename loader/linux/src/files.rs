@@ -8,8 +8,8 @@ use std::sync::atomic::AtomicU64;
 use libc::O_CLOEXEC;
 use rustix::fs;
 use rustix::io::Errno;
-use sfi_core::halt::{Failure, Outcome, refusal};
 use sfi_memory::Grant;
+use sfi_module::halt::{Failure, Outcome, refusal};
 
 use crate::closing::{MAX_DESCRIPTORS, OpenFile};
 use crate::directories::Directory;

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use libc::*;
 use rustix::io::Errno;
-use sfi_core::halt::{Failure, Halt, Outcome, refusal};
 use sfi_core::host::checkpoint::checkpoint;
 use sfi_core::host::supervision::check_limits;
 use sfi_memory::Map;
+use sfi_module::halt::{Failure, Halt, Outcome, refusal};
 use sfi_module::{Cause, FaultKind};
 
 use crate::kernel;

@@ -8,11 +8,11 @@ use std::ptr;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use sfi_core::halt::{Failure, Outcome, refusal};
 use sfi_core::host::checkpoint::checkpoint;
 use sfi_core::host::masks::with_blocked;
 use sfi_core::instance::with_running_task;
 use sfi_memory::{Buffer, Futex, Memory};
+use sfi_module::halt::{Failure, Outcome, refusal};
 use sfi_os::descriptor::Descriptor;
 use sfi_os::signals::mask::bit;
 

@@ -16,8 +16,8 @@ use std::time::Duration;
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
-use sfi_core::halt::{Outcome, refusal};
 use sfi_core::host::supervision::check_limits;
+use sfi_module::halt::{Failure, Outcome, refusal};
 use sfi_os::descriptor::{Descriptor, Identity};
 use sfi_os::random;
 use sfi_os::sync::cancellation;
@@ -40,7 +40,7 @@ impl TreeLock {
         for granted in grants.directories.iter().filter(|granted| granted.is_writable_tree()) {
             let root = match granted.reopen() {
                 // Whatever has become of it, the domain cannot change it.
-                Err(sfi_core::halt::Failure::Errno(Errno::STALE | Errno::NOENT, _)) => continue,
+                Err(Failure::Errno(Errno::STALE | Errno::NOENT, _)) => continue,
                 root => root?,
             };
             if !lock.0.iter().any(|other| other.identity().is_same_file(&root.identity())) {

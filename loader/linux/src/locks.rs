@@ -13,7 +13,7 @@ use std::sync::Arc;
 use libc::*;
 use rustix::fs::{self, SeekFrom};
 use rustix::io::Errno;
-use sfi_core::halt::{Outcome, refusal};
+use sfi_module::halt::{Outcome, refusal};
 
 use crate::closing::OpenFile;
 use crate::files::File;

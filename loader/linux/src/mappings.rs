@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::*;
 use rustix::io::Errno;
-use sfi_core::halt::{Failure, Outcome, refusal};
 use sfi_core::threads::group::ThreadGroup;
 use sfi_memory::{Map, Placement, Protection};
+use sfi_module::halt::{Failure, Outcome, refusal};
 use sfi_module::{NO_NEW_CODE, Offset};
 use sfi_os::sync::locked;
 use sfi_verifier::layout::PAGE_SIZE;

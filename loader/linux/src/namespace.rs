@@ -12,9 +12,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use rustix::io::Errno;
-use sfi_core::halt::{Failure, Outcome, refusal};
 use sfi_core::host::supervision::check_limits;
 use sfi_memory::Grant;
+use sfi_module::halt::{Failure, Outcome, refusal};
 
 use crate::directories::{Directory, Location, refuse_procfs};
 use crate::grants::Grants;

@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use libc::*;
 use rustix::fs::{self, AtFlags, Mode, RenameFlags};
 use rustix::io::Errno;
-use sfi_core::halt::{Failure, Outcome, refusal};
+use sfi_module::halt::{Failure, Outcome, refusal};
 use sfi_os::descriptor::Identity;
 
 use crate::closing::OpenFile;

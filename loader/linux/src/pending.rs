@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 
 use rustix::io::Errno;
-use sfi_core::halt::{Outcome, refusal};
 use sfi_core::threads::task::Task;
+use sfi_module::halt::{Outcome, refusal};
 use sfi_os::signals::mask::bit;
 
 /// With this many waiting, a real-time signal is refused if its target already has one like it.

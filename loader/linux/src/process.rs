@@ -2,10 +2,10 @@
 
 use libc::*;
 use rustix::io::Errno;
-use sfi_core::halt::{Failure, Halt, Outcome, refusal};
 use sfi_core::thread_life::CloneRequest;
 use sfi_core::threads::task::FIRST_ID;
 use sfi_memory::{Map, STACK_SIZE};
+use sfi_module::halt::{Failure, Halt, Outcome, refusal};
 use sfi_module::{Cause, FaultKind, Offset};
 use sfi_os::cpuid;
 use sfi_os::syscall::Syscall;

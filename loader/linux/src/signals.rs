@@ -8,7 +8,7 @@ use libc::*;
 use rustix::io::Errno;
 use sfi_core::arch::interrupted::Saved;
 use sfi_core::arch::registers::{CONTEXT_INDEXES, R11, RAX, RDI, RDX, RSI, RSP, Registers};
-use sfi_core::halt::{Failure, Halt, Outcome, negated, refusal};
+use sfi_module::halt::{Failure, Halt, Outcome, negated, refusal};
 use sfi_module::{Cause, FaultKind};
 use sfi_os::signals::mask::bit;
 use sfi_os::syscall::Syscall;

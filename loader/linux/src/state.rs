@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use sfi_core::arch::interrupted::Interrupted;
-use sfi_core::halt::Outcome;
 use sfi_core::instance::{Caller, Instance};
 use sfi_core::threads::group::ThreadGroup;
 use sfi_core::threads::task::Task;
 use sfi_memory::Memory;
 use sfi_module::LoadedModule;
+use sfi_module::halt::Outcome;
 use sfi_os::sync::{Mutex, MutexGuard, locked};
 
 use crate::files::{File, Start, Table};

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use libc::{SEEK_CUR, c_int};
 use rustix::fs::{self, MemfdFlags, Mode};
 use rustix::io::Errno;
-use sfi_core::halt::{Outcome, refusal};
+use sfi_module::halt::{Outcome, refusal};
 use sfi_os::signals::mask;
 
 use crate::closing::OpenFile;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use libc::*;
 use rustix::io::Errno;
-use sfi_core::halt::{Failure, Outcome, refusal};
+use sfi_module::halt::{Failure, Outcome, refusal};
 
 use crate::kernel;
 use crate::state::Call;

@@ -1,4 +1,6 @@
-//! A verified module, and the errors and faults that a host can meet. It maps and runs nothing.
+//! A verified module, the errors and faults that a host can meet, and why a call ends early.
+//!
+//! It maps and runs nothing.
 
 #![forbid(unsafe_code)]
 #![deny(clippy::disallowed_types)]
@@ -7,6 +9,7 @@ mod address;
 mod attachments;
 mod error;
 mod fault;
+pub mod halt;
 mod load;
 mod module;
 

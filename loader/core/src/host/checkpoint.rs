@@ -6,10 +6,10 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use sfi_module::halt::Halt;
 use sfi_os::stack;
 
 use crate::context::Context;
-use crate::halt::Halt;
 use crate::host::masks;
 use crate::host::masks::heed_interrupt;
 use crate::host::supervision::{check_limits, ensure_watchdog, interruptible, supervised};

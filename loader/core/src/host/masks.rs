@@ -2,13 +2,13 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use sfi_module::halt::Halt;
 use sfi_module::{Cause, Error, FaultKind};
 use sfi_os::signals::chain;
 use sfi_os::signals::mask::{CLAIMED_MASK, NEVER_BLOCKED, SIGSETXID, bit, change_mask};
 use sfi_os::sync::Finally;
 
 use crate::context::{Context, Flags, ThreadKind};
-use crate::halt::Halt;
 use crate::host::thread::{Replaced, Thread};
 
 /// glibc's signal for `setuid`, which waits for every thread, has `SA_ONSTACK` or is given it.

@@ -5,12 +5,12 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicUsize, compiler_fence};
 use std::time::Duration;
 
+use sfi_module::halt::Halt;
 use sfi_module::{Cause, Error, FaultKind};
 use sfi_os::sync::Finally;
 use sfi_os::watchdog::{self, CANCELLED};
 
 use crate::context::{Context, ThreadKind, UNSTAMPED};
-use crate::halt::Halt;
 use crate::host::suspended::SuspendedCall;
 use crate::host::thread::{Supervision, Thread};
 

@@ -6,11 +6,11 @@ use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use sfi_module::halt::Halt;
 use sfi_os::sync::cancellation;
 use sfi_os::watchdog::Holders;
 use sfi_os::{lock, watchdog};
 
-use crate::halt::Halt;
 use crate::host::thread::Thread;
 
 const YIELDS: u32 = 64;

@@ -4,7 +4,9 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use rustix::io::Errno;
-use sfi_module::{Cause, Error, HostError};
+
+use crate::error::{Error, HostError};
+use crate::fault::Cause;
 
 /// A reason to end the calls in progress.
 pub enum Halt {
