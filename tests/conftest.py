@@ -20,6 +20,17 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.fixture
+def glibc(request, monkeypatch):
+    """Makes the compilers, and so sfi-link, use the C library that is its parameter. None is the machine's."""
+    chosen = request.param
+    if chosen:
+        if not chosen.compilers.is_dir():
+            pytest.skip(f"scripts/unpack_glibc.sh has not unpacked {chosen.codename}")
+        monkeypatch.setenv("PATH", str(chosen.compilers), prepend=os.pathsep)
+    return chosen
+
+
 @pytest.fixture(params=POLICIES, ids=str)
 def policy(request):
     """Each of the four policies in turn."""

@@ -2,14 +2,19 @@
 
 import functools
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from subprocess import CompletedProcess
 
 import pytest
 
-from support import each_link, link_native, need_cpu, run, run_module, run_native
-from support.testbin import programs
+from support import DEFAULT, each_link, link_native, need_cpu, run, run_module, run_native
+from support.glibcs import OLD, other_glibcs
+from support.testbin import Build, Case, programs
+
+# What a quick run tries with another C library too.
+CLOSE_TO_GLIBC = ("threads/", "languages/", "corpus/libm", "corpus/libstdcxx", "corpus/sqlite")
+CLOSE_TO_GLIBC += ("hazards/setjmp", "hazards/tls_models", "hazards/ucontext")
 
 
 def pytest_generate_tests(metafunc):
@@ -22,8 +27,25 @@ def pytest_generate_tests(metafunc):
         for case in cases:
             with_profile = full or case is profiled
             name = f"{case}:profile" if with_profile else str(case)
-            parameters.append(pytest.param(case, with_profile, id=name))
-    metafunc.parametrize(("case", "with_profile"), parameters)
+            parameters.append(pytest.param(case, with_profile, None, id=name))
+        for glibc in other_glibcs(full):
+            for case in cases_for(glibc, program, full):
+                with_profile = full or program.name == "threads/signals.c"
+                parameters.append(pytest.param(case, with_profile, glibc, id=f"{case}:{glibc}"))
+    metafunc.parametrize(("case", "with_profile", "glibc"), parameters, indirect=["glibc"])
+
+
+def cases_for(glibc, program, full):
+    # The machine's libraries need a C library that is no older than its own.
+    if glibc == OLD and program.in_corpus and set(program.words("link")) - {"-lm", "-lstdc++"}:
+        return []
+    if full:
+        return program.cases(full=False)
+    if not program.name.startswith(CLOSE_TO_GLIBC):
+        return []
+    # Each policy costs a rewrite of the C library.
+    cc, variant = program.toolchains()[0]
+    return [Case(program, Build(cc, "-O2", variant), replace(DEFAULT, threads=program.has_threads))]
 
 
 @dataclass
@@ -40,7 +62,7 @@ def with_scratch(words, folder):
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
     @functools.cache
-    def build_and_run(program, build):
+    def build_and_run(program, build, glibc):
         folder = tmp_path_factory.mktemp("native")
         objects = program.compile(build, folder)
         native = link_native(folder / "native", *objects, *program.words("link"))
@@ -60,10 +82,10 @@ def rewrite(source, folder, policy):
     return output
 
 
-def test_agrees_with_native(case, with_profile, reference, tmp_path):
+def test_agrees_with_native(case, with_profile, glibc, reference, tmp_path):
     program, policy = case.program, case.policy
     need_cpu(*program.words("cpu"))
-    native = reference(program, case.build)
+    native = reference(program, case.build, glibc)
 
     # sfi-link takes objects that are rewritten and objects that are not. Use both roads.
     objects = native.objects

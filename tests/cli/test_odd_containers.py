@@ -107,6 +107,7 @@ def test_only_a_script_in_the_sysroot_starts_from_there(main_object, add_object,
         (folder / "libscript.a").write_text("GROUP(/lib/libreal.a)")
         inputs = [main_object, "-L", folder, "-lscript"]
         run("sfi-link", "-o", tmp_path / "m", *inputs, env=env, status=status)
+        run("sfi-rewrite", folder / "libscript.a", env=env, status=status)
 
 
 @pytest.mark.parametrize("members", [1, 2])

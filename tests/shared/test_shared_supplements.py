@@ -1,8 +1,25 @@
 """With no grant, the C library has its character sets, the domain's user and the main thread's stack."""
 
+import errno
+import os
+import platform
+import signal
+from pathlib import Path
+
 import pytest
 
+import sfi
 from support import each_link, run, run_module, run_native
+from support.glibcs import other_glibcs
+
+with_each_glibc = pytest.mark.usefixtures("glibc")
+
+
+def pytest_generate_tests(metafunc):
+    if "glibc" in metafunc.fixturenames:
+        glibcs = [None, *other_glibcs(metafunc.config.getoption("long"))]
+        metafunc.parametrize("glibc", glibcs, indirect=True, ids=str)
+
 
 # Prints a digest of what each set makes of a sample of Unicode, of that back again, and of arbitrary bytes.
 EVERY_SET = r"""
@@ -52,63 +69,134 @@ def test_every_character_set(shop, options):
         assert run_module(module, options=run_options, stdin=names).stdout.splitlines() == expected
 
 
+def test_a_module_has_the_compilers_c_library(shop, glibc):
+    source = "#include <gnu/libc-version.h>\nint main(void) { puts(gnu_get_libc_version()); }"
+    version = glibc.version if glibc else platform.libc_ver()[1]
+    assert run_module(shop.link(shop.compile("main.c", source))).stdout == f"{version}\n"
+
+
 def test_a_new_domain_has_no_converters_to_copy(shop):
     sections = run("size", "-A", shop.link(shop.compile("sets.c", EVERY_SET))).stdout.splitlines()
     sizes = [int(line.split()[1]) for line in sections if line.startswith((".data", ".sfi.image "))]
     assert 0 < sum(sizes) < 100_000
 
 
-def test_a_locale_in_another_encoding(shop):
-    run("localedef", "-f", "EUC-JP", "-i", "ja_JP", shop.folder / "japanese")
+def locale_options(shop, source, encoding):
+    """Makes a locale, and returns the options of sfi-run that choose it."""
+    run("localedef", "-c", "-f", encoding, "-i", source, shop.folder / "made", status=None)
+    return ["--dir", shop.folder, "--env", f"LOCPATH={shop.folder}", "--env", "LANG=made"]
+
+
+# Each way to choose a locale, in a program that prints its argument's first wide character.
+CHOOSERS = {
+    "setlocale.c": 'setlocale(LC_CTYPE, ""), mbstowcs(wide, text, 1);',
+    "newlocale.c": 'uselocale(newlocale(LC_CTYPE_MASK, "", 0)), mbstowcs(wide, text, 1);',
+    "locale.cc": 'DECODE(std::use_facet<Facet>(std::locale("")));',
+    "combined.cc": 'DECODE(std::use_facet<Facet>(std::locale({}, "", std::locale::ctype)));',
+    "facet.cc": 'DECODE(*new std::codecvt_byname<wchar_t, char, mbstate_t>(""));',
+}
+DECODER = r"""
+#include <locale.h>
+#include <string.h>
+#ifdef __cplusplus
+#include <locale>
+typedef std::codecvt<wchar_t, char, mbstate_t> Facet;
+#define DECODE(...) mbstate_t state{}; const char *in; wchar_t *out; \
+    (__VA_ARGS__).in(state, text, text + strlen(text), in, wide, wide + 1, out)
+#endif
+int main(int count, char **words) {
+    wchar_t wide[1] = {0};
+    const char *text = words[1];
+    CHOOSE
+    printf("%x", *wide);
+}"""
+
+
+def decoder(shop, name):
+    return shop.compile(name, DECODER.replace("CHOOSE", CHOOSERS[name]))
+
+
+def test_each_way_to_a_locale_in_another_encoding(shop):
+    options = locale_options(shop, "ja_JP", "EUC-JP")
+    for name in CHOOSERS:
+        module = shop.link(decoder(shop, name), "-lstdc++")
+        text = os.fsdecode("日".encode("euc-jp"))
+        assert run_module(module, text, options=options).stdout == "65e5", name
+
+
+@with_each_glibc
+def test_a_locale_has_the_encoding_of_any_that_glibc_supports(shop):
+    lines = Path("/usr/share/i18n/SUPPORTED").read_text().splitlines()
+    encodings = sorted({line.split()[1] for line in lines} | {"SHIFT_JIS", "WINDOWS-31J"})
     source = r"""
     #include <locale.h>
-    int main(void) {
-        wchar_t wide[2] = {0};
-        setlocale(LC_CTYPE, "japanese");
-        mbstowcs(wide, "\xc6\xfc", 2);
-        printf("%x", wide[0]);
+    int main(int count, char **words) {
+        char mode[99];
+        setlocale(LC_ALL, "C");
+        while (*++words) sprintf(mode, "r,ccs=%s", *words), fclose(fopen("/dev/null", mode));
     }"""
-    module = shop.link(shop.compile("main.c", source), "-u", "iconv_open")
-    options = ["--dir", shop.folder, "--env", f"LOCPATH={shop.folder}"]
-    assert run_module(module, options=options).stdout == "65e5"
+    module = shop.link(shop.compile("main.c", source))
+    run_module(module, *encodings)
+    assert module.stat().st_size < 5 << 20
+
+
+def test_a_locale_in_an_unusual_encoding_says_what_it_needs(shop):
+    options = locale_options(shop, "POSIX", "IBM437")
+    program, text = decoder(shop, "setlocale.c"), os.fsdecode("é".encode("cp437"))
+    done = run_module(shop.link(program), text, options=options, status=128 + signal.SIGABRT)
+    assert "IBM437.so. Link it again with `-u iconv_open`" in done.stderr
+    assert run_module(shop.link(program, "-u", "iconv_open"), text, options=options).stdout == "e9"
 
 
 def test_a_locale_applies_whole(shop):
-    run("localedef", "-f", "UTF-8", "-i", "de_DE", shop.folder / "german")
     source = r"""
     #include <locale.h>
     #include <string.h>
     #include <time.h>
     int main(void) {
         char day[20];
-        setlocale(LC_ALL, "german");
+        setlocale(LC_ALL, "");
         strftime(day, sizeof day, "%A", &(struct tm){.tm_wday = 4});
         printf("%s %d %.1f", day, strcoll("a", "B") < 0, 0.5);
     }"""
     module = shop.link(shop.compile("main.c", source))
-    options = ["--dir", shop.folder, "--env", f"LOCPATH={shop.folder}"]
+    options = locale_options(shop, "de_DE", "UTF-8")
     assert run_module(module, options=options).stdout == "Donnerstag 1 0,5"
 
 
-def test_libxml2_reads_and_writes_japanese(shop):
-    text = "日本語の表示 C:\\ ~ \u301c\u2212\u00a2"
-    source = r"""
-    #include <libxml/parser.h>
-    static void show(const xmlChar *bytes) { while (*bytes) printf("%02x", *bytes++); puts(""); }
-    static void try(const char *bytes, int size, const char *encoding) {
-        xmlDoc *document = xmlReadMemory(bytes, size, 0, 0, 0);
-        xmlChar *written;
-        show(xmlNodeGetContent(xmlDocGetRootElement(document)));
-        xmlDocDumpMemoryEnc(document, &written, &size, encoding);
-        show(written);
-    }
-    int main(void) {"""
-    for encoding in ["Shift_JIS", "EUC-JP", "ISO-2022-JP"]:
-        document = f'<?xml version="1.0" encoding="{encoding}"?><a>{text}</a>'.encode(encoding)
-        escaped = "".join(f"\\{byte:03o}" for byte in document)
-        source += f'try("{escaped}", {len(document)}, "{encoding}");'
-    program = shop.compile("xml.c", source + "}", "-I/usr/include/libxml2")
-    assert shop.agree(program, "-l:libxml2.so").count("日本語の表示".encode().hex()) == 3
+@with_each_glibc
+def test_character_sets_on_a_machine_that_lists_none(shop):
+    source = """
+    #include <iconv.h>
+    int is_known(void) { return iconv_open("EUC-JP", "csShiftJIS") != (iconv_t)-1; }"""
+    module = shop.link(shop.compile("known.c", source))
+    refused = []
+
+    def refuse_paths(call):
+        if call.name != "openat":
+            return None
+        refused.append(call)
+        return -errno.ENOENT
+
+    assert sfi.Domain(sfi.Module(module), hook=refuse_paths).function("is_known")() & 0xFF == 1
+    assert refused
+
+
+def test_a_depfile_has_the_converters_and_their_list(shop):
+    def listed(source):
+        shop.link(shop.compile("main.c", source), "--depfile", shop.folder / "rule")
+        return {Path(word).name for word in (shop.folder / "rule").read_text().split()}
+
+    wanted = {"gconv", "gconv-modules", "SJIS.so", "libJIS.so"}
+    assert wanted <= listed(EVERY_SET)
+    assert not wanted & listed("int main(void) {}")
+
+
+def test_cxx_streams_bring_no_converters(shop):
+    source = "#include <iostream>\nint main() { std::cout << std::locale().name() << 1.5; }"
+    module = shop.link(shop.compile("main.cc", source), "-lstdc++")
+    assert run_module(module).stdout == "C1.5"
+    assert "__wrap_" not in run("nm", module).stdout
 
 
 def test_a_module_has_only_the_supplements_that_it_reaches(shop):
@@ -120,10 +208,12 @@ def test_a_module_has_only_the_supplements_that_it_reaches(shop):
     symbols = run("nm", shop.link(program)).stdout
     assert "__wrap_" not in symbols
     assert "SJIS.so" not in symbols
+    assert "_nl_current_LC_TIME\n" not in symbols
     assert "SJIS.so" in run("nm", shop.link(program, "-u", "unused")).stdout
 
 
 ACCOUNTS = r"""
+#include <errno.h>
 #include <grp.h>
 #include <pwd.h>
 #include <unistd.h>
@@ -138,12 +228,18 @@ int main(void) {
         int error = getpwuid_r(own ? getuid() : 0, &entry, buffer, sizeof buffer, &user);
         printf("%d %s\n", error, user ? user->pw_name : "none");
     }
+    // Older releases of GLib change the name in place.
+    *user->pw_name = 'N';
+    printf("%s ", user->pw_name);
+    printf("%d\n", getpwuid_r(getuid(), &entry, buffer, 9, &user) == ERANGE);
 }"""
 
 
+@with_each_glibc
 def test_the_domains_user_and_group(shop):
     module = shop.link(shop.compile("main.c", ACCOUNTS))
     expected = "nobody 65534 65534 /nonexistent\nnogroup (nil)\n65534 65534\n0 none\n0 nobody\n"
+    expected += "Nobody 1\n"
     assert run_module(module).stdout == expected
     assert "0 root\n" in run_module(module, options=["--file", "/etc/passwd"]).stdout
 
@@ -174,6 +270,7 @@ int main(void) {
 @pytest.mark.parametrize(
     ("options", "expected"), [([], "0 1 1\n"), (["--threads"], "0 1 1\n0 1 1\n0 0 1\n")]
 )
+@with_each_glibc
 def test_each_threads_stack(shop, options, expected):
-    module = shop.link(shop.compile("main.c", STACKS, "-D_GNU_SOURCE"), *options)
+    module = shop.link(shop.compile("main.c", STACKS, "-D_GNU_SOURCE"), "-lpthread", *options)
     assert run_module(module).stdout == expected

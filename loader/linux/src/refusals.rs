@@ -35,11 +35,12 @@ impl Call<'_> {
     }
 
     /// The C library tries these as every module starts, and does as well without.
-    fn is_routine(&self, Syscall { number, arguments: [path, ..] }: Syscall) -> bool {
-        const OWN_FILE: &[u8; 15] = b"/proc/self/exe\0";
+    fn is_routine(&self, Syscall { number, arguments: [first, second, ..] }: Syscall) -> bool {
+        let is_own_file = |path| self.memory.read(path).is_ok_and(|text: [u8; 15]| text == *b"/proc/self/exe\0");
         match number as c_long {
             libc::SYS_rseq => true,
-            libc::SYS_readlink => self.memory.read(path).is_ok_and(|text| text == *OWN_FILE),
+            libc::SYS_readlink => is_own_file(first),
+            libc::SYS_readlinkat => is_own_file(second),
             _ => false,
         }
     }

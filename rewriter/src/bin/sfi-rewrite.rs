@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use sfi_rewriter::read::input::{Expansion, File};
-use sfi_rewriter::{Policy, output, rewrite_files};
+use sfi_rewriter::{Policy, link, output, rewrite_files};
 
 /// Inserts software fault isolation guards into an x86-64 object, static archive or shared object
 #[derive(Parser)]
@@ -35,7 +35,10 @@ fn main() -> ExitCode {
 
 fn run(arguments: Arguments) -> Result<()> {
     let destination = arguments.output.unwrap_or_else(|| default_output(&arguments.input));
-    let Expansion { files, sources } = File::read(&arguments.input)?.expand(&Default::default())?;
+    let input = File::read(&arguments.input)?;
+    // A linker script means what it would to the C compiler, if there is one.
+    let search = if input.may_be_script() { link::search_path().unwrap_or_default() } else { Default::default() };
+    let Expansion { files, sources } = input.expand(&search)?;
     output::ensure_distinct(&destination, &sources)?;
     output::progress::show();
     output::write_atomically(&destination, &rewrite_files(&files, arguments.policy)?)

@@ -180,16 +180,24 @@ pub(super) struct Cache {
     store: Store,
     /// Has taken in the running program, so that no entry outlives a change to the rewriter.
     hasher: blake3::Hasher,
+    /// The C library's and the compiler's own files, whose paths tell one toolchain from another.
+    pub toolchain: Vec<PathBuf>,
     held: RefCell<HashMap<PathBuf, fs::File>>,
     has_grown: Cell<bool>,
 }
 
 impl Cache {
-    pub fn open() -> Result<Self> {
+    pub fn open(toolchain: &[PathBuf]) -> Result<Self> {
         let mut hasher = blake3::Hasher::new();
         let program = fs::File::open("/proc/self/exe");
         program.and_then(|program| hasher.update_reader(program)).context("cannot read /proc/self/exe")?;
-        Ok(Self { store: Store::find()?, hasher, held: RefCell::default(), has_grown: Cell::new(false) })
+        Ok(Self {
+            store: Store::find()?,
+            hasher,
+            toolchain: toolchain.into(),
+            held: RefCell::default(),
+            has_grown: Cell::new(false),
+        })
     }
 
     /// The entry has the file's name, with `extension` added if that is not empty.

@@ -60,7 +60,7 @@ pub struct Linker {
     /// Symbols that are to fault when used.
     missing: BTreeSet<String>,
     /// Functions whose callers get the one with `__wrap_` before its name.
-    wrapped: Vec<&'static str>,
+    wrapped: Vec<String>,
     /// How many shared objects' images there are: the libraries', and those of supplements.
     images: usize,
 }
@@ -73,8 +73,8 @@ impl Linker {
         Ok(Self { directory, images: options.libraries, options, missing: BTreeSet::new(), wrapped: Vec::new() })
     }
 
-    pub fn wrap(&mut self, functions: &[&'static str]) {
-        self.wrapped.extend(functions);
+    pub fn wrap(&mut self, functions: &[&str]) {
+        self.wrapped.extend(functions.iter().map(ToString::to_string));
     }
 
     pub fn add_images(&mut self, count: usize) {

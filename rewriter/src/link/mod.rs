@@ -38,6 +38,7 @@ use patch::Patched;
 use summary::{Rank, Summary};
 use supplements::Supplements;
 use toolchain::Toolchain;
+pub use toolchain::search_path;
 
 /// Libraries that belong to the languages. Naming one exports nothing.
 const RUNTIME_LIBRARIES: [&str; 15] = [
@@ -166,7 +167,7 @@ pub fn link(request: &Request) -> Result<Linked> {
 
     let mut warnings = Vec::new();
     let purpose = purpose_of_copies(request, &mut warnings)?;
-    let cache = Cache::open()?;
+    let cache = Cache::open(&toolchain.last_files)?;
     let summaries = summarise(&units, request.policy, &cache)?;
     let options = linker::Options {
         libraries: linked.len(),
@@ -185,7 +186,7 @@ pub fn link(request: &Request) -> Result<Linked> {
         false => dynamic::support(&bindings, request.policy, &cache, &linker, units.len())?,
     };
     let callees = find_callees(&summaries, &support, &renames, request)?;
-    let mut supplements = Supplements::new(&toolchain.gconv_directory, request.policy, &cache);
+    let mut supplements = Supplements::new(&toolchain.gconv_directory, request, &units, &cache);
     let mut asked = Needs::default();
     let mut stubs = USUAL_STUBS;
     let mut room = Room::default();
@@ -230,6 +231,7 @@ pub fn link(request: &Request) -> Result<Linked> {
             Outcome::Needs(needed) => room = needed,
         }
     };
+    sources.append(&mut supplements.sources);
     Ok(Linked { module: module.bytes().into(), sources, warnings })
 }
 
@@ -254,7 +256,7 @@ fn verify(module: Vec<u8>, policy: Policy) -> Result<VerifiedImage> {
     Ok(verified)
 }
 
-/// Every file that a link would read.
+/// Every file that a link would read, but for those of supplements, which only linking shows.
 pub fn sources(request: &Request) -> Result<Vec<PathBuf>> {
     let toolchain = Toolchain::find()?;
     let mut sources = Vec::new();

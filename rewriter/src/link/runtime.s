@@ -362,7 +362,3 @@ function __sfi_stubs
 end __sfi_stubs
 
         .section .note.GNU-stack, "", @progbits
-
-# A static `setlocale` loads only the categories whose members are linked, and `strftime` and `strcoll` bring in none.
-# This function brings in them all. Nothing calls it from here, so a module that has no locales drops it again.
-.globl nl_langinfo

@@ -39,25 +39,30 @@ pub struct Toolchain {
 
 impl Toolchain {
     pub fn find() -> Result<Self> {
-        let output = run(Command::new("cc").arg("-print-search-dirs"), GCC)?;
-        let list = output.stdout.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"libraries: ="));
-        let list = list.context("`cc -print-search-dirs` lists no libraries")?;
-        let listed = std::env::split_paths(OsStr::from_bytes(list)).chain(LINKER_DIRECTORIES.map(PathBuf::from));
-        let mut library_directories = Vec::new();
-        for directory in listed.filter_map(|directory| directory.canonicalize().ok()) {
-            if !library_directories.contains(&directory) {
-                library_directories.push(directory);
-            }
-        }
+        let libraries = search_path()?;
         let locate = |&(name, advice): &(&str, &str)| {
-            find(name.as_ref(), &library_directories).with_context(|| format!("cannot find {name}; install {advice}"))
+            find(name.as_ref(), &libraries.directories).with_context(|| format!("cannot find {name}; install {advice}"))
         };
         let first_files = FIRST_FILES.iter().map(locate).collect::<Result<_>>()?;
         let last_files = LAST_FILES.iter().map(locate).collect::<Result<_>>()?;
         let gconv_directory = locate(&("libc.a", GLIBC))?.with_file_name("gconv");
-        let libraries = SearchPath { directories: library_directories, sysroot: sysroot()? };
         Ok(Self { libraries, first_files, last_files, gconv_directory })
     }
+}
+
+/// Where `cc` has its libraries.
+pub fn search_path() -> Result<SearchPath> {
+    let output = run(Command::new("cc").arg("-print-search-dirs"), GCC)?;
+    let list = output.stdout.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"libraries: ="));
+    let list = list.context("`cc -print-search-dirs` lists no libraries")?;
+    let listed = std::env::split_paths(OsStr::from_bytes(list)).chain(LINKER_DIRECTORIES.map(PathBuf::from));
+    let mut directories = Vec::new();
+    for directory in listed.filter_map(|directory| directory.canonicalize().ok()) {
+        if !directories.contains(&directory) {
+            directories.push(directory);
+        }
+    }
+    Ok(SearchPath { directories, sysroot: sysroot()? })
 }
 
 /// gcc prints nothing if it has none, and clang does not know the option.

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 /// Each source also gets an empty rule, so that Make goes on when one has been deleted.
 pub fn text(target: &Path, sources: &[PathBuf]) -> Result<Vec<u8>> {
     // A pipe has no date to compare.
-    let files = sources.iter().filter(|source| source.is_file());
+    let files = sources.iter().filter(|source| source.is_file() || source.is_dir());
     let names = files.map(|file| escape(file)).collect::<Result<BTreeSet<_>>>()?;
     // To Make, these mean an assignment or a pattern, except well inside a list of prerequisites.
     let (odd, ordinary): (Vec<_>, Vec<_>) = names.iter().partition(|name| name.contains(&b'=') || name.contains(&b'%'));

@@ -2,6 +2,8 @@
 
 #define _GNU_SOURCE
 #include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* From the field itself. Zero leads nowhere. */
@@ -52,9 +54,28 @@ static const struct module *load(const char *name) {
     return module;
 }
 
+/* glibc would go on as if the text were ASCII. A fault report shows this name, even with no standard error. */
+__attribute__((noipa)) static void character_set_needs_iconv_open_linked(const char *name) {
+    fprintf(stderr, "The module lacks the converter %s. Link it again with `-u iconv_open`.\n", name);
+    abort();
+}
+
 const void *__wrap___libc_dlopen_mode(const char *path, int mode) {
     (void)mode;
-    return load(basename(path));
+    const struct module *module = load(basename(path));
+    /* glibc opens its other libraries, such as NSS services, by their bare names. */
+    if (!module && !HAS_ALL && strchr(path, '/')) character_set_needs_iconv_open_linked(basename(path));
+    return module;
+}
+
+FILE *__real__IO_new_fopen(const char *path, const char *mode);
+
+/* glibc's own name for fopen. The machine's list of character sets has an index, and so is quicker to load. But it
+   may be missing, or not be where this glibc looks. */
+FILE *__wrap__IO_new_fopen(const char *path, const char *mode) {
+    FILE *file = __real__IO_new_fopen(path, mode);
+    if (file || strcmp(basename(path), "gconv-modules")) return file;
+    return fmemopen((char *)LIST, sizeof LIST - 1, "r");
 }
 
 void *__wrap___libc_dlsym(const struct module *module, const char *name) {
@@ -68,3 +89,6 @@ int __wrap___libc_dlclose(void *module) {
     (void)module;
     return 0;
 }
+
+/* The modules tell the dynamic linker's profiler of each call. Newer static C libraries leave it out. */
+__attribute__((weak)) void _dl_mcount_wrapper_check(void *function) { (void)function; }

@@ -4,6 +4,7 @@
 //! Each one's image starts as zeros, and its bytes wait among the constants, which domains share. An entry in a table
 //! lets `gconv.c` fill the image in when `iconv` asks for it.
 
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -29,12 +30,75 @@ const FUNCTIONS: [&[u8]; 3] = [b"gconv", b"gconv_init", b"gconv_end"];
 /// Zeros are left out in blocks of this many.
 const BLOCK_SIZE: usize = 64;
 
-/// In order of name. A C library that is installed without the folder has none.
-pub fn find(directory: &Path) -> Result<Vec<File>> {
-    let paths = std::fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut paths: Vec<PathBuf> = paths.filter(|path| path.extension().is_some_and(|it| it == "so")).collect();
+/// The modules for the encodings of glibc's own locales, and for Shift JIS, which Japanese systems often add.
+const OF_LOCALES: &str = "ARMSCII-8 BIG5 BIG5HKSCS CP1251 CP1255 CP932 EUC-CN EUC-JP EUC-KR EUC-TW GB18030 GBK \
+    GEORGIAN-PS ISO8859-1 ISO8859-2 ISO8859-3 ISO8859-5 ISO8859-6 ISO8859-7 ISO8859-8 ISO8859-9 ISO8859-10 ISO8859-13 \
+    ISO8859-14 ISO8859-15 KOI8-R KOI8-T KOI8-U PT154 RK1048 SJIS TIS-620";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Converters {
+    All,
+    /// These take a fifth of the room.
+    OfLocales,
+}
+
+/// What a C library has in its gconv folder. One that is installed without the folder has nothing.
+pub struct Found {
+    pub modules: Vec<File>,
+    /// They say which module converts which character set.
+    lists: Vec<File>,
+    folders: [PathBuf; 2],
+}
+
+pub fn find(directory: &Path, which: Converters) -> Result<Found> {
+    let folders = [directory.to_path_buf(), directory.join("gconv-modules.d")];
+    let main_list = Some(directory.join("gconv-modules")).filter(|path| path.is_file());
+    let lists = main_list.into_iter().chain(files_in(&folders[1], "conf")).map(|path| File::read(&path));
+    let mut paths = match which {
+        Converters::All => files_in(directory, "so"),
+        Converters::OfLocales => OF_LOCALES.split(' ').map(|name| directory.join(format!("{name}.so"))).collect(),
+    };
+    paths.retain(|path| path.is_file());
+    let mut modules = Vec::new();
+    // The list grows by the libraries of tables that several modules share.
+    while let Some(path) = paths.get(modules.len()) {
+        let module = File::read(path)?;
+        let needed = SharedObject::parse(&module.bytes).and_then(|file| file.needed());
+        for name in needed.with_context(|| module.path.display().to_string())? {
+            let path = directory.join(OsStr::from_bytes(name));
+            if path.is_file() && !paths.contains(&path) {
+                paths.push(path);
+            }
+        }
+        modules.push(module);
+    }
+    Ok(Found { modules, lists: lists.collect::<Result<_>>()?, folders })
+}
+
+/// In order of name.
+fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
+    let paths = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut paths: Vec<PathBuf> = paths.filter(|path| path.extension().is_some_and(|it| it == extension)).collect();
     paths.sort();
-    paths.iter().map(|path| File::read(path)).collect()
+    paths
+}
+
+impl Found {
+    /// A folder's date changes when a package adds to it.
+    pub fn sources(&self) -> impl Iterator<Item = PathBuf> {
+        let files = self.modules.iter().chain(&self.lists).map(|file| &file.path);
+        files.chain(self.folders.iter().filter(|folder| folder.is_dir())).cloned()
+    }
+
+    /// `gconv.c`, with what it needs to be told.
+    pub fn loader_source(&self, which: Converters) -> String {
+        let lines = self.lists.iter().flat_map(|list| list.bytes.split(|&byte| byte == b'\n'));
+        let entries = lines.map(<[u8]>::trim_ascii).filter(|line| !line.is_empty() && !line.starts_with(b"#"));
+        let list: String =
+            entries.flat_map(|line| line.iter().chain(b"\n")).map(|byte| format!("\\{byte:o}")).collect();
+        let has_all = u8::from(which == Converters::All);
+        format!("#define HAS_ALL {has_all}\n#define LIST \"{list}\"\n{}", include_str!("gconv.c"))
+    }
 }
 
 pub fn cached_archive(modules: &[File], policy: Policy, cache: &Cache) -> Result<PathBuf> {

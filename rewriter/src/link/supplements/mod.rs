@@ -2,7 +2,8 @@
 //!
 //! | file | what it stands in for |
 //! |---|---|
-//! | `gconv.rs`, `gconv.c` | the shared objects that `iconv` loads |
+//! | `gconv.rs`, `gconv.c` | the shared objects that `iconv` and locales load, and the list of them |
+//! | `categories.c` | the parts of a locale that a static link leaves out |
 //! | `accounts.c` | `/etc/passwd` and `/etc/group` |
 //! | `main_stack.c` | `/proc/self/maps` |
 //!
@@ -12,9 +13,10 @@
 mod gconv;
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use memchr::memmem;
 use object::{Object, ObjectSymbol};
 use sfi_verifier::layout::STACK_TOP;
 
@@ -22,75 +24,111 @@ use super::cache::Cache;
 use super::compile::cached_object;
 use super::image::Image;
 use super::linker::{Linker, Operand};
-use crate::policy::Policy;
-
-struct Supplement {
-    /// A module needs it if it has this function. The source is compiled with `WANT_` and this name defined.
-    function: &'static str,
-    source: &'static str,
-    /// The functions whose callers the linker sends to the source's `__wrap_` ones.
-    wraps: &'static [&'static str],
-}
+use super::{Request, Unit};
+use gconv::Converters;
 
 const ICONV_OPEN: &str = "iconv_open";
-const ACCOUNTS: &str = include_str!("accounts.c");
+/// `setlocale` and `newlocale` both call it.
+const FIND_LOCALE: &str = "_nl_find_locale";
+const GETATTR: &str = "pthread_getattr_np";
 
-const ALL: [Supplement; 6] = [
-    Supplement {
-        function: ICONV_OPEN,
-        source: include_str!("gconv.c"),
-        wraps: &["__libc_dlopen_mode", "__libc_dlsym", "__libc_dlclose"],
-    },
-    Supplement { function: "__getpwuid_r", source: ACCOUNTS, wraps: &["getpwuid_r", "__getpwuid_r"] },
-    Supplement { function: "__getpwnam_r", source: ACCOUNTS, wraps: &["getpwnam_r", "__getpwnam_r"] },
-    Supplement { function: "__getgrgid_r", source: ACCOUNTS, wraps: &["getgrgid_r", "__getgrgid_r"] },
-    Supplement { function: "__getgrnam_r", source: ACCOUNTS, wraps: &["getgrnam_r", "__getgrnam_r"] },
-    Supplement { function: "pthread_getattr_np", source: include_str!("main_stack.c"), wraps: &["pthread_getattr_np"] },
+/// The C library itself calls each with two underscores before its name.
+const ACCOUNT_LOOKUPS: [&str; 4] = ["getpwuid_r", "getpwnam_r", "getgrgid_r", "getgrnam_r"];
+
+/// Parts of the names of all that picks a locale by its name: in C, and as constructors of `std::locale` and facets.
+const LOCALE_CHOOSERS: [&str; 8] = [
+    "setlocale",
+    "newlocale",
+    "St6localeC1EPKc",
+    "St6localeC2EPKc",
+    "St6localeC1ERKS_PKc",
+    "St6localeC2ERKS_PKc",
+    "_bynameI",
+    "_S_create_c_locale",
 ];
 
 /// Those that a link has so far.
 pub struct Supplements<'a> {
     gconv_directory: &'a Path,
-    policy: Policy,
+    request: &'a Request,
+    units: &'a [Unit],
     cache: &'a Cache,
-    functions: HashSet<&'static str>,
+    /// The functions that have been seen to, whether or not they needed anything.
+    seen: HashSet<String>,
+    has_converters: bool,
     pub operands: Vec<Operand>,
+    /// The files and folders that they were made from.
+    pub sources: Vec<PathBuf>,
 }
 
 impl<'a> Supplements<'a> {
-    pub fn new(gconv_directory: &'a Path, policy: Policy, cache: &'a Cache) -> Self {
-        Self { gconv_directory, policy, cache, functions: HashSet::new(), operands: Vec::new() }
+    pub fn new(gconv_directory: &'a Path, request: &'a Request, units: &'a [Unit], cache: &'a Cache) -> Self {
+        let (seen, operands, sources) = Default::default();
+        Self { gconv_directory, request, units, cache, seen, has_converters: false, operands, sources }
     }
 
     /// Adds what the linker's output turns out to need, and returns whether there was any.
     pub fn add_for(&mut self, image: &[u8], linker: &mut Linker) -> Result<bool> {
-        let image = Image::parse(image)?;
-        let known = self.functions.len();
-        for symbol in image.file.symbols().filter(ObjectSymbol::is_definition) {
+        let lookups = ACCOUNT_LOOKUPS.map(|name| format!("__{name}"));
+        let watched = Vec::from_iter(lookups.iter().map(String::as_str).chain([ICONV_OPEN, FIND_LOCALE, GETATTR]));
+        let mut reached = HashSet::<&str>::new();
+        for symbol in Image::parse(image)?.file.symbols().filter(ObjectSymbol::is_definition) {
             let name = symbol.name_bytes()?;
-            if let Some(supplement) = ALL.iter().find(|it| it.function.as_bytes() == name)
-                && self.functions.insert(supplement.function)
-            {
-                self.add(supplement, linker)?;
-            }
+            reached.extend(watched.iter().filter(|it| it.as_bytes() == name && self.seen.insert(it.to_string())));
         }
-        Ok(self.functions.len() > known)
+
+        let known = self.operands.len();
+        if reached.contains(&ICONV_OPEN) && self.program_names(&[ICONV_OPEN])? {
+            self.add_converters(Converters::All, linker)?;
+        }
+        if reached.contains(&FIND_LOCALE) && self.program_names(&LOCALE_CHOOSERS)? {
+            self.add_converters(Converters::OfLocales, linker)?;
+            self.add("categories", include_str!("categories.c").into())?;
+        }
+        for (name, inner) in ACCOUNT_LOOKUPS.iter().zip(&lookups).filter(|it| reached.contains(&it.1.as_str())) {
+            self.add(name, format!("#define WANT_{name}\n#define LOOKUP {name}\n{}", include_str!("accounts.c")))?;
+            linker.wrap(&[name, inner]);
+        }
+        if reached.contains(&GETATTR) {
+            self.add("main_stack", format!("#define STACK_TOP {STACK_TOP}u\n{}", include_str!("main_stack.c")))?;
+            linker.wrap(&[GETATTR]);
+        }
+        Ok(self.operands.len() > known)
     }
 
-    fn add(&mut self, &Supplement { function, source, wraps }: &Supplement, linker: &mut Linker) -> Result<()> {
-        if function == ICONV_OPEN {
-            let modules = gconv::find(self.gconv_directory)?;
-            if modules.is_empty() {
-                return Ok(());
+    /// Whether one of these is in the options or the bytes of the inputs, those of glibc and libstdc++ apart.
+    ///
+    /// Any C++ stream reaches `newlocale` and `iconv_open`, but libstdc++ uses no locale that it is not asked for.
+    fn program_names(&self, names: &[&str]) -> Result<bool> {
+        let has_name = |bytes: &[u8]| names.iter().any(|name| memmem::find(bytes, name.as_bytes()).is_some());
+        for unit in self.units {
+            let is_exempt = unit.is_glibc() || unit.is_runtime && unit.file.path.ends_with("libstdc++.a");
+            if !is_exempt && unit.file.members()?.iter().any(|member| has_name(&member.bytes)) {
+                return Ok(true);
             }
-            let archive = gconv::cached_archive(&modules, self.policy, self.cache)?;
-            self.operands.push(Operand { is_whole: true, ..Operand::of_our_own(archive) });
-            linker.add_images(modules.len());
         }
-        let source = format!("#define WANT_{function}\n#define STACK_TOP {STACK_TOP}u\n{source}");
-        let object = cached_object(&format!("sfi-{function}.o"), source, self.policy, self.cache)?;
+        Ok(self.request.exports.iter().chain(&self.request.wanted).any(|name| has_name(name.as_bytes())))
+    }
+
+    fn add_converters(&mut self, which: Converters, linker: &mut Linker) -> Result<()> {
+        if std::mem::replace(&mut self.has_converters, true) {
+            return Ok(());
+        }
+        let found = gconv::find(self.gconv_directory, which)?;
+        self.sources.extend(found.sources());
+        if !found.modules.is_empty() {
+            let archive = gconv::cached_archive(&found.modules, self.request.policy, self.cache)?;
+            self.operands.push(Operand { is_whole: true, ..Operand::of_our_own(archive) });
+            linker.add_images(found.modules.len());
+            self.add("gconv", found.loader_source(which))?;
+            linker.wrap(&["__libc_dlopen_mode", "__libc_dlsym", "__libc_dlclose", "_IO_new_fopen"]);
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, name: &str, source: String) -> Result<()> {
+        let object = cached_object(&format!("sfi-{name}.o"), source, self.request.policy, self.cache)?;
         self.operands.push(Operand::of_our_own(object));
-        linker.wrap(wraps);
         Ok(())
     }
 }

@@ -104,6 +104,10 @@ impl File {
         format_of(&self.bytes) == Format::Archive
     }
 
+    pub fn may_be_script(&self) -> bool {
+        format_of(&self.bytes) == Format::Other
+    }
+
     /// The objects and archives that this file is or names.
     pub fn expand(self, search: &SearchPath) -> Result<Expansion> {
         let mut expansion = Expansion::default();
