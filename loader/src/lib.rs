@@ -56,7 +56,7 @@ pub use sfi_guest::{
     Crossing, Entered, Entries, Entry, Guest, HostFunction, LentCrossing, Module, SharedDomain, Signature, Wrapper,
 };
 pub use sfi_linux::Trace;
-pub use sfi_marshal::{Description, Scratch};
+pub use sfi_marshal::{Description, Length, Operator, Scratch};
 pub use sfi_memory::{Grant, Memory, Pinned, Region};
 pub use sfi_module::{Access, Error, Fault, FaultKind, Frame, Function, HostError, LoadedModule};
 #[doc(hidden)]

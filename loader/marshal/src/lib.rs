@@ -8,6 +8,7 @@
 //! | `description` | what `sfi-stubs` says of each function |
 //! | `call`, `structs`, `serve` | one call's copies, there and back |
 //! | `connection` | what lasts between calls: handles, twins, and copies of results |
+//! | `length` | the arithmetic of lengths |
 //! | `scratch` | room in a domain for one call |
 //! | `links` | making jump table entries from a description |
 
@@ -17,10 +18,12 @@
 mod call;
 mod connection;
 mod description;
+mod length;
 mod links;
 mod scratch;
 mod serve;
 mod structs;
 
+pub use length::{Length, Operator};
 pub use links::{Description, Imports};
 pub use scratch::Scratch;

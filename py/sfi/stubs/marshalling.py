@@ -8,6 +8,7 @@ from typing import Any
 
 from sfi._errors import StubError
 from sfi._tools import naming
+from sfi.stubs import expressions
 from sfi.stubs.lengths import has_counter_before, is_counter, likely_bounds
 from sfi.stubs.model import (
     CHAR,
@@ -34,7 +35,7 @@ _TABLES = ("functions", "callbacks", "structs", "macros")
 _CALLBACK_KEYS: dict[str, tuple[type, ...]] = {"string": (bool,), "length": (int, str)}
 _RESULT_KEYS = _CALLBACK_KEYS | {"link": (str,), "free": (str,)}
 _POINTER_KEYS = _CALLBACK_KEYS | {"link": (str,), "direction": (str,)}
-_PARAMETER_KEYS = _POINTER_KEYS | {"kept": (bool,), "ends": (bool,)}
+_PARAMETER_KEYS = _POINTER_KEYS | {"kept": (bool,), "ends": (bool,), "capacity": (int, str)}
 _FIELD_KEYS = _POINTER_KEYS | {"advances": (bool,), "used_by": (list,)}
 
 
@@ -89,6 +90,35 @@ def _infer(signature: Signature) -> None:
     signature.returned = Transfer(string=signature.result == STRING and not gives_length)
 
 
+def _names(length: int | str | None) -> list[str]:
+    return expressions.names(length) if isinstance(length, str) else []
+
+
+def _tidied(length: int | str) -> int | str:
+    """A lone name or number loses its parentheses, and an expression goes on one line."""
+    if isinstance(length, int):
+        return length
+    expression = expressions.parse(length)
+    return " ".join(length.split()) if isinstance(expression, tuple) else expression
+
+
+def _with_lengths(rule: dict[str, Any], is_parameter: bool) -> dict[str, Any]:
+    """The rule in the terms of `Transfer`, whose `length` is always known before the call."""
+    rule = rule | {key: _tidied(rule[key]) for key in ("length", "capacity") if key in rule}
+    if expressions.RESULT in _names(rule.get("capacity")):
+        raise StubError("`capacity` is needed before the call, so it cannot use `return`")
+    if "capacity" not in rule and expressions.RESULT not in _names(rule.get("length")):
+        return rule
+    if not is_parameter:
+        raise StubError("only the length of a function's parameter can use `return`")
+    if "length" not in rule:
+        raise StubError("`capacity` needs a `length`, to say how much of it the call fills")
+    rule["filled"] = str(rule.pop("length"))
+    if "capacity" in rule:
+        rule["length"] = rule.pop("capacity")
+    return rule
+
+
 def _checked(
     rule: object, keys: Mapping[str, tuple[type, ...]], pointer: Type, known: Transfer
 ) -> Transfer:
@@ -117,8 +147,12 @@ def _checked(
         known = replace(known, string=False)
     if rule.get("string") or rule.get("kept"):
         known = replace(known, length=None)
-    transfer = replace(known, **rule)
-    copied = transfer.has_length
+    transfer = replace(known, **_with_lengths(rule, keys is _PARAMETER_KEYS))
+    copied = transfer.has_length or transfer.filled is not None
+    if transfer.filled is not None and (transfer.is_only_input or transfer.link):
+        raise StubError("only a copy that is output can have a `capacity`, or use `return`")
+    if isinstance(transfer.length, int) and not 0 <= transfer.length < 1 << 32:
+        raise StubError(f"a length of {transfer.length} does not fit a domain")
     if transfer.direction not in (None, "in", "out", "inout"):
         raise StubError('`direction` is "in", "out" or "inout"')
     is_message = is_field and transfer.string and transfer.direction == "out"
@@ -126,7 +160,7 @@ def _checked(
         raise StubError("it points to const, so it can only be input")
     if transfer.string and (transfer.length is not None or target not in (CHAR, UCHAR)):
         raise StubError("a string is a pointer to char, with no `length`")
-    if transfer.advances and not isinstance(transfer.length, str):
+    if transfer.advances and _names(transfer.length) != [transfer.length]:
         raise StubError("a field that `advances` needs another field as its `length`")
     if transfer.string and transfer.direction in ("out", "inout") and not is_message:
         raise StubError("a string is input; for output, give a `length`")
@@ -142,22 +176,27 @@ def _checked(
     return transfer
 
 
-def _check_length(signature: Signature, transfer: Transfer, indirect: bool) -> None:
-    length = transfer.length
-    if isinstance(length, int) and not 0 <= length < 1 << 32:
-        raise StubError(f"a length of {length} does not fit a domain")
-    if not isinstance(length, str):
+def _is_count(type: Type | None) -> bool:
+    return isinstance(type, Int) and type.size <= 8
+
+
+def _check_name(signature: Signature, name: str, indirect: bool) -> None:
+    """Checks a name in a length. If it is a pointer, that is marked as one to a single integer."""
+    if name == expressions.RESULT:
+        if not _is_count(signature.result):
+            raise StubError("its length uses `return`, and the result is not an integer")
         return
-    found = next((each for each in signature.parameters if each.name == length), None)
+    found = next((each for each in signature.parameters if each.name == name), None)
     counter = found.type if found else None
-    is_single = found is not None and found.transfer.length in (None, 1) and not found.transfer.kept
+    known = found.transfer if found else Transfer()
+    is_single = known.length in (None, 1) and known.filled is None and not known.kept
     if found and isinstance(counter, Pointer) and indirect and is_single:
         counter = counter.target
         direction = found.transfer.direction or "inout"
         single = replace(found.transfer, length=1, direction=direction, string=False)
-        signature.parameters[signature.position(length)] = replace(found, transfer=single)
-    if not isinstance(counter, Int) or counter.size > 8:
-        raise StubError(f"its length, `{length}`, is not an integer parameter")
+        signature.parameters[signature.position(name)] = replace(found, transfer=single)
+    if not _is_count(counter):
+        raise StubError(f"its length, `{name}`, is not an integer parameter")
 
 
 def _apply(signature: Signature, rules: dict[str, Any], is_callback: bool) -> None:
@@ -183,7 +222,8 @@ def _apply(signature: Signature, rules: dict[str, Any], is_callback: bool) -> No
                 if is_result
                 else signature.parameters[names.index(name)].transfer
             )
-            _check_length(signature, known, indirect=not is_callback)
+            for used in _names(known.length) + _names(known.filled):
+                _check_name(signature, used, indirect=not is_callback)
     except StubError as error:
         raise StubError(f"{name}: {error}") from None
 
@@ -195,12 +235,9 @@ def _field_rule(
     if name not in members:
         raise StubError(f"no such field; there are {[*members]}")
     transfer = _checked(rule, _FIELD_KEYS, members[name].type, Transfer())
-    if isinstance(transfer.length, str):
-        counter = members[transfer.length].type if transfer.length in members else None
-        if not isinstance(counter, Int) or counter.size > 8:
-            raise StubError(f"its length, `{transfer.length}`, is not an integer field")
-    elif not 0 <= (transfer.length or 0) < 1 << 32:
-        raise StubError(f"a length of {transfer.length} does not fit a domain")
+    for used in _names(transfer.length):
+        if used not in members or not _is_count(members[used].type):
+            raise StubError(f"its length, `{used}`, is not an integer field")
     if transfer.used_by is None:
         return transfer
     for user in transfer.used_by:
@@ -227,7 +264,7 @@ def _apply_structs(interface: Interface, rules: Rules) -> None:
             except StubError as error:
                 raise StubError(f"{rules.path}: structs.{name}.{member}: {error}") from None
         for member, each in known.items():
-            if known.get(str(each.length), each).link == "private" and each.length is not None:
+            if any(known.get(used, each).link == "private" for used in _names(each.length)):
                 raise StubError(f"{rules.path}: structs.{name}.{member}: its length is private")
 
 

@@ -110,7 +110,10 @@ class Transfer:
     direction: Literal["in", "out", "inout"] | None = None
     string: bool = False
     length: int | str | None = None
-    """In elements: a number, or the name of an integer parameter or of a pointer to one."""
+    """In elements: a number, or the text of an expression (see `expressions`).
+
+    A name in it is an integer parameter or field, or a parameter that points to an integer.
+    """
     kept: bool | None = None
     """Whether the library uses the pointer after the call."""
     free: str | None = None
@@ -123,6 +126,12 @@ class Transfer:
     """For a field: whether the library moves it past what it has read or written."""
     used_by: list[str] | None = field(default=None, hash=False)
     """For a field: the only functions that use the memory behind it."""
+    filled: str | None = None
+    """For output: how many elements the call has filled, as an expression to evaluate after it.
+
+    Only those are copied back, and more than `length` (or, with none, the host's container) is an
+    error. If it names the result, and that is negative, nothing was filled.
+    """
 
     @property
     def has_length(self) -> bool:
@@ -160,7 +169,10 @@ class Signature:
         return [each.name for each in self.parameters].index(name)
 
     def in_length_order(self) -> list[tuple[int, Parameter]]:
-        """A length may be behind another pointer, which must be in the domain first."""
+        """A length may be behind another pointer, which must be in the domain first.
+
+        Such a pointer's own length is always the number 1.
+        """
         return sorted(
             enumerate(self.parameters), key=lambda it: isinstance(it[1].transfer.length, str)
         )

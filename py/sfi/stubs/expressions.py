@@ -1,0 +1,61 @@
+"""Lengths in a marshalling file, such as `(width + 7) / 8 * height`.
+
+The arithmetic is that of whole numbers below 2**64, and `/` rounds down. An operand or a step that is
+negative or too large, or a division by zero, gives no length at all.
+"""
+
+import ast
+import re
+from typing import TypeAlias
+
+from sfi._errors import StubError
+
+Expression: TypeAlias = "int | str | tuple[str, Expression, Expression]"
+"""A number, a name, or an operator with its left and right operands."""
+
+RESULT = "return"
+"""The name of the function's result."""
+
+_TOKEN = r"[A-Za-z_]\w*|\d+|0[xX][\da-fA-F]+|[()*/+-]"
+_MOST_TOKENS = 64
+"""This bounds the depth too."""
+_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+
+
+def _converted(node: ast.expr) -> Expression:
+    match node:
+        case ast.Constant(int(number)) if number < 1 << 63:
+            return number
+        case ast.Name(name):
+            return name[1:]
+        case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
+            return _OPERATORS[type(operator)], _converted(left), _converted(right)
+    raise SyntaxError
+
+
+def parse(text: str) -> Expression:
+    tokens = re.findall(r"\w+|\S", text, re.ASCII)
+    if len(tokens) > _MOST_TOKENS:
+        raise StubError(f"a length may have at most {_MOST_TOKENS} names, numbers and signs")
+    try:
+        if not all(re.fullmatch(_TOKEN, each, re.ASCII) for each in tokens):
+            raise SyntaxError
+        # A parameter may be called `in` or `lambda`, so each name gets a prefix.
+        source = " ".join(f"_{each}" if each.isidentifier() else each for each in tokens)
+        return _converted(ast.parse(source, mode="eval").body)
+    except (SyntaxError, ValueError):
+        raise StubError(
+            f"{text[:200]!r} is not a length: it may have numbers, names, + - * / and parentheses,"
+            " and a pointer to an integer goes by its name alone"
+        ) from None
+
+
+def _names(expression: Expression) -> list[str]:
+    if isinstance(expression, tuple):
+        return _names(expression[1]) + _names(expression[2])
+    return [expression] if isinstance(expression, str) else []
+
+
+def names(text: str) -> list[str]:
+    """Each name in it, once."""
+    return list(dict.fromkeys(_names(parse(text))))
