@@ -37,7 +37,7 @@ mod x86;
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 pub use policy::Policy;
 use read::input::File;
@@ -50,5 +50,11 @@ pub fn rewrite(name: &str, bytes: &[u8], policy: Policy) -> Result<Vec<u8>> {
 
 /// Gives an object for an object or a shared object, and one archive for anything else.
 pub fn rewrite_files(files: &[File], policy: Policy) -> Result<Vec<u8>> {
+    if let Some(file) = files.iter().find(|file| read::shared_object::is_program(&file.bytes)) {
+        bail!(
+            "{}: an executable, not a relocatable object or a library; give it to sfi-link as it is",
+            file.path.display()
+        );
+    }
     files::rewrite(files, policy, &passes::Surroundings::default())
 }

@@ -169,6 +169,10 @@ impl Call<'_> {
 
             SYS_fork | SYS_vfork => Err(process::no_processes()),
             SYS_execve | SYS_execveat => Err(refusal(Errno::PERM, "a domain cannot run programs")),
+            // The module's `dlopen` makes this call when it fails, as many programs keep the reason to themselves.
+            SYS_uselib => {
+                Err(refusal(Errno::NOSYS, "dlopen found no such library in the module; add it with --plugin"))
+            }
             SYS_wait4 | SYS_waitid => Err(Errno::CHILD.into()),
             SYS_socket | SYS_socketpair => Err(refusal(Errno::ACCESS, "a domain has no network")),
             // Callers take this for a file system that lacks the feature, and do without.

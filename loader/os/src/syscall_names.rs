@@ -18,7 +18,7 @@ const FROM_0: &str = "\
     geteuid: getegid: setpgid getppid: getpgrp setsid setreuid setregid getgroups setgroups \
     setresuid getresuid setresgid getresgid getpgid setfsuid setfsgid getsid capget capset \
     rt_sigpending rt_sigtimedwait rt_sigqueueinfo rt_sigsuspend sigaltstack:xx utime mknod \
-    uselib personality ustat statfs fstatfs sysfs getpriority setpriority sched_setparam \
+    uselib:s personality ustat statfs fstatfs sysfs getpriority setpriority sched_setparam \
     sched_getparam sched_setscheduler sched_getscheduler sched_get_priority_max \
     sched_get_priority_min sched_rr_get_interval mlock munlock mlockall munlockall vhangup \
     modify_ldt pivot_root _sysctl prctl arch_prctl:xx adjtimex setrlimit chroot sync acct \

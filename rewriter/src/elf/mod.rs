@@ -16,9 +16,12 @@ use std::ops::{Index, IndexMut};
 
 use object::elf;
 
-pub use read::{BITCODE_ADVICE, EXECUTABLE, SHARED_MEMBER};
+pub use read::{BITCODE_ADVICE, SHARED_MEMBER};
 pub use relocation::{field_size, is_absolute, is_got_entry, is_pc_relative};
 pub use splice::{Splice, Spliced};
+
+/// It has a module's notes.
+pub const NOTE_SECTION: &str = ".note.sfi";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SectionId(pub u32);

@@ -14,7 +14,8 @@ const ONLY_BITCODE: &[u8] = b"__gnu_lto_slim";
 
 pub const BITCODE_ADVICE: &str = "LTO bitcode with no machine code; build it with -ffat-lto-objects or without -flto";
 
-pub const EXECUTABLE: &str = "an executable, not a relocatable object, archive or shared object";
+const FIXED_ADDRESS: &str = "an executable for a fixed address, which does not say which of its numbers are addresses; \
+                             use one that was built with -pie or -static-pie";
 pub const SHARED_MEMBER: &str = "a shared object, which cannot be a member of an archive";
 
 type File<'data> = ElfFile64<'data, LE>;
@@ -101,7 +102,7 @@ fn check_identity(bytes: &[u8]) -> Result<()> {
     match ident.e_type(LE) {
         elf::ET_REL => Ok(()),
         elf::ET_DYN => bail!(SHARED_MEMBER),
-        elf::ET_EXEC => bail!(EXECUTABLE),
+        elf::ET_EXEC => bail!(FIXED_ADDRESS),
         _ => bail!("not a relocatable object"),
     }
 }

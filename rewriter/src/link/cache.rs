@@ -50,6 +50,16 @@ impl Store {
         Ok(Self { directory: std::path::absolute(directory)?, limit })
     }
 
+    /// The folder of an entry, which stays for as long as the file is open.
+    pub(super) fn hold(&self, key: blake3::Hash) -> Result<(PathBuf, fs::File)> {
+        let folder = self.directory.join(&key.to_hex()[..KEY_DIGITS]);
+        hold(&folder).map(|held| (folder, held)).with_context(|| self.advice())
+    }
+
+    fn advice(&self) -> String {
+        format!("cannot write to the cache in {}; SFI_CACHE_DIR names another place", self.directory.display())
+    }
+
     /// The one that has gone unused the longest comes first.
     pub fn entries(&self) -> Vec<Entry> {
         let entry = |child: fs::DirEntry| {
@@ -215,11 +225,8 @@ impl Cache {
             .update(format!("{extension} {policy} {other_inputs:?}\0").as_bytes())
             .update(&file.bytes)
             .finalize();
-        let directory = &self.store.directory;
-        let advice =
-            || format!("cannot write to the cache in {}; SFI_CACHE_DIR names another place", directory.display());
-        let folder = directory.join(&key.to_hex()[..KEY_DIGITS]);
-        self.held.borrow_mut().insert(folder.clone(), hold(&folder).with_context(advice)?);
+        let (folder, held) = self.store.hold(key)?;
+        self.held.borrow_mut().insert(folder.clone(), held);
 
         // The linker puts an object's file name in the symbol table, so the entry keeps it.
         let name = file.path.file_name().unwrap_or("input".as_ref());
@@ -233,7 +240,7 @@ impl Cache {
             let _ = lock.as_ref().map(fs::File::lock);
             if !entry.is_sound() {
                 self.has_grown.set(true);
-                entry.write(&make()?).with_context(advice)?;
+                entry.write(&make()?).with_context(|| self.store.advice())?;
             }
         }
         Ok(entry.path)

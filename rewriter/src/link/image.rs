@@ -41,6 +41,11 @@ impl<'data> Image<'data> {
         self.file.section_by_name(name).map_or(0..0, |it| it.address()..it.address() + it.size())
     }
 
+    pub fn thread_local_end(&self) -> Option<u64> {
+        let segment = self.file.elf_program_headers().iter().find(|it| it.p_type(LE) == elf::PT_TLS)?;
+        Some(segment.p_vaddr(LE) + segment.p_memsz(LE))
+    }
+
     pub fn symbol(&self, name: &str) -> Result<u64> {
         Ok(self.file.symbol_by_name(name).with_context(|| format!("the module lacks {name}"))?.address())
     }

@@ -12,11 +12,9 @@ use sfi_verifier::layout::{
 
 use super::libraries::Libraries;
 use super::{Request, Unit};
-use crate::elf::{Object, Relocation, Section, Symbol, SymbolId};
+use crate::elf::{NOTE_SECTION, Object, Relocation, Section, Symbol, SymbolId};
 use crate::policy::Policy;
 use crate::read::shared_object;
-
-pub const NOTE_SECTION: &str = ".note.sfi";
 
 /// For each symbol that is not to be taken at its word, the one that is meant.
 pub type Renames = HashMap<Vec<u8>, Vec<u8>>;
@@ -46,7 +44,7 @@ impl Interface {
             if let Some(library) = libraries.of_unit(index) {
                 let names = shared_object::public_functions(&libraries.all[library].bytes);
                 let names = names.with_context(|| unit.file.path.display().to_string())?;
-                has_main |= names.contains(&&b"main"[..]);
+                has_main |= libraries.program() == Some(library) || names.contains(&&b"main"[..]);
                 let public = names.into_iter().filter(|name| !is_rust(name));
                 functions.extend(public.filter_map(|name| String::from_utf8(name.to_vec()).ok()));
                 continue;

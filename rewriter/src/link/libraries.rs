@@ -6,13 +6,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use object::elf;
+use object::{LittleEndian as LE, elf};
 
-use super::{Request, Unit};
-use crate::elf::text;
+use super::{Request, Unit, configured, plugins};
+use crate::elf::{NOTE_SECTION, text};
 use crate::limits;
 use crate::read::input::{self, File, SearchPath};
-use crate::read::shared_object::{self, SharedObject};
+use crate::read::shared_object::{self, Kind, SharedObject};
 
 /// Their static forms end every link.
 const ALWAYS_LINKED: [&[u8]; 3] = [C_LIBRARY, b"ld-linux-x86-64.so.2", b"libgcc_s.so.1"];
@@ -29,6 +29,7 @@ pub struct Library {
     /// The shared object itself, even if the input was rewritten.
     pub bytes: Vec<u8>,
     pub role: Role,
+    pub loading: Loading,
     /// The indexes of the libraries that it needs.
     pub needs: Vec<usize>,
     /// The `DT_RPATH` of those that led to it.
@@ -43,9 +44,42 @@ pub enum Role {
     Replaced(Option<PathBuf>),
 }
 
+/// When and why the dynamic linker would map a library.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Loading {
+    /// It is the executable.
+    Program,
+    AtStart,
+    /// When `dlopen` asks for the plugin with this index, which is the library or the first to need it.
+    WithPlugin(usize),
+}
+
+impl Library {
+    /// Its constructors wait for `dlopen`, and its symbols are not everyone's. An archive's cannot be held back so.
+    pub fn is_deferred(&self) -> bool {
+        matches!((&self.role, self.loading), (Role::Linked(_), Loading::WithPlugin(_)))
+    }
+}
+
+/// The library and all that it needs, breadth first.
+pub fn scope(libraries: &[Library], root: usize) -> Vec<usize> {
+    let (mut order, mut seen) = (vec![root], HashSet::from([root]));
+    for next in 0.. {
+        let Some(&library) = order.get(next) else { break };
+        order.extend(libraries[library].needs.iter().filter(|&&needed| seen.insert(needed)));
+    }
+    order
+}
+
 /// In the order in which the dynamic linker would search them.
 pub struct Libraries<'a> {
     pub all: Vec<Library>,
+    /// What is not read into the link, but decides what is: settings, folders, and where a library was not.
+    pub consulted: Vec<PathBuf>,
+    /// The dynamic linker's own folders, if there is an executable.
+    configured: Vec<PathBuf>,
+    /// That of the next library to be added.
+    loading: Loading,
     request: &'a Request,
     system: &'a SearchPath,
 }
@@ -60,7 +94,18 @@ pub enum Starter {
 
 impl<'a> Libraries<'a> {
     pub fn new(request: &'a Request, system: &'a SearchPath) -> Self {
-        Self { all: Vec::new(), request, system }
+        Self {
+            all: Vec::new(),
+            consulted: Vec::new(),
+            configured: Vec::new(),
+            loading: Loading::AtStart,
+            request,
+            system,
+        }
+    }
+
+    pub fn program(&self) -> Option<usize> {
+        self.all.iter().position(|library| library.loading == Loading::Program)
     }
 
     /// Adds a file to the link, unless it is a library that is there already or has a static stand-in.
@@ -74,13 +119,22 @@ impl<'a> Libraries<'a> {
             }
             return Ok(None);
         };
-        if unit.is_named {
+        let mut loading = self.loading;
+        if shared_object::is_program(&bytes) {
+            self.check_program(&bytes, &unit).with_context(|| path.display().to_string())?;
+            (loading, self.configured) = (Loading::Program, configured::directories(&mut self.consulted));
+        } else if unit.is_named {
             self.need_named_glibc(units, sources)?;
         }
         let soname = SharedObject::parse(&bytes).and_then(|file| file.string_of(elf::DT_SONAME));
         let soname = soname.with_context(|| path.display().to_string())?;
         let name = soname.unwrap_or(path.file_name().unwrap_or_default().as_bytes()).to_vec();
-        let is_same = |known: &Library| soname.is_some() && known.name == name || is_same_file(&known.path, &path);
+        // `dlopen` tells plugins apart by their paths.
+        let has_own_name = soname.is_some() && loading != Loading::WithPlugin(self.all.len());
+        let is_same = |known: &Library| {
+            (has_own_name || !known.is_deferred() && soname.is_some()) && known.name == name
+                || is_same_file(&known.path, &path)
+        };
         if let Some(known) = self.all.iter().position(is_same) {
             return Ok(Some(known));
         }
@@ -101,8 +155,21 @@ impl<'a> Libraries<'a> {
             }
             Role::Replaced(_) => {}
         }
-        self.all.push(Library { path, name, bytes, role, needs: Vec::new(), inherited: Vec::new() });
+        self.all.push(Library { path, name, bytes, role, loading, needs: Vec::new(), inherited: Vec::new() });
         Ok(Some(self.all.len() - 1))
+    }
+
+    fn check_program(&self, bytes: &[u8], unit: &Unit) -> Result<()> {
+        ensure!(unit.is_named, "an executable, not a library");
+        ensure!(self.program().is_none(), "a second executable, and a module holds one");
+        let file = SharedObject::parse(bytes)?;
+        ensure!(file.sections().section_by_name(LE, NOTE_SECTION.as_bytes()).is_none(), "a module already");
+        let is_alone = self.request.inputs.len() == 1 && self.request.plugins.is_empty();
+        ensure!(
+            is_alone || file.kind() != Kind::StaticProgram,
+            "a static executable, which can use no library or plugin"
+        );
+        Ok(())
     }
 
     fn role(&self, name: &[u8], unit: &Unit, units: &[Unit]) -> Result<Role> {
@@ -134,9 +201,46 @@ impl<'a> Libraries<'a> {
             self.need_named_glibc(units, sources)?;
             self.need(C_LIBRARY, &[], units, sources)?;
         }
-        let mut next = 0;
+        self.follow_from(0, units, sources)
+    }
+
+    /// Adds those for `dlopen`, and all that they need.
+    pub fn add_plugins(&mut self, units: &mut Vec<Unit>, sources: &mut Vec<PathBuf>) -> Result<()> {
+        if self.request.plugins.is_empty() {
+            return Ok(());
+        }
+        self.need_named_glibc(units, sources)?;
+        self.need(C_LIBRARY, &[], units, sources)?;
+        let (search, rpath) = match self.program() {
+            Some(program) => self.search_path(program)?,
+            None => ([&self.request.library_directories[..], &self.request.run_directories].concat(), Vec::new()),
+        };
+        let first = self.all.len();
+        for path in &self.request.plugins {
+            let name = path.as_os_str().as_bytes();
+            if !name.contains(&b'/') && !path.exists() {
+                self.consulted.push(path.clone());
+                self.loading = Loading::WithPlugin(self.all.len());
+                let found = self.look_for(name, &search, units, sources)?;
+                found.with_context(|| format!("--plugin {}: no such file, folder or library", path.display()))?;
+                continue;
+            }
+            for file in plugins::read(path, &mut self.consulted)? {
+                sources.push(file.path.clone());
+                self.loading = Loading::WithPlugin(self.all.len());
+                self.add(Unit { file, is_whole: false, is_runtime: false, is_named: false }, units, sources)?;
+            }
+        }
+        self.all[first..].iter_mut().for_each(|plugin| plugin.inherited = rpath.clone());
+        self.follow_from(first, units, sources)
+    }
+
+    fn follow_from(&mut self, mut next: usize, units: &mut Vec<Unit>, sources: &mut Vec<PathBuf>) -> Result<()> {
         while next < self.all.len() {
             let path = self.all[next].path.clone();
+            if let loading @ Loading::WithPlugin(_) = self.all[next].loading {
+                self.loading = loading;
+            }
             self.follow_one(next, units, sources).with_context(|| path.display().to_string())?;
             next += 1;
         }
@@ -149,11 +253,18 @@ impl<'a> Libraries<'a> {
         names.iter().try_for_each(|name| self.need(name.as_bytes(), &[], units, sources).map(drop))
     }
 
-    fn follow_one(&mut self, index: usize, units: &mut Vec<Unit>, sources: &mut Vec<PathBuf>) -> Result<()> {
-        let library = &self.all[index];
+    /// What `$ORIGIN` means. For an executable the kernel has followed every link.
+    fn origin(&self, index: usize) -> PathBuf {
+        let Library { path, loading, .. } = &self.all[index];
+        let real = path.canonicalize().ok().filter(|_| *loading == Loading::Program);
+        real.as_ref().unwrap_or(path).parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref()).into()
+    }
+
+    /// Where to look for what the library needs, before the compiler's folders. Then the `DT_RPATH` that those inherit.
+    fn search_path(&self, index: usize) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+        let (library, origin) = (&self.all[index], self.origin(index));
         let file = SharedObject::parse(&library.bytes)?;
-        let origin = library.path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
-        let folders = |tag| Ok::<_, anyhow::Error>(file.string_of(tag)?.map(|list| expand_list(list, origin)));
+        let folders = |tag| Ok::<_, anyhow::Error>(file.string_of(tag)?.map(|list| expand_list(list, &origin)));
         let runpath = folders(elf::DT_RUNPATH)?;
         let own_rpath = folders(elf::DT_RPATH)?.filter(|_| runpath.is_none());
         let mut rpath = [own_rpath.unwrap_or_default(), library.inherited.clone()].concat();
@@ -165,10 +276,16 @@ impl<'a> Libraries<'a> {
             runpath.unwrap_or_default(),
             self.request.library_directories.clone(),
             self.request.run_directories.clone(),
-            vec![origin.into()],
+            // An executable must get the very libraries that it gets natively.
+            if self.program().is_some() { self.configured.clone() } else { vec![origin] },
         ];
-        let names: Vec<Vec<u8>> = file.needed()?.into_iter().map(|name| expand(name, origin)).collect();
-        let search = search.concat();
+        Ok((search.concat(), rpath))
+    }
+
+    fn follow_one(&mut self, index: usize, units: &mut Vec<Unit>, sources: &mut Vec<PathBuf>) -> Result<()> {
+        let ((search, rpath), origin) = (self.search_path(index)?, self.origin(index));
+        let needed = SharedObject::parse(&self.all[index].bytes)?.needed()?;
+        let names: Vec<Vec<u8>> = needed.into_iter().map(|name| expand(name, &origin)).collect();
         for name in names {
             let known = self.all.len();
             let Some(needed) = self.need(&name, &search, units, sources)? else { continue };
@@ -187,6 +304,22 @@ impl<'a> Libraries<'a> {
         units: &mut Vec<Unit>,
         sources: &mut Vec<PathBuf>,
     ) -> Result<Option<usize>> {
+        let found = self.look_for(name, search, units, sources)?;
+        ensure!(
+            found.is_some() || self.request.allow_undefined,
+            "cannot find {}, which it needs; install it, or name its folder with -L",
+            text(name)
+        );
+        Ok(found)
+    }
+
+    fn look_for(
+        &mut self,
+        name: &[u8],
+        search: &[PathBuf],
+        units: &mut Vec<Unit>,
+        sources: &mut Vec<PathBuf>,
+    ) -> Result<Option<usize>> {
         if let Some(known) = self.all.iter().position(|library| library.name == name) {
             return Ok(Some(known));
         }
@@ -196,19 +329,15 @@ impl<'a> Libraries<'a> {
         let folders = search.iter().filter(|_| !is_system).chain(&self.system.directories);
         let as_given = name.contains(&b'/').then(|| relative.to_path_buf());
         let candidates = as_given.into_iter().chain(folders.map(|folder| folder.join(relative)));
-        for path in candidates.filter(|path| path.is_file()) {
-            let file = File::read(&path)?;
+        for path in candidates {
+            let file = path.is_file().then(|| File::read(&path)).transpose()?;
             // The dynamic linker too passes over a library for another architecture.
-            if shared_object::original(&file.bytes).is_some() {
+            if let Some(file) = file.filter(|file| shared_object::original(&file.bytes).is_some()) {
                 sources.push(path);
                 return self.add(Unit { file, is_whole: false, is_runtime: false, is_named: false }, units, sources);
             }
+            self.consulted.push(path);
         }
-        ensure!(
-            self.request.allow_undefined,
-            "cannot find {}, which it needs; install it, or name its folder with -L",
-            text(name)
-        );
         Ok(None)
     }
 

@@ -15,7 +15,7 @@ use super::patch;
 use super::toolchain::{BINUTILS, Killed, run};
 use crate::output::Details;
 use crate::output::scratch::Folder;
-use crate::read::shared_object::{FINI_SECTION, INIT_SECTION, READY_SECTION};
+use crate::read::shared_object::{FINI_SECTION, INIT_SECTION, READY_SECTION, THREAD_LOCAL_SECTION};
 
 /// As many as stay inside the guard zone.
 const MISSING_ADDRESSES: usize = 1 << 16;
@@ -63,6 +63,8 @@ pub struct Linker {
     wrapped: Vec<String>,
     /// How many shared objects' images there are: the libraries', and those of supplements.
     images: usize,
+    /// The size of an executable's own thread-local data.
+    thread_local: Option<u64>,
 }
 
 impl Linker {
@@ -70,11 +72,27 @@ impl Linker {
         let directory = Folder::new()?;
         directory.write("interface.o", interface)?;
         directory.write("runtime.s", include_str!("runtime.s"))?;
-        Ok(Self { directory, images: options.libraries, options, missing: BTreeSet::new(), wrapped: Vec::new() })
+        Ok(Self {
+            directory,
+            images: options.libraries,
+            options,
+            missing: BTreeSet::new(),
+            wrapped: Vec::new(),
+            thread_local: None,
+        })
     }
 
     pub fn wrap(&mut self, functions: &[&str]) {
         self.wrapped.extend(functions.iter().map(ToString::to_string));
+    }
+
+    pub fn reserve_thread_local(&mut self, size: Option<u64>) {
+        self.thread_local = size;
+    }
+
+    /// The symbols that nothing defines, and that will fault when they are used.
+    pub fn missing(&self) -> &BTreeSet<String> {
+        &self.missing
     }
 
     pub fn add_images(&mut self, count: usize) {
@@ -86,7 +104,7 @@ impl Linker {
     }
 
     /// Stores a rewritten input under its own file name, which the linker puts in the symbol table.
-    pub fn stage(&self, index: usize, original: &Path, bytes: &[u8]) -> Result<PathBuf> {
+    pub fn stage(&self, index: impl ToString, original: &Path, bytes: &[u8]) -> Result<PathBuf> {
         let name = original.file_name().unwrap_or("input".as_ref());
         self.directory.write(Path::new(&index.to_string()).join(name), bytes)
     }
@@ -168,6 +186,12 @@ impl Linker {
             Starter::Archive(_) => None,
         });
         script = script.replace("@LIBRARIES_READY@", &flags.collect::<String>());
+        // The thread pointer comes at the next multiple of the alignment, so the executable's data must end at one.
+        let pinned = self.thread_local.map(|size| {
+            let zeros = "*(.tbss .tbss.* .gnu.linkonce.tb.* .tcommon)";
+            format!("{zeros} . = ALIGN(. + {size}, ALIGNOF(.tdata)) - {size}; KEEP(*({THREAD_LOCAL_SECTION}))")
+        });
+        script = script.replace("@PROGRAM_THREAD_LOCAL@", &pinned.unwrap_or_default());
         // With shared objects `startup.c` runs the destructors, and the C library is to see none.
         let last = if self.options.libraries == 0 { "__sfi_destructors_start" } else { "__sfi_destructors_end" };
         script += &format!("PROVIDE_HIDDEN(__fini_array_start = {last});\n");

@@ -2,6 +2,7 @@
 
 pub mod cache;
 mod compile;
+mod configured;
 mod copies;
 mod dynamic;
 pub mod embed;
@@ -10,6 +11,9 @@ mod interface;
 mod libraries;
 mod linker;
 mod patch;
+mod plugins;
+mod program;
+pub mod stored;
 mod summary;
 mod supplements;
 mod toolchain;
@@ -27,6 +31,7 @@ use crate::passes::Surroundings;
 use crate::policy::Policy;
 use crate::read::input::{self, File, SearchPath};
 use crate::read::needs::Needs;
+use crate::read::shared_object::is_program;
 
 use cache::Cache;
 use copies::{Outcome, Profile, Purpose, Room};
@@ -35,6 +40,7 @@ use interface::{Interface, Renames};
 use libraries::Libraries;
 use linker::{Linker, Operand};
 use patch::Patched;
+use program::Program;
 use summary::{Rank, Summary};
 use supplements::Supplements;
 use toolchain::Toolchain;
@@ -62,9 +68,11 @@ const RUNTIME_LIBRARIES: [&str; 15] = [
 /// Enough for the PLT entries of the C library and libm.
 const USUAL_STUBS: u64 = 128;
 
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Request {
     pub inputs: Vec<Input>,
+    /// Libraries for `dlopen`: paths, folders, or names to search for.
+    pub plugins: Vec<PathBuf>,
     pub library_directories: Vec<PathBuf>,
     /// More places to look for what shared objects need.
     pub run_directories: Vec<PathBuf>,
@@ -79,14 +87,18 @@ pub struct Request {
     /// Files of such counts, by which to lay the module out.
     pub profiles: Vec<PathBuf>,
     pub policy: Policy,
+    /// An executable that may start threads gets them, whatever the policy says.
+    pub picks_threads: bool,
 }
 
+#[derive(Clone, Debug)]
 pub struct Input {
     pub source: Source,
     /// Link every member of an archive, needed or not.
     pub is_whole: bool,
 }
 
+#[derive(Clone, Debug)]
 pub enum Source {
     Path(PathBuf),
     Library(String),
@@ -158,6 +170,9 @@ pub fn link(request: &Request) -> Result<Linked> {
     let mut sources = Vec::new();
     let mut libraries = Libraries::new(request, &toolchain.libraries);
     let units = gather(request, &toolchain, &mut libraries, &mut sources)?;
+    let policy = Policy { threads: has_threads(request, &libraries), ..request.policy };
+    let request = &Request { policy, ..request.clone() };
+    let program = Program::find(&libraries)?;
     let interface = Interface::choose(request, &units, &libraries)?;
     let linked = (0..units.len()).filter_map(|unit| Some((unit, libraries.of_unit(unit)?))).collect::<Vec<_>>();
     let bindings = match linked.is_empty() {
@@ -173,7 +188,8 @@ pub fn link(request: &Request) -> Result<Linked> {
         libraries: linked.len(),
         starters: libraries.starters(),
         threads: request.policy.threads,
-        allow_undefined: request.allow_undefined,
+        // The dynamic linker too lets a program start that lacks a function.
+        allow_undefined: request.allow_undefined || program.is_some(),
         drops_code: !units.iter().zip(&summaries).any(|(unit, (summary, _))| unit.is_whole || summary.lacks_roots),
         wanted: request.wanted.clone(),
         // The start-up files and the parts of the C library overlap when all of one is linked.
@@ -181,10 +197,11 @@ pub fn link(request: &Request) -> Result<Linked> {
     };
     let renames = bindings.renames();
     let mut linker = Linker::new(interface.object(request.policy, &renames)?, options)?;
-    let support = match linked.is_empty() {
+    let mut support = match linked.is_empty() {
         true => Vec::new(),
         false => dynamic::support(&bindings, request.policy, &cache, &linker, units.len())?,
     };
+    support.extend(program.as_ref().map(|it| it.prepare(&mut linker, request.policy, &cache)).transpose()?);
     let callees = find_callees(&summaries, &support, &renames, request)?;
     let mut supplements = Supplements::new(&toolchain.gconv_directory, request, &units, &cache);
     let mut asked = Needs::default();
@@ -203,12 +220,16 @@ pub fn link(request: &Request) -> Result<Linked> {
                 operand.path = linker.stage(unit, &operand.original, &bound)?;
             }
         }
+        if let Some(program) = &program {
+            program.serve_copies(&bindings, &units, &mut operands, &linker)?;
+        }
         // These cannot come last, as the start-up files end the unwind tables.
         let end = operands.len() - toolchain::END_FILES;
         operands.splice(end..end, supplements.operands.iter().cloned());
         operands.splice(0..0, support.iter().cloned());
         progress::stage("linking");
         let image = linker.run(&operands, stubs, &room)?;
+        program.iter().try_for_each(|program| program.check(&image))?;
         let before = asked.clone();
         patch::add_needs(&image, &mut asked)?;
         if supplements.add_for(&image, &mut linker)? || asked != before {
@@ -232,7 +253,16 @@ pub fn link(request: &Request) -> Result<Linked> {
         }
     };
     sources.append(&mut supplements.sources);
+    if !request.allow_undefined && !linker.missing().is_empty() {
+        let names = Vec::from_iter(linker.missing().iter().map(String::as_str)).join(", ");
+        warnings.push(format!("no library here defines these, so the program faults if it uses them: {names}"));
+    }
     Ok(Linked { module: module.bytes().into(), sources, warnings })
+}
+
+fn has_threads(request: &Request, libraries: &Libraries) -> bool {
+    request.policy.threads
+        || request.picks_threads && libraries.program().is_some() && program::starts_threads(&libraries.all)
 }
 
 fn purpose_of_copies(request: &Request, warnings: &mut Vec<String>) -> Result<Option<Purpose>> {
@@ -258,10 +288,16 @@ fn verify(module: Vec<u8>, policy: Policy) -> Result<VerifiedImage> {
 
 /// Every file that a link would read, but for those of supplements, which only linking shows.
 pub fn sources(request: &Request) -> Result<Vec<PathBuf>> {
+    Ok(files_of(request)?.0)
+}
+
+/// Those, and the other paths that decided which they are.
+fn files_of(request: &Request) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
     let toolchain = Toolchain::find()?;
     let mut sources = Vec::new();
-    gather(request, &toolchain, &mut Libraries::new(request, &toolchain.libraries), &mut sources)?;
-    Ok(sources)
+    let mut libraries = Libraries::new(request, &toolchain.libraries);
+    gather(request, &toolchain, &mut libraries, &mut sources)?;
+    Ok((sources, libraries.consulted))
 }
 
 /// The user's inputs between the C runtime's, in the order that a C compiler would give the linker.
@@ -293,11 +329,14 @@ fn gather(
         let name = path.file_name().and_then(|name| input::short_name(name.to_str()?));
         named.extend(read(&path, input.is_whole, name.is_some_and(|name| RUNTIME_LIBRARIES.contains(&name)), sources)?);
     }
+    // An executable's symbols come before those of any library.
+    named[toolchain.first_files.len()..].sort_by_cached_key(|unit| !is_program(&unit.file.bytes));
     for unit in named {
         libraries.add(unit, &mut units, sources)?;
     }
     libraries.follow(&mut units, sources)?;
-    if request.policy.threads
+    libraries.add_plugins(&mut units, sources)?;
+    if has_threads(request, libraries)
         && let Some(path) = input::find("libpthread.a".as_ref(), &toolchain.libraries.directories)
     {
         // It has been empty since glibc 2.34. Before that the runtimes called it by weak references, which fetch no

@@ -60,7 +60,7 @@ SECTIONS
   PROVIDE(_etext = .);
   PROVIDE(__etext = .);
 
-  .tdata : { PROVIDE_HIDDEN(__tdata_start = .); *(.tdata .tdata.* .gnu.linkonce.td.*) } :data :tls
+  .tdata : { PROVIDE_HIDDEN(__tdata_start = .); *(.tdata .tdata.* .gnu.linkonce.td.*) @PROGRAM_THREAD_LOCAL@ } :data :tls
   .tbss : { *(.tbss .tbss.* .gnu.linkonce.tb.* .tcommon) }
   .preinit_array :
   {
@@ -81,6 +81,7 @@ SECTIONS
   {
     HIDDEN(__sfi_destructors_start = .);
     @LIBRARIES_FINI@
+    KEEP(*(.sfi.fini.plugins))
     KEEP(*(SORT_BY_INIT_PRIORITY(.fini_array.*) SORT_BY_INIT_PRIORITY(.dtors.*)))
     KEEP(*(.fini_array .dtors))
     HIDDEN(__sfi_destructors_end = .);

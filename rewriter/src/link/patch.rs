@@ -10,7 +10,7 @@ use object::{LittleEndian as LE, Object, ObjectSection, ObjectSymbol, SymbolKind
 use sfi_verifier::layout::{GATE_AREA_SIZE, IMAGE_START, NOTE_EXPORT};
 
 use super::image::{INT3, Image, JMP_REL32};
-use super::interface::NOTE_SECTION;
+use crate::elf::NOTE_SECTION;
 use crate::read::needs::{self, Needs};
 use crate::write::image_table::{self, RANGES_SECTION};
 use crate::write::kept::{BYTES_SECTION, FORWARD_SECTION};

@@ -3,6 +3,7 @@ mod foreign;
 mod response;
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -11,7 +12,7 @@ use clap::{ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser};
 use sfi_rewriter::link::{self, Input, Request, Source};
 use sfi_rewriter::{Policy, output};
 
-/// Links objects, archives and shared objects, with the C library, into a verified module
+/// Links objects, archives, shared objects or an executable, with the C library, into a verified module
 ///
 /// Whatever is not yet rewritten is rewritten first. Libraries are cached: see sfi-cache.
 /// @FILE stands for the arguments in FILE. The output of `pkg-config --static --libs` may be given as it is.
@@ -19,14 +20,20 @@ use sfi_rewriter::{Policy, output};
 #[command(name = "sfi-link", version, after_help = EXAMPLES)]
 struct Arguments {
     /// The module to write
-    #[arg(short, value_name = "M.sfi", required_unless_present = "list_files")]
+    #[arg(short, value_name = "M.sfi", required_unless_present_any = ["list_files", "cached"])]
     output: Option<PathBuf>,
     /// Link nothing, and print the path of each file that would be read, ended by a zero byte
     #[arg(long, conflicts_with_all = ["output", "depfile"])]
     list_files: bool,
-    /// Objects, archives and shared objects, rewritten or not
+    /// Keep the module in the cache, where it may be already, and print its path
+    #[arg(long, conflicts_with_all = ["output", "depfile", "list_files"])]
+    cached: bool,
+    /// Objects, archives and shared objects, rewritten or not, and at most one executable
     #[arg(value_name = "INPUT", required_unless_present = "libraries")]
     paths: Vec<PathBuf>,
+    /// Link in a library, or a folder of them, for dlopen
+    #[arg(long = "plugin", value_name = "PATH")]
+    plugins: Vec<PathBuf>,
     /// Link libNAME.a, or libNAME.so if there is no archive
     #[arg(short, value_name = "NAME")]
     libraries: Vec<String>,
@@ -74,10 +81,14 @@ struct Arguments {
     profiles: Vec<PathBuf>,
     #[command(flatten)]
     policy: Policy,
+    /// Give an executable no threads, even if it may start some
+    #[arg(long, conflicts_with = "threads")]
+    no_threads: bool,
 }
 
 const EXAMPLES: &str = "Examples:
   sfi-link -o app.sfi app.o -lz -lm
+  sfi-link -o pdftotext.sfi /usr/bin/pdftotext
   sfi-link -o z.sfi -lz --export compress --export uncompress
   sfi-link -o shape.sfi shape.o vendor/libshape.so -lharfbuzz
   sfi-link -o plugin.sfi plugin.o --import host_log
@@ -100,7 +111,7 @@ fn run() -> Result<()> {
     let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
 
     let request = Request {
-        inputs: inputs(arguments.paths, arguments.libraries, &matches)?,
+        inputs: inputs(arguments.paths.into_iter().map(installed).collect(), arguments.libraries, &matches)?,
         library_directories: arguments.directories,
         run_directories: arguments.run_directories,
         exports: arguments.exports,
@@ -110,7 +121,13 @@ fn run() -> Result<()> {
         instrument: arguments.instrument,
         profiles: arguments.profiles,
         policy: arguments.policy,
+        plugins: arguments.plugins,
+        picks_threads: !arguments.no_threads,
     };
+    if arguments.cached {
+        output::progress::show();
+        return output::print(&[link::stored::module(&request)?.as_os_str().as_encoded_bytes(), b"\n"].concat());
+    }
     let Some(destination) = arguments.output else {
         let paths =
             link::sources(&request)?.into_iter().map(|path| [path.as_os_str().as_encoded_bytes(), b"\0"].concat());
@@ -131,6 +148,16 @@ fn run() -> Result<()> {
         output::write_atomically(path, &depfile::text(target, &sources)?)?;
     }
     output::write_atomically(&destination, &linked.module)
+}
+
+/// A bare name that no file here has may be that of a program in `PATH`.
+fn installed(path: PathBuf) -> PathBuf {
+    if path.exists() || path.as_os_str().as_encoded_bytes().contains(&b'/') {
+        return path;
+    }
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    let is_program = |it: &PathBuf| it.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
+    std::env::split_paths(&folders).map(|folder| folder.join(&path)).find(is_program).unwrap_or(path)
 }
 
 enum Step {

@@ -3,7 +3,7 @@
 use object::elf;
 
 use crate::elf::{Object, SectionId, Symbol};
-use crate::read::shared_object::IMAGE_SECTION;
+use crate::read::shared_object::{FINI_SECTION, IMAGE_SECTION, INIT_SECTION};
 use crate::write::relink::LAZY_STATE_SECTION;
 
 /// `dlfcn.c` has each of these, after `__sfi_`.
@@ -11,6 +11,9 @@ pub const FUNCTIONS: [&[u8]; 7] = [b"dlopen", b"dlsym", b"dlvsym", b"dladdr", b"
 
 /// The linker keeps a library's sections of each kind together.
 pub const KINDS: [&[u8]; 3] = [IMAGE_SECTION.as_bytes(), b".text", LAZY_STATE_SECTION];
+
+/// The lists that `dlopen` runs for a plugin. Their bounds are numbered after the kinds.
+pub const LISTS: [&str; 2] = [INIT_SECTION, FINI_SECTION];
 
 /// No function of the C library has a longer name.
 const LONGEST_NAME: usize = 48;
@@ -58,4 +61,16 @@ pub fn mark_ranges(object: &mut Object, library: usize) {
         }
     }
     object.symbols.extend(marks);
+}
+
+/// Makes plain data of a library's lists of constructors and destructors, with symbols that say where they are.
+pub fn defer_initialisers(object: &mut Object, library: usize) {
+    for (list, kind) in LISTS.into_iter().zip(KINDS.len()..) {
+        let Some(id) = object.section_named(list.as_bytes()) else { continue };
+        (object[id].name, object[id].sh_type) = (b".data.rel.ro".into(), elf::SHT_PROGBITS);
+        for (end, value) in [("start", 0), ("end", object[id].data.len() as u64)] {
+            let name = bound(library, kind, end).into();
+            object.add_symbol(Symbol { name, st_bind: elf::STB_GLOBAL, section: Some(id), value, ..Symbol::default() });
+        }
+    }
 }

@@ -7,9 +7,12 @@ use anyhow::Result;
 use object::elf;
 
 use super::binding::Bindings;
-use super::directory::{Entry, KINDS, bound};
+use super::directory::{Entry, KINDS, LISTS, bound};
 use crate::elf::{Object, Relocation, Section, SectionId, Symbol, SymbolId};
-use crate::link::libraries::{Library, Role};
+use crate::link::libraries::{Library, Role, scope};
+
+/// Of `struct state`.
+const STATE_SIZE: u64 = 16;
 
 /// The object so far, with its sections.
 struct Tables {
@@ -35,19 +38,16 @@ pub fn object(bindings: &Bindings) -> Result<Vec<u8>> {
     let all = bindings.libraries();
     tables.add_library(None, bindings.program_entries(), (0..=all.len()).collect());
     for (index, library) in all.iter().enumerate() {
-        tables.add_library(Some((index, library)), bindings.entries(index), scope(all, index));
+        // The program has the number zero.
+        let scope = scope(all, index).into_iter().map(|index| index + 1).collect();
+        tables.add_library(Some((index, library)), bindings.entries(index), scope);
     }
+    let states = Section::new(b".bss", elf::SHF_ALLOC | elf::SHF_WRITE, Vec::new());
+    let zero_fill = (all.len() as u64 + 1) * STATE_SIZE;
+    let states = tables.object.add_section(Section { sh_type: elf::SHT_NOBITS, sh_addralign: 8, zero_fill, ..states });
+    let start = tables.global(b"__sfi_library_states".into());
+    tables.object[start].section = Some(states);
     tables.object.write()
-}
-
-/// The library and all that it needs, breadth first. The program has the number zero.
-fn scope(libraries: &[Library], root: usize) -> Vec<usize> {
-    let (mut order, mut seen) = (vec![root], HashSet::from([root]));
-    for next in 0.. {
-        let Some(&library) = order.get(next) else { break };
-        order.extend(libraries[library].needs.iter().filter(|&&needed| seen.insert(needed)));
-    }
-    order.into_iter().map(|index| index + 1).collect()
 }
 
 impl Tables {
@@ -56,7 +56,9 @@ impl Tables {
         self.string(libraries, library.map_or(b"", |(_, it)| it.path.as_os_str().as_bytes()));
         self.string(libraries, library.map_or(b"", |(_, it)| &it.name));
         let linked = library.filter(|(_, it)| matches!(it.role, Role::Linked(_)));
-        for (kind, end) in (0..KINDS.len()).flat_map(|kind| [(kind, "start"), (kind, "end")]) {
+        let is_deferred = library.is_some_and(|(_, it)| it.is_deferred());
+        for (kind, end) in (0..KINDS.len() + LISTS.len()).flat_map(|kind| [(kind, "start"), (kind, "end")]) {
+            let linked = linked.filter(|_| kind < KINDS.len() || is_deferred);
             let mark = self.global(linked.map_or(b"__executable_start".into(), |(index, _)| bound(index, kind, end)));
             self.field(libraries, elf::R_X86_64_PC32, mark, 0);
         }
@@ -64,6 +66,9 @@ impl Tables {
             self.end_of(libraries, list);
             self.number(libraries, length);
         }
+        let needs = library.map(|(index, it)| it.needs.iter().filter(move |&&needed| needed != index));
+        self.number(libraries, needs.into_iter().flatten().collect::<HashSet<_>>().len());
+        self.number(libraries, is_deferred.into());
         scope.into_iter().for_each(|index| self.number(scopes, index));
         entries.sort_by_key(|entry| entry.name);
         for entry in entries {

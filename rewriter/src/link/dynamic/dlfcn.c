@@ -3,9 +3,12 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 /* From the field itself. */
 typedef int32_t distance;
@@ -21,13 +24,26 @@ struct library {
     distance path, name;
     /* The start and the end of its image, and of the two kinds of rewritten code. */
     distance ranges[3][2];
+    /* The start and the end of each list, if it is deferred. */
+    distance constructors[2], destructors[2];
     /* In order of name. */
     distance symbols;
     uint32_t symbol_count;
     /* The numbers of the libraries that its handle searches. */
     distance scope;
     uint32_t scope_size;
+    /* So many of those, after the library itself, are the ones that it names. */
+    uint32_t needed_count;
+    /* It is a plugin, or only plugins need it. So it waits for dlopen. */
+    uint32_t is_deferred;
 };
+
+/* Of each deferred library. */
+extern struct state {
+    /* The one whose constructors ended before its own. */
+    const struct library *earlier;
+    uint32_t is_open, is_global;
+} __sfi_library_states[];
 
 /* The program, then the libraries in the order of the search. */
 extern const struct library __sfi_libraries[];
@@ -35,6 +51,8 @@ extern const struct library __sfi_libraries[];
 #define LIBRARIES_END (PROGRAM + PROGRAM->scope_size)
 
 extern char __executable_start[], _end[];
+
+#define STATE(library) (__sfi_library_states[(library) - PROGRAM])
 
 static __thread char message[512];
 static __thread int has_failed;
@@ -83,6 +101,14 @@ static void *find(void *handle, const char *name, const char *version, const voi
     const uint32_t *scope = at(&root->scope);
     has_failed = 0;
     for (uint32_t index = handle == RTLD_NEXT ? caller - PROGRAM + 1 : 0; index < root->scope_size; index++) {
+        const struct library *library = PROGRAM + scope[index];
+        if (is_global && library->is_deferred && !STATE(library).is_global) continue;
+        void *address = find_in(library, name, version);
+        if (address) return address;
+    }
+    /* A plugin also sees itself and what it needs. */
+    scope = at(&caller->scope);
+    for (uint32_t index = handle == RTLD_NEXT; is_global && caller->is_deferred && index < caller->scope_size; index++) {
         void *address = find_in(PROGRAM + scope[index], name, version);
         if (address) return address;
     }
@@ -119,8 +145,56 @@ static size_t likeness(const struct library *library, const char *path) {
     }
 }
 
+typedef void constructor(int, char **, char **);
+typedef void destructor(void);
+
+static int argument_count;
+static char **arguments;
+static const struct library *last_opened;
+
+static void note_arguments(int count, char **words, char **environment) {
+    (void)environment;
+    argument_count = count, arguments = words;
+}
+
+__attribute__((used, section(".preinit_array"))) static constructor *first = note_arguments;
+
+static void construct(const struct library *library) {
+    if (!library->is_deferred || STATE(library).is_open) return;
+    STATE(library).is_open = 1;
+    const uint32_t *scope = at(&library->scope);
+    for (uint32_t index = library->needed_count; index > 0; index--) construct(PROGRAM + scope[index]);
+    constructor **next = at(&library->constructors[0]), **end = at(&library->constructors[1]);
+    while (next < end) (*next++)(argument_count, arguments, environ);
+    STATE(library).earlier = last_opened;
+    last_opened = library;
+}
+
+static void destroy_plugins(void) {
+    for (const struct library *library = last_opened; library; library = STATE(library).earlier) {
+        destructor **start = at(&library->destructors[0]), **next = at(&library->destructors[1]);
+        while (next > start) (*--next)();
+    }
+}
+
+/* This runs after the program's destructors, and before those of the other libraries. */
+__attribute__((used, section(".sfi.fini.plugins"))) static destructor *last = destroy_plugins;
+
+static void *open_library(const struct library *library, int flags) {
+    /* A constructor may call dlopen. */
+    static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+    pthread_mutex_lock(&lock);
+    int may_open = !(flags & RTLD_NOLOAD) || !library->is_deferred || STATE(library).is_open;
+    const uint32_t *scope = at(&library->scope);
+    for (uint32_t index = 0; may_open && flags & RTLD_GLOBAL && index < library->scope_size; index++)
+        STATE(PROGRAM + scope[index]).is_global = 1;
+    if (may_open) construct(library);
+    pthread_mutex_unlock(&lock);
+    has_failed = 0;
+    return may_open ? (void *)library : NULL;
+}
+
 void *__sfi_dlopen(const char *path, int flags) {
-    (void)flags;
     has_failed = 0;
     if (!path || !*path) return (void *)PROGRAM;
     const struct library *found = NULL;
@@ -129,8 +203,12 @@ void *__sfi_dlopen(const char *path, int flags) {
         size_t score = likeness(library, path);
         if (score >= best) found = score > best ? library : NULL, best = score;
     }
-    const char *cause = best ? "the module has several libraries of that name" : "it is not linked into the module";
-    return found ? (void *)found : fail(path, "cannot open shared object file: ", cause);
+    if (found) return open_library(found, flags);
+    if (best) return fail(path, "cannot open shared object file: ", "the module has several libraries of that name");
+    /* The host remembers the calls that it refuses, so it can tell the user even if the program does not. */
+    if (!(flags & RTLD_NOLOAD)) syscall(SYS_uselib, path);
+    errno = ENOENT;
+    return fail(path, "cannot open shared object file: ", "it is not linked into the module; add it with --plugin");
 }
 
 int __sfi_dlclose(void *handle) {

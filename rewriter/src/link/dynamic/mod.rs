@@ -23,7 +23,7 @@ use crate::elf::{Object, text};
 use crate::policy::Policy;
 use crate::read::input::{self, File};
 
-pub use binding::Bindings;
+pub use binding::{Bindings, Copy, Original};
 
 /// The objects that a module with shared objects needs besides. `index` is that of the next operand.
 pub fn support(

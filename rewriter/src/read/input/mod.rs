@@ -19,6 +19,8 @@ use crate::limits;
 
 pub use search::{SearchPath, find, find_library, glibc_soname, is_named_like_glibc, part_of_glibc, short_name};
 
+const SCRIPT_ADVICE: &str = "a script, not machine code; name its interpreter, and give the script as an argument";
+
 pub struct File {
     pub path: PathBuf,
     pub bytes: Vec<u8>,
@@ -130,6 +132,7 @@ impl File {
             Format::Bitcode => bail!(BITCODE_ADVICE),
             Format::Other => {
                 ensure!(!self.bytes.is_empty(), "an empty file, not an ELF object or archive");
+                ensure!(!self.bytes.starts_with(b"#!/") && !self.bytes.starts_with(b"#! /"), SCRIPT_ADVICE);
                 let names = script::inputs(&self.bytes).with_context(|| script::complaint(&self.bytes))?;
                 *scripts += 1;
                 ensure!(*scripts <= limits::SCRIPTS, "linker scripts name more than {} others", limits::SCRIPTS);

@@ -41,10 +41,7 @@ pub fn is_shared_object(bytes: &[u8]) -> bool {
 
 impl<'data> SharedObject<'data> {
     pub fn parse(bytes: &'data [u8]) -> Result<Self> {
-        let file = Self::parse_headers(bytes).context("truncated or damaged shared object")?;
-        let is_program = file.tag(elf::DT_FLAGS_1).is_some_and(|flags| flags & elf::DF_1_PIE.0 != 0);
-        ensure!(!is_program, crate::elf::EXECUTABLE);
-        Ok(file)
+        Self::parse_headers(bytes).context("truncated or damaged shared object")
     }
 
     fn parse_headers(bytes: &'data [u8]) -> Result<Self> {

@@ -10,6 +10,7 @@ mod dynamic;
 mod file;
 mod frames;
 mod pieces;
+mod program;
 mod resolvers;
 mod spans;
 mod survey;
@@ -31,6 +32,7 @@ use crate::limits;
 pub use dynamic::DynamicSymbol;
 pub use file::{SharedObject, is_shared_object};
 use frames::LinkedFrames;
+pub use program::{BASE_SYMBOL, Kind, THREAD_LOCAL_SECTION, is_program};
 use symbols::Binder;
 
 pub const IMAGE_SECTION: &str = ".sfi.image";
@@ -94,6 +96,7 @@ pub(super) fn read<'data>(file: &SharedObject<'data>) -> Result<Object<'data>> {
     ensure!(!is_filter, "a filter, whose symbols stand for another library's; use that library");
     let frames = LinkedFrames::read(file).context("damaged or unsupported .eh_frame")?;
     let relocations = file.relocations().context("damaged or unsupported relocations")?;
+    let relocations = program::linked_relocations(file, relocations)?;
     let mut object = Object::empty();
     let mut image = add_image(&mut object, file, relocations.last().map_or(0, |last| last.address.saturating_add(16)))?;
 
@@ -105,6 +108,7 @@ pub(super) fn read<'data>(file: &SharedObject<'data>) -> Result<Object<'data>> {
         section.relocations.sort_by_key(|it| it.offset);
     }
     add_initialisers(&mut object, &image, file)?;
+    program::add_symbols(file, &mut object, &image)?;
     resolvers::defer(&mut object, image.section);
 
     code::add(&mut object, &mut image, file, &frames)?;
@@ -163,11 +167,15 @@ fn add_local_symbols<'data>(binder: &mut Binder<'_, 'data>, file: &SharedObject<
 
 /// Lists the functions that the dynamic linker would call. The C library runs the second list backwards.
 fn add_initialisers(object: &mut Object, image: &Image, file: &SharedObject) -> Result<()> {
+    let early =
+        (".preinit_array", elf::SHT_PREINIT_ARRAY, elf::DT_NULL, elf::DT_PREINIT_ARRAY, elf::DT_PREINIT_ARRAYSZ);
     let lists = [
         (INIT_SECTION, elf::SHT_INIT_ARRAY, elf::DT_INIT, elf::DT_INIT_ARRAY, elf::DT_INIT_ARRAYSZ),
         (FINI_SECTION, elf::SHT_FINI_ARRAY, elf::DT_FINI, elf::DT_FINI_ARRAY, elf::DT_FINI_ARRAYSZ),
     ];
-    for (name, sh_type, function, array, size) in lists {
+    for (name, sh_type, function, array, size) in
+        lists.into_iter().chain((file.kind() == Kind::DynamicProgram).then_some(early))
+    {
         let mut functions = Vec::from_iter(file.tag(function).map(|address| (image.symbol, address as i64)));
         let count = file.table::<object::U64<LE>>(array, size)?.len() as u64;
         for index in 0..count {

@@ -9,6 +9,7 @@ use object::{LittleEndian as LE, elf};
 
 use super::dynamic::{DynamicRelocation, DynamicSymbol};
 use super::file::SharedObject;
+use super::program::{self, Kind};
 use crate::elf::image::{Image, Slot};
 use crate::elf::{Object, Relocation, Section, SectionId, Symbol, SymbolId};
 
@@ -33,7 +34,7 @@ pub struct Binder<'a, 'data> {
 impl<'a, 'data> Binder<'a, 'data> {
     pub fn new(file: &SharedObject<'data>, object: &'a mut Object<'data>, image: &'a mut Image) -> Result<Self> {
         let mut thread_local = None;
-        if let Some(segment) = &file.thread_local {
+        if let Some(segment) = file.thread_local.as_ref().filter(|_| file.kind() != Kind::StaticProgram) {
             let size = segment.addresses.end - segment.addresses.start;
             crate::limits::Budget::for_expansion(file.bytes.len()).spend(size)?;
             ensure!(
@@ -45,7 +46,9 @@ impl<'a, 'data> Binder<'a, 'data> {
             data.resize(size as usize, 0);
             let flags = elf::SHF_ALLOC | elf::SHF_WRITE | elf::SHF_TLS;
             let section = Section { sh_addralign: segment.alignment, ..Section::new(b".tdata", flags, data) };
-            thread_local = Some((object.add_section(section), segment.stored()));
+            let section = object.add_section(section);
+            program::pin_thread_local(file, object, section)?;
+            thread_local = Some((section, segment.stored()));
         }
         Ok(Self {
             object,
@@ -58,7 +61,8 @@ impl<'a, 'data> Binder<'a, 'data> {
     }
 
     pub fn add_dynamic_symbols(&mut self, file: &SharedObject, symbols: &[DynamicSymbol<'data>]) -> Result<()> {
-        let binds_itself = file.tag(elf::DT_SYMBOLIC).is_some()
+        let binds_itself = file.kind() != Kind::Library
+            || file.tag(elf::DT_SYMBOLIC).is_some()
             || file.tag(elf::DT_FLAGS).is_some_and(|flags| flags & elf::DF_SYMBOLIC.0 != 0);
         self.dynamic.push(SymbolId(0));
         for symbol in &symbols[1..] {

@@ -4,6 +4,7 @@
 //! default definition of a name keeps that name. Any other gets one of its own, which the references
 //! to its version are given too. So does one that would take the place of a function inside the C library.
 
+mod copies;
 mod outcome;
 
 use std::collections::{HashMap, HashSet};
@@ -16,10 +17,15 @@ use object::{LittleEndian as LE, elf};
 use super::directory;
 use super::stand_ins::{OLD_PREFIX, stand_in};
 use crate::elf::{Object, Symbol};
-use crate::link::libraries::{Library, Role};
+use crate::link::libraries::{self, Library, Loading, Role};
 use crate::link::{Request, Unit};
 use crate::read::input;
-use crate::read::shared_object::{self, DynamicSymbol, SharedObject};
+use crate::read::shared_object::{self, DynamicSymbol, FINI_SECTION, INIT_SECTION, SharedObject};
+
+pub use copies::{Copy, Original};
+
+/// An executable calls this, and gets the function of `program/dynamic.c` with the second name.
+const START_MAIN: [&[u8]; 2] = [b"__libc_start_main", b"__sfi_start_main"];
 
 /// The manual lets a program replace these, and glibc then uses the replacements itself.
 const ALLOCATOR: [&[u8]; 11] = [
@@ -46,6 +52,8 @@ struct Definition<'a> {
 pub struct Bindings<'a> {
     libraries: &'a [Library],
     symbols: Vec<Vec<DynamicSymbol<'a>>>,
+    /// For each plugin, by its index, the place in its own search of each library that it needs.
+    scopes: HashMap<usize, HashMap<usize, usize>>,
     /// In the order of the search.
     definitions: HashMap<&'a [u8], Vec<Definition<'a>>>,
     /// What the program defines for libraries to see.
@@ -90,6 +98,16 @@ impl<'a> Bindings<'a> {
             }
             bindings.note_lookups(symbols.iter().filter(|it| !it.is_defined()).map(|it| it.name));
             bindings.symbols.push(symbols);
+            match library.loading {
+                // The module has a `main` of its own, which leads to the executable's.
+                Loading::Program => [&mut bindings.hidden, &mut bindings.reserved].into_iter().for_each(|names| {
+                    names.insert(b"main".into());
+                }),
+                Loading::WithPlugin(plugin) if plugin == index => {
+                    bindings.scopes.insert(index, libraries::scope(libraries, index).into_iter().zip(0..).collect());
+                }
+                _ => {}
+            }
         }
         for (index, unit) in units.iter().enumerate() {
             if libraries.iter().all(|library| library.role != Role::Linked(index)) {
@@ -189,7 +207,7 @@ impl<'a> Bindings<'a> {
         let mut definitions = Vec::new();
         for symbol in object.symbols.iter_mut().filter(|symbol| !symbol.is_local()) {
             let Some(&dynamic) = by_label.get(&*symbol.name) else { continue };
-            let found = self.look_up(&dynamic);
+            let found = self.look_up(index, &dynamic);
             let name = self.name_for(&dynamic, found);
             if dynamic.is_defined() {
                 let own = Definition { library: index, symbol: dynamic };
@@ -217,8 +235,26 @@ impl<'a> Bindings<'a> {
         if self.uses_directory() {
             directory::mark_ranges(&mut object, index);
         }
+        self.place_initialisers(&mut object, index);
         shared_object::name_after(&mut object, &self.libraries[index].name, index);
         object.write()
+    }
+
+    /// The linker script runs the lists of an ordinary library, which keep their names.
+    fn place_initialisers(&self, object: &mut Object, index: usize) {
+        let library = &self.libraries[index];
+        // Natively it is this function that runs a program's constructors. A static program has its own.
+        let is_started = || self.symbols[index].iter().any(|it| it.name == START_MAIN[0] && !it.is_defined());
+        if library.loading == Loading::Program && is_started() {
+            for (list, array) in [(INIT_SECTION, ".init_array"), (FINI_SECTION, ".fini_array")] {
+                object
+                    .section_named(list.as_bytes())
+                    .into_iter()
+                    .for_each(|id| object[id].name = array.as_bytes().into());
+            }
+        } else if library.loading != Loading::AtStart {
+            directory::defer_initialisers(object, index);
+        }
     }
 
     fn is_replaced(&self, definition: &Definition) -> bool {
@@ -232,27 +268,48 @@ impl<'a> Bindings<'a> {
         all.filter(move |it| is_archived || !self.is_replaced(it) || self.substitutes(*it).next().is_some())
     }
 
-    fn look_up(&self, reference: &DynamicSymbol) -> Option<Definition<'a>> {
-        let found = self.search(reference)?;
+    fn look_up(&self, library: usize, reference: &DynamicSymbol) -> Option<Definition<'a>> {
+        let found = self.search(library, reference)?;
         // A process has one variable for each unique name, whatever the versions.
         let is_unique = |it: &Definition| it.symbol.entry.st_bind() == elf::STB_GNU_UNIQUE;
         if is_unique(&found) { self.definitions_of(reference.name).find(is_unique) } else { Some(found) }
     }
 
-    fn search(&self, reference: &DynamicSymbol) -> Option<Definition<'a>> {
-        let mut definitions = self.definitions_of(reference.name);
+    /// What started with the program comes first, and then what the library's own plugin needs. Any other plugin may
+    /// have been opened with `RTLD_GLOBAL`, which only a reference that cannot do without it counts on.
+    fn search(&self, library: usize, reference: &DynamicSymbol) -> Option<Definition<'a>> {
+        let all = self.definitions_of(reference.name);
+        let is_global = |it: &Definition| !matches!(self.libraries[it.library].loading, Loading::WithPlugin(_));
+        let local = || {
+            let Loading::WithPlugin(plugin) = self.libraries[library].loading else { return None };
+            let mut placed: Vec<_> =
+                all.clone().filter_map(|it| Some((self.scopes.get(&plugin)?.get(&it.library)?, it))).collect();
+            placed.sort_by_key(|&(place, _)| place);
+            self.choose(reference, placed.into_iter().map(|(_, it)| it))
+        };
+        let any =
+            || self.choose(reference, all.clone().filter(|it| !reference.entry.is_weak() || self.is_replaced(it)));
+        self.choose(reference, all.clone().filter(is_global)).or_else(local).or_else(any)
+    }
+
+    fn choose(
+        &self,
+        reference: &DynamicSymbol,
+        mut definitions: impl Iterator<Item = Definition<'a>>,
+    ) -> Option<Definition<'a>> {
         if let Some(wanted) = reference.version {
             return definitions.find(|it| it.symbol.version.is_none_or(|version| version.name == wanted.name));
         }
         // It was linked before the other library had versions, so it means the oldest.
         let is_oldest = |it: &Definition| !self.is_replaced(it) && it.symbol.version.is_some_and(|it| it.is_first);
-        let candidates = definitions.filter(|it| is_oldest(it) || !it.symbol.is_superseded);
-        candidates.min_by_key(|it| (it.library, !is_oldest(it)))
+        let mut candidates = definitions.filter(|it| is_oldest(it) || !it.symbol.is_superseded).peekable();
+        let first = candidates.peek()?.library;
+        candidates.take_while(|it| it.library == first).min_by_key(|it| !is_oldest(it))
     }
 
     /// The definition that the program gets by this name.
     fn plain(&self, name: &[u8]) -> Option<Definition<'a>> {
-        self.definitions_of(name).find(|it| !it.symbol.is_superseded)
+        self.definitions_of(name).find(|it| !it.symbol.is_superseded && !self.libraries[it.library].is_deferred())
     }
 
     fn is_plain(&self, definition: Definition) -> bool {
@@ -297,6 +354,9 @@ impl<'a> Bindings<'a> {
         let DynamicSymbol { name, entry, is_superseded, .. } = definition.symbol;
         if self.uses_directory() && directory::FUNCTIONS.contains(&name) {
             return Some([b"__sfi_", name].concat());
+        }
+        if name == START_MAIN[0] && self.libraries.iter().any(|it| it.loading == Loading::Program) {
+            return Some(START_MAIN[1].into());
         }
         // An archive has only the default version of a name. With no default, it has what was kept for old programs.
         let mut defaults = self.definitions_of(name).filter(|it| self.is_replaced(it) && !it.symbol.is_superseded);

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use object::read::elf::Sym;
 use object::{LittleEndian as LE, elf};
 
-use super::{Bindings, Definition};
+use super::{Bindings, Definition, Original};
 use crate::link::dynamic::directory::{self, Entry};
 use crate::link::dynamic::stand_ins::OLD_PREFIX;
 use crate::link::interface::Renames;
-use crate::link::libraries::{Library, Role};
+use crate::link::libraries::{Library, Loading, Role};
 use crate::read::shared_object::DynamicSymbol;
 
 impl<'a> Bindings<'a> {
@@ -34,19 +34,29 @@ impl<'a> Bindings<'a> {
 
     /// What the libraries use of `old_versions.c`, without its prefix.
     pub fn old_versions(&self) -> BTreeSet<Vec<u8>> {
-        let references = self.linked_symbols().filter(|it| !it.is_defined());
-        let names = references.filter_map(|it| self.look_up(it)).filter(|it| self.is_replaced(it));
-        names.filter_map(|it| Some(self.static_form(it)?.strip_prefix(OLD_PREFIX)?.to_vec())).collect()
+        let references = self.linked_symbols().filter(|(_, it)| !it.is_defined());
+        let found = references.filter_map(|(library, it)| self.look_up(library, it)).filter(|it| self.is_replaced(it));
+        let program = self.libraries.iter().position(|it| it.loading == Loading::Program);
+        let copies = program.and_then(|program| self.copies(program).ok()).into_iter().flatten();
+        let copied = copies.map(|copy| match copy.original {
+            Original::Named(name) | Original::Archived(name) => name,
+        });
+        let names = found.filter_map(|it| self.static_form(it)).chain(copied);
+        names.filter_map(|name| Some(name.strip_prefix(OLD_PREFIX)?.to_vec())).collect()
     }
 
-    fn linked_symbols(&self) -> impl Iterator<Item = &DynamicSymbol<'a>> {
-        let all = self.libraries.iter().zip(&self.symbols);
-        all.filter(|(library, _)| matches!(library.role, Role::Linked(_))).flat_map(|(_, symbols)| symbols)
+    /// Each with its library.
+    fn linked_symbols(&self) -> impl Iterator<Item = (usize, &DynamicSymbol<'a>)> {
+        let linked = (0..self.libraries.len()).filter(|&index| matches!(self.libraries[index].role, Role::Linked(_)));
+        linked.flat_map(|index| self.symbols[index].iter().map(move |symbol| (index, symbol)))
     }
 
     /// What `dlsym` finds in the program: that which a library names, as in an executable.
     pub fn program_entries(&self) -> Vec<Entry<'a>> {
-        let named = self.linked_symbols().filter(|it| !it.is_thread_local() && self.interposed.contains(it.name));
+        let named = self
+            .linked_symbols()
+            .map(|(_, it)| it)
+            .filter(|it| !it.is_thread_local() && self.interposed.contains(it.name));
         let names: BTreeSet<&[u8]> = named.map(|it| it.name).collect();
         names
             .into_iter()

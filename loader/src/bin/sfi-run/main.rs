@@ -1,6 +1,8 @@
-//! Runs a program module in a fault domain.
+//! Runs a program, which is a module or an installed executable, in a fault domain.
 
 #![forbid(unsafe_code)]
+
+mod program;
 
 use std::ffi::{OsStr, OsString};
 use std::io::Write;
@@ -11,7 +13,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Parser;
-use sfi_loader::{Config, Domain, Error, FaultKind, Grant, Module, Protect};
+use sfi_loader::{Config, Domain, Error, FaultKind, Grant, Protect};
+
+use program::Failure;
 
 const TIMED_OUT: u8 = 124;
 const OWN_FAILURE: u8 = 125;
@@ -24,6 +28,7 @@ const OWN_FAILURE: u8 = 125;
     after_help = "The exit status is the program's; or 128 plus the signal's number after a fault, \
                   124 after a time limit, and 125 if the program could not be run.\n\n\
                   Examples:\n  \
+                  sfi-run --system --dir . pdftotext a.pdf -\n  \
                   sfi-run app.sfi --verbose\n  \
                   sfi-run --timeout 5 --dir data:ro app.sfi data/input.txt\n  \
                   sfi-run --trace app.sfi"
@@ -53,8 +58,14 @@ struct Options {
     /// Set an environment variable
     #[arg(long, value_name = "K=V")]
     env: Vec<OsString>,
-    /// Put the domain in the first 4 GiB, where loads are quicker and its addresses are predictable
+    /// Link in a library, or a folder of them, for the executable's dlopen
+    #[arg(long = "plugin", value_name = "PATH")]
+    plugins: Vec<OsString>,
+    /// Put the domain at a random address, and not at 0, where loads are quicker and addresses are predictable
     #[arg(long)]
+    anywhere: bool,
+    /// Put the domain at address 0, which is the default
+    #[arg(long, conflicts_with = "anywhere")]
     at_address_zero: bool,
     /// Show each system call on standard error, with the reason for a refusal
     #[arg(long)]
@@ -62,8 +73,8 @@ struct Options {
     /// Add what the program ran to this profile, for `sfi-link --profile`; it must be linked with --instrument
     #[arg(long, value_name = "FILE")]
     profile_out: Option<OsString>,
-    /// The module, then its arguments
-    #[arg(required = true, trailing_var_arg = true, value_names = ["M.sfi", "ARG"])]
+    /// A module, or an executable by its path or name, then its arguments
+    #[arg(required = true, trailing_var_arg = true, value_names = ["PROGRAM", "ARG"])]
     command: Vec<OsString>,
 }
 
@@ -101,7 +112,7 @@ fn say(line: String) {
     let _ = std::io::stderr().write_all((line + "\n").as_bytes());
 }
 
-fn run(options: &Options) -> Result<u8, Error> {
+fn run(options: &Options) -> Result<u8, Failure> {
     let mut config = Config::new();
     // The process has one domain, which may have half of its mappings.
     config.standard_streams().memory_limit(options.memory).mapping_limit(32 << 10);
@@ -128,7 +139,7 @@ fn run(options: &Options) -> Result<u8, Error> {
     for argument in &options.command {
         config.argument(argument.as_bytes());
     }
-    if options.at_address_zero {
+    if !options.anywhere {
         config.at_address_zero();
     }
     if options.trace {
@@ -137,7 +148,7 @@ fn run(options: &Options) -> Result<u8, Error> {
             Ok(())
         });
     }
-    let module = Module::open_accepting(&options.command[0], options.protect)?;
+    let module = program::open(&options.command[0], &options.plugins, options.protect)?;
     let ending = Domain::run_program(&module, &config, options.profile_out.as_ref().map(Path::new))?;
     if ending.status != 0 && !options.trace {
         ending.refusals.iter().for_each(|line| say(format!("sfi-run: refused earlier: {line}")));
@@ -155,7 +166,8 @@ fn main() -> ExitCode {
     };
     ExitCode::from(match run(&options) {
         Ok(status) => status,
-        Err(Error::Fault(fault)) => {
+        Err(Failure::Link) => OWN_FAILURE,
+        Err(Failure::Loader(Error::Fault(fault))) => {
             let signal = fault.signal();
             // A reader that has had enough is no news, and shells do not report it either.
             if !(fault.kind() == FaultKind::Signal && signal == Some(libc::SIGPIPE)) {
@@ -163,7 +175,7 @@ fn main() -> ExitCode {
             }
             signal.map_or(TIMED_OUT, |signal| 128 + signal as u8)
         }
-        Err(error) => {
+        Err(Failure::Loader(error)) => {
             say(format!("sfi-run: {error}"));
             OWN_FAILURE
         }
