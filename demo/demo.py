@@ -44,7 +44,7 @@ def time_zlib(folder: Path) -> None:
     native, sandboxed = [], []
     for _ in range(ROUNDS):
         native.append(round_trip([folder / "native"], data))
-        sandboxed.append(round_trip(["sfi-run", folder / "round_trip.sfi"], data))
+        sandboxed.append(round_trip(["sfi-run", "--anywhere", folder / "round_trip.sfi"], data))
     if len({run.result for run in native + sandboxed}) != 1:
         raise SystemExit("the sandboxed zlib gave another result than the native one")
 

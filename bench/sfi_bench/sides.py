@@ -21,11 +21,13 @@ OTHER = "@"
 # sfi-link takes their archives in any case, and a dynamic executable cannot.
 RUNTIME = {"-lc", "-lm", "-lmvec", "-ldl", "-lrt", "-lpthread", "-lutil", "-lstdc++"}
 
+AT_ZERO = "--at-address-zero"
+
 # Each policy's options for sfi-link, and for sfi-run.
 POLICIES = {
     "sandbox": ("", ""),
     PROFILED: ("", ""),
-    "sandbox-at-0": ("", "--at-address-zero"),
+    "sandbox-at-0": ("", AT_ZERO),
     "sandbox-writes": ("--protect=writes", "--protect=writes"),
     "sandbox-threads": ("--threads", ""),
     "match": ("--mode=match", ""),
@@ -107,6 +109,9 @@ def link_module(
     for_linking, for_running = (options.split() for options in POLICIES[policy])
     module = build_dir.folder / f"{name}.sfi"
     run(link, "-o", module, *inputs, *for_linking)
+    # Most hosts' domains are not at address 0. An older sfi-run has that as its default, and no option for it.
+    if AT_ZERO not in for_running and (prefix is None or "--anywhere" in run(host, "--help")):
+        for_running.append("--anywhere")
     return Side(name, [host, *for_running, module], code_size(module))
 
 

@@ -54,7 +54,7 @@ def test_another_installation_links_and_runs_its_own_side(tmp_path):
     table, results = bench(tmp_path, "-k", "zlib.de*", "--sizes=small", "--against=other")
     assert list(results["suite"]["geometric_mean"]) == ["control", "sandbox", "sandbox@1"]
     assert results["against"] == [str(tmp_path / "other")]
-    assert (tmp_path / "used").read_text().split() == ["sfi-link", "sfi-run", "sfi-run"]
+    assert (tmp_path / "used").read_text().split() == ["sfi-link", *["sfi-run"] * 3]
     assert "sandbox@1" in table
 
 

@@ -63,4 +63,5 @@ def test_from_the_command_line(mode, tmp_path):
     program = compile_text(tmp_path / "m.c", text, "-O2")
     run("sfi-link", "-o", tmp_path / "m.sfi", program, "--mode", mode)
     assert run("sfi-run", "--at-address-zero", tmp_path / "m.sfi", status=139).stdout == "1\n"
-    assert run("sfi-run", tmp_path / "m.sfi", status=139).stdout == "0\n"
+    assert run("sfi-run", tmp_path / "m.sfi", status=139).stdout == "1\n"
+    assert run("sfi-run", "--anywhere", tmp_path / "m.sfi", status=139).stdout == "0\n"

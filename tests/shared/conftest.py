@@ -31,6 +31,22 @@ class Shop:
         run("gcc", *options, "-o", path, compiled, *link_flags)
         return path
 
+    def executable(self, name, text, *link_flags, flags=()):
+        """Makes NAME, position-independent unless told otherwise, from the source file `name`."""
+        compiled = self.compile(name, text, "-fPIE", *flags)
+        is_static = "-static-pie" in link_flags
+        options = [] if is_static else ["-pie", f"-Wl,--no-as-needed,-rpath,{self.folder}"]
+        path = compiled.with_suffix("")
+        run("gcc", "-o", path, compiled, "-Wl,--disable-new-dtags", *options, *link_flags)
+        return path
+
+    def same(self, executable, *arguments, options=(), status=0):
+        """Returns what the executable prints, both natively and under sfi-run."""
+        native = run_native(executable, *arguments, status=status)
+        done = run_module(executable, *arguments, options=options, status=status)
+        assert (done.stdout, done.stderr) == (native.stdout, native.stderr)
+        return done.stdout
+
     def agree(self, *inputs):
         """Returns what the program prints, both natively and in a domain."""
         native = self.folder / "native"

@@ -129,8 +129,12 @@ def build_module(source, text, *link_arguments, policy=DEFAULT, flags=("-O2",)):
 
 
 def run_module(module, *arguments, policy=DEFAULT, options=(), **run_options):
-    """`options` go to sfi-run, and `arguments` to the program."""
-    return run("sfi-run", *policy.host_flags, *options, module, *arguments, **run_options)
+    """`options` go to sfi-run, and `arguments` to the program.
+
+    The domain goes anywhere, since at address 0 a pointer that has lost its upper half would do.
+    """
+    options = [*policy.host_flags, "--anywhere", *options]
+    return run("sfi-run", *options, module, *arguments, **run_options)
 
 
 def run_native(program, *arguments, **run_options):

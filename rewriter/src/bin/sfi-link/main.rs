@@ -110,8 +110,12 @@ fn run() -> Result<()> {
     let matches = Arguments::command().no_binary_name(true).get_matches_from(words);
     let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
 
+    let paths = match &arguments.paths[..] {
+        [only] => vec![installed(only.clone())],
+        _ => arguments.paths,
+    };
     let request = Request {
-        inputs: inputs(arguments.paths.into_iter().map(installed).collect(), arguments.libraries, &matches)?,
+        inputs: inputs(paths, arguments.libraries, &matches)?,
         library_directories: arguments.directories,
         run_directories: arguments.run_directories,
         exports: arguments.exports,
@@ -150,7 +154,7 @@ fn run() -> Result<()> {
     output::write_atomically(&destination, &linked.module)
 }
 
-/// A bare name that no file here has may be that of a program in `PATH`.
+/// If it is the only input, a bare name that no file here has may be that of a program in `PATH`.
 fn installed(path: PathBuf) -> PathBuf {
     if path.exists() || path.as_os_str().as_encoded_bytes().contains(&b'/') {
         return path;
