@@ -39,6 +39,11 @@ def linked(path, *flags):
     run("gcc", *flags, "-o", path, compiled(path.with_name("part.o"), text="int main() {}"))
 
 
+def truncated_executable(path):
+    linked(path, "-pie")
+    path.write_bytes(path.read_bytes()[:5000])
+
+
 def for_target(triple):
     return lambda path: compiled(path, f"--target={triple}", cc="clang")
 
@@ -59,7 +64,7 @@ BAD_INPUTS = {
     "gcc_slim_lto": (lambda path: compiled(path, "-flto", "-fno-fat-lto-objects"), "LTO"),
     "llvm_bitcode": (lambda path: compiled(path, "-flto", cc="clang"), "LTO|bitcode"),
     "executable": (lambda path: linked(path, "-no-pie"), "executable|relocatable"),
-    "pie": (lambda path: linked(path, "-pie"), "executable"),
+    "cut_pie": (truncated_executable, DAMAGED),
     "cut_archive": (truncated_archive, DAMAGED),
     "foreign_member": (
         lambda path: in_archive(path, for_target("aarch64-linux-gnu")),

@@ -44,7 +44,7 @@ pub fn module(request: &Request) -> Result<PathBuf> {
         key.bytes.extend(blake3::hash(&File::read(path)?.bytes).as_bytes());
     }
     let of_sources = stamps(&sources);
-    let cache = Cache::open()?;
+    let cache = Cache::open(&[])?;
     let module = cache.get_or_make(&key, "sfi", request.policy, &(request, &sources), || {
         let linked = super::link(request)?;
         ensure!(stamps(&sources) == of_sources, "an input changed during the link; try again");
