@@ -115,7 +115,7 @@ impl Domain {
     /// The first reset runs start-up again and keeps a copy of the result, which later ones restore
     /// with a new stack canary, pointer guard and `malloc` key. There is no copy if start-up calls the
     /// host, can see a shared region, uses files, clocks or other randomness, sets a floating-point mode,
-    /// or takes more than 16 MiB.
+    /// or takes more than both 16 MiB and the module's data.
     ///
     /// The module's own threads are stopped and waited for, which takes as long as a host function that one is in.
     pub fn reset(&mut self) -> Result<(), Error> {

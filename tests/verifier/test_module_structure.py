@@ -44,6 +44,23 @@ def extra(*segments):
     return header(segments=[*Module().lay_out().segments, *segments])
 
 
+def headers(count):
+    """That many program headers, after the notes."""
+    file = Module(notes=module_note() + note(1, bytes(56 * count), b"GNU\0")).lay_out()
+    more = [other(0)] * (count - len(file.segments))
+    return replace(file, segments=file.segments + more, segments_at=0x828)
+
+
+def more_data(*changes):
+    """A page for each, directly after the first data segment's and the one before."""
+    file = Module().lay_out()
+    file.body += bytes(PAGE - 16 + PAGE * len(changes))
+    for index, change in enumerate(changes):
+        usual = Segment(1, R, (3 + index) * PAGE, DATA + (2 + index) * PAGE, 0, PAGE, PAGE, PAGE)
+        file.segments.append(replace(usual, **change))
+    return file
+
+
 def other(kind, flags=R):
     return Segment(kind, flags, 2**63, 2**63, 0, 2**63, 2**63, 0)
 
@@ -99,6 +116,9 @@ CASES = {
         "data at its limit": lambda: segment(WRITABLE, address=IMAGE_LIMIT - PAGE),
         "data next to the code": lambda: segment(WRITABLE, address=CODE + PAGE),
         "no data": lambda: segment(WRITABLE, file_size=0, memory_size=0),
+        "more data of both kinds": lambda: more_data({}, {"flags": R | W}, {}),
+        "zeros from anywhere in the file": lambda: more_data({"offset": 0, "file_size": 0}, {}),
+        "more data at its limit": lambda: more_data({"address": IMAGE_LIMIT - PAGE}),
         "a function": lambda: exporting(CODE),
         "an import passed on": lambda: exporting(SYMBOLS["GATES"] + 32),
         "the end of the data": lambda: exporting(DATA + 2 * PAGE, OBJECT),
@@ -107,13 +127,13 @@ CASES = {
         "a padded name": lambda: notes(note(3, b"f\0\0\0")),
         "many exports": lambda: exports(50_000),
         "the most imports": lambda: imports(3838),
-        "the most program headers": lambda: extra(*[other(0)] * 28),
+        "the most program headers": lambda: headers(2**12),
         "the most sections": lambda: sections(*[(0, 0, 0, 0)] * (2**15 - 2)),
     },
     "limit": {
         "imports": lambda: imports(3839),
         "exports": exports_past_the_limit,
-        "program headers": lambda: extra(*[other(0)] * 29),
+        "program headers": lambda: headers(2**12 + 1),
         "sections": lambda: sections(*[(0, 0, 0, 0)] * (2**15 - 1)),
         "symbols": lambda: symbols(2**22 + 1),
     },
@@ -133,11 +153,26 @@ CASES = {
         "executable data": lambda: segment(WRITABLE, flags=R | W | X),
         "executable headers": lambda: segment(READ_ONLY, flags=R | X),
         "writable headers": lambda: segment(READ_ONLY, flags=R | W),
+        "read-only data first": lambda: segment(WRITABLE, more_data({"flags": R | W}), flags=R),
+        "a second code segment": lambda: more_data({"flags": R | X}),
+        "more data that is executable": lambda: more_data({}, {"flags": R | W | X}),
+        "more data that cannot be read": lambda: more_data({"flags": W}),
     },
     "segment-layout": {
         "no code": lambda: segment(TEXT, file_size=0, memory_size=0),
         "no code segment": lambda: segment(TEXT, type=0),
-        "a second code segment": lambda: extra(Segment(1, R | X, 0, 2**28, 0, PAGE, PAGE, PAGE)),
+        "more data over the code": lambda: more_data({"address": CODE}),
+        "more data over the first": lambda: more_data({"address": DATA + PAGE}),
+        "more data on one page": lambda: more_data({"memory_size": PAGE + 1}, {}),
+        "more data out of order": lambda: more_data({"address": DATA + 9 * PAGE}, {}),
+        "more data off a page boundary": lambda: more_data({"address": DATA + 2 * PAGE + 8}),
+        "more data past its limit": lambda: more_data({"address": IMAGE_LIMIT}),
+        "more data past the file's end": lambda: more_data({"offset": 4 * PAGE}),
+        "more data that is the code's bytes": lambda: more_data({"offset": PAGE}),
+        "the code's bytes after zeros": lambda: more_data(
+            {"offset": 0, "file_size": 0}, {"offset": PAGE}
+        ),
+        "more data twice from the file": lambda: more_data({}, {"offset": 3 * PAGE}),
         "part of a page of code": lambda: segment(TEXT, file_size=16, memory_size=16),
         "zero-filled code": lambda: segment(TEXT, memory_size=2 * PAGE),
         "code off a page boundary": lambda: code_at(CODE + 16),

@@ -65,7 +65,7 @@ CHOICES = {
     "control-block-is-reported": ("code", "&= «self.window.pushes_target()»", "true"),
     "hop-only-in-return": ("code", "= «self.open_hop.take()» {", "None"),
     "no-direct-branch-to-site": (
-        "code",
+        "targets",
         "«self.get(offset) == LEGAL_TARGET»",
         "self.get(offset) != 0",
     ),

@@ -1,57 +1,78 @@
-//! The one pass over the code.
+//! The one pass over the code, or over a piece of it.
 
 use std::ops::Range;
 
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, Register};
 
-use crate::forms::{Facts, MemoryUse, Prefixes, VectorRegisters};
+use crate::forms::{Facts, MemoryUse, Prefixes};
 use crate::guards::{Step, Window};
 use crate::layout::{GATE_AREA_SIZE, GATE_SIZE, JUMP_TABLE_OFFSET, LEGAL_TARGET, PAGE_SIZE, RETURN_GATE, RETURN_SITE};
 use crate::notes::Claim;
 use crate::operand::{Shape, is_in_reach};
 use crate::report::Report;
+use crate::targets::TargetMap;
 use crate::{Protect, Rule, Segment};
 
 /// What the loader needs to know about code that has passed.
 pub(crate) struct Findings {
     pub targets: TargetMap,
     pub first_lazy_page: Option<u32>,
-    pub vector_registers: VectorRegisters,
+    /// Those of all the instructions together.
+    pub facts: Facts,
     pub heeds_stack_limit: bool,
     pub returns_on_host_stack: bool,
     /// Without threads, the `jbe` of each return guard.
     pub return_checks: Vec<Range<u32>>,
+    pub ends_with_return: bool,
+    /// The sources and targets of the direct branches that are not yet known to be good.
+    open_branches: Vec<Vec<(u32, u32)>>,
 }
 
-/// A byte for each address of the gate area and the code.
-pub(crate) struct TargetMap {
-    start: u64,
-    bytes: Vec<u8>,
-}
-
-impl TargetMap {
-    fn with_jump_table(code: Segment<'_>) -> Self {
-        let mut bytes = vec![0; GATE_AREA_SIZE as usize + code.bytes.len()];
-        for entry in (JUMP_TABLE_OFFSET..GATE_AREA_SIZE).step_by(GATE_SIZE as usize) {
-            bytes[entry as usize] = LEGAL_TARGET;
+impl Findings {
+    /// The code's own are still to be added.
+    pub fn of_gate_area(code: Segment<'_>) -> Self {
+        let gate_area = code.offset - GATE_AREA_SIZE;
+        let mut targets = TargetMap::new(gate_area..code.offset + code.bytes.len() as u32);
+        for entry in (gate_area + JUMP_TABLE_OFFSET..code.offset).step_by(GATE_SIZE as usize) {
+            targets.set(entry.into(), LEGAL_TARGET);
         }
-        Self { start: (code.offset - GATE_AREA_SIZE).into(), bytes }
+        Self {
+            targets,
+            first_lazy_page: None,
+            facts: Facts::NONE,
+            heeds_stack_limit: true,
+            returns_on_host_stack: true,
+            return_checks: Vec::new(),
+            ends_with_return: false,
+            open_branches: Vec::new(),
+        }
     }
 
-    fn set(&mut self, offset: u64, byte: u8) {
-        self.bytes[(offset - self.start) as usize] = byte;
+    /// The pieces may come in any order.
+    pub fn add(&mut self, piece: Self) {
+        self.targets.add(&piece.targets);
+        self.first_lazy_page = self.first_lazy_page.into_iter().chain(piece.first_lazy_page).min();
+        self.facts = self.facts.with(piece.facts);
+        self.heeds_stack_limit &= piece.heeds_stack_limit;
+        self.returns_on_host_stack &= piece.returns_on_host_stack;
+        self.return_checks.extend(piece.return_checks);
+        self.open_branches.extend(piece.open_branches);
     }
 
-    pub fn get(&self, offset: u64) -> u8 {
-        self.bytes.get(offset.wrapping_sub(self.start) as usize).copied().unwrap_or(0)
-    }
-
-    pub fn contains(&self, offset: u64) -> bool {
-        self.get(offset) == LEGAL_TARGET
-    }
-
-    pub fn bytes(&self) -> &[u8] {
-        &self.bytes
+    /// For when every guard is known.
+    pub fn finish(&mut self, code: Segment<'_>, claim: Claim, report: &mut Report) {
+        self.open_branches.sort_by_key(|branches| branches.first().copied());
+        for (source, target) in std::mem::take(&mut self.open_branches).into_iter().flatten() {
+            if !self.targets.contains(target.into()) {
+                let message = "the target is not a jump table entry or an instruction outside a guard";
+                report.instruction(Rule::BranchTarget, source.into(), message);
+            }
+        }
+        if claim.threads {
+            // Only now, as a direct branch may name it: the gate trusts no register.
+            let gate = code.offset - GATE_AREA_SIZE + JUMP_TABLE_OFFSET + RETURN_GATE * GATE_SIZE;
+            self.targets.set(gate.into(), RETURN_SITE);
+        }
     }
 }
 
@@ -61,7 +82,7 @@ pub(crate) fn check(code: Segment<'_>, claim: Claim, report: &mut Report) -> Fin
         threads: claim.threads,
         report,
         window: Window::default(),
-        targets: TargetMap::with_jump_table(code),
+        targets: TargetMap::new(code.offset..code.offset + code.bytes.len() as u32),
         direct_branches: Vec::new(),
         untried_stack_change: None,
         open_hop: None,
@@ -88,23 +109,17 @@ pub(crate) fn check(code: Segment<'_>, claim: Claim, report: &mut Report) -> Fin
     }
 
     pass.require_hop_closed();
-    for (source, target) in pass.direct_branches {
-        if !pass.targets.contains(target.into()) {
-            let message = "the target is not a jump table entry or an instruction outside a guard";
-            pass.report.instruction(Rule::BranchTarget, source.into(), message);
-        }
-    }
-    if claim.threads {
-        // Only now, as a direct branch may name it: the gate trusts no register.
-        pass.targets.set(pass.targets.start + u64::from(JUMP_TABLE_OFFSET + RETURN_GATE * GATE_SIZE), RETURN_SITE);
-    }
+    let ends_with_return = pass.current().code() == Code::Retnq;
+    let open = pass.direct_branches.iter().filter(|&&(_, target)| !pass.targets.contains(target.into()));
     Findings {
+        open_branches: vec![open.copied().collect()],
         targets: pass.targets,
         first_lazy_page: pass.first_lazy_page,
-        vector_registers: seen.vector_registers(),
+        facts: seen,
         heeds_stack_limit: pass.heeds_stack_limit,
         returns_on_host_stack: pass.returns_on_host_stack,
         return_checks: pass.return_checks,
+        ends_with_return,
     }
 }
 

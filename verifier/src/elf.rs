@@ -30,6 +30,7 @@ pub(crate) struct Extent {
     pub offset: u32,
     pub file: Range<usize>,
     pub memory_size: u32,
+    is_writable: bool,
 }
 
 impl Extent {
@@ -43,6 +44,7 @@ impl Extent {
             offset: IMAGE_START + address as u32,
             file: start as usize..(start + size) as usize,
             memory_size: memory_size as u32,
+            is_writable: segment.p_flags(LE).contains(elf::PF_W),
         })
     }
 
@@ -51,7 +53,14 @@ impl Extent {
     }
 
     pub fn segment<'a>(&self, file: &'a [u8]) -> Segment<'a> {
-        Segment { offset: self.offset, bytes: &file[self.file.clone()], memory_size: self.memory_size }
+        let &Self { offset, memory_size, is_writable, .. } = self;
+        Segment {
+            offset,
+            bytes: &file[self.file.clone()],
+            memory_size,
+            is_writable,
+            file_offset: self.file.start as u32,
+        }
     }
 }
 
@@ -110,21 +119,23 @@ impl<'a> Elf<'a> {
         }
     }
 
-    /// The read-only data, the code and the writable data.
-    pub fn loadable_segments(&self, report: &mut Report) -> Option<[Extent; 3]> {
+    /// The read-only data, the code, and then the data: a writable segment, and any number of others.
+    pub fn loadable_segments(&self, report: &mut Report) -> Option<Vec<Extent>> {
         let loads: Vec<_> = self.segments_of_type(elf::PT_LOAD).collect();
-        let Ok(loads) = <[_; 3]>::try_from(loads) else {
-            report.file(Rule::SegmentLayout, "there are not exactly three loadable segments");
+        let Some((first, rest)) = loads.split_first_chunk::<3>() else {
+            report.file(Rule::SegmentLayout, "there are fewer than three loadable segments");
             return None;
         };
         report.require(
-            loads.map(|load| load.p_flags(LE)) == [elf::PF_R, elf::PF_R | elf::PF_X, elf::PF_R | elf::PF_W],
+            first.map(|load| load.p_flags(LE)) == [elf::PF_R, elf::PF_R | elf::PF_X, elf::PF_R | elf::PF_W]
+                && rest.iter().all(|load| [elf::PF_R, elf::PF_R | elf::PF_W].contains(&load.p_flags(LE))),
             Rule::SegmentPermissions,
-            "the loadable segments are not R, RX and RW, in that order",
+            "the loadable segments are not R, RX and RW, in that order, and then R or RW",
         );
 
         let mut require = |holds, message| report.require(holds, Rule::SegmentLayout, message);
-        let [Some(read_only), Some(code), Some(data)] = loads.map(|load| Extent::of(load, self.bytes.len())) else {
+        let extents: Option<Vec<_>> = loads.iter().map(|load| Extent::of(load, self.bytes.len())).collect();
+        let Some(all @ [read_only, code, ..]) = extents.as_deref() else {
             require(false, "a segment does not fit in the file or in the image");
             return None;
         };
@@ -147,12 +158,15 @@ impl<'a> Elf<'a> {
         );
         require(read_only.end() + GATE_AREA_SIZE <= code.offset, "there is no room for the gate area before the code");
         require(code.end() <= CODE_LIMIT, "the code ends beyond the target map's reach");
-        require(code.end() <= data.offset, "the data starts before the code ends");
         require(
-            read_only.file.end <= code.file.start && code.file.end <= data.file.start,
+            all[1..].is_sorted_by(|one, next| one.end() <= next.offset),
+            "a data segment starts before the segment before it ends",
+        );
+        require(
+            all.iter().filter(|it| !it.file.is_empty()).is_sorted_by(|one, next| one.file.end <= next.file.start),
             "the segments overlap or are out of order in the file",
         );
-        Some([read_only, code, data])
+        extents
     }
 
     /// Checks the section table, if there is one, and finds the symbols.

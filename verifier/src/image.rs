@@ -1,15 +1,18 @@
 //! The steps of verification, and the proof that a module has passed them.
 
 use std::fmt;
+use std::ops::Range;
 
+use bytes::Bytes;
 use object::LittleEndian as LE;
 use object::read::elf::FileHeader;
 
-use crate::code::{self, Findings};
+use crate::code::Findings;
 use crate::elf::{Elf, Extent};
 use crate::layout::{GATE_AREA_SIZE, IMAGE_START, RETURN_SITE};
 use crate::limits::MAX_FILE_SIZE;
 use crate::notes::{Claim, NO_NOTE, Notes};
+use crate::pieces::{self, AllProcessors, Workers};
 use crate::report::{Report, quote};
 use crate::{Export, ExportKind, Kind, Mode, Protect, Rejection, Rule, Segment, VectorRegisters};
 
@@ -17,6 +20,11 @@ use crate::{Export, ExportKind, Kind, Mode, Protect, Rejection, Rule, Segment, V
 ///
 /// The code is held to the protection that the module claims, once the host accepts that claim.
 pub fn verify(bytes: Vec<u8>, weakest: Protect) -> Result<VerifiedImage, Rejection> {
+    verify_with(bytes.into(), weakest, &AllProcessors)
+}
+
+/// The same, for a caller that has its own way to hold the bytes or to make threads.
+pub fn verify_with(bytes: Bytes, weakest: Protect, workers: &dyn Workers) -> Result<VerifiedImage, Rejection> {
     let elf = Elf::parse(&bytes)?;
     let mut report = Report::default();
     if !report.within(bytes.len(), MAX_FILE_SIZE as usize, "bytes") || !elf.has_few_program_headers(&mut report) {
@@ -29,7 +37,8 @@ pub fn verify(bytes: Vec<u8>, weakest: Protect) -> Result<VerifiedImage, Rejecti
 
     elf.check_header(&mut report);
     let symbols = elf.symbols(&mut report);
-    let (Some([read_only, code, data]), Some(claim)) = (elf.loadable_segments(&mut report), notes.claim) else {
+    let segments = elf.loadable_segments(&mut report);
+    let (Some([read_only, code, data @ ..]), Some(claim)) = (segments.as_deref(), notes.claim) else {
         return Err(report.into_rejection());
     };
     Notes::check_placement(&elf, read_only.memory_size, &mut report);
@@ -42,13 +51,14 @@ pub fn verify(bytes: Vec<u8>, weakest: Protect) -> Result<VerifiedImage, Rejecti
         return Err(report.into_rejection());
     }
 
-    let findings = code::check(code.segment(&bytes), claim, &mut report);
+    let findings = pieces::check(code.segment(&bytes), claim, workers, &mut report);
+    let end = data.last().unwrap_or(code).end();
     let entry = elf.header.e_entry(LE).saturating_add(IMAGE_START.into());
     report.require(findings.targets.contains(entry), Rule::EntryPoint, "the entry point is not a legal target");
     for export in &notes.exports {
         let (holds, fault) = match export.kind {
             ExportKind::Function => (findings.targets.contains(export.offset.into()), "is not a legal target"),
-            ExportKind::Data => ((IMAGE_START..=data.end()).contains(&export.offset), "is outside the image"),
+            ExportKind::Data => ((IMAGE_START..=end).contains(&export.offset), "is outside the image"),
         };
         if !holds {
             report.file(Rule::Export, &format!("the export `{}` {fault}", quote(export.name.as_bytes())));
@@ -66,9 +76,10 @@ pub fn verify(bytes: Vec<u8>, weakest: Protect) -> Result<VerifiedImage, Rejecti
         exports: notes.exports,
         imports: notes.imports,
         bytes,
-        read_only,
-        code,
-        data,
+        read_only: read_only.clone(),
+        code: code.clone(),
+        data: data.into(),
+        end,
         claim,
         findings,
     })
@@ -78,10 +89,11 @@ pub fn verify(bytes: Vec<u8>, weakest: Protect) -> Result<VerifiedImage, Rejecti
 ///
 /// Every address is an offset from the domain's base.
 pub struct VerifiedImage {
-    bytes: Vec<u8>,
+    bytes: Bytes,
     read_only: Extent,
     code: Extent,
-    data: Extent,
+    data: Vec<Extent>,
+    end: u32,
     entry: u32,
     program_headers: u32,
     program_header_count: u16,
@@ -106,8 +118,14 @@ impl VerifiedImage {
         self.code.segment(&self.bytes)
     }
 
-    pub fn data(&self) -> Segment<'_> {
-        self.data.segment(&self.bytes)
+    /// One or more segments, in order, after the code and on pages of their own. The first is writable.
+    pub fn data(&self) -> impl Iterator<Item = Segment<'_>> {
+        self.data.iter().map(|extent| extent.segment(&self.bytes))
+    }
+
+    /// From the start of the first data segment to the end of the last.
+    pub fn data_span(&self) -> Range<u32> {
+        self.data[0].offset..self.end
     }
 
     /// A legal target.
@@ -129,11 +147,11 @@ impl VerifiedImage {
         self.code.offset - GATE_AREA_SIZE
     }
 
-    /// The target map's bytes from [`gate_area`](Self::gate_area) to the end of the code.
+    /// The target map's bytes from [`gate_area`](Self::gate_area) to the end of the code, some at a time.
     ///
     /// Every jump table entry is a legal target, so the loader must fill them all.
-    pub fn target_map(&self) -> &[u8] {
-        self.findings.targets.bytes()
+    pub fn target_map(&self) -> impl Iterator<Item = Vec<u8>> {
+        self.findings.targets.chunks()
     }
 
     pub fn is_target(&self, offset: u32) -> bool {
@@ -152,7 +170,7 @@ impl VerifiedImage {
 
     /// The vector registers that the code can name.
     pub fn vector_registers(&self) -> VectorRegisters {
-        self.findings.vector_registers
+        self.findings.facts.vector_registers()
     }
 
     /// Whether each write to `%rsp` is first compared with the [stack limit](crate::layout::STACK_LIMIT_SLOT).

@@ -15,7 +15,8 @@
 //! One pass decodes the code from its first byte to its last, so every executable byte belongs to
 //! exactly one instruction. Each must be on an allow-list ([`forms`]) with no prefix that it does
 //! not need, so every processor agrees on where it ends and what it touches. No listed form makes a
-//! system call or changes a segment register or its base, which keeps (1).
+//! system call or changes a segment register or its base, which keeps (1). Large code is cut
+//! after some of its returns, where the pass holds no state, and the `pieces` are checked side by side.
 //!
 //! *Memory* (`operand`). An explicit operand is `%gs` plus 32 bits, a constant address in the
 //! domain, a short way from `%rsp`, or just found to share its upper half with `%rsp`. It therefore
@@ -63,17 +64,21 @@ pub mod limits;
 mod notes;
 mod operand;
 mod parts;
+mod pieces;
 mod policy;
 mod private;
 mod rejection;
 mod report;
 mod rules;
+mod targets;
 
+pub use bytes::Bytes;
 pub use forms::VectorRegisters;
-pub use image::{VerifiedImage, verify};
+pub use image::{VerifiedImage, verify, verify_with};
 pub use limits::read_module;
 pub use notes::{Claim, read_unverified};
 pub use parts::{Export, ExportKind, Segment};
+pub use pieces::Workers;
 pub use policy::{Kind, Mode, Protect};
 pub use rejection::{Rejection, Violation, escape};
 pub use rules::Rule;

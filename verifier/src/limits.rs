@@ -7,7 +7,7 @@ use std::path::Path;
 use crate::layout::{FIRST_IMPORT_GATE, GATE_COUNT};
 
 pub const MAX_FILE_SIZE: u64 = 1 << 30;
-pub const MAX_PROGRAM_HEADERS: usize = 32;
+pub const MAX_PROGRAM_HEADERS: usize = 1 << 12;
 pub const MAX_SECTIONS: usize = 1 << 15;
 pub const MAX_SYMBOLS: usize = 1 << 22;
 pub const MAX_EXPORTS: usize = 1 << 20;

@@ -6,6 +6,9 @@ pub struct Segment<'a> {
     pub offset: u32,
     pub bytes: &'a [u8],
     pub memory_size: u32,
+    pub is_writable: bool,
+    /// Where `bytes` start in the module's file, on a page boundary.
+    pub file_offset: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

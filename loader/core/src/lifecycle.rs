@@ -42,7 +42,7 @@ pub fn prepare(module: &LoadedModule, debugger: Option<&dyn Debugger>) -> Result
         let _cancellation = cancellation::postpone();
         stack::with_room(|| {
             let (gates, gate_code) = GateArea::build(module.image())?;
-            let code = Code::new(module.image(), gate_code, debugger.and_then(|debugger| debugger.code_file()))?;
+            let code = Code::new(module, gate_code, debugger.and_then(|debugger| debugger.code_file()))?;
             Ok(Prepared { gates, code: Arc::new(code) })
         })
     })

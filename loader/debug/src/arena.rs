@@ -20,11 +20,11 @@ pub struct Arenas {
 
 impl Arenas {
     /// Returns a slot, and its arena from there on. Every call must have the same arguments.
-    pub fn take(&mut self, size: usize, tail: &[u8]) -> (Slot, &mut [u8]) {
+    pub fn take(&mut self, size: usize, tail: usize, fill_tail: impl FnOnce(&mut [u8])) -> (Slot, &mut [u8]) {
         let slot = self.free.pop().unwrap_or_else(|| {
-            let (arena, count) = (self.arenas.len(), FEWEST_SLOTS.max(tail.len() / size));
-            let mut bytes = vec![0; count * size + tail.len()];
-            bytes[count * size..].copy_from_slice(tail);
+            let (arena, count) = (self.arenas.len(), FEWEST_SLOTS.max(tail / size));
+            let mut bytes = vec![0; count * size + tail];
+            fill_tail(&mut bytes[count * size..]);
             self.arenas.push(bytes);
             self.free.extend((0..count - 1).map(|index| Slot { arena, start: index * size }));
             Slot { arena, start: (count - 1) * size }

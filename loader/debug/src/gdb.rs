@@ -25,7 +25,8 @@ use crate::elf::Section;
 use crate::jit_list::{Listed, is_attached};
 use crate::{elf, gate_frames, jit_list};
 
-/// Bounds what a module's section table adds to each domain. A real one has about 40 short names.
+/// Bounds what a module's section table adds to each domain. A real one has about 40 short names, and at most
+/// two more for each segment of a shared object. The mapping limit bounds those.
 const MOST_SECTIONS: usize = 256;
 const LONGEST_SECTION_NAME: usize = 64;
 
@@ -54,7 +55,10 @@ impl Announcement {
         let tables = &module.image().bytes()[description.unwind_tables.clone()];
         let lock = jit_list::take_turn();
         let mut arenas = locked(&description.arenas);
-        let (slot, room) = arenas.take(description.gates.len() + description.module.len(), tables);
+        let size = description.gates.len() + description.module.len();
+        let (slot, room) = arenas.take(size, tables.len(), |mut tail| {
+            module.scan(tables, |chunk| tail.write_all(chunk).expect("the tail is as long as the tables"));
+        });
         let (gates, rest) = room.split_at_mut(description.gates.len());
         description.gates.fill(gates, base);
         description.module.fill(rest, base);
@@ -80,13 +84,14 @@ impl Drop for Announcement {
 }
 
 impl Description {
-    pub fn new(image: &VerifiedImage, area: &GateArea, path: Option<&Path>) -> io::Result<Self> {
-        let (path, copy) = match path {
+    pub fn new(module: &LoadedModule, area: &GateArea) -> io::Result<Self> {
+        let image = module.image();
+        let (path, copy) = match module.path() {
             Some(path) => (path.into(), None),
             // The module works without, and then a debugger has no symbols for it.
             None => copy_of(image.bytes()).map(|(path, copy)| (path, Some(copy))).unwrap_or_default(),
         };
-        let link = debug_link(&path, image.bytes());
+        let link = debug_link(&path, module);
         let (sections, unwind_tables) = loaded_sections(image).unwrap_or_default();
         Ok(Self {
             gates: Template::new(|base| gate_frames::file(image, area, base).map_err(io::Error::other))?,
@@ -106,10 +111,12 @@ fn copy_of(contents: &[u8]) -> io::Result<(PathBuf, Descriptor)> {
 }
 
 /// The checksum makes a debugger refuse a file that has changed since it was loaded.
-fn debug_link(path: &Path, contents: &[u8]) -> Vec<u8> {
+fn debug_link(path: &Path, module: &LoadedModule) -> Vec<u8> {
     let mut link = path.as_os_str().as_encoded_bytes().to_vec();
     link.resize((link.len() + 1).next_multiple_of(4), 0);
-    link.extend(crc32fast::hash(contents).to_le_bytes());
+    let mut checksum = crc32fast::Hasher::new();
+    module.scan(module.image().bytes(), |chunk| checksum.update(chunk));
+    link.extend(checksum.finalize().to_le_bytes());
     link
 }
 
@@ -127,7 +134,7 @@ fn loaded_sections(image: &VerifiedImage) -> Option<(Vec<Section<'_>>, Range<usi
     let file = ElfFile64::<LE>::parse(bytes).ok()?;
     let table = file.elf_section_table();
     let names = table.iter().nth(file.elf_header().shstrndx(LE, bytes).ok()? as usize)?.data(LE, bytes).ok()?;
-    let image_size = u64::from(image.data().offset + image.data().memory_size - IMAGE_START);
+    let image_size = u64::from(image.data_span().end - IMAGE_START);
     let loaded = table.iter().filter_map(|header| {
         let (flags, address, size) = (header.sh_flags(LE), header.sh_addr(LE), header.sh_size(LE));
         let name = names.get(header.sh_name(LE) as usize..)?;
@@ -136,7 +143,7 @@ fn loaded_sections(image: &VerifiedImage) -> Option<(Vec<Section<'_>>, Range<usi
         (flags.contains(SHF_ALLOC) && address.checked_add(size)? <= image_size).then_some((section, header))
     });
     let (mut sections, mut unwind_tables) = (Vec::new(), 0..0);
-    for (section, header) in loaded.take(MOST_SECTIONS) {
+    for (section, header) in loaded.take(MOST_SECTIONS + 2 * (image.data().count() - 1)) {
         match header.data(LE, bytes) {
             Ok(data @ [_, ..]) if section.name == UNWIND_TABLES && unwind_tables.is_empty() => {
                 let start = header.sh_offset(LE) as usize;

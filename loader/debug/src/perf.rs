@@ -104,7 +104,7 @@ fn unless_it_exists(made: io::Result<()>) -> io::Result<()> {
 fn spaced_as_mapped(image: &VerifiedImage) -> Option<Vec<u8>> {
     let bytes = image.bytes();
     let file = ElfFile64::<LE>::parse(bytes).ok()?;
-    let code_offset = image.code().bytes.as_ptr().addr() - bytes.as_ptr().addr();
+    let code_offset = image.code().file_offset as usize;
     let gap = ((image.code().offset - IMAGE_START) as usize).checked_sub(code_offset)?;
     let shifted = |offset: u64| if offset < code_offset as u64 { offset } else { offset.wrapping_add(gap as u64) };
     let mut spaced = [&bytes[..code_offset], &vec![0; gap], &bytes[code_offset..]].concat();

@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
-use object::read::elf::{ElfFile64, Sym};
+use object::read::elf::{ElfFile64, FileHeader, SectionHeader, Sym};
 use object::{LittleEndian as LE, Object, ObjectSection, ObjectSymbol, SectionIndex, elf};
 use rustix::time::{ClockId, clock_gettime};
 use sfi_module::LoadedModule;
@@ -108,11 +108,17 @@ pub fn covering(module: &LoadedModule, address: u64) -> Option<(String, u64)> {
 /// The shared object whose image holds an address, and the offset in it.
 pub fn library(module: &LoadedModule, address: u64) -> Option<(String, u64)> {
     let file = ElfFile64::<LE>::parse(module.image().bytes()).ok()?;
-    let images = file.section_by_name(".sfi.image")?.index();
-    let inside = file.symbols().filter(|it| it.section_index() == Some(images));
-    let whole = inside.filter(|it| address.wrapping_sub(it.address()) < it.size()).max_by_key(ObjectSymbol::size)?;
+    let is_image = |section| name_of_section(&file, section).is_some_and(|name| name.starts_with(b".sfi.image"));
+    let covering = file.symbols().filter(|it| address.wrapping_sub(it.address()) < it.size());
+    let whole = covering.filter(|it| it.section_index().is_some_and(is_image)).max_by_key(ObjectSymbol::size)?;
     let name = whole.name_bytes().ok()?;
     Some((escape(&name[..name.len().min(LONGEST_NAME)]), address - whole.address()))
+}
+
+fn name_of_section<'a>(file: &ElfFile64<'a, LE>, section: SectionIndex) -> Option<&'a [u8]> {
+    let (table, bytes) = (file.elf_section_table(), file.data());
+    let names = table.iter().nth(file.elf_header().shstrndx(LE, bytes).ok()? as usize)?.data(LE, bytes).ok()?;
+    name_at(names, table.section(section).ok()?.sh_name(LE) as usize)
 }
 
 fn name_at(bytes: &[u8], start: usize) -> Option<&[u8]> {

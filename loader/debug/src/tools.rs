@@ -26,7 +26,7 @@ impl Debugger for DebugTools {
     ) -> Result<Box<dyn Any + Send + Sync>, Error> {
         let describe = || {
             let _cancellation = cancellation::postpone();
-            stack::with_room(|| Description::new(module.image(), gates, module.path()))
+            stack::with_room(|| Description::new(module, gates))
         };
         let description = module.attachments().get_or_try_make(describe);
         let description = description.map_err(Error::system("store the module's symbols"))?;

@@ -5,10 +5,10 @@ use std::{fmt, ptr};
 
 use sfi_core::debugger::Debugger;
 use sfi_core::lifecycle;
-use sfi_module::{Error, Function, LoadedModule};
+use sfi_module::{Error, Function, LoadedModule, Unverified};
 use sfi_os::stack;
 use sfi_os::sync::cancellation;
-use sfi_verifier::{Kind, Protect, VerifiedImage, escape};
+use sfi_verifier::{Kind, Protect, VerifiedImage};
 
 #[cfg(feature = "debug")]
 pub const DEBUGGER: Option<&dyn Debugger> = Some(&sfi_debug::DebugTools);
@@ -30,28 +30,21 @@ impl Module {
     pub fn open_accepting(path: impl AsRef<Path>, weakest: Protect) -> Result<Self, Error> {
         let path = path.as_ref();
         loading(|| {
-            let bytes = sfi_verifier::read_module(path).map_err(|source| Error::File { path: path.into(), source })?;
+            let bytes = Unverified::read(path).map_err(|source| Error::File { path: path.into(), source })?;
             let name = path.as_os_str().as_encoded_bytes();
-            Self::load(name, verify(name, bytes, weakest)?, Some(path))
+            LoadedModule::verify(name, bytes, weakest, Some(path))
         })
     }
 
     /// Verifies a module in memory. `name` is for messages.
     pub fn from_bytes(name: impl AsRef<[u8]>, bytes: Vec<u8>, weakest: Protect) -> Result<Self, Error> {
         let name = name.as_ref();
-        loading(|| Self::load(name, verify(name, bytes, weakest)?, None))
+        loading(|| LoadedModule::verify(name, Unverified::new(bytes), weakest, None))
     }
 
     pub fn from_image(name: impl AsRef<[u8]>, image: VerifiedImage) -> Result<Self, Error> {
         let name = name.as_ref();
-        loading(|| Self::load(name, image, None))
-    }
-
-    /// The file that domains map is made now, so that processes that are forked later share it.
-    fn load(name: &[u8], image: VerifiedImage, path: Option<&Path>) -> Result<Self, Error> {
-        let module = LoadedModule::load(name, image, path)?;
-        lifecycle::prepare(&module, DEBUGGER)?;
-        Ok(Self(module))
+        loading(|| LoadedModule::from_image(name, image))
     }
 
     pub fn name(&self) -> &str {
@@ -91,13 +84,14 @@ impl Module {
 }
 
 /// Loading opens files, and takes far more stack than a call.
-fn loading(body: impl FnOnce() -> Result<Module, Error>) -> Result<Module, Error> {
+fn loading(body: impl FnOnce() -> Result<LoadedModule, Error>) -> Result<Module, Error> {
     let _cancellation = cancellation::postpone();
-    stack::with_room(body)
-}
-
-fn verify(name: &[u8], bytes: Vec<u8>, weakest: Protect) -> Result<VerifiedImage, Error> {
-    sfi_verifier::verify(bytes, weakest).map_err(|rejection| Error::Rejected { name: escape(name), rejection })
+    stack::with_room(|| {
+        let module = body()?;
+        // The files that domains map are made now, so that processes that are forked later share them.
+        lifecycle::prepare(&module, DEBUGGER)?;
+        Ok(Module(module))
+    })
 }
 
 /// For the module that a fault names.

@@ -61,8 +61,7 @@ fn start_with_break(
     first_break: u32,
     seeds: Seeds,
 ) -> Result<u64, Error> {
-    let module = instance.module().clone();
-    instance.memory_mut().map_mut(|map| map.load_data(&module, first_break))?;
+    instance.memory_mut().map_mut(|map| map.load_data(first_break))?;
     let Seeds([random @ .., first_word]) = seeds;
     let stack = write_initial_stack(instance, grants, random)?;
     instance.memory_mut().map_mut(|map| map.shortage = None);

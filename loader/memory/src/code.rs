@@ -1,27 +1,30 @@
 //! A module's fixed pages: its read-only data, gates and code, and the target map.
 //!
 //! Domains share them through a sealed file, which is made again from the verified image if the host closes it.
+//! A large module is in a sealed file already, and its read-only data and code are mapped from there.
 //! Where there can be no such file, as under a low `RLIMIT_FSIZE`, each domain gets a copy.
 
 use std::borrow::Cow;
+use std::convert::Infallible;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use rustix::fs::SealFlags;
 use rustix::io::Errno;
-use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
+use rustix::mm::MprotectFlags;
 use sfi_module::{Error, LoadedModule, MOST_ZEROS};
-use sfi_os::descriptor::{Descriptor, Renewable, check_file_size, memory_file};
+use sfi_os::descriptor::{Descriptor, Renewable, check_file_size};
+use sfi_os::sealed;
 use sfi_os::sync::cancellation;
 use sfi_verifier::VerifiedImage;
 use sfi_verifier::layout::{CODE_LIMIT, IMAGE_START, MAP_DISTANCE};
 
 use crate::areas::{MAP_START, page_end};
 use crate::extents::Protection;
-use crate::space::{Space, without_a_hole};
+use crate::segments;
+use crate::space::{Part, Space};
 
 /// `returns.rs` says when a domain has which.
 #[derive(Clone, Copy, PartialEq)]
@@ -48,83 +51,107 @@ pub struct Code {
     /// Only under a profiler, which cannot read symbols from a sealed file.
     make_file: Option<MakeFile>,
     /// For each form: the image up to the end of the code, spaced as in a domain, and then the target map for it.
+    /// The second has only its code.
     files: [Renewable; 2],
 }
 
-/// The pages of a domain that come from the file, in the file's order.
+/// The files that one form is mapped from.
+struct Source {
+    spaced: Arc<Descriptor>,
+    /// The module's own file, and the parts that the other lacks.
+    module: Option<(Arc<Descriptor>, [Part; 2])>,
+}
+
+/// The pages of a domain that the spaced file stands for, in the file's order.
 fn ranges(image: &VerifiedImage) -> [Range<u32>; 2] {
-    let (code_end, data) = (image.code().offset + image.code().memory_size, image.data());
-    // The target map covers the data from the module's file too, where the kept bytes of code go if they hold
-    // pointers. More would let a module allocate memory by reading it.
-    let covered_end = (data.offset.min(code_end + MOST_ZEROS) + data.bytes.len() as u32).min(CODE_LIMIT);
-    [IMAGE_START..code_end, MAP_START..page_end(covered_end) - MAP_DISTANCE]
+    // Reading a hole in the file takes memory, so the map's zeros are anonymous if there are many.
+    let most = image.code().offset + image.code().memory_size + MOST_ZEROS - MAP_DISTANCE;
+    [IMAGE_START..image.code().offset + image.code().memory_size, MAP_START..target_map_end(image).min(most)]
 }
 
 /// Nothing is readable from here up to the image.
 pub(crate) fn target_map_end(image: &VerifiedImage) -> u32 {
-    let [_, target_map] = ranges(image);
-    target_map.end
+    // The target map covers the data from the module's file too, since the original bytes of code may be there.
+    let stored = image.data().filter(|data| !data.bytes.is_empty() && data.offset < CODE_LIMIT);
+    let end = stored
+        .last()
+        .map_or(image.code().offset + image.code().memory_size, |data| data.offset + data.bytes.len() as u32);
+    page_end(end.min(CODE_LIMIT)) - MAP_DISTANCE
 }
 
 impl Code {
-    pub fn new(image: &VerifiedImage, gates: Vec<u8>, make_file: Option<MakeFile>) -> Result<Self, Error> {
+    pub fn new(module: &LoadedModule, gates: Vec<u8>, make_file: Option<MakeFile>) -> Result<Self, Error> {
         let code = Self { gates, make_file, files: Default::default() };
-        match code.file(image, Form::WithReturns) {
+        if segments::shared_parts(module.image()).next().is_some() {
+            // Without it, each domain copies the data.
+            let _ = module.file();
+        }
+        match code.source(module, Form::WithReturns) {
             Err(error) if make_file.is_some() => Err(Error::system("store the module's code for perf")(error)),
             _ => Ok(code),
         }
     }
 
-    /// By their offsets in a domain. All else is zeros.
-    fn contents<'a>(&'a self, image: &'a VerifiedImage, code: &'a [u8]) -> [(u32, &'a [u8]); 4] {
-        [
-            (image.read_only().offset, image.read_only().bytes),
-            (image.gate_area(), &self.gates),
-            (image.code().offset, code),
-            (image.gate_area() - MAP_DISTANCE, image.target_map()),
-        ]
+    /// Gives `put` the bytes by their offsets in a domain, less the first `skipped` of the read-only data and of the
+    /// code. All else is zeros.
+    fn contents<E>(
+        &self,
+        image: &VerifiedImage,
+        form: Form,
+        skipped: [usize; 2],
+        mut put: impl FnMut(u32, &[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        put(image.code().offset + skipped[1] as u32, &form.bytes(image)[skipped[1]..])?;
+        if form == Form::WithoutReturns {
+            return Ok(());
+        }
+        put(image.read_only().offset + skipped[0] as u32, &image.read_only().bytes[skipped[0]..])?;
+        put(image.gate_area(), &self.gates)?;
+        let mut offset = image.gate_area() - MAP_DISTANCE;
+        image.target_map().try_for_each(|chunk| put(offset, &chunk).map(|()| offset += chunk.len() as u32))
     }
 
-    /// Nothing can write it. It is sparse: only pages that hold something take memory.
-    fn file(&self, image: &VerifiedImage, form: Form) -> io::Result<Arc<Descriptor>> {
-        self.files[form as usize].get_or_open(|| {
+    /// Nothing can write the files. The spaced one is sparse: only pages that hold something take memory.
+    fn source(&self, module: &LoadedModule, form: Form) -> io::Result<Source> {
+        let image = module.image();
+        let uses_module = module.is_in_file() && form == Form::WithReturns && self.make_file.is_none();
+        let parts = uses_module.then(|| [image.read_only(), image.code()].map(segments::whole_pages));
+        let spaced = self.files[form as usize].get_or_open(|| {
             let _cancellation = cancellation::postpone();
             let [first, second] = ranges(image);
             let size = (first.len() + second.len()) as u64;
             let position =
-                |offset| offset - if first.contains(&offset) { first.start } else { second.start - first.len() as u32 };
+                |offset| offset - if offset >= first.start { first.start } else { second.start - first.len() as u32 };
+            let skipped = parts.clone().map_or([0; 2], |parts| parts.map(|(pages, _)| pages.len()));
             let fill = |file: &File| {
-                let code = form.bytes(image);
-                let mut contents = self.contents(image, &code).into_iter();
-                contents.try_for_each(|(offset, bytes)| file.write_all_at(bytes, position(offset).into()))
+                self.contents(image, form, skipped, |offset, bytes| file.write_all_at(bytes, position(offset).into()))
             };
-            let file = if let Some(make_file) = self.make_file {
-                check_file_size(size)?;
-                make_file(image, &|file| file.set_len(size).and_then(|()| fill(file)))?
-            } else {
-                let file = memory_file("sfi-module", size)?;
-                fill(&file)?;
-                let seals = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL;
-                rustix::fs::fcntl_add_seals(&file, seals)?;
-                file
-            };
-            Ok(Descriptor::new(file.into())?)
-        })
+            let Some(make_file) = self.make_file else { return sealed::file("sfi-module", size, fill) };
+            check_file_size(size)?;
+            Ok(Descriptor::new(make_file(image, &|file| file.set_len(size).and_then(|()| fill(file)))?.into())?)
+        })?;
+        Ok(Source { spaced, module: parts.map(|parts| module.file().map(|file| (file, parts))).transpose()? })
     }
 
     /// Gives a new domain the module's pages. All but the lazy code is executable. After a failure the space must be dropped.
     pub(crate) fn map(&self, space: &Space, module: &LoadedModule) -> Result<(), Error> {
         let (image, failed) = (module.image(), Error::system("map a domain"));
         let ([first, second], eager) = (ranges(image), image.gate_area()..module.lazy_code().start);
-        match self.file(image, Form::WithReturns) {
-            Ok(file) => {
-                // Past the map's last page, the second runs off the end of the file and faults.
-                let parts = [(first.clone(), 0), (second.start..IMAGE_START, first.len() as u32)];
-                map_file(space, &parts, MprotectFlags::READ, &file).map_err(&failed)?;
+        let zeros = second.end..target_map_end(image);
+        if !zeros.is_empty() {
+            space.protect(zeros.clone(), MprotectFlags::READ).map_err(&failed)?;
+        }
+        match self.source(module, Form::WithReturns) {
+            Ok(source) => {
+                // Past the map's last page, the mapping runs off the end of the file and faults. That saves one.
+                let target_map = second.start..if zeros.is_empty() { IMAGE_START } else { second.end };
+                source
+                    .map(space, first.clone(), Some((target_map, first.len() as u32)), MprotectFlags::READ)
+                    .map_err(&failed)?;
                 self.set_executable(space, module, Form::WithReturns, eager, true).map_err(failed)
             }
             Err(reason) => {
-                copy(space, &[first, second], &self.contents(image, image.code().bytes)).map_err(&failed)?;
+                self.copy(space, image, Form::WithReturns, &[first, second]).map_err(&failed)?;
                 self.set_executable(space, module, Form::WithReturns, eager, true).map_err(|errno| match errno {
                     Errno::ACCESS => {
                         Error::system("store the module's code, which needs a file in this process")(reason)
@@ -145,9 +172,9 @@ impl Code {
     ) -> Result<(), Error> {
         let (image, pages) = (module.image(), module.code());
         let end = if is_lazy_executable { pages.end } else { module.lazy_code().start };
-        match self.file(image, form) {
-            Ok(file) => map_file(space, &[(pages.clone(), pages.start - IMAGE_START)], MprotectFlags::READ, &file),
-            Err(_) => copy(space, std::slice::from_ref(&pages), &[(pages.start, &form.bytes(image))]),
+        match self.source(module, form) {
+            Ok(source) => source.map(space, pages.clone(), None, MprotectFlags::READ),
+            Err(_) => self.copy(space, image, form, std::slice::from_ref(&pages)),
         }
         .and_then(|()| self.set_executable(space, module, form, pages.start..end, true))
         .map_err(Error::system("replace a domain's code"))
@@ -167,43 +194,46 @@ impl Code {
         match space.protect(pages.clone(), flags) {
             // Where the process denies write-execute, only a new mapping of a file can be executable.
             Err(Errno::ACCESS | Errno::PERM) if executable => {
-                let file = self.file(module.image(), form).map_err(|_| Errno::ACCESS)?;
-                map_file(space, &[(pages.clone(), pages.start - IMAGE_START)], flags, &file)
+                self.source(module, form).map_err(|_| Errno::ACCESS)?.map(space, pages, None, flags)
             }
             outcome => outcome,
         }
     }
+
+    /// Makes pages that nothing is using read-only, with those of the contents that belong in them.
+    fn copy(&self, space: &Space, image: &VerifiedImage, form: Form, ranges: &[Range<u32>]) -> Result<(), Errno> {
+        let protect =
+            |access: Protection| ranges.iter().try_for_each(|pages| space.protect(pages.clone(), access.flags()));
+        protect(Protection::Write)?;
+        let Ok(()) = self.contents(image, form, [0; 2], |offset, bytes| {
+            if let Some(pages) = ranges.iter().find(|pages| pages.contains(&offset)) {
+                assert!(offset as usize + bytes.len() <= pages.end as usize);
+                // SAFETY: they lie in pages of the domain that are writable, and nothing refers to those.
+                unsafe { space.pointer(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+            }
+            Ok::<_, Infallible>(())
+        });
+        protect(Protection::Read)
+    }
 }
 
-/// Maps some pages from each offset of the module's file, never for writing.
-fn map_file(space: &Space, parts: &[(Range<u32>, u32)], access: MprotectFlags, file: &Descriptor) -> Result<(), Errno> {
-    let (access, flags) = (ProtFlags::from_bits_retain(access.bits()), MapFlags::PRIVATE | MapFlags::FIXED);
-    let number = file.get()?;
-    let outcome = parts.iter().try_for_each(|(pages, offset)| {
-        let (at, length) = (space.pointer(pages.start).cast(), pages.len());
-        // SAFETY: the pages are the domain's, and are unused or hold code that no thread is running or that stays the same.
-        without_a_hole(at, length, unsafe { mm::mmap(at, length, access, flags, number, (*offset).into()) })
-    });
-    // Another thread may have closed it and opened another meanwhile. What is ours afterwards was ours throughout.
-    if let Err(errno) = file.get() {
-        for (pages, _) in parts {
-            space.reserve_again(pages.clone()).unwrap_or_else(|_| std::process::abort());
+impl Source {
+    /// Maps some pages of the image, and any other part of the spaced file. No page gets the hole that the spaced file
+    /// has in place of the module's own, even for a moment, as zeros are not verified code.
+    fn map(&self, space: &Space, pages: Range<u32>, other: Option<Part>, access: MprotectFlags) -> Result<(), Errno> {
+        let (mut spaced, mut next) = (Vec::from_iter(other), pages.start);
+        if let Some((file, parts)) = &self.module {
+            for (whole, offset) in parts {
+                let part = whole.start.max(pages.start)..whole.end.min(pages.end);
+                if !part.is_empty() {
+                    space.map_file(&[(part.clone(), offset + (part.start - whole.start))], access, file)?;
+                    spaced.push((next..part.start, next - IMAGE_START));
+                    next = part.end;
+                }
+            }
         }
-        return Err(errno);
+        spaced.push((next..pages.end, next - IMAGE_START));
+        spaced.retain(|(pages, _)| !pages.is_empty());
+        space.map_file(&spaced, access, &self.spaced)
     }
-    outcome
-}
-
-/// Makes pages that nothing is using read-only, with these bytes at these offsets in them.
-fn copy(space: &Space, ranges: &[Range<u32>], contents: &[(u32, &[u8])]) -> Result<(), Errno> {
-    let protect = |access: Protection| ranges.iter().try_for_each(|pages| space.protect(pages.clone(), access.flags()));
-    protect(Protection::Write)?;
-    for &(offset, bytes) in contents {
-        assert!(
-            ranges.iter().any(|pages| pages.start <= offset && offset as usize + bytes.len() <= pages.end as usize)
-        );
-        // SAFETY: they lie in pages of the domain that are writable, and nothing refers to those.
-        unsafe { space.pointer(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-    }
-    protect(Protection::Read)
 }

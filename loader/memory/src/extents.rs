@@ -11,6 +11,8 @@ pub enum Protection {
     Reserved,
     None,
     Read,
+    /// Read-only since the loader mapped it, so it holds no memory of the domain's and is not counted either.
+    Constant,
     Write,
 }
 
@@ -21,10 +23,15 @@ impl Protection {
         if writes { Self::Write } else { Self::Read }
     }
 
+    /// Whether such pages may hold something that the domain wrote, and so count against its limit.
+    pub fn is_counted(self) -> bool {
+        !matches!(self, Self::Reserved | Self::Constant)
+    }
+
     pub fn flags(self) -> MprotectFlags {
         match self {
             Self::Reserved | Self::None => MprotectFlags::empty(),
-            Self::Read => MprotectFlags::READ,
+            Self::Read | Self::Constant => MprotectFlags::READ,
             Self::Write => MprotectFlags::READ | MprotectFlags::WRITE,
         }
     }

@@ -48,7 +48,9 @@ impl Map {
     /// The protection of pages that all have the same.
     pub fn protection(&self, pages: Range<u32>) -> Option<Protection> {
         let extent = self.extents.within(pages.clone()).next()?;
-        (extent.pages == pages).then_some(extent.protection)
+        // Only the loader makes constants.
+        let protection = if extent.protection == Protection::Constant { Protection::Read } else { extent.protection };
+        (extent.pages == pages).then_some(protection)
     }
 
     pub fn note_file_copy(&mut self, pages: Range<u32>) -> Result<(), Errno> {
@@ -65,8 +67,10 @@ impl Map {
 
     /// Whether any of the pages started with bytes from the module's file.
     pub fn has_initialised_data(&self, pages: &Range<u32>) -> bool {
-        let data = self.module.image().data();
-        !pages.is_empty() && overlap(pages, &(data.offset..data.offset + data.bytes.len() as u32))
+        let mut stored = self.module.image().data().map(|data| data.offset..data.offset + data.bytes.len() as u32);
+        !pages.is_empty()
+            && pages.start < self.data_end()
+            && stored.any(|bytes| !bytes.is_empty() && overlap(pages, &bytes))
     }
 
     /// Raises what a file in memory counts against the limit, if that is less than `size`.
@@ -90,7 +94,7 @@ impl Map {
 
     fn charge(&self, extents: &Extents) -> u64 {
         let extents = extents.within(self.heap_area.clone());
-        let held = extents.filter(|extent| extent.protection != Protection::Reserved);
+        let held = extents.filter(|extent| extent.protection.is_counted());
         let files = self.file_charges.iter().filter_map(Weak::upgrade).map(|charge| charge.load(Relaxed));
         held.map(|extent| extent.pages.len() as u64).chain(files).sum()
     }
@@ -99,8 +103,24 @@ impl Map {
         self.charge(&self.extents)
     }
 
-    /// Maps, protects or unmaps pages of the heap area. Pages that stay mapped keep their content.
+    /// Maps, protects or unmaps pages of the heap area. Pages that stay mapped keep their content, and new ones
+    /// are zeros.
     pub fn change(&mut self, pages: Range<u32>, protection: Option<Protection>) -> Result<(), Errno> {
+        let mut reused = Vec::new();
+        for (part, _) in self.file_parts(&pages).filter(|_| protection > Some(Protection::Reserved)) {
+            let reserved = self.extents.within(part.clone()).filter(|extent| extent.protection == Protection::Reserved);
+            reused.extend(reserved.map(|extent| extent.pages).chain(self.extents.holes(part)));
+        }
+        if !reused.is_empty() {
+            // The module has unmapped some of its data, and the file's bytes would show there again.
+            self.set_protection(pages.clone(), Some(Protection::Write))?;
+            reused.into_iter().try_for_each(|pages| self.clear(pages)).map_err(|_| Errno::FAULT)?;
+        }
+        self.set_protection(pages, protection)
+    }
+
+    /// The same, but new pages have whatever bytes of the module's file are mapped there.
+    pub(crate) fn set_protection(&mut self, pages: Range<u32>, protection: Option<Protection>) -> Result<(), Errno> {
         assert!(self.heap_area.start <= pages.start && pages.end <= self.heap_area.end);
         if pages.is_empty() {
             return Ok(());
@@ -110,10 +130,10 @@ impl Map {
         }
         let mut after = self.extents.clone();
         after.set(pages.clone(), protection);
-        if self.charge(&after) > self.memory_limit || after.len() > self.mapping_limit {
+        if self.charge(&after) > self.memory_limit || after.len() + self.file_pages.len() > self.mapping_limit {
             return Err(Errno::NOMEM);
         }
-        self.rearranged = true;
+        self.note_rearranged(&pages);
         let flags = protection.unwrap_or(Protection::Reserved).flags();
         if let Err(errno) = self.space.protect(pages.clone(), flags) {
             self.undo_protection(pages);
@@ -144,13 +164,15 @@ impl Map {
         }
     }
 
-    /// Makes mapped pages read as zeros.
+    /// Makes mapped pages that have no [initialised data](Self::has_initialised_data) read as zeros.
     pub fn zero_pages(&mut self, pages: Range<u32>) -> Result<(), Errno> {
         if self.is_pinned(&pages) {
             return Err(Errno::BUSY);
         }
         // A snapshot does not copy read-only pages back unless it has to.
-        self.rearranged |= self.extents.reach(pages.clone(), Protection::Write) != pages.end;
+        if self.extents.reach(pages.clone(), Protection::Write) != pages.end {
+            self.note_rearranged(&pages);
+        }
         self.space.discard(pages)
     }
 
@@ -163,7 +185,7 @@ impl Map {
             let holes = self.extents.holes(range).into_iter().flat_map(|hole| self.between_windows(hole));
             holes.filter(|hole| hole.len() >= length as usize)
         };
-        let data_end = (self.extents).reach(self.heap_area.clone(), Protection::Reserved);
+        let data_end = self.extents.reach(self.data_end()..self.heap_area.end, Protection::Reserved);
         let low = data_end.saturating_add(GAP_AFTER_DATA).min(first_break)..first_break;
         if let Placement::ToGrow = placement
             && let Some(hole) = fitting(low.clone()).max_by_key(Range::len)

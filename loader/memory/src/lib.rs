@@ -9,6 +9,7 @@
 //! 2. Only the verified code and the gates are ever executable, and never writable (`code`, `heap`).
 //! 3. No `ret` runs on a stack that someone else can write (`returns`).
 //! 4. The host gets no reference to bytes that can change under it, and no pointer that was not checked (`views`).
+//! 5. What domains share of a module is in sealed files, so no domain's write shows in another (`code`, `data`).
 
 #![deny(unsafe_code, clippy::disallowed_types, clippy::undocumented_unsafe_blocks)]
 
@@ -17,6 +18,7 @@ mod areas;
 mod arguments;
 #[allow(unsafe_code)]
 mod code;
+mod data;
 mod extents;
 mod heap;
 mod map;
@@ -27,6 +29,7 @@ mod region;
 mod return_mode;
 mod returns;
 mod seeds;
+mod segments;
 #[allow(unsafe_code)]
 mod shared_pages;
 mod snapshot;

@@ -17,8 +17,8 @@ use crate::extents::{Extents, Protection};
 use crate::pinned::Pin;
 use crate::region::Region;
 use crate::return_mode::Returns;
-use crate::space;
-use crate::space::Space;
+use crate::space::{Part, Space};
+use crate::{segments, space};
 
 /// What the host chooses of a domain's memory.
 pub struct MapOptions {
@@ -39,6 +39,8 @@ pub struct Map {
     pub(crate) space: Arc<Space>,
     /// The domain's own pages, which no window is among.
     pub(crate) extents: Extents,
+    /// The pages of the data that are mapped from the module's file, in order. `data` describes them.
+    pub(crate) file_pages: Vec<Part>,
     /// The pages that were filled from a file. Their protection here means nothing.
     pub(crate) file_copies: Extents,
     /// The sizes of the files that the domain keeps in memory, for as long as each is open.
@@ -59,8 +61,8 @@ pub struct Map {
     /// None after a change of form has failed, when the lazy pages may hold anything.
     code_form: Option<Form>,
     is_lazy_code_executable: AtomicBool,
-    /// Whether the heap area's mappings may differ from the last snapshot's.
-    pub(crate) rearranged: bool,
+    /// Outside these pages the heap area's mappings are the last snapshot's. It may be empty.
+    pub(crate) rearranged: Range<u32>,
     /// The kernel's last refusal of something that was within the domain's limits.
     pub shortage: Option<Errno>,
 }
@@ -73,6 +75,11 @@ impl Map {
                 "this process runs with READ_IMPLIES_EXEC, which would make a domain's data executable",
             ));
         }
+        // Each segment may take one of the kernel's mappings for its bytes, and another for its zeros.
+        let needed = module.image().data().count() + segments::shared_parts(module.image()).count();
+        if needed > options.mapping_limit.max(1) {
+            return Err(Error::invalid(format!("{}: its {needed} mappings are over the mapping limit", options.name)));
+        }
         let space = match if options.at_address_zero { Space::reserve_at_zero() } else { Space::reserve() } {
             Err(Errno::EXIST) => {
                 return Err(Error::invalid(
@@ -84,9 +91,10 @@ impl Map {
         let mut map = Self {
             space: Arc::new(space),
             extents: Extents::default(),
+            file_pages: Vec::new(),
             file_copies: Extents::default(),
             file_charges: Vec::new(),
-            heap_area: module.image().data().offset..HEAP_END,
+            heap_area: module.image().data_span().start..HEAP_END,
             break_span: 0..0,
             memory_limit: options.memory_limit,
             mapping_limit: options.mapping_limit,
@@ -99,7 +107,7 @@ impl Map {
             returns: Returns::at_start(module),
             code_form: Some(Form::WithReturns),
             is_lazy_code_executable: false.into(),
-            rearranged: true,
+            rearranged: 0..0,
             shortage: None,
         };
         let failed = Error::system("map a domain");
@@ -114,6 +122,7 @@ impl Map {
         (map.extents).set(BASE_SLOT..image.end - MAP_DISTANCE, Some(Protection::Read));
         (map.extents).set(image, Some(Protection::Read));
         map.unite_heap_area().map_err(&failed)?;
+        map.map_file_pages().map_err(&failed)?;
         Ok(map)
     }
 
@@ -140,11 +149,44 @@ impl Map {
     fn unite_heap_area(&mut self) -> Result<(), Errno> {
         let page = self.heap_area.start..self.heap_area.start + PAGE_SIZE;
         self.space.protect(page.clone(), Protection::Write.flags())?;
-        self.extents.set(page.clone(), Some(Protection::Write));
-        let written = self.put(page.start, &[0]);
-        self.extents.set(page.clone(), None);
-        written.map_err(|_| Errno::FAULT)?;
+        self.write_first_byte(page.start)?;
         self.space.protect(page, MprotectFlags::empty())
+    }
+
+    /// Of a page that is writable, though the record says that it is not mapped.
+    fn write_first_byte(&mut self, start: u32) -> Result<(), Errno> {
+        self.extents.set(start..start + PAGE_SIZE, Some(Protection::Write));
+        let written = self.put(start, &[0]);
+        self.extents.set(start..start + PAGE_SIZE, None);
+        written.map_err(|_| Errno::FAULT)
+    }
+
+    /// Leaves them inaccessible. Each mapping is written once first, as the heap area was and for the same reason.
+    fn map_file_pages(&mut self) -> Result<(), Errno> {
+        let parts: Vec<Part> = segments::shared_parts(self.module.image()).collect();
+        // Where there can be no file, the data is copied.
+        let Some(Ok(file)) = (!parts.is_empty()).then(|| self.module.file()) else { return Ok(()) };
+        self.space.map_file(&parts, Protection::Write.flags(), &file)?;
+        parts.iter().try_for_each(|(pages, _)| self.write_first_byte(pages.start))?;
+        self.file_pages = parts;
+        let data = self.heap_area.start..self.data_end();
+        self.space.protect(data.clone(), MprotectFlags::empty())?;
+        self.space.discard(data)
+    }
+
+    /// The parts of a range that are mapped from the module's file.
+    pub(crate) fn file_parts(&self, range: &Range<u32>) -> impl Iterator<Item = Part> {
+        let first = self.file_pages.partition_point(|(pages, _)| pages.end <= range.start);
+        let parts = self.file_pages[first..].iter().map(|(pages, offset)| {
+            let start = pages.start.max(range.start);
+            (start..pages.end.min(range.end), offset + (start - pages.start))
+        });
+        parts.take_while(|(pages, _)| !pages.is_empty())
+    }
+
+    /// Of the pages of the module's last segment.
+    pub(crate) fn data_end(&self) -> u32 {
+        page_end(self.module.image().data_span().end)
     }
 
     #[inline]
@@ -163,34 +205,27 @@ impl Map {
         covered.holes(range)
     }
 
-    /// Gives an empty heap area the module's data and a first break.
-    pub fn load_data(&mut self, module: &LoadedModule, first_break: u32) -> Result<(), Error> {
-        let data = module.image().data();
-        let pages = data.offset..page_end(data.offset + data.memory_size);
-        if pages.len() as u64 > self.memory_limit {
-            return Err(Error::invalid(format!(
-                "{}: its {} bytes of data are over the memory limit",
-                module.name(),
-                pages.len()
-            )));
-        }
-        (self.change(pages, Some(Protection::Write))).map_err(Error::system("map a domain"))?;
-        (self.space).populate(data.offset..page_end(data.offset + data.bytes.len() as u32));
-        self.break_span = first_break..first_break;
-        self.put(data.offset, data.bytes)
-    }
-
     /// Zeroes the stack and empties the heap area, whatever the record says is there.
     pub fn wipe(&mut self) -> Result<(), Errno> {
-        self.rearranged = true;
-        self.extents.set(self.heap_area.clone(), None);
+        self.space.discard(STACK_PAGES)?;
+        self.empty(self.heap_area.clone())
+    }
+
+    /// For pages of the heap area, outside which the domain has made no mapping of its own.
+    pub(crate) fn empty(&mut self, pages: Range<u32>) -> Result<(), Errno> {
+        self.note_rearranged(&pages);
+        self.extents.set(pages.clone(), None);
         self.file_copies = Extents::default();
         self.file_charges.clear();
-        self.space.discard(STACK_PAGES)?;
-        for pages in self.between_windows(self.heap_area.clone()) {
+        for pages in self.between_windows(pages) {
             self.space.discard(pages.clone())?;
             self.space.protect(pages, MprotectFlags::empty())?;
         }
         Ok(())
+    }
+
+    pub(crate) fn note_rearranged(&mut self, pages: &Range<u32>) {
+        let old = if self.rearranged.is_empty() { pages } else { &self.rearranged };
+        self.rearranged = old.start.min(pages.start)..old.end.max(pages.end);
     }
 }

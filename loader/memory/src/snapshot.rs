@@ -5,12 +5,12 @@ use std::ops::Range;
 use sfi_module::Error;
 use sfi_verifier::layout::PAGE_SIZE;
 
-use crate::areas::{STACK_PAGES, page_start};
+use crate::areas::{STACK_PAGES, overlap, page_start};
 use crate::extents::{Extents, Protection};
 use crate::map::Map;
 use crate::seeds::{Dependence, Seeds};
 
-/// Past this, reading every page would cost more than starting again.
+/// Past this, reading every page would cost more than starting again, unless the module's own data is as large.
 const LARGEST: u64 = 16 << 20;
 
 /// Zero pages this near to data are likely to be used, so clearing them beats freeing them.
@@ -20,6 +20,7 @@ const NEAR_PAGES: usize = 2;
 enum Content {
     Bytes(Box<[u8]>),
     Cleared,
+    /// Zeros, or the bytes of the module's file if they are mapped there.
     Discarded,
 }
 
@@ -32,7 +33,7 @@ struct Run {
 pub struct Snapshot {
     extents: Extents,
     break_span: Range<u32>,
-    /// These cover the stack, and every accessible page of the heap area.
+    /// These cover the stack, and every accessible page of the heap area but the constants.
     runs: Vec<Run>,
     pub stack_pointer: u32,
     /// The words that hold something of a seed.
@@ -70,7 +71,8 @@ impl Snapshot {
 impl Map {
     /// Copies what is live when the stack is in use from `stack_pointer` up.
     pub fn snapshot(&mut self, stack_pointer: u32) -> Option<Snapshot> {
-        if self.bytes_in_use() > LARGEST {
+        let stored: usize = self.module.image().data().map(|segment| segment.bytes.len()).sum();
+        if self.bytes_in_use() > LARGEST.max(stored as u64) {
             return None;
         }
         let live_stack = page_start(stack_pointer) - NEAR_PAGES as u32 * PAGE_SIZE;
@@ -78,13 +80,17 @@ impl Map {
         self.bytes_mut(live_stack.start..stack_pointer).ok()?.fill(0);
         let mut runs =
             vec![Run { pages: STACK_PAGES.start..live_stack.start, writable: true, content: Content::Discarded }];
-        self.add_runs(&mut runs, live_stack, true)?;
-        for extent in self.extents.within(self.heap_area.clone()) {
-            if extent.protection != Protection::Reserved {
-                self.add_runs(&mut runs, extent.pages, extent.protection == Protection::Write)?;
+        self.add_runs(&mut runs, live_stack, true, None)?;
+        for extent in self.extents.within(self.heap_area.clone()).filter(|extent| extent.protection.is_counted()) {
+            let (writable, mut next) = (extent.protection == Protection::Write, extent.pages.start);
+            for (pages, offset) in self.file_parts(&extent.pages) {
+                self.add_runs(&mut runs, next..pages.start, writable, None)?;
+                next = pages.end;
+                self.add_runs(&mut runs, pages, writable, Some(&self.module.image().bytes()[offset as usize..]))?;
             }
+            self.add_runs(&mut runs, next..extent.pages.end, writable, None)?;
         }
-        self.rearranged = false;
+        self.rearranged = 0..0;
         Some(Snapshot {
             extents: self.extents.clone(),
             break_span: self.break_span.clone(),
@@ -94,14 +100,16 @@ impl Map {
         })
     }
 
-    fn add_runs(&self, runs: &mut Vec<Run>, pages: Range<u32>, writable: bool) -> Option<()> {
+    /// `file` starts with the bytes that are mapped at these pages, if any are.
+    fn add_runs(&self, runs: &mut Vec<Run>, pages: Range<u32>, writable: bool, file: Option<&[u8]>) -> Option<()> {
         const PAGE: usize = PAGE_SIZE as usize;
         let mut bytes = self.bytes(pages.clone()).ok()?;
-        let used: Vec<_> = bytes.chunks(PAGE).map(|page| page != [0; PAGE]).collect();
+        let at_first = |index: usize| file.map_or(&[0; PAGE][..], |file| &file[index * PAGE..][..PAGE]);
+        let used: Vec<_> = bytes.chunks(PAGE).enumerate().map(|(index, page)| page != at_first(index)).collect();
         let kinds: Vec<_> = (0..used.len())
             .map(|page| {
                 let near = page.saturating_sub(NEAR_PAGES)..used.len().min(page + NEAR_PAGES + 1);
-                (used[page], used[near].contains(&true))
+                (used[page], file.is_none() && used[near].contains(&true))
             })
             .collect();
         let mut start = pages.start;
@@ -122,27 +130,31 @@ impl Map {
         Some(())
     }
 
+    /// Only the stretch in which the module has changed its mappings is mapped again.
     pub fn restore(&mut self, snapshot: &Snapshot, seeds: Seeds) -> Result<(), Error> {
         let failed = Error::system("reset a domain");
-        let rebuild = self.rearranged;
-        let heap = || snapshot.extents.within(self.heap_area.clone());
-        let rebuilt: Vec<_> = if rebuild { heap().collect() } else { Vec::new() };
-        if rebuild {
-            self.wipe().map_err(&failed)?;
+        let mut rebuilt = Vec::new();
+        if !self.rearranged.is_empty() {
+            // Then each run is all in that stretch, or all outside it.
+            for run in &snapshot.runs {
+                if overlap(&run.pages, &self.rearranged) {
+                    self.note_rearranged(&run.pages);
+                }
+            }
+            rebuilt.extend(snapshot.extents.within(self.rearranged.clone()));
+            self.empty(self.rearranged.clone()).map_err(&failed)?;
             for extent in &rebuilt {
-                let protection = match extent.protection {
-                    Protection::Reserved => Protection::Reserved,
-                    _ => Protection::Write,
-                };
-                (self.change(extent.pages.clone(), Some(protection))).map_err(&failed)?;
+                let protection = if extent.protection.is_counted() { Protection::Write } else { extent.protection };
+                self.set_protection(extent.pages.clone(), Some(protection)).map_err(&failed)?;
             }
         }
-        for run in snapshot.runs.iter().filter(|run| rebuild || run.writable) {
+        for run in &snapshot.runs {
+            let is_empty = overlap(&run.pages, &self.rearranged);
             match &run.content {
-                Content::Bytes(bytes) => self.put(run.pages.start, bytes)?,
-                _ if rebuild => {}
+                Content::Bytes(bytes) if is_empty || run.writable => self.put(run.pages.start, bytes)?,
+                _ if is_empty || !run.writable => {}
                 Content::Cleared => self.bytes_mut(run.pages.clone())?.fill(0),
-                Content::Discarded => self.space.discard(run.pages.clone()).map_err(&failed)?,
+                _ => self.space.discard(run.pages.clone()).map_err(&failed)?,
             }
         }
         for &(offset, dependence) in &snapshot.seeded {
@@ -151,11 +163,11 @@ impl Map {
         }
         for extent in rebuilt {
             if extent.protection == Protection::Read {
-                (self.change(extent.pages, Some(extent.protection))).map_err(&failed)?;
+                self.set_protection(extent.pages, Some(extent.protection)).map_err(&failed)?;
             }
         }
         self.break_span = snapshot.break_span.clone();
-        self.rearranged = false;
+        self.rearranged = 0..0;
         Ok(())
     }
 }

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MsyncFlags, ProtFlags};
+use sfi_os::descriptor::Descriptor;
 use sfi_os::sync::{cancellation, sanitizer};
 use sfi_verifier::layout::{BASE_SLOT, DOMAIN_SIZE, GUARD_ZONE, PAGE_SIZE, STACK_LIMIT_SLOT};
 
@@ -16,6 +17,9 @@ use crate::extents::Protection;
 /// Enough for an aligned domain and its outer guard zones, wherever it starts. The slack stays
 /// reserved, so that the kernel can merge it with a neighbour's into one mapping.
 const RESERVED: usize = 2 * (DOMAIN_SIZE as usize + GUARD_ZONE as usize);
+
+/// Some pages of a domain, and where they start in a file.
+pub(crate) type Part = (Range<u32>, u32);
 
 pub struct Space {
     reserved: Range<usize>,
@@ -100,7 +104,26 @@ impl Space {
         without_a_hole(at, pages.len(), unsafe { mm::mmap_anonymous(at, pages.len(), ProtFlags::empty(), flags) })
     }
 
-    /// Frees anonymous pages, which read as zeros afterwards.
+    /// Maps pages of a sealed file privately, so that a write changes only this domain's copy of its page.
+    pub(crate) fn map_file(&self, parts: &[Part], access: MprotectFlags, file: &Descriptor) -> Result<()> {
+        let access = ProtFlags::from_bits_retain(access.bits());
+        let (number, flags) = (file.get()?, MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED);
+        let outcome = parts.iter().try_for_each(|(pages, offset)| {
+            let (at, length) = (self.at(pages), pages.len());
+            // SAFETY: the pages are ours, and are unused or hold code that no thread is running or that stays the same.
+            without_a_hole(at, length, unsafe { mm::mmap(at, length, access, flags, number, (*offset).into()) })
+        });
+        // Another thread may have closed it and opened another meanwhile. What is ours afterwards was ours throughout.
+        if let Err(errno) = file.get() {
+            for (pages, _) in parts {
+                self.reserve_again(pages.clone()).unwrap_or_else(|_| std::process::abort());
+            }
+            return Err(errno);
+        }
+        outcome
+    }
+
+    /// Frees pages. Afterwards they read as their file does, or else as zeros.
     pub(crate) fn discard(&self, pages: Range<u32>) -> Result<()> {
         // SAFETY: the pages are ours, and `Map` discards them only when it has lent none out.
         let discard = || unsafe { mm::madvise(self.at(&pages), pages.len(), Advice::LinuxDontNeed) };

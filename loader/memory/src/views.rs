@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use sfi_module::{Error, HostAddress};
 use sfi_os::sync::locked;
+use sfi_verifier::layout::PAGE_SIZE;
 
 use crate::areas::{STACK_PAGES, overlap};
 use crate::extents::Protection;
@@ -107,6 +108,17 @@ impl Map {
         let to = self.own(&(to..to + length), Protection::Write)?;
         // SAFETY: both were checked.
         unsafe { copy_volatile(from, to, length as usize) };
+        Ok(())
+    }
+
+    /// Writes zeros to whole pages.
+    pub(crate) fn clear(&mut self, pages: Range<u32>) -> Result<(), Error> {
+        static ZEROS: [u8; PAGE_SIZE as usize] = [0; _];
+        for start in pages.step_by(ZEROS.len()) {
+            let page = self.own(&(start..start + PAGE_SIZE), Protection::Write)?;
+            // SAFETY: the page was checked.
+            unsafe { copy_volatile(ZEROS.as_ptr(), page, ZEROS.len()) };
+        }
         Ok(())
     }
 

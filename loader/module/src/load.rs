@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use sfi_verifier::layout::IMAGE_START;
-use sfi_verifier::{ExportKind, VerifiedImage, escape};
+use sfi_verifier::{ExportKind, Protect, VerifiedImage, escape};
 
 use crate::address::Offset;
 use crate::error::Error;
+use crate::file::{ModuleFile, Unverified};
 use crate::module::{Function, LoadedModule};
 
 /// Reading a hole in the file that domains map takes memory that no limit counts, so there are few.
@@ -14,13 +15,22 @@ pub const MOST_ZEROS: u32 = 4 << 20;
 
 impl LoadedModule {
     /// `name` is for messages.
-    pub fn load(name: &[u8], image: VerifiedImage, path: Option<&Path>) -> Result<Self, Error> {
+    pub fn verify(name: &[u8], bytes: Unverified, weakest: Protect, path: Option<&Path>) -> Result<Self, Error> {
+        let verified = bytes.verify(weakest).map_err(|rejection| Error::Rejected { name: escape(name), rejection });
+        verified.and_then(|(image, file)| Self::load(name, image, file, path))
+    }
+
+    pub fn from_image(name: &[u8], image: VerifiedImage) -> Result<Self, Error> {
+        Self::load(name, image, ModuleFile::default(), None)
+    }
+
+    fn load(name: &[u8], image: VerifiedImage, file: ModuleFile, path: Option<&Path>) -> Result<Self, Error> {
         if image.gate_area() - IMAGE_START - image.read_only().bytes.len() as u32 > MOST_ZEROS {
             let message = format!("{}: over {MOST_ZEROS} empty bytes lie before the module's code", escape(name));
             return Err(Error::Invalid(message));
         }
         let path = path.and_then(|path| path.canonicalize().ok()).filter(|path| path.is_file());
-        Ok(Self::new(escape(name), image, path))
+        Ok(Self::new(escape(name), image, file, path))
     }
 
     pub fn function(&self, name: &str) -> Result<Function, Error> {

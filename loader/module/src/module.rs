@@ -1,17 +1,20 @@
 //! A verified module, with what all of its domains share.
 
-use std::fmt;
+use std::convert::Infallible;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::{fmt, io};
 
+use sfi_os::descriptor::Descriptor;
 use sfi_os::sync::cancellation::HashMap;
 use sfi_verifier::{ExportKind, Kind, VerifiedImage};
 
 use crate::address::Offset;
 use crate::attachments::Attachments;
+use crate::file::ModuleFile;
 
 /// A module that passed the verifier. Clones share everything.
 #[derive(Clone)]
@@ -23,6 +26,7 @@ struct Inner {
     name: String,
     path: Option<PathBuf>,
     image: VerifiedImage,
+    file: ModuleFile,
     exports: HashMap<String, (ExportKind, u32)>,
     attachments: Attachments,
 }
@@ -58,12 +62,12 @@ impl Function {
 }
 
 impl LoadedModule {
-    pub(crate) fn new(name: String, image: VerifiedImage, path: Option<PathBuf>) -> Self {
+    pub(crate) fn new(name: String, image: VerifiedImage, file: ModuleFile, path: Option<PathBuf>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let exports =
             image.exports().iter().map(|export| (export.name.clone(), (export.kind, export.offset))).collect();
         let (id, attachments) = (NEXT_ID.fetch_add(1, Relaxed), Attachments::default());
-        Self(Arc::new(Inner { id, name, path, image, exports, attachments }))
+        Self(Arc::new(Inner { id, name, path, image, file, exports, attachments }))
     }
 
     /// A number that no other module in the process has had.
@@ -90,6 +94,27 @@ impl LoadedModule {
     #[inline]
     pub fn image(&self) -> &VerifiedImage {
         &self.0.image
+    }
+
+    /// A sealed file that has the image's bytes.
+    #[doc(hidden)]
+    pub fn file(&self) -> io::Result<Arc<Descriptor>> {
+        self.0.file.descriptor(self.image())
+    }
+
+    /// Whether the image's bytes are such a file's, so that mapping them takes no more memory.
+    #[doc(hidden)]
+    pub fn is_in_file(&self) -> bool {
+        self.0.file.is_sealed()
+    }
+
+    /// Reads through some of the image's bytes, and keeps few of their pages in the process.
+    #[doc(hidden)]
+    pub fn scan(&self, bytes: &[u8], mut visit: impl FnMut(&[u8])) {
+        let Ok(()) = self.0.file.scan(bytes, |chunk| {
+            visit(chunk);
+            Ok::<_, Infallible>(())
+        });
     }
 
     pub fn kind(&self) -> Kind {

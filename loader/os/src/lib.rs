@@ -9,6 +9,7 @@
 //! | [`barrier`], [`random`], [`spawn`] | a fence on every thread, random bytes, and threads of the loader's own |
 //! | [`stack`] | the bounds of the host's stack, and a spare one |
 //! | [`descriptor`], [`record_locks`] | descriptors that the host may close, and files that it may lock |
+//! | [`sealed`] | files in memory that nothing can change |
 //! | [`syscall`], [`syscall_names`] | Linux's system calls, and one that a signal can break |
 //! | [`cpuid`] | what a module is told of the processor |
 //! | [`signals`] | sharing handlers with the host |
@@ -26,6 +27,7 @@ mod interpose;
 pub mod lock;
 pub mod random;
 pub mod record_locks;
+pub mod sealed;
 pub mod signals;
 pub mod spawn;
 pub mod stack;

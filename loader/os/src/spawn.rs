@@ -5,7 +5,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::{io, ptr};
 
@@ -46,6 +46,20 @@ pub fn spawn(name: &'static CStr, stack_size: usize, body: impl FnOnce() + Send 
         }
     }
     Ok(JoinHandle { id, parker })
+}
+
+/// Calls `work` on this thread and, as far as threads can be had, on one for each other processor. Returns when all have.
+pub fn on_all_processors(name: &'static CStr, stack_size: usize, work: &(dyn Fn() + Sync)) {
+    // SAFETY: each thread that gets it is joined below, even if `work` panics here.
+    let lasting = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(work) };
+    let processors = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count());
+    let mut threads = Vec::with_capacity(processors as usize);
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        threads.extend((1..processors).map_while(|_| spawn(name, stack_size, lasting).ok()));
+        work();
+    }));
+    threads.into_iter().for_each(JoinHandle::join);
+    outcome.unwrap_or_else(|panic| resume_unwind(panic));
 }
 
 /// glibc takes the host's thread-local data out of each stack, and it may be larger than a small one.

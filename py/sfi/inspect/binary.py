@@ -1,6 +1,7 @@
 """An object or a module, read with LIEF."""
 
 import io
+import re
 from bisect import bisect_right
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ ELF = lief.ELF
 
 # An object's sections all start at 0. Here each gets addresses of its own, this far apart.
 SECTION_SPACING = 1 << 32
+
+# A module has a section for each segment of a shared object's image.
+IMAGE_SECTION = re.compile(r"\.sfi\.image(\.\d+\.\d+)?")
 
 
 class NotAModule(BadInput):
@@ -47,7 +51,7 @@ class Binary:
         self.images = [
             (self.section_address(index), section.content)
             for index, section in enumerate(self.sections)
-            if section.name == ".sfi.image"
+            if IMAGE_SECTION.fullmatch(text(section.name))
         ]
         self.symbols = sorted(
             Symbol(self.symbol_address(symbol), symbol.size, text(symbol.name))
@@ -123,10 +127,14 @@ class Binary:
         return [record for record in records if record.address]
 
     def image_at(self, start: int, size: int) -> bytes:
-        for base, content in self.images:
-            if base <= start <= base + len(content) - size:
-                return bytes(content[start - base : start - base + size])
-        raise BadInput(".debug_sfi is damaged: it names bytes outside the image")
+        found = b""
+        position = bisect_right(self.images, start, key=lambda image: image[0])
+        for base, content in self.images[max(position - 1, 0) : position + 2]:
+            if base <= (next_address := start + len(found)):
+                found += bytes(content[next_address - base : max(start + size - base, 0)])
+        if len(found) != size:
+            raise BadInput(".debug_sfi is damaged: it names bytes outside the image")
+        return found
 
     def code_at(self, start: int, end: int) -> bytes:
         for base, content in self.code:

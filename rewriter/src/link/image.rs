@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use iced_x86::{Decoder, DecoderOptions, Instruction};
 use object::read::elf::{ElfFile64, ProgramHeader, SectionHeader};
 use object::{LittleEndian as LE, Object, ObjectSection, ObjectSymbol, elf};
+use sfi_verifier::layout::PAGE_SIZE;
 
 pub const INT3: u8 = 0xcc;
 pub const JMP_REL32: u8 = 0xe9;
@@ -35,6 +36,13 @@ impl<'data> Image<'data> {
             bytes[offset..][..new.len()].copy_from_slice(&new);
         }
         bytes
+    }
+
+    /// Of the first writable segment, after which the images of shared objects start.
+    pub fn data_end(&self) -> u64 {
+        let mut loads = self.file.elf_program_headers().iter().filter(|it| it.p_type(LE) == elf::PT_LOAD);
+        let data = loads.find(|it| it.p_flags(LE).contains(elf::PF_W));
+        data.map_or(0, |it| (it.p_vaddr(LE) + it.p_memsz(LE)).next_multiple_of(PAGE_SIZE.into()))
     }
 
     pub fn section(&self, name: &str) -> Range<u64> {
@@ -71,6 +79,17 @@ impl<'data> Image<'data> {
             self.edits.push((self.file_offset(address)?, bytes));
         }
         Ok(())
+    }
+
+    /// That which has these addresses.
+    pub fn resize_section(&mut self, addresses: &Range<u64>, size: u64) {
+        let is_meant = |it: &&elf::SectionHeader64<LE>| {
+            it.sh_addr(LE) == addresses.start && it.sh_size(LE) == addresses.end - addresses.start
+        };
+        for header in self.file.elf_section_table().iter().filter(is_meant) {
+            let offset = std::ptr::from_ref(&header.sh_size).addr() - self.file.data().as_ptr().addr();
+            self.edits.push((offset, size.to_le_bytes().into()));
+        }
     }
 
     /// Sets the 32-bit distance that an instruction or field ends with.

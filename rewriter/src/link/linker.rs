@@ -10,6 +10,8 @@ use anyhow::{Context, Result, ensure};
 use sfi_verifier::layout;
 
 use super::copies::Room;
+use super::image::Image;
+use super::images::Arrangement;
 use super::libraries::Starter;
 use super::patch;
 use super::toolchain::{BINUTILS, Killed, run};
@@ -65,6 +67,7 @@ pub struct Linker {
     images: usize,
     /// The size of an executable's own thread-local data.
     thread_local: Option<u64>,
+    pub arrangement: Arrangement,
 }
 
 impl Linker {
@@ -79,6 +82,7 @@ impl Linker {
             missing: BTreeSet::new(),
             wrapped: Vec::new(),
             thread_local: None,
+            arrangement: Arrangement::default(),
         })
     }
 
@@ -114,6 +118,7 @@ impl Linker {
         self.assemble_runtime(stubs)?;
         loop {
             let messages = match self.link(operands, room) {
+                Ok(Ok(image)) if self.arrangement.correct(Image::parse(&image)?.data_end()) => continue,
                 Ok(Ok(image)) => return Ok(image),
                 Ok(Err(messages)) => messages,
                 // The linker recurses to find what is reached, and a long enough chain of calls overflows its stack.
@@ -164,6 +169,8 @@ impl Linker {
         for (name, value) in constants {
             script = script.replace(&format!("@{name}@"), &format!("{value:#x}"));
         }
+        let [headers, sections] = self.arrangement.script()?;
+        script = script.replace("@IMAGE_HEADERS@", &headers).replace("@IMAGES@", &sections);
         let gaps =
             [("FRAME_INDEX", room.frame_index), ("FRAMES", room.frames), ("EXCEPTION_TABLES", room.exception_tables)];
         for (name, size) in gaps {

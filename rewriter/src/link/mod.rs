@@ -7,6 +7,7 @@ mod copies;
 mod dynamic;
 pub mod embed;
 mod image;
+mod images;
 mod interface;
 mod libraries;
 mod linker;
@@ -210,9 +211,13 @@ pub fn link(request: &Request) -> Result<Linked> {
     // Once, unless the objects turn out to need supplements, more of each other or of the runtime, or room for copies.
     let module = loop {
         let mut operands = rewrite_units(&units, &asked, &callees, request.policy, &cache, &linker)?;
+        let mut images = Vec::new();
         for (unit, operand) in operands.iter_mut().enumerate() {
             let bound = match libraries.of_unit(unit) {
-                Some(library) => bindings.apply(library, &File::read(&operand.path)?.bytes).map(Some),
+                Some(library) => bindings.apply(library, &File::read(&operand.path)?.bytes).map(|(bound, image)| {
+                    images.push(image);
+                    Some(bound)
+                }),
                 None if renames.is_empty() || operand.is_glibc => Ok(None),
                 None => dynamic::rename_references(&File::read(&operand.path)?, &renames),
             };
@@ -223,6 +228,7 @@ pub fn link(request: &Request) -> Result<Linked> {
         if let Some(program) = &program {
             program.serve_copies(&bindings, &units, &mut operands, &linker)?;
         }
+        linker.arrangement.set_images(images);
         // These cannot come last, as the start-up files end the unwind tables.
         let end = operands.len() - toolchain::END_FILES;
         operands.splice(end..end, supplements.operands.iter().cloned());

@@ -1,4 +1,5 @@
-/* Lays a module out as docs/format.md requires: read-only data, a gap for the gates, code, data. */
+/* Lays a module out as docs/format.md requires: read-only data, a gap for the gates, code, data, and the images of
+   shared objects. */
 ENTRY(_start)
 
 /* Left to itself, the linker starts another segment wherever an alignment skips a page. */
@@ -7,6 +8,7 @@ PHDRS
   constants PT_LOAD FILEHDR PHDRS FLAGS(4);
   code PT_LOAD FLAGS(5);
   data PT_LOAD FLAGS(6);
+  @IMAGE_HEADERS@
   dynamic PT_DYNAMIC;
   notes PT_NOTE;
   tls PT_TLS;
@@ -30,6 +32,10 @@ SECTIONS
     PROVIDE_HIDDEN(__sfi_gconv_start = .);
     KEEP(*(.sfi.gconv))
     PROVIDE_HIDDEN(__sfi_gconv_end = .);
+    . = ALIGN(4);
+    PROVIDE_HIDDEN(__sfi_relro_start = .);
+    KEEP(*(.sfi.relro))
+    PROVIDE_HIDDEN(__sfi_relro_end = .);
     *(.rodata .rodata.* .rodata1 .lrodata .lrodata.* .gnu.linkonce.r.*)
   }
   .sfi.kept : ONLY_IF_RO { *(.sfi.kept) }
@@ -56,6 +62,7 @@ SECTIONS
   /* The linker puts code sections with other names here. A page apart from all those comes the code
      that uses x87, MMX or control state, so that the loader sees when a domain first runs it. */
   .sfi.x87 ALIGN(4096) : { *(.sfi.x87) BYTE(0xcc) . = ALIGN(4096); } =0xcccccccc
+  HIDDEN(__sfi_code_end = .);
   PROVIDE(etext = .);
   PROVIDE(_etext = .);
   PROVIDE(__etext = .);
@@ -71,6 +78,7 @@ SECTIONS
   .init_array :
   {
     PROVIDE_HIDDEN(__init_array_start = .);
+    KEEP(*(.sfi.init.relocated))
     @LIBRARIES_INIT@
     KEEP(*(.sfi.init.started))
     KEEP(*(SORT_BY_INIT_PRIORITY(.init_array.*) SORT_BY_INIT_PRIORITY(.ctors.*)))
@@ -100,7 +108,6 @@ SECTIONS
     @LIBRARIES_READY@
     PROVIDE_HIDDEN(__sfi_ready_end = .);
   }
-  .sfi.image : { *(.sfi.image .sfi.image.zeros) }
   _edata = .;
   PROVIDE(edata = .);
   . = .;
@@ -109,6 +116,9 @@ SECTIONS
   . = ALIGN(8);
   _end = .;
   PROVIDE(end = .);
+
+  @IMAGES@
+  HIDDEN(__sfi_end = .);
 
   /* All but ordinary code and constants is kept through this, and the rest only if something reaches it. */
   .sfi.roots 0 : { KEEP(*(.sfi.roots)) }

@@ -111,12 +111,13 @@ impl<'data> Patcher<'data> {
         Ok(Self { image, kept })
     }
 
-    /// Between sections the linker leaves zeros, which decode as a store.
+    /// Between sections the linker leaves zeros, which decode as a store. Each gap joins the section before it, or
+    /// `strip` would put the zeros back.
     fn fill_gaps(&mut self) -> Result<()> {
-        let mut end = self.image.code.start;
-        for section in self.image.code_sections() {
-            self.image.write(end, vec![INT3; section.start.saturating_sub(end) as usize])?;
-            end = section.end;
+        let sections = self.image.code_sections();
+        for (section, next) in sections.iter().zip(&sections[1..]).filter(|(section, next)| section.end < next.start) {
+            self.image.write(section.end, vec![INT3; (next.start - section.end) as usize])?;
+            self.image.resize_section(section, next.start - section.start);
         }
         Ok(())
     }

@@ -100,7 +100,8 @@
 .if .LLIBRARIES
         put %rax, RAX
         get TARGET, %r11d
-        cmp __sfi_kept+12(%rip), %r11d  # Rewritten code lies below the first image, and need not try each.
+        lea __sfi_code_end(%rip), %eax
+        cmp %eax, %r11d                 # Rewritten code lies below the images, and need not try each.
         jb 6f
         .set .Lrange, __sfi_kept
 .rept .LLIBRARIES

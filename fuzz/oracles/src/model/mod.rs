@@ -78,22 +78,23 @@ fn return_gate(image: &VerifiedImage) -> u32 {
 }
 
 fn check_layout(image: &VerifiedImage) -> Result<()> {
-    let (read_only, code, data) = (image.read_only(), image.code(), image.data());
+    let (read_only, code) = (image.read_only(), image.code());
     let mut free = u64::from(IMAGE_START);
-    for (offset, size) in [
+    let fixed = [
         (read_only.offset, read_only.memory_size),
         (image.gate_area(), GATE_AREA_SIZE),
         (code.offset, code.memory_size),
-        (data.offset, data.memory_size),
-    ] {
+    ];
+    for (offset, size) in fixed.into_iter().chain(image.data().map(|data| (data.offset, data.memory_size))) {
         ensure!(u64::from(offset) >= free && offset.is_multiple_of(PAGE_SIZE), "two parts share a page");
         free = u64::from(offset) + u64::from(size);
     }
     ensure!(free <= IMAGE_LIMIT.into() && code.offset + code.memory_size <= CODE_LIMIT, "the image is too long");
-    ensure!(data.bytes.len() <= data.memory_size as usize && read_only.bytes.len() <= read_only.memory_size as usize);
+    ensure!(image.data().chain([read_only]).all(|segment| segment.bytes.len() <= segment.memory_size as usize));
     ensure!(!code.bytes.is_empty() && code.bytes.len() == code.memory_size.next_multiple_of(PAGE_SIZE) as usize);
 
-    let (gates, rest) = image.target_map().split_at(GATE_AREA_SIZE as usize);
+    let target_map = image.target_map().collect::<Vec<_>>().concat();
+    let (gates, rest) = target_map.split_at(GATE_AREA_SIZE as usize);
     let (loader_code, table) = gates.split_at(JUMP_TABLE_OFFSET as usize);
     ensure!(rest.len() == code.bytes.len() && loader_code == [0; JUMP_TABLE_OFFSET as usize]);
     ensure!(table.chunks(GATE_SIZE as usize).all(|entry| entry[1..] == [0; GATE_SIZE as usize - 1]));

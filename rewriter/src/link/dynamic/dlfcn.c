@@ -50,7 +50,7 @@ extern const struct library __sfi_libraries[];
 #define PROGRAM __sfi_libraries
 #define LIBRARIES_END (PROGRAM + PROGRAM->scope_size)
 
-extern char __executable_start[], _end[];
+extern char __executable_start[], __sfi_end[];
 
 #define STATE(library) (__sfi_library_states[(library) - PROGRAM])
 
@@ -239,7 +239,7 @@ static const struct symbol *symbol_at(const struct library *library, const void 
 }
 
 int __sfi_dladdr(const void *address, Dl_info *info) {
-    if (address < (void *)__executable_start || address >= (void *)_end) return 0;
+    if (address < (void *)__executable_start || address >= (void *)__sfi_end) return 0;
     const struct library *library = library_at(address);
     const struct symbol *symbol = symbol_at(library, address);
     /* An archive that stands in for a library has no ranges. */

@@ -2,6 +2,8 @@
 
 #include <elf.h>
 #include <stdint.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
 
 /* A library's IFUNC resolvers answer with zero until its byte is set: see shared_object/resolvers.rs.
    Each library comes after those that it needs. */
@@ -36,6 +38,27 @@ static void run_resolvers(void) {
 }
 
 __attribute__((used, section(".preinit_array"))) static void (*first)(void) = run_resolvers;
+
+/* Each library's constants that hold pointers are read-only from before its constructors run. images.rs lists them. */
+
+struct relro {
+    int32_t distance;
+    uint32_t size;
+};
+extern const struct relro __sfi_relro_start[], __sfi_relro_end[];
+
+static void protect_relro(void) {
+    for (const struct relro *next = __sfi_relro_start; next < __sfi_relro_end; next++) {
+        /* A program may have an `mprotect` of its own. If the host refuses this one, the pages stay writable. */
+        long result = SYS_mprotect;
+        __asm__ volatile("syscall"
+                         : "+a"(result)
+                         : "D"((uintptr_t)next + next->distance), "S"((uintptr_t)next->size), "d"((long)PROT_READ)
+                         : "rcx", "r11", "memory");
+    }
+}
+
+__attribute__((used, section(".sfi.init.relocated"))) static void (*second)(void) = protect_relro;
 
 /* The dynamic linker registers one exit handler, after the libraries have started and before the program does,
    which runs every destructor. A static link would register it first, and so run it last. */

@@ -27,6 +27,8 @@ pub struct SharedObject<'data> {
     pub loads: Vec<Segment<'data>>,
     pub thread_local: Option<Segment<'data>>,
     pub unwind_index: Option<Segment<'data>>,
+    /// What is read-only once it has been relocated.
+    pub relro: Option<Range<u64>>,
     /// The last entry with each tag.
     tags: HashMap<elf::DynamicTag, u64>,
     needed: Vec<u64>,
@@ -52,6 +54,7 @@ impl<'data> SharedObject<'data> {
             loads: Vec::new(),
             thread_local: None,
             unwind_index: None,
+            relro: None,
             tags: HashMap::new(),
             needed: Vec::new(),
             strings: &[],
@@ -68,6 +71,9 @@ impl<'data> SharedObject<'data> {
                 }
                 elf::PT_TLS => file.thread_local = Some(Segment::read(entry, bytes)?),
                 elf::PT_GNU_EH_FRAME => file.unwind_index = Some(Segment::read(entry, bytes)?),
+                elf::PT_GNU_RELRO => {
+                    file.relro = Some(entry.p_vaddr(LE)..entry.p_vaddr(LE).saturating_add(entry.p_memsz(LE)));
+                }
                 elf::PT_DYNAMIC => dynamic = Some(entry.p_vaddr(LE)),
                 _ => {}
             }

@@ -17,6 +17,7 @@ use object::{LittleEndian as LE, elf};
 use super::directory;
 use super::stand_ins::{OLD_PREFIX, stand_in};
 use crate::elf::{Object, Symbol};
+use crate::link::images::{self, ImageLayout};
 use crate::link::libraries::{self, Library, Loading, Role};
 use crate::link::{Request, Unit};
 use crate::read::input;
@@ -200,7 +201,7 @@ impl<'a> Bindings<'a> {
     }
 
     /// Edits the rewritten form of a library for this link.
-    pub fn apply(&self, index: usize, rewritten: &[u8]) -> Result<Vec<u8>> {
+    pub fn apply(&self, index: usize, rewritten: &[u8]) -> Result<(Vec<u8>, ImageLayout)> {
         let mut object = Object::read(rewritten)?;
         let is_bound = |symbol: &&DynamicSymbol| symbol.is_exported() || !symbol.is_defined();
         let by_label: HashMap<_, _> = self.symbols[index].iter().filter(is_bound).map(|it| (it.label(), *it)).collect();
@@ -237,7 +238,8 @@ impl<'a> Bindings<'a> {
         }
         self.place_initialisers(&mut object, index);
         shared_object::name_after(&mut object, &self.libraries[index].name, index);
-        object.write()
+        let image = images::cut(&mut object, &SharedObject::parse(&self.libraries[index].bytes)?, index)?;
+        Ok((object.write()?, image))
     }
 
     /// The linker script runs the lists of an ordinary library, which keep their names.

@@ -1,0 +1,71 @@
+//! The target map, kept as bits until the loader asks for its bytes.
+
+use std::ops::Range;
+
+use crate::layout::{LEGAL_TARGET, RETURN_SITE};
+
+/// How many of the map's bytes the loader gets at a time.
+const CHUNK_SIZE: usize = 256 << 10;
+
+/// Says of each address in a range whether it is a legal target, a return site or neither.
+pub(crate) struct TargetMap {
+    /// A multiple of eight, so that all maps agree on which addresses share a byte.
+    start: u64,
+    legal: Vec<u8>,
+    sites: Vec<u8>,
+}
+
+impl TargetMap {
+    pub fn new(addresses: Range<u32>) -> Self {
+        let (first, end) = (addresses.start as usize / 8, (addresses.end as usize).div_ceil(8));
+        Self { start: first as u64 * 8, legal: vec![0; end - first], sites: vec![0; end - first] }
+    }
+
+    fn place(&self, offset: u64) -> (usize, u8) {
+        ((offset.wrapping_sub(self.start) / 8) as usize, 1 << (offset % 8))
+    }
+
+    pub fn set(&mut self, offset: u64, byte: u8) {
+        let (index, bit) = self.place(offset);
+        for (bits, is_set) in [(&mut self.legal, byte == LEGAL_TARGET), (&mut self.sites, byte == RETURN_SITE)] {
+            bits[index] = bits[index] & !bit | if is_set { bit } else { 0 };
+        }
+    }
+
+    pub fn get(&self, offset: u64) -> u8 {
+        let (index, bit) = self.place(offset);
+        let has = |bits: &[u8]| bits.get(index).is_some_and(|byte| byte & bit != 0);
+        match () {
+            _ if has(&self.legal) => LEGAL_TARGET,
+            _ if has(&self.sites) => RETURN_SITE,
+            _ => 0,
+        }
+    }
+
+    pub fn contains(&self, offset: u64) -> bool {
+        self.get(offset) == LEGAL_TARGET
+    }
+
+    /// Takes in the map of a part of the range, of which this one says nothing so far.
+    pub fn add(&mut self, part: &Self) {
+        let (first, _) = self.place(part.start);
+        for (ours, theirs) in [(&mut self.legal, &part.legal), (&mut self.sites, &part.sites)] {
+            // Without threads there are no sites, and pages that nothing writes take no memory.
+            if theirs.iter().any(|&bits| bits != 0) {
+                ours[first..].iter_mut().zip(theirs).for_each(|(ours, theirs)| *ours |= theirs);
+            }
+        }
+    }
+
+    /// A byte for each address, in order.
+    pub fn chunks(&self) -> impl Iterator<Item = Vec<u8>> {
+        let spread: [u64; 256] =
+            std::array::from_fn(|bits| u64::from_le_bytes(std::array::from_fn(|bit| (bits >> bit & 1) as u8)));
+        let word = move |bits: u8, byte: u8| spread[usize::from(bits)] * u64::from(byte);
+        self.legal.chunks(CHUNK_SIZE / 8).zip(self.sites.chunks(CHUNK_SIZE / 8)).map(move |(legal, sites)| {
+            let words =
+                legal.iter().zip(sites).map(|(&legal, &site)| word(legal, LEGAL_TARGET) | word(site, RETURN_SITE));
+            words.map(u64::to_le_bytes).collect::<Vec<_>>().into_flattened()
+        })
+    }
+}
