@@ -40,7 +40,7 @@ pub extern "C" fn sfi_region_view(region: &Region) -> *mut u8 {
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn sfi_region_locate(region: &Region, pointer: u64, size: usize, index: Out<usize>) -> Status {
     let found = region.locate(pointer).filter(|index| size <= region.size() - index);
-    produce(index, || found.ok_or(Error::BadRange { address: pointer, length: size, wanted: "shared" }))
+    produce(index, || found.ok_or(Error::BadRange { address: pointer, length: size, wanted: "shared", about: "" }))
 }
 
 #[unsafe(no_mangle)]

@@ -161,7 +161,7 @@ impl Guest {
         match self.call(self.module().function("__sfi_malloc")?, [size as u64])? {
             0 => Err(Error::OutOfMemory(size)),
             address if is_on_own_stack(Offset::truncating(address)) => {
-                Err(Error::BadRange { address, length: size, wanted: "heap" })
+                Err(Error::BadRange { address, length: size, wanted: "heap", about: "" })
             }
             address => self.memory().check_range(address, size, true).map(|_| address),
         }

@@ -1,5 +1,6 @@
 //! One call's state, and taking a pointer there and back.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use sfi_guest::{Guest, SharedDomain};
@@ -8,7 +9,7 @@ use sfi_os::sync::{Mutex, locked};
 use sfi_verifier::escape;
 
 use crate::connection::Connection;
-use crate::description::{Buffer, Count, Described, Direction, Passes, Pointer, Struct, Tables};
+use crate::description::{Buffer, Count, Described, Direction, Operand, Passes, Pointer, Struct, Tables};
 use crate::scratch::Scratch;
 
 /// What a table entry needs, to make its calls.
@@ -68,10 +69,21 @@ pub struct Call<'a> {
     pub structs: Vec<Passed<'a>>,
     /// Buffers that go back whole.
     pub(crate) outputs: Vec<Copied>,
+    /// Arguments of which only the filled part goes back.
+    pub(crate) partial_outputs: Vec<(&'a Pointer, Copied)>,
 }
 
-pub fn size_of_array(count: u64, step: usize) -> usize {
-    (count as usize).saturating_mul(step)
+/// A count with no value gives a size that no domain has.
+pub fn size_of_array(count: Option<u64>, step: usize) -> usize {
+    count.map_or(usize::MAX, |count| (count as usize).saturating_mul(step))
+}
+
+/// For a size that is about to be used.
+pub fn checked_size(count: Option<u64>, step: usize) -> Result<usize, Error> {
+    match size_of_array(count, step) {
+        usize::MAX => Err(Error::invalid("its length is negative, overflows, or divides by zero")),
+        size => Ok(size),
+    }
 }
 
 /// Says which function, argument or field a failure is about. A domain's own fault stays as it is.
@@ -109,16 +121,42 @@ impl<'a> Call<'a> {
     }
 
     /// `holder` is the struct that the pointer is in, if any.
-    pub fn count(&self, count: Count, words: &[u64], holder: &[u8]) -> u64 {
-        match count {
-            Count::Fixed(count) => count,
-            Count::Word(number) => number.read(&words[number.at].to_le_bytes()),
-            Count::Field(number) => number.read(&holder[number.at..]),
-            Count::Behind(number) => {
+    pub fn count(&self, count: &Count, words: &[u64], holder: &[u8]) -> Option<u64> {
+        let value = |operand| self.operand(operand, words, holder).unwrap_or(0);
+        let Ok(count) = count.evaluate(&mut |&operand| Ok::<_, Infallible>(value(operand)));
+        count
+    }
+
+    /// It has no value if it is the result, or behind a null pointer.
+    fn operand(&self, operand: Operand, words: &[u64], holder: &[u8]) -> Option<i128> {
+        match operand {
+            Operand::Fixed(count) => Some(count.into()),
+            Operand::Word(number) => Some(number.read(&words[number.at].to_le_bytes())),
+            Operand::Field(number) => Some(number.read(&holder[number.at..])),
+            Operand::Behind(number) => {
                 let holder = self.structs.iter().find(|each| each.argument.at == number.at);
-                holder.map_or(0, |holder| number.read(&holder.bytes))
+                holder.map(|holder| number.read(&holder.bytes))
             }
+            Operand::Result(_) => None,
         }
+    }
+
+    /// Copies back as much of an argument as the callee says that it has filled.
+    pub fn filled_back(&mut self, passes: &Passes, copied: Copied, words: &[u64], result: u64) -> Result<(), Error> {
+        let Passes::Buffer(Buffer { filled: Some(filled), step, .. }) = passes else { return Ok(()) };
+        let result = result.to_le_bytes();
+        if filled.any(&|each| matches!(each, Operand::Result(number) if number.read(&result) < 0)) {
+            return Ok(());
+        }
+        let count = filled.evaluate(&mut |&operand| match operand {
+            Operand::Result(number) => Ok(number.read(&result)),
+            _ => self.operand(operand, words, &[]).ok_or_else(|| Error::invalid("its length is behind a null pointer")),
+        })?;
+        let (size, capacity) = (checked_size(count, *step)?, copied.size);
+        if size > capacity {
+            return Err(Error::Invalid(format!("the callee says that it filled {size} bytes, of {capacity}")));
+        }
+        self.caller.memory_mut().copy_from(copied.original, self.callee.memory(), copied.copy, size)
     }
 
     /// What the callee gets for a pointer that is not null, and needs no count.
@@ -146,8 +184,8 @@ impl<'a> Call<'a> {
         }
     }
 
-    pub fn buffer_there(&mut self, buffer: &Buffer, original: u64, count: u64) -> Result<Copied, Error> {
-        let size = size_of_array(count, buffer.step);
+    pub fn buffer_there(&mut self, buffer: &Buffer, original: u64, count: Option<u64>) -> Result<Copied, Error> {
+        let size = checked_size(count, buffer.step)?;
         self.caller.memory().check_range(original, size, buffer.direction != Direction::In)?;
         let copied = Copied { original, copy: self.scratch.reserve(self.callee, size, buffer.align)?, size };
         match buffer.direction {
@@ -157,7 +195,7 @@ impl<'a> Call<'a> {
             _ => self.callee.memory_mut().copy_from(copied.copy, self.caller.memory(), original, size)?,
         }
         self.copies.push(copied);
-        if buffer.direction != Direction::In && !buffer.advances {
+        if buffer.direction != Direction::In && !buffer.advances && buffer.filled.is_none() {
             self.outputs.push(copied);
         }
         Ok(copied)

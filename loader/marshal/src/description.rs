@@ -6,6 +6,8 @@ use serde::Deserialize;
 use sfi_guest::Signature;
 use sfi_os::sync::cancellation::HashMap;
 
+use crate::length::Length;
+
 pub const VERSION: u32 = 1;
 pub const REGISTER_WORDS: usize = 6;
 const LARGEST_STRUCT: usize = 1 << 20;
@@ -95,11 +97,13 @@ pub enum Passes {
     },
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Buffer {
     pub direction: Direction,
     pub count: Count,
+    /// For an argument: how many of its elements go back. It is evaluated after the call.
+    pub filled: Option<Count>,
     pub step: usize,
     pub align: usize,
     /// Whether the callee moves the field past what it has read or written.
@@ -115,15 +119,19 @@ pub enum Direction {
     InOut,
 }
 
+pub type Count = Length<Operand>;
+
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Count {
+pub enum Operand {
     Fixed(u64),
     Word(Number),
     /// At the start of the struct that this word points to.
     Behind(Number),
     /// In the same struct as the pointer.
     Field(Number),
+    /// The function's result.
+    Result(Number),
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -135,12 +143,11 @@ pub struct Number {
 }
 
 impl Number {
-    /// A negative one comes out too large for any domain.
-    pub fn read(self, bytes: &[u8]) -> u64 {
-        let mut word = [0; 8];
-        word[..self.size].copy_from_slice(&bytes[..self.size]);
-        let is_negative = self.signed && word[self.size - 1] >= 0x80;
-        if is_negative { u64::MAX } else { u64::from_le_bytes(word) }
+    pub fn read(self, bytes: &[u8]) -> i128 {
+        let is_negative = self.signed && bytes[self.size - 1] >= 0x80;
+        let mut wide = [if is_negative { 0xff } else { 0 }; 16];
+        wide[..self.size].copy_from_slice(&bytes[..self.size]);
+        i128::from_le_bytes(wide)
     }
 
     fn fits(self, offset: usize, size: usize) -> bool {
@@ -154,13 +161,15 @@ fn is_alignment(align: usize) -> bool {
 
 impl Struct {
     fn is_consistent(&self) -> bool {
-        let has = |count| match count {
-            Count::Fixed(_) => true,
-            Count::Field(number) => number.fits(number.at, self.size),
-            _ => false,
+        let lacks = |operand: &Operand| match *operand {
+            Operand::Fixed(_) => false,
+            Operand::Field(number) => !number.fits(number.at, self.size),
+            _ => true,
         };
         let is_field = |pointer: &Pointer| match &pointer.passes {
-            Passes::Buffer(buffer) => is_alignment(buffer.align) && has(buffer.count),
+            Passes::Buffer(buffer) => {
+                is_alignment(buffer.align) && !buffer.count.any(&lacks) && buffer.filled.is_none()
+            }
             Passes::Struct { .. } | Passes::SharedBuffer(_) | Passes::Argument | Passes::Copy { .. } => false,
             _ => true,
         };
@@ -179,26 +188,31 @@ impl Described {
             Passes::Struct { name, .. } => tables.structs.get(name),
             _ => None,
         };
-        let has = |count, earlier: &[Pointer]| match count {
-            Count::Fixed(_) => true,
-            Count::Word(number) => number.at < words && number.fits(0, 8),
-            Count::Behind(number) => {
+        let is_known = |operand, earlier: &[Pointer], has_returned| match operand {
+            Operand::Fixed(_) => true,
+            Operand::Word(number) => number.at < words && number.fits(0, 8),
+            Operand::Behind(number) => {
                 let holder = earlier.iter().find(|each| each.at == number.at).and_then(struct_of);
                 holder.is_some_and(|holder| number.fits(0, holder.size))
             }
-            Count::Field(_) => false,
+            Operand::Field(_) => false,
+            Operand::Result(number) => has_returned && number.fits(0, 8),
         };
+        let has = |count: &Count, earlier, has_returned| !count.any(&|&each| !is_known(each, earlier, has_returned));
         let is_argument = |(index, pointer): (usize, &Pointer)| match &pointer.passes {
             _ if pointer.at >= words || self.pointers[..index].iter().any(|each| each.at == pointer.at) => false,
             Passes::Buffer(buffer) | Passes::SharedBuffer(buffer) => {
-                is_alignment(buffer.align) && has(buffer.count, &self.pointers[..index])
+                let can_fill = |filled| buffer.direction != Direction::In && has(filled, &self.pointers, true);
+                is_alignment(buffer.align)
+                    && has(&buffer.count, &self.pointers[..index], false)
+                    && buffer.filled.iter().all(can_fill)
             }
             Passes::Struct { .. } => struct_of(pointer).is_some_and(Struct::is_consistent),
             Passes::Message | Passes::Argument | Passes::Copy { .. } => false,
             _ => true,
         };
         let is_result = |passes: &Passes| match passes {
-            Passes::Copy { count, .. } => count.is_none_or(|count| has(count, &self.pointers)),
+            Passes::Copy { count, .. } => count.iter().all(|count| has(count, &self.pointers, false)),
             other => matches!(other, Passes::Shared | Passes::Handle { .. } | Passes::Argument),
         };
         (given.integers.len() <= REGISTER_WORDS && given.vectors.len() <= 8)
@@ -208,10 +222,13 @@ impl Described {
     }
 
     pub fn takes_constants(&self, count: usize) -> bool {
-        let is_behind_constant = |counted| matches!(counted, Count::Behind(number) if number.at < count);
-        let needs_copy = |passes: &Passes| match *passes {
-            Passes::Buffer(buffer) | Passes::SharedBuffer(buffer) => is_behind_constant(buffer.count),
-            Passes::Copy { count, .. } => count.is_some_and(is_behind_constant),
+        let is_behind_constant =
+            |counted: &Count| counted.any(&|each| matches!(each, Operand::Behind(number) if number.at < count));
+        let needs_copy = |passes: &Passes| match passes {
+            Passes::Buffer(buffer) | Passes::SharedBuffer(buffer) => {
+                is_behind_constant(&buffer.count) || buffer.filled.iter().any(is_behind_constant)
+            }
+            Passes::Copy { count, .. } => count.iter().any(is_behind_constant),
             _ => false,
         };
         let has_room = count <= self.arguments.integers.len() && self.arguments.stack.is_empty();

@@ -4,7 +4,7 @@ use sfi_core::arch::registers::{Arguments, Results};
 use sfi_guest::{Guest, SharedDomain};
 use sfi_module::Error;
 
-use crate::call::{Call, Plan, about, in_region, size_of_array};
+use crate::call::{Call, Plan, about, checked_size, in_region, size_of_array};
 use crate::description::{Direction, Passes, Pointer, REGISTER_WORDS, mask_vectors, mask_words};
 use crate::scratch::Scratch;
 
@@ -20,6 +20,7 @@ impl Plan {
                 copies: Vec::new(),
                 structs: Vec::new(),
                 outputs: Vec::new(),
+                partial_outputs: Vec::new(),
             };
             let outcome = call.run(given, stack).map_err(|error| about(error, &self.name));
             let released = call.scratch.release(call.callee);
@@ -60,6 +61,11 @@ impl<'a> Call<'a> {
             self.caller.memory_mut().copy_from(output.original, self.callee.memory(), output.copy, output.size)?;
         }
         self.structs_back()?;
+        // After the structs, as a length may be behind one.
+        for (pointer, copied) in std::mem::take(&mut self.partial_outputs) {
+            let outcome = self.filled_back(&pointer.passes, copied, &theirs, results.integer[0]);
+            outcome.map_err(|error| about(error, &pointer.name))?;
+        }
         if let Some(passes) = &described.result {
             let result = self.result(passes, results.integer[0], &theirs);
             results.integer[0] = result.map_err(|error| about(error, "its result"))?;
@@ -74,10 +80,14 @@ impl<'a> Call<'a> {
             _ if original == 0 => Ok(0),
             Passes::Struct { name, direction, ends } => self.struct_there(pointer, name, *direction, *ends, original),
             Passes::Buffer(buffer) => {
-                Ok(self.buffer_there(buffer, original, self.count(buffer.count, words, &[]))?.copy)
+                let copied = self.buffer_there(buffer, original, self.count(&buffer.count, words, &[]))?;
+                if buffer.filled.is_some() {
+                    self.partial_outputs.push((pointer, copied));
+                }
+                Ok(copied.copy)
             }
             Passes::SharedBuffer(buffer) => {
-                let size = size_of_array(self.count(buffer.count, words, &[]), buffer.step);
+                let size = size_of_array(self.count(&buffer.count, words, &[]), buffer.step);
                 in_region(self.caller, self.callee, original, size, buffer.direction != Direction::In)
             }
             passes => self.there(passes, original),
@@ -86,8 +96,8 @@ impl<'a> Call<'a> {
 
     fn result(&mut self, passes: &Passes, pointer: u64, words: &[u64]) -> Result<u64, Error> {
         match *passes {
-            Passes::Copy { count, step, is_owned } if pointer != 0 => {
-                let size = count.map(|count| size_of_array(self.count(count, words, &[]), step));
+            Passes::Copy { ref count, step, is_owned } if pointer != 0 => {
+                let size = count.as_ref().map(|count| checked_size(self.count(count, words, &[]), step)).transpose()?;
                 self.copy_back(pointer, size, is_owned)
             }
             _ => self.back(passes, pointer),

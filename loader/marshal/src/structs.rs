@@ -65,10 +65,10 @@ impl<'a> Call<'a> {
         let mut place = Copied { original, copy: 0, size: 0 };
         match &pointer.passes {
             Passes::Buffer(buffer) if is_withheld => {
-                place.size = size_of_array(self.count(buffer.count, &[], holder), buffer.step);
+                place.size = size_of_array(self.count(&buffer.count, &[], holder), buffer.step);
             }
             Passes::Buffer(buffer) => {
-                place = self.buffer_there(buffer, original, self.count(buffer.count, &[], holder))?
+                place = self.buffer_there(buffer, original, self.count(&buffer.count, &[], holder))?
             }
             passes if !is_withheld => place.copy = self.there(passes, original)?,
             _ => {}
@@ -126,7 +126,8 @@ impl<'a> Call<'a> {
     /// The caller's next call goes by the pointer and the count that it gets back, so the two must
     /// stay within what it offered.
     fn buffer_back(&mut self, buffer: &Buffer, field: Field, pointer: &Pointer, holder: &[u8]) -> Result<u64, Error> {
-        let (now, left) = (word(holder, pointer.at), size_of_array(self.count(buffer.count, &[], holder), buffer.step));
+        let (now, left) =
+            (word(holder, pointer.at), size_of_array(self.count(&buffer.count, &[], holder), buffer.step));
         let has_output = buffer.advances && buffer.direction != Direction::In && !field.is_withheld;
         if now == 0 && !has_output {
             return Ok(0);

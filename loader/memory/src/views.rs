@@ -41,7 +41,12 @@ impl Place<'_> {
 
 #[cold]
 fn bad_range(address: u64, length: usize, least: Protection) -> Error {
-    Error::BadRange { address, length, wanted: if least == Protection::Write { "writable" } else { "readable" } }
+    Error::BadRange {
+        address,
+        length,
+        wanted: if least == Protection::Write { "writable" } else { "readable" },
+        about: "",
+    }
 }
 
 impl Map {
@@ -355,5 +360,5 @@ impl Memory {
 }
 
 fn unterminated(address: u64, readable: usize) -> Error {
-    Error::BadRange { address, length: readable + 1, wanted: "zero-terminated, readable" }
+    Error::BadRange { address, length: readable + 1, wanted: "zero-terminated, readable", about: "" }
 }

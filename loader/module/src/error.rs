@@ -45,8 +45,9 @@ pub enum Error {
     TooManyThreads(usize),
     #[error("{module}: the host supplies nothing for the import `{}`", escape(name))]
     MissingImport { module: String, name: String },
-    #[error("the {length} bytes at {address:#x} are not all {wanted} memory of the domain")]
-    BadRange { address: u64, length: usize, wanted: &'static str },
+    /// `about` is empty, or the parameter or field that a stub was copying.
+    #[error("{about}{}the {length} bytes at {address:#x} are not all {wanted} memory of the domain", colon(about))]
+    BadRange { address: u64, length: usize, wanted: &'static str, about: &'static str },
     #[error("the domain has no room for {0} more bytes")]
     OutOfMemory(usize),
     #[error("cannot {action}: {source}{}", hint(source))]
@@ -54,6 +55,10 @@ pub enum Error {
     /// The module, the machine or the request is not one that the loader can serve.
     #[error("{0}")]
     Invalid(String),
+}
+
+fn colon(after: &str) -> &'static str {
+    if after.is_empty() { "" } else { ": " }
 }
 
 fn hint(source: &io::Error) -> &'static str {

@@ -6,12 +6,15 @@ negative or too large, or a division by zero, gives no length at all.
 
 import ast
 import re
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
 
 from sfi._errors import StubError
 
 Expression: TypeAlias = "int | str | tuple[str, Expression, Expression]"
 """A number, a name, or an operator with its left and right operands."""
+
+_Folded = TypeVar("_Folded")
 
 RESULT = "return"
 """The name of the function's result."""
@@ -50,12 +53,22 @@ def parse(text: str) -> Expression:
         ) from None
 
 
-def _names(expression: Expression) -> list[str]:
-    if isinstance(expression, tuple):
-        return _names(expression[1]) + _names(expression[2])
-    return [expression] if isinstance(expression, str) else []
+def fold(
+    length: int | str,
+    leaf: Callable[[int | str], _Folded],
+    operation: Callable[[str, _Folded, _Folded], _Folded],
+) -> _Folded:
+    """Translates a length, from its numbers and names upwards."""
+
+    def visit(part: Expression) -> _Folded:
+        if isinstance(part, tuple):
+            return operation(part[0], visit(part[1]), visit(part[2]))
+        return leaf(part)
+
+    return visit(parse(length) if isinstance(length, str) else length)
 
 
 def names(text: str) -> list[str]:
     """Each name in it, once."""
-    return list(dict.fromkeys(_names(parse(text))))
+    leaves = fold(text, lambda leaf: [leaf], lambda _, left, right: left + right)
+    return [each for each in dict.fromkeys(leaves) if isinstance(each, str)]

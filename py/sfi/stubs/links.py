@@ -6,12 +6,12 @@ every pointer in it.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice, pairwise
 from typing import Any
 
-from sfi.stubs import abi, model
+from sfi.stubs import abi, expressions, model
 from sfi.stubs.lengths import has_counter_before, is_counter
 from sfi.stubs.model import (
     Array,
@@ -33,6 +33,8 @@ _LARGEST_STRUCT = 1 << 20
 _MOST_FIELDS = 4096
 
 Json = dict[str, Any]
+Count = Json | list[Any]
+"""Where to find a number, or an operator and its two operands."""
 
 
 class Refusal(Exception):
@@ -97,7 +99,14 @@ def _number(type: Type, at: int) -> Json:
     return {"at": at, "size": type.size, "signed": type.signed}
 
 
-def _buffer(target: Type, transfer: Transfer, count: Json) -> Json:
+def _count(length: int | str, named: Callable[[str], Json]) -> Count:
+    def leaf(part: int | str) -> Count:
+        return named(part) if isinstance(part, str) else {"fixed": part}
+
+    return expressions.fold(length, leaf, lambda *operation: [*operation])
+
+
+def _buffer(target: Type, transfer: Transfer, count: Count) -> Json:
     if model.holds_pointers(target):
         raise Refusal("it is an array whose elements hold pointers")
     if not isinstance(target, Void):
@@ -145,15 +154,13 @@ class _Describer:
         return record.size > 0 and (model.holds_pointers(record) or bool(self.interface.fields))
 
     def members(self, record: Record, bit: int, prefix: str) -> Iterator[tuple[Field, Transfer]]:
-        """With those of the structs inside it. A length is renamed to match."""
+        """With those of the structs inside it. Those have dots in their names."""
         rules = self.interface.fields.get(record, {})
         for each in record.members():
             rule = rules.get(each.name, Transfer())
             moved = replace(each, name=prefix + each.name, bit=bit + each.bit)
             if isinstance(each.type, Record) and rule.link != "private" and self.matters(each.type):
                 yield from self.members(each.type, moved.bit, f"{moved.name}.")
-            elif isinstance(rule.length, str):
-                yield moved, replace(rule, length=prefix + rule.length)
             else:
                 yield moved, rule
 
@@ -169,10 +176,13 @@ class _Describer:
             return "message" if rule.direction == "out" else "string"
         if rule.length is None:
             raise Refusal('it needs a `length`, `string = true`, or `link = "private"`')
-        count: Json = {"fixed": rule.length}
-        if isinstance(rule.length, str):
-            [counter] = (it for it in members if it.name == rule.length)
-            count = {"field": _number(counter.type, counter.offset)}
+
+        def sibling(name: str) -> Json:
+            outer, dot, _ = each.name.rpartition(".")
+            [counter] = (it for it in members if it.name == outer + dot + name)
+            return {"field": _number(counter.type, counter.offset)}
+
+        count = _count(rule.length, sibling)
         direction = rule.direction or ("in" if each.type.const else "inout")
         buffer = _buffer(each.type.target, replace(rule, direction=direction), count)
         return {"buffer": buffer | {"advances": rule.advances}}
@@ -226,7 +236,7 @@ class _Describer:
         """The name of the struct that stands for it, if it points to just one thing."""
         each = signature.parameters[index]
         transfer, after = each.transfer, signature.parameters[index + 1 :][:1]
-        if transfer.length not in (None, 1):
+        if transfer.length not in (None, 1) or transfer.filled is not None:
             return None
         if isinstance(target, Pointer):
             inner = self.uncopied(target.target, replace(transfer, ends=False))
@@ -246,14 +256,19 @@ class _Describer:
             raise Refusal("it may be an array, so it needs a `length`, even if that is 1")
         return name
 
-    def count(self, signature: Signature, transfer: Transfer, words: list[int]) -> Json:
-        if not isinstance(transfer.length, str):
-            return {"fixed": transfer.length}
-        index = signature.position(transfer.length)
-        type = signature.parameters[index].type
-        if isinstance(type, Pointer):
-            return {"behind": _number(type.target, words[index])}
-        return {"word": _number(type, words[index])}
+    def count(self, signature: Signature, length: int | str, words: list[int]) -> Count:
+        def named(name: str) -> Json:
+            if name == expressions.RESULT:
+                return {"result": _number(signature.result, 0)}
+            index = signature.position(name)
+            counter = signature.parameters[index]
+            if not isinstance(counter.type, Pointer):
+                return {"word": _number(counter.type, words[index])}
+            if counter.transfer.link is not None:
+                raise Refusal(f"its length is behind `{name}`, which is not copied")
+            return {"behind": _number(counter.type.target, words[index])}
+
+        return _count(length, named)
 
     def argument(self, signature: Signature, index: int, words: list[int]) -> Json | str:
         each = signature.parameters[index]
@@ -261,7 +276,7 @@ class _Describer:
         target, transfer = each.type.target, each.transfer
         if transfer.link == "shared" and transfer.length is not None:
             element = target if isinstance(target, Void) else Array(model.UCHAR, target.size)
-            count = self.count(signature, transfer, words)
+            count = self.count(signature, transfer.length, words)
             return {"shared_buffer": _buffer(element, transfer, count)}
         if found := self.uncopied(target, transfer):
             return found
@@ -277,8 +292,11 @@ class _Describer:
         if transfer.string:
             return "string"
         if transfer.length is None:
-            raise Refusal("it needs a `length`")
-        return {"buffer": _buffer(target, transfer, self.count(signature, transfer, words))}
+            raise Refusal(f"it needs a `{'capacity' if transfer.filled else 'length'}`")
+        buffer = _buffer(target, transfer, self.count(signature, transfer.length, words))
+        if transfer.filled is not None:
+            buffer["filled"] = self.count(signature, transfer.filled, words)
+        return {"buffer": buffer}
 
     def result(self, signature: Signature, target: Type, words: list[int]) -> Json | str:
         transfer = signature.returned
@@ -291,8 +309,8 @@ class _Describer:
         if transfer.free not in (None, "__sfi_free"):
             raise Refusal(f"the caller would give its own copy to {transfer.free}")
         copy: Json = {"step": target.size or 1, "is_owned": transfer.free is not None}
-        if not transfer.string:
-            copy["count"] = self.count(signature, transfer, words)
+        if transfer.length is not None:
+            copy["count"] = self.count(signature, transfer.length, words)
         return {"copy": copy}
 
     def function(self, signature: Signature) -> Json:

@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 
+use crate::count::checked;
 use crate::{Interface, Owned, Ptr, Result, Sandbox, Tainted, Value, invalid};
 
 pub enum Source<'a, T> {
@@ -84,17 +85,17 @@ impl<I: Interface> Sandbox<'_, I> {
         count: Option<Tainted<u64>>,
         is_input: bool,
     ) -> Result<Lent<T>> {
-        let count = count.map(|count| count.0 as usize);
         match given.source() {
             Source::Inside(ptr) => {
                 if let (Some(count), 1..) = (count, ptr.0) {
-                    self.machine.check(ptr.0, count.saturating_mul(T::SIZE), false)?;
+                    self.machine.check(ptr.0, checked(count)?.saturating_mul(T::SIZE), false)?;
                 }
                 Ok(Lent { ptr, count: 0, copy: None })
             }
             Source::Host(all) => {
-                let Some(values) = all.get(..count.unwrap_or(all.len())) else {
-                    return invalid("a length is past its buffer");
+                let count = count.map_or(Ok(all.len()), checked)?;
+                let Some(values) = all.get(..count) else {
+                    return invalid(&format!("its length is {count} elements, and its buffer has {}", all.len()));
                 };
                 let copy = self.allocate::<T>(values.len() as u64 + 1)?;
                 if is_input {
@@ -113,8 +114,22 @@ impl<I: Interface> Sandbox<'_, I> {
     }
 
     pub fn copy_back<T: Value>(&self, lent: &Lent<T>, given: &mut impl Output<T>) -> Result<()> {
+        self.copy_filled_back(lent, given, None)
+    }
+
+    /// `filled` is how many elements the library says that it has written.
+    pub fn copy_filled_back<T: Value>(
+        &self,
+        lent: &Lent<T>,
+        given: &mut impl Output<T>,
+        filled: Option<Tainted<u64>>,
+    ) -> Result<()> {
         if lent.copy.is_some() {
-            let values = self.read_slice(lent.ptr, lent.count as u64)?.0;
+            let count = filled.map_or(Ok(lent.count), checked)?;
+            if count > lent.count {
+                return invalid(&format!("the library says that it filled {count} elements, of {}", lent.count));
+            }
+            let values = self.read_slice(lent.ptr, count as u64)?.0;
             given.destination().iter_mut().zip(values).for_each(|(to, value)| *to = value);
         }
         Ok(())

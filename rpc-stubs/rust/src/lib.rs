@@ -6,11 +6,14 @@
 //! | `library`, `sandbox` | a library's life, and its memory and callbacks |
 //! | `links` | calls from other domains, and shared memory |
 //! | `frame`, `argument` | registers and stack, and the copies behind pointer arguments |
+//! | `count`, `errors` | the arithmetic of lengths, and naming what has failed |
 //! | `machine`, `native` | where a library runs: a domain, or with `--backend none` this program |
 
 #![deny(unsafe_code, clippy::undocumented_unsafe_blocks)]
 
 mod argument;
+mod count;
+mod errors;
 mod frame;
 mod library;
 mod links;
@@ -22,12 +25,18 @@ mod sandbox;
 mod tainted;
 mod value;
 
+use errors::{invalid, refused};
+
 pub use argument::{Input, Lent, Output};
+pub use count::Count;
+pub use errors::about;
 pub use frame::{Incoming, Passed};
 pub use library::{Builder, Callback, Interface, Library, Owned};
 pub use native::Linked;
 pub use pointer::{Bits, Field, Ptr};
 pub use sandbox::{Sandbox, Target};
+#[doc(hidden)]
+pub use sfi_loader::Operator;
 pub use sfi_loader::{
     Config, Crossing, Entries, Entry, Error, Grant, HostError, HostFunction, Module, Pool, Region, Wrapper,
     save_profile,
@@ -36,7 +45,3 @@ pub use tainted::Tainted;
 pub use value::{Give, LongDouble, Record, Value};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-fn invalid<T>(message: &str) -> Result<T> {
-    Err(Error::Invalid(message.into()))
-}

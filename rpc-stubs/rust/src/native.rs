@@ -108,7 +108,7 @@ impl Native {
         let start =
             if size == 0 { NonNull::dangling().as_ptr() } else { ptr::with_exposed_provenance_mut(address as usize) };
         if u32::try_from(size).is_err() || size > 0 && !(NULL_PAGE..1 << 63).contains(&address) {
-            return Err(Error::BadRange { address, length: size, wanted: "usable" });
+            return Err(Error::BadRange { address, length: size, wanted: "usable", about: "" });
         }
         Ok(ptr::slice_from_raw_parts_mut(start, size))
     }

@@ -3,14 +3,18 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::{Give, Result, Tainted, Value, invalid};
+use crate::{Error, Give, Result, Tainted, Value, about, refused};
+
+/// A field's name for errors, such as `z_stream.next_in`, or an empty one. Two references make it one word.
+type Name = &'static &'static str;
 
 /// An address in a domain. Only a [`Sandbox`](crate::Sandbox)'s checked accessors reach what is there.
-pub struct Ptr<T>(pub(crate) u64, PhantomData<fn() -> T>);
+pub struct Ptr<T>(pub(crate) u64, Name, PhantomData<fn() -> T>);
 
 /// A field of the record `S`.
 pub struct Field<S, T> {
     pub(crate) offset: usize,
+    name: Name,
     types: PhantomData<fn() -> (S, T)>,
 }
 
@@ -18,6 +22,7 @@ pub struct Field<S, T> {
 pub struct Bits<S, T> {
     bit: usize,
     width: usize,
+    pub(crate) name: Name,
     types: PhantomData<fn() -> (S, T)>,
 }
 
@@ -39,7 +44,7 @@ impl<T> Ptr<T> {
     pub const NULL: Self = Self::from_address(0);
 
     pub const fn from_address(address: u64) -> Self {
-        Self(address, PhantomData)
+        Self(address, &"", PhantomData)
     }
 
     pub fn address(self) -> Tainted<u64> {
@@ -50,21 +55,31 @@ impl<T> Ptr<T> {
         Tainted(self.0 == 0)
     }
 
+    #[track_caller]
     pub fn non_null(self) -> Result<Self> {
-        if self.0 == 0 { invalid("a pointer from a domain is null") } else { Ok(self) }
+        if self.0 == 0 { refused("a pointer from a domain is null") } else { Ok(self) }
     }
 
     pub const fn cast<U>(self) -> Ptr<U> {
-        Ptr::from_address(self.0)
+        Ptr(self.0, self.1, PhantomData)
     }
 
     pub fn field<U>(self, field: Field<T, U>) -> Ptr<U> {
-        self.after(field.offset as u64)
+        self.named(field.name).after(field.offset as u64)
+    }
+
+    pub(crate) fn named(self, name: Name) -> Self {
+        Self(self.0, name, PhantomData)
+    }
+
+    /// For `map_err`: names the field that this points to, if it was made from one.
+    pub(crate) fn about(self) -> impl Fn(Error) -> Error {
+        about(self.1)
     }
 
     /// Null stays null, and an address that would wrap stays outside every domain.
     pub(crate) fn after<U>(self, bytes: u64) -> Ptr<U> {
-        Ptr::from_address(if self.0 == 0 { 0 } else { self.0.saturating_add(bytes) })
+        Ptr(if self.0 == 0 { 0 } else { self.0.saturating_add(bytes) }, self.1, PhantomData)
     }
 }
 
@@ -76,8 +91,12 @@ impl<T: Value> Ptr<T> {
 
 impl<T: Value, const N: usize> Ptr<[T; N]> {
     /// An array of no stated size has an `N` of zero, and only the domain's bounds.
+    #[track_caller]
     pub fn at(self, index: impl Give<u64>) -> Result<Ptr<T>> {
-        let index = index.give().check(|&index| N == 0 || index < N as u64)?;
+        let index = index.give().0;
+        if N != 0 && index >= N as u64 {
+            return refused(&format!("the index {index} is past an array of {N}")).map_err(self.about());
+        }
         Ok(self.cast::<T>().offset(index))
     }
 }
@@ -102,14 +121,24 @@ impl<T: 'static> Value for Ptr<T> {
 impl<S, T> Field<S, T> {
     #[doc(hidden)]
     pub const fn new(offset: usize) -> Self {
-        Self { offset, types: PhantomData }
+        Self { offset, name: &"", types: PhantomData }
+    }
+
+    #[doc(hidden)]
+    pub const fn named(self, name: Name) -> Self {
+        Self { name, ..self }
     }
 }
 
 impl<S, T: Value> Bits<S, T> {
     #[doc(hidden)]
     pub const fn new(bit: usize, width: usize) -> Self {
-        Self { bit, width, types: PhantomData }
+        Self { bit, width, name: &"", types: PhantomData }
+    }
+
+    #[doc(hidden)]
+    pub const fn named(self, name: Name) -> Self {
+        Self { name, ..self }
     }
 
     pub(crate) fn bytes(&self) -> Range<usize> {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use sfi_loader::sync::locked;
 use sfi_loader::{Arguments, Guest, HostFunction, Results};
 
+use crate::count::checked;
 use crate::frame::{Cursor, Outgoing, get_result, set_result, widen, x87_count};
 use crate::library::{Bin, Claim, Garbage, Shared};
 use crate::machine::Machine;
@@ -105,7 +106,8 @@ impl<'a, I: Interface> Sandbox<'a, I> {
     }
 
     pub fn read<T: Value>(&self, from: impl Give<Ptr<T>>) -> Result<T::Out> {
-        Ok(self.machine.read(from.give().0.0, T::SIZE, T::decode)?.out())
+        let from = from.give().0;
+        Ok(self.machine.read(from.0, T::SIZE, T::decode).map_err(from.about())?.out())
     }
 
     pub fn write<T: Value>(&mut self, to: impl Give<Ptr<T>>, value: impl Give<T>) -> Result<()> {
@@ -114,30 +116,33 @@ impl<'a, I: Interface> Sandbox<'a, I> {
 
     pub fn read_slice<T: Value>(&self, from: impl Give<Ptr<T>>, count: impl Give<u64>) -> Result<Tainted<Vec<T>>> {
         let size = (count.give().0 as usize).saturating_mul(T::SIZE);
-        self.machine.read(from.give().0.0, size, |bytes| Tainted(decode_all(bytes).collect()))
+        let from = from.give().0;
+        self.machine.read(from.0, size, |bytes| Tainted(decode_all(bytes).collect())).map_err(from.about())
     }
 
     pub fn write_slice<T: Value>(&mut self, to: impl Give<Ptr<T>>, values: &[T]) -> Result<()> {
-        self.machine.write(to.give().0.0, values.len() * T::SIZE, |bytes| encode_all(values, bytes))
+        let to = to.give().0;
+        self.machine.write(to.0, values.len() * T::SIZE, |bytes| encode_all(values, bytes)).map_err(to.about())
     }
 
     /// The string must end within `limit` bytes.
     pub fn read_string(&self, from: Ptr<u8>, limit: usize) -> Result<Tainted<Vec<u8>>> {
         let domain = |guest: &Guest| Ok(guest.memory().read_string(from.0, limit)?.into_bytes());
-        self.machine.look(domain, |native| Ok(native.string(from.0, limit)?.to_vec())).map(Tainted)
+        self.machine
+            .look(domain, |native| Ok(native.string(from.0, limit)?.to_vec()))
+            .map(Tainted)
+            .map_err(from.about())
     }
 
     pub fn read_bits<S, T: Value>(&self, record: Ptr<S>, field: Bits<S, T>) -> Result<T::Out> {
         let range = field.bytes();
-        Ok(self
-            .machine
-            .read(record.after::<u8>(range.start as u64).0, range.len(), |bytes| field.extract(bytes))?
-            .out())
+        let first = record.named(field.name).after::<u8>(range.start as u64);
+        Ok(self.machine.read(first.0, range.len(), |bytes| field.extract(bytes)).map_err(first.about())?.out())
     }
 
     pub fn write_bits<S, T: Value>(&mut self, record: Ptr<S>, field: Bits<S, T>, value: impl Give<T>) -> Result<()> {
         let range = field.bytes();
-        let first = record.after::<u8>(range.start as u64);
+        let first = record.named(field.name).after::<u8>(range.start as u64);
         let mut bytes = self.read_slice(first, range.len() as u64)?.0;
         field.insert(&mut bytes, value.give().0);
         self.write_slice(first, &bytes)
@@ -149,11 +154,6 @@ impl<'a, I: Interface> Sandbox<'a, I> {
 impl<I: Interface> Sandbox<'_, I> {
     pub fn word<T: Value>(value: Tainted<T>) -> u64 {
         widen(&value.0)[0]
-    }
-
-    /// As C converts a length, so that a negative one fits no buffer.
-    pub fn length<T: Value>(value: Tainted<T>) -> Option<Tainted<u64>> {
-        Some(Tainted(Self::word(value)))
     }
 
     /// The call stub for up to six integers and pointers.
@@ -202,7 +202,7 @@ impl<I: Interface> Sandbox<'_, I> {
     ) -> Result<Tainted<Option<Vec<u8>>>> {
         let copy = match count {
             _ if from.0 == 0 => return Ok(Tainted(None)),
-            Some(count) => self.read_slice(from, count.0.saturating_mul(step))?,
+            Some(count) => self.read_slice(from, (checked(count)? as u64).saturating_mul(step))?,
             None => self.read_string(from, usize::MAX)?,
         };
         if let Some(index) = release {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Not, RangeBounds, Sub};
 
-use crate::{Give, Result, invalid};
+use crate::{Give, Result, refused};
 
 /// It can be computed with and passed back, and nothing else until a validator has seen it. It is
 /// the host's own copy, so the domain cannot change it after a check.
@@ -21,10 +21,12 @@ impl<T> Tainted<T> {
     }
 
     /// Returns the value if `predicate` holds of it.
+    #[track_caller]
     pub fn check(self, predicate: impl FnOnce(&T) -> bool) -> Result<T> {
-        if predicate(&self.0) { Ok(self.0) } else { invalid("a value from a domain failed its check") }
+        if predicate(&self.0) { Ok(self.0) } else { refused("a value from a domain failed its check") }
     }
 
+    #[track_caller]
     pub fn in_range(self, range: impl RangeBounds<T>) -> Result<T>
     where
         T: PartialOrd,
@@ -37,8 +39,10 @@ impl<T> Tainted<T> {
     }
 
     /// Converts it, and keeps the taint.
+    #[track_caller]
     pub fn convert<U: TryFrom<T>>(self) -> Result<Tainted<U>> {
-        U::try_from(self.0).map(Tainted).or_else(|_| invalid("a value from a domain is out of range"))
+        let Ok(converted) = U::try_from(self.0) else { return refused("a value from a domain is out of range") };
+        Ok(Tainted(converted))
     }
 }
 
@@ -67,8 +71,12 @@ macro_rules! integers {
             BitAnd bitand bitand, BitOr bitor bitor, BitXor bitxor bitxor);
 
         impl Tainted<$type> {
+            #[track_caller]
             pub fn checked_div(self, divisor: impl Give<$type>) -> Result<Self> {
-                self.0.checked_div(divisor.give().0).map_or_else(|| invalid("a tainted division has no answer"), |it| Ok(Self(it)))
+                match self.0.checked_div(divisor.give().0) {
+                    Some(quotient) => Ok(Self(quotient)),
+                    None => refused("a tainted division has no answer"),
+                }
             }
         }
     )*};

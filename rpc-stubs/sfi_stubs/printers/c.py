@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from sfi import StubError
 from sfi.stubs import abi, model
-from sfi.stubs.model import Function, Interface, Parameter, Pointer, Signature, Transfer, Type, Void
+from sfi.stubs.model import Function, Interface, Parameter, Pointer, Signature, Type, Void
 from sfi.stubs.text import Scope, comment
 from sfi_stubs.printers import common
 from sfi_stubs.printers.c_types import CTypes
@@ -43,17 +44,25 @@ class _Printer:
             return const + self.types.declare(parameter.type.target, f"*{name}")
         return self.by_value(parameter.type, name)
 
-    def count(self, signature: Signature, transfer: Transfer, names: list[str]) -> str:
-        if not isinstance(transfer.length, str):
-            return str(transfer.length)
-        index = signature.position(transfer.length)
-        name = names[index]
-        if isinstance(signature.parameters[index].type, Pointer):
-            return f"(uint64_t)({name} ? *{name} : 0)"
-        return f"(uint64_t){name}"
+    def count(
+        self, signature: Signature, length: int | str | None, names: list[str], if_null: int = 0
+    ) -> str:
+        """`if_null` stands for a number behind a null pointer."""
 
-    def copies(self, signature: Signature, names: list[str], passed: list[str]) -> Iterator[str]:
+        def operand(index: int) -> str:
+            name, counter = names[index], signature.parameters[index]
+            if not isinstance(counter.type, Pointer):
+                return name
+            if counter.fixed is not None:
+                return str(if_null)
+            return f"({name} ? (sfi_length)*{name} : {if_null})"
+
+        assert length is not None
+        return common.c_count(signature, length, "returned", operand)
+
+    def copies(self, function: Function, names: list[str], passed: list[str]) -> Iterator[str]:
         """Replaces what is `passed` for each copied argument."""
+        signature = function.signature
         copied = [(at, it) for at, it in enumerate(signature.parameters) if self.is_copied(it)]
         if copied:
             yield f"  sfi_copy copies[{len(copied)}];\n  memset(copies, 0, sizeof copies);"
@@ -66,11 +75,32 @@ class _Printer:
                 copy = f"sfi_copy_string_in({start}, {names[index]})"
             else:
                 assert isinstance(each.type, Pointer)
-                count = self.count(signature, each.transfer, names)
+                count = self.count(signature, each.transfer.length, names)
                 shape = self.types.element_shape(each.type.target)
                 direction = (each.transfer.direction or "inout").upper()
                 copy = f"sfi_copy_in({start}, {names[index]}, {count}, {shape}, SFI_{direction})"
-            yield f"  SFI_THEN(status, {copy});"
+            yield f"  SFI_THEN(status, sfi_about({common.about(function, each)}, {copy}));"
+
+    def copies_back(self, function: Function, names: list[str]) -> Iterator[str]:
+        signature = function.signature
+        copied = [at for at, each in enumerate(signature.parameters) if self.is_copied(each)]
+        for index, each in common.outputs(signature):
+            filled = each.transfer.filled
+            if filled is not None and index not in copied:
+                raise StubError(
+                    f"functions.{function.name}.{each.name}: a C pointer does not know its size, so"
+                    " the marshalling file must give its `capacity`"
+                )
+            if index not in copied:
+                continue
+            start = f"library->domain, &copies[{copied.index(index)}]"
+            copy = f"sfi_copy_out({start})"
+            if filled is not None:
+                assert isinstance(each.type, Pointer)
+                count = self.count(signature, filled, names, if_null=-1)
+                shape = self.types.element_shape(each.type.target)
+                copy = f"sfi_copy_filled_out({start}, {count}, {shape})"
+            yield f"  SFI_THEN(status, sfi_about({common.about(function, each)}, {copy}));"
 
     def is_copied(self, parameter: Parameter) -> bool:
         return (
@@ -136,7 +166,7 @@ class _Printer:
                 yield f"  const {spelling} {names[index]} = {c_number(each.type, each.fixed)};"
             elif is_pointer:
                 passed[index] += ".address"
-        yield from self.copies(signature, names, passed)
+        yield from self.copies(function, names, passed)
         yield from self.crossing(
             signature,
             "&function" if through else f"&library->table[{self.table[function.symbol]}]",
@@ -144,15 +174,14 @@ class _Printer:
         )
 
         copied = [each for each in parameters if self.is_copied(each)]
-        for number, each in enumerate(copied):
-            if each.fixed is None and not each.transfer.is_only_input:
-                yield f"  SFI_THEN(status, sfi_copy_out(library->domain, &copies[{number}]));"
+        yield from self.copies_back(function, names)
         if is_fetched and isinstance(result, Pointer):
             if not returned.string:
-                yield f"  size_t size = sfi_size_of({self.count(signature, returned, names)}, {result.target.size or 1});"
+                yield f"  size_t size = sfi_size_of({self.count(signature, returned.length, names)}, {result.target.size or 1});"
             release = f"&library->table[{self.table[returned.free]}]" if returned.free else "NULL"
             size = "NULL" if returned.string else "&size"
-            yield f"  SFI_THEN(status, sfi_fetch(library->domain, returned.address, {size}, {release}, result));"
+            fetch = f"sfi_fetch(library->domain, returned.address, {size}, {release}, result)"
+            yield f"  SFI_THEN(status, sfi_about({common.about(function)}, {fetch}));"
         elif not isinstance(result, Void):
             yield "  if (status == SFI_OK && result) *result = returned;"
         if copied:

@@ -1,11 +1,21 @@
 """What the printers of compiled languages share."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import resources
 
-from sfi.stubs import abi, links, model
-from sfi.stubs.model import Int, Interface, Parameter, Pointer, Record, Signature, Type, Void
+from sfi.stubs import abi, expressions, links, model
+from sfi.stubs.model import (
+    Function,
+    Int,
+    Interface,
+    Parameter,
+    Pointer,
+    Record,
+    Signature,
+    Type,
+    Void,
+)
 from sfi.stubs.text import comment
 
 C_KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t
@@ -35,9 +45,48 @@ def may_copy(parameter: Parameter) -> bool:
         return False
     if isinstance(type.target, model.Array):
         return False
-    return parameter.transfer.has_length or not (
-        isinstance(type.target, Record) and model.holds_pointers(type.target)
+    is_stated = parameter.transfer.has_length or parameter.transfer.filled is not None
+    return is_stated or not (isinstance(type.target, Record) and model.holds_pointers(type.target))
+
+
+def about(function: Function, parameter: Parameter | None = None) -> str:
+    """A string literal, for any of the languages, that starts an error about a parameter or the result."""
+    name = parameter.name if parameter else "its result"
+    return f'"{comment(function.name)}: {comment(name)}"'
+
+
+def outputs(signature: Signature) -> list[tuple[int, Parameter]]:
+    """The parameters that may be copied back. How much of one is filled may be behind another."""
+    found = [
+        (index, each)
+        for index, each in enumerate(signature.parameters)
+        if each.fixed is None and not each.transfer.is_only_input
+    ]
+    return sorted(found, key=lambda it: it[1].transfer.filled is not None)
+
+
+def may_fail(signature: Signature, length: int | str) -> bool:
+    """Whether a length uses a result that may be negative, which means that nothing was filled."""
+    is_signed = isinstance(signature.result, Int) and signature.result.signed
+    return is_signed and isinstance(length, str) and expressions.RESULT in expressions.names(length)
+
+
+def c_count(
+    signature: Signature, length: int | str, result: str, operand: Callable[[int], str]
+) -> str:
+    """A `uint64_t`, in C or C++. `operand` gives the number that a parameter is or points to."""
+
+    def leaf(part: int | str) -> str:
+        if isinstance(part, int):
+            return str(part)
+        return result if part == expressions.RESULT else operand(signature.position(part))
+
+    value = expressions.fold(
+        length, leaf, lambda sign, left, right: f"sfi_compute({left}, '{sign}', {right})"
     )
+    if may_fail(signature, length):
+        value = f"{result} < 0 ? 0 : {value}"
+    return f"sfi_count_of({value})"
 
 
 def callbacks(interface: Interface) -> list[Signature]:

@@ -12,7 +12,6 @@ from sfi.stubs.model import (
     Pointer,
     Record,
     Signature,
-    Transfer,
     Type,
     Void,
 )
@@ -27,7 +26,7 @@ _SPELLINGS: dict[Type, str] = {
     model.UINT128: "sfi::uint128",
 }
 _RESERVED = [*C_KEYWORDS, "sfi", "std", "library", "imports", "sandbox", "isolated"]
-_RESERVED += ["sfi_backend", "sfi_fetch", "sfi_interface"]
+_RESERVED += ["sfi_backend", "sfi_fetch", "sfi_interface", "sfi_compute", "sfi_count_of"]
 _IN_RECORD = [*C_KEYWORDS, "sfi_fields", "sfi_place", "sfi_layout", "SfiPlace"]
 _SUPPORT = ["sfi_abi.h", "sfi_tainted.hpp", "sfi_backend.hpp", "sfi_calls.hpp", "sfi_sandbox.hpp"]
 
@@ -114,16 +113,18 @@ class _Printer:
             return f"sfi::argument<{self.stored(parameter.type.target)}{const}{is_string}>"
         return f"sfi::tainted<{self.type(parameter.type)}>"
 
-    def count(self, signature: Signature, transfer: Transfer, passed: list[str]) -> str:
-        if not isinstance(transfer.length, str):
-            return (
-                "{}"
-                if transfer.length is None
-                else f"sfi::tainted<std::uint64_t>({transfer.length})"
-            )
-        index = signature.position(transfer.length)
-        is_indirect = isinstance(signature.parameters[index].type, Pointer)
-        return f"sfi::tainted<std::uint64_t>({f'sandbox::read({passed[index]})' if is_indirect else passed[index]})"
+    def count(self, signature: Signature, length: int | str | None, passed: list[str]) -> str:
+        def operand(index: int) -> str:
+            counter = signature.parameters[index]
+            if not isinstance(counter.type, Pointer):
+                return f"{passed[index]}.unsafe_unverified()"
+            if counter.fixed is not None:
+                return "-1"
+            return f"sfi::detail::length_at(sfi_backend(), {passed[index]})"
+
+        if length is None:
+            return "{}"
+        return common.c_count(signature, length, "result.unsafe_unverified()", operand)
 
     def method(self, name: str, function: Function) -> Iterator[str]:
         signature, scope = function.signature, Scope([*_RESERVED, "result", "extra", "Extra"])
@@ -141,7 +142,7 @@ class _Printer:
             taken.append("const Extra &...extra")
         yield f"  {'void' if result == 'void' else f'sfi::tainted<{result}>'} {name}({', '.join(taken)}) {{"
 
-        passed, outputs = list(names), []
+        passed = list(names)
         for each, local in zip(parameters, names, strict=True):
             if isinstance(each.fixed, bytes):
                 yield f"    {self.parameter_type(each)} {local}(std::string_view({c_string(each.fixed)}, {len(each.fixed)}));"
@@ -154,9 +155,9 @@ class _Printer:
                 passed[index] = scope.claim(f"{names[index]}_inside")
                 is_input = each.transfer.is_only_input or each.fixed is not None
                 direction = "IN" if is_input else (each.transfer.direction or "inout").upper()
-                count = self.count(signature, each.transfer, passed)
-                yield f"    auto {passed[index]} = {names[index]}.enter(sfi_backend(), SFI_{direction}, {count});"
-                outputs += [] if is_input else [names[index]]
+                count = self.count(signature, each.transfer.length, passed)
+                yield f"    auto {passed[index]} = {names[index]}.enter(sfi_backend(), {common.about(function, each)}, SFI_{direction}, {count});"
+        outputs = [(at, each) for at, each in common.outputs(signature) if common.may_copy(each)]
 
         index = self.table[function.symbol]
         if signature.variadic:
@@ -173,10 +174,12 @@ class _Printer:
             yield f"    return {call};\n  }}"
             return
         yield f"    {call};" if result == "void" else f"    auto result = {call};"
-        yield from (f"    {each}.leave(sfi_backend());" for each in outputs)
+        for index, each in outputs:
+            filled = self.count(signature, each.transfer.filled, passed)
+            yield f"    {names[index]}.leave(sfi_backend(), {filled});"
         if is_fetched:
             release = self.table[returned.free] if returned.free else "{}"
-            yield f"    return sfi_fetch(result, {self.count(signature, returned, passed)}, {release});"
+            yield f"    return sfi_fetch({common.about(function)}, result, {self.count(signature, returned.length, passed)}, {release});"
         elif result != "void":
             yield "    return result;"
         yield "  }"

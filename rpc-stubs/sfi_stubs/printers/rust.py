@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from sfi.stubs import abi, links, model
+from sfi.stubs import abi, expressions, links, model
 from sfi.stubs.model import (
     Array,
     Constant,
@@ -42,6 +42,7 @@ _TYPES = [
     "bool",
     "str",
 ]
+_OPERATORS = {"+": "Add", "-": "Subtract", "*": "Multiply", "/": "Divide"}
 _ALLOWED = """dead_code, non_camel_case_types, non_snake_case, non_upper_case_globals, unused_imports,
     clashing_extern_declarations, clippy::all"""
 
@@ -52,6 +53,10 @@ def _bytes(data: bytes) -> str:
         + "".join(chr(it) if 32 <= it < 127 and it not in b'"\\' else f"\\x{it:02x}" for it in data)
         + '"'
     )
+
+
+def _about(step: str, function: Function, parameter: Parameter | None = None) -> str:
+    return f"{step}.map_err(rt::about({common.about(function, parameter)}))"
 
 
 class _Printer:
@@ -139,23 +144,53 @@ class _Printer:
                 if each.width is None
                 else ("Bits", f"{each.bit}, {each.width}")
             )
-            yield f"    pub const {scope.claim(each.name)}: rt::{kind}<Self, {self.type(each.type)}> = rt::{kind}::new({place});"
+            value = (
+                f'rt::{kind}::new({place}).named(&"{comment(record.name)}.{comment(each.name)}")'
+            )
+            yield f"    pub const {scope.claim(each.name)}: rt::{kind}<Self, {self.type(each.type)}> = {value};"
         yield "}"
 
-    def count(self, signature: Signature, transfer: Transfer, passed: list[str]) -> str:
-        if not isinstance(transfer.length, str):
-            return (
-                "None" if transfer.length is None else f"Some(rt::Tainted::new({transfer.length}))"
-            )
-        index = signature.position(transfer.length)
-        is_indirect = isinstance(signature.parameters[index].type, Pointer)
-        return f"Sandbox::length({f'sandbox.read({passed[index]})?' if is_indirect else passed[index]})"
+    def count(self, signature: Signature, length: int | str | None, passed: list[str]) -> str:
+        def leaf(part: int | str) -> str:
+            if isinstance(part, int):
+                return f"rt::Count::of(rt::Tainted::new({part}_u64))"
+            if part == expressions.RESULT:
+                return "rt::Count::of(result)"
+            index = signature.position(part)
+            if isinstance(signature.parameters[index].type, Pointer):
+                return f"sandbox.count_at({passed[index]})?"
+            return f"rt::Count::of({passed[index]})"
+
+        def operation(sign: str, left: str, right: str) -> str:
+            return f"{left}.with(rt::Operator::{_OPERATORS[sign]}, {right})"
+
+        if length is None:
+            return "None"
+        for each, name in zip(signature.parameters, passed, strict=True):
+            if each.name == length and isinstance(each.type, Int):
+                return f"Sandbox::length({name})"
+        count = f"Some({expressions.fold(length, leaf, operation)}.total())"
+        if common.may_fail(signature, length):
+            return f"if result.unverified() < 0 {{ Some(rt::Tainted::new(0)) }} else {{ {count} }}"
+        return count
+
+    def copies_back(
+        self, function: Function, names: list[str], lent: dict[int, str], passed: list[str]
+    ) -> Iterator[str]:
+        for index, each in common.outputs(function.signature):
+            if index in lent:
+                given = f"&{lent[index]}, &mut {names[index]}"
+                copy = f"sandbox.copy_back({given})"
+                if each.transfer.filled is not None:
+                    filled = self.count(function.signature, each.transfer.filled, passed)
+                    copy = f"sandbox.copy_filled_back({given}, {filled})"
+                yield f"{_about(copy, function, each)}?;"
 
     def call_stub(self, name: str, function: Function, is_indirect: bool = False) -> Iterator[str]:
         signature, scope = function.signature, Scope(self.not_locals)
         parameters, returned = signature.parameters, signature.returned
         names = [scope.claim(each.name) for each in parameters]
-        passed, taken, before, after = list(names), {}, [], []
+        passed, taken, before, copies = list(names), {}, [], {}
         for index, each in signature.in_length_order():
             local, type, transfer = names[index], self.type(each.type), each.transfer
             is_text = isinstance(each.fixed, bytes)
@@ -164,24 +199,21 @@ class _Printer:
             ):
                 lent, is_input = scope.claim(f"{local}_inside"), transfer.is_only_input
                 given = f"&{_bytes(each.fixed)}" if isinstance(each.fixed, bytes) else f"&{local}"
-                count = "None" if is_text else self.count(signature, transfer, passed)
+                count = "None" if is_text else self.count(signature, transfer.length, passed)
                 if transfer.string and not is_text:
-                    before.append(f"let {lent} = sandbox.lend_string({given})?;")
+                    lend = f"sandbox.lend_string({given})"
                 else:
                     element = "u8" if is_text else self.element(each.type.target)
                     if isinstance(transfer.length, str) and not is_text:
                         before.append(f"let {(length := scope.claim(f'{local}_count'))} = {count};")
                         count = length
                     is_read = str(transfer.direction != "out").lower()
-                    before.append(
-                        f"let {lent} = sandbox.lend::<{element}>({given}, {count}, {is_read})?;"
-                    )
+                    lend = f"sandbox.lend::<{element}>({given}, {count}, {is_read})"
+                before.append(f"let {lent} = {_about(lend, function, each)}?;")
+                copies[index] = lent
                 passed[index] = f"rt::Tainted::new({lent}.ptr)"
                 bound = f"impl rt::{'Input' if is_input else 'Output'}<{self.element(each.type.target)}>"
                 taken[index] = f"{'' if is_input else 'mut '}{local}: {bound}"
-                after += (
-                    [] if is_input or is_text else [f"sandbox.copy_back(&{lent}, &mut {local})?;"]
-                )
             elif isinstance(each.fixed, int | float):
                 value = self.literal(each.type, each.fixed)
                 value = f"{type}::from({value})" if each.type == model.LDOUBLE else value
@@ -209,11 +241,13 @@ class _Printer:
             )
             given = f"&[{', '.join(f'&{each}' for each in passed)}], {'extra' if signature.variadic else '&[]'}"
             call = f"sandbox.call::<{result}>(rt::Target::{target}, {given})"
+        after = [*self.copies_back(function, names, copies, passed)]
         if is_fetched and isinstance(signature.result, Pointer):
             release = f"Some({self.table[returned.free]})" if returned.free else "None"
-            after.append(f"let extra = {self.count(signature, returned, passed)};")
+            after.append(f"let extra = {self.count(signature, returned.length, passed)};")
+            step = signature.result.target.size or 1
             after.append(
-                f"sandbox.fetch(result.cast(), extra, {signature.result.target.size or 1}, {release})"
+                _about(f"sandbox.fetch(result.cast(), extra, {step}, {release})", function)
             )
         elif after:
             after.append("Ok(result)")

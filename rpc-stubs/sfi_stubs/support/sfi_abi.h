@@ -38,6 +38,25 @@ SFI_INLINE size_t sfi_size_of(uint64_t count, size_t size) {
   return __builtin_mul_overflow(count, size, &product) ? SIZE_MAX : product;
 }
 
+/* A number in a length's expression. A negative one has no value, and nor has what is made from it. */
+__extension__ typedef __int128 sfi_length;
+
+#define SFI_NO_LENGTH "its length is negative, overflows, divides by zero, or is behind a null pointer"
+#define SFI_OVERFILLED "the library says that it filled more than the capacity"
+
+SFI_INLINE sfi_length sfi_compute(sfi_length left, char sign, sfi_length right) {
+  uint64_t first = (uint64_t)left, second = (uint64_t)right, value;
+  if (left < 0 || right < 0) return -1;
+  if (sign == '/') return second ? (sfi_length)(first / second) : -1;
+  bool overflows = sign == '+'   ? __builtin_add_overflow(first, second, &value)
+                   : sign == '-' ? __builtin_sub_overflow(first, second, &value)
+                                 : __builtin_mul_overflow(first, second, &value);
+  return overflows ? -1 : (sfi_length)value;
+}
+
+/* A length with no value becomes a count that no domain has. */
+SFI_INLINE uint64_t sfi_count_of(sfi_length length) { return length < 0 ? UINT64_MAX : (uint64_t)length; }
+
 SFI_INLINE size_t sfi_x87_count(const sfi_shape *shape) {
   return shape->classes[0] == 'X' ? 1 : shape->classes[0] == 'C' ? 2 : 0;
 }

@@ -69,6 +69,28 @@ template <class T> struct element_of<tainted<T>> : as_given<T> {
   static_assert(!std::is_same_v<T, bool>, "a domain can put any byte in a bool, so use unsigned char");
 };
 
+// Says which function and parameter a failed copy was for. A domain's own fault stays as it is.
+template <class F> auto about(const char *name, F copy) try {
+  return copy();
+} catch (const error &failure) {
+  if (failure.status != SFI_BAD_RANGE && failure.status != SFI_OUT_OF_MEMORY) throw;
+  throw error(failure.status, name + std::string(": ") + failure.what());
+} catch (const invalid &failure) {
+  throw invalid(name + std::string(": ") + failure.what());
+}
+
+inline std::size_t checked_size(std::uint64_t count, std::size_t step) {
+  std::size_t size = sfi_size_of(count, step);
+  if (size == SIZE_MAX) throw error(SFI_BAD_RANGE, SFI_NO_LENGTH);
+  return size;
+}
+
+template <class T> sfi_length length_at(backend &owner, tainted<T *> pointer) {
+  std::uint64_t address = pointer.address().unsafe_unverified();
+  if (!address) return -1;
+  return from_bytes<std::remove_cv_t<T>>(owner.view(address, sizeof(T), false)).unsafe_unverified();
+}
+
 }  // namespace detail
 
 // Zeroed memory in the domain, freed with this handle.
@@ -111,14 +133,32 @@ template <class T, bool IsString = false> class argument {
   argument(const argument &) = delete;
 
   // The rest is for the stubs. `count` is the length that the library has been told, in elements.
-  tainted<T *> enter(detail::backend &owner, sfi_direction direction, std::optional<tainted<std::uint64_t>> count) {
-    std::size_t step = detail::shape<detail::unit<T>>.size;
-    std::size_t size = count ? sfi_size_of(count->unsafe_unverified(), step) : size_;
-    if (!shape_) {
-      if (address_) owner.view(address_, size, false);
-      return detail::at_address<T>(address_);
+  tainted<T *> enter(detail::backend &owner, const char *name, sfi_direction direction, std::optional<std::uint64_t> count) {
+    name_ = name;
+    if (shape_ || address_) detail::about(name_, [&] { copy_in(owner, direction, count); });
+    return detail::at_address<T>(address_);
+  }
+  // `filled` is how many elements the library says that it has written.
+  void leave(detail::backend &owner, std::optional<std::uint64_t> filled = {}) {
+    static_assert(!std::is_const_v<T>);
+    if (!shape_) return;
+    detail::about(name_, [&] {
+      std::size_t size = filled ? detail::checked_size(*filled, step) : size_;
+      if (filled && size > capacity_) throw error(SFI_BAD_RANGE, SFI_OVERFILLED);
+      if (size) memcpy(const_cast<void *>(host_), owner.view(address_, size, false), size);
+    });
+  }
+
+ private:
+  static constexpr std::size_t step = detail::shape<detail::unit<T>>.size;
+
+  void copy_in(detail::backend &owner, sfi_direction direction, std::optional<std::uint64_t> count) {
+    std::size_t size = capacity_ = count ? detail::checked_size(*count, step) : size_;
+    if (!shape_) return void(owner.view(address_, size, false));
+    if (size > size_ || (!count && size && size < step)) {
+      std::string wanted = std::to_string(count ? size : step);
+      throw error(SFI_BAD_RANGE, "its length is " + wanted + " bytes, and its buffer has " + std::to_string(size_));
     }
-    if (size > size_ || (!count && size && size < step)) throw error(SFI_BAD_RANGE, "a length is past its buffer");
     if (IsString && size && memchr(host_, 0, size)) throw invalid("a C string cannot hold a zero");
     size_ = size = (size + shape_->size - 1) / shape_->size * shape_->size;
     address_ = copy_.allocate(owner, size, shape_->align);
@@ -126,14 +166,7 @@ template <class T, bool IsString = false> class argument {
     std::size_t given = direction & SFI_IN ? size : 0;
     sfi_copy_data(view, host_, given / shape_->size, shape_);
     memset(view + given, 0, size + 1 - given);
-    return detail::at_address<T>(address_);
   }
-  void leave(detail::backend &owner) {
-    static_assert(!std::is_const_v<T>);
-    if (shape_ && size_) memcpy(const_cast<void *>(host_), owner.view(address_, size_, false), size_);
-  }
-
- private:
   template <class U> void host(const void *bytes, std::size_t count) {
     static_assert(detail::stands_for<U, T> && detail::shape<U>.size != 0, "the elements are of the wrong type");
     host_ = bytes, shape_ = &detail::shape<U>, size_ = count * shape_->size;
@@ -142,7 +175,9 @@ template <class T, bool IsString = false> class argument {
   std::uint64_t address_ = 0;
   const void *host_ = nullptr;
   const sfi_shape *shape_ = nullptr;
-  std::size_t size_ = 0;
+  // `size_` is rounded up to the host's elements.
+  std::size_t size_ = 0, capacity_ = 0;
+  const char *name_ = nullptr;
   detail::scratch copy_;
 };
 
@@ -232,15 +267,14 @@ class sandbox {
 
   // Copies out a result, a string if it has no count, and then has the library free it if it should.
   template <class T>
-  auto sfi_fetch(tainted<T *> from, std::optional<tainted<std::uint64_t>> count, std::optional<std::size_t> release) {
+  auto sfi_fetch(const char *name, tainted<T *> from, std::optional<std::uint64_t> count, std::optional<std::size_t> release) {
     tainted<std::optional<std::string>> copy;
     if (from.is_null().unsafe_unverified()) return copy;
-    if (count) {
-      std::size_t size = sfi_size_of(count->unsafe_unverified(), detail::shape<detail::unit<T>>.size);
-      detail::access::raw(copy).emplace(reinterpret_cast<const char *>(view(from, size, false)), size);
-    } else {
-      detail::access::raw(copy) = read_string(from.template cast<const char *>()).unsafe_unverified();
-    }
+    detail::access::raw(copy) = detail::about(name, [&] {
+      if (!count) return read_string(from.template cast<const char *>()).unsafe_unverified();
+      std::size_t size = detail::checked_size(*count, detail::shape<detail::unit<T>>.size);
+      return std::string(reinterpret_cast<const char *>(view(from, size, false)), size);
+    });
     if (release) detail::call<void>(*backend_, *release, from);
     return copy;
   }

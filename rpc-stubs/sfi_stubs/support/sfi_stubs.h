@@ -18,8 +18,26 @@ SFI_INLINE sfi_error *sfi_outcome(sfi_status status) {
   return status == SFI_OK ? NULL : sfi_error_of(status);
 }
 
+static inline sfi_status sfi_refuse(sfi_status status, const char *message) {
+  return sfi_error_raise(sfi_error_new(status, message));
+}
+
 static inline sfi_status sfi_host_out_of_memory(void) {
-  return sfi_error_raise(sfi_error_new(SFI_SYSTEM_ERROR, "the host is out of memory"));
+  return sfi_refuse(SFI_SYSTEM_ERROR, "the host is out of memory");
+}
+
+static __attribute__((cold, noinline, unused)) sfi_status sfi_refuse_about(sfi_status status, const char *name) {
+  const char *reason = sfi_last_error();
+  char *message = (char *)malloc(strlen(name) + strlen(reason) + sizeof ": ");
+  if (!message) return status;
+  sfi_refuse(status, strcat(strcat(strcpy(message, name), ": "), reason));
+  free(message);
+  return status;
+}
+
+/* Says which function and parameter a failed copy was for. A domain's own fault stays as it is. */
+SFI_INLINE sfi_status sfi_about(const char *name, sfi_status status) {
+  return status == SFI_BAD_RANGE || status == SFI_OUT_OF_MEMORY ? sfi_refuse_about(status, name) : status;
 }
 
 #define SFI_SHAPE static const __attribute__((unused)) sfi_shape
@@ -58,9 +76,9 @@ static inline sfi_status sfi_view_array(sfi_domain *domain, uint64_t address, ui
   return sfi_view(domain, address, size, writable, view);
 }
 
-static inline sfi_status sfi_refuse_size(sfi_domain *domain, size_t size) {
-  void *view;
-  return size < SFI_DOMAIN_SIZE ? SFI_OK : sfi_view(domain, 0, size, true, &view);
+static inline sfi_status sfi_refuse_size(size_t size) {
+  if (size < SFI_DOMAIN_SIZE) return SFI_OK;
+  return sfi_refuse(SFI_BAD_RANGE, size == SIZE_MAX ? SFI_NO_LENGTH : "its length does not fit a domain");
 }
 
 /* Allocates `count` zeroed elements, as aligned as malloc makes them. */
@@ -68,7 +86,7 @@ static inline sfi_status sfi_new_array(sfi_domain *domain, uint64_t count, const
                                        uint64_t *address) {
   size_t size = sfi_size_of(count, shape->size);
   void *view = NULL;
-  sfi_status status = sfi_refuse_size(domain, size);
+  sfi_status status = sfi_refuse_size(size);
   SFI_THEN(status, sfi_allocate(domain, size, address));
   SFI_THEN(status, sfi_view(domain, *address, size, true, &view));
   if (status == SFI_OK && size) memset(view, 0, size);
@@ -89,7 +107,7 @@ static inline sfi_status sfi_copy_in(sfi_domain *domain, sfi_copy *copy, const v
   if (!host) return SFI_OK;
   void *view = NULL;
   copy->size = sfi_size_of(count, shape->size);
-  sfi_status status = sfi_refuse_size(domain, copy->size);
+  sfi_status status = sfi_refuse_size(copy->size);
   SFI_THEN(status, sfi_allocate(domain, copy->size + shape->align, &copy->block));
   copy->address = (copy->block + shape->align - 1) & ~(uint64_t)(shape->align - 1);
   SFI_THEN(status, sfi_view(domain, copy->address, copy->size + 1, true, &view));
@@ -108,6 +126,15 @@ static inline sfi_status sfi_copy_string_in(sfi_domain *domain, sfi_copy *copy, 
 
 static inline sfi_status sfi_copy_out(sfi_domain *domain, const sfi_copy *copy) {
   return copy->destination ? sfi_read(domain, copy->address, copy->destination, copy->size) : SFI_OK;
+}
+
+/* The same, for just the `count` elements that the library says that it has filled. */
+static inline sfi_status sfi_copy_filled_out(sfi_domain *domain, const sfi_copy *copy, uint64_t count,
+                                             const sfi_shape *shape) {
+  size_t size = sfi_size_of(count, shape->size);
+  if (!copy->destination) return SFI_OK;
+  if (size > copy->size) return sfi_refuse(SFI_BAD_RANGE, size == SIZE_MAX ? SFI_NO_LENGTH : SFI_OVERFILLED);
+  return sfi_read(domain, copy->address, copy->destination, size);
 }
 
 /* Returns the first failure. A domain that has stopped is not asked: its reset frees all. */
@@ -129,8 +156,8 @@ static inline sfi_status sfi_fetch(sfi_domain *domain, uint64_t address, const s
   if (address) {
     void *view = NULL;
     const char *text = NULL;
-    sfi_status status = size ? sfi_view(domain, address, *size, false, &view)
-                             : sfi_view_string(domain, address, SIZE_MAX, &text);
+    sfi_status status = size ? sfi_refuse_size(*size) : sfi_view_string(domain, address, SIZE_MAX, &text);
+    if (size) SFI_THEN(status, sfi_view(domain, address, *size, false, &view));
     if (status != SFI_OK) return status;
     copy.size = size ? *size : strlen(text);
     if (!(copy.data = (char *)calloc(copy.size + 1, 1))) return sfi_host_out_of_memory();

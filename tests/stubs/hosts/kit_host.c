@@ -55,7 +55,7 @@ static void copies(kit_library *kit) {
 
   assert(kit_sum(kit, values, SIZE_MAX / 4 + 2, &found) == SFI_BAD_RANGE);
   assert(kit_negate(kit, values, -1) == SFI_BAD_RANGE);
-  assert(kit_endless(kit, &result) == SFI_BAD_RANGE);
+  assert(kit_endless(kit, &result) == SFI_BAD_RANGE && strstr(sfi_last_error(), "endless: its result: the "));
   assert(kit_overlong(kit, &size, &result) == SFI_BAD_RANGE);
 }
 

@@ -12,6 +12,13 @@ using sfi::tainted;
     assert(!#expression);        \
   } catch (const type &) {       \
   }
+#define SAYS(type, expression, start)                         \
+  try {                                                       \
+    (void)(expression);                                       \
+    assert(!#expression);                                     \
+  } catch (const type &failure) {                             \
+    assert(std::string(failure.what()).rfind(start, 0) == 0); \
+  }
 
 #ifdef NATIVE
 extern "C" double host_scale(double value, const char *) { return value * 10; }
@@ -39,7 +46,7 @@ static void copies(kit::library &kit) {
   std::vector<int> values{1, 2, 3};
   IS(kit.sum(values, 3), 6);
   IS(kit.total(std::array{1.5, 2.0}, 2), 3.5);
-  THROWS(sfi::error, kit.sum(values, 4))
+  SAYS(sfi::error, kit.sum(values, 4), "sum: values: its length is 16 bytes, and its buffer has 12")
   THROWS(sfi::error, kit.sum(values, SIZE_MAX / 4 + 2))
   tainted<std::vector<int>> changed(values);
   kit.negate(changed, 2);
@@ -55,8 +62,8 @@ static void copies(kit::library &kit) {
   IS(kit.shout("hey"), "HEY");
   IS(kit.released(), 1);
   IS(kit.text_length(nullptr), 99u);
-  THROWS(sfi::invalid, kit.text_length(std::string("a\0b", 3)))
-  THROWS(sfi::error, kit.overlong(size))
+  SAYS(sfi::invalid, kit.text_length(std::string("a\0b", 3)), "text_length: text: a C string")
+  SAYS(sfi::error, kit.overlong(size), "overlong: its result: ")
 }
 
 static void pointers(kit::library &kit) {

@@ -13,11 +13,18 @@ extern "C" fn host_scale(value: f64, _: *const u8) -> f64 {
     value * 10.0
 }
 
+#[track_caller]
+fn fails<T>(outcome: Result<T>, start: &str) {
+    let message = outcome.err().unwrap().to_string();
+    assert!(message.starts_with(start), "{message}");
+}
+
 fn taint(s: &mut Sandbox) -> Result<()> {
     let five = kit::add_ten(s, -5)?;
     assert_eq!((five * 2 + five).in_range(0..=15)?, 15);
     assert_eq!((kit::subtract_from(s, five, i32::MIN + 5)? - 1).unverified(), i32::MAX);
-    assert!(five.in_range(0..5).is_err() && five.checked_div(five - 5).is_err());
+    fails(five.in_range(0..5), &format!("{}:{}:", file!(), line!()));
+    fails(five.checked_div(five - 5), &format!("{}:{}:", file!(), line!()));
     assert_eq!(kit::greeting_length(s)?.unverified(), 5);
     assert_eq!(kit::ask_host(s)?.unverified(), 15);
     assert_eq!((kit::ANSWER, kit::GREETING), (42, &b"hi\n\"there\" */ \xff"[..]));
@@ -26,7 +33,7 @@ fn taint(s: &mut Sandbox) -> Result<()> {
 
 fn copies(s: &mut Sandbox) -> Result<()> {
     assert_eq!(kit::sum(s, &[1, 2, 3], 3)?.unverified(), 6);
-    assert!(kit::sum(s, &[1, 2, 3], 4).is_err());
+    fails(kit::sum(s, &[1, 2, 3], 4), "sum: values: its length is 4 elements, and its buffer has 3");
     let mut values = Tainted::new(vec![1, 2, 3]);
     kit::negate(s, &mut values, 2)?;
     assert!(kit::negate(s, &mut values, -1).is_err());
@@ -40,7 +47,8 @@ fn copies(s: &mut Sandbox) -> Result<()> {
     assert_eq!(kit::shout(s, c"hey")?.unverified(), Some(b"HEY".to_vec()));
     assert_eq!(kit::released(s)?.unverified(), 1);
     assert_eq!(kit::text_length(s, Ptr::NULL)?.unverified(), 99);
-    assert!(kit::text_length(s, "a\0b").is_err() && kit::overlong(s, &mut size).is_err());
+    fails(kit::text_length(s, "a\0b"), "text_length: text: a C string cannot hold a zero");
+    fails(kit::overlong(s, &mut size), "overlong: its result: ");
     Ok(())
 }
 
@@ -49,15 +57,18 @@ fn pointers(s: &mut Sandbox) -> Result<()> {
     let second = s.read(head.field(node::next))?;
     assert_eq!(s.read_string(s.read(second.field(node::name))?, 7)?.unverified(), b"second");
     assert_eq!(s.read(kit::primes(s)?.at(3)?)?.unverified(), 7);
-    assert!(second.field(node::cells).at(3).is_err());
-    assert!(s.read(s.read(second.field(node::next))?.field(node::class)).is_err());
+    fails(second.field(node::cells).at(3), &format!("node.cells: {}:{}:", file!(), line!()));
+    let null = s.read(second.field(node::next))?;
+    fails(s.read(null.field(node::class)), "node.class: the 4 bytes at 0x0");
+    fails(s.write_bits(null, node::high, 1), "node.high: ");
+    fails(null.non_null(), &format!("{}:{}:", file!(), line!()));
     assert_eq!(s.read(second)?.get_bits(node::high).unverified(), -3);
     let made = s.copy_in(&[node::default().with(node::next, head).with_bits(node::high, -16)])?;
     assert_eq!(kit::walk(s, &made)?.unverified(), -16);
     if !cfg!(native) {
         let wild = kit::wild(s)?;
         assert!(matches!(s.read(wild), Err(Error::BadRange { .. })));
-        assert!(matches!(kit::endless(s), Err(Error::BadRange { .. })));
+        assert!(matches!(kit::endless(s), Err(Error::BadRange { about: "endless: its result", .. })));
     }
     Ok(())
 }
