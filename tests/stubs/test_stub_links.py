@@ -80,7 +80,7 @@ def test_both_sides_may_have_threads(pair):
 @pytest.mark.parametrize(
     ("which", "message"),
     [
-        (0, "sum: values: .* readable"),
+        (0, "sum: values: its length is negative, overflows"),
         (1, "sum: values: the 4294967296 bytes"),
         (2, "negate: values: .* writable"),
         (3, "length_of: text: .* zero-terminated"),
