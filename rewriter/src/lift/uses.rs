@@ -55,8 +55,13 @@ impl Program {
     }
 
     fn is_inspected_after(&self, id: NodeId) -> bool {
-        let mut holders = Registers::of(self[id].operation.instruction.op0_register()) & self[id].effects.kills;
-        for id in std::iter::successors(self[id].next, |&id| self[id].next).take(DISTANCE) {
+        let holders = Registers::of(self[id].operation.instruction.op0_register()) & self[id].effects.kills;
+        self.is_inspected_from(self[id].next, holders)
+    }
+
+    /// Whether the address that `holders` have before the instruction `first` is added to or read through.
+    pub(super) fn is_inspected_from(&self, first: Option<NodeId>, mut holders: Registers) -> bool {
+        for id in std::iter::successors(first, |&id| self[id].next).take(DISTANCE) {
             let node = &self[id];
             if holders.is_empty() {
                 break;

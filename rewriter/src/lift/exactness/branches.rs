@@ -6,6 +6,7 @@ use super::{Doubt, Judge};
 use crate::elf::{Place, SectionId, is_got_entry, is_pc_relative};
 use crate::lift::trace::{Explanation, Tracer};
 use crate::lift::{Flow, NodeId, Table, callees};
+use crate::x86::registers::Registers;
 
 impl Judge<'_> {
     pub(super) fn family(&self, section: SectionId) -> Option<u32> {
@@ -25,7 +26,29 @@ impl Judge<'_> {
             return Vec::new();
         }
         let tracer = Tracer::new(self.object, program);
-        branches.into_iter().map(|(id, (at, register))| (id, tracer.explain(at, register))).collect()
+        let mut explained: Vec<_> =
+            branches.into_iter().map(|(id, (at, register))| (id, tracer.explain(at, register))).collect();
+        self.disown_inspected_tables(&mut explained);
+        explained
+    }
+
+    /// A known table leads straight to the rewritten code. That is wrong if a case counts from the address that it was
+    /// reached by, so such a table passes for arithmetic, and leads to the kept bytes.
+    fn disown_inspected_tables(&self, explained: &mut [(NodeId, Explanation)]) {
+        let program = &*self.program;
+        let around = |id: NodeId| self.neighbourhood(program.place_of(id).section);
+        let computing: HashSet<_> = explained.iter().filter(|it| it.1.is_computed).map(|it| around(it.0)).collect();
+        let mut inspected = HashSet::<usize>::new();
+        for (id, explanation) in explained.iter().filter(|it| computing.contains(&around(it.0))) {
+            let holders = program.target_register(*id).map_or(Registers::NONE, |(_, register)| Registers::of(register));
+            let inspects = |case| program.is_inspected_from(program.node_at(case), holders);
+            inspected.extend(explanation.tables.iter().filter(|&&table| program.tables[table].cases().any(inspects)));
+        }
+        for (_, explanation) in explained {
+            let count = explanation.tables.len();
+            explanation.tables.retain(|table| !inspected.contains(table));
+            explanation.is_computed |= explanation.tables.len() < count;
+        }
     }
 
     pub(super) fn indirect_branches(&mut self, addresses: &[(NodeId, Place)]) {
