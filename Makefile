@@ -21,7 +21,6 @@ test: setup-test install
 	cargo test $(CRATES); rust=$$?; $(PYTEST) && exit $$rust
 
 test-long: setup-test install
-	-scripts/unpack_glibc.sh bullseye libgcc-10-dev libstdc++-10-dev
 	$(PYTEST) --long --ignore tests/test_csmith.py
 
 csmith: setup-test install
@@ -52,5 +51,6 @@ setup:
 setup-test: setup
 	scripts/setup.sh scripts/packages-test.txt
 	scripts/unpack_glibc.sh trixie
+	scripts/unpack_glibc.sh bullseye libgcc-10-dev libstdc++-10-dev || echo "Not every mirror still has Debian 11."
 	$(PIP) install "pip>=25.1"
 	$(PIP) install --group dev

@@ -9,12 +9,15 @@ from subprocess import CompletedProcess
 import pytest
 
 from support import DEFAULT, each_link, link_native, need_cpu, run, run_module, run_native
-from support.glibcs import OLD, other_glibcs
+from support.glibcs import OLD, OTHER_GLIBCS
 from support.testbin import Build, Case, programs
 
 # What a quick run tries with another C library too.
 CLOSE_TO_GLIBC = ("threads/", "languages/", "corpus/libm", "corpus/libstdcxx", "corpus/sqlite")
 CLOSE_TO_GLIBC += ("hazards/setjmp", "hazards/tls_models", "hazards/ucontext")
+
+# The programs take it that these are in libc.a.
+OLD_PARTS = ["-lrt", "-ldl", "-lutil"]
 
 
 def pytest_generate_tests(metafunc):
@@ -28,7 +31,7 @@ def pytest_generate_tests(metafunc):
             with_profile = full or case is profiled
             name = f"{case}:profile" if with_profile else str(case)
             parameters.append(pytest.param(case, with_profile, None, id=name))
-        for glibc in other_glibcs(full):
+        for glibc in OTHER_GLIBCS:
             for case in cases_for(glibc, program, full):
                 with_profile = full or program.name == "threads/signals.c"
                 parameters.append(pytest.param(case, with_profile, glibc, id=f"{case}:{glibc}"))
@@ -38,6 +41,9 @@ def pytest_generate_tests(metafunc):
 def cases_for(glibc, program, full):
     # The machine's libraries need a C library that is no older than its own.
     if glibc == OLD and program.in_corpus and set(program.words("link")) - {"-lm", "-lstdc++"}:
+        return []
+    # Its libstdc++ has little of C++20.
+    if glibc == OLD and "-std=c++20" in program.words("flags"):
         return []
     if full:
         return program.cases(full=False)
@@ -65,7 +71,9 @@ def reference(tmp_path_factory):
     def build_and_run(program, build, glibc):
         folder = tmp_path_factory.mktemp("native")
         objects = program.compile(build, folder)
-        native = link_native(folder / "native", *objects, *program.words("link"))
+        # A static link takes too little of an old libpthread by itself.
+        whole = [*OLD_PARTS, "-Wl,--whole-archive,-lpthread,--no-whole-archive"] * (glibc == OLD)
+        native = link_native(folder / "native", *objects, *program.words("link"), *whole)
         [status] = program.words("status") or [0]
         arguments = with_scratch(program.words("args"), folder / "scratch")
         outcome = run_native(native, *arguments, status=int(status))
@@ -92,6 +100,8 @@ def test_agrees_with_native(case, with_profile, glibc, reference, tmp_path):
     if case.build.level in ("-O2", "-Os"):
         objects = [rewrite(source, tmp_path, policy) for source in objects]
     module, inputs = tmp_path / "test.sfi", [*objects, *program.words("link")]
+    if glibc == OLD:
+        inputs += OLD_PARTS if program.has_threads else [*OLD_PARTS, "-lpthread"]
     links = each_link(module, *inputs, policy=policy, with_profile=with_profile)
     for index, options in enumerate(links):
         scratch = tmp_path / f"scratch{index}"

@@ -10,15 +10,12 @@ import pytest
 
 import sfi
 from support import each_link, run, run_module, run_native
-from support.glibcs import other_glibcs
-
-with_each_glibc = pytest.mark.usefixtures("glibc")
+from support.glibcs import OTHER_GLIBCS
 
 
-def pytest_generate_tests(metafunc):
-    if "glibc" in metafunc.fixturenames:
-        glibcs = [None, *other_glibcs(metafunc.config.getoption("long"))]
-        metafunc.parametrize("glibc", glibcs, indirect=True, ids=str)
+def with_each_glibc(test):
+    test = pytest.mark.usefixtures("glibc")(test)
+    return pytest.mark.parametrize("glibc", [None, *OTHER_GLIBCS], indirect=True, ids=str)(test)
 
 
 # Prints a digest of what each set makes of a sample of Unicode, of that back again, and of arbitrary bytes.
@@ -69,6 +66,7 @@ def test_every_character_set(shop, options):
         assert run_module(module, options=run_options, stdin=names).stdout.splitlines() == expected
 
 
+@with_each_glibc
 def test_a_module_has_the_compilers_c_library(shop, glibc):
     source = "#include <gnu/libc-version.h>\nint main(void) { puts(gnu_get_libc_version()); }"
     version = glibc.version if glibc else platform.libc_ver()[1]
@@ -274,3 +272,38 @@ int main(void) {
 def test_each_threads_stack(shop, options, expected):
     module = shop.link(shop.compile("main.c", STACKS, "-D_GNU_SOURCE"), "-lpthread", *options)
     assert run_module(module).stdout == expected
+
+
+@with_each_glibc
+def test_weak_references_to_thread_functions_are_bound(shop):
+    """gcc's runtimes make them when they are built for an old glibc, as conda-forge's are."""
+    source = r"""
+    #include <pthread.h>
+    int __pthread_key_create();
+    #pragma weak __pthread_key_create
+    #pragma weak pthread_create
+    #pragma weak pthread_join
+    int main(void) {
+        pthread_t thread;
+        if (__pthread_key_create && !pthread_create(&thread, 0, (void *)puts, "ran")) pthread_join(thread, 0);
+    }"""
+    assert run_module(shop.link(shop.compile("main.c", source), "--threads")).stdout == "ran\n"
+
+
+@with_each_glibc
+def test_cxx_threads_need_only_the_option(shop):
+    source = """
+    #include <future>
+    int main() { printf("%d", std::async(std::launch::async, [] { return 42; }).get()); }"""
+    module = shop.link(shop.compile("main.cc", source), "-lstdc++", "--threads")
+    assert run_module(module).stdout == "42"
+
+
+def test_the_question_that_some_glibcs_ask_about_cet_is_no_refusal_to_report(shop):
+    source = """
+    #include <sys/syscall.h>
+    #include <unistd.h>
+    int main(int count, char **words) { return -syscall(SYS_arch_prctl, atoi(words[1]), 0); }"""
+    module = shop.link(shop.compile("main.c", source))
+    assert run_module(module, 0x3001, status=1).stderr == ""
+    assert "arch_prctl" in run_module(module, 0x3002, status=1).stderr

@@ -21,7 +21,4 @@ class Glibc:
 NEW = Glibc("trixie", "2.41")
 # Its threads are in a library of their own.
 OLD = Glibc("bullseye", "2.31")
-
-
-def other_glibcs(long):
-    return [NEW, OLD] if long else [NEW]
+OTHER_GLIBCS = [NEW, OLD]

@@ -36,9 +36,12 @@ impl Call<'_> {
 
     /// The C library tries these as every module starts, and does as well without.
     fn is_routine(&self, Syscall { number, arguments: [first, second, ..] }: Syscall) -> bool {
+        // Linux never had it, but the glibc of Fedora, Ubuntu and conda-forge asks.
+        const ARCH_CET_STATUS: u64 = 0x3001;
         let is_own_file = |path| self.memory.read(path).is_ok_and(|text: [u8; 15]| text == *b"/proc/self/exe\0");
         match number as c_long {
             libc::SYS_rseq => true,
+            libc::SYS_arch_prctl => first == ARCH_CET_STATUS,
             libc::SYS_readlink => is_own_file(first),
             libc::SYS_readlinkat => is_own_file(second),
             _ => false,

@@ -12,6 +12,8 @@ use crate::output::scratch::Folder;
 use crate::policy::Policy;
 use crate::read::input::File;
 
+pub const IRELATIVE: &str = include_str!("irelative.h");
+
 /// Returns where the cache has the rewritten object, whose file name is `name`.
 pub fn cached_object(name: &str, source: String, policy: Policy, cache: &Cache) -> Result<PathBuf> {
     let source = File { path: name.into(), bytes: source.into() };

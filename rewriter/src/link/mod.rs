@@ -204,7 +204,7 @@ pub fn link(request: &Request) -> Result<Linked> {
     };
     support.extend(program.as_ref().map(|it| it.prepare(&mut linker, request.policy, &cache)).transpose()?);
     let callees = find_callees(&summaries, &support, &renames, request)?;
-    let mut supplements = Supplements::new(&toolchain.gconv_directory, request, &units, &cache);
+    let mut supplements = Supplements::new(&toolchain.gconv_directory, request, &units, &cache)?;
     let mut asked = Needs::default();
     let mut stubs = USUAL_STUBS;
     let mut room = Room::default();
@@ -229,10 +229,8 @@ pub fn link(request: &Request) -> Result<Linked> {
             program.serve_copies(&bindings, &units, &mut operands, &linker)?;
         }
         linker.arrangement.set_images(images);
-        // These cannot come last, as the start-up files end the unwind tables.
-        let end = operands.len() - toolchain::END_FILES;
-        operands.splice(end..end, supplements.operands.iter().cloned());
-        operands.splice(0..0, support.iter().cloned());
+        // First, so that what they need comes from an old libpthread before the C library offers its own copy.
+        operands.splice(0..0, support.iter().chain(&supplements.operands).cloned());
         progress::stage("linking");
         let image = linker.run(&operands, stubs, &room)?;
         program.iter().try_for_each(|program| program.check(&image))?;

@@ -26,9 +26,6 @@ const FIRST_FILES: [(&str, &str); 3] = [("rcrt1.o", GLIBC), ("crti.o", GLIBC), (
 const LAST_FILES: [(&str, &str); 5] =
     [("libgcc.a", GCC), ("libgcc_eh.a", GCC), ("libc.a", GLIBC), ("crtendS.o", GCC), ("crtn.o", GLIBC)];
 
-/// How many of those are objects that nothing may follow.
-pub const END_FILES: usize = 2;
-
 pub struct Toolchain {
     pub libraries: SearchPath,
     pub first_files: Vec<PathBuf>,

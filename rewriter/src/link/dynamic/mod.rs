@@ -16,7 +16,7 @@ mod stand_ins;
 use anyhow::Result;
 
 use super::cache::Cache;
-use super::compile::cached_object;
+use super::compile::{IRELATIVE, cached_object};
 use super::interface::Renames;
 use super::linker::{Linker, Operand};
 use crate::elf::{Object, text};
@@ -33,7 +33,7 @@ pub fn support(
     linker: &Linker,
     index: usize,
 ) -> Result<Vec<Operand>> {
-    let mut sources = vec![("startup.o", include_str!("startup.c").to_string())];
+    let mut sources = vec![("startup.o", [IRELATIVE, include_str!("startup.c")].concat())];
     let old = bindings.old_versions();
     if !old.is_empty() {
         let wanted: String = old.iter().map(|name| format!("#define WANT_{}\n", text(name))).collect();

@@ -1,6 +1,5 @@
 /* The steps of starting and ending that the dynamic linker takes at another time than a static program does. */
 
-#include <elf.h>
 #include <stdint.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -9,31 +8,10 @@
    Each library comes after those that it needs. */
 extern char __sfi_ready_start[], __sfi_ready_end[];
 
-extern char __executable_start[];
-extern const Elf64_Dyn _DYNAMIC[];
-
-static uintptr_t tag(Elf64_Sxword wanted) {
-    const Elf64_Dyn *entry = _DYNAMIC;
-    while (entry->d_tag != DT_NULL && entry->d_tag != wanted) entry++;
-    return entry->d_un.d_val;
-}
-
-static void resolve(uintptr_t table, uintptr_t size) {
-    uintptr_t base = (uintptr_t)__executable_start;
-    /* glibc may have added the base to the dynamic section's addresses. */
-    const Elf64_Rela *entry = (const Elf64_Rela *)(table < base ? base + table : table);
-    for (const Elf64_Rela *end = entry + size / sizeof *entry; entry < end; entry++) {
-        void **slot = (void **)(base + entry->r_offset);
-        if (ELF64_R_TYPE(entry->r_info) == R_X86_64_IRELATIVE && !*slot)
-            *slot = ((void *(*)(void))(base + entry->r_addend))();
-    }
-}
-
 static void run_resolvers(void) {
     for (char *is_ready = __sfi_ready_start; is_ready < __sfi_ready_end; is_ready++) {
         *is_ready = 1;
-        resolve(tag(DT_JMPREL), tag(DT_PLTRELSZ));
-        resolve(tag(DT_RELA), tag(DT_RELASZ));
+        resolve(1);
     }
 }
 

@@ -6,9 +6,11 @@
 //! | `categories.c` | the parts of a locale that a static link leaves out |
 //! | `accounts.c` | `/etc/passwd` and `/etc/group` |
 //! | `main_stack.c` | `/proc/self/maps` |
+//! | `processor.c` | the dynamic linker's early look at the processor, in an old glibc |
+//! | `weak_threads.c` | the dynamic linker's binding of weak references to thread functions |
 //!
-//! Only the linker's output shows whether a module reaches such a function. One that does is linked again with the
-//! supplement, so the others pay nothing.
+//! For most, only the linker's output shows whether a module reaches such a function. One that does is linked again
+//! with the supplement, so the others pay nothing.
 
 mod gconv;
 
@@ -21,7 +23,7 @@ use object::{Object, ObjectSymbol};
 use sfi_verifier::layout::STACK_TOP;
 
 use super::cache::Cache;
-use super::compile::cached_object;
+use super::compile::{IRELATIVE, cached_object};
 use super::image::Image;
 use super::linker::{Linker, Operand};
 use super::{Request, Unit};
@@ -31,6 +33,10 @@ const ICONV_OPEN: &str = "iconv_open";
 /// `setlocale` and `newlocale` both call it.
 const FIND_LOCALE: &str = "_nl_find_locale";
 const GETATTR: &str = "pthread_getattr_np";
+/// Every module has it with a glibc before 2.34.
+const OLD_START: &str = "__libc_csu_init";
+/// gcc's runtimes test a weak reference to it, to learn whether there are threads.
+const THREADS_PROBE: &str = "__pthread_key_create";
 
 /// The C library itself calls each with two underscores before its name.
 const ACCOUNT_LOOKUPS: [&str; 4] = ["getpwuid_r", "getpwnam_r", "getgrgid_r", "getgrnam_r"];
@@ -62,15 +68,21 @@ pub struct Supplements<'a> {
 }
 
 impl<'a> Supplements<'a> {
-    pub fn new(gconv_directory: &'a Path, request: &'a Request, units: &'a [Unit], cache: &'a Cache) -> Self {
+    pub fn new(gconv_directory: &'a Path, request: &'a Request, units: &'a [Unit], cache: &'a Cache) -> Result<Self> {
         let (seen, operands, sources) = Default::default();
-        Self { gconv_directory, request, units, cache, seen, has_converters: false, operands, sources }
+        let mut this = Self { gconv_directory, request, units, cache, seen, has_converters: false, operands, sources };
+        // The unwinder is in every module, and uses only functions that glibc brings in by itself.
+        if this.is_named_outside("libgcc_eh.a", &[THREADS_PROBE])? {
+            this.add("weak_threads", include_str!("weak_threads.c").into())?;
+        }
+        Ok(this)
     }
 
     /// Adds what the linker's output turns out to need, and returns whether there was any.
     pub fn add_for(&mut self, image: &[u8], linker: &mut Linker) -> Result<bool> {
         let lookups = ACCOUNT_LOOKUPS.map(|name| format!("__{name}"));
-        let watched = Vec::from_iter(lookups.iter().map(String::as_str).chain([ICONV_OPEN, FIND_LOCALE, GETATTR]));
+        let watched =
+            Vec::from_iter(lookups.iter().map(String::as_str).chain([ICONV_OPEN, FIND_LOCALE, GETATTR, OLD_START]));
         let mut reached = HashSet::<&str>::new();
         for symbol in Image::parse(image)?.file.symbols().filter(ObjectSymbol::is_definition) {
             let name = symbol.name_bytes()?;
@@ -78,10 +90,11 @@ impl<'a> Supplements<'a> {
         }
 
         let known = self.operands.len();
-        if reached.contains(&ICONV_OPEN) && self.program_names(&[ICONV_OPEN])? {
+        // Any C++ stream reaches `newlocale` and `iconv_open`, but libstdc++ uses no locale that it is not asked for.
+        if reached.contains(&ICONV_OPEN) && self.is_named_outside("libstdc++.a", &[ICONV_OPEN])? {
             self.add_converters(Converters::All, linker)?;
         }
-        if reached.contains(&FIND_LOCALE) && self.program_names(&LOCALE_CHOOSERS)? {
+        if reached.contains(&FIND_LOCALE) && self.is_named_outside("libstdc++.a", &LOCALE_CHOOSERS)? {
             self.add_converters(Converters::OfLocales, linker)?;
             self.add("categories", include_str!("categories.c").into())?;
         }
@@ -93,16 +106,17 @@ impl<'a> Supplements<'a> {
             self.add("main_stack", format!("#define STACK_TOP {STACK_TOP}u\n{}", include_str!("main_stack.c")))?;
             linker.wrap(&[GETATTR]);
         }
+        if reached.contains(&OLD_START) {
+            self.add("processor", [IRELATIVE, include_str!("processor.c")].concat())?;
+        }
         Ok(self.operands.len() > known)
     }
 
-    /// Whether one of these is in the options or the bytes of the inputs, those of glibc and libstdc++ apart.
-    ///
-    /// Any C++ stream reaches `newlocale` and `iconv_open`, but libstdc++ uses no locale that it is not asked for.
-    fn program_names(&self, names: &[&str]) -> Result<bool> {
+    /// Whether one of these is in the options or the bytes of the inputs, apart from glibc and that `runtime`.
+    fn is_named_outside(&self, runtime: &str, names: &[&str]) -> Result<bool> {
         let has_name = |bytes: &[u8]| names.iter().any(|name| memmem::find(bytes, name.as_bytes()).is_some());
         for unit in self.units {
-            let is_exempt = unit.is_glibc() || unit.is_runtime && unit.file.path.ends_with("libstdc++.a");
+            let is_exempt = unit.is_glibc() || unit.is_runtime && unit.file.path.ends_with(runtime);
             if !is_exempt && unit.file.members()?.iter().any(|member| has_name(&member.bytes)) {
                 return Ok(true);
             }
