@@ -321,6 +321,24 @@ def test_by_name_and_through_a_link(shop):
     assert "cannot find liba.so" in run("sfi-run", "named", env=variables, status=125).stderr
 
 
+@pytest.mark.parametrize("fortify", [0, 2])
+def test_it_finds_its_own_path(fortify, shop):
+    text = r"""
+        #include <limits.h>
+        #include <unistd.h>
+        int main(int count, char **words) {
+            char link[40], path[PATH_MAX];
+            printf("%.*s\n", (int)readlink("/proc/self/exe", path, sizeof path - count), path);
+            sprintf(link, "/proc/%d/exe", getpid());
+            printf("%zd %zd\n", readlinkat(-1, link, path, 2 + count), readlink("/proc/self/exec", path, 9));
+            puts(realpath(link, path)), puts(realpath(link, NULL));
+        }
+    """
+    program = shop.executable("main.c", text, flags=[f"-D_FORTIFY_SOURCE={fortify}"])
+    (shop.folder / "link").symlink_to(program)
+    assert shop.same(shop.folder / "link") == f"{program}\n3 -1\n{program}\n{program}\n"
+
+
 def test_what_cannot_be_run_is_refused(shop):
     def complaint(*words):
         done = run("sfi-run", *words, status=125)

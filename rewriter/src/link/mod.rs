@@ -202,7 +202,9 @@ pub fn link(request: &Request) -> Result<Linked> {
         true => Vec::new(),
         false => dynamic::support(&bindings, request.policy, &cache, &linker, units.len())?,
     };
-    support.extend(program.as_ref().map(|it| it.prepare(&mut linker, request.policy, &cache)).transpose()?);
+    if let Some(program) = &program {
+        support.extend(program.prepare(&mut linker, request.policy, &cache)?);
+    }
     let callees = find_callees(&summaries, &support, &renames, request)?;
     let mut supplements = Supplements::new(&toolchain.gconv_directory, request, &units, &cache)?;
     let mut asked = Needs::default();

@@ -41,6 +41,8 @@ pub fn module(request: &Request) -> Result<PathBuf> {
     let (before, is_settled) = (stamps(&watched), watched.iter().all(|path| is_settled(path)));
     let mut key = File { path: name(request), bytes: Vec::new() };
     for path in &sources {
+        // An executable is told where it really is.
+        key.bytes.extend(blake3::hash(path.canonicalize().unwrap_or_default().as_os_str().as_bytes()).as_bytes());
         key.bytes.extend(blake3::hash(&File::read(path)?.bytes).as_bytes());
     }
     let of_sources = stamps(&sources);
