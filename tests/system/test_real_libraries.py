@@ -4,59 +4,25 @@ Each is slow to link, so one test holds all its cases.
 """
 
 import os
-import shutil
 import tarfile
-from dataclasses import dataclass
 from pathlib import Path
 
 import documents
+from twins import Twins
 
-from support import compile_file, link_module, run, run_module, run_native
+from support import compile_file, link_module, run
 
 PROGRAMS = Path(__file__).parent / "programs"
 
 
-@dataclass
-class Outcome:
-    stdout: str
-    stderr: str
-    files: dict[str, bytes]
-
-
-class Twins:
+class Linked(Twins):
     """One program, linked natively and as a module."""
 
     def __init__(self, folder, source, *libraries, flags=(), link_options=()):
-        self.folder, self.inputs = folder, folder / "inputs"
-        self.inputs.mkdir()
+        super().__init__(folder, folder / "native", folder / "module.sfi")
         program = compile_file(PROGRAMS / source, folder / "program.o", "-O2", *flags)
         run("gcc", "-o", folder / "native", program, *libraries)
         link_module(folder / "module.sfi", program, *libraries, *link_options)
-
-    def input(self, name, content):
-        (self.inputs / name).write_bytes(content)
-        return self.inputs / name
-
-    def agree(self, *arguments, environment=(), options=(), stdin=""):
-        """Runs each in the same empty folder, and returns what both did."""
-        work = self.folder / "work"
-
-        def outcome_of(runner, *command, **more):
-            work.mkdir()
-            done = runner(*command, *arguments, cwd=work, stdin=stdin, **more)
-            paths = [path for path in work.rglob("*") if path.is_file()]
-            files = {str(path.relative_to(work)): path.read_bytes() for path in paths}
-            shutil.rmtree(work)
-            return Outcome(done.stdout, done.stderr, files)
-
-        native = outcome_of(run_native, "env", *environment, self.folder / "native")
-        options = [*options, "--dir", work, "--dir", f"{self.inputs}:ro"]
-        options += [f"--env={setting}" for setting in environment]
-        sandboxed = outcome_of(run_module, self.folder / "module.sfi", options=options)
-        assert (sandboxed.stdout, sandboxed.stderr) == (native.stdout, native.stderr)
-        assert sandboxed.files.keys() == native.files.keys()
-        assert [name for name in native.files if sandboxed.files[name] != native.files[name]] == []
-        return native
 
 
 def shades(pixels):
@@ -65,7 +31,7 @@ def shades(pixels):
 
 def test_poppler_extracts_text_and_draws_pages(tmp_path):
     flags = ["-I/usr/include/poppler/cpp", "-Wno-deprecated-declarations"]
-    poppler = Twins(tmp_path, "pdf.cc", "-l:libpoppler-cpp.so", "-lstdc++", flags=flags)
+    poppler = Linked(tmp_path, "pdf.cc", "-l:libpoppler-cpp.so", "-lstdc++", flags=flags)
     document = poppler.input("document.pdf", documents.pdf())
     for environment in [], ["LANG=C.UTF-8", "TZ=Asia/Tokyo"]:
         done = poppler.agree(document, environment=environment, options=["--system"])
@@ -78,7 +44,7 @@ def test_poppler_extracts_text_and_draws_pages(tmp_path):
 
 def test_librsvg_lays_text_out_and_draws(tmp_path):
     # Pango loads its fonts on other threads.
-    librsvg = Twins(
+    librsvg = Linked(
         tmp_path, "svg.c", "-l:librsvg-2.so.2", "-l:libcairo.so.2", link_options=["--threads"]
     )
     librsvg.input("picture.png", documents.png())
@@ -91,7 +57,7 @@ def test_librsvg_lays_text_out_and_draws(tmp_path):
 
 
 def test_libarchive_keeps_names_that_are_not_ascii(tmp_path):
-    libarchive = Twins(tmp_path, "archive.c", "-l:libarchive.so")
+    libarchive = Linked(tmp_path, "archive.c", "-l:libarchive.so")
     japanese, russian = ["資料/表示.txt", "ソース"], ["Отчёт/файл.txt"]
     mixed = [*japanese, *russian, "naïve 🙂", "é" * 120]
     cases = [
@@ -118,7 +84,7 @@ def test_libarchive_keeps_names_that_are_not_ascii(tmp_path):
 
 
 def test_libxml2_reads_and_writes_japanese(tmp_path):
-    libxml2 = Twins(tmp_path, "xml.c", "-l:libxml2.so", flags=["-I/usr/include/libxml2"])
+    libxml2 = Linked(tmp_path, "xml.c", "-l:libxml2.so", flags=["-I/usr/include/libxml2"])
     # ICU, which libxml2 falls back on, has other ideas than glibc of the characters after the words.
     text = "日本語の表示 C:\\ ~ \u301c\u2212\u00a2"
     encodings = ["Shift_JIS", "CP932", "EUC-JP", "EUC-JISX0213", "ISO-2022-JP", "ISO-2022-JP-2"]
@@ -153,7 +119,7 @@ TWO_CONNECTIONS = """\
 
 
 def test_sqlite_shares_a_file_between_two_connections(tmp_path):
-    sqlite = Twins(tmp_path, "sqlite.c", "-lsqlite3", "-lm")
+    sqlite = Linked(tmp_path, "sqlite.c", "-lsqlite3", "-lm")
     for mode in "delete", "truncate":
         script = (
             f"1 pragma journal_mode = {mode}\n2 pragma journal_mode = {mode}\n{TWO_CONNECTIONS}"
