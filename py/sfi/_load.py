@@ -24,9 +24,16 @@ def _as_input(path: str) -> list[str]:
     return [str(next(found, f"-l:{path}"))]
 
 
+def _is_c(header: StrPath) -> bool:
+    """Whether it is the text of a header, and not its name."""
+    looks_like_c = isinstance(header, str) and re.search(r"[;\n]|^\s*#|\)\s*$", header)
+    return bool(looks_like_c) and not os.path.exists(header)  # noqa: PTH110
+
+
 def load(
     *inputs: StrPath,
     header: StrPath | Sequence[StrPath] = (),
+    declarations: str | None = None,
     flags: str | Sequence[str] = (),
     marshalling: StrPath | None = None,
     exports: Sequence[str] = (),
@@ -42,6 +49,8 @@ def load(
     inputs: objects, archives, shared objects, `-l` and `-L` options, or one module. A string that
         starts with `-` may hold several. A name such as "libz.so.1" is searched for.
     header: paths, or names to search for. With none, the inputs' DWARF is read.
+    declarations: C, in place of a header or after it. It knows `size_t`, `ssize_t`, `wchar_t`,
+        `bool`, `FILE` and the types of stdint.h.
     flags: `-I` and `-D` options for the headers.
     marshalling: a TOML file of directions, lengths and ownership.
     exports: symbols to export besides the header's own, such as `fopen`.
@@ -52,17 +61,22 @@ def load(
     """
     with postponing_forks():
         from sfi.stubs.load import load
-        from sfi.stubs.request import Request
+        from sfi.stubs.request import Declarations, Request
 
     words = []
     for each in inputs:
         is_option = isinstance(each, str) and each.startswith("-")
         words += shlex.split(os.fspath(each)) if is_option else _as_input(os.fspath(each))
-    headers = [header] if isinstance(header, str | os.PathLike) else header
+    given = [header] if isinstance(header, str | os.PathLike) else header
+    headers = [Declarations(str(each)) if _is_c(each) else os.fspath(each) for each in given]
+    if isinstance(declarations, str):
+        headers.append(Declarations(declarations))
+    elif declarations is not None:
+        raise TypeError("`declarations` must be a str of C; for a file, use `header`")
     profiles = [profile] if isinstance(profile, str | os.PathLike) else profile
     request = Request(
         inputs=words,
-        headers=[os.fspath(each) for each in headers],
+        headers=headers,
         flags=shlex.split(flags) if isinstance(flags, str) else list(flags),
         marshalling=None if marshalling is None else os.fspath(marshalling),
         exports=list(exports),

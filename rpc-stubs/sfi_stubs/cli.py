@@ -12,6 +12,7 @@ from sfi.stubs.model import Interface
 from sfi.stubs.outputs import make_rule, write_files, write_whole
 from sfi.stubs.readers import NOT_EXPORTED, fit
 from sfi.stubs.readers.clang_source import Headers
+from sfi.stubs.readers.cxx import CxxError, refuse_if_mangled
 from sfi.stubs.readers.dwarf import read_dwarf
 from sfi.stubs.readers.exports import read_exports
 from sfi.stubs.readers.header import glue_source, read_headers
@@ -122,6 +123,8 @@ def _generate(given: argparse.Namespace, sources: list[Path]) -> dict[str, str]:
     else:
         found = read_dwarf(given.module, exports, str(given.module))
     interface = fit(found, exports, rules)
+    if not interface.functions and not interface.imports:
+        refuse_if_mangled(str(given.module), interface.left_out, exports.mangled)
     if given.lang == "links":
         return {f"{name}_links.json": _links(given.module, interface, given.require)}
     _report(given.module, interface, given.require)
@@ -155,6 +158,9 @@ def main() -> int:
                 write_whole(given.depfile, make_rule(written, sources))
     except RecursionError:
         print("sfi-stubs: the declarations nest too deeply", file=sys.stderr)
+        return 1
+    except CxxError as error:
+        print(printable(f"sfi-stubs: {error.args[0]}"), error.advice, sep="\n", file=sys.stderr)
         return 1
     except (StubError, OSError) as error:
         cause = describe(error) if isinstance(error, OSError) else error

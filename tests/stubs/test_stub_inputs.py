@@ -94,8 +94,11 @@ def test_what_gets_no_stub_is_named_and_glue_gives_it_one(kit, kit_stubs, tmp_pa
         ("functions.shout.return.free = 'release'", "`free` needs"),
         ("functions.find.return.free = 'absent'", "does not export `absent`"),
         ("callbacks.reader.text.kept = true", "`kept` is not one of"),
-        ("macros.node_value = 'const nod *'", "macros.node_value: "),
-        ("macros.nothing = 'int'", "macros.nothing: "),
+        (
+            "macros.node_value = 'const nod *'",
+            "does not compile with parameters of the types 'const nod *'",
+        ),
+        ("macros.nothing = 'int'", "macros.nothing: the headers have no such macro"),
     ],
 )
 def test_bad_marshalling(kit, tmp_path, text, message):

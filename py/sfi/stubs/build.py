@@ -20,10 +20,11 @@ from sfi.stubs.marshalling import Rules, read_rules
 from sfi.stubs.outputs import read_make_rule, write_whole
 from sfi.stubs.readers import fit
 from sfi.stubs.readers.clang_source import Headers
+from sfi.stubs.readers.cxx import mangled_functions, refuse_if_mangled
 from sfi.stubs.readers.dwarf import read_dwarf
 from sfi.stubs.readers.exports import read_exports
 from sfi.stubs.readers.header import Declared, glue_source, read_headers
-from sfi.stubs.request import CODE, MODULE, STUBS, Request
+from sfi.stubs.request import CODE, MODULE, STUBS, Declarations, Request
 
 
 class Built(NamedTuple):
@@ -76,20 +77,33 @@ def _defined_symbols(request: Request, symbols: Iterable[str], work: Path) -> se
     return defined
 
 
+def _files(inputs: Sequence[str]) -> list[Path]:
+    """Those that a link would read."""
+    listed, _ = _run(tool("sfi-link"), "--list-files", *inputs)
+    return [Path(each) for each in listed.split("\0") if each]
+
+
+def _mangled_functions(request: Request) -> set[str]:
+    return {
+        name for path in _files(request.inputs) for name in mangled_functions(path.read_bytes())
+    }
+
+
 def _exports_and_glue(request: Request, declared: Declared, work: Path) -> list[str]:
     """The options of sfi-link for what the headers declare."""
     needs = {symbol for each in declared.glue.values() for symbol in each.needs}
     own = declared.own - set(request.imports)
     defined = _defined_symbols(request, sorted(own | needs), work)
     if not own & defined and not request.exports:
-        header = declared.headers.names[-1]
-        raise StubError(f"{' '.join(request.inputs)} defines nothing that {header} declares")
+        library, header = " ".join(request.inputs), declared.headers.names[-1]
+        refuse_if_mangled(library, own, _mangled_functions(request))
+        raise StubError(f"{library} defines nothing that {declared.headers.shown(header)} declares")
     source, wrappers = glue_source(declared, defined)
     options = [f"--export={each}" for each in [*sorted(own & defined), *wrappers]]
     if wrappers:
         write_whole(work / "glue.c", os.fsencode(source))
         # The search for identical functions is quadratic when they all look alike.
-        flags = ["-c", "-O2", "-fno-ipa-icf", "-fPIE", "-w", *request.flags]
+        flags = ["-c", "-O2", "-fno-ipa-icf", "-fPIE", "-w", *declared.headers.flags]
         _run("gcc", *flags, work / "glue.c", "-o", work / "glue.o", work=work)
         options.append(str(work / "glue.o"))
     return options
@@ -109,8 +123,7 @@ def _link_as_given(request: Request, declared: Declared | None, module: Path) ->
 
 def _with_shared_objects(inputs: Sequence[str]) -> list[str]:
     """Puts the shared object beside each archive that `-l` finds in its place."""
-    listed, _ = _run(tool("sfi-link"), "--list-files", *inputs)
-    archives = [Path(each) for each in listed.split("\0") if each.endswith(".a")]
+    archives = [each for each in _files(inputs) if each.suffix == ".a"]
     shared = {
         f"-l{path.stem.removeprefix('lib')}": str(path)
         for path in (archive.with_suffix(".so") for archive in archives)
@@ -127,10 +140,26 @@ def _completions(request: Request) -> Iterator[list[str]]:
         yield [*inputs, "-lm"]
 
 
+def _refuse_python_extension(inputs: Sequence[str]) -> None:
+    for path in inputs:
+        binary = lief.ELF.parse(path) if Path(path).is_file() and lief.is_elf(path) else None
+        symbols = [*binary.symbols] if binary else []
+        defines = any(it.shndx and os.fsdecode(it.name).startswith("PyInit_") for it in symbols)
+        if defines and any(
+            not it.shndx and re.match("_?Py", os.fsdecode(it.name)) for it in symbols
+        ):
+            raise StubError(
+                f"{printable(path)} is a CPython extension module. It works on the interpreter's own"
+                " objects and memory, which a domain cannot reach. Load the C library that it wraps"
+                " instead, with that library's header"
+            ) from None
+
+
 def _link(request: Request, declared: Declared | None, module: Path) -> Built:
     try:
         return _link_as_given(request, declared, module)
     except StubError as error:
+        _refuse_python_extension(request.inputs)
         if str(error).startswith("sfi-link: undefined symbol"):
             for inputs in _completions(request):
                 with contextlib.suppress(StubError):
@@ -156,10 +185,25 @@ def _read_headers(headers: Headers, wanted: set[str], macro_types: dict[str, str
         pool.shutdown(wait=False)
 
 
+def _headers(request: Request, folder: Path) -> Headers:
+    """Declarations go in a file, so that libclang and the glue can include them."""
+    names, strings = [], []
+    for each in request.headers:
+        if isinstance(each, Declarations):
+            path = folder.resolve() / f"declarations{len(strings)}.h"
+            # The last semicolon may be left out.
+            write_whole(path, f"{each.text}\n;\n".encode(errors="surrogateescape"))
+            strings.append(str(path))
+        names.append(each if isinstance(each, str) else strings[-1])
+    return Headers(names, request.flags, strings=strings)
+
+
 def build(request: Request, folder: Path) -> Built:
+    if not request.inputs:
+        raise StubError('name the library to load, such as "-lz", or "-lc" for the C library')
     if request.instrument and request.profiles:
         raise StubError("`instrument` makes a profile and `profile` uses one, so give only one")
-    module, headers = folder / MODULE, Headers(request.headers, request.flags)
+    module, headers = folder / MODULE, _headers(request, folder)
     rules = read_rules(Path(request.marshalling)) if request.marshalling else Rules()
     sources = [rules.path] if rules.path else []
     wanted = {*request.exports, *request.imports}
@@ -176,7 +220,13 @@ def build(request: Request, folder: Path) -> Built:
     found = (
         declared.interface if declared else read_dwarf(module, exports, " ".join(request.inputs))
     )
-    [text] = python_printer.files(fit(found, exports, rules), "library").values()
+    if not request.is_module and any(it.symbol not in exports.symbols for it in found.functions):
+        # The link has dropped what nothing exports.
+        exports.mangled |= _mangled_functions(request)
+    interface = fit(found, exports, rules)
+    if not interface.functions and not interface.imports:
+        refuse_if_mangled(" ".join(request.inputs), interface.left_out, exports.mangled)
+    [text] = python_printer.files(interface, "library").values()
     write_whole(folder / STUBS, text.encode())
     code = compile(text, folder.absolute() / STUBS, "exec", dont_inherit=True)
     write_whole(folder / CODE, marshal.dumps(code))

@@ -50,7 +50,8 @@ def _stamp(path: str) -> list[int] | None:
 
 
 def _key(request: Request) -> str:
-    words = [*request.inputs, *request.headers, *request.flags, request.marshalling or ""]
+    headers = [each for each in request.headers if isinstance(each, str)]
+    words = [*request.inputs, *headers, *request.flags, request.marshalling or ""]
     folders = [word[2:] for word in words if word.startswith(("-I", "-L"))]
     is_relative = any(it and not os.path.isabs(it) and _stamp(it) for it in words + folders)  # noqa: PTH117
     searched = [*map(os.environ.get, _SEARCH_PATHS)]

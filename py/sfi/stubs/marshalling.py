@@ -274,9 +274,12 @@ def annotate(interface: Interface, rules: Rules, exported: set[str]) -> None:
     for signature in callbacks + [each.signature for each in interface.functions]:
         _infer(signature)
 
-    for name in rules.macros:
+    for name, types in rules.macros.items():
         if name not in interface.macros:
-            raise StubError(f"{rules.path}: macros.{name}: no such macro expands with these types")
+            reason = f"it does not compile with parameters of the types {types!a}"
+            if name not in interface.left_out:
+                reason = "the headers have no such macro with parameters"
+            raise StubError(f"{rules.path}: macros.{name}: {reason}")
 
     _apply_structs(interface, rules)
     by_name = {each.name: each for each in interface.functions}

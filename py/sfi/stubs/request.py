@@ -10,9 +10,16 @@ CODE = "library_stubs.code"
 
 
 @dataclass(frozen=True)
+class Declarations:
+    """A header that is given as a string."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Request:
     inputs: Sequence[str]
-    headers: Sequence[str]
+    headers: Sequence[str | Declarations]
     flags: Sequence[str]
     marshalling: str | None
     exports: Sequence[str]

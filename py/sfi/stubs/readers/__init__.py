@@ -3,6 +3,7 @@
 from sfi.stubs import abi
 from sfi.stubs.marshalling import Rules, annotate
 from sfi.stubs.model import GLUE_PREFIX, Interface
+from sfi.stubs.readers.cxx import ONLY_MANGLED
 from sfi.stubs.readers.exports import Exports
 
 NOT_EXPORTED = "the module does not export it"
@@ -22,6 +23,8 @@ def fit(declared: Interface, exports: Exports, rules: Rules) -> Interface:
             interface.functions.append(function)
         elif function.symbol in exports.imports and function.name == function.symbol:
             interface.imports.append(function)
+        elif function.symbol in exports.mangled:
+            interface.left_out[function.name] = ONLY_MANGLED
         else:
             needs_glue = function.symbol.startswith(GLUE_PREFIX)
             interface.left_out[function.name] = NO_GLUE if needs_glue else NOT_EXPORTED

@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from clang import cindex
 from clang.cindex import Cursor, Diagnostic, TranslationUnit
@@ -32,6 +33,12 @@ class Headers:
     flags: Sequence[str] = ()
     assumed: Sequence[str] = ()
     """Standard headers that they need and do not include."""
+    strings: Sequence[str] = ()
+    """Those of the paths that hold declarations which the user gave as a string."""
+
+    def shown(self, name: str) -> str:
+        """What a message calls a header."""
+        return "<declarations>" if name in self.strings else name
 
     def includes(self) -> list[str]:
         lines = []
@@ -58,7 +65,7 @@ class Headers:
             )
         except cindex.TranslationUnitLoadError:
             raise StubError(
-                f"{self.names[-1]}: libclang refuses the flags {[*self.flags]}"
+                f"{self.shown(self.names[-1])}: libclang refuses the flags {[*self.flags]}"
             ) from None
         return unit
 
@@ -67,7 +74,7 @@ class Headers:
         if not lines:
             return
         unit = self.parse(lines, flags)
-        failed = {each.location.line for each in errors(unit) if in_main(each.location)}
+        failed = {each.line for each in errors(unit) if each.file == MAIN}
         for cursor in unit.cursor.get_children():
             if in_main(cursor.location) and cursor.location.line not in failed:
                 yield cursor
@@ -77,8 +84,20 @@ def in_main(location: cindex.SourceLocation) -> bool:
     return location.file is not None and location.file.name == MAIN
 
 
-def errors(unit: TranslationUnit) -> list[Diagnostic]:
-    return [each for each in unit.diagnostics if each.severity >= Diagnostic.Error]
+class Error(NamedTuple):
+    """A copy, as libclang's own diagnostic dangles once its unit is freed."""
+
+    file: str | None
+    line: int
+    text: str
+
+
+def errors(unit: TranslationUnit) -> list[Error]:
+    return [
+        Error(each.location.file and each.location.file.name, each.location.line, each.spelling)
+        for each in unit.diagnostics
+        if each.severity >= Diagnostic.Error
+    ]
 
 
 def unwrapped(expression: Cursor) -> Cursor:

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from sfi._errors import StubError
 from sfi.stubs.model import Constant, Function, Interface, Variable
 from sfi.stubs.readers import macros
 from sfi.stubs.readers.clang_library import is_kind, kind_of
-from sfi.stubs.readers.clang_source import MAIN, Headers, errors, in_main
+from sfi.stubs.readers.clang_source import MAIN, Error, Headers, errors, in_main
 from sfi.stubs.readers.clang_types import Types, is_const
+from sfi.stubs.readers.cxx import CxxError
 from sfi.stubs.readers.macro_types import field_names
 from sfi.stubs.text import is_identifier
 
@@ -25,6 +27,8 @@ stdatomic stdbool stddef stdint stdio stdlib stdnoreturn string strings syslog t
 time uchar ucontext unistd utime wchar wctype"""
 _STANDARD_NAMES = {f"{name}.h" for name in _STANDARD.split()}
 _OFTEN_ASSUMED = ("stddef.h", "stdint.h", "stdio.h")
+# These leave out stdio.h's functions, which a string may declare in its own way.
+_ASSUMED_BY_STRINGS = ("stddef.h", "stdint.h", "sys/types.h", "bits/types/FILE.h")
 _STANDARD_FOLDERS = ("sys/", "arpa/", "net/", "netinet/", "linux/", "asm/")
 
 
@@ -78,23 +82,48 @@ def _enumerators(cursor: Cursor, types: Types) -> list[Constant]:
     return [Constant(each.spelling, type, each.enum_value) for each in named]
 
 
-def _parse(headers: Headers) -> tuple[Headers, TranslationUnit]:
-    unit = headers.parse()
-    if errors(unit):
-        headers = replace(headers, assumed=_OFTEN_ASSUMED)
-        unit = headers.parse()
-    for error in errors(unit)[:1]:
-        at = error.location
-        where = f"{at.file.name}:{at.line}" if at.file and not in_main(at) else headers.names[-1]
-        if in_main(at) and at.line <= len(headers.names):
-            where = headers.names[at.line - 1]
-        hint = ""
-        if error.spelling.startswith("unknown type name"):
-            hint = "; name the header that defines it first"
-        elif error.spelling.endswith("file not found"):
-            hint = "; install its development package, or name its folder with -I"
-        raise StubError(f"{where}: {error.spelling}{hint}")
-    return headers, unit
+def _is_cxx(headers: Headers, error: Error) -> bool:
+    """Whether reading the headers as C++ does away with this error."""
+    left = [each.text for each in errors(headers.parse(flags=["-xc++", "-std=gnu++20"]))]
+    return not left or (error.text.endswith("file not found") and error.text not in left)
+
+
+def _refusal(headers: Headers, error: Error) -> StubError:
+    if error.file in (None, MAIN):
+        name, line = headers.names[min(error.line, len(headers.names)) - 1], ""
+    else:
+        name, line = str(error.file), f":{error.line}"
+    is_string, hint = name in headers.strings, ""
+    said = f"{headers.shown(name)}{line}: {error.text}"
+    if _is_cxx(headers, error):
+        return CxxError(f"{said}; this is C++, and headers are read as C")
+    if error.text.startswith("unknown type name"):
+        hint = "; define it first" if is_string else "; name the header that defines it first"
+    elif error.text.endswith("file not found"):
+        hint = "; install its development package, or name its folder with -I"
+    elif is_string and re.search(rb"(?<![,\s])\s*\.\.\.", Path(name).read_bytes()):
+        hint = "; only `, ...` is C, so for an opaque type write `typedef struct name name;`"
+    return StubError(said + hint)
+
+
+def _readings(headers: Headers) -> Iterator[Headers]:
+    """As they are, with the standard headers that they may need, and as C23."""
+    usual = _ASSUMED_BY_STRINGS if headers.strings else _OFTEN_ASSUMED
+    yield headers
+    # A library may have its own `bool`.
+    yield replace(headers, assumed=usual)
+    yield replace(headers, assumed=(*usual, "stdbool.h"))
+    yield replace(headers, assumed=(*usual, "stdbool.h"), flags=["-std=gnu2x", *headers.flags])
+
+
+def _parse(given: Headers) -> tuple[Headers, TranslationUnit]:
+    failures = []
+    for headers in _readings(given):
+        if not (found := errors(unit := headers.parse())):
+            return headers, unit
+        failures.append((headers, found))
+    headers, found = min(reversed(failures), key=lambda failure: len(failure[1]))
+    raise _refusal(headers, found[0])
 
 
 def read_headers(headers: Headers, wanted: set[str], macro_types: dict[str, str]) -> Declared:
