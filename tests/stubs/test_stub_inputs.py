@@ -110,6 +110,13 @@ def test_bad_marshalling(kit, tmp_path, text, message):
     assert str(caught.value).startswith(f"{path}: ") and message in str(caught.value)
 
 
+def test_a_macro_s_types_may_be_any_text_in_any_locale(kit, tmp_path):
+    (path := tmp_path / "rules.toml").write_text("version = 1\nmacros.node_value = 'nöde'", "utf-8")
+    options = ["--header", kit.header, "--marshalling", path, "--lang=c", "-o", tmp_path]
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "it does not compile" in refusal("sfi-stubs", kit.module, *options, env=ascii_only)
+
+
 def test_a_marshalling_file_has_a_version_and_may_come_from_windows(kit, tmp_path):
     path = tmp_path / "rules.toml"
     path.write_text(kit.rules.read_text(), encoding="utf-8-sig", newline="\r\n")

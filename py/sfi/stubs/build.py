@@ -84,9 +84,12 @@ def _files(inputs: Sequence[str]) -> list[Path]:
 
 
 def _mangled_functions(request: Request) -> set[str]:
-    return {
-        name for path in _files(request.inputs) for name in mangled_functions(path.read_bytes())
-    }
+    """They only improve a message, so failing to find them is no error."""
+    try:
+        found = [mangled_functions(path.read_bytes()) for path in _files(request.inputs)]
+    except (StubError, OSError):
+        return set()
+    return set().union(*found)
 
 
 def _exports_and_glue(request: Request, declared: Declared, work: Path) -> list[str]:
@@ -187,7 +190,8 @@ def _read_headers(headers: Headers, wanted: set[str], macro_types: dict[str, str
 
 def _headers(request: Request, folder: Path) -> Headers:
     """Declarations go in a file, so that libclang and the glue can include them."""
-    names, strings = [], []
+    names: list[str] = []
+    strings: list[str] = []
     for each in request.headers:
         if isinstance(each, Declarations):
             path = folder.resolve() / f"declarations{len(strings)}.h"

@@ -1,5 +1,6 @@
 """What to copy for each pointer: what can be inferred, and the TOML file that says the rest."""
 
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -68,7 +69,9 @@ def read_rules(path: Path) -> Rules:
             if not is_handle and not isinstance(value, str if name == "macros" else dict):
                 wanted = "a string of C parameters" if name == "macros" else "a table"
                 raise StubError(f"{path}: {name}.{key}: it must be {wanted}")
-    return Rules(path, **tables)
+    # These join C source, which is held as `os.fsdecode` gives it, whatever the locale.
+    macros = {name: os.fsdecode(it.encode()) for name, it in tables.pop("macros", {}).items()}
+    return Rules(path, macros=macros, **tables)
 
 
 def _infer(signature: Signature) -> None:
