@@ -59,8 +59,10 @@ for headers in "\$root"/usr/include/c++/*; do
     esac
 done
 case " \$* " in
-    *" -c "* | *" -static "* | *" -shared "*) ;;
-    *) set -- "\$@" "-Wl,--dynamic-linker=\$root/lib64/ld-linux-x86-64.so.2,--disable-new-dtags,-rpath=\$libraries" ;;
+    *" -c "* | *" -static "* | *" -static-pie "* | *" -shared "*) ;;
+    *) # The linker looks only in the sysroot for what shared objects need.
+        set -- "\$@" "-Wl,--dynamic-linker=\$root/lib64/ld-linux-x86-64.so.2,--disable-new-dtags,-rpath=\$libraries" \\
+            -Wl,--allow-shlib-undefined ;;
 esac
 PATH=\${PATH#*/compilers:} exec $2 "\$@" --sysroot="\$root" -B "\$libraries" \\
     -idirafter /usr/include/x86_64-linux-gnu -idirafter /usr/include
