@@ -4,6 +4,7 @@ import pytest
 
 import sfi
 from support import refusal, run, run_module, run_native
+from support.glibcs import NEW
 
 MAIN = "void work(void); int main(void) { work(); }"
 
@@ -33,6 +34,25 @@ def test_old_functions_that_have_a_twin(shop):
     }"""
     library = shop.library("old.c", source, "-lm", flags=["-fno-builtin"])
     assert shop.agree(shop.compile("main.c", MAIN), library).endswith("-1 0 (nil)\n")
+
+
+@pytest.mark.parametrize("glibc", [NEW], indirect=True, ids=str)
+def test_maths_that_has_a_newer_version_since_debian_12(shop, glibc):
+    source = old(fmod="GLIBC_2.2.5", fmodf="GLIBC_2.2.5", exp10="GLIBC_2.2.5")
+    source += r"""
+    #include <errno.h>
+    #include <math.h>
+    double exp10(double);
+    #define SHOW(call) errno = 0, printf("%a", call), printf(" %d\n", errno)
+    void work(void) {
+        double values[] = {0, -0.0, 7, -2.5, 1e-310, 400, -400, INFINITY, -INFINITY, NAN};
+        for (int i = 0; i < 10; i++) {
+            SHOW(exp10(values[i]));
+            for (int j = 0; j < 10; j++) SHOW(fmod(values[i], values[j])), SHOW(fmodf(values[i], values[j]));
+        }
+    }"""
+    library = shop.library("old.c", source, "-lm", flags=["-fno-builtin"])
+    shop.agree(shop.compile("main.c", MAIN), library)
 
 
 def test_an_old_condition_variable(shop):

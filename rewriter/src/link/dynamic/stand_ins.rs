@@ -10,8 +10,10 @@ const WAIT: &str = "_ZNSt18condition_variable4waitERSt11unique_lockISt5mutexE";
 
 /// In their first version these also served `matherr`, which no program can now turn on, or `signgam` under
 /// another name.
-const MATHS: [&str; 12] =
-    ["exp", "expf", "exp2", "exp2f", "exp10f", "pow", "powf", "hypot", "hypotf", "lgamma", "lgammaf", "lgammal"];
+const MATHS: [&str; 15] = [
+    "exp", "expf", "exp2", "exp2f", "exp10", "exp10f", "fmod", "fmodf", "pow", "powf", "hypot", "hypotf", "lgamma",
+    "lgammaf", "lgammal",
+];
 
 /// A name and a version, with the function that does the same.
 const EQUIVALENTS: [(&str, &str, &str); 9] = [
