@@ -7,6 +7,8 @@ pytest.register_assert_rewrite("support")
 from support import BUILD, POLICIES
 
 os.environ.setdefault("SFI_CACHE_DIR", str(BUILD / "cache"))
+# A domain would get it, and the native programs that it is compared with run with no environment.
+os.environ.pop("TZ", None)
 
 
 def pytest_addoption(parser):

@@ -10,7 +10,9 @@ import pytest
 from calls import CWD, syscall
 
 import sfi
-from support import build_module, link_native, run_module, run_native
+from support import build_module, link_native, run, run_module, run_native
+
+GERMAN = "/usr/share/locale/de/LC_MESSAGES"
 
 C_LIBRARY = r"""
 #include <locale.h>
@@ -58,8 +60,45 @@ def test_the_host_s_zone_is_there(domain):
     assert (syscall(domain, "open", "/etc/localtime") >= 0) == Path("/etc/localtime").exists()
 
 
+def test_a_domain_with_no_zone_of_its_own_has_the_host_s(programs):
+    host = {"TZ": "Asia/Tokyo"}
+    assert "07:13:20 2023 JST" in run_module(programs[0], env=host).stdout
+    assert "22:13:20 2023 UTC" in run_module(programs[0], options=["--env=TZ=UTC"], env=host).stdout
+
+
+def test_messages_are_translated_and_public_paths_resolve(tmp_path):
+    source = r"""
+    #include <locale.h>
+    #include <stdio.h>
+    #include <stdlib.h>
+    #include <string.h>
+    int main(int count, char **words) {
+      setlocale(LC_ALL, "");
+      puts(strerror(2));
+      while (*++words) puts(realpath(*words, NULL) ?: "none");
+    }"""
+    module = build_module(tmp_path / "program.c", source)
+    run("localedef", "-f", "ISO-8859-1", "-i", "de_DE", tmp_path / "de_DE")
+    settings = [f"LOCPATH={tmp_path}", "LANG=de_DE"]
+    paths = ["/dev/null", "/etc/localtime", "/usr/share/zoneinfo/Japan"]
+    native = link_native(tmp_path / "native", tmp_path / "program.o")
+    expected = run_native("env", *settings, native, *paths).stdout
+    assert "nicht gefunden" in expected or not Path(GERMAN, "libc.mo").exists()
+    options = ["--dir", tmp_path / "de_DE", *(f"--env={it}" for it in settings)]
+    assert run_module(module, *paths, options=options).stdout == expected
+
+
 def test_they_lead_to_nothing_else(domain):
     for path in ("/etc/passwd", "/dev/tty", "/usr/share/zoneinfo/../dict", "/usr/lib/locale/.."):
+        assert syscall(domain, "open", path) == -errno.EACCES
+    for path in (
+        "/",
+        "/dev",
+        "/usr/share/locale",
+        GERMAN,
+        f"{GERMAN}/apt.mo",
+        f"{GERMAN}/libc.mo/..",
+    ):
         assert syscall(domain, "open", path) == -errno.EACCES
 
 

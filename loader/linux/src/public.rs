@@ -7,12 +7,16 @@ use sfi_memory::Grant::{self, ReadOnly, Writable};
 
 use crate::directories::Directory;
 
+/// It has the translations of every program, and counts only for a path to the C library's own.
+const MESSAGES: &str = "/usr/share/locale";
+
 /// What the C library reads for time zones, locales and character sets, and the devices that any process has.
-const FOR_EVERY_DOMAIN: [(&str, Grant); 11] = [
+const FOR_EVERY_DOMAIN: [(&str, Grant); 12] = [
     ("/usr/share/zoneinfo", ReadOnly),
     ("/etc/localtime", ReadOnly),
     ("/usr/lib/locale", ReadOnly),
     ("/usr/share/locale/locale.alias", ReadOnly),
+    (MESSAGES, ReadOnly),
     ("/usr/lib/x86_64-linux-gnu/gconv", ReadOnly),
     ("/usr/lib64/gconv", ReadOnly),
     ("/usr/lib/gconv", ReadOnly),
@@ -40,10 +44,16 @@ pub const SYSTEM: [&str; 14] = [
     "/var/lib/xml-core",
 ];
 
-/// The one of every domain's that an absolute path starts with. Each is opened when some domain first names it.
+/// The one of every domain's that an absolute path starts with, or else one that it is on the way to, for `realpath`.
+/// Each is opened when some domain first names it.
 pub fn named_by(path: &Path) -> Option<&'static Directory> {
     static OPENED: [OnceBox<Directory>; FOR_EVERY_DOMAIN.len()] = [const { OnceBox::new() }; _];
-    let (&(name, grant), opened) =
-        FOR_EVERY_DOMAIN.iter().zip(&OPENED).find(|((name, _), _)| path.starts_with(name))?;
-    opened.get_or_try_init(|| Directory::open_public(name.as_ref(), grant).map(Box::new)).ok()
+    let is_named = |name: &str| match name {
+        MESSAGES => path.starts_with(name) && path.ends_with("LC_MESSAGES/libc.mo"),
+        _ => path.starts_with(name) || Path::new(name).starts_with(path),
+    };
+    let mut named = FOR_EVERY_DOMAIN.iter().zip(&OPENED).filter(|((name, _), _)| is_named(name));
+    named.find_map(|(&(name, grant), opened)| {
+        opened.get_or_try_init(|| Directory::open_public(name.as_ref(), grant).map(Box::new)).ok()
+    })
 }

@@ -1,5 +1,6 @@
 //! Starting a module as Linux starts a process.
 
+use std::borrow::Cow;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -75,12 +76,24 @@ fn start_with_break(
     })
 }
 
+/// Local time is the host's, unless the domain is given a zone of its own.
+fn environment(grants: &Grants) -> Cow<'_, [Vec<u8>]> {
+    let mut environment = Cow::from(&grants.environment);
+    if !environment.iter().any(|entry| entry.starts_with(b"TZ="))
+        && let Some(zone) = std::env::var_os("TZ")
+    {
+        environment.to_mut().push([b"TZ=", zone.as_encoded_bytes()].concat());
+    }
+    environment
+}
+
 /// Lays out `argc`, `argv`, the environment and the auxiliary vector, and returns their start.
 fn write_initial_stack(instance: &mut Instance, grants: &Grants, random: [u64; 2]) -> Result<u64, Error> {
     let image = instance.module().image();
     let name = [b"module".to_vec()];
     let arguments = if grants.arguments.is_empty() { &name[..] } else { &grants.arguments };
-    let strings = || arguments.iter().chain(&grants.environment);
+    let environment = environment(grants);
+    let strings = || arguments.iter().chain(&*environment);
     if strings().map(|text| text.len() + 9).sum::<usize>() > STACK_SIZE as usize / 4 {
         return Err(Error::invalid("the arguments and environment are over 2 MiB"));
     }
@@ -89,7 +102,7 @@ fn write_initial_stack(instance: &mut Instance, grants: &Grants, random: [u64; 2
     let size = bytes.len() + strings().map(|text| text.len() + 1).sum::<usize>();
     let start = (instance.memory().address(Offset(STACK_TOP)).get() - size as u64) & !7;
     let mut words = vec![arguments.len() as u64];
-    for list in [arguments, &grants.environment] {
+    for list in [arguments, &environment] {
         for text in list {
             words.push(start + bytes.len() as u64);
             bytes.extend(text);
