@@ -191,6 +191,10 @@ sfi_status sfi_config_descriptor(sfi_config *config, unsigned number, int host_d
 sfi_status sfi_config_directory(sfi_config *config, const char *path, bool writable);
 /* A writable file need not exist yet. */
 sfi_status sfi_config_file(sfi_config *config, const char *path, bool writable);
+/* The same two under another name, which is any absolute path. */
+sfi_status sfi_config_directory_as(sfi_config *config, const char *path, const char *name,
+                                   bool writable);
+sfi_status sfi_config_file_as(sfi_config *config, const char *path, const char *name, bool writable);
 /* Grants the distribution's public data for reading, such as /usr/share and /etc/fonts. */
 sfi_status sfi_config_system(sfi_config *config);
 void sfi_config_import(sfi_config *config, const char *name, sfi_host_function function,
@@ -229,6 +233,15 @@ sfi_status sfi_call_with(sfi_domain *domain, const sfi_function *function,
 sfi_status sfi_add_callback(sfi_domain *domain, sfi_host_function function, void *data,
                             uint64_t *pointer);
 sfi_status sfi_remove_callback(sfi_domain *domain, uint64_t pointer);
+
+/* Gives the domain a duplicate of an open file, until it is removed or the domain is reset. The module
+ * can use `descriptor`, which may be null, or open `name`, which is any absolute path. */
+sfi_status sfi_add_file(sfi_domain *domain, const char *name, int host_descriptor, int *descriptor);
+/* The same for a copy of some bytes, as a file that can only be read. */
+sfi_status sfi_add_bytes(sfi_domain *domain, const char *name, const void *bytes, size_t size,
+                         int *descriptor);
+/* Takes it back, with every descriptor that the module has of it. */
+sfi_status sfi_remove_file(sfi_domain *domain, const char *name);
 
 sfi_status sfi_base(sfi_domain *domain, uint64_t *address);
 sfi_status sfi_thread_count(sfi_domain *domain, size_t *count); /* as sfi_config_thread_limit counts */
@@ -423,6 +436,10 @@ sfi_error *sfi_try_config_env(sfi_config *config, const char *name, const char *
 sfi_error *sfi_try_config_descriptor(sfi_config *config, unsigned number, int host_descriptor);
 sfi_error *sfi_try_config_directory(sfi_config *config, const char *path, bool writable);
 sfi_error *sfi_try_config_file(sfi_config *config, const char *path, bool writable);
+sfi_error *sfi_try_config_directory_as(sfi_config *config, const char *path, const char *name,
+                                       bool writable);
+sfi_error *sfi_try_config_file_as(sfi_config *config, const char *path, const char *name,
+                                  bool writable);
 sfi_error *sfi_try_config_system(sfi_config *config);
 sfi_error *sfi_try_domain_new(const sfi_module *module, const sfi_config *config,
                               sfi_domain **domain);
@@ -447,6 +464,11 @@ sfi_error *sfi_try_allocate(sfi_domain *domain, size_t size, uint64_t *address);
 sfi_error *sfi_try_allocate_copy(sfi_domain *domain, const void *bytes, size_t size,
                                  uint64_t *address);
 sfi_error *sfi_try_free(sfi_domain *domain, uint64_t address);
+sfi_error *sfi_try_add_file(sfi_domain *domain, const char *name, int host_descriptor,
+                            int *descriptor);
+sfi_error *sfi_try_add_bytes(sfi_domain *domain, const char *name, const void *bytes, size_t size,
+                             int *descriptor);
+sfi_error *sfi_try_remove_file(sfi_domain *domain, const char *name);
 sfi_error *sfi_try_flush(sfi_domain *domain);
 sfi_error *sfi_try_save_profile(sfi_domain *domain, const char *path);
 sfi_error *sfi_try_read(sfi_domain *domain, uint64_t address, void *bytes, size_t size);

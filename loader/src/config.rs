@@ -148,13 +148,35 @@ impl Config {
 
     /// Grants a directory and all beneath it, under the name that it has for the host.
     pub fn directory(&mut self, path: impl AsRef<Path>, grant: Grant) -> Result<&mut Self, Error> {
-        self.grants.add_directory(path.as_ref(), grant)?;
+        self.grants.add_directory(path.as_ref(), None, grant)?;
+        Ok(self.changed())
+    }
+
+    /// The same under another name, which is any absolute path. The domain is not told the host's.
+    pub fn directory_as(
+        &mut self,
+        path: impl AsRef<Path>,
+        name: impl AsRef<Path>,
+        grant: Grant,
+    ) -> Result<&mut Self, Error> {
+        self.grants.add_directory(path.as_ref(), Some(name.as_ref()), grant)?;
         Ok(self.changed())
     }
 
     /// Grants one file. If it is writable it need not exist yet, and the domain can make it but not move or remove it.
     pub fn file(&mut self, path: impl AsRef<Path>, grant: Grant) -> Result<&mut Self, Error> {
-        self.grants.add_file(path.as_ref(), grant)?;
+        self.grants.add_file(path.as_ref(), None, grant)?;
+        Ok(self.changed())
+    }
+
+    /// The same under another name, which is any absolute path.
+    pub fn file_as(
+        &mut self,
+        path: impl AsRef<Path>,
+        name: impl AsRef<Path>,
+        grant: Grant,
+    ) -> Result<&mut Self, Error> {
+        self.grants.add_file(path.as_ref(), Some(name.as_ref()), grant)?;
         Ok(self.changed())
     }
 

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from _typeshed import FileDescriptorLike, StrPath
     from typing_extensions import Self
 
+    # A key is the host's path, or that and the domain's name for it. A mapping's key type must match exactly.
+    PathGrants: TypeAlias = Mapping[Any, "Grant"]
+
 T = TypeVar("T")
 Grant: TypeAlias = Literal["ro", "rw"]
 Wrapper: TypeAlias = Callable[[_native.Crossing], object]
@@ -31,6 +34,19 @@ def _is_writable(mode: str) -> bool:
     if mode not in _WRITABLE:
         raise ValueError(f'a directory or a region is granted "ro" or "rw", not {mode!r}')
     return _WRITABLE[mode]
+
+
+def _path_grants(grants: PathGrants | None) -> list[tuple[StrPath, StrPath | None, bool]]:
+    """Each path, with the domain's name for it if that is another, and whether it is writable."""
+    found = []
+    for key, mode in (grants or {}).items():
+        path, name = key if isinstance(key, tuple) else (key, None)
+        found.append((path, name, _is_writable(mode)))
+    return found
+
+
+def _number(file: FileDescriptorLike) -> int:
+    return file if isinstance(file, int) else file.fileno()
 
 
 def _selection(chosen: bool | Iterable[T] | None) -> Sequence[T | str] | None:
@@ -52,8 +68,8 @@ def native_options(
     share: Mapping[_native.Region, Grant] | None = None,
     standard_streams: bool = False,
     descriptors: Mapping[int, FileDescriptorLike] | None = None,
-    directories: Mapping[StrPath, Grant] | None = None,
-    files: Mapping[StrPath, Grant] | None = None,
+    directories: PathGrants | None = None,
+    files: PathGrants | None = None,
     system: bool = False,
     arguments: Sequence[StrPath] = (),
     env: Mapping[str, str] | None = None,
@@ -76,12 +92,9 @@ def native_options(
         "wrappers": wrappers,
         "share": [(region, _is_writable(mode)) for region, mode in (share or {}).items()],
         "standard_streams": standard_streams,
-        "descriptors": [
-            (number, file if isinstance(file, int) else file.fileno())
-            for number, file in (descriptors or {}).items()
-        ],
-        "directories": [(path, _is_writable(mode)) for path, mode in (directories or {}).items()],
-        "files": [(path, _is_writable(mode)) for path, mode in (files or {}).items()],
+        "descriptors": [(number, _number(file)) for number, file in (descriptors or {}).items()],
+        "directories": _path_grants(directories),
+        "files": _path_grants(files),
         "system": system,
         "arguments": [*map(os.fsencode, arguments)],
         "env": [(os.fsencode(key), os.fsencode(value)) for key, value in (env or {}).items()],
@@ -121,7 +134,8 @@ class Domain(_native.Domain):
     share: regions to map, each "ro" or "rw".
     standard_streams: grants standard input, output and error.
     descriptors: grants duplicates of open files, by the number that the domain is to use.
-    directories: grants directories, each "ro" or "rw", under the host's names for them.
+    directories: grants directories, each "ro" or "rw", under the host's names for them. With the
+        key `(path, name)`, the domain knows one by another name, which is any absolute path.
     files: grants single files likewise. A writable one need not exist yet.
     system: grants the distribution's public data for reading, such as /usr/share and /etc/fonts.
     env: its environment.
@@ -149,8 +163,8 @@ class Domain(_native.Domain):
         share: Mapping[_native.Region, Grant] | None = None,
         standard_streams: bool = False,
         descriptors: Mapping[int, FileDescriptorLike] | None = None,
-        directories: Mapping[StrPath, Grant] | None = None,
-        files: Mapping[StrPath, Grant] | None = None,
+        directories: PathGrants | None = None,
+        files: PathGrants | None = None,
         system: bool = False,
         env: Mapping[str, str] | None = None,
         hook: Callable[[_native.Syscall], int | None] | None = None,
@@ -190,6 +204,14 @@ class Domain(_native.Domain):
         use this domain, even to call it. An exception ends the domain's call, and comes out of it.
         """
         return self._add_callback(describe(function))
+
+    def add_file(self, name: StrPath, file: FileDescriptorLike) -> int:
+        """Give the domain a duplicate of an open file, until `remove_file` or a reset.
+
+        The module can use the descriptor that this returns, or open `name`, which is any absolute
+        path.
+        """
+        return self._add_file(name, _number(file))
 
     def rebind(self, name: str, function: HostFunction) -> None:
         """Make an import lead somewhere else. Its wrappers stay, and a reset does not undo it."""

@@ -12,7 +12,7 @@ use crate::buffer::{Mapped, Source, read, string};
 use crate::errors::raise;
 use crate::host::{Described, Held};
 use crate::module::Module;
-use crate::options::Options;
+use crate::options::{Options, duplicate};
 use crate::pool::{Lease, Pool, Tenant};
 use crate::region::{Region, grant};
 use crate::values::{Word, integers, vector_bytes, vectors};
@@ -211,6 +211,21 @@ impl Domain {
     ) -> PyResult<Bound<'py, PyAny>> {
         let call = |guest: &mut Guest, address| SharedDomain::lend(guest, || gil::call(body, (address,)));
         self.with(|guest| guest.lend(&region.0, bytes.0..bytes.1, grant(writable), call))?
+    }
+
+    fn _add_file(&self, py: Python, name: PathBuf, descriptor: i32) -> PyResult<u32> {
+        let file = duplicate(py, descriptor)?;
+        self.with(|guest| guest.add_file(name, file))
+    }
+
+    /// Like `add_file`, for a copy of a contiguous buffer, as a file that can only be read.
+    fn add_bytes(&self, name: PathBuf, data: Source) -> PyResult<u32> {
+        self.with(|guest| guest.add_bytes(name, data.bytes()))
+    }
+
+    /// Takes a given file back, with every descriptor that the module has of it, and says whether there was one.
+    fn remove_file(&self, name: PathBuf) -> PyResult<bool> {
+        self.with(|guest| Ok(guest.remove_file(name)))
     }
 
     /// Returns the address of an exported variable.

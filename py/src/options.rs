@@ -29,8 +29,9 @@ pub struct Options {
     standard_streams: bool,
     /// The domain's number for each, and the host's.
     descriptors: Vec<(u32, i32)>,
-    directories: Vec<(PathBuf, bool)>,
-    files: Vec<(PathBuf, bool)>,
+    /// Each with the domain's name for it, if that is another.
+    directories: Vec<(PathBuf, Option<PathBuf>, bool)>,
+    files: Vec<(PathBuf, Option<PathBuf>, bool)>,
     system: bool,
     env: Vec<(Vec<u8>, Vec<u8>)>,
     hook: Option<Py<PyAny>>,
@@ -38,6 +39,13 @@ pub struct Options {
     block_signals: bool,
     trust_signal_handlers: bool,
     at_address_zero: bool,
+}
+
+pub fn duplicate(py: Python, descriptor: i32) -> PyResult<OwnedFd> {
+    let duplicate = py.import("os")?.call_method1("dup", (descriptor,))?.extract()?;
+    #[allow(unsafe_code)]
+    // SAFETY: the duplicate is new, so it is ours.
+    Ok(unsafe { OwnedFd::from_raw_fd(duplicate) })
 }
 
 impl Options {
@@ -73,17 +81,21 @@ impl Options {
             config.standard_streams();
         }
         for (number, host) in self.descriptors {
-            let duplicate = py.import("os")?.call_method1("dup", (host,))?.extract()?;
-            #[allow(unsafe_code)]
-            // SAFETY: the duplicate is new, so it is ours.
-            let file = unsafe { OwnedFd::from_raw_fd(duplicate) };
-            config.descriptor(number, file).map_err(raise)?;
+            config.descriptor(number, duplicate(py, host)?).map_err(raise)?;
         }
-        for (path, writable) in self.directories {
-            config.directory(path, grant(writable)).map_err(raise)?;
+        for (path, name, writable) in self.directories {
+            let granted = match name {
+                Some(name) => config.directory_as(path, name, grant(writable)),
+                None => config.directory(path, grant(writable)),
+            };
+            granted.map_err(raise)?;
         }
-        for (path, writable) in self.files {
-            config.file(path, grant(writable)).map_err(raise)?;
+        for (path, name, writable) in self.files {
+            let granted = match name {
+                Some(name) => config.file_as(path, name, grant(writable)),
+                None => config.file(path, grant(writable)),
+            };
+            granted.map_err(raise)?;
         }
         if self.system {
             config.system().map_err(raise)?;

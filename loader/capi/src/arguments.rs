@@ -1,7 +1,10 @@
 //! What C passes: strings, arrays, places for results, and the host's own data.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use sfi_loader::Error;
 
 /// Where a result goes.
 pub type Out<'a, T> = &'a mut MaybeUninit<T>;
@@ -50,6 +53,12 @@ impl Drop for Owner {
     fn drop(&mut self) {
         self.1(self.0);
     }
+}
+
+pub fn duplicate(descriptor: c_int) -> Result<OwnedFd, Error> {
+    // SAFETY: it is only duplicated, which fails if it is not open. -1 may not be borrowed.
+    let file = unsafe { BorrowedFd::borrow_raw(if descriptor == -1 { -2 } else { descriptor }) };
+    file.try_clone_to_owned().map_err(|source| Error::System { action: "duplicate a descriptor", source })
 }
 
 /// C may pass null for an empty array.

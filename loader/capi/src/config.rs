@@ -1,12 +1,11 @@
 //! `sfi_config`, with its hooks.
 
 use std::ffi::{CString, c_char, c_int, c_uint};
-use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use sfi_loader::{Config, Description, Entries, Error, Grant, Memory, Module, Syscall, Verdict};
 
-use crate::arguments::{Data, Text};
+use crate::arguments::{Data, Text, duplicate};
 use crate::handle::Handle;
 use crate::last_error::attempt;
 use crate::status::Status;
@@ -110,14 +109,8 @@ pub extern "C" fn sfi_config_standard_streams(this: &mut CConfig) {
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn sfi_config_descriptor(this: &mut CConfig, number: c_uint, host: c_int) -> Status {
-    attempt(|| {
-        // SAFETY: it is only duplicated, which fails if it is not open. -1 may not be borrowed.
-        let file = unsafe { BorrowedFd::borrow_raw(if host == -1 { -2 } else { host }) };
-        let file =
-            file.try_clone_to_owned().map_err(|source| Error::System { action: "duplicate a descriptor", source })?;
-        this.config.descriptor(number, file).map(drop)
-    })
+pub extern "C-unwind" fn sfi_config_descriptor(this: &mut CConfig, number: c_uint, host: c_int) -> Status {
+    attempt(|| this.config.descriptor(number, duplicate(host)?).map(drop))
 }
 
 #[unsafe(no_mangle)]
@@ -128,6 +121,16 @@ pub extern "C-unwind" fn sfi_config_directory(this: &mut CConfig, path: Text, wr
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn sfi_config_file(this: &mut CConfig, path: Text, writable: bool) -> Status {
     attempt(|| this.config.file(path.path(), grant(writable)).map(drop))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn sfi_config_directory_as(this: &mut CConfig, path: Text, name: Text, writable: bool) -> Status {
+    attempt(|| this.config.directory_as(path.path(), name.path(), grant(writable)).map(drop))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn sfi_config_file_as(this: &mut CConfig, path: Text, name: Text, writable: bool) -> Status {
+    attempt(|| this.config.file_as(path.path(), name.path(), grant(writable)).map(drop))
 }
 
 #[unsafe(no_mangle)]

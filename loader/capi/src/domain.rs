@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sfi_loader::{Arguments, Canceller, Config, Domain, Error, Function, Module, Results, SharedDomain, claim_signals};
 
-use crate::arguments::{Data, Out, Text, array, array_mut};
+use crate::arguments::{Data, Out, Text, array, array_mut, duplicate};
 use crate::config::CConfig;
 use crate::handle::Handle;
 use crate::last_error::{attempt, produce};
@@ -132,6 +132,44 @@ pub unsafe extern "C-unwind" fn sfi_refusals(domain: &SharedDomain, text: *mut u
         let room = unsafe { array_mut(text, size) };
         room.iter_mut().zip(fitting.iter().chain(&[0])).for_each(|(place, byte)| *place = *byte);
         Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn sfi_add_file(
+    domain: &SharedDomain,
+    name: Text,
+    host: c_int,
+    number: Option<Out<c_int>>,
+) -> Status {
+    attempt(|| {
+        let given = domain.enter()?.add_file(name.path(), duplicate(host)?)?;
+        number.map(|number| number.write(given as c_int));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn sfi_add_bytes(
+    domain: &SharedDomain,
+    name: Text,
+    bytes: *const u8,
+    size: usize,
+    number: Option<Out<c_int>>,
+) -> Status {
+    attempt(|| {
+        // SAFETY: `sfi.h` has the caller give `size` bytes.
+        let given = domain.enter()?.add_bytes(name.path(), unsafe { array(bytes, size) })?;
+        number.map(|number| number.write(given as c_int));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn sfi_remove_file(domain: &SharedDomain, name: Text) -> Status {
+    attempt(|| match domain.enter()?.remove_file(name.path()) {
+        true => Ok(()),
+        false => Err(Error::Invalid("the domain has been given no file of that name since its last reset".into())),
     })
 }
 

@@ -36,6 +36,10 @@ returning_errors! {
     sfi_try_config_descriptor = config::sfi_config_descriptor(this: &mut CConfig, number: c_uint, host: c_int);
     sfi_try_config_directory = config::sfi_config_directory(this: &mut CConfig, path: Text, writable: bool);
     sfi_try_config_file = config::sfi_config_file(this: &mut CConfig, path: Text, writable: bool);
+    sfi_try_config_directory_as = config::sfi_config_directory_as(
+        this: &mut CConfig, path: Text, name: Text, writable: bool
+    );
+    sfi_try_config_file_as = config::sfi_config_file_as(this: &mut CConfig, path: Text, name: Text, writable: bool);
     sfi_try_config_system = config::sfi_config_system(this: &mut CConfig);
     sfi_try_domain_new = domain::sfi_domain_new(module: &Module, config: Option<&CConfig>, domain: Out<Handle>);
     sfi_try_domain_free = domain::sfi_domain_free(domain: Handle);
@@ -55,6 +59,11 @@ returning_errors! {
     sfi_try_free = domain::sfi_free(domain: &SharedDomain, address: u64);
     sfi_try_set_deadline = domain::sfi_set_deadline(domain: &SharedDomain, seconds: f64);
     sfi_try_refusals = domain::sfi_refusals(domain: &SharedDomain, text: *mut u8, size: usize);
+    sfi_try_add_file = domain::sfi_add_file(domain: &SharedDomain, name: Text, host: c_int, number: Option<Out<c_int>>);
+    sfi_try_add_bytes = domain::sfi_add_bytes(
+        domain: &SharedDomain, name: Text, bytes: *const u8, size: usize, number: Option<Out<c_int>>
+    );
+    sfi_try_remove_file = domain::sfi_remove_file(domain: &SharedDomain, name: Text);
     sfi_try_flush = domain::sfi_flush(domain: &SharedDomain);
     sfi_try_save_profile = domain::sfi_save_profile(domain: &SharedDomain, path: Text);
     sfi_try_canceller_new = domain::sfi_canceller_new(domain: &SharedDomain, canceller: Out<Box<Canceller>>);

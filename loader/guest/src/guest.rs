@@ -1,6 +1,8 @@
 //! The inside of a domain, as its owner and its host functions see it.
 
 use std::any::Any;
+use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -126,6 +128,23 @@ impl Guest {
     /// The last few system calls that the domain was refused, oldest first, each with the reason.
     pub fn refusals(&self) -> Vec<String> {
         self.0.domain().kernel.refusals(&*self.0.thread().kernel_state).last
+    }
+
+    /// Gives the domain an open file until it is [removed](Self::remove_file) or the domain is reset.
+    ///
+    /// The module can use the descriptor that this returns, or open `name`, which is any absolute path.
+    pub fn add_file(&mut self, name: impl AsRef<Path>, file: OwnedFd) -> Result<u32, Error> {
+        sfi_linux::add_file(&self.0, name.as_ref(), file)
+    }
+
+    /// The same for a copy of some bytes, as a file that can only be read.
+    pub fn add_bytes(&mut self, name: impl AsRef<Path>, bytes: &[u8]) -> Result<u32, Error> {
+        sfi_linux::add_bytes(&self.0, name.as_ref(), bytes)
+    }
+
+    /// Takes a given file back, with every descriptor that the module has of it, and says whether there was one.
+    pub fn remove_file(&mut self, name: impl AsRef<Path>) -> bool {
+        sfi_linux::remove_file(&self.0, name.as_ref())
     }
 
     /// The address of an exported variable.

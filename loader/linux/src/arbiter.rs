@@ -12,7 +12,6 @@ use sfi_core::host::checkpoint::checkpoint;
 use sfi_core::instance::{Instance, Kernel};
 use sfi_module::halt::{Failure, Halt, Outcome, returned};
 use sfi_module::{Error, Refusals};
-use sfi_os::signals::mask;
 use sfi_os::stack;
 use sfi_os::sync::{cancellation, locked};
 use sfi_os::syscall::Syscall;
@@ -21,16 +20,17 @@ use sfi_verifier::layout::CPUID_SYSCALL;
 use crate::grants::Grants;
 use crate::process::MisplacedThreadPointer;
 use crate::state::{Call, Sequel, ThreadState};
+use crate::{kernel, namespace};
 
 pub struct Arbiter(Arc<Grants>);
 
 impl Arbiter {
     pub fn new(grants: Arc<Grants>) -> Result<Self, Error> {
         if grants.has_files() {
-            // A seccomp filter may refuse it, and it is made where no error could be reported.
-            mask::check_waiting()
-                .map_err(Error::system("keep a domain's SIGPIPE from the host, with rt_sigtimedwait"))?;
+            kernel::check_writes_are_safe()?;
         }
+        let _cancellation = cancellation::postpone();
+        namespace::check_names(&grants)?;
         Ok(Self(grants))
     }
 

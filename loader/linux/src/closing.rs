@@ -17,14 +17,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::*;
 use rustix::fs::{self, FlockOperation, Mode, OFlags, SeekFrom};
 use rustix::io::Errno;
+use sfi_module::Error;
 use sfi_module::halt::{Outcome, refusal};
 use sfi_os::descriptor::{Descriptor, Identity};
 use sfi_os::record_locks::close_unless_locking;
 use sfi_os::sync::{Mutex, cancellation, fork, locked};
 
-use crate::directories::Location;
+use crate::directories::{Location, refuse_procfs};
 use crate::kernel;
 use crate::kernel::Fd;
+use crate::passages::open_handle;
 
 pub const MAX_DESCRIPTORS: usize = 256;
 
@@ -47,6 +49,9 @@ struct Open {
     created_at: Option<[u64; 2]>,
     /// Counts it against a domain's limit until it is really closed.
     share: Option<Arc<()>>,
+    /// Whether the loader made the file itself. The host has no lock on it to lose, and to park it would keep its
+    /// memory after the domain had stopped paying for that.
+    is_in_memory: bool,
 }
 
 struct Parked {
@@ -93,11 +98,25 @@ fn is_locked_or_take(file: BorrowedFd, access: c_int) -> bool {
     is_locked
 }
 
+/// Takes the numbers of the standard streams that the host has closed. A file that landed on one would have to be
+/// moved, and the close that this takes would release the host's locks on it.
+fn fill_closed_streams() -> Result<Vec<OwnedFd>, Errno> {
+    let count = if kernel::is_any_stream_closed() { 3 } else { 0 };
+    (0..count).map(|_| open_handle("/".as_ref())).collect()
+}
+
 impl Open {
     /// `epoch` is from before the file was opened, so that it shows any fork that may have copied it.
     fn new(file: OwnedFd, flags: c_int, epoch: [u64; 2]) -> Result<Self, Errno> {
         let (file, fixed_flags) = (Descriptor::private(file)?, flags & FIXED_FLAGS);
-        Ok(Self { file, fixed_flags, opened_at: Some(epoch), created_at: Some(epoch), share: None })
+        Ok(Self {
+            file,
+            fixed_flags,
+            opened_at: Some(epoch),
+            created_at: Some(epoch),
+            share: None,
+            is_in_memory: false,
+        })
     }
 
     fn is_from_this_process(&self) -> bool {
@@ -105,7 +124,7 @@ impl Open {
     }
 
     fn close_or_park(mut self) {
-        if !self.file.identity().kind.is_file() || self.fixed_flags & O_PATH != 0 {
+        if self.is_in_memory || !self.file.identity().kind.is_file() || self.fixed_flags & O_PATH != 0 {
             return;
         }
         // A child would keep the open file, and so its lock.
@@ -155,17 +174,24 @@ impl Open {
 }
 
 impl OpenFile {
-    pub fn granted(file: OwnedFd) -> Result<Self, Errno> {
-        let (fixed_flags, file) = (fs::fcntl_getfl(&file)?.bits() as c_int & FIXED_FLAGS, Descriptor::new(file)?);
-        Ok(Self(Some(Open { file, fixed_flags, opened_at: None, created_at: None, share: None })))
+    pub fn from_host(file: OwnedFd) -> Result<Self, Error> {
+        let failed = Error::system("keep a descriptor");
+        let fixed_flags = fs::fcntl_getfl(&file).map_err(&failed)?.bits() as c_int & FIXED_FLAGS;
+        let file = Descriptor::new(file).map_err(&failed)?;
+        let file =
+            Self(Some(Open { file, fixed_flags, opened_at: None, created_at: None, share: None, is_in_memory: false }));
+        if !file.fd().get().is_ok_and(|file| refuse_procfs(file).is_ok()) {
+            return Err(Error::invalid("a descriptor in procfs cannot be granted"));
+        }
+        Ok(file)
     }
 
     pub(crate) fn pipe(end: OwnedFd) -> Result<Self, Errno> {
         Ok(Self(Some(Open::new(end, 0, fork::epoch())?)))
     }
 
-    pub(crate) fn in_memory(file: OwnedFd) -> Result<Self, Errno> {
-        Ok(Self(Some(Open::new(file, O_RDWR, fork::epoch())?)))
+    pub(crate) fn in_memory(file: OwnedFd, flags: c_int) -> Result<Self, Errno> {
+        Ok(Self(Some(Open { is_in_memory: true, ..Open::new(file, flags, fork::epoch())? })))
     }
 
     /// For one that was opened with `O_PATH`.
@@ -220,24 +246,33 @@ impl OpenFile {
     }
 
     pub(crate) fn open(location: &Location, flags: c_int, mode: u32) -> Outcome<Self> {
-        match Self::unpark(location, flags)? {
+        Self::open_by(flags, |flags| location.open(flags, if flags & O_PATH == 0 { mode } else { 0 }))
+    }
+
+    /// For an `open` that gives this same file, with the flags that it is passed.
+    pub(crate) fn open_like(&self, flags: c_int, open: impl Fn(c_int) -> Outcome<OwnedFd>) -> Outcome<Self> {
+        if self.inner().is_in_memory { Ok(Self::in_memory(open(flags)?, flags)?) } else { Self::open_by(flags, open) }
+    }
+
+    fn open_by(flags: c_int, open: impl Fn(c_int) -> Outcome<OwnedFd>) -> Outcome<Self> {
+        match Self::unpark(flags, &open)? {
             Some(file) => Ok(file),
             None => {
-                let (_streams, epoch) = (location.directory.fill_closed_streams()?, fork::epoch());
-                Ok(Self(Some(Open::new(location.open(flags, mode)?, flags, epoch)?)))
+                let (_streams, epoch) = (fill_closed_streams()?, fork::epoch());
+                Ok(Self(Some(Open::new(open(flags)?, flags, epoch)?)))
             }
         }
     }
 
     /// Does what `open` would, with a parked descriptor.
-    fn unpark(location: &Location, flags: c_int) -> Outcome<Option<Self>> {
+    fn unpark(flags: c_int, open: impl Fn(c_int) -> Outcome<OwnedFd>) -> Outcome<Option<Self>> {
         if PARKED_COUNT.load(Relaxed) >= CROWD {
             close_unlocked();
         }
         if PARKED_COUNT.load(Relaxed) == 0 || flags & (O_PATH | O_DIRECTORY) != 0 {
             return Ok(None);
         }
-        let handle = location.open(O_PATH | flags & O_NOFOLLOW, 0).ok();
+        let handle = open(O_PATH | flags & O_NOFOLLOW).ok();
         let identity = handle.as_ref().and_then(|handle| Identity::of(handle).ok());
         // These need a real `open`: one to fail, and one to truncate a file that it cannot then write.
         let can_reuse = flags & (O_CREAT | O_EXCL) != O_CREAT | O_EXCL && flags & (O_ACCMODE | O_TRUNC) != O_TRUNC;

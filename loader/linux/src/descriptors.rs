@@ -10,7 +10,7 @@ use sfi_core::host::checkpoint::checkpoint;
 use sfi_module::halt::{Failure, Outcome, refusal};
 
 use crate::closing::{MAX_DESCRIPTORS, OpenFile};
-use crate::files::{File, Rights, no_such_descriptor};
+use crate::files::{File, no_such_descriptor};
 use crate::kernel;
 use crate::modes::permissions;
 use crate::namespace::not_granted;
@@ -53,7 +53,7 @@ impl Call<'_> {
     pub(crate) fn close(&mut self, number: u64) -> Outcome {
         // The last reference goes after the lock, as closing a file may block.
         let closed = self.common().descriptors.take(number as u32 as usize);
-        self.release_locks(&closed.ok_or_else(no_such_descriptor)?.file);
+        self.state.process.release_locks(&closed.ok_or_else(no_such_descriptor)?.file);
         Ok(0)
     }
 
@@ -77,7 +77,7 @@ impl Call<'_> {
                 let replaced = common.descriptors.take(new as usize);
                 common.descriptors.set(new as usize, file, close_on_exec);
                 drop(common);
-                replaced.inspect(|replaced| self.release_locks(&replaced.file));
+                replaced.inspect(|replaced| self.state.process.release_locks(&replaced.file));
                 Ok(new.into())
             }
         }
@@ -144,14 +144,12 @@ impl Call<'_> {
     }
 
     pub(crate) fn fstatfs(&mut self, number: u64, address: u64) -> Outcome {
-        let words = match &*self.file(number)? {
+        let file_system = match &*self.file(number)? {
             File::Passage(..) => return Err(not_granted()),
-            File::Opened { file, rights, .. } => {
-                kernel::statfs(file.fd(), *rights != Rights::LockingAndChanging, *rights != Rights::Nothing)?
-            }
-            file => kernel::statfs(file.fd(), false, false)?,
+            File::Opened { file, rights, .. } => rights.statfs(file.fd())?,
+            file => kernel::statfs(file.fd())?.without_usage(),
         };
-        self.put_words(address, &words)
+        self.put_words(address, &file_system.0)
     }
 
     /// The advice is checked and not taken, as it would act on the host's page cache.
@@ -196,7 +194,7 @@ impl Call<'_> {
         let open: Vec<_> = wanted.iter().map(|&(number, _)| self.file(number as u64).ok()).collect();
         let mut files = Vec::new();
         for ((&(number, events), file), is_invalid) in wanted.iter().zip(&open).zip(&mut is_invalid) {
-            let fd = file.as_ref().map(|file| file.fd());
+            let fd = file.as_deref().filter(|file| !matches!(file, File::TakenBack)).map(File::fd);
             *is_invalid = fd.is_none() && number >= 0;
             limit = if *is_invalid { Some(Duration::ZERO) } else { limit };
             files.push((fd, events));

@@ -23,13 +23,15 @@ pub struct Directory {
     file: Renewable,
     pub(crate) identity: Identity,
     pub(crate) grant: Grant,
-    /// Of what is granted, without symbolic links.
+    /// The host's name for what is granted, without symbolic links.
+    pub(crate) source: PathBuf,
+    /// The domain's, which is the same unless the host has chosen another.
     pub(crate) name: PathBuf,
     /// Whether that is one entry of this directory, which can be read or written but not moved.
     pub(crate) is_one_file: bool,
     /// Whether it is the system's, so that only what every user may read is granted, and nothing can be changed or locked.
     pub(crate) is_public: bool,
-    /// The way to it by the name that the host gave, and what is granted too if that exists.
+    /// The way to the source by the path that the host gave, and what is granted too if that exists.
     pub(crate) passages: Vec<Passage>,
 }
 
@@ -87,11 +89,20 @@ impl Directory {
         {
             return Err(io::Error::other(format!("a grant needs the system call openat2, which fails: {errno}")));
         }
-        Ok(Self { file, identity: first.identity(), grant, name, is_one_file, is_public: false, passages })
+        let (identity, source) = (first.identity(), name.clone());
+        Ok(Self { file, identity, grant, source, name, is_one_file, is_public: false, passages })
+    }
+
+    pub(crate) fn named(self, name: PathBuf) -> Self {
+        Self { name, ..self }
+    }
+
+    pub(crate) fn has_other_name(&self) -> bool {
+        self.name != self.source
     }
 
     fn root(&self) -> &Path {
-        root_of(&self.name, self.is_one_file)
+        root_of(&self.source, self.is_one_file)
     }
 
     /// Whether the domain can add, move and remove entries.
@@ -115,21 +126,13 @@ impl Directory {
         Ok(Descriptor::new(rustix::fs::openat(self.file()?.get()?, ".", flags, Mode::empty())?)?)
     }
 
-    /// Takes the numbers of the standard streams that the host has closed. A file that landed on one would have to be
-    /// moved, and the close that this takes would release the host's locks on it.
-    pub(crate) fn fill_closed_streams(&self) -> Outcome<Vec<OwnedFd>> {
-        if !kernel::is_any_stream_closed() {
-            return Ok(Vec::new());
-        }
-        let file = self.file()?;
-        let copies = (0..3).map(|_| rustix::io::fcntl_dupfd_cloexec(file.get()?, 0));
-        Ok(copies.collect::<Result<_, _>>()?)
-    }
-
     /// For a path with no `..`.
     pub(crate) fn locate(&self, path: &Path) -> Option<Location<'_>> {
-        let rest = path.strip_prefix(self.root()).ok().filter(|_| !self.is_one_file || path == self.name)?;
-        let mut rest = rest.as_os_str().as_bytes().to_vec();
+        let rest = match self.is_one_file {
+            true => self.source.file_name().filter(|_| path == self.name)?,
+            false => path.strip_prefix(&self.name).ok()?.as_os_str(),
+        };
+        let mut rest = rest.as_bytes().to_vec();
         rest.extend(if rest.is_empty() { "." } else { passages::ending(path) }.bytes());
         Some(Location { directory: self, rest })
     }
@@ -150,8 +153,17 @@ pub struct Entry<'a> {
 }
 
 impl<'a> Location<'a> {
-    /// The host's name for it.
+    /// The domain's name for it.
     pub fn path(&self) -> PathBuf {
+        let name = &self.directory.name;
+        if self.directory.is_one_file {
+            name.clone()
+        } else {
+            name.join(OsStr::from_bytes(&self.rest)).components().collect()
+        }
+    }
+
+    pub fn host_path(&self) -> PathBuf {
         self.directory.root().join(OsStr::from_bytes(&self.rest)).components().collect()
     }
 

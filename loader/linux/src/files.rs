@@ -15,7 +15,7 @@ use crate::closing::{MAX_DESCRIPTORS, OpenFile};
 use crate::directories::Directory;
 use crate::grants::Grants;
 use crate::kernel;
-use crate::kernel::Fd;
+use crate::kernel::{Fd, FileSystem};
 use crate::passages::Passage;
 
 /// How many a domain may open if it was granted no file. There may be thousands of such domains.
@@ -35,6 +35,8 @@ pub enum File {
     },
     /// A handle on a directory above a grant, for paths to start from.
     Passage(OpenFile, Passage),
+    /// What is left of one that the host gave, and has taken back.
+    TakenBack,
 }
 
 /// What an open file's grant allows besides reading and writing it.
@@ -53,6 +55,16 @@ impl Rights {
             Grant::Writable => Self::LockingAndChanging,
         }
     }
+
+    /// What a domain with these rights to a file is told of its file system.
+    pub(crate) fn statfs(self, file: Fd) -> Outcome<FileSystem> {
+        let whole = kernel::statfs(file)?;
+        Ok(match self {
+            Self::Nothing => whole.read_only().without_usage(),
+            Self::Locking => whole.read_only(),
+            Self::LockingAndChanging => whole,
+        })
+    }
 }
 
 impl File {
@@ -60,6 +72,7 @@ impl File {
         match self {
             Self::Stream(number) => kernel::stream(*number),
             Self::Granted(file) => file.fd(),
+            Self::TakenBack => Fd::TakenBack,
             Self::Pipe(file) | Self::Temporary(file, _) | Self::Opened { file, .. } | Self::Passage(file, _) => {
                 file.fd()
             }
@@ -89,7 +102,7 @@ impl File {
     /// The descriptor, for changes to state that the host would otherwise share.
     pub fn unshared(&self) -> Outcome<Fd<'_>> {
         match self {
-            Self::Pipe(_) | Self::Opened { .. } => Ok(self.fd()),
+            Self::Pipe(_) | Self::Opened { .. } | Self::TakenBack => Ok(self.fd()),
             // With `O_APPEND`, a write would not be where it was charged.
             Self::Temporary(..) => Err(refusal(Errno::PERM, "a temporary file takes no flags or locks")),
             _ => Err(refusal(Errno::PERM, "the host shares this descriptor")),
@@ -134,6 +147,11 @@ impl Table {
         table
     }
 
+    /// For a domain that has been given a file since it started.
+    pub fn allow_all(&mut self) {
+        self.most_open = MAX_DESCRIPTORS;
+    }
+
     pub fn set(&mut self, number: usize, file: Arc<File>, close_on_exec: bool) -> u64 {
         if number >= self.places.len() {
             self.places.resize(number + 1, None);
@@ -172,6 +190,8 @@ impl Table {
 pub struct Start {
     /// It has no symbolic link in it.
     pub path: PathBuf,
+    /// None for a directory that is made up.
+    pub host_path: Option<PathBuf>,
     pub identity: Option<(u64, u64)>,
 }
 
@@ -180,12 +200,16 @@ pub fn identity(stat: rustix::io::Result<fs::Stat>) -> Option<(u64, u64)> {
 }
 
 impl Start {
-    pub fn at(path: PathBuf) -> Self {
-        Self { identity: identity(fs::stat(&path)), path }
+    pub fn at(path: PathBuf, host_path: Option<PathBuf>) -> Self {
+        Self { identity: host_path.as_ref().and_then(|path| identity(fs::stat(path))), path, host_path }
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.host_path.as_ref().is_some_and(|path| !path.exists())
     }
 
     /// After a rename, the name may belong to another directory.
     pub fn has_moved(&self) -> bool {
-        identity(fs::stat(&self.path)) != self.identity
+        self.host_path.as_ref().is_some_and(|path| identity(fs::stat(path)) != self.identity)
     }
 }

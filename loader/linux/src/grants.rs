@@ -11,8 +11,8 @@ use sfi_os::descriptor::Identity;
 use sfi_os::sync::cancellation;
 
 use crate::closing::{MAX_DESCRIPTORS, OpenFile};
-use crate::directories::{Directory, refuse_procfs};
-use crate::passages::{Passage, open_handle};
+use crate::directories::Directory;
+use crate::passages::{Passage, open_handle, plain_name};
 use crate::public;
 
 #[derive(Clone, Default)]
@@ -26,38 +26,56 @@ pub struct Grants {
     pub(crate) directories: Vec<Arc<Directory>>,
     /// Each read-only grant whose name leads through a writable one, and all that is on the way. None may be moved.
     pub(crate) protected: Vec<Passage>,
+    /// The directories above each grant that has another name than the host's.
+    pub(crate) made_up: Vec<Passage>,
+    pub(crate) has_other_names: bool,
+    pub(crate) has_system: bool,
 }
 
 impl Grants {
     pub fn add_descriptor(&mut self, number: u32, file: OwnedFd) -> Result<(), Error> {
         let _cancellation = cancellation::postpone();
-        let file = OpenFile::granted(file).map_err(Error::system("keep a descriptor"))?;
+        let file = OpenFile::from_host(file)?;
         if number as usize >= MAX_DESCRIPTORS {
             return Err(Error::invalid(format!("a domain's descriptors are below {MAX_DESCRIPTORS}")));
-        }
-        if !file.fd().get().is_ok_and(|file| refuse_procfs(file).is_ok()) {
-            return Err(Error::invalid("a descriptor in procfs cannot be granted"));
         }
         self.descriptors.push((number as usize, Arc::new(file)));
         Ok(())
     }
 
-    pub fn add_directory(&mut self, path: &Path, grant: Grant) -> Result<(), Error> {
-        self.add(path, || Directory::open(path, grant))
+    pub fn add_directory(&mut self, path: &Path, name: Option<&Path>, grant: Grant) -> Result<(), Error> {
+        self.add(path, name, || Directory::open(path, grant))
     }
 
-    pub fn add_file(&mut self, path: &Path, grant: Grant) -> Result<(), Error> {
-        self.add(path, || Directory::open_for_file(path, grant))
+    pub fn add_file(&mut self, path: &Path, name: Option<&Path>, grant: Grant) -> Result<(), Error> {
+        self.add(path, name, || Directory::open_for_file(path, grant))
     }
 
     pub fn add_system(&mut self) -> Result<(), Error> {
+        self.has_system = true;
         let mut present = public::SYSTEM.iter().map(Path::new).filter(|path| path.exists());
-        present.try_for_each(|path| self.add(path, || Directory::open_public(path, Grant::ReadOnly)))
+        present.try_for_each(|path| self.add(path, None, || Directory::open_public(path, Grant::ReadOnly)))
     }
 
-    fn add(&mut self, path: &Path, open: impl FnOnce() -> io::Result<Directory>) -> Result<(), Error> {
+    fn add(
+        &mut self,
+        path: &Path,
+        name: Option<&Path>,
+        open: impl FnOnce() -> io::Result<Directory>,
+    ) -> Result<(), Error> {
         let _cancellation = cancellation::postpone();
-        self.directories.push(Arc::new(open().map_err(|source| Error::File { path: path.into(), source })?));
+        let mut directory = open().map_err(|source| Error::File { path: path.into(), source })?;
+        if let Some(name) = name {
+            directory = directory.named(plain_name(name)?);
+        }
+        if directory.has_other_name() {
+            if directory.is_one_file && directory.name.parent().is_none() {
+                return Err(Error::invalid("a file cannot be named `/`"));
+            }
+            self.has_other_names = true;
+            self.made_up.extend(directory.name.ancestors().skip(1).map(Passage::made_up));
+        }
+        self.directories.push(Arc::new(directory));
         let is_writable = |above: &Passage| {
             self.directories.iter().any(|it| it.is_writable_tree() && it.identity.is_same_file(&above.identity))
         };

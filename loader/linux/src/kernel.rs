@@ -12,9 +12,10 @@ use sfi_core::host::checkpoint::checkpoint;
 use sfi_core::host::masks::with_blocked;
 use sfi_core::instance::with_running_task;
 use sfi_memory::{Buffer, Futex, Memory};
+use sfi_module::Error;
 use sfi_module::halt::{Failure, Outcome, refusal};
 use sfi_os::descriptor::Descriptor;
-use sfi_os::signals::mask::bit;
+use sfi_os::signals::mask::{self, bit};
 
 pub const STAT_SIZE: usize = size_of::<libc::stat>();
 pub const FLOCK_SIZE: usize = size_of::<libc::flock>();
@@ -25,6 +26,7 @@ pub enum Fd<'a> {
     Kept(&'a Descriptor),
     /// A standard stream, or what was opened for this very call.
     Plain(BorrowedFd<'a>),
+    TakenBack,
 }
 
 impl<'a> Fd<'a> {
@@ -32,6 +34,7 @@ impl<'a> Fd<'a> {
         match self {
             Self::Kept(file) => file.get().map_err(|errno| refusal(errno, "the host has closed the descriptor")),
             Self::Plain(file) => Ok(file),
+            Self::TakenBack => Err(refusal(Errno::BADF, "the host has taken the file back")),
         }
     }
 }
@@ -178,6 +181,11 @@ pub(crate) fn truncate(file: Fd, length: u64) -> Outcome {
     without_signals(0, || unsafe { syscall(libc::SYS_ftruncate, || Ok([raw(file)?, length])) })
 }
 
+/// A seccomp filter may refuse the call that [`without_signals`] needs, where no error could be reported.
+pub(crate) fn check_writes_are_safe() -> Result<(), Error> {
+    mask::check_waiting().map_err(Error::system("keep a domain's SIGPIPE from the host, with rt_sigtimedwait"))
+}
+
 /// A write to a closed pipe, or past the limit on file size, sends a signal that would kill the
 /// host. It comes only with a result other than `success`.
 fn without_signals(success: u64, body: impl FnOnce() -> Outcome) -> Outcome {
@@ -208,18 +216,29 @@ pub(crate) fn stat(file: Fd) -> Outcome<[u8; STAT_SIZE]> {
     Ok(stat)
 }
 
-/// `is_read_only` adds that flag. Without `shows_usage`, the counts of blocks and files and the identifier are zeros.
-pub(crate) fn statfs(file: Fd, is_read_only: bool, shows_usage: bool) -> Outcome<[u64; 15]> {
-    const USAGE: std::ops::Range<usize> = 2..8;
-    const FLAGS: usize = 10;
-    let mut words = [0; size_of::<libc::statfs>() / 8];
+pub(crate) fn statfs(file: Fd) -> Outcome<FileSystem> {
+    let mut words = [0; _];
     // SAFETY: it writes one `struct statfs`.
     unsafe { syscall(libc::SYS_fstatfs, || Ok([raw(file)?, target(&mut words)])) }?;
-    words[FLAGS] |= if is_read_only { libc::ST_RDONLY } else { 0 };
-    if !shows_usage {
-        words[USAGE].fill(0);
+    Ok(FileSystem(words))
+}
+
+/// A `struct statfs`.
+pub(crate) struct FileSystem(pub [u64; size_of::<libc::statfs>() / 8]);
+
+impl FileSystem {
+    pub fn read_only(mut self) -> Self {
+        const FLAGS: usize = 10;
+        self.0[FLAGS] |= libc::ST_RDONLY;
+        self
     }
-    Ok(words)
+
+    /// With zeros for the counts of blocks and files, and for the identifier.
+    pub fn without_usage(mut self) -> Self {
+        const USAGE: std::ops::Range<usize> = 2..8;
+        self.0[USAGE].fill(0);
+        self
+    }
 }
 
 pub(crate) fn access(file: Fd, mode: u64) -> Outcome {

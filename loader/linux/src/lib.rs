@@ -7,13 +7,14 @@
 //! |---|---|
 //! | `kernel` | the real system calls on the domain's buffers, and those that may block |
 //! | `passages`, `directories`, `closing`, `public`, `grants` | what the host has granted |
-//! | `namespace`, `links` | staying inside it |
-//! | `pending`, `signal_stack`, `modes`, `files`, `state` | what Linux would keep for a process and for a thread |
+//! | `files`, `given` | a domain's descriptors, and the files that it is given as it runs |
+//! | `namespace`, `links` | staying inside all that |
+//! | `pending`, `signal_stack`, `modes`, `state` | what Linux would keep for a process and for a thread |
 //! | `locks`, `temporary`, `descriptors`, `paths`, `mappings`, `futex`, `time`, `process`, `signals` | the system calls, by subject |
 //! | `trace`, `refusals` | a finished call in words, and the last few that were refused |
 //! | `dispatch` | the list of those that are offered |
 //! | `arbiter` | the core's `Kernel` |
-//! | `start` | the initial stack |
+//! | `start`, `host` | the initial stack, and what a host asks of the arbiter |
 
 #![deny(unsafe_code, clippy::disallowed_types, clippy::undocumented_unsafe_blocks)]
 
@@ -24,7 +25,9 @@ mod directories;
 mod dispatch;
 mod files;
 mod futex;
+mod given;
 mod grants;
+mod host;
 #[allow(unsafe_code)]
 mod kernel;
 mod links;
@@ -48,5 +51,6 @@ mod trace;
 
 pub use arbiter::Arbiter;
 pub use grants::Grants;
+pub use host::{add_bytes, add_file, remove_file};
 pub use start::start;
 pub use trace::Trace;

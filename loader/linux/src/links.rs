@@ -3,7 +3,7 @@
 //! A link *stays inside* if its target is some number of `..`, no more than there are directories between the link and
 //! the grant, and then only plain names. Those `..` pass real directories, and each name is an entry of a directory in
 //! the grant. If that is a link, it stays inside too. So no chain of them leads out. The grant's own name may stand in
-//! place of the `..`.
+//! place of the `..`, unless the host knows it by another.
 //!
 //! The rule depends only on a link's depth. It is checked when a link is made, and when a move could make one shallower.
 //! Nothing else may rearrange the grant between the check and the change, so all three calls take a [`TreeLock`].
@@ -88,8 +88,9 @@ fn climb(target: &Path) -> Option<usize> {
 
 fn check_target(target: &[u8], grant: &Directory, depth: impl FnOnce() -> Outcome<usize>) -> Outcome<()> {
     let target = Path::new(OsStr::from_bytes(target));
+    let is_by_name = target.strip_prefix(&grant.name).is_ok_and(|rest| climb(rest) == Some(0));
     match climb(target) {
-        _ if target.strip_prefix(&grant.name).is_ok_and(|rest| climb(rest) == Some(0)) => Ok(()),
+        _ if is_by_name && !grant.has_other_name() => Ok(()),
         Some(climb) if climb == 0 || climb <= depth()? => Ok(()),
         _ => Err(refusal(Errno::PERM, "a symbolic link could lead out of the granted directory")),
     }

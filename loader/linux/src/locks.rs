@@ -14,12 +14,13 @@ use libc::*;
 use rustix::fs::{self, SeekFrom};
 use rustix::io::Errno;
 use sfi_module::halt::{Outcome, refusal};
+use sfi_os::sync::locked;
 
 use crate::closing::OpenFile;
 use crate::files::File;
 use crate::kernel;
 use crate::namespace::{LastLink, resolve};
-use crate::state::Call;
+use crate::state::{Call, Process};
 
 type Request = [u8; kernel::FLOCK_SIZE];
 
@@ -102,11 +103,13 @@ impl Call<'_> {
         let again = (again.inode() == first.inode()).then(|| self.common().descriptors.count(again))?.ok()?;
         Some(Arc::new(File::Opened { file: again, path: path.clone(), rights: *rights }))
     }
+}
 
+impl Process {
     /// For a descriptor that has just been closed.
     pub(crate) fn release_locks(&self, closed: &File) {
         let Some(inode) = closed.opened().filter(|file| !file.is_handle()).map(OpenFile::inode) else { return };
-        let mut common = self.common();
+        let mut common = locked(&self.common);
         let Some(holders) = common.lock_holders.get(&inode).cloned() else { return };
         // A thread that waits for a lock through another descriptor is about to give it to the holder.
         let mut others = common.descriptors.places.iter().flatten().filter_map(|it| it.file.opened());

@@ -10,20 +10,24 @@ use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::io::Errno;
 use sfi_core::host::supervision::check_limits;
 use sfi_memory::Grant;
+use sfi_module::Error;
 use sfi_module::halt::{Failure, Outcome, refusal};
 
 use crate::directories::{Directory, Location, refuse_procfs};
+use crate::given::Given;
 use crate::grants::Grants;
 use crate::passages::{MOST_LINKS, Passage, names, open_handle};
 use crate::public;
 
 pub enum Place<'a> {
     Granted(Location<'a>),
-    Passage(&'a Passage),
+    Passage(Passage),
+    Given(Arc<Given>),
 }
 
 /// What a call does if its path's last name is a symbolic link.
@@ -50,8 +54,20 @@ struct Namespace<'a> {
     for_every_domain: Option<&'a Directory>,
 }
 
+const NOT_GRANTED: &str = "the path is in no granted directory; grant it";
+
 pub fn not_granted() -> Failure {
-    refusal(Errno::ACCESS, "the path is in no granted directory; grant it, or for the system's data, `system`")
+    refusal(Errno::ACCESS, NOT_GRANTED)
+}
+
+/// Names `system` in a refusal that it would have prevented.
+pub fn with_remedy(failure: Failure, grants: &Grants, path: &Path) -> Failure {
+    match failure {
+        Failure::Errno(errno, Some(NOT_GRANTED)) if !grants.has_system && public::is_in_system(path) => {
+            refusal(errno, "the path is among the system's data; grant it, or all of that with `system`")
+        }
+        failure => failure,
+    }
 }
 
 impl<'a> Place<'a> {
@@ -59,6 +75,7 @@ impl<'a> Place<'a> {
         match self {
             Self::Granted(location) => Ok(location),
             Self::Passage(_) => Err(not_granted()),
+            Self::Given(_) => Err(refusal(Errno::ACCESS, "the file was given only to be opened")),
         }
     }
 }
@@ -76,8 +93,36 @@ pub fn resolve<'a>(grants: &'a Grants, path: &Path, last: LastLink) -> Outcome<P
     let end = namespace.walk(path, last)?;
     match namespace.locate(&end) {
         Some(location) => Ok(Place::Granted(location)),
-        None => namespace.passage(&end).map(Place::Passage).ok_or_else(not_granted),
+        None => namespace.passage(&end).cloned().map(Place::Passage).ok_or_else(not_granted),
     }
+}
+
+/// The host's name for a path that has no symbolic link in it. None for a directory that is made up.
+pub fn host_path(grants: &Grants, path: &Path) -> Option<PathBuf> {
+    if !grants.has_other_names {
+        return Some(path.into());
+    }
+    let namespace = Namespace::new(grants, path);
+    match namespace.locate(path) {
+        Some(location) => Some(location.host_path()),
+        None => namespace.passage(path).map_or(Some(path), Passage::host_path).map(Into::into),
+    }
+}
+
+/// Fails if a name that the host has chosen hides another grant, or is hidden by a symbolic link or a file.
+pub fn check_names(grants: &Grants) -> Result<(), Error> {
+    let is_hidden = |grant: &&Arc<Directory>| match resolve(grants, &grant.name, LastLink::Keep) {
+        Ok(Place::Granted(found)) => found.path() != grant.name || found.host_path() != grant.source,
+        // This is a host function, whose caller's time is up.
+        Err(Failure::Halt(_)) => false,
+        _ => true,
+    };
+    let mut own = grants.directories.iter().filter(|grant| grants.has_other_names && !grant.is_public);
+    let Some(hidden) = own.find(is_hidden) else { return Ok(()) };
+    let [source, name] = [&hidden.source, &hidden.name].map(|it| sfi_verifier::escape(it.as_os_str().as_bytes()));
+    Err(Error::Invalid(format!(
+        "{source} cannot be granted as {name}: with the other grants, that name leads elsewhere"
+    )))
 }
 
 fn ends_with_slash(path: &Path) -> bool {
@@ -93,25 +138,43 @@ impl<'a> Namespace<'a> {
         self.grants.directories.iter().map(|directory| &**directory).chain(self.for_every_domain)
     }
 
-    /// The nearest of the host's own grants serves a path. A public one serves if none does, or gives more.
     fn locate(&self, path: &Path) -> Option<Location<'a>> {
+        // Where names are chosen, an outer grant may lack the directories that lead to an inner one.
+        let is_gap = |location: &Location| {
+            self.grants.has_other_names
+                && path != location.directory.name
+                && self.passage(path).is_some_and(|passage| passage.identity.kind.is_dir())
+                && matches!(location.open(libc::O_PATH | libc::O_NOFOLLOW, 0), Err(Failure::Errno(Errno::NOENT, _)))
+        };
+        self.nearest_grant(path).filter(|location| !is_gap(location))
+    }
+
+    /// The nearest of the host's own grants serves a path. A public one serves if none does, or gives more.
+    fn nearest_grant(&self, path: &Path) -> Option<Location<'a>> {
         let nearest = |is_wanted: fn(&Directory) -> bool| {
             let found = self.directories().filter(|it| is_wanted(it)).filter_map(|it| it.locate(path));
             found.max_by_key(|it| (it.directory.name.as_os_str().len(), it.directory.grant == Grant::Writable))
         };
         let is_writable = |location: &Location| location.directory.grant == Grant::Writable;
         match (nearest(|it| !it.is_public), nearest(|it| it.is_public)) {
-            // A writable directory allows more than a writable file in it does.
-            (Some(own), _) if is_writable(&own) => {
-                nearest(|it| !(it.is_public || it.is_one_file)).filter(is_writable).or(Some(own))
+            // Under another name a grant has other files, so only nearness counts.
+            (Some(own), Some(public)) if own.directory.has_other_name() => {
+                Some(if own.directory.name.starts_with(&public.directory.name) { own } else { public })
             }
+            // A writable directory allows more than a writable file in it does.
+            (Some(own), _) if is_writable(&own) && own.directory.is_one_file => {
+                let directory = nearest(|it| !(it.is_public || it.is_one_file));
+                directory.filter(|it| is_writable(it) && it.host_path() == own.host_path()).or(Some(own))
+            }
+            (Some(own), _) if is_writable(&own) => Some(own),
             (_, Some(public)) if is_writable(&public) => Some(public),
             (own, public) => own.or(public),
         }
     }
 
     fn passage(&self, path: &Path) -> Option<&'a Passage> {
-        self.directories().flat_map(|directory| &directory.passages).find(|passage| passage.path == path)
+        let real = self.directories().filter(|it| !it.has_other_name()).flat_map(|directory| &directory.passages);
+        real.chain(&self.grants.made_up).find(|passage| passage.path == path)
     }
 
     fn shows(&self, path: &Path) -> bool {
@@ -181,9 +244,12 @@ impl<'a> Namespace<'a> {
                 refuse_unless_open_to_all(&handle)?;
             }
             let found = Passage::of(path.into(), &handle)?;
-            let is_read_only =
-                |it: &&Passage| self.directories().any(|grant| grant.name == it.path && grant.grant == Grant::ReadOnly);
-            return Ok(self.grants.protected_as(found.identity).filter(is_read_only).cloned().unwrap_or(found));
+            let by_own_name = |protected: &Passage| {
+                let grants = self.directories().filter(|it| it.source == protected.path && it.grant == Grant::ReadOnly);
+                let grant = grants.min_by_key(|it| it.name != path)?;
+                Some(Passage { path: grant.name.clone(), ..protected.clone() })
+            };
+            return Ok(self.grants.protected_as(found.identity).and_then(by_own_name).unwrap_or(found));
         }
         match self.passage(path) {
             Some(passage) => Ok(passage.clone()),

@@ -1,13 +1,15 @@
 //! The directories and symbolic links on the way to a grant, which a domain may pass but not look into.
 
 use std::ffi::{OsStr, OsString};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::io::Errno;
+use sfi_module::Error;
 use sfi_os::descriptor::Identity;
 
 use crate::kernel::STAT_SIZE;
@@ -40,6 +42,16 @@ pub fn ending(path: &Path) -> &'static str {
     }
 }
 
+/// Checks a name that the host has chosen for a grant, and gives it in its shortest form.
+pub fn plain_name(name: &Path) -> Result<PathBuf, Error> {
+    let bytes = name.as_os_str().as_bytes();
+    if !name.is_absolute() || name.components().any(|part| part == Component::ParentDir) || bytes.contains(&0) {
+        let name = sfi_verifier::escape(bytes);
+        return Err(Error::Invalid(format!("{name}: a name in a domain must be an absolute path with no `..`")));
+    }
+    Ok(name.components().collect())
+}
+
 /// With it nothing can be read or written. It is of a symbolic link itself.
 pub fn open_handle(path: &Path) -> Result<OwnedFd, Errno> {
     fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
@@ -51,6 +63,18 @@ impl Passage {
         let target = (identity.kind == FileType::Symlink).then(|| fs::readlinkat(handle, c"", Vec::new()));
         let target = target.transpose()?.map(|target| OsString::from_vec(target.into_bytes()).into());
         Ok(Self { path, identity, target })
+    }
+
+    /// A directory above a name that the host has chosen. It is none of the host's.
+    pub fn made_up(path: &Path) -> Self {
+        let mut hasher = DefaultHasher::new();
+        path.hash(&mut hasher);
+        Self { path: path.into(), identity: Identity::made_up(hasher.finish()), target: None }
+    }
+
+    /// None if it is made up.
+    pub fn host_path(&self) -> Option<&Path> {
+        (self.identity != Identity::made_up(self.identity.inode)).then_some(&self.path)
     }
 
     /// It tells which file this is, and nothing of its owner, times or entries. A directory can only be searched.

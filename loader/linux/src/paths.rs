@@ -4,6 +4,7 @@ use std::ffi::{CString, OsStr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use libc::*;
 use rustix::fs::{self, AtFlags, Mode, RenameFlags};
@@ -14,9 +15,10 @@ use sfi_os::descriptor::Identity;
 use crate::closing::OpenFile;
 use crate::directories::{Entry, Location};
 use crate::files::{File, Rights, Start, identity};
+use crate::given::Given;
 use crate::links::TreeLock;
 use crate::modes::{self, permissions};
-use crate::namespace::{LastLink, Place, at_face_value, resolve};
+use crate::namespace::{LastLink, Place, at_face_value, host_path, resolve, with_remedy};
 use crate::passages::{Passage, ending, open_handle};
 use crate::state::Call;
 use crate::{kernel, links};
@@ -40,7 +42,12 @@ fn stat_of(place: Place, last: LastLink) -> Outcome<[u8; kernel::STAT_SIZE]> {
     match place {
         Place::Granted(location) => kernel::stat((&handle(&location, last)?).into()),
         Place::Passage(passage) => Ok(passage.stat()),
+        Place::Given(given) => kernel::stat(given.file.fd()),
     }
+}
+
+fn start_from(directory: &OpenFile, path: &Path, host_path: Option<PathBuf>) -> Outcome<Start> {
+    Ok(Start { path: path.into(), host_path, identity: identity(fs::fstat(directory.fd().get()?)) })
 }
 
 /// Opens a file that may be new, and if so gives it this very mode.
@@ -57,14 +64,18 @@ fn create_exactly(location: &Location, flags: c_int, mode: Mode) -> Outcome<Open
 }
 
 impl<'a> Call<'a> {
-    /// It starts as the host's, in a domain that has any of the host's own files.
+    /// It starts as the host's, in a domain that has any of the host's own files under the host's name.
     fn working_directory(&mut self) -> Start {
         let first = || {
-            let has_grant = self.grants.directories.iter().any(|granted| !granted.is_public);
+            let has_grant = self.grants.directories.iter().any(|it| !it.is_public && !it.has_other_name());
             let host = has_grant.then(std::env::current_dir).and_then(Result::ok);
-            Start::at(host.unwrap_or_else(|| "/".into()))
+            let path = host.unwrap_or_else(|| "/".into());
+            Start::at(path.clone(), host_path(self.grants, &path))
         };
-        self.common().working_directory.get_or_insert_with(first).clone()
+        // Finding it may run the host's poll function, so the lock is not held meanwhile.
+        let known = self.common().working_directory.clone();
+        let start = known.unwrap_or_else(first);
+        self.common().working_directory.get_or_insert(start).clone()
     }
 
     fn text(&self, address: u64) -> Outcome<PathBuf> {
@@ -88,14 +99,18 @@ impl<'a> Call<'a> {
             _ if path.is_absolute() => None,
             AT_FDCWD => Some(self.working_directory()),
             _ => match &*self.file(directory)? {
-                File::Opened { file, path, .. } | File::Passage(file, Passage { path, .. }) => {
-                    Some(Start { path: path.clone(), identity: identity(fs::fstat(file.fd().get()?)) })
+                File::Opened { file, path, .. } if file.is_directory() => {
+                    Some(start_from(file, path, host_path(self.grants, path))?)
+                }
+                File::Opened { .. } => return Err(Errno::NOTDIR.into()),
+                File::Passage(file, passage) => {
+                    Some(start_from(file, &passage.path, passage.host_path().map(Into::into))?)
                 }
                 _ => return Err(refusal(Errno::NOTDIR, "the descriptor is not from a granted directory")),
             },
         };
         // A process may leave a directory that it has removed.
-        let is_leaving = |start: &Start| path.starts_with("..") && !start.path.exists();
+        let is_leaving = |start: &Start| path.starts_with("..") && start.is_removed();
         if start.as_ref().is_some_and(|start| start.has_moved() && !is_leaving(start)) {
             return Err(refusal(Errno::STALE, "the directory that the path starts from was moved or removed"));
         }
@@ -118,9 +133,22 @@ impl<'a> Call<'a> {
     /// Runs `act` on where a path leads. It runs again if the path turns out to have a symbolic link in it, or may have
     /// one to a writable grant. So it must change nothing before it fails with `ELOOP` or `EROFS`.
     fn at<T>(&self, path: &Path, last: LastLink, act: impl Fn(Place<'a>) -> Outcome<T>) -> Outcome<T> {
-        match at_face_value(self.grants, path).map(|location| act(Place::Granted(location))) {
-            None | Some(Err(Failure::Errno(Errno::LOOP | Errno::ROFS, _))) => act(resolve(self.grants, path, last)?),
+        let (given, above_given) = {
+            let list = &self.common().given;
+            (list.named(path), list.passage(path))
+        };
+        if let Some(given) = given {
+            return if ending(path).is_empty() { act(Place::Given(given)) } else { Err(Errno::NOTDIR.into()) };
+        }
+        let outcome = match at_face_value(self.grants, path).map(|location| act(Place::Granted(location))) {
+            None | Some(Err(Failure::Errno(Errno::LOOP | Errno::ROFS, _))) => {
+                resolve(self.grants, path, last).and_then(&act)
+            }
             Some(outcome) => outcome,
+        };
+        match (outcome, above_given) {
+            (Err(Failure::Errno(Errno::ACCESS | Errno::NOENT, _)), Some(passage)) => act(Place::Passage(passage)),
+            (outcome, _) => outcome.map_err(|failure| with_remedy(failure, self.grants, path)),
         }
     }
 
@@ -140,7 +168,7 @@ impl<'a> Call<'a> {
     }
 
     fn is_protected(&self, location: &Location) -> bool {
-        let (protected, path) = (&self.grants.protected, location.path());
+        let (protected, path) = (&self.grants.protected, location.host_path());
         let by_another_name = || {
             let identity = handle(location, LastLink::Keep).ok().and_then(|handle| Identity::of(handle).ok());
             identity.is_some_and(|identity| self.grants.protected_as(identity).is_some())
@@ -177,9 +205,12 @@ impl<'a> Call<'a> {
         };
         let (mode, is_exact) = if creates { self.creation_mode(mode) } else { (Mode::empty(), false) };
         let count = |file| self.common().descriptors.count(file);
-        let file = self.at(&path, last, |place| match place {
+        let add = |file| self.common().descriptors.add(file, asked);
+        let outcome = self.at(&path, last, |place| match place {
+            Place::Given(given) => self.open_given(&given, flags, asked & O_CLOEXEC != 0),
             Place::Passage(passage) if flags & O_PATH != 0 && passage.identity.kind.is_dir() => {
-                Ok(File::Passage(count(OpenFile::handle(open_handle(&passage.path)?)?)?, passage.clone()))
+                let handle = open_handle(passage.host_path().unwrap_or("/".as_ref()))?;
+                add(File::Passage(count(OpenFile::handle(handle)?)?, passage))
             }
             place => {
                 let location = if writes { place.granted()?.writable()? } else { place.granted()? };
@@ -188,15 +219,31 @@ impl<'a> Call<'a> {
                 } else {
                     OpenFile::open(&location, flags, mode.bits())?
                 })?;
-                Ok(File::Opened { file, path: location.path(), rights: Rights::in_grant(location.directory) })
+                add(File::Opened { file, path: location.path(), rights: Rights::in_grant(location.directory) })
             }
         });
         let is_tmpfile =
             asked & (O_TMPFILE | O_ACCMODE | O_APPEND | O_PATH) == O_TMPFILE | O_RDWR && path == Path::new("/tmp");
-        match file {
-            Err(Failure::Errno(Errno::ACCESS | Errno::ROFS, _)) if is_tmpfile => self.open_temporary(asked, mode),
-            file => self.common().descriptors.add(file?, asked),
+        match outcome {
+            Err(Failure::Errno(Errno::ACCESS | Errno::ROFS | Errno::NOENT, _)) if is_tmpfile => {
+                self.open_temporary(asked, mode)
+            }
+            outcome => outcome,
         }
+    }
+
+    fn open_given(&self, given: &Arc<Given>, flags: c_int, close_on_exec: bool) -> Outcome {
+        let file = Arc::new(match given.open(flags)? {
+            Some(file) => {
+                let file = self.common().descriptors.count(file)?;
+                File::Opened { file, path: given.name.clone(), rights: Rights::Locking }
+            }
+            None => File::Granted(given.file.clone()),
+        });
+        let mut common = self.common();
+        common.given.note_open(given, &file)?;
+        let number = common.descriptors.free_number(0)?;
+        Ok(common.descriptors.set(number, file.clone(), close_on_exec))
     }
 
     pub(crate) fn stat(&mut self, directory: u64, path: u64, address: u64, flags: u64) -> Outcome {
@@ -217,6 +264,12 @@ impl<'a> Call<'a> {
             if matches!(place, Place::Passage(_)) && mode as c_int & !X_OK == 0 {
                 return Ok(0);
             }
+            if let Place::Given(given) = &place {
+                let mut wanted =
+                    [(R_OK, O_RDONLY), (W_OK, O_WRONLY)].into_iter().filter(|it| mode as c_int & it.0 != 0);
+                wanted.try_for_each(|(_, access)| given.check_access(access))?;
+                return if mode as c_int & X_OK == 0 { Ok(0) } else { Err(Errno::ACCESS.into()) };
+            }
             let location = place.granted()?;
             kernel::access((&handle(&location, last_link(flags))?).into(), mode)?;
             if mode as c_int & W_OK != 0 {
@@ -230,7 +283,8 @@ impl<'a> Call<'a> {
         let path = self.path_at([directory, path])?;
         let target = self.at(&path, LastLink::Keep, |place| match place {
             Place::Granted(location) => Ok(Passage::of(location.path(), &handle(&location, LastLink::Keep)?)?.target),
-            Place::Passage(passage) => Ok(passage.target.clone()),
+            Place::Passage(passage) => Ok(passage.target),
+            Place::Given(_) => Ok(None),
         })?;
         self.state.is_unrepeatable = true;
         let target = target.ok_or(Errno::INVAL)?.into_os_string();
@@ -327,12 +381,11 @@ impl<'a> Call<'a> {
 
     pub(crate) fn statfs(&mut self, path: u64, address: u64) -> Outcome {
         let path = self.path_at([AT_FDCWD as u64, path])?;
-        let words = self.at(&path, LastLink::Follow, |place| {
+        let file_system = self.at(&path, LastLink::Follow, |place| {
             let location = place.granted()?;
-            let is_read_only = Rights::in_grant(location.directory) != Rights::LockingAndChanging;
-            kernel::statfs((&handle(&location, LastLink::Follow)?).into(), is_read_only, !location.directory.is_public)
+            Rights::in_grant(location.directory).statfs((&handle(&location, LastLink::Follow)?).into())
         })?;
-        self.put_words(address, &words)
+        self.put_words(address, &file_system.0)
     }
 
     pub(crate) fn utimens(&mut self, directory: u64, path: u64, times: u64, flags: u64) -> Outcome {
@@ -355,11 +408,13 @@ impl<'a> Call<'a> {
     }
 
     fn enter(&mut self, path: &Path) -> Outcome {
-        let path = self.at(path, LastLink::Follow, |place| match place {
-            Place::Granted(location) => location.open(O_PATH | O_DIRECTORY, 0).map(|_| location.path()),
-            Place::Passage(passage) => Ok(passage.path.clone()),
+        let start = self.at(path, LastLink::Follow, |place| match place {
+            Place::Granted(location) => {
+                location.open(O_PATH | O_DIRECTORY, 0).map(|_| Start::at(location.path(), Some(location.host_path())))
+            }
+            Place::Passage(passage) => Ok(Start::at(passage.path.clone(), passage.host_path().map(Into::into))),
+            Place::Given(_) => Err(Errno::NOTDIR.into()),
         })?;
-        let start = Start::at(path);
         self.common().working_directory = Some(start);
         Ok(0)
     }

@@ -44,6 +44,10 @@ pub const SYSTEM: [&str; 14] = [
     "/var/lib/xml-core",
 ];
 
+pub fn is_in_system(path: &Path) -> bool {
+    SYSTEM.iter().any(|name| path.starts_with(name))
+}
+
 /// The one of every domain's that an absolute path starts with, or else one that it is on the way to, for `realpath`.
 /// Each is opened when some domain first names it.
 pub fn named_by(path: &Path) -> Option<&'static Directory> {

@@ -16,6 +16,7 @@ use sfi_module::halt::Outcome;
 use sfi_os::sync::{Mutex, MutexGuard, locked};
 
 use crate::files::{File, Start, Table};
+use crate::given::GivenList;
 use crate::grants::Grants;
 use crate::pending::Queue;
 use crate::signal_stack::SignalStack;
@@ -34,6 +35,7 @@ pub struct Process {
 #[derive(Default)]
 pub struct Common {
     pub descriptors: Table,
+    pub given: GivenList,
     /// By device and inode, the open files that have the domain's record locks.
     pub lock_holders: BTreeMap<(u64, u64), Vec<Arc<File>>>,
     /// None until it is needed.

@@ -24,7 +24,7 @@ impl Call<'_> {
         mask::check_waiting().map_err(|_| refusal(Errno::ACCESS, "the host may not call rt_sigtimedwait"))?;
         let file = fs::memfd_create("sfi-tmpfile", MemfdFlags::CLOEXEC)?;
         fs::fchmod(&file, mode)?;
-        let file = OpenFile::in_memory(file)?;
+        let file = OpenFile::in_memory(file, libc::O_RDWR)?;
         let file = self.common().descriptors.count(file)?;
         self.common().descriptors.add(File::Temporary(file, Arc::default()), flags)
     }

@@ -79,6 +79,11 @@ impl Identity {
         }
     }
 
+    /// Of a directory that exists only in a domain's eyes. No real device has the number zero.
+    pub fn made_up(inode: u64) -> Self {
+        Self { mount: 0, device: 0, inode, kind: FileType::Directory }
+    }
+
     /// Through any mount.
     pub fn is_same_file(&self, other: &Self) -> bool {
         (self.device, self.inode) == (other.device, other.inode)

@@ -46,11 +46,11 @@ struct Options {
     /// Limit its threads, if it was built with --threads
     #[arg(long, value_name = "COUNT", default_value = "256")]
     max_threads: NonZeroUsize,
-    /// Grant a directory, read-only with `:ro`
-    #[arg(long, value_name = "PATH[:ro]")]
+    /// Grant a directory, under another name with `::NAME`, and read-only with `:ro`
+    #[arg(long, value_name = "PATH[::NAME][:ro]")]
     dir: Vec<OsString>,
-    /// Grant one file, read-only with `:ro`
-    #[arg(long, value_name = "PATH[:ro]")]
+    /// Grant one file likewise
+    #[arg(long, value_name = "PATH[::NAME][:ro]")]
     file: Vec<OsString>,
     /// Grant the distribution's public data, such as /usr/share and /etc/fonts, read-only
     #[arg(long)]
@@ -107,6 +107,12 @@ fn with_grant(path: &OsString) -> (&OsStr, Grant) {
     }
 }
 
+/// Splits `PATH::NAME`, unless a file is really named so.
+fn with_name(text: &OsStr) -> Option<(&OsStr, &OsStr)> {
+    let at = text.as_bytes().windows(2).rposition(|pair| pair == b"::").filter(|_| !Path::new(text).exists())?;
+    Some((OsStr::from_bytes(&text.as_bytes()[..at]), OsStr::from_bytes(&text.as_bytes()[at + 2..])))
+}
+
 /// One write, so that the line stays whole; and no panic if standard error is closed.
 fn say(line: String) {
     let _ = std::io::stderr().write_all((line + "\n").as_bytes());
@@ -121,10 +127,16 @@ fn run(options: &Options) -> Result<u8, Failure> {
         config.timeout(limit);
     }
     for (path, grant) in options.dir.iter().map(with_grant) {
-        config.directory(path, grant)?;
+        match with_name(path) {
+            Some((path, name)) => config.directory_as(path, name, grant)?,
+            None => config.directory(path, grant)?,
+        };
     }
     for (path, grant) in options.file.iter().map(with_grant) {
-        config.file(path, grant)?;
+        match with_name(path) {
+            Some((path, name)) => config.file_as(path, name, grant)?,
+            None => config.file(path, grant)?,
+        };
     }
     if options.system {
         config.system()?;

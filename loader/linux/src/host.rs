@@ -1,0 +1,46 @@
+//! What a host can do to the files of a domain that is running.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use sfi_core::instance::Instance;
+use sfi_module::Error;
+use sfi_os::sync::{cancellation, locked};
+
+use crate::given::Given;
+use crate::kernel;
+use crate::state::{Process, ThreadState};
+
+fn process(instance: &Instance) -> &Process {
+    &ThreadState::of(&*instance.thread().kernel_state).process
+}
+
+pub fn add_file(instance: &Instance, name: &Path, file: OwnedFd) -> Result<u32, Error> {
+    let _cancellation = cancellation::postpone();
+    add(instance, Given::descriptor(name, file)?)
+}
+
+pub fn add_bytes(instance: &Instance, name: &Path, bytes: &[u8]) -> Result<u32, Error> {
+    let _cancellation = cancellation::postpone();
+    add(instance, Given::bytes(name, bytes)?)
+}
+
+fn add(instance: &Instance, given: Given) -> Result<u32, Error> {
+    // The reset that it needs would forget the file.
+    instance.refuse_if_stopped()?;
+    kernel::check_writes_are_safe()?;
+    let given = Arc::new(given);
+    let common = &mut *locked(&process(instance).common);
+    common.given.add(&given, &mut common.descriptors)
+}
+
+/// Says whether the domain had such a file.
+pub fn remove_file(instance: &Instance, name: &Path) -> bool {
+    let (_cancellation, process) = (cancellation::postpone(), process(instance));
+    let removed = {
+        let common = &mut *locked(&process.common);
+        common.given.remove(name, &mut common.descriptors)
+    };
+    removed.inspect(|(_, files)| files.iter().for_each(|file| process.release_locks(file))).is_some()
+}
