@@ -209,7 +209,11 @@ void sfi_config_poll(sfi_config *config, sfi_status (*poll)(void *data), void *d
 
 /* `config` may be null. */
 sfi_status sfi_domain_new(const sfi_module *module, const sfi_config *config, sfi_domain **domain);
-/* Frees nothing if it returns SFI_BUSY. Links to it then fail. `domain` may be null. */
+/* Flushes a healthy domain's streams, through its hooks and wrappers, and ends it. The error says if
+ * output was lost. With SFI_BUSY nothing was done. The handle must still be freed. */
+sfi_status sfi_domain_close(sfi_domain *domain);
+/* Frees nothing if it returns SFI_BUSY. Links to it then fail. `domain` may be null. If the domain was
+ * not closed this flushes it, but runs none of your code, and reports lost output on standard error. */
 sfi_status sfi_domain_free(sfi_domain *domain);
 sfi_status sfi_domain_reset(sfi_domain *domain);
 /* Gives up the domain's calls that wait in a host function and will never go on: it was left by longjmp, its
@@ -443,6 +447,7 @@ sfi_error *sfi_try_config_file_as(sfi_config *config, const char *path, const ch
 sfi_error *sfi_try_config_system(sfi_config *config);
 sfi_error *sfi_try_domain_new(const sfi_module *module, const sfi_config *config,
                               sfi_domain **domain);
+sfi_error *sfi_try_domain_close(sfi_domain *domain);
 sfi_error *sfi_try_domain_free(sfi_domain *domain);
 sfi_error *sfi_try_domain_reset(sfi_domain *domain);
 sfi_error *sfi_try_abandon(sfi_domain *domain);

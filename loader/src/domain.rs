@@ -1,17 +1,21 @@
 //! A domain's life: start, reset and end.
 
 use std::fmt;
+use std::io::{self, Write};
 use std::ops::{Deref, DerefMut};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sfi_core::owned::OwnedInstance;
-use sfi_guest::{DEBUGGER, Guest, Lifecycle, Module, Table, empty_table, fill_table, guest_of, guest_of_mut};
-use sfi_linux::{Arbiter, Grants, start};
+use sfi_guest::{
+    DEBUGGER, Guest, Lifecycle, Module, Table, empty_table, fill_table, guest_of, guest_of_mut, has_wrappers,
+    reaches_host,
+};
+use sfi_linux::{Arbiter, Grants, has_writable_file, start};
 use sfi_memory::{Map, Seeds, Snapshot};
 use sfi_module::Error;
-use sfi_os::sync::fork;
+use sfi_os::sync::{cancellation, fork};
 use sfi_verifier::Kind;
 
 use crate::config::{Config, without_polls};
@@ -21,6 +25,8 @@ use crate::profile::ProfileFile;
 const TIME_TO_FLUSH: Duration = Duration::from_secs(5);
 
 /// One instance of a library module, in its own 4 GiB. Dropping it flushes its streams, and frees everything.
+///
+/// A drop runs none of the host's code, and can report lost output only on standard error. See [`close`](Self::close).
 pub struct Domain {
     instance: OwnedInstance,
     config: Config,
@@ -124,20 +130,48 @@ impl Domain {
         self.start_afresh().inspect_err(|_| self.instance.end_threads())
     }
 
-    /// Does for a healthy domain's streams what `exit` would. None of the host's code runs, as it may be half gone by now.
-    fn flush_at_end(&mut self) {
+    /// Flushes a healthy domain's streams as `exit` would, within its time limit or else 5 seconds, and frees it.
+    ///
+    /// Unlike a drop, this lets hooks, wrappers and host functions take part, and returns the error if output is lost.
+    pub fn close(mut self) -> Result<(), Error> {
+        self.finish()
+    }
+
+    fn can_flush(&self) -> bool {
         // What was buffered before a fork is the parent's to write.
         let is_own = self.started_in == fork::generation() && self.instance.context().calls.suspended.get() == 0;
-        if !self.grants.has_output() || self.needs_reset() || !is_own {
+        is_own && !self.needs_reset()
+    }
+
+    fn has_output(&self) -> bool {
+        self.grants.has_output() || has_writable_file(&self.instance)
+    }
+
+    fn flush_for_the_last_time(&mut self) -> Result<(), Error> {
+        let deadline = self.config.settings.timeout.is_none().then(|| Instant::now() + TIME_TO_FLUSH);
+        self.set_deadline(deadline);
+        let outcome = self.flush();
+        self.instance.require_reset();
+        outcome
+    }
+
+    /// For an end that the host has not asked for here and now. None of its code runs, as that may be half gone.
+    fn flush_unattended(&mut self) {
+        if !(self.can_flush() && self.has_output()) {
             return;
         }
         if let Some(tracer) = &self.config.tracer {
             guest_of_mut(&mut self.instance).unwrap(&tracer.wrapper);
         }
-        if empty_table(self) {
-            let deadline = self.config.settings.timeout.is_none().then(|| Instant::now() + TIME_TO_FLUSH);
-            self.set_deadline(deadline);
-            let _ = without_polls(|| self.flush());
+        empty_table(self);
+        let remedy =
+            if has_wrappers(self) { "; close a domain that has hooks or wrappers before dropping it" } else { "" };
+        // There is no caller to tell.
+        if let Err(error) = without_polls(|| self.flush_for_the_last_time()) {
+            let line =
+                format!("sfi: {}: output may have been lost as the domain was dropped: {error}{remedy}\n", self.name());
+            let _cancellation = cancellation::postpone();
+            let _ = io::stderr().write_all(line.as_bytes());
         }
     }
 
@@ -212,15 +246,21 @@ impl Lifecycle for Domain {
     }
 
     fn renew(&mut self) -> Result<(), Error> {
-        self.flush_at_end();
+        self.flush_unattended();
         self.configure()?;
         Domain::reset(self)
+    }
+
+    fn finish(&mut self) -> Result<(), Error> {
+        // The host's code may be what takes the output.
+        let is_wanted = self.can_flush() && (self.has_output() || reaches_host(self));
+        if is_wanted { self.flush_for_the_last_time() } else { Ok(()) }
     }
 }
 
 impl Drop for Domain {
     fn drop(&mut self) {
-        self.flush_at_end();
+        self.flush_unattended();
     }
 }
 

@@ -80,7 +80,7 @@ struct SharedByLeases {
 impl Drop for SharedByLeases {
     fn drop(&mut self) {
         if let Some(domain) = self.to_close.get() {
-            let _ = domain.close();
+            let _ = domain.discard();
         }
     }
 }
@@ -222,7 +222,7 @@ impl Tenancy {
     /// If someone is inside without a lease, the domain lasts until they let go of it.
     fn end(self) {
         if !self.may_be_in_use {
-            let _ = self.domain.close();
+            let _ = self.domain.discard();
         }
     }
 }

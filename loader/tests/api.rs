@@ -2,12 +2,15 @@
 
 mod common;
 
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Barrier, LazyLock};
+use std::time::{Duration, Instant};
 
 use sfi_loader::{
-    Arguments, Config, Domain, Error, FaultKind, Function, HostFunction, Module, Protect, SharedDomain, Verdict,
+    Arguments, Config, Domain, Error, FaultKind, Function, Grant, HostFunction, Module, Protect, SharedDomain, Verdict,
 };
 
 static MODULE: LazyLock<Module> = LazyLock::new(|| common::build("library", "library", &["-lm"]));
@@ -138,4 +141,57 @@ fn a_shared_domain_has_one_user_with_or_without_its_bias() {
         drop(entered);
         assert!(from_another_thread());
     }
+}
+
+static FILES: LazyLock<Module> = LazyLock::new(|| common::build("files", "files", &[]));
+
+fn with_paths(domain: &mut Domain, function: &str, paths: [&str; 2]) -> Result<u64, Error> {
+    let addresses = paths.map(|path| {
+        let address = domain.allocate(path.len() + 1).unwrap();
+        domain.memory_mut().write(address, &[path.as_bytes(), b"\0"].concat()).unwrap();
+        address
+    });
+    domain.call(FILES.function(function).unwrap(), addresses)
+}
+
+#[test]
+fn files_are_given_and_taken_back_and_closing_flushes_through_a_hook() {
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    let mut config = Config::new();
+    config.hook(|_, _| Verdict::Pass).directory_as(env!("CARGO_MANIFEST_DIR"), "/crate", Grant::ReadOnly).unwrap();
+    let mut domain = Domain::new(&FILES, config.system().unwrap()).unwrap();
+    assert_eq!(domain.add_file("/out", writer.into()).unwrap(), 3);
+    domain.add_bytes("/in", b"first\n").unwrap();
+    assert_eq!(with_paths(&mut domain, "copy_line", ["/in", "/out"]).unwrap(), 1);
+    assert!(domain.remove_file("/in"));
+    assert_eq!(with_paths(&mut domain, "copy_line", ["/in", "/out"]).unwrap(), 0);
+    assert!(domain.refusals()[0].contains("\"/in\""));
+    assert_eq!(with_paths(&mut domain, "copy_line", ["/crate/Cargo.toml", "/out"]).unwrap(), 1);
+    domain.close().unwrap();
+    let output = std::io::read_to_string(&mut reader).unwrap();
+    assert_eq!(output.lines().collect::<BTreeSet<_>>(), ["first", "[package]"].into());
+}
+
+#[test]
+fn closing_reports_output_that_is_lost() {
+    let mut domain = Domain::new(&FILES, Config::new().file("/dev/full", Grant::Writable).unwrap()).unwrap();
+    domain.add_bytes("/in", b"line").unwrap();
+    with_paths(&mut domain, "copy_line", ["/in", "/dev/full"]).unwrap();
+    assert!(matches!(domain.close(), Err(Error::System { source, .. }) if source.kind() == ErrorKind::StorageFull));
+}
+
+#[test]
+fn a_timer_reaches_a_domain_that_has_no_limits() {
+    let mut domain = Domain::new(&FILES, &Config::new()).unwrap();
+    for name in ["start_timer_and_pause", "spin_until_tick"] {
+        assert_eq!(domain.call(FILES.function(name).unwrap(), []).unwrap(), 1);
+    }
+}
+
+#[test]
+fn a_deadline_covers_many_calls() {
+    let mut domain = domain();
+    domain.set_deadline(Some(Instant::now() + Duration::from_millis(10)));
+    let error = std::iter::repeat_with(|| domain.call(function("add"), [1, 2])).find_map(Result::err).unwrap();
+    assert_eq!(error.fault().unwrap().kind(), FaultKind::Timeout);
 }

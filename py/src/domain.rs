@@ -82,6 +82,14 @@ impl Domain {
         outcome.map_err(raise)
     }
 
+    fn end(&self, py: Python, how: fn(&SharedDomain) -> Result<(), Error>) -> PyResult<()> {
+        let outcome = self.joining(py, how);
+        if self.shared.is_closed() {
+            self.held.forget_wrappers();
+        }
+        outcome
+    }
+
     pub fn find(&self, target: Target) -> PyResult<sfi_loader::Function> {
         let module = self.shared.module();
         let found = match target {
@@ -298,9 +306,9 @@ impl Domain {
         self.canceller.as_ref().map(Canceller::cancel).ok_or_else(|| raise(Error::Busy))
     }
 
-    /// Frees the domain now.
+    /// Flushes a healthy domain's streams, and frees it now. If output is lost, it raises afterwards.
     fn close(&self, py: Python) -> PyResult<()> {
-        self.joining(py, SharedDomain::close).map(|()| self.held.forget_wrappers())
+        self.end(py, SharedDomain::close)
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
@@ -318,7 +326,7 @@ impl Domain {
             None if gil::is_ending() && self.shared.module().image().has_threads() => {
                 std::mem::forget(self.shared.clone())
             }
-            None => _ = Python::attach(|py| self.close(py)),
+            None => _ = Python::attach(|py| self.end(py, SharedDomain::discard)),
         }
     }
 }

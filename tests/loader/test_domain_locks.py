@@ -119,3 +119,31 @@ def test_sqlite_s_connections_share_a_file(tmp_path):
     got = run_module(module, tmp_path / "domain.db", options=[f"--dir={tmp_path}:rw"])
     assert got.stdout == expected
     assert (tmp_path / "domain.db").read_bytes() == (tmp_path / "native.db").read_bytes()
+
+
+SCRIPT = r"""
+#include <sqlite3.h>
+#include <stdio.h>
+static int show(void *unused, int count, char **values, char **names) { return puts(values[0]) < 0; }
+int main(int count, char **words) {
+  sqlite3 *connection;
+  sqlite3_open("wal.db", &connection);
+  return sqlite3_exec(connection, words[1], show, 0, 0) || sqlite3_close(connection);
+}
+"""
+
+
+def test_sqlite_s_wal_mode_works_alone_and_otherwise_fails_with_its_cause(tmp_path):
+    module = build_module(tmp_path / "program.c", SCRIPT, "-lsqlite3", "-lm")
+    native = link_native(tmp_path / "native", tmp_path / "program.c", "-lsqlite3", "-lm")
+    where = {"options": ["--dir", tmp_path], "cwd": tmp_path}
+    fill = "pragma journal_mode=wal; create table t(x); insert into t values(1), (2)"
+    assert (
+        run_module(module, f"pragma locking_mode=exclusive; {fill}", **where).stdout
+        == "exclusive\nwal\n"
+    )
+    failed = run_module(module, "insert into t values(4)", status=1, **where)
+    assert "mmap" in failed.stderr
+    assert "cannot be shared while writable" in failed.stderr
+    check = "pragma journal_mode; pragma integrity_check; select sum(x) from t"
+    assert run_native(native, check, cwd=tmp_path).stdout == "wal\nok\n3\n"

@@ -3,6 +3,7 @@
 import errno
 import math
 import os
+import re
 import threading
 import time
 
@@ -23,6 +24,7 @@ long nothing(void) { return 0; }
 long spin(void) { for (;;); }
 long spin_by_way_of_host(void) { return host(); }
 long note(const char *path) { return fputs("kept", fopen(path, "w")); }
+long chatter(void) { return puts("lost"); }
 long give_up(const char *path) { return fopen(path, "r") ? 0 : (abort(), 0); }
 static ssize_t write_by(void *function, const char *bytes, size_t size) { return ((long (*)(void))function)(), size; }
 static long at_flush(long (*function)(void)) {
@@ -169,6 +171,28 @@ def test_a_wait_that_nothing_can_end_is_a_fault(make, request):
         wait()
 
 
+@pytest.mark.parametrize("call", ["read", "poll"])
+def test_so_is_a_wait_for_a_pipe_of_its_own(module, call):
+    domain = sfi.Domain(module, descriptors={9: 2}, timeout=100)
+    assert syscall(domain, "pipe", bytes(8)) == 0
+    arguments = {"read": (0, b"x", 1), "poll": (b"\0\0\0\0\1\0\0\0", 1, -1)}[call]
+    assert syscall(domain, "write", 1, b"x", 1) == syscall(domain, call, *arguments) == 1
+    with pytest.raises(sfi.Fault, match="deadlock"):
+        syscall(domain, "read", 0, b"x", 1), syscall(domain, call, *arguments)
+
+
+def test_system_is_suggested_only_where_it_would_help(module):
+    for system, path, helps in [
+        (False, "/usr/share/fonts", True),
+        (False, "/etc/passwd", False),
+        (True, "/etc/passwd", False),
+        (True, "/usr/lib/../bin/env", False),
+    ]:
+        domain = sfi.Domain(module, system=system)
+        assert syscall(domain, "open", path) == -errno.EACCES
+        assert ("`system`" in domain.refusals[-1]) == helps
+
+
 def test_closing_flushes(make, tmp_path):
     with make(directories={".": "rw"}) as domain:
         with_path(domain, "note", "log")
@@ -199,22 +223,79 @@ def test_a_stopped_domain_runs_no_more(make, tmp_path):
 def test_a_module_cannot_hold_up_its_closing(make, timeout):
     domain = make(standard_streams=True, timeout=timeout)
     domain.function("spin_at_flush")()
-    domain.close()
+    with pytest.raises(sfi.Timeout):
+        domain.close()
+    with pytest.raises(sfi.Error, match="closed"):
+        domain.function("nothing")()
 
 
-def test_the_last_flush_runs_none_of_the_host_s_code_and_passes_no_hook(make, tmp_path):
+def test_closing_flushes_through_hooks_wrappers_and_host_functions(make, tmp_path):
     calls = []
-    with make(lambda: calls.append(1) or 0, standard_streams=True) as domain:
+    with make(lambda: calls.append("host") or 0) as domain:
         domain.function("call_host_at_flush")()
+    assert calls == ["host"]
+    options = {
+        "hook": lambda call: calls.append(call.name),
+        "wrappers": [lambda it: calls.append(it.name)],
+    }
+    with make(directories={".": "rw"}, **options) as domain:
+        with_path(domain, "note", "log")
+        calls.clear()
+    assert (calls.count("write"), (tmp_path / "log").read_text()) == (2, "kept")
+
+
+def test_a_given_file_is_flushed_too(make, tmp_path):
+    domain = make()
+    with (tmp_path / "log").open("w") as log:
+        domain.add_file("/log", log)
+    with_path(domain, "note", "/log")
+    del domain
+    assert (tmp_path / "log").read_text() == "kept"
+
+
+def test_output_that_cannot_be_written_is_an_error(make, capfd):
+    def with_output():
+        domain = make(files={"/dev/full": "rw"})
+        with_path(domain, "note", "/dev/full")
+        return domain
+
+    for end in (sfi.Domain.flush, sfi.Domain.close):
+        with pytest.raises(sfi.Error, match="buffered: No space left"):
+            end(with_output())
+    assert capfd.readouterr().err == ""
+    with_output()
+    assert re.search("may have been lost.*No space left", capfd.readouterr().err)
+    domain = make(
+        directories={".": "rw"}, hook=lambda call: -errno.EIO if call.name == "write" else None
+    )
+    with_path(domain, "note", "log")
+    with pytest.raises(sfi.Error, match="hook"):
+        domain.close()
+
+
+def test_printing_with_no_standard_output_is_no_error(make):
+    with make(descriptors={9: 2}) as domain:
+        domain.function("chatter")()
+
+
+def test_a_drop_runs_none_of_the_host_s_code_and_passes_no_hook(make, tmp_path, capfd):
+    calls = []
+    make(lambda: calls.append(1) or 0, standard_streams=True).function("call_host_at_flush")()
     assert calls == []
-    with make(directories={".": "rw"}, hook=calls.append) as domain:
+    for option, is_made in ("hook", False), ("trace", True):
+        domain = make(directories={".": "rw"}, **{option: calls.append})
         domain.function("make_file_at_flush")()
         calls.clear()
-    assert (calls, (tmp_path / "late").exists()) == ([], False)
-    with make(directories={".": "rw"}, trace=calls.append) as domain:
-        domain.function("make_file_at_flush")()
-        calls.clear()
-    assert (calls, (tmp_path / "late").exists()) == ([], True)
+        del domain
+        assert (calls, (tmp_path / "late").exists()) == ([], is_made)
+    for wrapped, content in ("write", ""), ("read", "kept"):
+        domain = make(directories={".": "rw"})
+        domain.wrap(calls.append, imports=True, syscalls=wrapped)
+        with_path(domain, "note", "log")
+        capfd.readouterr()
+        del domain
+        assert (calls, (tmp_path / "log").read_text()) == ([], content)
+        assert ("close a domain that has hooks" in capfd.readouterr().err) == (not content)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

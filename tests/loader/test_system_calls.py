@@ -1,12 +1,15 @@
-"""System calls on descriptors, memory, time and signals do in a domain what they do outside."""
+"""System calls do in a domain what they do outside."""
 
 import errno
+import fcntl
 import os
+import re
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from calls import ANONYMOUS, PAGE, READ, SHARED, WRITE, mmap, put, syscall
+from calls import NUMBERS, mmap, put, syscall
 
 import sfi
 from support import (
@@ -19,16 +22,33 @@ from support import (
     run_native,
 )
 
-DONTNEED = 4
 TMPFILE = os.O_TMPFILE | os.O_RDWR | os.O_EXCL
 MIB = 1 << 20
 
 
+SUBJECTS = "descriptors names memory mappings breaks futexes clocks timers expiries signals process"
+# Each subject, and whether its module has threads.
+CASES = [(subject, False) for subject in SUBJECTS.split()]
+CASES += [(subject, True) for subject in ("futexes", "expiries", "signals", "threads")]
+
+
 @pytest.fixture(scope="module")
-def programs(tmp_path_factory):
-    work = tmp_path_factory.mktemp("system_calls")
-    compiled = compile_file(Path(__file__).with_name("system_calls.c"), work / "calls.o", "-O1")
-    return link_native(work / "native", compiled), link_module(work / "calls.sfi", compiled)
+def compiled(tmp_path_factory):
+    source = Path(__file__).with_name("system_calls.c")
+    return compile_file(source, tmp_path_factory.mktemp("system_calls") / "calls.o", "-O1")
+
+
+@pytest.fixture(scope="module")
+def native(compiled):
+    return link_native(compiled.with_name("native"), compiled)
+
+
+@pytest.fixture(scope="module")
+def modules(compiled):
+    return {
+        False: link_module(compiled.with_name("calls.sfi"), compiled),
+        True: link_module(compiled.with_name("threads.sfi"), compiled, "--threads"),
+    }
 
 
 @pytest.fixture
@@ -40,16 +60,55 @@ def strict_umask():
 
 @pytest.mark.usefixtures("strict_umask")
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("subject", ["descriptors", "memory", "clocks", "signals"])
-def test_generated_calls_agree_with_the_kernel(programs, tmp_path, subject, seed):
-    (native, module), outside, inside = programs, tmp_path / "outside", tmp_path / "inside"
+@pytest.mark.parametrize(("subject", "has_threads"), CASES)
+def test_generated_calls_agree_with_the_kernel(
+    native, modules, tmp_path, subject, has_threads, seed
+):
+    outside, inside = tmp_path / "outside", tmp_path / "inside"
     outside.mkdir()
     inside.mkdir()
     want = run_native(native, subject, seed, cwd=outside).stdout.splitlines()
-    got = run_module(module, subject, seed, options=["--dir", inside], cwd=inside).stdout
-    assert sum(" fails " in line for line in want) > 300 < sum(" gives " in line for line in want)
+    # Every other seed has its directory under another name.
+    options = ["--timeout", 100, "--dir", f"{inside}::/" if seed % 2 else inside]
+    got = run_module(modules[has_threads], subject, seed, options=options, cwd=inside).stdout
+    assert (
+        min(sum(word in line for line in want) for word in (" fails ", " gives ")) > len(want) / 20
+    )
     for number, (ours, theirs) in enumerate(zip(got.splitlines(), want, strict=True)):
         assert ours == theirs, want[max(number - 5, 0) : number]
+
+
+def is_offered(module, name):
+    lines = []
+    domain = sfi.Domain(module, trace=lines.append)
+    lines.clear()
+    # It may wait for ever, or end the domain.
+    with (
+        suppress(sfi.Error),
+        domain.deadline(1 if name in ("pause", "select", "pselect6", "ppoll") else 100),
+    ):
+        syscall(domain, name)
+    return not any(
+        re.search("ENOSYS|not offer this call|cannot run programs|no network", it) for it in lines
+    )
+
+
+def test_each_call_that_is_offered_is_compared_with_the_kernel(module, native, modules, tmp_path):
+    compared = set()
+    for subject in dict(CASES):
+        (tmp_path / subject).mkdir()
+        lines = run_native(native, subject, 0, cwd=tmp_path / subject).stdout.splitlines()
+        compared |= {line.split()[0] for line in lines}
+    # These print nothing, but the rest goes wrong if they do.
+    trace = run_module(
+        modules[True], "threads", 0, options=["--trace", "--dir", tmp_path], cwd=tmp_path
+    )
+    silent = {"clone3", "exit", "exit_group", "rt_sigreturn"}
+    compared |= silent & set(re.findall(r"sfi-run: (\w+)", trace.stderr))
+    offered = {name for name in NUMBERS if is_offered(module, name)}
+    assert len(offered) > 100
+    # These two always fail, as if at a limit on processes.
+    assert offered - compared == {"fork", "vfork"}
 
 
 def test_statfs_tells_only_of_grants_and_which_are_read_only(module, tmp_path):
@@ -90,17 +149,7 @@ def test_the_queue_of_signals_is_bounded(domain):
     assert syscall(domain, "kill", 0, 41) == 0
 
 
-def test_a_timer_is_refused_with_its_reason(module):
-    lines = []
-    domain = sfi.Domain(module, trace=lines.append)
-    for call in [("alarm", 1), ("setitimer", 0, struct.pack("4q", 0, 0, 1, 0))]:
-        assert syscall(domain, *call) == -errno.ENOSYS
-        assert "no timers" in lines[-1]
-
-
-def test_pages_that_linux_would_read_in_again_are_not_zeroed(domain, tmp_path):
-    shared = syscall(domain, "mmap", 0, PAGE, READ | WRITE, SHARED | ANONYMOUS, -1)
-    assert syscall(domain, "madvise", shared, PAGE, DONTNEED) == -errno.EINVAL
+def test_pages_that_linux_would_read_in_again_are_not_zeroed(tmp_path):
     text = """
         #include <sys/mman.h>
         _Alignas(4096) volatile char data[4096] = {7}, zeros[4096];
@@ -171,6 +220,20 @@ class TestTemporaryFiles:
             assert syscall(domain, "fcntl", other, 4, os.O_APPEND) == -errno.EPERM
             release(file)
             assert syscall(domain, "munmap", mmap(domain, 10 * MIB), 10 * MIB) == 0
+
+    def test_one_that_is_closed_keeps_no_memory_even_if_it_is_locked(self, domain):
+        def in_memory():
+            return [
+                it for it in Path("/proc/self/fd").iterdir() if "sfi-tmpfile" in str(it.resolve())
+            ]
+
+        before = in_memory()
+        file = syscall(domain, "open", "/tmp", TMPFILE, 0o600)
+        (path,) = set(in_memory()) - set(before)
+        with path.open("r+b") as locked:
+            fcntl.lockf(locked, fcntl.LOCK_EX)
+            assert syscall(domain, "close", file) == 0
+            assert path not in in_memory()
 
     def test_nothing_else_of_tmp_is_reached(self, domain):
         assert syscall(domain, "open", "/tmp", os.O_RDONLY) == -errno.EACCES

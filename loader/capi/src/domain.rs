@@ -26,7 +26,7 @@ pub fn start(module: &Module, given: &CConfig) -> Result<Arc<SharedDomain>, Erro
     Arc::get_mut(&mut place).expect("it is new").write(domain);
     // SAFETY: just written.
     let domain = unsafe { place.assume_init() };
-    domain.reset().inspect_err(|_| _ = domain.close())?;
+    domain.reset().inspect_err(|_| _ = domain.discard())?;
     Ok(domain)
 }
 
@@ -41,7 +41,12 @@ pub unsafe extern "C-unwind" fn sfi_domain_free(domain: Handle) -> Status {
         return Status::OK;
     }
     // SAFETY: it is from `sfi_domain_new`. Links to it have counts of their own.
-    attempt(|| domain.close().map(|()| drop(unsafe { Arc::from_raw(domain.0) })))
+    attempt(|| domain.discard().map(|()| drop(unsafe { Arc::from_raw(domain.0) })))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn sfi_domain_close(domain: &SharedDomain) -> Status {
+    attempt(|| domain.close())
 }
 
 #[unsafe(no_mangle)]

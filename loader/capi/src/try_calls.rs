@@ -43,6 +43,7 @@ returning_errors! {
     sfi_try_config_system = config::sfi_config_system(this: &mut CConfig);
     sfi_try_domain_new = domain::sfi_domain_new(module: &Module, config: Option<&CConfig>, domain: Out<Handle>);
     sfi_try_domain_free = domain::sfi_domain_free(domain: Handle);
+    sfi_try_domain_close = domain::sfi_domain_close(domain: &SharedDomain);
     sfi_try_domain_reset = domain::sfi_domain_reset(domain: &SharedDomain);
     sfi_try_abandon = domain::sfi_abandon(domain: &SharedDomain);
     sfi_try_run = domain::sfi_run(module: &Module, config: Option<&CConfig>, exit_status: Out<c_int>);

@@ -109,8 +109,12 @@ fn serve_gate(instance: &mut Instance, saved: &mut Saved) -> Result<Resume, Halt
 
 /// A handler's return can lead only to a legal target, so inside a guard a signal waits for the next pause.
 fn resume_or_interrupt(instance: &mut Instance, saved: &mut Saved) -> Result<Resume, Halt> {
-    if instance.thread.member.is_some() && instance.domain.module.image().is_target(saved.frame.registers.rip as u32) {
+    let may_have_signal = instance.thread.member.is_some() || instance.thread.task.due() != 0;
+    if may_have_signal && instance.domain.module.image().is_target(saved.frame.registers.rip as u32) {
         instance.with_domain(|domain, instance| domain.kernel.interrupt(instance, saved))?;
+        // The handler may be on a stack of its own.
+        let stack_pointer = saved.frame.registers.general[STACK_POINTER];
+        instance.admit_stack_pointer(stack_pointer).map_err(|error| Halt::Host(error.into()))?;
     }
     Ok(Resume::AtRip)
 }

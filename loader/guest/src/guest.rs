@@ -191,8 +191,11 @@ impl Guest {
     }
 
     /// Writes out what the module's C library has buffered. Otherwise that waits until the domain is closed.
+    ///
+    /// A write that fails, as on a full disk, is an error. The domain can still be used.
     pub fn flush(&mut self) -> Result<(), Error> {
-        self.call(self.module().function("__sfi_fflush")?, [0]).map(drop)
+        let fflush = self.module().function("__sfi_fflush")?;
+        sfi_linux::flushing(&mut self.0, |instance| instance.call(fflush, [0]))
     }
 
     #[inline]

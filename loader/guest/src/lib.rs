@@ -41,5 +41,5 @@ pub use lent::LentCrossing;
 pub use module::{DEBUGGER, Module};
 pub use shared::{Entered, Lifecycle, SharedDomain};
 pub use signature::Signature;
-pub use table::{Table, empty_table, fill_table};
+pub use table::{Table, empty_table, fill_table, has_wrappers, reaches_host};
 pub use wrappers::{Crossing, Entries, Entry, Layer, Wrapper};

@@ -36,6 +36,9 @@ pub trait Lifecycle: Send + 'static {
 
     /// Also undoes what the host has changed since it made the domain.
     fn renew(&mut self) -> Result<(), Error>;
+
+    /// The last flush, with the host's code still in place.
+    fn finish(&mut self) -> Result<(), Error>;
 }
 
 /// One thread at a time can be inside, unless the module has threads. Then each host thread gets its own
@@ -338,8 +341,25 @@ impl SharedDomain {
         self.slots.as_ref().map_or(Ok(()), |slots| slots.threads().check_process())
     }
 
-    /// Frees the domain now, although this value lives on. Later entries fail.
+    /// Does what `Domain::close` does, although this value lives on. Later entries fail.
+    ///
+    /// With [`Error::Busy`] nothing has been done. With any other error the domain is closed all the same.
     pub fn close(&self) -> Result<(), Error> {
+        self.end(|domain| domain.finish())
+    }
+
+    /// The same, but as if the domain were dropped, so none of the host's functions runs.
+    #[doc(hidden)]
+    pub fn discard(&self) -> Result<(), Error> {
+        self.end(|_| Ok(()))
+    }
+
+    #[doc(hidden)]
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Acquire)
+    }
+
+    fn end(&self, finish: fn(&mut dyn Lifecycle) -> Result<(), Error>) -> Result<(), Error> {
         if self.closed.load(Acquire) {
             return Ok(());
         }
@@ -351,11 +371,13 @@ impl SharedDomain {
         if self.slots.as_ref().is_some_and(|slots| !slots.close()) {
             return Err(Error::Busy);
         }
+        // SAFETY: the lock is ours, and not by a loan, as are any slots. So no host's call is in progress.
+        let outcome = unsafe { &mut *self.domain.get() }.as_deref_mut().map_or(Ok(()), finish);
         self.closed.store(true, Release);
         std::mem::forget(entered);
         // SAFETY: the lock is ours, and not by a loan, as are any slots. So no host's call is in progress. The lock stays held for good.
         drop(unsafe { &mut *self.domain.get() }.take());
-        Ok(())
+        outcome
     }
 
     #[cold]

@@ -156,15 +156,30 @@ pub fn fill_table(
     guest.fill_table(import, layers)
 }
 
-/// Leaves none of the host's code that the module can reach, and says so. It does nothing if there is a wrapper, which may
-/// be what refuses a system call.
-pub fn empty_table(guest: &mut Guest) -> bool {
-    if !guest.table().content().layers.is_empty() {
-        return false;
-    }
+/// Leaves none of the host's code that the module can reach. A system call that had a wrapper is refused from now on,
+/// as the wrapper might have done.
+pub fn empty_table(guest: &mut Guest) {
     guest.remove_callbacks();
     (FIRST_IMPORT..first_callback(guest.module())).for_each(|number| _ = guest.set_entry(number, None));
-    true
+    let wrapper = Wrapper::new(|call| {
+        call.refuse(libc::EPERM);
+        Ok(())
+    });
+    let refusing = |layer: &Layer| match layer.entries {
+        Entries::All | Entries::Syscalls => Some(Layer { entries: Entries::Syscalls, wrapper: wrapper.clone() }),
+        Entries::Syscall(number) => Some(Layer { entries: Entries::Syscall(number), wrapper: wrapper.clone() }),
+        _ => None,
+    };
+    guest.change_layers(|layers| *layers = layers.iter().filter_map(refusing).collect());
+}
+
+/// Whether the module has any import, callback or wrapper.
+pub fn reaches_host(guest: &Guest) -> bool {
+    has_wrappers(guest) || guest.table().content().functions.iter().any(Option::is_some)
+}
+
+pub fn has_wrappers(guest: &Guest) -> bool {
+    !guest.table().content().layers.is_empty()
 }
 
 fn first_callback(module: &Module) -> usize {

@@ -20,7 +20,8 @@ use sfi_verifier::layout::CPUID_SYSCALL;
 use crate::grants::Grants;
 use crate::process::MisplacedThreadPointer;
 use crate::state::{Call, Sequel, ThreadState};
-use crate::{kernel, namespace};
+use crate::timer_calls::may_start_timer;
+use crate::{kernel, namespace, timer_thread};
 
 pub struct Arbiter(Arc<Grants>);
 
@@ -39,6 +40,34 @@ impl Arbiter {
         Call::new(&self.0, instance)
     }
 
+    /// Tries again if the call was broken for a signal that another thread then took.
+    fn dispatch(&self, instance: &mut Instance, syscall: Syscall) -> Outcome {
+        let mut call = self.call(instance);
+        loop {
+            let outcome = call.dispatch(syscall);
+            if !call.has_lost_signal(&outcome) {
+                return outcome;
+            }
+            let wait_end = call.wait_end;
+            checkpoint()?;
+            call = Call { wait_end, ..self.call(instance) };
+        }
+    }
+
+    #[cold]
+    fn dispatch_with_timers(&self, instance: &mut Instance, syscall: Syscall) -> Outcome {
+        // In the child of a fork any call starts the thread again, but need not fail for want of it.
+        timer_thread::ensure(instance)
+            .or_else(|failure| if may_start_timer(syscall) { Err(failure) } else { Ok(()) })?;
+        let outcome = match instance.threads() {
+            Some(_) => self.dispatch(instance, syscall),
+            None => timer_thread::within_reach(&instance.thread().task.clone(), || self.dispatch(instance, syscall)),
+        };
+        // The thread may be late, and a module that has slept past a timer's end expects its signal.
+        self.call(instance).common().expire_timers();
+        outcome
+    }
+
     /// Its frame is large, and must not be part of its caller's.
     #[inline(never)]
     fn apply_rules(&self, instance: &mut Instance, syscall: Syscall, registers: &mut Registers) -> Outcome {
@@ -50,13 +79,10 @@ impl Arbiter {
             libc::SYS_clone | libc::SYS_clone3 => {
                 self.call(instance).clone_request(syscall).and_then(|request| instance.clone_thread(request, registers))
             }
-            _ => loop {
-                let outcome = self.call(instance).dispatch(syscall);
-                if !self.call(instance).has_lost_signal(&outcome) {
-                    break outcome;
-                }
-                checkpoint()?;
-            },
+            _ if self.call(instance).has_timers() || may_start_timer(syscall) => {
+                self.dispatch_with_timers(instance, syscall)
+            }
+            _ => self.dispatch(instance, syscall),
         };
         let call = self.call(instance);
         *call.has_met_host |= call.state.is_unrepeatable || !Call::is_repeatable(syscall.number);

@@ -14,7 +14,7 @@ use crate::files::{File, no_such_descriptor};
 use crate::kernel;
 use crate::modes::permissions;
 use crate::namespace::not_granted;
-use crate::state::Call;
+use crate::state::{Call, FailedWrite, deadlock};
 
 impl Call<'_> {
     pub(crate) fn file(&mut self, number: u64) -> Outcome<Arc<File>> {
@@ -32,14 +32,31 @@ impl Call<'_> {
     }
 
     pub(crate) fn read(&mut self, number: u64, spans: &[(u64, u64)], offset: Option<u64>) -> Outcome {
-        kernel::read(self.file(number)?.fd(), self.memory, spans, offset)
+        let file = self.file(number)?;
+        if matches!(*file, File::Pipe(_)) && offset.is_none() && spans.iter().any(|span| span.1 != 0) && self.is_alone()
+        {
+            let flags = rustix::fs::fcntl_getfl(file.fd().get()?)?;
+            if !flags.intersects(OFlags::NONBLOCK | OFlags::WRONLY) && !kernel::is_ready(file.fd(), POLLIN) {
+                return Err(deadlock());
+            }
+        }
+        kernel::read(file.fd(), self.memory, spans, offset)
     }
 
     pub(crate) fn write(&mut self, number: u64, spans: &[(u64, u64)], offset: Option<u64>) -> Outcome {
-        let outcome = match &*self.file(number)? {
+        let file = self.file(number);
+        let is_absent_stream = file.is_err() && [STDOUT_FILENO, STDERR_FILENO].contains(&(number as c_int));
+        let outcome = file.and_then(|file| match &*file {
             File::Temporary(file, charge) => self.write_temporary((file.fd(), charge), spans, offset),
             file => kernel::write(file.fd(), self.memory, spans, offset),
-        };
+        });
+        if let Err(Failure::Errno(errno, _)) = outcome {
+            let failure = |earlier: Option<_>| match is_absent_stream {
+                true => earlier.or(Some(FailedWrite::NoStream)),
+                false => Some(FailedWrite::Errno(errno)),
+            };
+            self.state.failed_write.update(failure);
+        }
         if let Err(Failure::Errno(Errno::PIPE, _)) = outcome {
             self.raise(SIGPIPE)?;
         }
@@ -198,6 +215,15 @@ impl Call<'_> {
             *is_invalid = fd.is_none() && number >= 0;
             limit = if *is_invalid { Some(Duration::ZERO) } else { limit };
             files.push((fd, events));
+        }
+        // Only the domain has its own pipes' other ends.
+        let only_pipes = open.iter().flatten().map(|file| matches!(**file, File::Pipe(_))).reduce(|a, b| a && b);
+        if limit.is_none()
+            && only_pipes == Some(true)
+            && self.is_alone()
+            && kernel::poll(&files, Some(Duration::ZERO))?.iter().all(|&events| events == 0)
+        {
+            return Err(deadlock());
         }
         let events = kernel::poll(&files, limit)?.into_iter().zip(is_invalid);
         Ok(events.map(|(events, invalid)| if invalid { POLLNVAL } else { events }).collect())

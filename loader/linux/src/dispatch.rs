@@ -6,6 +6,7 @@ use sfi_module::halt::{Outcome, refusal};
 use sfi_os::syscall::Syscall;
 
 use crate::process::USER;
+use crate::scheduling::priorities;
 use crate::signals::MASK_SIZE;
 use crate::state::Call;
 use crate::time::TimeForm::{Timespec, Timeval};
@@ -23,6 +24,7 @@ impl Call<'_> {
 
     pub(crate) fn dispatch(&mut self, syscall: Syscall) -> Outcome {
         const NOT_OFFERED: &str = "the arbiter does not offer this call";
+        const ROBUST_LIST_HEAD_SIZE: u64 = 24;
         const CWD: u64 = AT_FDCWD as u64;
         const NOFOLLOW: u64 = AT_SYMLINK_NOFOLLOW as u64;
         let [a, b, c, d, e, f] = syscall.arguments;
@@ -61,7 +63,10 @@ impl Call<'_> {
             SYS_fchmod => self.fchmod(a, b),
             SYS_fadvise64 => self.fadvise(a, c, d),
             SYS_fstatfs => self.fstatfs(a, b),
-            SYS_poll => self.poll(a, b, time::milliseconds(c)),
+            SYS_poll => {
+                let limit = time::milliseconds(c).map(|limit| self.left_of(limit));
+                self.poll(a, b, limit)
+            }
             SYS_ppoll => self.counting_down(c, Timespec, |call, limit| {
                 call.suspend_mask(d, e)?;
                 call.poll(a, b, limit)
@@ -114,10 +119,14 @@ impl Call<'_> {
             SYS_getrusage => self.getrusage(a, b),
             SYS_nanosleep => self.sleep(CLOCK_MONOTONIC as u64, 0, a, b),
             SYS_clock_nanosleep => self.sleep(a, b, c, d),
-            SYS_alarm if a as u32 == 0 => Ok(0),
-            SYS_alarm | SYS_timer_create => Err(time::no_timers()),
-            SYS_getitimer => self.interval_timer(a, 0, 0).and_then(|_| self.put_words(b, &[0; 4])),
-            SYS_setitimer => self.interval_timer(a, b, c),
+            SYS_alarm => self.alarm(a),
+            SYS_getitimer => self.getitimer(a, b),
+            SYS_setitimer => self.setitimer(a, b, c),
+            SYS_timer_create => self.timer_create(a, b, c),
+            SYS_timer_settime => self.timer_settime(a, b, c, d),
+            SYS_timer_gettime => self.timer_gettime(a, b),
+            SYS_timer_getoverrun => self.timer_getoverrun(a),
+            SYS_timer_delete => self.timer_delete(a),
             SYS_pause => self.wait(None).map(|()| 0),
             SYS_futex => self.futex(syscall.arguments),
 
@@ -142,6 +151,7 @@ impl Call<'_> {
                 self.state.clear_address = a;
                 Ok(self.task.id.into())
             }
+            SYS_set_robust_list if b != ROBUST_LIST_HEAD_SIZE => Err(Errno::INVAL.into()),
             SYS_set_robust_list => {
                 self.state.robust_list = a;
                 Ok(0)
@@ -152,14 +162,19 @@ impl Call<'_> {
             }
             SYS_getppid => Ok(1),
             SYS_getuid | SYS_geteuid | SYS_getgid | SYS_getegid => Ok(USER),
-            // A domain's threads have no names, and run as the host's do, on any processor.
-            SYS_prctl if a == PR_SET_NAME as u64 => Ok(0),
-            SYS_sched_setaffinity | SYS_sched_getscheduler | SYS_getgroups => Ok(0),
-            SYS_sched_get_priority_min | SYS_sched_get_priority_max => Ok(0),
-            SYS_sched_setscheduler => self.set_scheduling(b, c),
-            SYS_sched_setparam => self.set_scheduling(SCHED_OTHER as u64, b),
-            SYS_sched_getparam => Ok(self.memory.write(b, &[0; 4]).map(|()| 0)?),
+            SYS_getgroups if (a as c_int) < 0 => Err(Errno::INVAL.into()),
+            SYS_getgroups => Ok(0),
+            // A domain's threads have no names.
+            SYS_prctl if a == PR_SET_NAME as u64 => Ok(self.memory.read::<1>(b).map(|_| 0)?),
+            SYS_sched_setaffinity => self.sched_setaffinity(b, c),
+            SYS_sched_getscheduler => self.sched_getscheduler(a),
+            SYS_sched_get_priority_min => Ok(priorities(a)?[0]),
+            SYS_sched_get_priority_max => Ok(priorities(a)?[1]),
+            SYS_sched_setscheduler => self.set_scheduling(a, b, c),
+            SYS_sched_setparam => self.set_scheduling(a, SCHED_OTHER as u64, b),
+            SYS_sched_getparam => self.sched_getparam(a, b),
             SYS_getrandom => self.getrandom(a, b, c),
+            SYS_getrlimit if b == 0 => self.prlimit(a, 0, 0).and(Err(Errno::FAULT.into())),
             SYS_getrlimit => self.prlimit(a, 0, b),
             SYS_prlimit64 => self.prlimit(b, c, d),
             SYS_sched_getaffinity => self.sched_getaffinity(b, c),

@@ -11,10 +11,9 @@ use sfi_core::host::checkpoint::checkpoint;
 use sfi_core::host::supervision::check_limits;
 use sfi_memory::Map;
 use sfi_module::halt::{Failure, Halt, Outcome, refusal};
-use sfi_module::{Cause, FaultKind};
 
 use crate::kernel;
-use crate::state::Call;
+use crate::state::{Call, deadlock};
 
 pub const LOCK_PI2: c_int = 13;
 const WAITERS: u32 = 1 << 31;
@@ -32,16 +31,20 @@ impl Call<'_> {
         let is_real = operation as c_int & FUTEX_CLOCK_REALTIME != 0 || command == FUTEX_LOCK_PI;
         let absolute = |this: &Self| Ok::<_, Failure>(this.optional_duration(limit)?.map(|end| (end, is_real)));
         match command {
+            _ if operation as c_int & FUTEX_CLOCK_REALTIME != 0
+                && ![FUTEX_WAIT, FUTEX_WAIT_BITSET, LOCK_PI2].contains(&command) =>
+            {
+                Err(Errno::NOSYS.into())
+            }
             FUTEX_WAIT => {
+                let left = self.optional_duration(limit)?.map(|length| self.left_of(length));
                 let now = kernel::clock(CLOCK_MONOTONIC as u64, false)?;
-                let deadline = self.optional_duration(limit)?.map(|length| (now.saturating_add(length), false));
+                let deadline = left.map(|left| (now.saturating_add(left), false));
                 self.await_wake(address, value as u32, deadline, !0)
             }
             FUTEX_WAIT_BITSET => self.await_wake(address, value as u32, absolute(self)?, value3 as u32),
             // With one thread, only another sharer could be waiting.
-            FUTEX_WAKE | FUTEX_WAKE_BITSET | FUTEX_REQUEUE | FUTEX_CMP_REQUEUE
-                if self.threads.is_none() && !self.memory.is_shared(address) =>
-            {
+            FUTEX_WAKE if self.threads.is_none() && address.is_multiple_of(4) && !self.memory.is_shared(address) => {
                 Ok(0)
             }
             FUTEX_WAKE | FUTEX_WAKE_BITSET => {
@@ -64,9 +67,9 @@ impl Call<'_> {
 
     fn await_wake(&mut self, address: u64, expected: u32, deadline: Deadline, bits: u32) -> Outcome {
         let futex = self.memory.futex(address)?;
-        if deadline.is_none() && self.is_alone() && !futex.is_shared() {
+        if deadline.is_none() && self.is_alone() && !futex.is_shared() && !self.memory.map(Map::has_other_writers) {
             return match kernel::await_wake(&futex, expected, Some((Duration::ZERO, false)), bits) {
-                Err(Failure::Errno(Errno::TIMEDOUT, _)) => Err(Halt::Fault(Cause::new(FaultKind::Deadlock)).into()),
+                Err(Failure::Errno(Errno::TIMEDOUT, _)) => Err(deadlock()),
                 outcome => outcome,
             };
         }
@@ -78,11 +81,6 @@ impl Call<'_> {
         threads.bias.note_waking();
         threads.revoke_bias().map_err(|error| Halt::Host(error.into()))?;
         outcome
-    }
-
-    /// Whether nobody could ever wake this thread, or send it a signal.
-    fn is_alone(&self) -> bool {
-        self.threads.is_none() && !self.memory.map(Map::has_other_writers)
     }
 
     fn wake_one(&mut self, address: u64) -> Outcome {

@@ -133,6 +133,10 @@ impl GivenList {
         self.0.iter().find(|entry| entry.given.name == path).map(|entry| entry.given.clone())
     }
 
+    pub fn has_writable(&self) -> bool {
+        self.0.iter().any(|entry| entry.given.access != O_RDONLY)
+    }
+
     /// If the path is of a directory above one of them.
     pub fn passage(&self, path: &Path) -> Option<Passage> {
         let mut above = self.0.iter().flat_map(|entry| entry.given.name.ancestors().skip(1));

@@ -10,7 +10,7 @@ use sfi_os::sync::{cancellation, locked};
 
 use crate::given::Given;
 use crate::kernel;
-use crate::state::{Process, ThreadState};
+use crate::state::{FailedWrite, Process, ThreadState};
 
 fn process(instance: &Instance) -> &Process {
     &ThreadState::of(&*instance.thread().kernel_state).process
@@ -43,4 +43,28 @@ pub fn remove_file(instance: &Instance, name: &Path) -> bool {
         common.given.remove(name, &mut common.descriptors)
     };
     removed.inspect(|(_, files)| files.iter().for_each(|file| process.release_locks(file))).is_some()
+}
+
+/// Whether the domain has a given file that it can write.
+pub fn has_writable_file(instance: &Instance) -> bool {
+    locked(&process(instance).common).given.has_writable()
+}
+
+/// Runs the module's `fflush`, and gives an error if that could not write everything.
+///
+/// What it prints to a standard stream that it was not granted is meant to be lost.
+pub fn flushing(
+    instance: &mut Instance,
+    fflush: impl FnOnce(&mut Instance) -> Result<u64, Error>,
+) -> Result<(), Error> {
+    let take_failure = |instance: &Instance| ThreadState::of(&*instance.thread().kernel_state).failed_write.take();
+    take_failure(instance);
+    let has_failed = fflush(instance)? as i32 != 0;
+    let source = match take_failure(instance) {
+        _ if !has_failed => return Ok(()),
+        Some(FailedWrite::NoStream) => return Ok(()),
+        Some(FailedWrite::Errno(errno)) => errno.into(),
+        None => std::io::Error::other("a hook, a wrapper or the stream's own function refused it"),
+    };
+    Err(Error::System { action: "write out what the module had buffered", source })
 }

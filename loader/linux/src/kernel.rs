@@ -112,7 +112,7 @@ fn buffers<'a>(memory: &'a Memory, spans: &[(u64, u64)], writable: bool) -> Outc
     spans.iter().map(buffer).collect()
 }
 
-fn is_ready(file: Fd, events: i16) -> bool {
+pub(crate) fn is_ready(file: Fd, events: i16) -> bool {
     let Ok(file) = file.get() else { return true };
     let mut entry = libc::pollfd { fd: file.as_raw_fd(), events, revents: 0 };
     // SAFETY: it updates one entry.

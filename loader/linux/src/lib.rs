@@ -9,8 +9,10 @@
 //! | `passages`, `directories`, `closing`, `public`, `grants` | what the host has granted |
 //! | `files`, `given` | a domain's descriptors, and the files that it is given as it runs |
 //! | `namespace`, `links` | staying inside all that |
-//! | `pending`, `signal_stack`, `modes`, `state` | what Linux would keep for a process and for a thread |
-//! | `locks`, `temporary`, `descriptors`, `paths`, `mappings`, `futex`, `time`, `process`, `signals` | the system calls, by subject |
+//! | `pending`, `timers`, `signal_stack`, `modes`, `state` | what Linux would keep for a process and for a thread |
+//! | `locks`, `temporary`, `descriptors`, `paths`, `mappings`, `futex`, `time`, `timer_calls`, `signals` | the system calls, by subject |
+//! | `process`, `scheduling` | those that tell a domain about itself |
+//! | `timer_thread` | waking a domain when a timer expires |
 //! | `trace`, `refusals` | a finished call in words, and the last few that were refused |
 //! | `dispatch` | the list of those that are offered |
 //! | `arbiter` | the core's `Kernel` |
@@ -41,16 +43,20 @@ mod pending;
 mod process;
 mod public;
 mod refusals;
+mod scheduling;
 mod signal_stack;
 mod signals;
 mod start;
 mod state;
 mod temporary;
 mod time;
+mod timer_calls;
+mod timer_thread;
+mod timers;
 mod trace;
 
 pub use arbiter::Arbiter;
 pub use grants::Grants;
-pub use host::{add_bytes, add_file, remove_file};
+pub use host::{add_bytes, add_file, flushing, has_writable_file, remove_file};
 pub use start::start;
 pub use trace::Trace;

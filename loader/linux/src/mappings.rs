@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::*;
+use rustix::fs;
 use rustix::io::Errno;
 use sfi_core::threads::group::ThreadGroup;
 use sfi_memory::{Map, Placement, Protection};
@@ -12,6 +13,7 @@ use sfi_module::{NO_NEW_CODE, Offset};
 use sfi_os::sync::locked;
 use sfi_verifier::layout::PAGE_SIZE;
 
+use crate::files::File;
 use crate::kernel;
 use crate::state::Call;
 
@@ -20,6 +22,25 @@ fn explain(errno: Errno) -> Failure {
         Errno::NOMEM => refusal(errno, "the domain is at its limit of memory or mappings"),
         Errno::BUSY => refusal(errno, "the host holds a view of these pages"),
         _ => errno.into(),
+    }
+}
+
+/// Checks that a file can be mapped so, and says whether it holds anything but zeros.
+fn needs_copy(file: &File, flags: c_int, protection: Protection) -> Outcome<bool> {
+    const ZERO_DEVICE: u64 = makedev(1, 5);
+    let (mode, is_shared) = (fs::fcntl_getfl(file.fd().get()?)?.bits() as c_int, flags & MAP_SHARED != 0);
+    let (stat, is_read_only) = (fs::fstat(file.fd().get()?)?, mode & O_ACCMODE == O_RDONLY);
+    match stat.st_mode & S_IFMT {
+        _ if mode & O_PATH != 0 => Err(Errno::BADF.into()),
+        _ if mode & O_ACCMODE == O_WRONLY => Err(Errno::ACCESS.into()),
+        _ if is_shared && is_read_only && protection == Protection::Write => Err(Errno::ACCESS.into()),
+        S_IFCHR if stat.st_rdev == ZERO_DEVICE => Ok(false),
+        // A copy would not follow writes to the file, nor the file writes to the copy.
+        S_IFREG | S_IFBLK if is_shared && !is_read_only => {
+            Err(refusal(Errno::NODEV, "a mapped file is copied, so cannot be shared while writable"))
+        }
+        S_IFREG | S_IFBLK => Ok(true),
+        _ => Err(Errno::NODEV.into()),
     }
 }
 
@@ -86,6 +107,10 @@ impl Mapper<'_> {
         if protection == Protection::None && self.0.protection(pages.clone()) == Some(Protection::Reserved) {
             return Ok(0);
         }
+        // Only a file that is open for reading alone can have been mapped so.
+        if protection == Protection::Write && self.0.has_shared_file_copy(pages.clone()) {
+            return Err(Errno::ACCESS.into());
+        }
         self.change(pages, Some(protection))
     }
 
@@ -95,20 +120,27 @@ impl Mapper<'_> {
         }
         let old = self.pages(address, old_length)?;
         let protection = self.0.protection(old.clone()).ok_or(Errno::FAULT)?;
-        match self.0.heap_pages(address, length) {
-            Some(new) if new.end <= old.end => self.change(new.end..old.end, None)?,
+        let is_shared = self.0.private_parts(old.clone()).is_empty();
+        let new = match self.0.heap_pages(address, length) {
+            Some(new) if new.end <= old.end => return self.change(new.end..old.end, None).map(|_| address),
             _ if self.0.has_file_copy(old.clone()) => {
                 return Err(refusal(Errno::NOMEM, "a mapped file is copied, so cannot grow"));
             }
-            Some(new) if self.0.is_free(old.end..new.end) => self.change(old.end..new.end, Some(protection))?,
+            Some(new) if self.0.is_free(old.end..new.end) => {
+                self.change(old.end..new.end, Some(protection)).map(|_| new)?
+            }
             _ if flags != 0 && protection == Protection::Write => {
                 let new = self.place(length, Placement::ToGrow)?;
                 self.0.relocate(old, new.clone()).map_err(explain)?;
-                return Ok(self.0.address(new.start));
+                new
             }
             _ => return Err(Errno::NOMEM.into()),
         };
-        Ok(address)
+        if is_shared {
+            // It fails only at the limit of mappings, and the pages have moved by now.
+            let _ = self.0.note_shared_mapping(new.clone());
+        }
+        Ok(self.0.address(new.start))
     }
 
     /// For calls that have nothing to do but check their range. They may name the stack or the code too.
@@ -135,10 +167,15 @@ impl Mapper<'_> {
         match advice as c_int {
             MADV_DONTNEED | MADV_FREE => {
                 let pages = self.mapped_pages(address, length)?;
-                if self.0.has_file_copy(pages.clone()) || self.0.has_initialised_data(&pages) {
+                // Linux would read the shared ones in again as they are.
+                let private = self.0.private_parts(pages.clone());
+                if advice as c_int == MADV_FREE && private.iter().map(Range::len).sum::<usize>() != pages.len() {
+                    return Err(Errno::INVAL.into());
+                }
+                if private.iter().any(|part| self.0.has_file_copy(part.clone()) || self.0.has_initialised_data(part)) {
                     return Err(refusal(Errno::INVAL, "these pages are a copy, so cannot be read in again"));
                 }
-                self.0.zero_pages(pages).map_err(explain)?;
+                private.into_iter().try_for_each(|part| self.0.zero_pages(part)).map_err(explain)?;
                 Ok(0)
             }
             MADV_NORMAL | MADV_RANDOM | MADV_SEQUENTIAL | MADV_WILLNEED | MADV_COLD => {
@@ -199,15 +236,10 @@ impl Call<'_> {
             return Err(refusal(Errno::NOMEM, "a domain has no such memory"));
         }
         let file = (flags & MAP_ANONYMOUS == 0).then(|| self.file(descriptor)).transpose()?;
-        if let Some(file) = &file {
-            let mode = rustix::fs::fcntl_getfl(file.fd().get()?)?;
-            // A copy would not follow writes to the file, nor the file writes to the copy.
-            if flags & MAP_SHARED != 0
-                && (protection == Protection::Write || mode.bits() as c_int & O_ACCMODE != O_RDONLY)
-            {
-                return Err(refusal(Errno::NODEV, "a mapped file is copied, so cannot be shared while writable"));
-            }
-        }
+        let file = match file {
+            Some(file) if needs_copy(&file, flags, protection)? => Some(file),
+            _ => None,
+        };
 
         let first = match protection {
             _ if file.is_some() => Protection::Write,
@@ -216,18 +248,14 @@ impl Call<'_> {
         };
         let pages = self.mapping(|map| map.claim(address, length, flags, first))?;
         let start = self.memory.address(Offset(pages.start)).get();
-        let Some(file) = file else {
-            // In Linux a file is behind these too, so `MADV_DONTNEED` must not zero them.
-            if flags & MAP_SHARED != 0 {
-                self.state.is_unrepeatable = true;
-                self.mapping(|map| {
-                    map.0
-                        .note_file_copy(pages.clone())
-                        .or_else(|errno| map.change(pages, None).and(Err(explain(errno))))
-                })?;
-            }
-            return Ok(start);
-        };
+        if flags & MAP_SHARED != 0 {
+            self.state.is_unrepeatable = true;
+            self.mapping(|map| {
+                let noted = map.0.note_shared_mapping(pages.clone());
+                noted.or_else(|errno| map.change(pages.clone(), None).and(Err(explain(errno))))
+            })?;
+        }
+        let Some(file) = file else { return Ok(start) };
         self.state.is_unrepeatable = true;
         let mut done = 0;
         let copied = loop {

@@ -29,6 +29,10 @@ type Named = [u64; 2];
 const OPEN_FLAGS: c_int =
     O_ACCMODE | O_APPEND | O_CREAT | O_DIRECTORY | O_EXCL | O_NOFOLLOW | O_NONBLOCK | O_SYNC | O_TMPFILE | O_TRUNC;
 
+fn check_flags(flags: u64, known: c_int) -> Outcome<()> {
+    if flags as c_int & !known == 0 { Ok(()) } else { Err(Errno::INVAL.into()) }
+}
+
 fn last_link(flags: u64) -> LastLink {
     if flags as c_int & AT_SYMLINK_NOFOLLOW == 0 { LastLink::Follow } else { LastLink::Keep }
 }
@@ -251,7 +255,10 @@ impl<'a> Call<'a> {
         let path = match is_empty {
             true if directory as c_int != AT_FDCWD => return self.fstat(directory, address),
             true => self.absolute(directory, Path::new("."))?,
-            false => self.path_at([directory, path])?,
+            false => {
+                check_flags(flags, AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT | AT_EMPTY_PATH | AT_STATX_SYNC_TYPE)?;
+                self.path_at([directory, path])?
+            }
         };
         let stat = self.at(&path, last_link(flags), |place| stat_of(place, last_link(flags)))?;
         self.memory.write(address, &stat)?;
@@ -259,6 +266,8 @@ impl<'a> Call<'a> {
     }
 
     pub(crate) fn access(&mut self, directory: u64, path: u64, mode: u64, flags: u64) -> Outcome {
+        check_flags(mode, R_OK | W_OK | X_OK)?;
+        check_flags(flags, AT_EACCESS | AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)?;
         let path = self.path_at([directory, path])?;
         self.at(&path, last_link(flags), |place| {
             if matches!(place, Place::Passage(_)) && mode as c_int & !X_OK == 0 {
@@ -280,6 +289,9 @@ impl<'a> Call<'a> {
     }
 
     pub(crate) fn readlink(&mut self, directory: u64, path: u64, address: u64, size: u64) -> Outcome {
+        if size as c_int <= 0 {
+            return Err(Errno::INVAL.into());
+        }
         let path = self.path_at([directory, path])?;
         let target = self.at(&path, LastLink::Keep, |place| match place {
             Place::Granted(location) => Ok(Passage::of(location.path(), &handle(&location, LastLink::Keep)?)?.target),
@@ -341,10 +353,13 @@ impl<'a> Call<'a> {
         if flags as c_int != 0 {
             return Err(refusal(Errno::INVAL, "a link cannot be made through another"));
         }
-        let (old, new) = (self.entry(old)?, self.entry(new)?);
+        let old = self.entry(old)?;
         if old.name.ends_with(b"/") {
             return Err(Errno::PERM.into());
         }
+        // As in the kernel, a fault in the old name comes first.
+        fs::statat(&old.parent, &old.name[..], AtFlags::SYMLINK_NOFOLLOW)?;
+        let new = self.entry(new)?;
         let lock = TreeLock::new(self.grants)?;
         links::check_move(&old, &new, &lock)?;
         fs::linkat(old.parent, old.name, new.parent, new.name, AtFlags::empty())?;
@@ -360,6 +375,9 @@ impl<'a> Call<'a> {
     }
 
     pub(crate) fn truncate(&mut self, path: u64, length: u64) -> Outcome {
+        if (length as i64) < 0 {
+            return Err(Errno::INVAL.into());
+        }
         let (path, flags) = (self.path_at([AT_FDCWD as u64, path])?, O_WRONLY | O_NOCTTY | O_NONBLOCK);
         let file = self.at(&path, LastLink::Follow, |place| OpenFile::open(&place.granted()?.writable()?, flags, 0))?;
         kernel::truncate(file.fd(), length)
@@ -393,6 +411,7 @@ impl<'a> Call<'a> {
         if path == 0 {
             return kernel::set_times(self.file(directory)?.changeable()?, times.as_ref());
         }
+        check_flags(flags, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)?;
         let (path, last) = (self.path_at([directory, path])?, last_link(flags));
         let file = self.at(&path, last, |place| handle(&place.granted()?.changeable()?, last))?;
         kernel::set_times((&file).into(), times.as_ref())

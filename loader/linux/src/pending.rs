@@ -2,11 +2,11 @@
 //!
 //! The [`Queue`] has the signals themselves. A task's bits show which there are without its lock, and change only under it.
 
-use std::ffi::c_int;
 use std::num::NonZero;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 
+use libc::*;
 use rustix::io::Errno;
 use sfi_core::threads::task::Task;
 use sfi_module::halt::{Outcome, refusal};
@@ -18,6 +18,14 @@ const FIRST_REAL_TIME: c_int = 32;
 
 /// The part of a `siginfo_t` that Linux keeps.
 pub type Information = [u64; 6];
+
+/// Those that a process survives by default. A domain is not stopped either.
+const HARMLESS: [c_int; 8] = [SIGCHLD, SIGURG, SIGWINCH, SIGCONT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU];
+
+/// Whether a signal with this `struct sigaction` does nothing.
+pub fn is_ignored(signal: c_int, [handler, ..]: [u64; 4]) -> bool {
+    handler == SIG_IGN as u64 || handler == SIG_DFL as u64 && HARMLESS.contains(&signal)
+}
 
 struct Queued {
     signal: c_int,
@@ -68,6 +76,13 @@ impl Queue {
     pub fn claim(&mut self, task: &Arc<Task>) -> bool {
         let has_own = task.pending.load(SeqCst) & task.takes() != 0;
         has_own || self.take(task, task.takes()).is_some_and(|taken| self.send(task, Some(task), taken).is_ok())
+    }
+
+    /// The signal of the same timer, if one from `timer_create` sent this and has one waiting.
+    pub fn find_timer(&mut self, signal: &Information) -> Option<&mut Information> {
+        let sender = |it: &Information| (it[0] as c_int, it[1] as c_int, it[2] as c_int);
+        let mut all = self.0.iter_mut().map(|queued| &mut queued.information);
+        all.find(|queued| signal[1] as c_int == SI_TIMER && sender(queued) == sender(signal))
     }
 
     /// For every thread of the task's process.

@@ -117,37 +117,6 @@ impl Call<'_> {
         self.offer_words(old, &[limit; 2])
     }
 
-    /// As many processors as it could use, numbered from zero. Without threads that is one, so that
-    /// libraries do not try to start any.
-    pub(crate) fn sched_getaffinity(&mut self, size: u64, address: u64) -> Outcome {
-        if size < 8 {
-            return Err(Errno::INVAL.into());
-        }
-        let machine = || rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count() as usize);
-        let count = self.threads.map_or(1, |threads| machine().min(threads.limit()).max(1));
-        let length = (count.div_ceil(64) * 8).min(size as usize & !7);
-        let mask: Vec<_> =
-            (0..length).map(|byte| ((1u16 << count.saturating_sub(8 * byte).min(8)) - 1) as u8).collect();
-        self.memory.write(address, &mask)?;
-        Ok(length as u64)
-    }
-
-    /// As for a process without privilege, with only the policy that it has.
-    pub(crate) fn set_scheduling(&mut self, policy: u64, parameters: u64) -> Outcome {
-        match (policy as c_int, self.memory.read::<4>(parameters)?) {
-            (SCHED_OTHER, [0, 0, 0, 0]) => Ok(0),
-            (SCHED_OTHER, _) => Err(Errno::INVAL.into()),
-            _ => Err(refusal(Errno::PERM, "a domain's threads are scheduled as the host's are")),
-        }
-    }
-
-    pub(crate) fn getcpu(&mut self, processor: u64, node: u64) -> Outcome {
-        for address in [processor, node].into_iter().filter(|&address| address != 0) {
-            self.memory.write(address, &[0; 4])?;
-        }
-        Ok(0)
-    }
-
     pub(crate) fn sysinfo(&mut self, address: u64) -> Outcome {
         use std::mem::offset_of;
         let total = self.memory.map(Map::limit).min(1 << 32);

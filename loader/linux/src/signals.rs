@@ -9,20 +9,18 @@ use rustix::io::Errno;
 use sfi_core::arch::interrupted::Saved;
 use sfi_core::arch::registers::{CONTEXT_INDEXES, R11, RAX, RDI, RDX, RSI, RSP, Registers};
 use sfi_module::halt::{Failure, Halt, Outcome, negated, refusal};
-use sfi_module::{Cause, FaultKind};
+use sfi_module::{Cause, FaultKind, Offset};
 use sfi_os::signals::mask::bit;
 use sfi_os::syscall::Syscall;
 use sfi_os::watchdog;
-use sfi_verifier::layout::IN_USE_BELOW_STACK;
+use sfi_verifier::layout::{IN_USE_BELOW_STACK, PAGE_SIZE, SPILL_PAGE};
 
-use crate::pending::Information;
-use crate::state::{Call, Sequel};
+use crate::pending::{Information, is_ignored};
+use crate::state::{Call, Interruption, Sequel};
 use crate::{futex, process};
 
 pub const MASK_SIZE: u64 = 8;
 const UNBLOCKABLE: u64 = bit(SIGKILL) | bit(SIGSTOP);
-/// Those that a process survives by default. A domain is not stopped either.
-const HARMLESS: [c_int; 8] = [SIGCHLD, SIGURG, SIGWINCH, SIGCONT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU];
 
 // A handler's frame, in words: its return address, a `ucontext_t` and a `siginfo_t`.
 const CONTEXT: usize = 1;
@@ -50,10 +48,6 @@ fn rewind(sequel: Sequel) -> u64 {
 
 fn signal_number(number: u64) -> Outcome<c_int> {
     Ok(Some(number as c_int).filter(|signal| (1..=64).contains(signal)).ok_or(Errno::INVAL)?)
-}
-
-fn is_ignored(signal: c_int, [handler, ..]: [u64; 4]) -> bool {
-    handler == SIG_IGN as u64 || handler == SIG_DFL as u64 && HARMLESS.contains(&signal)
 }
 
 /// What the sender has given, or else what Linux would say of it.
@@ -156,6 +150,7 @@ impl Call<'_> {
 
     pub(crate) fn sigtimedwait(&mut self, set: u64, info: u64, limit: u64) -> Outcome {
         let ([set], limit) = (self.words(set)?, self.optional_duration(limit)?);
+        let limit = limit.map(|limit| self.left_of(limit));
         self.task.awaited.store(set & !UNBLOCKABLE, SeqCst);
         let outcome = self.wait(limit);
         self.task.awaited.store(0, SeqCst);
@@ -189,14 +184,15 @@ impl Call<'_> {
         let Some(threads) = self.threads.filter(|threads| left != 0 && !threads.is_stopped()) else { return };
         for signal in (1..=64).map(bit).filter(|signal| left & signal != 0) {
             let taker = threads.find(|task| task.takes() & signal != 0 && task.call.load(SeqCst) != 0);
-            taker.inspect(|task| watchdog::rouse(&task.call));
+            taker.map(|task| watchdog::rouse(&task.call));
         }
     }
 
     pub(crate) fn kill_thread(&mut self, id: u64, signal: u64, given: Option<Information>) -> Outcome {
-        let task = match self.threads {
-            _ if id as u32 == self.task.id => self.task.clone(),
-            Some(threads) => threads.find(|task| task.id == id as u32).ok_or(Errno::SRCH)?,
+        let task = match self.task_with_id(id as u32) {
+            Some(task) => task,
+            None if id as c_int <= 0 => return Err(Errno::INVAL.into()),
+            None if self.threads.is_some() => return Err(Errno::SRCH.into()),
             None => return Err(refusal(Errno::PERM, "a domain can signal only itself")),
         };
         if signal as c_int == 0 {
@@ -256,21 +252,28 @@ impl Call<'_> {
             };
             let mask = suspended.unwrap_or_else(|| self.task.blocked.load(SeqCst));
             self.enter_handler(registers, information, action, (mask, sequel))?;
-            // Without threads the x87 state may still be the host's. But then only the few calls that raise or unblock
-            // a signal get here, and the C library has no vector register live across those.
-            if self.threads.is_some() {
+            // Without threads or timers only the few calls that raise or unblock a signal get here, and the C library has
+            // no vector register live across those. So calls can stay quick, with the floating-point state asleep.
+            if self.threads.is_some() || self.has_timers() {
+                let spill_page =
+                    self.threads.is_none().then(|| self.memory.read_vec(self.spill_page(), PAGE_SIZE as usize));
+                let spill_page = spill_page.transpose().map_err(|error| Halt::Host(error.into()))?;
                 let (at, interrupted) = (registers.general[RSP] as u32, &mut self.state.interrupted);
-                interrupted.retain(|&(offset, _)| offset != at);
+                interrupted.retain(|interruption| interruption.frame != at);
                 if interrupted.len() == MOST_INTERRUPTIONS {
                     interrupted.remove(0);
                 }
-                interrupted.push((at, saved.set_aside()));
+                interrupted.push(Interruption { frame: at, processor: saved.set_aside(), spill_page });
             }
         } else if let Some(mask) = suspended {
             self.block(mask);
         }
         self.pass_signals_on();
         Ok(())
+    }
+
+    fn spill_page(&self) -> u64 {
+        self.memory.address(Offset(SPILL_PAGE)).get()
     }
 
     fn enter_handler(
@@ -321,7 +324,7 @@ impl Call<'_> {
     pub(crate) fn sigreturn(&mut self, registers: &mut Registers) -> Outcome {
         let at = registers.general[RSP].wrapping_sub(8);
         let frame: [u64; FRAME_WORDS] = self.words(at)?;
-        let kept = self.state.interrupted.extract_if(.., |(offset, _)| *offset == at as u32).next().map(|it| it.1);
+        let kept = self.state.interrupted.extract_if(.., |it| it.frame == at as u32).next();
         let sequel = [Sequel::Restart, Sequel::Resume].into_iter().find(|&sequel| sequel as u64 == frame[SEQUEL]);
         if matches!((sequel, &kept), (Some(Sequel::Resume), None)) {
             return Err(Halt::Fault(Cause::at(FaultKind::StackOverflow, at)).into());
@@ -332,7 +335,10 @@ impl Call<'_> {
             Some(Sequel::Restart) if rip != frame[SHOWN_RIP] => Sequel::Return,
             sequel => sequel.unwrap_or_default(),
         };
-        self.state.handler_return = (sequel, kept);
+        if let Some(spill_page) = kept.as_ref().and_then(|kept| kept.spill_page.as_ref()) {
+            self.memory.write(self.spill_page(), spill_page)?;
+        }
+        self.state.handler_return = (sequel, kept.map(|kept| kept.processor));
         registers.general = CONTEXT_INDEXES.map(|index| frame[SAVED_REGISTERS + index]);
         registers.rip = rip.wrapping_add(rewind(sequel));
         // As in Linux, a stack that cannot be set is no error here.

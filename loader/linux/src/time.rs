@@ -1,10 +1,11 @@
 //! Clocks and waiting.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use libc::*;
 use rustix::io::Errno;
 use sfi_module::halt::{Failure, Outcome, refusal};
+use sfi_os::watchdog;
 
 use crate::kernel;
 use crate::state::Call;
@@ -20,19 +21,15 @@ pub enum TimeForm {
     Timeval,
 }
 
-pub fn no_timers() -> Failure {
-    refusal(Errno::NOSYS, "a domain has no timers, so the signal would never come")
-}
-
 fn now(clock: clockid_t) -> Outcome<Duration> {
     kernel::clock(clock as u64, false)
 }
 
-fn timespec(time: Duration) -> [u64; 2] {
+pub fn timespec(time: Duration) -> [u64; 2] {
     [time.as_secs(), time.subsec_nanos().into()]
 }
 
-fn timeval(time: Duration) -> [u64; 2] {
+pub fn timeval(time: Duration) -> [u64; 2] {
     [time.as_secs(), time.subsec_micros().into()]
 }
 
@@ -47,6 +44,12 @@ impl Call<'_> {
 
     pub(crate) fn optional_duration(&self, address: u64) -> Outcome<Option<Duration>> {
         (address != 0).then(|| self.duration(address)).transpose()
+    }
+
+    /// What is left of a call's limit on waiting. That is all of it, unless the call is being made again.
+    pub(crate) fn left_of(&mut self, limit: Duration) -> Duration {
+        let now = Duration::from_nanos(watchdog::now());
+        self.wait_end.get_or_insert(now.saturating_add(limit)).saturating_sub(now)
     }
 
     /// Runs `wait` with the limit at an address, if that is not null, and leaves there the time that is left.
@@ -65,27 +68,16 @@ impl Call<'_> {
                 [seconds, microseconds] => Duration::from_secs(seconds) + Duration::from_micros(microseconds),
             },
         };
-        let start = Instant::now();
-        let outcome = wait(self, Some(limit));
+        let left = self.left_of(limit);
+        let outcome = wait(self, Some(left));
         if matches!(outcome, Err(Failure::Errno(errno, _)) if errno != Errno::INTR) {
             return outcome;
         }
-        let left = limit.saturating_sub(start.elapsed());
+        let left = self.left_of(limit);
         // As in Linux, a limit in read-only memory is no error.
         let _ =
             self.put_words(address, &if matches!(form, TimeForm::Timeval) { timeval(left) } else { timespec(left) });
         outcome
-    }
-
-    /// No timer is ever running, so one can only be read or stopped.
-    pub(crate) fn interval_timer(&mut self, which: u64, new: u64, old: u64) -> Outcome {
-        if which as u32 > ITIMER_PROF as u32 {
-            return Err(Errno::INVAL.into());
-        }
-        if new != 0 && self.words::<4>(new)?[2..] != [0, 0] {
-            return Err(no_timers());
-        }
-        self.offer_words(old, &[0; 4])
     }
 
     /// `pthread_getcpuclockid` makes a clock's number out of a thread's. Only its own is served.
@@ -141,10 +133,11 @@ impl Call<'_> {
         }
         let (time, start) = (self.duration(address)?, kernel::clock(clock, false)?);
         let is_absolute = flags as c_int & TIMER_ABSTIME != 0;
-        let outcome = self.wait(Some(if is_absolute { time.saturating_sub(start) } else { time }));
+        let left = if is_absolute { time.saturating_sub(start) } else { self.left_of(time) };
+        let outcome = self.wait(Some(left));
         if outcome.is_err() && !is_absolute {
-            let slept = kernel::clock(clock, false)?.saturating_sub(start);
-            self.offer_words(remainder, &timespec(time.saturating_sub(slept)))?;
+            let left = self.left_of(time);
+            self.offer_words(remainder, &timespec(left))?;
         }
         outcome.map(|()| 0)
     }

@@ -65,6 +65,23 @@ impl Map {
         self.file_copies.within(pages).next().is_some()
     }
 
+    pub fn note_shared_mapping(&mut self, pages: Range<u32>) -> Result<(), Errno> {
+        if self.shared_mappings.len() >= self.mapping_limit {
+            return Err(Errno::NOMEM);
+        }
+        self.shared_mappings.set(pages, Some(Protection::Read));
+        Ok(())
+    }
+
+    pub fn has_shared_file_copy(&self, pages: Range<u32>) -> bool {
+        self.shared_mappings.within(pages).any(|shared| self.has_file_copy(shared.pages))
+    }
+
+    /// The parts of a range that were not mapped with `MAP_SHARED`.
+    pub fn private_parts(&self, pages: Range<u32>) -> Vec<Range<u32>> {
+        self.shared_mappings.holes(pages)
+    }
+
     /// Whether any of the pages started with bytes from the module's file.
     pub fn has_initialised_data(&self, pages: &Range<u32>) -> bool {
         let mut stored = self.module.image().data().map(|data| data.offset..data.offset + data.bytes.len() as u32);
@@ -143,7 +160,8 @@ impl Map {
         // Only now, or another thread could bring back pages that the limit no longer counts.
         if protection <= Some(Protection::Reserved) {
             self.space.discard(pages.clone()).inspect_err(|_| self.undo_protection(pages.clone()))?;
-            self.file_copies.set(pages, None);
+            self.file_copies.set(pages.clone(), None);
+            self.shared_mappings.set(pages, None);
         }
         self.extents = after;
         Ok(())

@@ -43,6 +43,8 @@ pub struct Map {
     pub(crate) file_pages: Vec<Part>,
     /// The pages that were filled from a file. Their protection here means nothing.
     pub(crate) file_copies: Extents,
+    /// Likewise those that were mapped with `MAP_SHARED`, whose content Linux would never drop.
+    pub(crate) shared_mappings: Extents,
     /// The sizes of the files that the domain keeps in memory, for as long as each is open.
     pub(crate) file_charges: Vec<Weak<AtomicU64>>,
     /// In order of offset.
@@ -93,6 +95,7 @@ impl Map {
             extents: Extents::default(),
             file_pages: Vec::new(),
             file_copies: Extents::default(),
+            shared_mappings: Extents::default(),
             file_charges: Vec::new(),
             heap_area: module.image().data_span().start..HEAP_END,
             break_span: 0..0,
@@ -216,6 +219,7 @@ impl Map {
         self.note_rearranged(&pages);
         self.extents.set(pages.clone(), None);
         self.file_copies = Extents::default();
+        self.shared_mappings = Extents::default();
         self.file_charges.clear();
         for pages in self.between_windows(pages) {
             self.space.discard(pages.clone())?;

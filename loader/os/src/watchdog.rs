@@ -129,9 +129,9 @@ pub fn cancel(call: &AtomicUsize, persists: bool) -> bool {
 /// For a thread that wakes another until it answers. With no pause the other might do nothing but take signals.
 pub const BETWEEN_WAKES: Duration = Duration::from_micros(100);
 
-/// Wakes a word's thread until it reaches a checkpoint.
-pub fn rouse(call: &AtomicUsize) {
-    mark_and_wake(call, 0, true);
+/// Wakes a word's thread until it reaches a checkpoint, and says whether it was in a call.
+pub fn rouse(call: &AtomicUsize) -> bool {
+    mark_and_wake(call, 0, true)
 }
 
 fn mark_and_wake(call: &AtomicUsize, mark: usize, persists: bool) -> bool {

@@ -110,7 +110,7 @@ impl<I: Interface> Drop for Library<I> {
     fn drop(&mut self) {
         match &self.place {
             // Links may form a cycle. If one is in use just now, the domain lasts as long as they do.
-            Place::Domain(domain) => _ = domain.close(),
+            Place::Domain(domain) => _ = domain.discard(),
             Place::Leased(_) => self.enter().tidy(),
             Place::Native(native) => native.reset(),
         }

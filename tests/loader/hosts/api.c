@@ -45,6 +45,35 @@ TEST(memory_is_checked) {
   OK(sfi_domain_free(domain));
 }
 
+TEST(files_are_granted_by_any_name_and_given_later) {
+  sfi_config *config = sfi_config_new();
+  OK(sfi_config_directory_as(config, "/usr/share/zoneinfo", "/zones", false));
+  OK(sfi_config_file_as(config, module_path, "/self", false));
+  OK(sfi_config_file(config, "/dev/full", true));
+  OK(sfi_config_system(config));
+  CHECK(sfi_config_directory_as(config, ".", "relative", false) == SFI_INVALID);
+  sfi_domain *domain = new_domain(config);
+  int ends[2], number;
+  CHECK(pipe(ends) == 0);
+  OK(sfi_add_file(domain, "/out", ends[1], &number));
+  OK(sfi_add_bytes(domain, "/in", "bytes", 5, NULL));
+  for (const char **path = (const char *[]){"/zones/UTC", "/self", "/dev/full", "/usr/lib", NULL}; *path; path++)
+    CHECK(guest_syscall(domain, SYS_open, text(domain, *path), O_RDONLY, 0) >= 0);
+  uint64_t buffer = text(domain, "/in");
+  CHECK(guest_syscall(domain, SYS_read, guest_syscall(domain, SYS_open, buffer, O_RDONLY, 0), buffer, 3) == 3);
+  CHECK(guest_syscall(domain, SYS_write, number, buffer, 3) == 3);
+  OK(sfi_remove_file(domain, "/out"));
+  CHECK(sfi_remove_file(domain, "/out") == SFI_INVALID && sfi_add_file(domain, "/out", -1, NULL) == SFI_SYSTEM_ERROR);
+  char copy[200] = "";
+  CHECK(close(ends[1]) == 0 && read(ends[0], copy, 9) == 3 && !strcmp(copy, "byt") && read(ends[0], copy, 9) == 0);
+  CHECK(guest_syscall(domain, SYS_write, number, buffer, 3) == -EBADF);
+  OK(sfi_refusals(domain, copy, sizeof copy));
+  CHECK(strstr(copy, "EBADF"));
+  OK(sfi_domain_close(domain));
+  CHECK(try_call(domain, "add", 1, 2) == SFI_INVALID);
+  OK(sfi_domain_free(domain));
+}
+
 TEST(errors_say_what_is_wrong) {
   sfi_module *other;
   sfi_function found;

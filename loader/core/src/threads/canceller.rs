@@ -29,4 +29,10 @@ impl Canceller {
     pub fn cancel(&self) -> bool {
         self.threads.upgrade().map_or_else(|| watchdog::cancel(&self.call, true), |threads| threads.cancel())
     }
+
+    /// Only brings the call of a module without threads to a checkpoint, and says whether there was one.
+    #[doc(hidden)]
+    pub fn rouse(&self) -> bool {
+        watchdog::rouse(&self.call)
+    }
 }

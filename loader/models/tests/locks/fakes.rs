@@ -365,6 +365,10 @@ impl Domain {
 }
 
 impl Lifecycle for Domain {
+    fn finish(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
+
     fn owned_instance(&mut self) -> &mut OwnedInstance {
         &mut self.0
     }
