@@ -88,9 +88,19 @@ if libc.prctl(65, 1, 0, 0, 0) == 0:  # PR_SET_MDWE
 """)
 
 
-@pytest.mark.parametrize("name", ["memfd_create", "statx", "membarrier", "personality"])
+@pytest.mark.parametrize("name", ["memfd_create", "statx", "membarrier", "personality", "openat2"])
 def test_a_system_call_that_the_loader_can_do_without(host, name):
     host(f"deny({name!r}); exercise()")
+
+
+def test_paths_mean_the_same_without_openat2(host):
+    """As under systemd's RestrictSUIDSGID."""
+    host(f"""
+deny("openat2")
+os.chdir({str(Path(__file__).parent)!r})
+files = ["test_paths.py", "test_directories.py", "test_given_files.py", "test_public_files.py"]
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "--basetemp", sys.argv[2] + "/inner", *files]))
+""")
 
 
 @pytest.mark.parametrize("name", ["rt_tgsigqueueinfo", "tgkill"])
@@ -104,7 +114,7 @@ for function, *arguments in ["spin"], ["sleeps", 1 << 30]:
 
 
 @pytest.mark.parametrize(
-    "names", [["tgkill", "rt_tgsigqueueinfo"], ["rt_sigprocmask"], ["rt_sigtimedwait"], ["openat2"]]
+    "names", [["tgkill", "rt_tgsigqueueinfo"], ["rt_sigprocmask"], ["rt_sigtimedwait"]]
 )
 def test_a_system_call_that_a_promise_rests_on(host, names):
     host(f"""

@@ -2,20 +2,20 @@
 //!
 //! The kernel finds each name beneath the grant's descriptor and follows no symbolic link, so no race leads out.
 
-use std::ffi::{CString, OsStr};
+use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags};
+use rustix::fs::{Mode, OFlags, PROC_SUPER_MAGIC};
 use rustix::io::Errno;
 use sfi_memory::Grant;
 use sfi_module::halt::{Failure, Outcome, refusal};
 use sfi_os::descriptor::{Descriptor, Identity, Renewable};
 
-use crate::kernel;
+use crate::beneath::{self, Mounts};
 use crate::kernel::Fd;
 use crate::passages::{self, Passage};
 
@@ -84,11 +84,6 @@ impl Directory {
         let file = Renewable::default();
         let first = file.get_or_open(|| handle(root_of(&name, is_one_file)))?;
         refuse_procfs(first.get()?).map_err(|_| io::Error::other("procfs cannot be granted"))?;
-        if let Err(errno) =
-            rustix::fs::openat2(first.get()?, ".", OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::BENEATH)
-        {
-            return Err(io::Error::other(format!("a grant needs the system call openat2, which fails: {errno}")));
-        }
         let (identity, source) = (first.identity(), name.clone());
         Ok(Self { file, identity, grant, source, name, is_one_file, is_public: false, passages })
     }
@@ -181,20 +176,19 @@ impl<'a> Location<'a> {
 
     /// Unless it is `O_PATH`, the result must become an [`OpenFile`](super::OpenFile).
     pub(crate) fn open(&self, flags: i32, mode: u32) -> Outcome<OwnedFd> {
-        match self.resolve(flags, mode, libc::RESOLVE_NO_XDEV) {
+        match self.resolve(flags, mode, Mounts::Same) {
             Err(Failure::Errno(Errno::XDEV, _)) => {}
             // The grant's own mount is not procfs.
             outcome => return outcome,
         }
         self.avoid_procfs()?;
-        outside_procfs(self.resolve(flags, mode, 0)?)
+        outside_procfs(self.resolve(flags, mode, Mounts::Any)?)
     }
 
-    fn resolve(&self, flags: i32, mode: u32, resolve: u64) -> Outcome<OwnedFd> {
-        let rest = CString::new(self.rest.clone()).map_err(|_| Errno::INVAL)?;
+    fn resolve(&self, flags: i32, mode: u32, mounts: Mounts) -> Outcome<OwnedFd> {
         let (mut attempts, mut root) = (0..16, self.directory.file.last().ok_or(Errno::BADF)?);
         loop {
-            match kernel::open_beneath(Fd::Kept(&root), &rest, flags, mode, resolve) {
+            match beneath::open(Fd::Kept(&root), &self.rest, flags, mode, mounts) {
                 Err(Failure::Errno(Errno::BADF, _)) if attempts.next().is_some() => root = self.directory.file()?,
                 outcome => return outcome,
             }

@@ -209,6 +209,14 @@ pub(crate) fn open_beneath(directory: Fd, path: &CStr, flags: i32, mode: u32, re
     Ok(unsafe { OwnedFd::from_raw_fd(syscall(libc::SYS_openat2, arguments)? as i32) })
 }
 
+/// For one name with no slash in it. It does not follow a symbolic link.
+pub(crate) fn open_entry(directory: Fd, name: &CStr, flags: i32, mode: u32) -> Outcome<OwnedFd> {
+    let flags = (flags | libc::O_NOFOLLOW | libc::O_CLOEXEC) as u64;
+    let arguments = || Ok([raw(directory)?, source(name), flags, mode.into()]);
+    // SAFETY: it reads `name`, and the new descriptor is ours.
+    Ok(unsafe { OwnedFd::from_raw_fd(syscall(libc::SYS_openat, arguments)? as i32) })
+}
+
 pub(crate) fn stat(file: Fd) -> Outcome<[u8; STAT_SIZE]> {
     let mut stat = [0; STAT_SIZE];
     // SAFETY: it writes one `struct stat`.

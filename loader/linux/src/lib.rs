@@ -6,7 +6,7 @@
 //! | module | job |
 //! |---|---|
 //! | `kernel` | the real system calls on the domain's buffers, and those that may block |
-//! | `passages`, `directories`, `closing`, `public`, `grants` | what the host has granted |
+//! | `passages`, `beneath`, `directories`, `closing`, `public`, `grants` | what the host has granted |
 //! | `files`, `given` | a domain's descriptors, and the files that it is given as it runs |
 //! | `namespace`, `links` | staying inside all that |
 //! | `pending`, `timers`, `signal_stack`, `modes`, `state` | what Linux would keep for a process and for a thread |
@@ -21,6 +21,7 @@
 #![deny(unsafe_code, clippy::disallowed_types, clippy::undocumented_unsafe_blocks)]
 
 mod arbiter;
+mod beneath;
 mod closing;
 mod descriptors;
 mod directories;

@@ -1,6 +1,6 @@
 //! System calls that name files.
 
-use std::ffi::{CString, OsStr};
+use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use sfi_module::halt::{Failure, Outcome, refusal};
 use sfi_os::descriptor::Identity;
 
+use crate::beneath::{self, Mounts};
 use crate::closing::OpenFile;
 use crate::directories::{Entry, Location};
 use crate::files::{File, Rights, Start, identity};
@@ -313,11 +314,9 @@ impl<'a> Call<'a> {
             Err(Failure::Errno(..)) if exists() => return Err(Errno::EXIST.into()),
             entry => entry?,
         };
-        let ((mode, is_exact), name) = (self.creation_mode(mode), CString::new(name).map_err(|_| Errno::INVAL)?);
-        fs::mkdirat(&parent, &name, mode)?;
-        if is_exact
-            && let Ok(made) = kernel::open_beneath((&parent).into(), &name, O_PATH | O_DIRECTORY, 0, RESOLVE_NO_XDEV)
-        {
+        let (mode, is_exact) = self.creation_mode(mode);
+        fs::mkdirat(&parent, &name[..], mode)?;
+        if is_exact && let Ok(made) = beneath::open((&parent).into(), &name, O_PATH | O_DIRECTORY, 0, Mounts::Same) {
             modes::undo_host_umask(made.as_fd(), mode);
         }
         Ok(0)
