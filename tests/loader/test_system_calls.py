@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import re
+import socket
 import struct
 from contextlib import suppress
 from pathlib import Path
@@ -147,6 +148,21 @@ def test_the_queue_of_signals_is_bounded(domain):
     results = [syscall(domain, "kill", 0, 40) for _ in range(1025)]
     assert results == [0] * 1024 + [-errno.EAGAIN]
     assert syscall(domain, "kill", 0, 41) == 0
+
+
+@pytest.mark.parametrize(
+    ("call", "option"), [("read", socket.SO_RCVTIMEO), ("write", socket.SO_SNDTIMEO)]
+)
+def test_wake_signals_do_not_restart_a_socket_s_time_limit(module, call, option):
+    """A Python host's call gets one every 5 ms."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.setsockopt(socket.SOL_SOCKET, option, struct.pack("2q", 0, 200_000))
+        with suppress(BlockingIOError):
+            while True:
+                theirs.send(bytes(4096), socket.MSG_DONTWAIT)
+        domain = sfi.Domain(module, descriptors={3: theirs}, timeout=30)
+        assert syscall(domain, call, 3, bytes(4096), 4096) == -errno.EAGAIN
 
 
 def test_pages_that_linux_would_read_in_again_are_not_zeroed(tmp_path):

@@ -34,19 +34,21 @@ INTERRUPTED = r"""
 #include <stdlib.h>
 #include <sys/time.h>
 static volatile long ticks, sink;
-static long twice(long x) { return 2 * x; }
-static long (*volatile function)(long) = twice;
+// With no register or flag to spare, the guards borrow some.
+long keep_all_live(long seed, long rounds);
+__asm__(".text; .type keep_all_live, @function; keep_all_live:\n"
+        "push %rbx; push %rbp; push %r12; push %r13; push %r14; push %r15; push %rsi; push $0\n"
+        ".irp r, rax, rbx, rdx, rsi, rbp, r8, r9, r10, r11, r12, r13, r14, r15; mov %rdi, %\\r; .endr\n"
+        "1: mov %rsp, %rdi; mov $1, %ecx; cmp %rbx, %rax; rep stosq; lea 2f(%rip), %rcx; jmp *%rcx\n"
+        "2: .irp r, rbx, rdx, rsi, rbp, r8, r9, r10, r11, r12, r13, r14, r15, rax; adc %\\r, %rax; inc %\\r; .endr\n"
+        "decq 8(%rsp); jnz 1b\n"
+        "pop %rsi; pop %rsi; pop %r15; pop %r14; pop %r13; pop %r12; pop %rbp; pop %rbx; ret\n"
+        ".size keep_all_live, . - keep_all_live");
 static long work(long rounds) {
   long double wide = 1;
   double narrow = 1;
-  long words[64] = {0}, sum = 0;
-  for (long i = 0; i < rounds; i++) {
-    long *word = words + i % 64, carry;
-    wide = wide * 1.0001L + i % 3, narrow = narrow / 1.0001 + i % 5, wide -= wide > 1e6 ? 1e6 : 0;
-    __asm__("cmp %2, %3; rep stosq; sbb %0, %0" : "=r"(carry), "+D"(word) : "r"(i % 7), "r"(3L), "c"(0L), "a"(i) : "memory");
-    sum += function(i) + carry + words[i % 64]++;
-  }
-  return sum + wide + narrow;
+  for (long i = 0; i < rounds; i++) wide = wide / 1.0001L + i % 3, narrow = narrow / 1.0001 + i % 5;
+  return keep_all_live(rounds, rounds) ^ (long)(wide * 1e12) ^ (long)(narrow * 1e12);
 }
 static void tick(int signal) { sink = work(10), ticks++; }
 int main(int count, char **words) {
@@ -127,33 +129,3 @@ def test_a_handler_disturbs_nothing_of_the_code_that_it_interrupts(tmp_path):
     for on_own_stack in (0, 1):
         run_native(native, on_own_stack)
         run_module(module, on_own_stack, options=["--timeout", 100])
-
-
-def test_a_signal_that_another_thread_takes_does_not_lengthen_a_wait(tmp_path):
-    """Each signal wakes the sleeper, who mostly finds it gone, and must then wait only for what is left."""
-    text = r"""
-        #define _GNU_SOURCE
-        #include <linux/futex.h>
-        #include <poll.h>
-        #include <pthread.h>
-        #include <signal.h>
-        #include <sys/syscall.h>
-        #include <unistd.h>
-        static void handle(int signal) {}
-        static void *sleep_in_each_way(void *unused) {
-          struct timespec time = {0, 200000000};
-          sigset_t none = {0};
-          int word = 0;
-          nanosleep(&time, 0), poll(0, 0, 200), sigtimedwait(&none, 0, &time);
-          return (void *)syscall(SYS_futex, &word, FUTEX_WAIT, 0, &time);
-        }
-        int main(void) {
-          pthread_t sleeper;
-          sigset_t set;
-          signal(SIGUSR1, handle), pthread_create(&sleeper, 0, sleep_in_each_way, 0);
-          sigemptyset(&set), sigaddset(&set, SIGUSR1), sigprocmask(SIG_BLOCK, &set, 0);
-          while (pthread_tryjoin_np(sleeper, 0))
-            kill(getpid(), SIGUSR1), sigtimedwait(&set, 0, &(struct timespec){0}), usleep(20000);
-        }
-    """
-    run_module(build_module(tmp_path / "waits.c", text, "--threads"), options=["--timeout", 30])

@@ -5,8 +5,9 @@
 use std::ffi::{CStr, c_long};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::Errno;
 use sfi_core::host::checkpoint::checkpoint;
 use sfi_core::host::masks::with_blocked;
@@ -119,11 +120,48 @@ pub(crate) fn is_ready(file: Fd, events: i16) -> bool {
     unsafe { libc::poll(&mut entry, 1, 0) != 0 }
 }
 
+/// Keeps a socket's own limit on a wait, which Linux would start afresh each time that a wake signal breaks the call.
+struct SocketLimit<'a> {
+    file: Fd<'a>,
+    events: i16,
+    first_try: Option<Instant>,
+}
+
+impl<'a> SocketLimit<'a> {
+    /// `events` is `POLLIN` or `POLLOUT`.
+    fn new(file: Fd<'a>, events: i16) -> Self {
+        Self { file, events, first_try: None }
+    }
+
+    /// Before any try but the first, waits for no longer than is left.
+    fn before_try(&mut self) -> Outcome<()> {
+        let Some(first_try) = self.first_try else {
+            self.first_try = Some(Instant::now());
+            return Ok(());
+        };
+        let option = if self.events == libc::POLLIN { libc::SO_RCVTIMEO } else { libc::SO_SNDTIMEO };
+        let (file, mut limit) = (self.file.get()?.as_raw_fd(), [0u64; 2]);
+        let mut size = size_of_val(&limit) as libc::socklen_t;
+        // SAFETY: it writes `size`, and at most that many bytes of `limit`. For what is no socket it writes neither.
+        unsafe { libc::getsockopt(file, libc::SOL_SOCKET, option, limit.as_mut_ptr().cast(), &mut size) };
+        let limit = Duration::from_secs(limit[0]).saturating_add(Duration::from_micros(limit[1]));
+        if limit.is_zero() || fcntl_getfl(self.file.get()?)?.contains(OFlags::NONBLOCK) {
+            return Ok(());
+        }
+        let events = poll(&[(Some(self.file), self.events)], Some(limit.saturating_sub(first_try.elapsed())))?;
+        if events == [0] { Err(Errno::AGAIN.into()) } else { Ok(()) }
+    }
+}
+
 /// `spans` are addresses and lengths in the domain. With no `offset`, it reads at the file's own.
 pub(crate) fn read(file: Fd, memory: &mut Memory, spans: &[(u64, u64)], offset: Option<u64>) -> Outcome {
     let buffers = buffers(memory, spans, true)?;
     let number = if offset.is_some() { libc::SYS_preadv } else { libc::SYS_readv };
-    let arguments = || Ok([raw(file)?, source(&buffers[..]), buffers.len() as u64, offset.unwrap_or(0)]);
+    let mut limit = SocketLimit::new(file, libc::POLLIN);
+    let arguments = || {
+        limit.before_try()?;
+        Ok([raw(file)?, source(&buffers[..]), buffers.len() as u64, offset.unwrap_or(0)])
+    };
     // SAFETY: each buffer is the domain's, and `memory` stays borrowed.
     unsafe { blocking(number, arguments, || !is_ready(file, libc::POLLIN)) }
 }
@@ -134,9 +172,12 @@ pub(crate) fn write(file: Fd, memory: &Memory, spans: &[(u64, u64)], offset: Opt
     let (mut done, total) = (0, spans.iter().map(|span| span.1).sum());
     let number = if offset.is_some() { libc::SYS_pwritev } else { libc::SYS_writev };
     without_signals(total, move || {
+        let mut limit = SocketLimit::new(file, libc::POLLOUT);
         loop {
-            let arguments =
-                || Ok([raw(file)?, source(&rest[..]), rest.len() as u64, offset.unwrap_or(0).saturating_add(done)]);
+            let arguments = || {
+                limit.before_try()?;
+                Ok([raw(file)?, source(&rest[..]), rest.len() as u64, offset.unwrap_or(0).saturating_add(done)])
+            };
             // SAFETY: each buffer is the domain's.
             let count = match unsafe { blocking(number, arguments, || !is_ready(file, libc::POLLOUT)) } {
                 Err(Failure::Errno(..)) if done != 0 => 0,
