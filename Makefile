@@ -11,7 +11,7 @@ PYTEST := "$(VENV)/bin/pytest" --numprocesses auto --dist worksteal
 # Clippy links nothing, and naming a libFuzzer saves compiling one.
 NO_LIBFUZZER := CUSTOM_LIBFUZZER_PATH=/dev/null/libfuzzer.a
 
-.PHONY: demo test test-long csmith bench lint install setup setup-test
+.PHONY: demo test test-long csmith census bench lint install setup setup-test
 .NOTPARALLEL:
 
 demo: install
@@ -25,6 +25,10 @@ test-long: setup-test install
 
 csmith: setup-test install
 	$(PYTEST) --long tests/test_csmith.py
+
+# CENSUS takes options, such as `--sample 20`.
+census: install
+	PYTHONPATH=scripts "$(VENV)/bin/python" -m census $(CENSUS)
 
 bench: setup-test install
 	"$(VENV)/bin/sfi-bench" --work build/bench --output build/bench/results
