@@ -132,6 +132,9 @@ class Bench:
         # A process that is the first of its namespace ignores its own signals, so `timeout` stays as that one.
         limits = ["timeout", "--signal=KILL", "--foreground", str(seconds)]
         limits += ["prlimit", "--core=0", f"--fsize={LARGEST_FILE}"]
+        if program:
+            # A module without threads sees one processor, and some programs print how many there are.
+            limits += ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
         stdout, stderr = self.work / "stdout", self.work / "stderr"
         with (
             (self.scratch / "text").open() as text,

@@ -299,6 +299,14 @@ def test_other_policies_and_profiles(form, policy, shop):
         )
 
 
+def test_no_unwind_rule_depends_on_where_a_plt_entry_was(shop):
+    """A static program calls `memcpy` through its PLT, and a thread may be cancelled there."""
+    program = shop.executable("main.c", "int main(void) {}", "-static-pie")
+    assert "(rip): 0" in run("readelf", "--debug-dump=frames", program).stdout
+    # The module has one such rule for its own PLT, which stays where the linker put it.
+    assert run("readelf", "--debug-dump=frames", shop.link(program)).stdout.count("(rip): 0") == 1
+
+
 def test_a_fault_names_the_function(shop):
     text = "__attribute__((noipa)) int crash(int *p) { return *p; } int main(void) { return !crash(0); }"
     report = run_module(shop.executable("main.c", text), status=139).stderr

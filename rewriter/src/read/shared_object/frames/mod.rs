@@ -117,7 +117,8 @@ impl<'data> LinkedFrames<'data> {
         };
         let tables = object.add_section(Section::new(b".gcc_except_table", elf::SHF_ALLOC, Vec::new()));
         let tables_symbol = object.section_symbol(tables);
-        let mut frames = Section { sh_addralign: 8, ..Section::new(b".eh_frame", elf::SHF_ALLOC, self.bytes.into()) };
+        let mut frames =
+            Section { sh_addralign: 8, ..Section::new(b".eh_frame", elf::SHF_ALLOC, with_plain_plt_rule(self.bytes)) };
         for &pointer in &self.personalities {
             // GNU ld merges CIEs whose personalities differ only in the addend, so each needs a symbol.
             let Place { section, offset } = image.place(pointer.target);
@@ -156,6 +157,20 @@ impl<'data> LinkedFrames<'data> {
         object.add_section(frames);
         Ok(())
     }
+}
+
+/// GNU ld finds a PLT entry's frame from the low bits of `%rip`, which rewriting changes. Nothing is bound lazily, so
+/// only an entry's first jump ever runs, with the return address on top of the stack.
+fn with_plain_plt_rule(frames: &[u8]) -> Vec<u8> {
+    /// `DW_CFA_def_cfa_expression`, its length, and `%rsp + 8 + ((%rip & 15) ...`.
+    const FROM_RIP: [u8; 8] = [0x0f, 11, 0x77, 8, 0x80, 0, 0x3f, 0x1a];
+    /// `DW_CFA_def_cfa %rsp, 8`, and `DW_CFA_nop` up to the same length.
+    const PLAIN: [u8; 13] = [0x0c, 7, 8, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+    let mut bytes = frames.to_vec();
+    for start in memchr::memmem::find_iter(frames, &FROM_RIP) {
+        bytes[start..].first_chunk_mut().into_iter().for_each(|rule| *rule = PLAIN);
+    }
+    bytes
 }
 
 /// The index says where `.eh_frame` starts, and which entry is its last.
