@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from support import POLICIES, each_link, need_cpu, refusal, run, run_module, run_native
+from support.glibcs import OTHER_GLIBCS
 from support.testbin import LEVELS, Build, programs
 
 FORMS = {
@@ -93,6 +94,13 @@ def test_the_order_of_starting_and_ending(form, shop):
     program = shop.executable("main.c", STARTING, *FORMS[form], *libraries)
     assert "2 word main 1\n1 4096\n" in shop.same(program, "word", status=3)
     assert "destructor" in shop.same(program, "word", "ends by pthread_exit")
+
+
+@pytest.mark.parametrize("glibc", OTHER_GLIBCS, indirect=True, ids=str)
+@pytest.mark.parametrize("form", ["bfd", "static"])
+def test_starting_with_another_glibc(form, glibc, shop):
+    program = shop.executable("main.c", STARTING, *FORMS[form], "-lpthread")
+    assert "2 word main 1\n1 4096\n" in shop.same(program, "word", status=3)
 
 
 def test_a_start_of_its_own_sees_the_initial_stack(shop):

@@ -18,7 +18,7 @@ static const Elf64_Phdr *headers_of(const Elf64_Ehdr *file) { return (const void
 static void add(const Elf64_Phdr *header, uintptr_t base) {
     volatile Elf64_Phdr *next = &headers[count++];
     next->p_type = header->p_type, next->p_flags = header->p_flags, next->p_align = header->p_align;
-    next->p_filesz = header->p_filesz, next->p_memsz = header->p_memsz;
+    next->p_offset = header->p_offset, next->p_filesz = header->p_filesz, next->p_memsz = header->p_memsz;
     next->p_vaddr = (header->p_type == PT_PHDR ? (uintptr_t)headers : base + header->p_vaddr) - (uintptr_t)__sfi_program_base;
 }
 
