@@ -44,7 +44,7 @@ use read::input::File;
 
 /// Rewrites an object, an archive or a shared object. `name` is for messages, and for finding the files that it names.
 pub fn rewrite(name: &str, bytes: &[u8], policy: Policy) -> Result<Vec<u8>> {
-    let file = File { path: Path::new(name).into(), bytes: bytes.to_vec() };
+    let file = File { path: Path::new(name).into(), bytes: bytes.to_vec().into() };
     rewrite_files(&file.expand(&Default::default())?.files, policy)
 }
 

@@ -19,7 +19,7 @@ use crate::read::frames::Frames;
 use crate::read::needs::Needs;
 use crate::read::{self, prune, stamp};
 use crate::write::stamp::stamp_and_write;
-use crate::write::{debug, exact, inlined_calls, kept, needs, relink, report, roots, unwind};
+use crate::write::{debug, exact, image_table, inlined_calls, join, kept, needs, relink, report, roots, unwind};
 
 /// A shared object is one object with thousands of sections. An archive's members keep the threads busy as it is.
 const SECTIONS_PER_JOB: usize = 64;
@@ -98,17 +98,24 @@ fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, aro
     let inlined = inlined_calls::describe(&object, &program, &shortcuts, &maps)?;
     debug::rewrite(&mut object, &maps, policy.threads).context("debug information")?;
     let copies = kept::copy_sections(&mut object, &program);
+    let targets = image_table::targets(&object, &program, &maps);
+    exact::attach(&mut object, &program, &liveness, &maps);
+    drop((liveness, anchors, shortcuts));
+    program.drop_nodes();
 
     // Now everything that refers to code follows it.
     let cold = relink::install(&mut object, &program, laid_out, &maps, &copies);
     unwind::rewrite(&mut object, &frames, &maps, &cold)?;
     relink::allow_run_time_relocation(&mut object)?;
 
-    kept::add_forwarding_tables(&mut object, &program, &copies, &maps);
-    exact::attach(&mut object, &program, &liveness, &maps);
+    let joined = join::Plan::new(&object)?;
+    kept::add_forwarding_tables(&mut object, &copies, &maps);
+    drop(maps);
+    image_table::add_table(&mut object, targets, &joined);
     inlined.into_iter().for_each(|unit| unit.attach(&mut object));
-    report.attach(&mut object);
+    report.attach(&mut object, &joined);
     needs::attach(&mut object, &needs);
+    joined.apply(&mut object)?;
     roots::attach(&mut object);
     relink::label_symbols(&mut object);
     stamp_and_write(object, bytes, policy)

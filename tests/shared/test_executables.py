@@ -375,7 +375,7 @@ def test_what_cannot_be_run_is_refused(shop):
     program, static = shop.executable("b.c", text), shop.executable("c.c", text, "-static-pie")
     assert "no library or plugin" in complaint("--plugin", library, static)
     module = shop.link(program)
-    assert "takes no more plugins" in complaint("--plugin", library, module)
+    assert "give --plugin to the sfi-link" in complaint("--plugin", library, module)
     assert "a module already" in refusal("sfi-link", "-o", shop.folder / "m.sfi", module)
     assert "a second executable" in refusal(
         "sfi-link", "-o", module, program, shop.executable("d.c", text)

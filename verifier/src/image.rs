@@ -109,6 +109,10 @@ impl VerifiedImage {
         &self.bytes
     }
 
+    pub fn into_bytes(self) -> Vec<u8> {
+        self.bytes.into()
+    }
+
     pub fn read_only(&self) -> Segment<'_> {
         self.read_only.segment(&self.bytes)
     }

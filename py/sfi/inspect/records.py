@@ -1,12 +1,15 @@
 """Reads the records of `.debug_sfi`. docs/format.md has their layout."""
 
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
-# The second names the original bytes by their address in a shared object's image.
-VERSIONS = (1, 2)
+# The versions of records. Those of pieces name the original bytes by their address in a shared
+# object's image, and a bundle holds such records, compressed.
+PLAIN, PIECE, BUNDLE, PACKED_PIECE = 1, 2, 3, 4
+LARGEST_BUNDLE = 256 << 20
 
 GUARD_KINDS = (
     "load",
@@ -81,11 +84,36 @@ class Reader:
     def numbers(self, each: int = 1) -> list[int]:
         return [self.number() for _ in range(each * self.number())]
 
+    def packed_steps(self) -> list[int]:
+        steps: list[int] = []
+        for _ in range(self.number()):
+            length, growth = divmod(self.take(1)[0], 16)
+            steps += (length, length + growth) if length else (self.number(), self.number())
+        return steps
+
+
+def decompress(data: bytes) -> bytes:
+    stream = zlib.decompressobj()
+    try:
+        records = stream.decompress(data, LARGEST_BUNDLE)
+    except zlib.error as error:
+        raise BadInput(f".debug_sfi is damaged: {error}") from None
+    if not stream.eof:
+        raise BadInput(".debug_sfi is damaged: a bundle is cut short or too large")
+    return records
+
 
 def read_records(
-    data: bytes, relocated: dict[int, int], image_at: Callable[[int, int], bytes]
+    data: bytes,
+    relocated: dict[int, int],
+    image_at: Callable[[int, int], bytes],
+    bases: tuple[int, int] | None = None,
 ) -> Iterator[Record]:
-    """`relocated` has the addresses that an object's relocations would put in, by position."""
+    """`relocated` has the addresses that an object's relocations would put in, by position.
+
+    In a bundle, addresses count from `bases`: that of the code, and that of the image.
+    """
+    code_base, image_base = bases or (0, 0)
     reader = Reader(data)
 
     def take_address() -> int:
@@ -94,15 +122,23 @@ def read_records(
 
     while reader.position < len(data):
         [version] = reader.take(1)
-        if version not in VERSIONS:
-            raise BadInput(f".debug_sfi has version {version}, and this tool reads 1 and 2")
-        address = take_address()
+        if version == BUNDLE and bases is None:
+            own_bases = take_address(), take_address()
+            yield from read_records(decompress(reader.string()), {}, image_at, own_bases)
+            continue
+        if version not in (PLAIN, PIECE, PACKED_PIECE):
+            raise BadInput(f".debug_sfi has version {version}, and this tool reads 1 to 4")
+        address = code_base + take_address()
         name, why_kept, length = text(reader.string()), text(reader.string()), reader.number()
-        original = reader.take(length) if version == 1 else image_at(take_address(), length)
+        if version == PLAIN:
+            original = reader.take(length)
+        else:
+            start = take_address()
+            original, name = image_at(image_base + start, length), name or f".text.{start:#x}"
         size = reader.number()
         guards = dict(zip(GUARD_KINDS, reader.numbers(), strict=False))
         traps = reader.numbers()
-        steps = reader.numbers(each=2)
+        steps = reader.packed_steps() if version == PACKED_PIECE else reader.numbers(each=2)
         old = [*accumulate(steps[::2]), len(original)]
         new = [*accumulate([*steps[1::2], reader.number()])]
         yield Record(address, name, why_kept, original, size, guards, traps, old, new)

@@ -39,7 +39,7 @@ fn run(Arguments { module, output: folder, name }: Arguments) -> Result<()> {
     ensure!(is_identifier, "`{name}` is not a C identifier; give one with --name");
 
     // The weakest policy, as the host states its own.
-    let bytes = File::read(&module)?.bytes;
+    let bytes = File::read(&module)?.bytes.into();
     let verified = sfi_verifier::verify(bytes, Protect::Writes).with_context(|| module.display().to_string())?;
 
     std::fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;

@@ -52,7 +52,7 @@ struct Explorer<'a> {
     nodes: Vec<Node>,
     /// Destinations of direct branches.
     certain: Vec<Place>,
-    /// Addresses that were taken, of code or of data.
+    /// Those in other sections, and addresses that were taken, of code or of data.
     possible: Vec<Place>,
 }
 
@@ -71,6 +71,10 @@ pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program, known: 
     };
     // In order of address, most nodes are made near their final places.
     explorer.certain.sort_unstable_by(|one, other| other.cmp(one));
+    while let Some(place) = explorer.certain.pop() {
+        explorer.visit(place);
+    }
+    let in_order = explorer.nodes.len();
     explorer.follow();
     for index in 0..program.sections.len() {
         explorer.sweep(index);
@@ -84,35 +88,39 @@ pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program, known: 
         order.extend(bytes.into_iter().filter(|&byte| byte < INSIDE));
         section.nodes = start..order.len() as NodeId;
     }
-    arrange(&mut nodes, order);
+    arrange(&mut nodes, &order, in_order, &program.sections);
     program.offsets = nodes.iter().map(|node| node.offset).collect();
     program.nodes = nodes;
 }
 
 /// `order` names the node that belongs in each place. Nodes are most of the rewriter's memory, so they move in place.
-fn arrange(nodes: &mut [Node], mut order: Vec<u32>) {
-    for first in 0..nodes.len() {
-        if order[first] as usize == first {
-            continue;
-        }
-        let (displaced, mut gap) = (nodes[first], first);
-        loop {
-            let source = std::mem::replace(&mut order[gap], gap as u32) as usize;
-            if source == first {
-                break;
-            }
-            (nodes[gap], gap) = (nodes[source], source);
-        }
-        nodes[gap] = displaced;
+///
+/// The first `in_order` were made a section at a time. None of those lies past its section's final end, so to fill the
+/// sections from the last overwrites none that is still wanted.
+fn arrange(nodes: &mut [Node], order: &[u32], in_order: usize, sections: &[CodeSection]) {
+    let (late, mut own) = (nodes[in_order..].to_vec(), Vec::new());
+    for section in sections.iter().rev() {
+        let places = section.nodes.start as usize..section.nodes.end as usize;
+        let node = |&number: &u32| {
+            (number as usize).checked_sub(in_order).map_or_else(|| nodes[number as usize], |it| late[it])
+        };
+        assert!(order[places.clone()].iter().all(|&it| !(places.end..in_order).contains(&(it as usize))));
+        own.clear();
+        own.extend(order[places.clone()].iter().map(node));
+        nodes[places].copy_from_slice(&own);
     }
 }
 
 impl Explorer<'_> {
     fn follow(&mut self) {
         while let Some(place) = self.certain.pop().or_else(|| self.possible.pop()) {
-            if let (Some(index), Ok(offset)) = (self.program.section_index(place.section), place.offset.try_into()) {
-                self.run(index, offset);
-            }
+            self.visit(place);
+        }
+    }
+
+    fn visit(&mut self, place: Place) {
+        if let (Some(index), Ok(offset)) = (self.program.section_index(place.section), place.offset.try_into()) {
+            self.run(index, offset);
         }
     }
 
@@ -144,7 +152,9 @@ impl Explorer<'_> {
             let place =
                 reference.filter(|it| matches!(it.target, Target::Symbol(_))).and_then(|it| it.place(self.object));
             if node.flow.is_direct() {
-                self.certain.extend(place);
+                // Another section's turn will come, and its nodes are then made near their final places.
+                let is_near = place.is_some_and(|it| it.section == self.program.sections[index].id);
+                if is_near { &mut self.certain } else { &mut self.possible }.extend(place);
             } else if operation.instruction.mnemonic() == Mnemonic::Lea || operation.immediate.is_some() {
                 self.possible.extend(place);
             }

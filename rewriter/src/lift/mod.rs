@@ -166,6 +166,11 @@ pub fn lift(object: &mut Object, frames: &Frames, asked: &Needs) -> Result<Progr
 }
 
 impl Program {
+    /// They are most of the rewriter's memory, and the last steps need only the sections and tables.
+    pub fn drop_nodes(&mut self) {
+        (self.nodes, self.offsets) = Default::default();
+    }
+
     pub fn section_index(&self, id: SectionId) -> Option<usize> {
         self.sections.binary_search_by_key(&id, |section| section.id).ok()
     }

@@ -4,12 +4,14 @@
 //! holds a shared lock on the folder and sets its time. Whoever removes one needs the exclusive lock, and never waits
 //! for it. A file appears by a rename, and has a checksum beside it. One that does not match is made again.
 
-use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::fs;
 use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow};
@@ -192,8 +194,8 @@ pub(super) struct Cache {
     hasher: blake3::Hasher,
     /// The C library's and the compiler's own files, whose paths tell one toolchain from another.
     pub toolchain: Vec<PathBuf>,
-    held: RefCell<HashMap<PathBuf, fs::File>>,
-    has_grown: Cell<bool>,
+    held: Mutex<HashMap<PathBuf, fs::File>>,
+    has_grown: AtomicBool,
 }
 
 impl Cache {
@@ -205,8 +207,8 @@ impl Cache {
             store: Store::find()?,
             hasher,
             toolchain: toolchain.into(),
-            held: RefCell::default(),
-            has_grown: Cell::new(false),
+            held: Mutex::default(),
+            has_grown: false.into(),
         })
     }
 
@@ -226,7 +228,7 @@ impl Cache {
             .update(&file.bytes)
             .finalize();
         let (folder, held) = self.store.hold(key)?;
-        self.held.borrow_mut().insert(folder.clone(), held);
+        self.held.lock().unwrap_or_else(PoisonError::into_inner).insert(folder.clone(), held);
 
         // The linker puts an object's file name in the symbol table, so the entry keeps it.
         let name = file.path.file_name().unwrap_or("input".as_ref());
@@ -239,7 +241,7 @@ impl Cache {
             let lock = fs::File::options().read(true).append(true).create(true).open(&lock_path);
             let _ = lock.as_ref().map(fs::File::lock);
             if !entry.is_sound() {
-                self.has_grown.set(true);
+                self.has_grown.store(true, Relaxed);
                 entry.write(&make()?).with_context(|| self.store.advice())?;
             }
         }
@@ -249,8 +251,8 @@ impl Cache {
 
 impl Drop for Cache {
     fn drop(&mut self) {
-        self.held.take();
-        if self.has_grown.get() {
+        self.held = Mutex::default();
+        if *self.has_grown.get_mut() {
             // The link is good whether or not this is allowed.
             let _ = self.store.shrink_to(self.store.limit);
         }

@@ -18,6 +18,14 @@ pub struct Image<'data> {
     pub edits: Vec<(usize, Vec<u8>)>,
 }
 
+/// Makes an image's edits, in order.
+pub fn edit(mut bytes: Vec<u8>, edits: Vec<(usize, Vec<u8>)>) -> Vec<u8> {
+    for (offset, new) in edits {
+        bytes[offset..][..new.len()].copy_from_slice(&new);
+    }
+    bytes
+}
+
 impl<'data> Image<'data> {
     pub fn parse(bytes: &'data [u8]) -> Result<Self> {
         let file = ElfFile64::<LE>::parse(bytes)?;
@@ -29,13 +37,9 @@ impl<'data> Image<'data> {
         Ok(Self { file, code, edits: Vec::new() })
     }
 
-    /// The file with the edits made, in order.
+    /// A copy of the file with the edits made.
     pub fn edited(self) -> Vec<u8> {
-        let mut bytes = self.file.data().to_vec();
-        for (offset, new) in self.edits {
-            bytes[offset..][..new.len()].copy_from_slice(&new);
-        }
-        bytes
+        edit(self.file.data().to_vec(), self.edits)
     }
 
     /// Of the first writable segment, after which the images of shared objects start.

@@ -1,11 +1,12 @@
 //! Finds the shared objects that others need, as the dynamic linker would.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
 use object::{LittleEndian as LE, elf};
 
 use super::{Request, Unit, configured, plugins};
@@ -27,7 +28,7 @@ pub struct Library {
     /// Its `DT_SONAME`, or else its file's name.
     pub name: Vec<u8>,
     /// The shared object itself, even if the input was rewritten.
-    pub bytes: Vec<u8>,
+    pub bytes: Bytes,
     pub role: Role,
     pub loading: Loading,
     /// The indexes of the libraries that it needs.
@@ -78,6 +79,8 @@ pub struct Libraries<'a> {
     pub consulted: Vec<PathBuf>,
     /// The dynamic linker's own folders, if there is an executable.
     configured: Vec<PathBuf>,
+    /// The needed libraries that `--without` names, each with its file if that is installed.
+    left_out: BTreeMap<Vec<u8>, Option<File>>,
     /// That of the next library to be added.
     loading: Loading,
     request: &'a Request,
@@ -98,6 +101,7 @@ impl<'a> Libraries<'a> {
             all: Vec::new(),
             consulted: Vec::new(),
             configured: Vec::new(),
+            left_out: BTreeMap::new(),
             loading: Loading::AtStart,
             request,
             system,
@@ -111,7 +115,7 @@ impl<'a> Libraries<'a> {
     /// Adds a file to the link, unless it is a library that is there already or has a static stand-in.
     pub fn add(&mut self, unit: Unit, units: &mut Vec<Unit>, sources: &mut Vec<PathBuf>) -> Result<Option<usize>> {
         let path = unit.file.path.clone();
-        let Some(bytes) = shared_object::original(&unit.file.bytes) else {
+        let Some(bytes) = shared_object::original(&unit.file.bytes).map(|it| unit.file.bytes.slice_ref(it)) else {
             // All archives are searched as one group, so once is enough.
             match units.iter_mut().find(|known| unit.file.is_archive() && known.file.path == path) {
                 Some(known) => known.is_whole |= unit.is_whole,
@@ -287,6 +291,9 @@ impl<'a> Libraries<'a> {
         let needed = SharedObject::parse(&self.all[index].bytes)?.needed()?;
         let names: Vec<Vec<u8>> = needed.into_iter().map(|name| expand(name, &origin)).collect();
         for name in names {
+            if self.leave_out(&name, &search, sources)? {
+                continue;
+            }
             let known = self.all.len();
             let Some(needed) = self.need(&name, &search, units, sources)? else { continue };
             self.all[index].needs.push(needed);
@@ -295,6 +302,41 @@ impl<'a> Libraries<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Whether the user does without this needed library. One that is an input stays.
+    fn leave_out(&mut self, name: &[u8], search: &[PathBuf], sources: &mut Vec<PathBuf>) -> Result<bool> {
+        if !self.request.without.iter().any(|word| is_named_by(name, word)) {
+            return Ok(false);
+        }
+        ensure!(!is_system(name), "--without cannot leave out {}, which is part of the C runtime", text(name));
+        if self.all.iter().any(|library| library.name == name) {
+            return Ok(false);
+        }
+        if !self.left_out.contains_key(name) {
+            let file = self.find(name, search)?;
+            sources.extend(file.as_ref().map(|file| file.path.clone()));
+            self.left_out.insert(name.into(), file);
+        }
+        Ok(true)
+    }
+
+    /// The words of `--without` that left nothing out.
+    pub fn unneeded(&self) -> impl Iterator<Item = &String> {
+        self.request.without.iter().filter(|word| !self.left_out.keys().any(|name| is_named_by(name, word)))
+    }
+
+    /// What those libraries define, by each name that the linker could know a reference by.
+    pub fn left_out_symbols(&self) -> Result<BTreeSet<String>> {
+        let mut names = BTreeSet::new();
+        for file in self.left_out.values().flatten() {
+            let library = SharedObject::parse(shared_object::original(&file.bytes).unwrap_or_default());
+            let symbols = library.and_then(|it| it.symbols()).with_context(|| file.path.display().to_string())?;
+            for symbol in symbols.iter().filter(|symbol| symbol.is_exported()) {
+                names.extend([symbol.name, &symbol.unbound_name()].map(|name| text(name).into_owned()));
+            }
+        }
+        Ok(names)
     }
 
     fn need(
@@ -323,18 +365,22 @@ impl<'a> Libraries<'a> {
         if let Some(known) = self.all.iter().position(|library| library.name == name) {
             return Ok(Some(known));
         }
+        let Some(file) = self.find(name, search)? else { return Ok(None) };
+        sources.push(file.path.clone());
+        self.add(Unit { file, is_whole: false, is_runtime: false, is_named: false }, units, sources)
+    }
+
+    fn find(&mut self, name: &[u8], search: &[PathBuf]) -> Result<Option<File>> {
         let relative = Path::new(OsStr::from_bytes(name));
         // What the static C library has is what the system's shared one has, whatever else is about.
-        let is_system = ALWAYS_LINKED.contains(&name) || input::part_of_glibc(name).is_some();
-        let folders = search.iter().filter(|_| !is_system).chain(&self.system.directories);
+        let folders = search.iter().filter(|_| !is_system(name)).chain(&self.system.directories);
         let as_given = name.contains(&b'/').then(|| relative.to_path_buf());
         let candidates = as_given.into_iter().chain(folders.map(|folder| folder.join(relative)));
         for path in candidates {
             let file = path.is_file().then(|| File::read(&path)).transpose()?;
             // The dynamic linker too passes over a library for another architecture.
             if let Some(file) = file.filter(|file| shared_object::original(&file.bytes).is_some()) {
-                sources.push(path);
-                return self.add(Unit { file, is_whole: false, is_runtime: false, is_named: false }, units, sources);
+                return Ok(Some(file));
             }
             self.consulted.push(path);
         }
@@ -359,6 +405,17 @@ impl<'a> Libraries<'a> {
         }
         order
     }
+}
+
+fn is_system(name: &[u8]) -> bool {
+    ALWAYS_LINKED.contains(&name) || input::part_of_glibc(name).is_some()
+}
+
+/// `libxml2`, `libxml2.so` and `libxml2.so.2` all name `libxml2.so.2`.
+fn is_named_by(needed: &[u8], word: &str) -> bool {
+    let name = needed.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    let rest = name.strip_prefix(word.as_bytes());
+    rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(if word.contains(".so") { b"." } else { b".so" }))
 }
 
 /// The file's name as a linker script can have it.

@@ -18,6 +18,7 @@ use super::toolchain::{BINUTILS, Killed, run};
 use crate::output::Details;
 use crate::output::scratch::Folder;
 use crate::read::shared_object::{FINI_SECTION, INIT_SECTION, READY_SECTION, THREAD_LOCAL_SECTION};
+use crate::write::exact;
 
 /// As many as stay inside the guard zone.
 const MISSING_ADDRESSES: usize = 1 << 16;
@@ -54,6 +55,10 @@ pub struct Options {
     pub drops_code: bool,
     pub wanted: Vec<String>,
     pub allow_duplicates: bool,
+    /// Whether the output must say what a profile may copy.
+    pub makes_copies: bool,
+    /// The symbols of the libraries that are left out. Each faults when it is used, unless something else defines it.
+    pub left_out: BTreeSet<String>,
 }
 
 pub struct Linker {
@@ -171,6 +176,7 @@ impl Linker {
         }
         let [headers, sections] = self.arrangement.script()?;
         script = script.replace("@IMAGE_HEADERS@", &headers).replace("@IMAGES@", &sections);
+        script = script.replace("@UNUSED@", if self.options.makes_copies { "" } else { exact::SECTION });
         let gaps =
             [("FRAME_INDEX", room.frame_index), ("FRAMES", room.frames), ("EXCEPTION_TABLES", room.exception_tables)];
         for (name, size) in gaps {
@@ -205,6 +211,10 @@ impl Linker {
         // Each gets an address of its own, so that a fault can name it.
         for (index, name) in self.missing.iter().filter(|name| !name.contains('"')).enumerate() {
             script += &format!("\"{name}\" = __sfi_nowhere + {};\n", index % MISSING_ADDRESSES * 16);
+        }
+        let left_out = self.options.left_out.iter().filter(|name| !name.contains('"'));
+        for (name, index) in left_out.zip(self.missing.len()..) {
+            script += &format!("PROVIDE(\"{name}\" = __sfi_nowhere + {});\n", index % MISSING_ADDRESSES * 16);
         }
         self.directory.write("module.ld", script)?;
 

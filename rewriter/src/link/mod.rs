@@ -1,5 +1,6 @@
 //! Links objects, archives and shared objects, rewritten or not, into a verified module.
 
+mod bound;
 pub mod cache;
 mod compile;
 mod configured;
@@ -9,6 +10,7 @@ pub mod embed;
 mod image;
 mod images;
 mod interface;
+mod jobs;
 mod libraries;
 mod linker;
 mod patch;
@@ -34,6 +36,7 @@ use crate::read::input::{self, File, SearchPath};
 use crate::read::needs::Needs;
 use crate::read::shared_object::is_program;
 
+use bound::Binder;
 use cache::Cache;
 use copies::{Outcome, Profile, Purpose, Room};
 use dynamic::Bindings;
@@ -68,6 +71,8 @@ const RUNTIME_LIBRARIES: [&str; 15] = [
 
 /// Enough for the PLT entries of the C library and libm.
 const USUAL_STUBS: u64 = 128;
+/// To spare a large link a second run.
+const STUBS_PER_LIBRARY: u64 = 8;
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {
@@ -81,6 +86,8 @@ pub struct Request {
     pub imports: Vec<String>,
     /// Symbols whose archive members are linked even if nothing uses them.
     pub wanted: Vec<String>,
+    /// Needed libraries to leave out, by name. What only they define faults when it is used.
+    pub without: Vec<String>,
     /// A symbol that nothing defines faults when it is used, and is no error.
     pub allow_undefined: bool,
     /// The module is to count what it runs, to make a profile.
@@ -181,7 +188,8 @@ pub fn link(request: &Request) -> Result<Linked> {
         false => Bindings::new(&libraries.all, &units, request)?,
     };
 
-    let mut warnings = Vec::new();
+    let unneeded = libraries.unneeded().map(|name| format!("--without {name}: nothing here needs such a library"));
+    let mut warnings: Vec<String> = unneeded.collect();
     let purpose = purpose_of_copies(request, &mut warnings)?;
     let cache = Cache::open(&toolchain.last_files)?;
     let summaries = summarise(&units, request.policy, &cache)?;
@@ -192,6 +200,8 @@ pub fn link(request: &Request) -> Result<Linked> {
         // The dynamic linker too lets a program start that lacks a function.
         allow_undefined: request.allow_undefined || program.is_some(),
         drops_code: !units.iter().zip(&summaries).any(|(unit, (summary, _))| unit.is_whole || summary.lacks_roots),
+        makes_copies: purpose.is_some(),
+        left_out: libraries.left_out_symbols()?,
         wanted: request.wanted.clone(),
         // The start-up files and the parts of the C library overlap when all of one is linked.
         allow_duplicates: units.iter().any(|unit| unit.is_runtime && unit.is_whole),
@@ -208,29 +218,17 @@ pub fn link(request: &Request) -> Result<Linked> {
     let callees = find_callees(&summaries, &support, &renames, request)?;
     let mut supplements = Supplements::new(&toolchain.gconv_directory, request, &units, &cache)?;
     let mut asked = Needs::default();
-    let mut stubs = USUAL_STUBS;
+    supplements.add_for_references(&bindings.archived_references(), &mut linker)?;
+    let mut binder = Binder::new(&units, &libraries, &bindings, &renames);
+    let mut stubs = USUAL_STUBS + STUBS_PER_LIBRARY * linked.len() as u64;
     let mut room = Room::default();
     // Once, unless the objects turn out to need supplements, more of each other or of the runtime, or room for copies.
     let module = loop {
         let mut operands = rewrite_units(&units, &asked, &callees, request.policy, &cache, &linker)?;
-        let mut images = Vec::new();
-        for (unit, operand) in operands.iter_mut().enumerate() {
-            let bound = match libraries.of_unit(unit) {
-                Some(library) => bindings.apply(library, &File::read(&operand.path)?.bytes).map(|(bound, image)| {
-                    images.push(image);
-                    Some(bound)
-                }),
-                None if renames.is_empty() || operand.is_glibc => Ok(None),
-                None => dynamic::rename_references(&File::read(&operand.path)?, &renames),
-            };
-            if let Some(bound) = bound.with_context(|| operand.original.display().to_string())? {
-                operand.path = linker.stage(unit, &operand.original, &bound)?;
-            }
-        }
+        binder.bind(&mut operands, &mut linker)?;
         if let Some(program) = &program {
             program.serve_copies(&bindings, &units, &mut operands, &linker)?;
         }
-        linker.arrangement.set_images(images);
         // First, so that what they need comes from an old libpthread before the C library offers its own copy.
         operands.splice(0..0, support.iter().chain(&supplements.operands).cloned());
         progress::stage("linking");
@@ -263,7 +261,7 @@ pub fn link(request: &Request) -> Result<Linked> {
         let names = Vec::from_iter(linker.missing().iter().map(String::as_str)).join(", ");
         warnings.push(format!("no library here defines these, so the program faults if it uses them: {names}"));
     }
-    Ok(Linked { module: module.bytes().into(), sources, warnings })
+    Ok(Linked { module: module.into_bytes(), sources, warnings })
 }
 
 fn has_threads(request: &Request, libraries: &Libraries) -> bool {
@@ -412,14 +410,20 @@ fn rewrite_units(
         (!unit.is_library()).then(|| linker.stage(index, &unit.file.path, &rewrite(unit, &around(index))?))
     };
     let staged: Vec<Option<Result<PathBuf>>> = units.par_iter().enumerate().map(stage).collect();
-    // One library at a time: a thread that waited for another's members while holding a lock could deadlock.
-    let operand = |(index, (unit, staged)): (usize, (&Unit, Option<_>))| {
-        let cached = || {
-            let around = around(index);
-            cache.get_or_make(&unit.file, "", policy, &around, || rewrite(unit, &around))
-        };
-        let (path, original) = (staged.unwrap_or_else(cached)?, unit.file.path.clone());
-        Ok(Operand { path, original, is_whole: unit.is_whole, is_glibc: unit.is_glibc() })
+    let cached = |index: usize| {
+        let unit = Some(&units[index]).filter(|unit| unit.is_library())?;
+        let around = around(index);
+        Some(cache.get_or_make(&unit.file, "", policy, &around, || rewrite(unit, &around)))
     };
-    units.iter().zip(staged).enumerate().map(operand).collect()
+    let cached = jobs::map(&Vec::from_iter(units.iter().map(|unit| unit.file.bytes.len())), cached);
+    let paths = staged.into_iter().zip(cached).filter_map(|(staged, cached)| staged.or(cached));
+    let operand = |(unit, path): (&Unit, Result<PathBuf>)| {
+        Ok(Operand {
+            path: path?,
+            original: unit.file.path.clone(),
+            is_whole: unit.is_whole,
+            is_glibc: unit.is_glibc(),
+        })
+    };
+    units.iter().zip(paths).map(operand).collect()
 }

@@ -40,7 +40,7 @@ SECTIONS
   }
   .sfi.kept : ONLY_IF_RO { *(.sfi.kept) }
   .sfi.forward : { *(.sfi.forward) }
-  .sfi.image.blocks : { *(.sfi.image.blocks) }
+  .sfi.image.table : { *(.sfi.image.table) }
   /* The room in these is for the entries that describe copies of code. */
   .eh_frame_hdr : { *(.eh_frame_hdr) @FRAME_INDEX_ROOM@ } :constants :unwind
   .eh_frame : ONLY_IF_RO { KEEP(*(.eh_frame)) @FRAMES_ROOM@ } :constants
@@ -122,7 +122,7 @@ SECTIONS
 
   /* All but ordinary code and constants is kept through this, and the rest only if something reaches it. */
   .sfi.roots 0 : { KEEP(*(.sfi.roots)) }
-  /DISCARD/ : { *(.note.GNU-stack .sfi.policy .sfi.original) }
+  /DISCARD/ : { *(.note.GNU-stack .sfi.policy .sfi.original @UNUSED@) }
 }
 
 /* The gaps that belong to the loader, as distances from the module. */

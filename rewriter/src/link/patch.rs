@@ -1,15 +1,16 @@
 //! Mends what the linker wrote itself, and what could not be known until everything had an address.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use iced_x86::{Code, Instruction, Mnemonic, OpKind};
 use object::read::elf::SectionHeader;
 use object::{LittleEndian as LE, Object, ObjectSection, ObjectSymbol, SymbolKind};
+use rayon::prelude::*;
 use sfi_verifier::layout::{GATE_AREA_SIZE, IMAGE_START, NOTE_EXPORT};
 
-use super::image::{INT3, Image, JMP_REL32};
+use super::image::{INT3, Image, JMP_REL32, edit};
 use crate::elf::NOTE_SECTION;
 use crate::read::needs::{self, Needs};
 use crate::write::image_table::{self, RANGES_SECTION};
@@ -23,6 +24,9 @@ pub fn stub_size(threads: bool) -> u64 {
 
 /// The length of the instruction that a stub starts with, which ends in the GOT slot's distance.
 const PLT_LOAD_SIZE: u64 = 7;
+/// About how much code one thread looks through at a time.
+const STRETCH_SIZE: u64 = 1 << 20;
+
 const NOP: u8 = 0x90;
 const DATA_EXPORT: u32 = 1;
 
@@ -82,7 +86,8 @@ pub fn finish(bytes: Vec<u8>, room: u64, libraries: usize, threads: bool) -> Res
         [bytes.start as u32 + IMAGE_START, (bytes.end - bytes.start) as u32, *table as u32 + IMAGE_START]
     });
     image.write(image.symbol("__sfi_kept")?, facts.flat_map(u32::to_le_bytes).collect())?;
-    Ok(Patched::Module(image.edited()))
+    let edits = image.edits;
+    Ok(Patched::Module(edit(bytes, edits)))
 }
 
 /// Hands out the runtime's stubs: one for each PLT entry, and one for each stray branch target.
@@ -175,26 +180,40 @@ impl<'data> Patcher<'data> {
     fn mend_code(&mut self, stubs: &mut Stubs) -> Result<()> {
         let plt = self.plt();
         let executable = self.image.code.start - u64::from(GATE_AREA_SIZE)..self.image.code.end;
-        for section in self.image.code_sections().into_iter().filter(|section| !plt.contains(&section.start)) {
-            for instruction in self.image.instructions(section)? {
-                if instruction.mnemonic() == Mnemonic::Nop && instruction.has_segment_prefix() {
-                    self.image.write(instruction.ip(), vec![NOP; instruction.len()])?;
-                }
-                if instruction.op0_kind() != OpKind::NearBranch64 || instruction.len() < 5 {
-                    continue;
-                }
-                let target = instruction.near_branch64();
-                if executable.contains(&target) && !plt.contains(&target) {
-                    continue;
-                }
-                let better = self.forwarded(target).unwrap_or_else(|| {
-                    stubs.strays.extend((!stubs.by_target.contains_key(&target)).then_some(target));
-                    stubs.of(target)
-                });
-                self.image.aim(instruction.next_ip(), better)?;
+        let is_prefixed = |it: &Instruction| it.mnemonic() == Mnemonic::Nop && it.has_segment_prefix();
+        let is_astray = |it: &Instruction| {
+            it.op0_kind() == OpKind::NearBranch64
+                && it.len() >= 5
+                && (!executable.contains(&it.near_branch64()) || plt.contains(&it.near_branch64()))
+        };
+        let stretches = self.stretches().into_par_iter().filter(|stretch| !plt.contains(&stretch.start));
+        let faulty =
+            |stretch| Ok(self.image.instructions(stretch)?.filter(|it| is_prefixed(it) || is_astray(it)).collect());
+        for instruction in stretches.map(faulty).collect::<Result<Vec<Vec<_>>>>()?.into_iter().flatten() {
+            if is_prefixed(&instruction) {
+                self.image.write(instruction.ip(), vec![NOP; instruction.len()])?;
+                continue;
             }
+            let target = instruction.near_branch64();
+            let better = self.forwarded(target).unwrap_or_else(|| {
+                stubs.strays.extend((!stubs.by_target.contains_key(&target)).then_some(target));
+                stubs.of(target)
+            });
+            self.image.aim(instruction.next_ip(), better)?;
         }
         Ok(())
+    }
+
+    /// The code sections, cut at the starts of some functions.
+    fn stretches(&self) -> Vec<Range<u64>> {
+        let functions = self.image.file.symbols().filter(|it| it.kind() == SymbolKind::Text).map(|it| it.address());
+        let cuts: BTreeMap<u64, u64> = functions.map(|address| (address / STRETCH_SIZE, address)).collect();
+        let cut = |section: Range<u64>| {
+            let inner = cuts.values().copied().filter(|cut| section.contains(cut));
+            let bounds: Vec<u64> = [section.start].into_iter().chain(inner).chain([section.end]).collect();
+            bounds.windows(2).map(|pair| pair[0]..pair[1]).collect::<Vec<_>>()
+        };
+        self.image.code_sections().into_iter().flat_map(cut).collect()
     }
 
     fn fill_late_fields(&mut self) -> Result<()> {

@@ -21,7 +21,7 @@ pub fn read(path: &Path, consulted: &mut Vec<PathBuf>) -> Result<Vec<File>> {
 }
 
 fn is_library(file: &File) -> bool {
-    shared_object::original(&file.bytes).is_some_and(|bytes| !shared_object::is_program(&bytes))
+    shared_object::original(&file.bytes).is_some_and(|bytes| !shared_object::is_program(bytes))
 }
 
 fn walk(folder: &Path, files: &mut Vec<File>, consulted: &mut Vec<PathBuf>) -> Result<()> {

@@ -117,16 +117,24 @@
         get TARGET, %r11d
         jmp 8b
 .if .LLIBRARIES
-4:      shr $4, %r11d
-        lea (%rax,%r11,8), %eax         # The block's entry.
+4:      shr $8, %r11d
+        lea (%rax,%r11,4), %eax
+        add %gs:(%eax), %eax            # The block's first group.
+41:     mov %gs:(%eax), %r11d
+        add %eax, %r11d
+        put %r11d, TRANSLATED           # Its base.
         get TARGET, %r11d
-        and $15, %r11d
-        lea (%rax,%r11,4), %r11d
-        add %gs:4(%eax), %r11d
-        mov %gs:(%r11d), %r11d          # The word in its row.
-        test %r11d, %r11d
-        jz 6b
-        add %gs:(%eax), %eax
+        inc %eax
+42:     add $3, %eax                    # The next entry.
+        cmpw $1, %gs:(%eax)
+        ja 43f
+        jb 6b
+        add $2, %eax
+        jmp 41b
+43:     cmp %r11b, %gs:2(%eax)
+        jne 42b
+        movzwl %gs:(%eax), %eax
+        get TRANSLATED, %r11d
         add %eax, %r11d
         get RAX, %rax
         jmp 8b

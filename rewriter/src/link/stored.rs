@@ -39,12 +39,13 @@ pub fn module(request: &Request) -> Result<PathBuf> {
     let (sources, consulted) = super::files_of(request)?;
     let watched = [&sources[..], &consulted].concat();
     let (before, is_settled) = (stamps(&watched), watched.iter().all(|path| is_settled(path)));
-    let mut key = File { path: name(request), bytes: Vec::new() };
+    let mut digests = Vec::new();
     for path in &sources {
         // An executable is told where it really is.
-        key.bytes.extend(blake3::hash(path.canonicalize().unwrap_or_default().as_os_str().as_bytes()).as_bytes());
-        key.bytes.extend(blake3::hash(&File::read(path)?.bytes).as_bytes());
+        digests.extend(blake3::hash(path.canonicalize().unwrap_or_default().as_os_str().as_bytes()).as_bytes());
+        digests.extend(blake3::hash(&File::read(path)?.bytes).as_bytes());
     }
+    let key = File { path: name(request), bytes: digests.into() };
     let of_sources = stamps(&sources);
     let cache = Cache::open(&[])?;
     let module = cache.get_or_make(&key, "sfi", request.policy, &(request, &sources), || {

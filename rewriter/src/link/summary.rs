@@ -50,11 +50,14 @@ pub enum Rank {
 impl Summary {
     pub fn of(file: &File, policy: Policy) -> Self {
         if let Some(bytes) = shared_object::original(&file.bytes) {
-            let symbols = SharedObject::parse(&bytes).and_then(|file| file.symbols()).unwrap_or_default();
+            let symbols = SharedObject::parse(bytes).and_then(|file| file.symbols()).unwrap_or_default();
             let names = |is_defined: bool| {
                 symbols.iter().filter(move |it| it.is_defined() == is_defined).map(|it| it.name.to_vec())
             };
-            return Self { definitions: names(true).collect(), calls: names(false).collect(), ..Self::default() };
+            let is_old = |object: Object| matches!(stamp::format_of(&object, policy), Ok(Some(1)));
+            let lacks_roots = Object::read(&file.bytes).is_ok_and(is_old) && !stamp::is_intact(&file.bytes);
+            let (definitions, calls) = (names(true).collect(), names(false).collect());
+            return Self { definitions, calls, lacks_roots, ..Self::default() };
         }
         let members = file.members().unwrap_or_default();
         let parts: Vec<Self> = members.par_iter().filter_map(|member| Self::of_member(member, policy)).collect();

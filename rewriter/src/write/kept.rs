@@ -90,9 +90,8 @@ fn table_entry(old: u32, code: SymbolId, new: NewOffset) -> Relocation {
     }
 }
 
-pub fn add_forwarding_tables(object: &mut Object, program: &Program, copies: &Copies, maps: &OffsetMaps) {
+pub fn add_forwarding_tables(object: &mut Object, copies: &Copies, maps: &OffsetMaps) {
     let image = object.image.as_ref().map(|image| image.section);
-    crate::write::image_table::add_table(object, program, maps);
     for (&code, copy) in copies.iter().filter(|(_, copy)| Some(copy.section) != image) {
         let symbol = object.section_symbol(code);
         let entries = maps[&code].instructions.iter().map(|moved| table_entry(moved.old, symbol, moved.entrance));

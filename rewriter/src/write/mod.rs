@@ -2,7 +2,7 @@
 //!
 //! | part | modules |
 //! |---|---|
-//! | code, symbols and relocations | `relink` |
+//! | code, symbols and relocations | `relink`, `join` |
 //! | original bytes, and the tables that lead from them | `kept`, `image_table` |
 //! | unwind and debug information | `unwind`, `debug`, `inlined_calls` |
 //! | records for `sfi-link` and `sfi-inspect` | `exact`, `late_fields`, `needs`, `report`, `roots`, `stamp` |
@@ -11,6 +11,7 @@ pub mod debug;
 pub mod exact;
 pub mod image_table;
 pub mod inlined_calls;
+pub mod join;
 pub mod kept;
 pub mod late_fields;
 pub mod needs;

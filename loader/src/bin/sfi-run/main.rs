@@ -61,6 +61,9 @@ struct Options {
     /// Link in a library, or a folder of them, for the executable's dlopen
     #[arg(long = "plugin", value_name = "PATH")]
     plugins: Vec<OsString>,
+    /// Leave out a library that the executable needs, and that this run will not call
+    #[arg(long, value_name = "LIBRARY")]
+    without: Vec<OsString>,
     /// Put the domain at a random address, and not at 0, where loads are quicker and addresses are predictable
     #[arg(long)]
     anywhere: bool,
@@ -160,7 +163,8 @@ fn run(options: &Options) -> Result<u8, Failure> {
             Ok(())
         });
     }
-    let module = program::open(&options.command[0], &options.plugins, options.protect)?;
+    let for_link = [("--plugin", &options.plugins[..]), ("--without", &options.without)];
+    let module = program::open(&options.command[0], &for_link, options.protect)?;
     let ending = Domain::run_program(&module, &config, options.profile_out.as_ref().map(Path::new))?;
     if ending.status != 0 && !options.trace {
         ending.refusals.iter().for_each(|line| say(format!("sfi-run: refused earlier: {line}")));

@@ -38,18 +38,27 @@ enum Kind {
     Unmarked,
 }
 
-pub fn open(name: &OsStr, plugins: &[OsString], weakest: Protect) -> Result<Module, Failure> {
+/// Options of `sfi-link`, each with its values.
+type LinkOptions<'a> = [(&'a str, &'a [OsString])];
+
+pub fn open(name: &OsStr, options: &LinkOptions, weakest: Protect) -> Result<Module, Failure> {
     let path = find(name)?;
     let refuse = |cause: &str| Err(Error::Invalid(format!("{}: {cause}", escape(name.as_bytes()))).into());
     match kind(&path) {
-        Kind::Module if plugins.is_empty() => return Ok(Module::open_accepting(&path, weakest)?),
-        Kind::Module => return refuse("a module takes no more plugins; give --plugin to the sfi-link that makes it"),
+        Kind::Module => {
+            return match options.iter().find(|(_, values)| !values.is_empty()) {
+                Some((option, _)) => {
+                    refuse(&format!("a module is linked already; give {option} to the sfi-link that makes it"))
+                }
+                None => Ok(Module::open_accepting(&path, weakest)?),
+            };
+        }
         Kind::Unmarked => return refuse("not a module, and not marked executable; `chmod +x` lets it be linked"),
         Kind::Executable => {}
     }
     let mut attempts = 1..ATTEMPTS;
     loop {
-        match Module::open_accepting(link(&path, plugins)?, weakest) {
+        match Module::open_accepting(link(&path, options)?, weakest) {
             Err(Error::File { source, .. }) if source.kind() == ErrorKind::NotFound && attempts.next().is_some() => {}
             outcome => return Ok(outcome?),
         }
@@ -107,11 +116,14 @@ fn is_foreign(file: &ReadCache<std::fs::File>) -> object::Result<bool> {
 }
 
 /// Returns where the cache has the module. Progress and errors go to our own standard error.
-fn link(program: &Path, plugins: &[OsString]) -> Result<PathBuf, Failure> {
+fn link(program: &Path, options: &LinkOptions) -> Result<PathBuf, Failure> {
     let failure = |error| Error::Invalid(format!("cannot run the sfi-link that should lie beside sfi-run: {error}"));
     let mut command = Command::new(std::env::current_exe().map_err(failure)?.with_file_name("sfi-link"));
     command.arg("--cached");
-    command.args(plugins.iter().map(|plugin| OsString::from_vec([b"--plugin=", plugin.as_bytes()].concat())));
+    for (option, values) in options {
+        command
+            .args(values.iter().map(|value| OsString::from_vec([option.as_bytes(), b"=", value.as_bytes()].concat())));
+    }
     // So that no name is taken for an option or a response file.
     command.arg(std::path::absolute(program).map_err(failure)?);
     let output = command.stdin(Stdio::null()).stderr(Stdio::inherit()).output().map_err(failure)?;

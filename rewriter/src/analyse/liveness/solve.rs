@@ -40,7 +40,10 @@ impl Liveness {
         };
         let calls = liveness.calls();
         let dependents = edges.iter().map(|&(from, to)| (to, from)).chain(calls.iter().copied());
-        liveness.summarise(&Edges::new(liveness.vertices.len(), dependents));
+        let dependents = Edges::new(liveness.vertices.len(), dependents);
+        drop(edges);
+        liveness.summarise(&dependents);
+        drop(dependents);
 
         let wanted = calls.iter().map(|&(callee, call)| (callee, liveness.wanted_of_callee(call)));
         liveness.spread(wanted.chain(exposed.iter().copied()).collect());

@@ -34,6 +34,9 @@ struct Arguments {
     /// Link in a library, or a folder of them, for dlopen
     #[arg(long = "plugin", value_name = "PATH")]
     plugins: Vec<PathBuf>,
+    /// Leave out a library that a shared object needs, such as libicuuc; its symbols then fault when they are used
+    #[arg(long, value_name = "LIBRARY")]
+    without: Vec<String>,
     /// Link libNAME.a, or libNAME.so if there is no archive
     #[arg(short, value_name = "NAME")]
     libraries: Vec<String>,
@@ -126,6 +129,7 @@ fn run() -> Result<()> {
         profiles: arguments.profiles,
         policy: arguments.policy,
         plugins: arguments.plugins,
+        without: arguments.without,
         picks_threads: !arguments.no_threads,
     };
     if arguments.cached {

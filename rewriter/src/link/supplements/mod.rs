@@ -80,12 +80,33 @@ impl<'a> Supplements<'a> {
 
     /// Adds what the linker's output turns out to need, and returns whether there was any.
     pub fn add_for(&mut self, image: &[u8], linker: &mut Linker) -> Result<bool> {
+        let image = Image::parse(image)?;
+        let names = image.file.symbols().filter(ObjectSymbol::is_definition).map(|symbol| symbol.name_bytes());
+        self.add_for_functions(&names.collect::<Result<Vec<_>, _>>()?, linker)
+    }
+
+    /// A shared object stays whole, so what it calls is sure to be reached. To see to that now spares a second link.
+    pub fn add_for_references(&mut self, references: &HashSet<&[u8]>, linker: &mut Linker) -> Result<()> {
+        let calls = |name: &str| references.contains(name.as_bytes());
+        let mut reached: Vec<String> =
+            [ICONV_OPEN, GETATTR].into_iter().filter(|name| calls(name)).map(Into::into).collect();
+        let lookups = ACCOUNT_LOOKUPS.into_iter().filter(|name| calls(name) || calls(name.trim_end_matches("_r")));
+        reached.extend(lookups.map(|name| format!("__{name}")));
+        // Which converters the locales get must wait while something else may turn out to need them all.
+        if (calls("setlocale") || calls("newlocale"))
+            && (calls(ICONV_OPEN) || !self.is_named_outside("libstdc++.a", &[ICONV_OPEN])?)
+        {
+            reached.push(FIND_LOCALE.into());
+        }
+        self.add_for_functions(&Vec::from_iter(reached.iter().map(String::as_bytes)), linker).map(drop)
+    }
+
+    fn add_for_functions(&mut self, names: &[&[u8]], linker: &mut Linker) -> Result<bool> {
         let lookups = ACCOUNT_LOOKUPS.map(|name| format!("__{name}"));
         let watched =
             Vec::from_iter(lookups.iter().map(String::as_str).chain([ICONV_OPEN, FIND_LOCALE, GETATTR, OLD_START]));
         let mut reached = HashSet::<&str>::new();
-        for symbol in Image::parse(image)?.file.symbols().filter(ObjectSymbol::is_definition) {
-            let name = symbol.name_bytes()?;
+        for &name in names {
             reached.extend(watched.iter().filter(|it| it.as_bytes() == name && self.seen.insert(it.to_string())));
         }
 

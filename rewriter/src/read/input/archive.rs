@@ -20,7 +20,7 @@ pub fn members(file: &File) -> Result<Vec<Member<'_>>> {
     for member in ArchiveFile::parse(&*file.bytes).context(DAMAGED)?.members() {
         let member = member.context(DAMAGED)?;
         let bytes: Cow<[u8]> = match member.is_thin() {
-            true => File::read(&file.thin_member_path(member.name()))?.bytes.into(),
+            true => File::read(&file.thin_member_path(member.name()))?.bytes.to_vec().into(),
             false => member.data(&*file.bytes).context(DAMAGED)?.into(),
         };
         budget.spend((bytes.len() + member.name().len()) as u64)?;

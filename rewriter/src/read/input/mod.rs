@@ -12,6 +12,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
 
 use super::shared_object::{self, SharedObject};
 use crate::elf::BITCODE_ADVICE;
@@ -23,7 +24,7 @@ const SCRIPT_ADVICE: &str = "a script, not machine code; name its interpreter, a
 
 pub struct File {
     pub path: PathBuf,
-    pub bytes: Vec<u8>,
+    pub bytes: Bytes,
 }
 
 #[derive(Default)]
@@ -79,7 +80,7 @@ impl File {
             );
             Ok(bytes)
         };
-        Ok(Self { path: path.into(), bytes: read().with_context(|| path.display().to_string())? })
+        Ok(Self { path: path.into(), bytes: read().with_context(|| path.display().to_string())?.into() })
     }
 
     pub fn is_shared_object(&self) -> bool {

@@ -47,6 +47,11 @@ impl DynamicSymbol<'_> {
     }
 
     /// Other libraries can bind to it.
+    /// For a reference that nothing serves. No definition has a name like this, so the linker will report it.
+    pub fn unbound_name(&self) -> Vec<u8> {
+        self.version.map_or(self.name.to_vec(), |it| [self.name, b" (version ", it.name, b")"].concat())
+    }
+
     pub fn is_exported(&self) -> bool {
         // Linkers define a symbol for each version's name.
         let is_label = self.entry.st_shndx(LE) == elf::SHN_ABS && self.version.is_some_and(|it| it.name == self.name);

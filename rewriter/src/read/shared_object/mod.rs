@@ -45,13 +45,14 @@ pub const FINI_SECTION: &str = ".sfi.fini";
 pub const READY_SECTION: &str = ".sfi.ready";
 
 /// The shared object that these bytes are, or were rewritten from.
-pub fn original(bytes: &[u8]) -> Option<Vec<u8>> {
+pub fn original(bytes: &[u8]) -> Option<&[u8]> {
     if is_shared_object(bytes) {
-        return Some(bytes.to_vec());
+        return Some(bytes);
     }
     let sections = file::Header::parse(bytes).ok()?.sections(LE, bytes).ok()?;
     sections.section_by_name(LE, IMAGE_SECTION.as_bytes())?;
-    super::stamp::original(&Object::read(bytes).ok()?).filter(|it| is_shared_object(it)).map(<[u8]>::to_vec)
+    let (_, original) = sections.section_by_name(LE, super::stamp::ORIGINAL_SECTION)?;
+    original.data(LE, bytes).ok().filter(|it| is_shared_object(it))
 }
 
 /// The functions that a program could call by name.

@@ -22,6 +22,7 @@ use crate::link::libraries::{self, Library, Loading, Role};
 use crate::link::{Request, Unit};
 use crate::read::input;
 use crate::read::shared_object::{self, DynamicSymbol, FINI_SECTION, INIT_SECTION, SharedObject};
+use crate::write::image_table;
 
 pub use copies::{Copy, Original};
 
@@ -203,6 +204,7 @@ impl<'a> Bindings<'a> {
     /// Edits the rewritten form of a library for this link.
     pub fn apply(&self, index: usize, rewritten: &[u8]) -> Result<(Vec<u8>, ImageLayout)> {
         let mut object = Object::read(rewritten)?;
+        image_table::upgrade(&mut object)?;
         let is_bound = |symbol: &&DynamicSymbol| symbol.is_exported() || !symbol.is_defined();
         let by_label: HashMap<_, _> = self.symbols[index].iter().filter(is_bound).map(|it| (it.label(), *it)).collect();
         let mut definitions = Vec::new();
@@ -339,10 +341,7 @@ impl<'a> Bindings<'a> {
             Some(definition) => Some(self.name_of(definition)),
             None => self.optional.contains(name).then(|| name.to_vec()),
         };
-        // Nothing has a name like this, so the linker will report it.
-        bound.unwrap_or_else(|| {
-            reference.version.map_or(name.to_vec(), |it| [name, b" (version ", it.name, b")"].concat())
-        })
+        bound.unwrap_or_else(|| reference.unbound_name())
     }
 
     /// Whether the C library keeps this name to itself, so that a shared object's definition needs another.

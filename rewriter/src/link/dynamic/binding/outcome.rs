@@ -1,6 +1,6 @@
 //! What the bindings mean for the rest of the link.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use object::read::elf::Sym;
 use object::{LittleEndian as LE, elf};
@@ -46,6 +46,15 @@ impl<'a> Bindings<'a> {
     }
 
     /// Each with its library.
+    /// The names that shared objects use, and that only an archive in place of a library, such as glibc's, can define.
+    pub fn archived_references(&self) -> HashSet<&'a [u8]> {
+        let is_own = |name: &[u8]| [&self.interposed, &self.optional, &self.hidden].iter().any(|it| it.contains(name));
+        let references = self.linked_symbols().map(|(_, it)| it).filter(|it| !it.is_defined() && !is_own(it.name));
+        let only_archived =
+            |name: &&[u8]| self.archived.contains(name) && self.definitions_of(name).all(|it| self.is_replaced(&it));
+        references.map(|it| it.name).filter(only_archived).collect()
+    }
+
     fn linked_symbols(&self) -> impl Iterator<Item = (usize, &DynamicSymbol<'a>)> {
         let linked = (0..self.libraries.len()).filter(|&index| matches!(self.libraries[index].role, Role::Linked(_)));
         linked.flat_map(|index| self.symbols[index].iter().map(move |symbol| (index, symbol)))
