@@ -57,7 +57,11 @@ pub use sfi_guest::{
 };
 pub use sfi_linux::Trace;
 pub use sfi_marshal::{Description, Length, Operator, Scratch};
+#[doc(hidden)]
+pub use sfi_marshal::twins;
 pub use sfi_memory::{Grant, Memory, Pinned, Region};
+#[doc(hidden)]
+pub use sfi_memory::{Pager, Volatile};
 pub use sfi_module::{Access, Error, Fault, FaultKind, Frame, Function, HostError, LoadedModule};
 #[doc(hidden)]
 pub use sfi_os::sync;

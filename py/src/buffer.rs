@@ -2,11 +2,12 @@
 
 use std::ffi::{CStr, c_int};
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
-use sfi_loader::{Error, Memory, Pinned, Region};
+use sfi_loader::{Error, Memory, Pinned, Region, Volatile};
 
 /// What a `memoryview` of a domain or a region refers to.
 pub enum Mapped {
@@ -55,6 +56,18 @@ pub fn string<'py>(py: Python<'py>, memory: &Memory, address: u64, limit: usize)
     Ok(PyBytes::new(py, memory.read_string(address, limit)?.as_bytes()))
 }
 
+/// The host's addresses of a contiguous buffer.
+#[pyfunction]
+pub fn extent(object: &Bound<PyAny>) -> Option<(usize, usize)> {
+    Source::whole(object).ok().map(|source| (source.addresses().start, source.addresses().end))
+}
+
+/// With its module, for a class that is written in C.
+pub fn class_name<'a>(object: &'a Bound<PyAny>) -> &'a CStr {
+    // SAFETY: each class has a name, and the object keeps its class alive.
+    unsafe { CStr::from_ptr((*object.get_type_ptr()).tp_name) }
+}
+
 /// The bytes of any contiguous buffer, whatever the type of its elements.
 pub struct Source<'py>(Box<ffi::Py_buffer>, PhantomData<Python<'py>>);
 
@@ -76,30 +89,36 @@ impl<'py> Source<'py> {
         }
     }
 
-    pub fn is_offered_by(object: &Bound<PyAny>) -> bool {
-        // SAFETY: it only looks at the object's type.
-        unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) != 0 }
+    /// All of an object's memory, in whichever order its elements lie.
+    pub fn whole(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+        Self::get(object, ffi::PyBUF_ANY_CONTIGUOUS)
     }
 
-    /// One that knows its [`element`](Self::element).
+    /// One that knows its [`format`](Self::format).
     pub fn typed(object: &Bound<'py, PyAny>) -> Option<Self> {
-        Self::get(object, ffi::PyBUF_C_CONTIGUOUS | ffi::PyBUF_FORMAT).ok()
+        // SAFETY: it only looks at the object's type.
+        let has_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) != 0 };
+        has_buffer.then(|| Self::get(object, ffi::PyBUF_C_CONTIGUOUS | ffi::PyBUF_FORMAT).ok())?
     }
 
-    /// The `struct` module's code and the size, if the elements are plain and in this machine's order.
-    pub fn element(&self) -> Option<(u8, usize)> {
+    /// An element's code, as the `struct` module has it, and its size.
+    pub fn format(&self) -> (&[u8], usize) {
         // SAFETY: a format is null or a string, which lasts while the buffer is held.
         let format = if self.0.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(self.0.format) } };
-        match (format.to_bytes(), self.0.itemsize as usize) {
-            // ctypes calls a union a byte, whatever is in it.
-            (&[b'B'], 2..) => None,
-            (&[code] | &[b'@' | b'=' | b'<', code], size) => Some((code, size)),
-            _ => None,
-        }
+        (format.to_bytes(), self.0.itemsize as usize)
     }
 
-    pub fn address(&self) -> u64 {
-        self.0.buf as u64
+    pub fn size(&self) -> usize {
+        self.0.len as usize
+    }
+
+    pub fn addresses(&self) -> Range<usize> {
+        self.0.buf.addr()..self.0.buf.addr() + self.size()
+    }
+
+    pub fn volatile(&self) -> Volatile<'_> {
+        // SAFETY: the buffer is held and contiguous. A slice from `bytes` ends before anything here can write it.
+        unsafe { Volatile::new(self.0.buf.cast(), self.size(), self.is_writable()) }
     }
 
     pub fn is_writable(&self) -> bool {
@@ -114,16 +133,6 @@ impl<'py> Source<'py> {
         }
         // SAFETY: the buffer is held and contiguous.
         unsafe { std::slice::from_raw_parts(self.0.buf.cast(), self.0.len as usize) }
-    }
-
-    /// Overwrites the first `size` bytes of a writable buffer that is outside the domain.
-    pub fn fill_from(&mut self, memory: &Memory, address: u64, size: usize) -> Result<(), Error> {
-        assert!(self.is_writable() && size <= self.0.len as usize);
-        if size == 0 {
-            return Ok(());
-        }
-        // SAFETY: the buffer is held, and was just seen to be writable and long enough.
-        memory.read_into(address, unsafe { std::slice::from_raw_parts_mut(self.0.buf.cast(), size) })
     }
 }
 

@@ -1,6 +1,7 @@
 //! Plain built-in functions, because the interpreter calls those with the least ceremony.
 
-use std::ffi::CStr;
+use std::any::TypeId;
+use std::ffi::CString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 
@@ -11,24 +12,45 @@ use pyo3::{PyClass, PyClassInitializer, ffi};
 
 /// What becomes the `__self__` of a built-in function.
 pub trait Callable: PyClass<Frozen = True> + Sync + Into<PyClassInitializer<Self>> {
-    const HELP: &CStr;
+    /// It must have been made for this type.
+    fn definition(&self) -> &Definition;
 
     fn call<'py>(&self, py: Python<'py>, arguments: &[Bound<'py, PyAny>]) -> PyResult<Bound<'py, PyAny>>;
 }
 
-pub fn new<T: Callable>(py: Python<'_>, callable: T) -> PyResult<Bound<'_, PyAny>> {
-    let definition: &'static _ = &const {
-        ffi::PyMethodDef {
-            ml_name: c"function".as_ptr(),
+/// A built-in function's name and help.
+pub struct Definition {
+    method: ffi::PyMethodDef,
+    kind: TypeId,
+    _texts: [CString; 2],
+}
+
+// SAFETY: its pointers lead to its own texts, which nothing changes.
+unsafe impl Send for Definition {}
+// SAFETY: nothing changes it.
+unsafe impl Sync for Definition {}
+
+impl Definition {
+    pub fn new<T: Callable>(name: &str, help: &str) -> Self {
+        let texts = [name, help].map(|text| CString::new(text).unwrap_or_default());
+        let method = ffi::PyMethodDef {
+            ml_name: texts[0].as_ptr(),
             ml_meth: ffi::PyMethodDefPointer { PyCFunctionFast: call::<T> },
             ml_flags: ffi::METH_FASTCALL,
-            ml_doc: T::HELP.as_ptr(),
-        }
-    };
+            ml_doc: texts[1].as_ptr(),
+        };
+        Self { method, kind: TypeId::of::<T>(), _texts: texts }
+    }
+}
+
+pub fn new<T: Callable>(py: Python<'_>, callable: T) -> PyResult<Bound<'_, PyAny>> {
     let this = Bound::new(py, callable)?;
-    // SAFETY: Python only reads the definition, and the result is a new reference or an error.
+    let definition = this.get().definition();
+    assert_eq!(definition.kind, TypeId::of::<T>());
+    // SAFETY: Python only reads the definition, which lives in the object that the function keeps alive. The result is
+    // a new reference or an error.
     unsafe {
-        let builtin = ffi::PyCFunction_NewEx(ptr::from_ref(definition).cast_mut(), this.as_ptr(), ptr::null_mut());
+        let builtin = ffi::PyCFunction_NewEx(ptr::from_ref(&definition.method).cast_mut(), this.as_ptr(), ptr::null_mut());
         Bound::from_owned_ptr_or_err(py, builtin)
     }
 }
@@ -53,9 +75,9 @@ unsafe extern "C" fn call<T: Callable>(
     })
 }
 
-/// In the common case, with no exception to make and discard.
+/// The common case, with no exception to make and discard.
 #[inline(always)]
-pub fn integer(value: &Bound<PyAny>) -> PyResult<i128> {
+pub fn small_integer(value: &Bound<PyAny>) -> Option<i64> {
     let mut overflow = 1;
     // SAFETY: the lock is held, and an exact `int` raises nothing.
     let small = unsafe {
@@ -64,5 +86,10 @@ pub fn integer(value: &Bound<PyAny>) -> PyResult<i128> {
             _ => ffi::PyLong_AsLongAndOverflow(value.as_ptr(), &mut overflow),
         }
     };
-    if overflow == 0 { Ok(small.into()) } else { Python::attach(|_| value.extract()) }
+    (overflow == 0).then_some(small)
+}
+
+#[inline(always)]
+pub fn integer(value: &Bound<PyAny>) -> PyResult<i128> {
+    small_integer(value).map_or_else(|| Python::attach(|_| value.extract()), |small| Ok(small.into()))
 }

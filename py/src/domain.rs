@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
@@ -17,7 +19,7 @@ use crate::pool::{Lease, Pool, Tenant};
 use crate::region::{Region, grant};
 use crate::values::{Word, integers, vector_bytes, vectors};
 use crate::wrapper::Chosen;
-use crate::{function, gil, greenlet};
+use crate::{function, gil, greenlet, twins};
 
 /// Runs a program module to its end, and returns its exit status.
 #[pyfunction]
@@ -39,7 +41,9 @@ pub struct Domain {
     pub shared: Arc<SharedDomain>,
     /// None only if another lease's call was in the domain when this was made.
     canceller: Option<Canceller>,
-    held: Arc<Held>,
+    pub held: Arc<Held>,
+    /// Whether another domain has been given a link to it.
+    pub is_callee: Arc<AtomicBool>,
     /// If the domain is a pool's, it outlives this object.
     pool: Option<(Py<Pool>, Py<Tenant>)>,
     /// The domain's first address.
@@ -69,8 +73,19 @@ impl Domain {
     }
 
     /// For a `body` that runs the domain, though probably not for long.
-    fn run<T>(&self, py: Python, body: impl FnOnce(&mut Guest) -> Result<T, Error>) -> PyResult<T> {
-        self.with(|guest| gil::hold(py, || body(guest)).0)
+    pub fn run<T>(&self, py: Python, body: impl FnOnce(&mut Guest) -> Result<T, Error>) -> PyResult<T> {
+        twins::around_call(py, &self.shared, |guest| gil::hold(py, || body(guest)).0)
+    }
+
+    /// For a new link. From now on no twin stays open after a call.
+    pub fn as_callee(&self, py: Python) -> PyResult<&Arc<SharedDomain>> {
+        self.is_callee.store(true, Relaxed);
+        greenlet::identify();
+        // If a call is in progress, its end sees to them.
+        if self.shared.enter().is_ok_and(|guest| guest.memory().has_open_pages()) {
+            self.run(py, |_| Ok(()))?;
+        }
+        Ok(&self.shared)
     }
 
     /// For what waits until the domain's own threads have ended, which may need the interpreter first.
@@ -117,7 +132,7 @@ impl Domain {
             }
         };
         let canceller = shared.enter().map(|mut guest| guest.canceller()).ok();
-        Ok(Self { canceller, base: shared.base(), shared, held, pool })
+        Ok(Self { canceller, base: shared.base(), shared, held, is_callee: Arc::default(), pool })
     }
 
     /// What errors call the domain.
@@ -171,7 +186,7 @@ impl Domain {
         let (function, integer, (sse, sse_count)) = (self.find(target)?, integers(&integer)?, vectors(sse)?);
         let arguments = Arguments { integer, sse, sse_count };
         let results =
-            self.with(|guest| gil::without(py, || guest.call_with(function, &arguments, stack, x87_count)))?;
+            twins::around_call(py, &self.shared, |guest| gil::without(py, || guest.call_with(function, &arguments, stack, x87_count)))?;
         Ok((results.integer, vector_bytes(&results.sse), vector_bytes(&results.x87[..x87_count])))
     }
 
@@ -243,12 +258,12 @@ impl Domain {
 
     /// Calls the module's `malloc`.
     fn allocate(&self, py: Python, size: usize) -> PyResult<u64> {
-        self.run(py, |guest| guest.allocate(size))
+        self.with(|guest| gil::hold(py, || guest.allocate(size)).0)
     }
 
     /// Calls the module's `free`.
     fn free(&self, py: Python, address: Word) -> PyResult<()> {
-        self.run(py, |guest| guest.free(address.0))
+        self.with(|guest| gil::hold(py, || guest.free(address.0)).0)
     }
 
     /// Writes out what the module's C library has buffered.
@@ -264,12 +279,6 @@ impl Domain {
     /// Copies bytes out of the domain.
     fn read<'py>(&self, py: Python<'py>, address: Word, size: usize) -> PyResult<Bound<'py, PyBytes>> {
         self.with(|guest| read(py, guest.memory(), address.0, size))
-    }
-
-    /// Fills a writable, contiguous buffer of the host's.
-    fn _read_into(&self, address: Word, mut buffer: Source) -> PyResult<()> {
-        let size = buffer.bytes().len();
-        self.with(|guest| buffer.fill_from(guest.memory(), address.0, size))
     }
 
     /// Copies out a C string, which must end within `limit` bytes.

@@ -1,6 +1,6 @@
 //! The loader's errors as the exceptions of `sfi._errors`.
 
-use pyo3::exceptions::PyOSError;
+use pyo3::exceptions::{PyOSError, PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use sfi_loader::{Error, Fault, FaultKind};
 
@@ -10,6 +10,32 @@ use crate::kept::Raised;
 #[cold]
 pub fn raise(error: Error) -> PyErr {
     Python::attach(|py| exception(py, &error).unwrap_or_else(|failure| failure))
+}
+
+/// One of the class with this name.
+#[cold]
+pub fn new(class: &str, text: impl Into<String>) -> PyErr {
+    let make = |py: Python| gil::call(&py.import("sfi._errors")?.getattr(class)?, (text.into(),)).map(PyErr::from_value);
+    Python::attach(make).unwrap_or_else(|failure| failure)
+}
+
+#[cold]
+pub fn stale() -> PyErr {
+    new("BadRange", "this points into the domain as it was before a reset, or in a past lease")
+}
+
+/// Starts the message of an error about a value with what that value is for. Any other error stays as it is.
+#[cold]
+pub fn named(py: Python, label: &str, error: PyErr) -> PyErr {
+    let is_about_a_value = error.is_instance_of::<PyTypeError>(py)
+        || error.is_instance_of::<PyValueError>(py)
+        || error.is_instance_of::<PyOverflowError>(py);
+    if is_about_a_value && !error.value(py).to_string().starts_with(label) { prefixed(py, label, error) } else { error }
+}
+
+pub fn prefixed(py: Python, text: &str, error: PyErr) -> PyErr {
+    let message = format!("{text}: {}", error.value(py));
+    error.value(py).setattr("args", (message,)).err().unwrap_or(error)
 }
 
 fn exception(py: Python, error: &Error) -> PyResult<PyErr> {

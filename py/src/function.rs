@@ -1,6 +1,5 @@
 //! `domain.function(name)`.
 
-use std::ffi::CStr;
 use std::ops::RangeInclusive;
 
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
@@ -8,12 +7,12 @@ use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 use sfi_loader::{Arguments, Error, Guest, HostFunction, Signature};
 
-use crate::builtin::{self, Callable};
+use crate::builtin::{self, Callable, Definition};
 use crate::domain::Domain;
 use crate::errors::raise;
 use crate::gil::Pace;
-use crate::greenlet;
 use crate::link::Link;
+use crate::twins;
 use crate::values::{Integer, Word};
 
 const ANY_WORD: RangeInclusive<i128> = i64::MIN as i128..=u64::MAX as i128;
@@ -27,12 +26,13 @@ pub struct Function {
     /// Each argument's range. With none, it takes any number of signed or unsigned words.
     takes: Option<Vec<RangeInclusive<i128>>>,
     pace: Pace,
+    definition: Definition,
 }
 
 #[pymethods]
 impl Function {
     /// For another domain's table. With no `takes`, all six integer registers pass.
-    fn link(&self, constants: Vec<Word>) -> PyResult<Link> {
+    fn link(&self, py: Python, constants: Vec<Word>) -> PyResult<Link> {
         let size = |range: &RangeInclusive<i128>| if range.end() - range.start() <= u32::MAX.into() { 4 } else { 8 };
         let count = self.takes.as_ref().map_or(6, Vec::len).checked_sub(constants.len());
         let count = count.ok_or_else(|| PyTypeError::new_err("there are more constants than arguments"))?;
@@ -41,7 +41,7 @@ impl Function {
         signature.integers.iter_mut().zip(given).for_each(|(to, range)| *to = size(range));
         signature.constants = constants.iter().map(|word| word.0).enumerate().collect();
         signature.integer_results = self.returns.iter().map(|integer| integer.size() as u8).collect();
-        HostFunction::link(&self.domain.get().shared, self.function, &signature).map(Link::from).map_err(raise)
+        HostFunction::link(self.domain.get().as_callee(py)?, self.function, &signature).map(Link::from).map_err(raise)
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
@@ -59,11 +59,14 @@ pub fn new<'py>(
     let returns = (returns != "void").then(|| Integer::parse(returns)).transpose()?;
     let ranges = |names: Vec<String>| names.iter().map(|name| Integer::parse(name).map(Integer::range)).collect();
     let takes = takes.map(ranges).transpose()?;
-    builtin::new(py, Function { domain: domain.unbind(), function, returns, takes, pace: Pace::default() })
+    let definition = Definition::new::<Function>("function", "A function in a fault domain. It takes and returns integers.");
+    builtin::new(py, Function { domain: domain.unbind(), function, returns, takes, pace: Pace::default(), definition })
 }
 
 impl Callable for Function {
-    const HELP: &CStr = c"A function in a fault domain. It takes and returns integers.";
+    fn definition(&self) -> &Definition {
+        &self.definition
+    }
 
     #[inline(always)]
     fn call<'py>(&self, py: Python<'py>, arguments: &[Bound<'py, PyAny>]) -> PyResult<Bound<'py, PyAny>> {
@@ -104,9 +107,6 @@ impl Function {
 
     #[inline(always)]
     fn run(&self, py: Python, body: impl FnOnce(&mut Guest) -> Result<u64, Error>) -> PyResult<u64> {
-        let mut guest = greenlet::enter(&self.domain.get().shared)?;
-        let result = self.pace.run(py, || body(&mut guest));
-        drop(guest);
-        result.map_err(raise)
+        twins::around_call(py, &self.domain.get().shared, |guest| self.pace.run(py, || body(guest)))
     }
 }

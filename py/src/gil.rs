@@ -130,6 +130,23 @@ where
     }
 }
 
+pub fn call_method<'py, T, A>(object: &Bound<'py, T>, name: &str, arguments: A) -> PyResult<Bound<'py, PyAny>>
+where
+    A: IntoPyObject<'py, Target = PyTuple, Output = Bound<'py, PyTuple>>,
+{
+    call(&object.as_any().getattr(name)?, arguments)
+}
+
+/// For the loader's own use of Python's objects during a call, which switches to no other greenlet.
+pub fn with_interpreter<T>(body: impl FnOnce(Python) -> T) -> T {
+    let was_released = acquire();
+    let result = Python::attach(body);
+    if was_released {
+        release();
+    }
+    result
+}
+
 /// Runs Python code for a domain. After an error the lock stays held, as the call is ending.
 pub fn in_python<T>(body: impl FnOnce(Python) -> PyResult<T>) -> Result<T, HostError> {
     let was_released = acquire();

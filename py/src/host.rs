@@ -13,7 +13,7 @@ use crate::gil::{self, in_python};
 use crate::kept::{Kept, Raised};
 use crate::link::Link;
 use crate::values::{Word, integers, vector_bytes, vectors};
-use crate::wrapper;
+use crate::{twins, wrapper};
 
 /// What an entry of a table is to lead to.
 #[derive(FromPyObject)]
@@ -128,7 +128,7 @@ impl Held {
                 let sse = vector_bytes(&arguments.sse);
                 let registers = (arguments.integer, sse, arguments.sse_count, stack);
                 let call = |callable: &Bound<PyAny>| fill(results, gil::call(callable, registers)?);
-                return SharedDomain::lend(guest, || callable.run(call));
+                return twins::around_callback(guest, |guest| SharedDomain::lend(guest, || callable.run(call)));
             };
             let mut values: Vec<_> = arguments.integer.iter().take(count).map(|&value| value as i64).collect();
             let on_stack = guest.memory().read_vec(stack, (count - values.len()) * 8)?;
@@ -138,7 +138,7 @@ impl Held {
                 results.integer[0] = result.extract::<Option<Word>>()?.map_or(0, |word| word.0);
                 Ok(())
             };
-            SharedDomain::lend(guest, || callable.run(call))
+            twins::around_callback(guest, |guest| SharedDomain::lend(guest, || callable.run(call)))
         })
     }
 }

@@ -6,12 +6,15 @@
 mod buffer;
 #[allow(unsafe_code)]
 mod builtin;
+#[allow(unsafe_code)]
+mod cell;
 mod domain;
 mod errors;
 mod function;
 #[allow(unsafe_code)]
 mod gil;
 mod greenlet;
+mod hold;
 mod host;
 #[allow(unsafe_code)]
 mod kept;
@@ -21,9 +24,10 @@ mod notes;
 mod options;
 mod pool;
 mod region;
-mod stub;
 #[allow(unsafe_code)]
 mod syscall;
+mod twins;
+mod typed;
 mod values;
 mod wrapper;
 
@@ -42,6 +46,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        buffer::extent,
         claim_signals,
         domain::{Domain, run},
         function::Function,
@@ -50,8 +55,16 @@ mod _native {
         notes::{Notes, read_notes},
         pool::{Lease, Pool, Tenant},
         region::Region,
-        stub::Stub,
         syscall::Syscall,
+        typed::{
+            ctype::CType,
+            member::Member,
+            memory::{Attachment, Memory},
+            owner::Owner,
+            place::{Place, Reference},
+            store::release_lists,
+            stub::Stub,
+        },
         wrapper::Crossing,
     };
 
@@ -61,6 +74,7 @@ mod _native {
 
     #[pymodule_init]
     fn prepare(module: &Bound<PyModule>) -> PyResult<()> {
+        crate::typed::names::prepare(module.py());
         crate::greenlet::prepare(module.py())
     }
 }

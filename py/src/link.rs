@@ -40,8 +40,8 @@ impl Description {
         self.0.imports_of(&caller.0).map(String::from).collect()
     }
 
-    fn _link(&self, callee: &Domain, name: &str, constants: Vec<Word>) -> PyResult<Link> {
+    fn _link(&self, py: Python, callee: &Domain, name: &str, constants: Vec<Word>) -> PyResult<Link> {
         let constants: Vec<_> = constants.iter().map(|word| word.0).collect();
-        self.0.link_with(&callee.shared, name, &constants).map(Link::from).map_err(raise)
+        self.0.link_with(callee.as_callee(py)?, name, &constants).map(Link::from).map_err(raise)
     }
 }

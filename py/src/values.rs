@@ -68,13 +68,29 @@ impl Integer {
         }
     }
 
+    pub fn bits(self) -> u32 {
+        match self {
+            Self::Signed(bits) | Self::Unsigned(bits) => bits,
+            Self::Bool => 1,
+        }
+    }
+
     /// Only as much of the word counts as the type has.
+    #[inline]
+    pub fn value(self, word: u64) -> i128 {
+        match self {
+            Self::Signed(bits) => ((word << (64 - bits)) as i64 >> (64 - bits)).into(),
+            Self::Unsigned(bits) => (word << (64 - bits) >> (64 - bits)).into(),
+            Self::Bool => (word as u8 != 0).into(),
+        }
+    }
+
     #[inline]
     pub fn to_python(self, py: Python<'_>, word: u64) -> Bound<'_, PyAny> {
         match self {
-            Self::Signed(bits) => PyInt::new(py, (word << (64 - bits)) as i64 >> (64 - bits)).into_any(),
-            Self::Unsigned(bits) => PyInt::new(py, word << (64 - bits) >> (64 - bits)).into_any(),
-            Self::Bool => PyBool::new(py, word as u8 != 0).to_owned().into_any(),
+            Self::Signed(_) => PyInt::new(py, self.value(word) as i64).into_any(),
+            Self::Unsigned(_) => PyInt::new(py, self.value(word) as u64).into_any(),
+            Self::Bool => PyBool::new(py, self.value(word) != 0).to_owned().into_any(),
         }
     }
 

@@ -73,6 +73,8 @@ pub struct ThreadState {
     pub float_calls: u32,
     /// The instruction's address and the scratch register, while paused.
     pub paused_at: (u64, u64),
+    /// For a pause at a page of an arena, the fault.
+    pub paused_by: Option<Trap>,
     /// For a pause that stands for the start of a thread, all of its registers.
     pub starts_with: Option<Box<Registers>>,
     /// Left by the signal handler.
@@ -239,6 +241,7 @@ impl ThreadState {
             loans: Loans::default(),
             float_calls: 0,
             paused_at: (0, 0),
+            paused_by: None,
             starts_with: None,
             trap: None,
             stop: None,

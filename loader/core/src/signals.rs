@@ -4,7 +4,7 @@
 //! gate. The handler then returns in the ordinary way, so Linux restores the signal mask.
 //!
 //! After three faults the thread goes on instead: a gate's probe of `%gs`, a first run into the lazy pages, and segment
-//! matching's trap at a shared region.
+//! matching's trap at a shared region. One in an arena pauses it, so that the pager can open the page.
 
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -89,6 +89,11 @@ unsafe fn on_fault(info: &siginfo_t, machine: &mut mcontext_t) -> bool {
     }
     let mut trap = machine.trap(info);
     if opens_lazy_pages(instance, &trap, machine) {
+        return true;
+    }
+    if trap.is_data_access() && instance.memory.is_in_arena(trap.address) && prepare_pause(instance, machine) {
+        instance.thread.paused_by = Some(trap);
+        pause(instance, machine);
         return true;
     }
     if info.si_signo == libc::SIGILL
@@ -179,10 +184,15 @@ unsafe fn bring_to_checkpoint(machine: &mut SignalContext) {
     // SAFETY: the caller vouches for `machine`.
     let Some(instance) = (unsafe { interrupted_instance(machine) }) else { return };
     if prepare_pause(instance, machine) {
-        instance.thread.paused_at = (machine.instruction(), machine.registers().general[SCRATCH]);
-        instance.context.flags |= Flags::PAUSED;
-        send_to_gate(instance, machine, SYSCALL_GATE);
+        pause(instance, machine);
     }
+}
+
+/// Only after [`prepare_pause`].
+fn pause(instance: &mut Instance, machine: &mut SignalContext) {
+    instance.thread.paused_at = (machine.instruction(), machine.registers().general[SCRATCH]);
+    instance.context.flags |= Flags::PAUSED;
+    send_to_gate(instance, machine, SYSCALL_GATE);
 }
 
 /// Ends the call that a signal has interrupted, as cancelled, once the handler returns.

@@ -7,6 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use sfi_memory::Map;
 use sfi_module::halt::Halt;
 use sfi_module::{Cause, Error, FaultKind, Offset};
+use sfi_os::stack;
 use sfi_verifier::layout::OTHER_STACKS_SYSCALL;
 
 use crate::arch::frames::{Resume, SyscallFrame};
@@ -69,6 +70,11 @@ fn serve_gate(instance: &mut Instance, saved: &mut Saved) -> Result<Resume, Halt
             *registers = *first;
         }
         instance.context.flags &= !Flags::PAUSED;
+        if let Some(trap) = instance.thread.paused_by.take()
+            && !stack::on_host_stack(|| instance.memory.serve_fault(trap.address))
+        {
+            return Err(trap.cause(&instance.memory, instance.thread.member.is_some()).into());
+        }
         checkpoint()?;
         // The poll may have let another coroutine at the instance, which stops it.
         return if instance.has(Flags::STOPPED) { Ok(Resume::Never) } else { resume_or_interrupt(instance, saved) };

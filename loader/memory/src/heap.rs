@@ -34,7 +34,7 @@ impl Map {
         let length = u32::try_from(length).ok()?;
         let end = start.checked_add(length.checked_next_multiple_of(PAGE_SIZE)?)?;
         let is_inside = start % PAGE_SIZE == 0 && start >= self.heap_area.start && end <= self.heap_area.end;
-        Some(start..end).filter(|pages| is_inside && !self.has_window_in(pages))
+        Some(start..end).filter(|pages| is_inside && !self.has_window_in(pages) && !self.paging.overlaps(pages))
     }
 
     pub fn is_free(&self, pages: Range<u32>) -> bool {
@@ -142,7 +142,7 @@ impl Map {
         if pages.is_empty() {
             return Ok(());
         }
-        if self.is_pinned(&pages) || self.has_window_in(&pages) {
+        if self.is_pinned(&pages) || self.has_window_in(&pages) || self.paging.overlaps(&pages) {
             return Err(Errno::BUSY);
         }
         let mut after = self.extents.clone();

@@ -1,7 +1,8 @@
 //! A domain's address space: what is mapped in it, and the only ways to change that. It runs nothing.
 //!
 //! Everything below the module's data is fixed. From there up is the *heap area*, which the module
-//! may rearrange and which is never executable. *Windows* in it show shared regions.
+//! may rearrange and which is never executable. *Windows* in it show shared regions, and *arenas* hold
+//! pages that the host fills on demand.
 //!
 //! It keeps these promises for the core:
 //!
@@ -14,6 +15,7 @@
 #![deny(unsafe_code, clippy::disallowed_types, clippy::undocumented_unsafe_blocks)]
 
 mod areas;
+mod arenas;
 #[allow(unsafe_code)]
 mod arguments;
 #[allow(unsafe_code)]
@@ -23,6 +25,8 @@ mod extents;
 mod heap;
 mod map;
 mod memory;
+#[allow(unsafe_code)]
+mod paging;
 mod pinned;
 #[allow(unsafe_code)]
 mod region;
@@ -48,9 +52,11 @@ pub use extents::Protection;
 pub use heap::Placement;
 pub use map::{Map, MapOptions};
 pub use memory::Memory;
+pub use paging::Pager;
 pub use pinned::Pinned;
 pub use region::{ForkStage, Region, copy_regions_at_fork};
 pub use return_mode::RETURNS_BY_JUMP_SLOT;
 pub use seeds::Seeds;
 pub use snapshot::Snapshot;
+pub use volatile::Volatile;
 pub use windows::{Grant, pages_of};

@@ -14,6 +14,7 @@ use sfi_verifier::layout::{BASE_SLOT, IMAGE_START, MAP_DISTANCE, PAGE_SIZE, STAC
 use crate::areas::{HEAP_END, MAP_START, STACK_BOTTOM, STACK_PAGES, page_end};
 use crate::code::{Code, Form};
 use crate::extents::{Extents, Protection};
+use crate::arenas::Paging;
 use crate::pinned::Pin;
 use crate::region::Region;
 use crate::return_mode::Returns;
@@ -49,6 +50,7 @@ pub struct Map {
     pub(crate) file_charges: Vec<Weak<AtomicU64>>,
     /// In order of offset.
     pub(crate) windows: Vec<Window>,
+    pub(crate) paging: Paging,
     pub(crate) heap_area: Range<u32>,
     /// From the first break to the present one.
     pub(crate) break_span: Range<u32>,
@@ -102,6 +104,7 @@ impl Map {
             memory_limit: options.memory_limit,
             mapping_limit: options.mapping_limit,
             windows: Vec::new(),
+            paging: Paging::default(),
             pins: Mutex::default(),
             has_threads: module.image().has_threads(),
             module: module.clone(),
@@ -210,6 +213,7 @@ impl Map {
 
     /// Zeroes the stack and empties the heap area, whatever the record says is there.
     pub fn wipe(&mut self) -> Result<(), Errno> {
+        self.forget_arenas()?;
         self.space.discard(STACK_PAGES)?;
         self.empty(self.heap_area.clone())
     }

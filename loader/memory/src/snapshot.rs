@@ -133,6 +133,7 @@ impl Map {
     /// Only the stretch in which the module has changed its mappings is mapped again.
     pub fn restore(&mut self, snapshot: &Snapshot, seeds: Seeds) -> Result<(), Error> {
         let failed = Error::system("reset a domain");
+        self.forget_arenas().map_err(&failed)?;
         let mut rebuilt = Vec::new();
         if !self.rearranged.is_empty() {
             // Then each run is all in that stretch, or all outside it.

@@ -5,9 +5,10 @@
 
 use std::ffi::c_void;
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 
 use rustix::io::{Errno, Result};
-use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MsyncFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, MsyncFlags, ProtFlags};
 use sfi_os::descriptor::Descriptor;
 use sfi_os::sync::{cancellation, sanitizer};
 use sfi_verifier::layout::{BASE_SLOT, DOMAIN_SIZE, GUARD_ZONE, PAGE_SIZE, STACK_LIMIT_SLOT};
@@ -24,6 +25,8 @@ pub(crate) type Part = (Range<u32>, u32);
 pub struct Space {
     reserved: Range<usize>,
     base: usize,
+    /// For the pager. It is here as every thread of the domain can read this with no lock.
+    pub(crate) has_open_pages: AtomicBool,
 }
 
 impl Space {
@@ -34,7 +37,7 @@ impl Space {
         let start = start.expose_provenance();
         let base = (start + GUARD_ZONE as usize).next_multiple_of(DOMAIN_SIZE as usize);
         sanitizer::acquire(&ADDRESSES);
-        Ok(Self { reserved: start..start + RESERVED, base })
+        Ok(Self { reserved: start..start + RESERVED, base, has_open_pages: false.into() })
     }
 
     /// Takes all of the first 4 GiB that can be mapped at all. Below address 0 lies the kernel.
@@ -47,7 +50,7 @@ impl Space {
             match unsafe { mm::mmap_anonymous(at, end - start, ProtFlags::empty(), flags) } {
                 Ok(_) => {
                     sanitizer::acquire(&ADDRESSES);
-                    return Ok(Self { reserved: start..end, base: 0 });
+                    return Ok(Self { reserved: start..end, base: 0, has_open_pages: false.into() });
                 }
                 // Under `vm.mmap_min_addr`.
                 Err(Errno::PERM | Errno::ACCESS) => {}
@@ -102,6 +105,20 @@ impl Space {
         let (at, flags) = (self.at(&pages), MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED);
         // SAFETY: the pages are ours, and the host's views of a window are into its own mapping.
         without_a_hole(at, pages.len(), unsafe { mm::mmap_anonymous(at, pages.len(), ProtFlags::empty(), flags) })
+    }
+
+    /// Puts writable pages with this content in place of inaccessible ones, in one step, so that no thread sees them half filled.
+    pub(crate) fn replace(&self, pages: Range<u32>, content: &[u8]) -> Result<()> {
+        assert_eq!(pages.len(), content.len());
+        let (at, flags) = (self.at(&pages), MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::POPULATE);
+        // SAFETY: the new mapping is as long as the content, and nobody else knows of it. The pages that it replaces are
+        // ours, and nobody has a view of them.
+        unsafe {
+            let new = mm::mmap_anonymous(std::ptr::null_mut(), pages.len(), ProtFlags::READ | ProtFlags::WRITE, flags)?;
+            new.cast::<u8>().copy_from_nonoverlapping(content.as_ptr(), content.len());
+            let moved = mm::mremap_fixed(new, pages.len(), pages.len(), MremapFlags::MAYMOVE, at);
+            without_a_hole(at, pages.len(), moved.inspect_err(|_| _ = mm::munmap(new, pages.len())))
+        }
     }
 
     /// Maps pages of a sealed file privately, so that a write changes only this domain's copy of its page.

@@ -60,7 +60,8 @@ impl Map {
         if let Some(range) = self.space.offset(address).and_then(span)
             // The stack is always there, and most arguments lie in it.
             && (STACK_PAGES.start <= range.start && range.end <= STACK_PAGES.end
-                || self.extents.reach(range.clone(), least) == range.end)
+                || self.extents.reach(range.clone(), least) == range.end
+                || self.paging.is_open(&range))
         {
             return Ok(Place { pointer: self.space.pointer(range.start), window: None, is_volatile: self.has_threads });
         }
@@ -76,7 +77,9 @@ impl Map {
         let end = start.saturating_add(limit.try_into().unwrap_or(u32::MAX));
         let reach = match self.window_over(start..start.saturating_add(1), Protection::Read) {
             Some(window) => window.pages.end.min(end),
-            None if self.space.offset(address).is_some() => self.extents.reach(start..end, Protection::Read),
+            None if self.space.offset(address).is_some() => {
+                self.extents.reach(start..end, Protection::Read).max(self.paging.reach(start..end))
+            }
             None => start,
         };
         (reach - start) as usize
@@ -127,8 +130,7 @@ impl Map {
         Ok(())
     }
 
-    fn pin(&self, address: u64, length: usize, least: Protection, is_borrowed: bool) -> Result<Pinned, Error> {
-        let place = self.check(address, length, least)?;
+    fn pin(&self, place: &Place, address: u64, length: usize, is_borrowed: bool) -> Pinned {
         let keeps = match place.window {
             Some(window) => Keeps::Region(window.region.clone()),
             None if length == 0 || is_borrowed && !self.has_threads => Keeps::Nothing,
@@ -142,7 +144,7 @@ impl Map {
                 Keeps::Pages(self.space.clone(), pin)
             }
         };
-        Ok(Pinned { address: HostAddress::of(place.pointer), length, _keeps: keeps })
+        Pinned { address: HostAddress::of(place.pointer), length, _keeps: keeps }
     }
 
     pub fn is_pinned(&self, pages: &Range<u32>) -> bool {
@@ -187,10 +189,33 @@ impl Memory {
         Ok(unsafe { std::slice::from_raw_parts_mut(pointer, length) })
     }
 
+    /// Runs `body` on a range that has been checked, having asked the pager for any of it that is closed.
+    #[inline]
+    fn checked<T>(
+        &self,
+        address: u64,
+        length: usize,
+        least: Protection,
+        body: impl FnOnce(&Map, &Place) -> T,
+    ) -> Result<T, Error> {
+        // Another thread may close the pages again at once, though hardly time after time.
+        let (mut body, mut tries) = (Some(body), 0..8);
+        loop {
+            let run = |map: &Map| {
+                let place = map.check(address, length, least)?;
+                Ok(body.take().expect("the loop ends once it has run")(map, &place))
+            };
+            match self.map(run) {
+                Err(_) if tries.next().is_some() && self.page_in(address, length, false) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
     /// None if the bytes are volatile.
     #[inline]
     fn steady(&self, address: u64, length: usize, least: Protection) -> Result<Option<*mut u8>, Error> {
-        self.map(|map| map.check(address, length, least).map(|place| (!place.is_volatile).then_some(place.pointer)))
+        self.checked(address, length, least, |_, place| (!place.is_volatile).then_some(place.pointer))
     }
 
     #[cold]
@@ -244,11 +269,9 @@ impl Memory {
 
     #[inline]
     pub fn read_into(&self, address: u64, bytes: &mut [u8]) -> Result<(), Error> {
-        self.map(|map| {
-            let place = map.check(address, bytes.len(), Protection::Read)?;
-            // SAFETY: the place is checked, and the map cannot change.
-            unsafe { place.copy(place.pointer, bytes.as_mut_ptr(), bytes.len()) };
-            Ok(())
+        // SAFETY: the place is checked, and the map cannot change.
+        self.checked(address, bytes.len(), Protection::Read, |_, place| unsafe {
+            place.copy(place.pointer, bytes.as_mut_ptr(), bytes.len())
         })
     }
 
@@ -285,11 +308,12 @@ impl Memory {
 
     #[inline]
     pub(crate) fn store<T>(&mut self, address: u64, length: usize, body: impl FnOnce(&Place) -> T) -> Result<T, Error> {
-        self.map(|map| map.check(address, length, Protection::Write).map(|place| body(&place)))
+        self.checked(address, length, Protection::Write, |_, place| body(place))
     }
 
     /// The string at an address. It is an error if its zero byte is not among the first `limit`.
     pub fn c_string(&self, address: u64, limit: usize) -> Result<&CStr, Error> {
+        self.page_in_string(address, limit);
         let length = self.map(|map| map.readable(address, limit));
         let bytes = match self.steady(address, length, Protection::Read) {
             Ok(Some(_)) => self.view(address, length)?,
@@ -308,6 +332,7 @@ impl Memory {
 
     /// A copy of the [string](Self::c_string) at an address.
     pub fn read_string(&self, address: u64, limit: usize) -> Result<CString, Error> {
+        self.page_in_string(address, limit);
         let (mut bytes, most) = (Vec::new(), self.map(|map| map.readable(address, limit)));
         while bytes.len() < most {
             let done = bytes.len();
@@ -343,14 +368,14 @@ impl Memory {
 
     /// Good for as long as `self` stays borrowed, too.
     fn hold(&self, address: u64, length: usize, writable: bool) -> Result<Pinned, Error> {
-        self.map(|map| map.pin(address, length, Protection::allowing(writable), true))
+        self.checked(address, length, Protection::allowing(writable), |map, place| map.pin(place, address, length, true))
     }
 
     /// For writable views that outlive a borrow, such as a buffer in another language.
     ///
     /// A view of the domain's own stack slows its returns until the next reset, so copy to and from there.
     pub fn pin(&mut self, address: u64, length: usize) -> Result<Pinned, Error> {
-        let pinned = self.map(|map| map.pin(address, length, Protection::Write, false))?;
+        let pinned = self.checked(address, length, Protection::Write, |map, place| map.pin(place, address, length, false))?;
         if let Keeper::Alone(map) = &mut self.map {
             map.expose(&pinned.offsets())?;
         }

@@ -41,6 +41,10 @@ impl Trap {
             && if self.page_error == 0 { is_in_instruction } else { self.page_error & PAGE_ERROR_FETCH != 0 }
     }
 
+    pub fn is_data_access(&self) -> bool {
+        self.is_page_fault() && !self.is_fetch()
+    }
+
     fn is_write(&self, memory: &Memory, instruction: &Instruction) -> bool {
         if self.page_error != 0 {
             return self.page_error & PAGE_ERROR_WRITE != 0;

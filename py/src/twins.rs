@@ -1,0 +1,423 @@
+//! Keeping a domain's twins in step with Python's objects, whenever control passes between the two.
+//!
+//! `sfi_loader::twins` has the design, and does all that needs no Python. Getting at an object's bytes can run Python code,
+//! so it is always done between that table's steps, never during one.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
+use sfi_loader::twins::{Found, Handle, Key, Misuse, Mortal, Placement};
+use sfi_loader::{Error, Guest, Memory, Pager, SharedDomain, Volatile};
+
+use crate::buffer::Source;
+use crate::cell::GilCell;
+use crate::errors::{self, raise};
+use crate::hold::Hold;
+use crate::kept::Kept;
+use crate::{gil, greenlet};
+
+pub const FREED: &str = "been freed";
+pub const RESIZED: &str = "changed its size";
+
+/// What a twin stands for.
+pub trait Original: Any + Send + Sync {
+    /// None once it has died.
+    fn object<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyAny>>;
+
+    /// Otherwise its fate, such as [`FREED`].
+    fn bytes<'py>(&self, py: Python<'py>) -> Result<Lent<'py>, &'static str>;
+
+    /// For an object whose bytes are only an image of it: makes them again.
+    fn encode(&self, _: Python, _: &mut Access) -> PyResult<()> {
+        Ok(())
+    }
+
+    /// For the same, after those bytes have been written to.
+    fn decode(&self, _: Python) -> PyResult<()> {
+        Ok(())
+    }
+
+    fn traverse(&self, visit: &PyVisit) -> Result<(), PyTraverseError>;
+}
+
+/// An object's buffer, and the part of it that has the twin.
+pub struct Lent<'py>(pub Source<'py>, pub Range<usize>);
+
+impl Lent<'_> {
+    fn bytes(&self) -> Volatile<'_> {
+        self.0.volatile().slice(self.1.clone())
+    }
+}
+
+pub struct Entry(pub Arc<dyn Original>);
+
+impl Mortal for Entry {
+    fn is_alive(&mut self) -> bool {
+        Python::attach(|py| self.0.object(py).is_some())
+    }
+}
+
+pub type Table = sfi_loader::twins::Twins<Entry, Hold>;
+
+/// How the caller can get at the domain's memory.
+pub enum Access<'a> {
+    ByEntering,
+    Exclusive(&'a mut Memory),
+    /// In the middle of a system call, or of a copy by the host.
+    Shared(&'a Memory),
+}
+
+/// One domain's, from one reset to the next.
+#[pyclass(frozen, module = "sfi._native")]
+pub struct Twins {
+    pub table: GilCell<Table>,
+    domain: Weak<SharedDomain>,
+    tenant: u64,
+    /// Whether other domains call this one. Python sees no start or end of those calls, so nothing stays open for them.
+    is_callee: Arc<AtomicBool>,
+    /// Why the pager last refused, until someone says so.
+    refusal: GilCell<Option<PyErr>>,
+}
+
+/// Those whose pages another domain's call may have opened.
+static TOUCHED: GilCell<Vec<Py<Twins>>> = GilCell::new(Vec::new());
+static IS_ANY_TOUCHED: AtomicBool = AtomicBool::new(false);
+
+/// The pager, which has a [`Twins`].
+pub struct Paging(pub Arc<Kept>);
+
+impl Paging {
+    fn serve(&self, mut access: Access, bytes: Range<u32>, may_block: bool) -> bool {
+        let serve = |py: Python| {
+            let twins = self.0.bind(py).cast::<Twins>().ok().filter(|twins| twins.get().table.is_free(py))?;
+            let was_paging = std::mem::replace(&mut twins.get().table.get_mut(py).is_paging, true);
+            let outcome = twins.get().page_in(py, &mut access, bytes, may_block);
+            twins.get().table.get_mut(py).is_paging = was_paging;
+            if twins.get().is_callee.load(Relaxed) && !TOUCHED.get(py).iter().any(|known| known.is(twins)) {
+                TOUCHED.get_mut(py).push(twins.clone().unbind());
+                IS_ANY_TOUCHED.store(true, Relaxed);
+            }
+            Some(outcome.unwrap_or_else(|error| {
+                twins.get().refusal.replace(py, Some(error));
+                false
+            }))
+        };
+        !gil::is_ending() && gil::with_interpreter(serve).unwrap_or(false)
+    }
+}
+
+impl Pager for Paging {
+    fn on_fault(&self, memory: &mut Memory, offset: u32) -> bool {
+        self.serve(Access::Exclusive(memory), offset..offset + 1, false)
+    }
+
+    fn on_access(&self, memory: &Memory, bytes: Range<u32>, may_block: bool) -> bool {
+        self.serve(Access::Shared(memory), bytes, may_block)
+    }
+}
+
+impl Twins {
+    pub fn new(domain: &Arc<SharedDomain>, tenant: u64, is_callee: Arc<AtomicBool>) -> Self {
+        Self { table: GilCell::default(), domain: Arc::downgrade(domain), tenant, is_callee, refusal: GilCell::default() }
+    }
+
+    pub fn of<'py>(py: Python<'py>, memory: &Memory) -> Option<Bound<'py, Self>> {
+        let pager: Arc<dyn Any + Send + Sync> = memory.pager()?;
+        pager.downcast_ref::<Paging>()?.0.bind(py).cast().ok().cloned()
+    }
+
+    /// One step of the table's, with the domain's memory.
+    #[inline]
+    pub fn step<T>(
+        &self,
+        py: Python,
+        access: &mut Access,
+        body: impl FnOnce(&mut Table, &mut Memory) -> Result<T, Error>,
+    ) -> PyResult<T> {
+        let run = |memory: &mut Memory| {
+            let mut table = self.table.get_mut(py);
+            let outcome = body(&mut table, memory);
+            memory.set_has_open_pages(table.has_open() || self.refusal.get(py).is_some());
+            (outcome, table.take_released())
+        };
+        let (outcome, _dropped_outside) = match access {
+            Access::Exclusive(memory) => run(memory),
+            Access::Shared(_) => return Err(raise(Error::Busy)),
+            Access::ByEntering => {
+                let domain = self.domain.upgrade().ok_or_else(|| raise(Error::Closed))?;
+                let mut guest = greenlet::enter(&domain)?;
+                if guest.tenant() != self.tenant {
+                    drop(guest);
+                    return Err(errors::stale());
+                }
+                run(guest.memory_mut())
+            }
+        };
+        outcome.map_err(raise)
+    }
+
+    /// Buries any twin that had this key.
+    pub fn add(&self, py: Python, access: &mut Access, key: Key, original: Entry, placement: Placement) -> PyResult<Handle> {
+        self.step(py, access, |table, memory| {
+            if let Some(old) = table.find(&key) {
+                let is_alive = table.twin(&old).is_some_and(|twin| twin.original.is_alive());
+                table.bury(memory, &old, if is_alive { RESIZED } else { FREED })?;
+            }
+            table.add(memory, key, original, placement)
+        })
+    }
+
+    pub fn original(&self, py: Python, handle: &Handle) -> Option<Arc<dyn Original>> {
+        self.table.get_mut(py).twin(handle).map(|twin| twin.original.0.clone())
+    }
+
+    /// Runs a step that needs the original's bytes. If those are gone, it buries the twin.
+    fn step_with_bytes(
+        &self,
+        py: Python,
+        access: &mut Access,
+        handle: &Handle,
+        body: impl FnOnce(&mut Table, &mut Memory, Volatile) -> Result<(), Error>,
+    ) -> PyResult<()> {
+        let Some(original) = self.original(py, handle) else { return Ok(()) };
+        let lent = match original.bytes(py) {
+            Ok(lent) => lent,
+            Err(fate) => return self.step(py, access, |table, memory| table.bury(memory, handle, fate)),
+        };
+        let (has_changed, misuse) = self.step(py, access, |table, memory| {
+            body(table, memory, lent.bytes())?;
+            let Some(twin) = table.twin(handle) else { return Ok((false, None)) };
+            Ok((std::mem::take(&mut twin.has_changed), twin.misuse.take().map(|misuse| (misuse, twin.describe()))))
+        })?;
+        if has_changed {
+            original.decode(py)?;
+        }
+        misuse.map_or(Ok(()), |(misuse, labels)| Err(misused(misuse, &labels)))
+    }
+
+    /// Does `body` for each open twin, even if it fails for some, and gives the first error.
+    fn for_each_open(&self, py: Python, mut body: impl FnMut(&Handle) -> PyResult<()>) -> PyResult<()> {
+        let open = self.table.get(py).open();
+        open.iter().fold(Ok(()), |first, handle| first.and(body(handle)))
+    }
+
+    /// For when the library is about to run. Unless `is_clean`, it may have run since the last [`finish`](Self::finish).
+    pub fn start(&self, py: Python, access: &mut Access, is_clean: bool) -> PyResult<()> {
+        match is_clean {
+            true => drop(self.refusal.replace(py, None)),
+            false => self.finish(py, access)?,
+        }
+        self.for_each_open(py, |handle| match self.original(py, handle) {
+            // A list may hold the last reference to another twin's original, so these go first.
+            Some(original) if original.object(py).is_none() => {
+                self.step(py, access, |table, memory| table.bury(memory, handle, FREED))
+            }
+            // The host may have put it to another use by now. That is an error only if the library touches it.
+            Some(original) if original.encode(py, access).is_err() => {
+                self.step(py, access, |table, memory| table.close(memory, handle, None))
+            }
+            _ => Ok(()),
+        })?;
+        self.for_each_open(py, |handle| {
+            self.step_with_bytes(py, access, handle, |table, memory, bytes| table.refresh(memory, handle, bytes))
+        })
+    }
+
+    /// For when the library has run.
+    pub fn finish(&self, py: Python, access: &mut Access) -> PyResult<()> {
+        let (refusal, closes) = (self.refusal.replace(py, None), self.is_callee.load(Relaxed));
+        self.for_each_open(py, |handle| {
+            self.step_with_bytes(py, access, handle, |table, memory, bytes| match closes {
+                true => table.close(memory, handle, Some(bytes)),
+                false => table.twin(handle).map_or(Ok(()), |twin| twin.write_back(memory, bytes)),
+            })
+        })?;
+        refusal.map_or(Ok(()), Err)
+    }
+
+    /// For a call that has failed. What it wrote is dropped, so the host's objects are as they were.
+    fn abandon(&self, py: Python, error: Error) -> PyErr {
+        let refusal = self.take_refusal(py);
+        let close = |handle: &Handle| self.step(py, &mut Access::ByEntering, |table, memory| table.close(memory, handle, None));
+        let _ = self.for_each_open(py, close);
+        match refusal {
+            Some(refusal) if error.fault().is_some_and(|fault| fault.address().is_some()) => {
+                errors::prefixed(py, &refusal.value(py).to_string(), raise(error))
+            }
+            _ => raise(error),
+        }
+    }
+
+    pub fn take_refusal(&self, py: Python) -> Option<PyErr> {
+        self.refusal.replace(py, None)
+    }
+
+    fn page_in(&self, py: Python, access: &mut Access, bytes: Range<u32>, may_block: bool) -> PyResult<bool> {
+        match access {
+            Access::Exclusive(memory) => memory.set_has_open_pages(true),
+            Access::Shared(memory) => memory.set_has_open_pages(true),
+            Access::ByEntering => {}
+        }
+        let handle = match self.table.get(py).at(bytes.start) {
+            Some(Found::Twin(_, handle)) => Some(handle),
+            Some(Found::Constant(_)) => return Ok(false),
+            None => None,
+        };
+        let refusal = |text: Option<String>| text.map_or(Ok(false), |text| Err(errors::new("BadRange", text)));
+        let explanation = || self.table.get(py).explain(bytes.start);
+        let Some((handle, original)) = handle.and_then(|it| Some((it.clone(), self.original(py, &it)?))) else {
+            return refusal(explanation());
+        };
+        if let Access::Exclusive(_) = access {
+            let surplus = self.table.get(py).surplus();
+            for handle in &surplus {
+                self.step_with_bytes(py, access, handle, |table, memory, bytes| table.close(memory, handle, Some(bytes)))?;
+            }
+        }
+        let lent = match original.bytes(py) {
+            Ok(lent) => lent,
+            Err(fate) => return refusal(self.table.get_mut(py).twin(&handle).map(|twin| twin.describe_late_use(fate))),
+        };
+        original.encode(py, access)?;
+        let memory = match access {
+            Access::Exclusive(memory) => &**memory,
+            Access::Shared(memory) => memory,
+            Access::ByEntering => return Ok(false),
+        };
+        let outcome = self.table.get_mut(py).cover(memory, &handle, lent.bytes(), bytes.clone(), may_block);
+        memory.set_has_open_pages(true);
+        if outcome.map_err(raise)? { Ok(true) } else { refusal(explanation()) }
+    }
+
+    /// For a pointer that Python has into a twin. `body` gets the original's bytes from there to the end of what was passed.
+    pub fn through_original<T>(
+        &self,
+        py: Python,
+        (handle, offset): (&Handle, u32),
+        writes: bool,
+        body: impl FnOnce(Volatile) -> Option<T>,
+    ) -> PyResult<T> {
+        let found = self.table.get_mut(py).twin(handle).map(|twin| (twin.offered_from(offset), twin.describe()));
+        let ((part, labels), original) = found.zip(self.original(py, handle)).ok_or_else(|| {
+            errors::new("BadRange", "this points into an object that has since been freed, or changed its size")
+        })?;
+        let lent = original.bytes(py).map_err(|fate| errors::new("BadRange", format!("{labels}: it has {fate}")))?;
+        original.encode(py, &mut Access::ByEntering)?;
+        if writes && !lent.bytes().is_writable() {
+            return Err(PyTypeError::new_err(format!("{labels}: it is read-only")));
+        }
+        let result = part.and_then(|part| body(lent.bytes().slice(part)));
+        let result = result.ok_or_else(|| errors::new("BadRange", format!("{labels}: this goes past its end")))?;
+        if writes {
+            original.decode(py)?;
+        }
+        Ok(result)
+    }
+}
+
+pub fn misused(misuse: Misuse, labels: &str) -> PyErr {
+    match misuse {
+        Misuse::WroteOutside => {
+            errors::new("BadRange", format!("{labels}: it is too short, and the library wrote outside it"))
+        }
+        Misuse::WroteToInput => PyTypeError::new_err(format!(
+            "{labels}: the library wrote to it, so it needs a writable buffer, and a pointer that is not const"
+        )),
+    }
+}
+
+#[pymethods]
+impl Twins {
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        self.table.traverse(&visit, |table| table.originals().try_for_each(|entry| entry.0.traverse(&visit)))
+    }
+}
+
+/// Writes back what other domains' calls have touched. One that is busy waits for the next time.
+fn finish_touched(py: Python) -> PyResult<()> {
+    IS_ANY_TOUCHED.store(false, Relaxed);
+    let mut outcome = Ok(());
+    for twins in TOUCHED.replace(py, Vec::new()) {
+        let Some(domain) = twins.get().domain.upgrade() else { continue };
+        greenlet::identify();
+        let is_healthy = domain.enter().map(|guest| !guest.needs_reset() && guest.tenant() == twins.get().tenant);
+        match is_healthy {
+            Ok(true) => outcome = outcome.and(twins.get().finish(py, &mut Access::ByEntering)),
+            Err(Error::Busy) => {
+                TOUCHED.get_mut(py).push(twins);
+                IS_ANY_TOUCHED.store(true, Relaxed);
+            }
+            _ => {}
+        }
+    }
+    outcome
+}
+
+/// Runs `body` in the domain, with the twins in step before and after. With none open, that costs three loads.
+#[inline(always)]
+pub fn around_call<T>(py: Python, domain: &SharedDomain, body: impl FnOnce(&mut Guest) -> Result<T, Error>) -> PyResult<T> {
+    let mut guest = greenlet::enter(domain)?;
+    if guest.memory().has_open_pages() {
+        let (twins, is_stopped) = (Twins::of(py, guest.memory()), guest.needs_reset());
+        drop(guest);
+        before_call(domain, twins.filter(|_| !is_stopped))?;
+        guest = greenlet::enter(domain)?;
+    }
+    let outcome = body(&mut guest);
+    if guest.memory().has_open_pages() || IS_ANY_TOUCHED.load(Relaxed) {
+        let twins = Twins::of(py, guest.memory());
+        drop(guest);
+        return match outcome {
+            Ok(result) => after_call(twins, None).map(|()| result),
+            Err(error) => Err(after_call(twins, Some(error)).expect_err("it passes the error on")),
+        };
+    }
+    drop(guest);
+    outcome.map_err(raise)
+}
+
+#[inline(never)]
+fn before_call(domain: &SharedDomain, twins: Option<Bound<Twins>>) -> PyResult<()> {
+    // A wrapper or a hook may make a call in the middle of another, which has not been written back.
+    let is_clean = !sfi_loader::coroutine::is_waiting_in(domain.base()) && !IS_ANY_TOUCHED.load(Relaxed);
+    Python::attach(|py| twins.map_or(Ok(()), |twins| twins.get().start(py, &mut Access::ByEntering, is_clean)))
+}
+
+#[inline(never)]
+fn after_call(twins: Option<Bound<Twins>>, failure: Option<Error>) -> PyResult<()> {
+    Python::attach(|py| {
+        let own = match (twins, failure) {
+            (Some(twins), None) => twins.get().finish(py, &mut Access::ByEntering),
+            (Some(twins), Some(error)) => Err(twins.get().abandon(py, error)),
+            (None, failure) => failure.map_or(Ok(()), |error| Err(raise(error))),
+        };
+        own.and(if IS_ANY_TOUCHED.load(Relaxed) { finish_touched(py) } else { Ok(()) })
+    })
+}
+
+/// Runs a host function's Python code, which sees and may change the twins' originals.
+#[inline]
+pub fn around_callback(
+    guest: &mut Guest,
+    body: impl FnOnce(&mut Guest) -> Result<(), sfi_loader::HostError>,
+) -> Result<(), sfi_loader::HostError> {
+    let keep_in_step = |guest: &mut Guest, step: fn(&Twins, Python, &mut Access) -> PyResult<()>| {
+        if !guest.memory().has_open_pages() || guest.needs_reset() {
+            return Ok(());
+        }
+        gil::with_interpreter(|py| {
+            let twins = Twins::of(py, guest.memory());
+            let outcome = twins.map_or(Ok(()), |it| step(it.get(), py, &mut Access::Exclusive(guest.memory_mut())));
+            outcome.map_err(|error| crate::kept::Raised::new(py, error))
+        })
+    };
+    keep_in_step(guest, Twins::finish)?;
+    body(guest)?;
+    Ok(keep_in_step(guest, |twins, py, access| twins.start(py, access, true))?)
+}

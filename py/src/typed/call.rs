@@ -1,0 +1,327 @@
+//! One call: its arguments go in, it runs, and its result comes back.
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyList};
+use sfi_loader::twins::Misuse;
+use sfi_loader::{Error, Function, Guest, Results, Scratch};
+use smallvec::SmallVec;
+
+use super::ctype::{CType, Kind, Number};
+use super::frame::{self, Frame, Slot};
+use super::memory::Memory;
+use super::place::{self, Location, Reference, copy_of};
+use super::plan::{Count, Leaf, Parameter, Plan};
+use super::store::{Backing, Pointer, Wanted, text_of};
+use crate::domain::Domain;
+use crate::gil::{self, Pace};
+use crate::twins::{self, Access};
+use crate::errors;
+
+/// A buffer that a rule says is output.
+struct Output<'a, 'py> {
+    parameter: &'a Parameter,
+    address: u64,
+    size: usize,
+    /// What it held, if the call says how much it has filled.
+    earlier: Option<Bound<'py, PyBytes>>,
+}
+
+pub struct Call<'a, 'py> {
+    plan: &'a Plan,
+    memory: &'a Bound<'py, Memory>,
+    frame: Frame,
+    pointers: SmallVec<[(&'a Parameter, Pointer<'py>); 3]>,
+    outputs: Vec<Output<'a, 'py>>,
+    /// Callbacks that end with the call.
+    pub brief: Vec<Bound<'py, PyAny>>,
+}
+
+impl<'a, 'py> Call<'a, 'py> {
+    #[inline]
+    pub fn new(plan: &'a Plan, memory: &'a Bound<'py, Memory>) -> Self {
+        Self { plan, memory, frame: Frame::default(), pointers: SmallVec::new(), outputs: Vec::new(), brief: Vec::new() }
+    }
+
+    #[inline]
+    pub fn run(
+        &mut self,
+        (domain, function, pace): (&Domain, Function, &Pace),
+        given: &[Bound<'py, PyAny>],
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = self.memory.py();
+        for parameter in &self.plan.parameters {
+            let value = parameter.given.and_then(|index| given.get(index)).unwrap_or(parameter.fixed.bind(py));
+            self.put(parameter, value).map_err(|error| errors::named(py, &parameter.label, error))?;
+        }
+        if self.pointers.len() > 1 {
+            self.check_aliases()?;
+        }
+        let mut in_memory = Vec::new();
+        let results = twins::around_call(py, &domain.shared, |guest| {
+            pace.run(py, || self.cross(guest, function, &mut in_memory))
+        })?;
+        for (parameter, pointer) in self.pointers.iter().filter(|(parameter, _)| !parameter.is_input) {
+            self.check_unwritten(parameter, pointer)?;
+        }
+        let word = self.plan.returned.slots.first().map_or(0, |&slot| frame::take(&results, slot));
+        for output in &self.outputs {
+            self.restore_unfilled(output, word).map_err(|error| errors::named(py, &output.parameter.label, error))?;
+        }
+        match &self.plan.returned.ctype.get().kind {
+            Kind::Void => Ok(py.None().into_bound(py)),
+            Kind::Number(number) => Ok(number.to_python(py, word)),
+            Kind::Pointer(target, _) => self.pointer_result(domain, target, word),
+            _ => self.result_by_value(&results, in_memory),
+        }
+        .map_err(|error| errors::named(py, &self.plan.returned.label, error))
+    }
+
+    #[inline]
+    fn put(&mut self, parameter: &'a Parameter, value: &Bound<'py, PyAny>) -> PyResult<()> {
+        let (py, ctype) = (value.py(), parameter.ctype.bind(value.py()));
+        let word = match &ctype.get().kind {
+            Kind::Number(number) => number.word(ctype, value)?,
+            Kind::Pointer(..) if value.is_none() => 0,
+            Kind::Pointer(target, _) => {
+                let pointer = self.pointer(parameter, target.bind(py), value)?;
+                let address = pointer.address;
+                self.pointers.push((parameter, pointer));
+                address
+            }
+            _ => {
+                let owner = copy_of(py, &vec![0; ctype.get().size as usize])?;
+                let location = Location { memory: self.memory, owner: Some(&owner), address: 0 };
+                location.store(&mut Access::ByEntering, &parameter.ctype, value, &parameter.label)?;
+                self.frame.put_bytes(&parameter.slots, location.read(ctype.get().size as usize)?.as_bytes());
+                // It keeps alive what its pointers lead to.
+                self.pointers.push((parameter, Pointer { address: 0, backing: Backing::Owner(owner) }));
+                return Ok(());
+            }
+        };
+        parameter.slots.first().inspect(|&&slot| self.frame.put(slot, word));
+        Ok(())
+    }
+
+    #[inline]
+    fn pointer(
+        &mut self,
+        parameter: &'a Parameter,
+        target: &Bound<'py, CType>,
+        value: &Bound<'py, PyAny>,
+    ) -> PyResult<Pointer<'py>> {
+        let Parameter { label, is_input, is_string, .. } = parameter;
+        let (is_input, is_string) = (*is_input, *is_string);
+        let wanted = Wanted { memory: self.memory, target, label, is_input, is_string, is_argument: true, size: None };
+        match parameter {
+            Parameter { length: None, kept: None, must_be_writable: false, .. } => {
+                wanted.pointer(&mut Access::ByEntering, value)
+            }
+            _ => self.pointer_with_rules(parameter, wanted, value),
+        }
+    }
+
+    fn pointer_with_rules(
+        &mut self,
+        parameter: &'a Parameter,
+        wanted: Wanted<'_, 'py>,
+        value: &Bound<'py, PyAny>,
+    ) -> PyResult<Pointer<'py>> {
+        let step = wanted.target.get().step();
+        let size = parameter.length.as_ref().map(|length| self.size(length, step, 0)).transpose()?;
+        let mut value = value.clone();
+        if parameter.kept == Some(false) && value.is_callable() && !value.is_instance_of::<Reference>() {
+            value = gil::call_method(self.memory, "brief_callback", (value,))?;
+            self.brief.push(value.clone());
+        }
+        let items = value.cast::<PyList>().ok().filter(|_| parameter.starts_as_zeros && parameter.filled.is_none());
+        if let Some(items) = items {
+            for index in 0..size.map_or(usize::MAX, |size| size / step.max(1) as usize).min(items.len()) {
+                let zeros = copy_of(items.py(), &vec![0; step as usize])?;
+                let location = Location { memory: self.memory, owner: Some(&zeros), address: 0 };
+                items.set_item(index, location.load(wanted.target.as_unbound(), Some(1))?)?;
+            }
+        }
+        let pointer = Wanted { size, ..wanted }.pointer(&mut Access::ByEntering, &value)?;
+        let writable_size = match &pointer.backing {
+            Backing::Twin(.., Some(source)) => source.is_writable().then(|| source.size()),
+            Backing::Twin(_, items, None) => items.cast::<PyList>().ok().map(|items| items.len() * step as usize),
+            _ => None,
+        };
+        if parameter.must_be_writable && writable_size.is_none() && matches!(pointer.backing, Backing::Twin(..) | Backing::Constant(..)) {
+            return Err(PyTypeError::new_err("it is output, so it needs a writable buffer or a list"));
+        }
+        if let Some(whole) = writable_size.filter(|_| parameter.starts_as_zeros) {
+            let (address, size) = (pointer.address, size.unwrap_or(whole));
+            let earlier = parameter.filled.as_ref().map(|_| self.at(address, |location| location.read(size))).transpose()?;
+            self.outputs.push(Output { parameter, address, size, earlier });
+        }
+        if parameter.kept == Some(true) {
+            gil::call_method(self.memory, "hold", (pointer.owner(self.memory)?,))?;
+        }
+        Ok(pointer)
+    }
+
+    fn at<T>(&self, address: u64, body: impl FnOnce(Location<'_, 'py>) -> PyResult<T>) -> PyResult<T> {
+        let owner = self.memory.get().owner_at(self.memory.py(), address)?;
+        body(Location { memory: self.memory, owner: owner.as_ref(), address })
+    }
+
+    /// In bytes. `result` is the call's, if it has returned.
+    fn size(&self, count: &Count, step: u64, result: u64) -> PyResult<usize> {
+        let size = count.0.evaluate(&mut |&leaf| self.value_of(leaf, result))?.and_then(|count| count.checked_mul(step));
+        size.and_then(|size| u32::try_from(size).ok()).map(|size| size as usize).ok_or_else(|| {
+            let text = "its length is negative or too large, and such lengths do not fit a domain";
+            errors::new("BadRange", format!("{text}; if it is a sentinel, take `length` out of the marshalling file"))
+        })
+    }
+
+    fn value_of(&self, leaf: Leaf, result: u64) -> PyResult<i128> {
+        let (ctype, word) = match leaf {
+            Leaf::Number(number) => return Ok(number.into()),
+            Leaf::Result => (self.plan.returned.ctype.get(), result),
+            Leaf::Parameter(position) => {
+                let parameter = self.plan.parameters.iter().find(|each| each.position == position);
+                let parameter = parameter.ok_or_else(|| PyTypeError::new_err("its length names no parameter"))?;
+                (parameter.ctype.get(), parameter.slots.first().map_or(0, |&slot| self.frame.get(slot)))
+            }
+        };
+        match &ctype.kind {
+            Kind::Number(Number::Integer(integer)) => Ok(integer.value(word)),
+            Kind::Pointer(target, _) if let Kind::Number(Number::Integer(integer)) = target.get().kind => {
+                self.at(word, |location| location.read_word(target.get().size)).map(|word| integer.value(word))
+            }
+            _ => Err(PyTypeError::new_err("its length is not an integer")),
+        }
+    }
+
+    /// Two twins of the same bytes would not see each other's writes during the call. One twin that is both input and
+    /// output is worked on in place, so it must not start as zeros.
+    fn check_aliases(&mut self) -> PyResult<()> {
+        let buffers = || {
+            self.pointers.iter().filter_map(|(parameter, pointer)| match &pointer.backing {
+                Backing::Twin(handle, _, Some(source)) => Some((*parameter, handle, source.addresses())),
+                _ => None,
+            })
+        };
+        for (index, (parameter, handle, bytes)) in buffers().enumerate() {
+            for (other, other_handle, others) in buffers().take(index) {
+                if bytes.end <= others.start || others.end <= bytes.start {
+                    continue;
+                }
+                if handle != other_handle && !(parameter.is_input && other.is_input) {
+                    return Err(PyTypeError::new_err(format!(
+                        "{}: it shares memory with {}, and neither is a view of the other; pass slices of one object",
+                        parameter.label, other.label
+                    )));
+                }
+                self.outputs.retain(|output| ![parameter.position, other.position].contains(&output.parameter.position));
+            }
+        }
+        Ok(())
+    }
+
+    /// No Python code may run here.
+    #[inline]
+    fn cross(&mut self, guest: &mut Guest, function: Function, in_memory: &mut Vec<u8>) -> Result<Results, Error> {
+        self.outputs.iter().try_for_each(|output| guest.memory_mut().fill(output.address, output.size, 0))?;
+        let returned = &self.plan.returned;
+        if returned.is_in_memory {
+            let (mut scratch, ctype) = (Scratch::default(), returned.ctype.get());
+            let outcome = scratch.reserve(guest, ctype.size as usize, ctype.align).and_then(|room| {
+                self.frame.put(Slot::Integer(0), room);
+                let results = guest.call_with(function, &self.frame.registers, &self.frame.stack, 0)?;
+                *in_memory = guest.memory().read_vec(room, ctype.size as usize)?;
+                Ok(results)
+            });
+            let released = scratch.release(guest);
+            return outcome.and_then(|results| released.map(|()| results));
+        }
+        let Frame { registers, stack } = &self.frame;
+        if self.plan.is_in_integer_registers {
+            let integer = [guest.call(function, registers.integer)?, 0];
+            return Ok(Results { integer, ..Results::default() });
+        }
+        guest.call_with(function, registers, stack, returned.x87_count)
+    }
+
+    /// For `bytes` that were passed where the library may write.
+    #[inline]
+    fn check_unwritten(&self, parameter: &Parameter, pointer: &Pointer) -> PyResult<()> {
+        let Backing::Constant(handle, object, size) = &pointer.backing else { return Ok(()) };
+        let (py, text) = (object.py(), &text_of(object).unwrap_or(Ok(&[]))?[..*size]);
+        let misuse = self.memory.get().enter(py, |guest| {
+            Ok(match guest.memory().view(pointer.address, size + 1)?.split_at(*size) {
+                (now, _) if now != text => Some(Misuse::WroteToInput),
+                (_, end) => (end != [0]).then_some(Misuse::WroteOutside),
+            })
+        })?;
+        let Some(misuse) = misuse else { return Ok(()) };
+        self.memory.get().twins(py)?.get().table.get_mut(py).forget_constants(handle);
+        Err(twins::misused(misuse, &parameter.label))
+    }
+
+    fn restore_unfilled(&self, output: &Output, result: u64) -> PyResult<()> {
+        let (Some(filled), Some(earlier), Kind::Pointer(target, _)) =
+            (&output.parameter.filled, &output.earlier, &output.parameter.ctype.get().kind)
+        else {
+            return Ok(());
+        };
+        // A negative result is an error code.
+        let has_failed = self.value_of(Leaf::Result, result).is_ok_and(|result| result < 0);
+        let size = if has_failed { Ok(0) } else { self.size(filled, target.get().step(), result) };
+        let kept = size.as_ref().ok().copied().filter(|&size| size <= output.size).unwrap_or(0);
+        self.at(output.address, |location| location.plus(kept as u64).write(&earlier.as_bytes()[kept..]))?;
+        match size? {
+            size if size == kept => Ok(()),
+            size => Err(errors::new("BadRange", format!("it has {} bytes, and the library says that it filled {size}", output.size))),
+        }
+    }
+
+    #[inline]
+    fn pointer_result(&self, domain: &Domain, target: &Py<CType>, address: u64) -> PyResult<Bound<'py, PyAny>> {
+        let (py, returned) = (self.memory.py(), &self.plan.returned);
+        if address == 0 || !returned.is_string && returned.length.is_none() {
+            return place::pointer(self.memory, target, address, self.owner_among_arguments(address)?);
+        }
+        let size = returned.length.as_ref().map(|length| self.size(length, target.get().step(), address)).transpose()?;
+        let copy = self.at(address, |location| match (size, &returned.free) {
+            (Some(size), _) => location.read(size).map(Bound::into_any),
+            (None, Some(_)) => location.read_string(usize::MAX).map(Bound::into_any),
+            (None, None) => location.read_text(),
+        })?;
+        if let Some(free) = &returned.free {
+            domain.run(py, |guest| guest.call(guest.module().function(free)?, [address]))?;
+        }
+        Ok(copy)
+    }
+
+    /// Twins and constants are found by their addresses. Allocations are known only to the pointers that have them.
+    #[inline]
+    fn owner_among_arguments(&self, address: u64) -> PyResult<Option<Py<super::owner::Owner>>> {
+        for (_, pointer) in &self.pointers {
+            if let Backing::Owner(_) | Backing::View(_) = pointer.backing
+                && let Some(owner) = pointer.owner(self.memory)?.filter(|owner| owner.get().holds(address))
+            {
+                return Ok(Some(owner));
+            }
+        }
+        Ok(None)
+    }
+
+    fn result_by_value(&self, results: &Results, mut bytes: Vec<u8>) -> PyResult<Bound<'py, PyAny>> {
+        let returned = &self.plan.returned;
+        let x87 = results.x87[..returned.x87_count].as_flattened().iter().copied();
+        bytes.extend(returned.slots.iter().map(|&slot| frame::take(results, slot)).chain(x87).flat_map(u64::to_le_bytes));
+        bytes.resize(returned.ctype.get().size as usize, 0);
+        let owner = copy_of(self.memory.py(), &bytes)?;
+        // Its pointers may lead to temporary arguments, which would otherwise die before they are read.
+        for (offset, word) in (0..).step_by(8).zip(bytes.as_chunks().0) {
+            let address = u64::from_le_bytes(*word);
+            let found = self.owner_among_arguments(address)?;
+            let found = if found.is_some() { found } else { self.memory.get().owner_at(self.memory.py(), address)? };
+            owner.get().keep(self.memory.py(), offset, found);
+        }
+        Location { memory: self.memory, owner: Some(&owner), address: 0 }.load(&returned.ctype, Some(1))
+    }
+}

@@ -1,0 +1,393 @@
+//! Writing values. For a pointer, that means finding the address that stands for an object of Python's.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyList, PySequence, PyString, PyTuple, PyWeakrefReference};
+use pyo3::{PyTraverseError, PyVisit};
+use sfi_loader::twins::{Handle, Label, Placement};
+
+use super::buffers::Root;
+use super::ctype::{CType, Kind};
+use super::memory::Memory;
+use super::names::names;
+use super::owner::{Content, Owner};
+use super::place::{Location, Place, Reference, copy_of};
+use crate::buffer::Source;
+use crate::cell::GilCell;
+use crate::hold::{Hold, identity};
+use crate::twins::{Access, Entry, FREED, Lent, Original, RESIZED, Twins};
+use crate::{errors, gil};
+
+/// Larger `bytes` get a twin, of which only the parts that are used are copied.
+const LARGEST_CONSTANT: usize = 16 << 20;
+const MALLOC_ALIGNMENT: usize = 16;
+
+/// A pointer that is to be filled in.
+#[derive(Clone, Copy)]
+pub struct Wanted<'a, 'py> {
+    pub memory: &'a Bound<'py, Memory>,
+    pub target: &'a Bound<'py, CType>,
+    pub label: &'a Label,
+    /// Whether the library may only read what it points to.
+    pub is_input: bool,
+    pub is_string: bool,
+    /// Whether it is passed to a call, and not stored.
+    pub is_argument: bool,
+    /// In bytes, if a rule says how much the library uses.
+    pub size: Option<usize>,
+}
+
+/// What must stay alive for as long as the pointer is in use.
+pub enum Backing<'py> {
+    None,
+    Owner(Py<Owner>),
+    /// With the object, and how much of it was copied.
+    Constant(Handle, Bound<'py, PyAny>, usize),
+    /// With the original. A buffer that is held cannot change its size.
+    Twin(Handle, Bound<'py, PyAny>, Option<Source<'py>>),
+    /// A view of the domain's own memory.
+    View(Bound<'py, PyAny>),
+}
+
+pub struct Pointer<'py> {
+    pub address: u64,
+    pub backing: Backing<'py>,
+}
+
+impl<'py> Pointer<'py> {
+    pub const NULL: Self = Self { address: 0, backing: Backing::None };
+
+    pub fn owner(&self, memory: &Bound<'py, Memory>) -> PyResult<Option<Py<Owner>>> {
+        let py = memory.py();
+        let content = match &self.backing {
+            Backing::None => return Ok(None),
+            Backing::Owner(owner) => return Ok(Some(owner.clone_ref(py))),
+            Backing::View(view) => return Ok(gil::call_method(memory, "owner_of", (view,))?.extract()?),
+            Backing::Constant(handle, ..) => Content::Constant(handle.clone()),
+            Backing::Twin(handle, original, _) => Content::Twin(handle.clone(), original.clone().unbind()),
+        };
+        Py::new(py, Owner::of(content, self.address, 0)).map(Some)
+    }
+}
+
+/// The bytes of `bytes`, or of a `str` in UTF-8.
+#[inline]
+pub fn text_of<'a>(value: &'a Bound<PyAny>) -> Option<PyResult<&'a [u8]>> {
+    match value.cast::<PyBytes>() {
+        Ok(bytes) => Some(Ok(bytes.as_bytes())),
+        Err(_) => value.cast::<PyString>().ok().map(|text| text.to_str().map(str::as_bytes)),
+    }
+}
+
+impl<'py> Wanted<'_, 'py> {
+    #[inline]
+    pub fn pointer(self, access: &mut Access, value: &Bound<'py, PyAny>) -> PyResult<Pointer<'py>> {
+        match self.usual(access, value, false)? {
+            Some(pointer) => Ok(pointer),
+            None => self.adapted(access, value),
+        }
+    }
+
+    /// The subclass of the type words the errors, and turns what is rare into what is usual.
+    #[cold]
+    fn adapted(self, access: &mut Access, value: &Bound<'py, PyAny>) -> PyResult<Pointer<'py>> {
+        let may_gather = self.is_input && self.is_argument;
+        let adapted = gil::call_method(self.target, "adapt", (self.memory, value, may_gather))?;
+        if adapted.is(value) && !value.is_instance_of::<PyBytes>() {
+            Source::typed(value).inspect(|source| self.target.get().learn_buffer(value, source));
+        }
+        self.usual(access, &adapted, true)?.ok_or_else(|| PyTypeError::new_err("it cannot stand for a pointer"))
+    }
+
+    /// None for a value that must be adapted, or checked.
+    #[inline]
+    fn usual(self, access: &mut Access, value: &Bound<'py, PyAny>, is_checked: bool) -> PyResult<Option<Pointer<'py>>> {
+        let target = self.target.get();
+        if value.is_none() {
+            return Ok(Some(Pointer::NULL));
+        }
+        if let Some(text) = text_of(value).filter(|_| target.takes_text || is_checked).transpose()?
+            && (text.len() <= LARGEST_CONSTANT || value.is_instance_of::<PyString>())
+        {
+            return self.text(access, value, text).map(Some);
+        }
+        if let Ok(reference) = value.cast::<Reference>() {
+            return self.reference(access, reference.get().place(value.py())?).map(Some);
+        }
+        if value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>() {
+            return (target.size != 0).then(|| self.sequence(access, value)).transpose();
+        }
+        match Source::typed(value).filter(|source| is_checked || target.knows_buffer(value, source)) {
+            Some(source) => self.buffer(access, value, source, 0).map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// How many of the bytes that there are the library gets.
+    #[inline]
+    fn size_within(self, available: usize) -> PyResult<usize> {
+        let step = self.target.get().step() as usize;
+        match self.size {
+            Some(size) if size <= available => Ok(size),
+            None if available == 0 || available >= step => Ok(available),
+            size => Err(errors::new("BadRange", format!("it needs {} bytes, and has {available}", size.unwrap_or(step)))),
+        }
+    }
+
+    #[inline]
+    fn text(self, access: &mut Access, value: &Bound<'py, PyAny>, text: &[u8]) -> PyResult<Pointer<'py>> {
+        let (py, memory) = (value.py(), self.memory.get());
+        // A length may count the zero that follows text.
+        let counts_zero = self.size == Some(text.len() + 1) && self.target.get().size == 1;
+        let size = if counts_zero { text.len() } else { self.size_within(text.len())? };
+        if !value.is_exact_instance_of::<PyBytes>() {
+            if value.is_instance_of::<PyString>() {
+                if self.is_string && text.contains(&0) {
+                    return Err(PyValueError::new_err("a C string cannot hold a zero"));
+                }
+            } else if let Some(own) = self.library_s_own(value, text) {
+                return Ok(own);
+            }
+        }
+        let (twins, align) = (memory.twins(py)?, self.target.get().align.max(MALLOC_ALIGNMENT));
+        let known = twins.get().table.get_mut(py).find_constant(identity(value), size, align, self.label);
+        let (offset, handle) = match known {
+            Some(known) => known,
+            None => twins.get().step(py, access, |table, domain| {
+                table.add_constant(domain, (identity(value), Hold::uncounted(value)), (&text[..size], align), self.label)
+            })?,
+        };
+        Ok(Pointer { address: memory.base + u64::from(offset), backing: Backing::Constant(handle, value.clone(), size) })
+    }
+
+    /// Where a string came from, if it is still there. If the library has freed or changed it, it is only `bytes` by now.
+    fn library_s_own(self, value: &Bound<'py, PyAny>, text: &[u8]) -> Option<Pointer<'py>> {
+        let (py, memory) = (value.py(), self.memory.get());
+        let (tenant, address): (u64, u64) = value.getattr(&names(py).origin).ok()?.extract().ok()?;
+        let owner = (tenant == memory.tenant).then(|| memory.owner_at(py, address))?.ok()?;
+        let now = Location { memory: self.memory, owner: owner.as_ref(), address }.read_string(text.len() + 1).ok()?;
+        (now.as_bytes() == text).then(|| Pointer { address, backing: owner.map_or(Backing::None, Backing::Owner) })
+    }
+
+    #[inline]
+    fn reference(self, access: &mut Access, place: &Place) -> PyResult<Pointer<'py>> {
+        let (py, theirs) = (self.memory.py(), place.memory.get());
+        CType::check_pointer(self.target, &place.ctype)?;
+        let (location, whole) = (place.location(py), place.length.map(|count| count.saturating_mul(place.ctype.get().step())));
+        if let (Some(whole), Some(_)) = (whole, self.size) {
+            self.size_within(whole as usize)?;
+        }
+        if let Content::Copy(data) = location.content()? {
+            let data = data.bind(py).as_any();
+            let size = self.size.or(whole.map(|whole| whole as usize));
+            return Wanted { size, ..self }.buffer(access, data, Source::whole(data)?, place.address as usize);
+        }
+        if theirs.tenant != self.memory.get().tenant || theirs.has_ended(py) {
+            theirs.enter(py, |_| Ok(()))?;
+            return Err(PyTypeError::new_err("this points into another domain"));
+        }
+        if let Some(size @ 1..) = self.size {
+            location.plus(size as u64 - 1).read_word(1)?;
+        }
+        if let Content::Twin(handle, _) = location.content()? {
+            let twins = theirs.twins(py)?;
+            twins.get().step(py, access, |table, _| Ok(table.want(handle, place.address as u32)))?;
+        }
+        let backing = place.owner.as_ref().map_or(Backing::None, |owner| Backing::Owner(owner.clone_ref(py)));
+        Ok(Pointer { address: place.address, backing })
+    }
+
+    fn buffer(
+        self,
+        access: &mut Access,
+        value: &Bound<'py, PyAny>,
+        source: Source<'py>,
+        skipped: usize,
+    ) -> PyResult<Pointer<'py>> {
+        let (py, memory) = (value.py(), self.memory.get());
+        let start = source.addresses().start + skipped.min(source.size());
+        let part = start..start + self.size_within(source.addresses().end - start)?;
+        if start as u64 >> 32 == memory.base >> 32 && start != 0 {
+            return Ok(Pointer { address: start as u64, backing: Backing::View(value.clone()) });
+        }
+        let (twins, root) = (memory.twins(py)?, Root::of(self.memory, value, &source)?);
+        let (handle, part) = root.twin(twins.get(), access, part, self.target.get().align)?;
+        let address = self.offer(twins.get(), access, &handle, part, source.is_writable())?;
+        Ok(Pointer { address, backing: Backing::Twin(handle, root.object, Some(source)) })
+    }
+
+    fn offer(self, twins: &Twins, access: &mut Access, handle: &Handle, part: Range<usize>, is_writable: bool) -> PyResult<u64> {
+        let offset = twins.step(self.memory.py(), access, |table, _| {
+            Ok(table.offer(handle, part, is_writable && !self.is_input, self.label))
+        })?;
+        Ok(self.memory.get().base + u64::from(offset.ok_or_else(errors::stale)?))
+    }
+
+    fn sequence(self, access: &mut Access, value: &Bound<'py, PyAny>) -> PyResult<Pointer<'py>> {
+        let (py, count) = (value.py(), value.len()?);
+        let (twins, whole) = (self.memory.get().twins(py)?, count.saturating_mul(self.target.get().size as usize));
+        let (size, key) = (self.size_within(whole)?, (identity(value), identity(self.target)..0));
+        let known = twins.get().table.get(py).find(&key);
+        let known = known.and_then(|handle| Some((twins.get().original(py, &handle)?, handle)));
+        let is_current = |list: &List| list.items.get(py).len() == count && list.is_of(self.memory);
+        let (original, handle) = match known.filter(|(original, _)| List::of(&**original).is_some_and(is_current)) {
+            Some(known) => known,
+            None => {
+                let original: Arc<dyn Original> = Arc::new(List::new(self, value, count, whole)?);
+                let placement = Placement { size: whole, modulus: self.target.get().align.max(MALLOC_ALIGNMENT), remainder: 0 };
+                (original.clone(), twins.get().add(py, access, key, Entry(original), placement)?)
+            }
+        };
+        let is_writable = value.is_instance_of::<PyList>() && !self.is_input;
+        List::of(&*original).map_or(Ok(()), |list| list.store_items(py, access, Some(is_writable)))?;
+        let address = self.offer(twins.get(), access, &handle, 0..size, is_writable)?;
+        Ok(Pointer { address, backing: Backing::Twin(handle, value.clone(), None) })
+    }
+}
+
+impl<'py> Location<'_, 'py> {
+    #[inline]
+    pub fn store(self, access: &mut Access, ctype: &Py<CType>, value: &Bound<'py, PyAny>, label: &Label) -> PyResult<()> {
+        let (py, size) = (self.py(), ctype.get().size as usize);
+        match &ctype.get().kind {
+            Kind::Number(number) => self.write(&number.word(ctype.bind(py), value)?.to_le_bytes()[..size]),
+            Kind::Pointer(target, is_const) => {
+                let (memory, target, is_input) = (self.memory, target.bind(py), *is_const);
+                let wanted = Wanted { memory, target, label, is_input, is_string: false, is_argument: false, size: None };
+                let pointer = wanted.pointer(access, value)?;
+                let owner = pointer.owner(memory)?;
+                self.write(&pointer.address.to_le_bytes()).map(|()| self.keeper().get().keep(py, self.address, owner))
+            }
+            _ => gil::call_method(ctype.bind(py), "store", (self.place(ctype, Some(1)), value, &**label)).map(drop),
+        }
+    }
+}
+
+/// A list or a tuple. Its twin mirrors an image of its items, as an array of one type.
+struct List {
+    hold: Hold,
+    element: Py<CType>,
+    image: Py<Owner>,
+    /// What each element of the image stands for, once it has been stored.
+    items: GilCell<Vec<Option<Py<PyAny>>>>,
+    /// The image, as the items have it.
+    shown: GilCell<Vec<u8>>,
+    /// Weak, as the domain has this list.
+    memory: Py<PyWeakrefReference>,
+    label: Label,
+}
+
+impl List {
+    fn new(wanted: Wanted, value: &Bound<PyAny>, count: usize, size: usize) -> PyResult<Self> {
+        if u32::try_from(size).is_err() {
+            return Err(errors::new("BadRange", format!("{size} bytes do not fit a domain")));
+        }
+        let shown = vec![0; size];
+        Ok(Self {
+            hold: Hold::new(value),
+            element: wanted.target.clone().unbind(),
+            image: copy_of(value.py(), &shown)?,
+            items: GilCell::new(std::iter::repeat_with(|| None).take(count).collect()),
+            shown: GilCell::new(shown),
+            memory: PyWeakrefReference::new(wanted.memory)?.unbind(),
+            label: wanted.label.clone(),
+        })
+    }
+
+    fn of(original: &dyn Original) -> Option<&Self> {
+        (original as &dyn Any).downcast_ref()
+    }
+
+    fn memory<'py>(&self, py: Python<'py>) -> Option<Bound<'py, Memory>> {
+        self.memory.bind(py).upgrade()?.cast_into::<Memory>().ok().filter(|memory| !memory.get().has_ended(py))
+    }
+
+    fn is_of(&self, memory: &Bound<Memory>) -> bool {
+        self.memory(memory.py()).is_some_and(|own| own.is(memory))
+    }
+
+    fn image<'py>(&self, py: Python<'py>) -> PyResult<Source<'py>> {
+        let Content::Copy(data) = &self.image.get().content else { unreachable!("`new` makes it a copy") };
+        Source::whole(data.bind(py))
+    }
+
+    fn note_item(&self, index: usize, item: Bound<PyAny>, image: &Source) {
+        let (py, size) = (item.py(), self.element.get().size as usize);
+        let bytes = index * size..(index + 1) * size;
+        image.volatile().slice(bytes.clone()).read_into(&mut self.shown.get_mut(py)[bytes]);
+        let _dropped_after_the_borrow = self.items.get_mut(py)[index].replace(item.unbind());
+    }
+
+    /// Stores the items that are new. As it is passed, with whether it may be written, any but a number may have changed inside.
+    fn store_items(&self, py: Python, access: &mut Access, passing: Option<bool>) -> PyResult<()> {
+        let (memory, image) = (self.memory(py).ok_or_else(errors::stale)?, self.image(py)?);
+        let (sequence, element) = (self.hold.object.bind(py).cast::<PySequence>()?, self.element.get());
+        let (count, stores_all) = (self.items.get(py).len(), passing.is_some() && !matches!(element.kind, Kind::Number(_)));
+        for index in 0..count {
+            let mut item = sequence.get_item(index)?;
+            if !stores_all && self.items.get(py)[index].as_ref().is_some_and(|known| known.is(&item)) {
+                continue;
+            }
+            let location = Location { memory: &memory, owner: Some(&self.image), address: index as u64 * element.size };
+            let named = |error| errors::named(py, &format!("item {index}"), error);
+            location.store(access, &self.element, &item, &self.label).map_err(named)?;
+            // A struct takes the place of a dict, even if the library leaves its bytes as they are.
+            if passing == Some(true) && matches!(element.kind, Kind::Record) && !item.is_instance_of::<Reference>() {
+                item = location.load(&self.element, Some(1))?;
+                sequence.set_item(index, &item)?;
+            }
+            self.note_item(index, item, &image);
+        }
+        Ok(())
+    }
+}
+
+impl Original for List {
+    fn object<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyAny>> {
+        self.hold.get(py).filter(|_| self.memory(py).is_some())
+    }
+
+    fn bytes<'py>(&self, py: Python<'py>) -> Result<Lent<'py>, &'static str> {
+        let count = self.object(py).ok_or(FREED)?.len().ok();
+        let image = self.image(py).ok().filter(|image| image.size() == self.shown.get(py).len());
+        let image = image.filter(|_| count == Some(self.items.get(py).len())).ok_or(RESIZED)?;
+        let whole = 0..image.size();
+        Ok(Lent(image, whole))
+    }
+
+    fn encode(&self, py: Python, access: &mut Access) -> PyResult<()> {
+        self.store_items(py, access, None).map_err(|error| errors::named(py, &self.label, error))
+    }
+
+    fn decode(&self, py: Python) -> PyResult<()> {
+        let (memory, image) = (self.memory(py).ok_or_else(errors::stale)?, self.image(py)?);
+        let (mut now, size) = (Vec::new(), self.element.get().size as usize);
+        image.volatile().append_to(&mut now);
+        for (index, bytes) in now.chunks(size).enumerate() {
+            if self.shown.get(py)[index * size..][..size] != *bytes {
+                let location = Location { memory: &memory, owner: Some(&self.image), address: (index * size) as u64 };
+                let item = location.load(&self.element, Some(1))?;
+                self.hold.object.bind(py).set_item(index, &item)?;
+                self.note_item(index, item, &image);
+            }
+        }
+        Ok(())
+    }
+
+    fn traverse(&self, visit: &PyVisit) -> Result<(), PyTraverseError> {
+        [&self.hold.object, self.element.as_any(), self.image.as_any()].into_iter().try_for_each(|it| visit.call(it))?;
+        self.items.traverse(visit, |items| items.iter().try_for_each(|item| visit.call(item)))
+    }
+}
+
+/// Lets go of the lists that were passed by way of this memory, as the pointers in them would keep the domain alive.
+#[pyfunction]
+pub fn release_lists(memory: &Bound<Memory>) -> PyResult<()> {
+    let Some(twins) = memory.get().any_twins(memory.py()) else { return Ok(()) };
+    let is_chosen = |entry: &mut Entry| List::of(&*entry.0).is_some_and(|list| list.is_of(memory));
+    twins.get().step(memory.py(), &mut Access::ByEntering, |table, domain| Ok(table.bury_all(domain, FREED, is_chosen)))
+}
