@@ -56,9 +56,9 @@ pub use sfi_guest::{
     Crossing, Entered, Entries, Entry, Guest, HostFunction, LentCrossing, Module, SharedDomain, Signature, Wrapper,
 };
 pub use sfi_linux::Trace;
-pub use sfi_marshal::{Description, Length, Operator, Scratch};
 #[doc(hidden)]
 pub use sfi_marshal::twins;
+pub use sfi_marshal::{Description, Length, Operator, Scratch};
 pub use sfi_memory::{Grant, Memory, Pinned, Region};
 #[doc(hidden)]
 pub use sfi_memory::{Pager, Volatile};

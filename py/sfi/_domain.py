@@ -179,6 +179,12 @@ class Domain(_native.Domain):
         return domain
 
     @classmethod
+    def _unstarted(cls, module: _native.Module, **options: Any) -> Self:
+        if unknown := options.keys() - (_OPTIONS - {"arguments"}):
+            raise TypeError(f"a domain has no option {min(unknown)!r}")
+        return super().__new__(cls, (module, native_options(**options)))
+
+    @classmethod
     def _leased(cls, lease: _native.Lease) -> Self:
         return super().__new__(cls, lease)
 

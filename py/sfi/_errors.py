@@ -1,6 +1,7 @@
 """The exceptions that the native module raises."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 
@@ -86,3 +87,13 @@ class BadRange(Error, ValueError):
 
 class OutOfMemory(Error, MemoryError):
     """The module's `malloc` failed."""
+
+
+@contextlib.contextmanager
+def labelled(label: str) -> Iterator[None]:
+    """Starts the message of an error about a value with what that value is for."""
+    try:
+        yield
+    except (TypeError, ValueError, OverflowError) as error:
+        error.args = (f"{label}: {error}",)
+        raise

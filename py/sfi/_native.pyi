@@ -1,12 +1,15 @@
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar, final, overload
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, final, overload
 
 from _typeshed import ReadableBuffer, StrPath
 from typing_extensions import Self
 
+from sfi import _domain
 from sfi._targets import Described, HostFunction
+from sfi.stubs.runtime import calls, memory, values
 
 _T = TypeVar("_T")
+_Given = TypeVar("_Given")
 _Integer: TypeAlias = Literal["bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"]
 
 __version__: str
@@ -119,19 +122,139 @@ class Description:
     def _imports_of(self, caller: Module) -> list[str]: ...
     def _link(self, callee: Domain, name: str, constants: Sequence[int]) -> Link: ...
 
+def extent(buffer: object) -> tuple[int, int] | None:
+    """The host's addresses of a contiguous buffer."""
+
+def release_lists(memory: Memory) -> None:
+    """Lets go of the lists that were passed, as the pointers in them would keep the domain alive."""
+
+class CType:
+    def __new__(
+        cls,
+        kind: str,
+        layout: tuple[int, int],
+        inner: tuple[CType, int] | None,
+        reference: type[Reference],
+    ) -> Self:
+        """`layout` is a size and an alignment. `inner` has an array's count, or 1 for const."""
+
+    def set_class(self, reference: type[Reference]) -> None: ...
+
+class Owner:
+    """What keeps the memory behind a pointer alive."""
+
+    def __new__(cls, address: int, size: int) -> Self: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def data(self) -> bytearray | None:
+        """The bytes of a value on the host's side."""
+
+    @property
+    def original(self) -> Any:
+        """The object that a twin stands for, or None."""
+
+    @property
+    def kept(self) -> list[tuple[int, Owner]]:
+        """What the pointers in it lead to, by the address of the pointer."""
+
+    def keep(self, address: int, owner: Owner | None) -> None: ...
+    def mark_freed(self) -> None: ...
+
+class Memory:
+    def __new__(cls, domain: Domain) -> Self: ...
+    @property
+    def domain(self) -> _domain.Domain:
+        """It fails after a reset."""
+
+    @property
+    def tenant(self) -> int: ...
+    @property
+    def base(self) -> int: ...
+    def end(self) -> None: ...
+
+class Attachment:
+    def _attach(self, domain: Domain | None) -> None: ...
+    @property
+    def _last_memory(self) -> memory.Memory | None: ...
+    @property
+    def domain(self) -> _domain.Domain: ...
+    @property
+    def memory(self) -> memory.Memory: ...
+
+@final
+class Place:
+    """What a pointer points to. A label says, in errors, what a value is for."""
+
+    def __new__(
+        cls,
+        memory: Memory,
+        address: int,
+        ctype: CType,
+        length: int | None = None,
+        owner: Owner | None = None,
+    ) -> Self: ...
+    @staticmethod
+    def copy(memory: Memory, ctype: CType, data: ReadableBuffer) -> Place:
+        """A value on the host's side."""
+
+    @staticmethod
+    def of(memory: Memory, target: CType, value: object, label: str) -> Place:
+        """Where a pointer that is set to `value` would point."""
+
+    @property
+    def address(self) -> int: ...
+    @property
+    def ctype(self) -> values.CType: ...
+    @property
+    def length(self) -> int | None: ...
+    @property
+    def owner(self) -> Owner | None: ...
+    @property
+    def keeper(self) -> Owner:
+        """The owner that keeps alive what the pointers here lead to."""
+
+    @property
+    def memory(self) -> memory.Memory: ...
+    def cast(self, ctype: CType, length: int | None = None) -> Place: ...
+    def moved(self, count: int) -> Place: ...
+    def element(self, index: int) -> Place: ...
+    def refer(self) -> Any: ...
+    def load(self) -> Any: ...
+    def store(self, value: object, label: str) -> None: ...
+    def read(self, size: int) -> bytes: ...
+    def read_text(self) -> bytes: ...
+    def write(self, data: ReadableBuffer) -> None: ...
+    def prepare_view(self, size: int) -> int | None:
+        """For a twin, it gives the offset in the original."""
+
+class Reference:
+    @property
+    def _sfi_place(self) -> Place: ...
+    def _sfi_read_string(self, limit: int = ...) -> bytes: ...
+    def __int__(self) -> int: ...
+    def __bool__(self) -> bool: ...
+    def __getitem__(self, index: Any) -> Any: ...
+    def __setitem__(self, index: int, value: object) -> None: ...
+
+@final
+class Member(Generic[_T, _Given]):
+    def __new__(cls, label: str, ctype: CType, bit: int, bits: tuple[int, bool] | None) -> Self:
+        """`bits` is a bit-field's width, and whether it is signed."""
+
+    def __get__(self, struct: object, owner: object = None) -> _T: ...
+    def __set__(self, struct: object, value: _Given) -> None: ...
+
 @final
 class Stub:
     @staticmethod
     def bind(
-        general: object,
-        domain: Domain,
-        target: str | int,
-        parameters: Sequence[object],
-        returns: str | None,
-        guard: bytes,
+        described: calls.Described, attachment: Attachment, target: str | int, plan: calls.Plan
     ) -> Callable[..., Any]: ...
     @property
-    def general(self) -> object: ...
+    def described(self) -> calls.Described: ...
+    @property
+    def attachment(self) -> Attachment: ...
 
 class Region:
     def __new__(cls, size: int, *, offset: int | None = None) -> Self: ...
@@ -219,7 +342,6 @@ class Domain:
     def read(self, address: int, size: int) -> bytes: ...
     def read_string(self, address: int, limit: int = ...) -> bytes: ...
     def write(self, address: int, data: ReadableBuffer) -> None: ...
-    def _read_into(self, address: int, buffer: memoryview) -> None: ...
     def view(self, address: int, size: int) -> memoryview:
         """Return writable memory with no copy. It stays mapped while the view lives.
 

@@ -77,9 +77,9 @@ def as_link(function: HostFunction) -> Link | None:
     owner = getattr(function, "__self__", None)
     if isinstance(owner, _native.Function):
         return Link(owner.link)
-    stub = owner.general if isinstance(owner, _native.Stub) else function
-    make = getattr(type(stub), "_sfi_link", None)
-    return None if make is None else Link(functools.partial(make, stub))
+    if isinstance(owner, _native.Stub):
+        return Link(functools.partial(owner.described.link, owner.attachment))
+    return None
 
 
 def constant(value: int) -> Link:

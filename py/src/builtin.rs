@@ -50,7 +50,8 @@ pub fn new<T: Callable>(py: Python<'_>, callable: T) -> PyResult<Bound<'_, PyAny
     // SAFETY: Python only reads the definition, which lives in the object that the function keeps alive. The result is
     // a new reference or an error.
     unsafe {
-        let builtin = ffi::PyCFunction_NewEx(ptr::from_ref(&definition.method).cast_mut(), this.as_ptr(), ptr::null_mut());
+        let builtin =
+            ffi::PyCFunction_NewEx(ptr::from_ref(&definition.method).cast_mut(), this.as_ptr(), ptr::null_mut());
         Bound::from_owned_ptr_or_err(py, builtin)
     }
 }

@@ -185,8 +185,9 @@ impl Domain {
     ) -> PyResult<([u64; 2], Vec<u8>, Vec<u8>)> {
         let (function, integer, (sse, sse_count)) = (self.find(target)?, integers(&integer)?, vectors(sse)?);
         let arguments = Arguments { integer, sse, sse_count };
-        let results =
-            twins::around_call(py, &self.shared, |guest| gil::without(py, || guest.call_with(function, &arguments, stack, x87_count)))?;
+        let results = twins::around_call(py, &self.shared, |guest| {
+            gil::without(py, || guest.call_with(function, &arguments, stack, x87_count))
+        })?;
         Ok((results.integer, vector_bytes(&results.sse), vector_bytes(&results.x87[..x87_count])))
     }
 

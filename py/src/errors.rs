@@ -15,7 +15,8 @@ pub fn raise(error: Error) -> PyErr {
 /// One of the class with this name.
 #[cold]
 pub fn new(class: &str, text: impl Into<String>) -> PyErr {
-    let make = |py: Python| gil::call(&py.import("sfi._errors")?.getattr(class)?, (text.into(),)).map(PyErr::from_value);
+    let make =
+        |py: Python| gil::call(&py.import("sfi._errors")?.getattr(class)?, (text.into(),)).map(PyErr::from_value);
     Python::attach(make).unwrap_or_else(|failure| failure)
 }
 

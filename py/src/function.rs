@@ -59,7 +59,8 @@ pub fn new<'py>(
     let returns = (returns != "void").then(|| Integer::parse(returns)).transpose()?;
     let ranges = |names: Vec<String>| names.iter().map(|name| Integer::parse(name).map(Integer::range)).collect();
     let takes = takes.map(ranges).transpose()?;
-    let definition = Definition::new::<Function>("function", "A function in a fault domain. It takes and returns integers.");
+    let definition =
+        Definition::new::<Function>("function", "A function in a fault domain. It takes and returns integers.");
     builtin::new(py, Function { domain: domain.unbind(), function, returns, takes, pace: Pace::default(), definition })
 }
 

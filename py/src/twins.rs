@@ -124,7 +124,13 @@ impl Pager for Paging {
 
 impl Twins {
     pub fn new(domain: &Arc<SharedDomain>, tenant: u64, is_callee: Arc<AtomicBool>) -> Self {
-        Self { table: GilCell::default(), domain: Arc::downgrade(domain), tenant, is_callee, refusal: GilCell::default() }
+        Self {
+            table: GilCell::default(),
+            domain: Arc::downgrade(domain),
+            tenant,
+            is_callee,
+            refusal: GilCell::default(),
+        }
     }
 
     pub fn of<'py>(py: Python<'py>, memory: &Memory) -> Option<Bound<'py, Self>> {
@@ -163,7 +169,14 @@ impl Twins {
     }
 
     /// Buries any twin that had this key.
-    pub fn add(&self, py: Python, access: &mut Access, key: Key, original: Entry, placement: Placement) -> PyResult<Handle> {
+    pub fn add(
+        &self,
+        py: Python,
+        access: &mut Access,
+        key: Key,
+        original: Entry,
+        placement: Placement,
+    ) -> PyResult<Handle> {
         self.step(py, access, |table, memory| {
             if let Some(old) = table.find(&key) {
                 let is_alive = table.twin(&old).is_some_and(|twin| twin.original.is_alive());
@@ -244,7 +257,8 @@ impl Twins {
     /// For a call that has failed. What it wrote is dropped, so the host's objects are as they were.
     fn abandon(&self, py: Python, error: Error) -> PyErr {
         let refusal = self.take_refusal(py);
-        let close = |handle: &Handle| self.step(py, &mut Access::ByEntering, |table, memory| table.close(memory, handle, None));
+        let close =
+            |handle: &Handle| self.step(py, &mut Access::ByEntering, |table, memory| table.close(memory, handle, None));
         let _ = self.for_each_open(py, close);
         match refusal {
             Some(refusal) if error.fault().is_some_and(|fault| fault.address().is_some()) => {
@@ -277,7 +291,9 @@ impl Twins {
         if let Access::Exclusive(_) = access {
             let surplus = self.table.get(py).surplus();
             for handle in &surplus {
-                self.step_with_bytes(py, access, handle, |table, memory, bytes| table.close(memory, handle, Some(bytes)))?;
+                self.step_with_bytes(py, access, handle, |table, memory, bytes| {
+                    table.close(memory, handle, Some(bytes))
+                })?;
             }
         }
         let lent = match original.bytes(py) {
@@ -361,7 +377,11 @@ fn finish_touched(py: Python) -> PyResult<()> {
 
 /// Runs `body` in the domain, with the twins in step before and after. With none open, that costs three loads.
 #[inline(always)]
-pub fn around_call<T>(py: Python, domain: &SharedDomain, body: impl FnOnce(&mut Guest) -> Result<T, Error>) -> PyResult<T> {
+pub fn around_call<T>(
+    py: Python,
+    domain: &SharedDomain,
+    body: impl FnOnce(&mut Guest) -> Result<T, Error>,
+) -> PyResult<T> {
     let mut guest = greenlet::enter(domain)?;
     if guest.memory().has_open_pages() {
         let (twins, is_stopped) = (Twins::of(py, guest.memory()), guest.needs_reset());

@@ -38,20 +38,12 @@ const char *recall(int index, short *number);
 void churn(item *unused, const char *text);
 int mix(const short *const *in, short **out);
 typedef item boxed[1];
-typedef struct plan plan;
 int unbox(const boxed it);
 double imaginary(const double (*pairs)[2]);
-plan *plan_for(double *out);
-plan *plan_from(double *in);
-int plan_set_output(plan *it, double *out);
-int put(const short *ptr, long items);
-int encode(int size, const unsigned char *data);
-int expand(void *out, size_t out_nbytes_avail);
 """
 
 SOURCE = """
 #include <stdarg.h>
-#include <stdlib.h>
 #include <string.h>
 item default_item = {7}, *current_item;
 int counter = 4;
@@ -84,22 +76,8 @@ int mix(const short *const *in, short **out) {
   out[0][1] = in[0][1] + in[1][1], out[1][0] = in[1][0];
   return 0;
 }
-struct plan { double **out; };
 int unbox(const boxed it) { return it->kind; }
 double imaginary(const double (*pairs)[2]) { return pairs[1][1]; }
-int plan_set_output(plan *it, double *out) { return *it->out = out, 0; }
-plan *plan_from(double *in) {
-  plan *it = malloc(sizeof *it);
-  it->out = calloc(1, sizeof *it->out);
-  return it;
-}
-plan *plan_for(double *out) {
-  plan *it = plan_from(0);
-  return plan_set_output(it, out), it;
-}
-int put(const short *ptr, long items) { return items; }
-int encode(int size, const unsigned char *data) { return size; }
-int expand(void *out, size_t room) { return room; }
 """
 
 
@@ -154,17 +132,6 @@ def test_arrays_decay_and_complex_numbers_are_pairs(load):
     assert [*map(lib.sfi.sizeof, ["unsigned short int", "uintptr_t"])] == [2, 8]
 
 
-@pytest.mark.filterwarnings("error")
-def test_an_output_buffer_that_an_object_keeps_is_warned_of(load):
-    lib = load()
-    plan = lib.plan_from(np.ones(4))
-    lib.plan_set_output(plan, lib.sfi.buffer(32))
-    with pytest.warns(RuntimeWarning, match="plan_set_output: argument out: .* kept"):
-        lib.plan_set_output(plan, np.zeros(4))
-    with pytest.warns(RuntimeWarning, match="plan_for: argument out"):
-        lib.plan_for(np.zeros(4))
-
-
 def test_pointers_slice_subtract_and_write(load):
     lib = load()
     numbers = lib.sfi.new("short", 4)
@@ -204,18 +171,8 @@ def test_a_list_of_pointers_takes_rows(load):
     lib.mix([[1, 2], np.array([3, 4], np.int16)], out := [left, right])
     assert (left.tolist(), right) == ([0, 6], [3, 0])
     assert out[0] is left and out[1] is right
-    with pytest.raises(sfi.BadRange, match=r"out\[0\]: it is too short"):
+    with pytest.raises(sfi.BadRange, match="mix: argument out: it is too short"):
         lib.mix([[1, 2], [3, 4]], [[0], [0]])
-
-
-@pytest.mark.parametrize(
-    "call", ["put([1, 2], {})", "encode({}, b'ab')", "expand(bytearray(2), {})"]
-)
-def test_more_names_of_lengths_are_checked(load, call):
-    lib = load()
-    assert eval(f"lib.{call.format(2)}", {"lib": lib}) == 2
-    with pytest.raises(sfi.BadRange, match="is 3"):
-        eval(f"lib.{call.format(3)}", {"lib": lib})
 
 
 def test_a_list_of_directories_is_refused_by_name(load):

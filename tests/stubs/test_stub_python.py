@@ -158,7 +158,7 @@ def test_structs(lib):
 
 MISTAKES = {
     "lib.add(1)": (TypeError, "2"),
-    "lib.add(2**31, 0)": (OverflowError, ""),
+    "lib.add(2**31, 0)": (OverflowError, "add: argument a"),
     "lib.add(1.0, 0)": (TypeError, ""),
     "lib.add_ten(2**31)": (OverflowError, "add_ten: argument a"),
     "lib.sum([1], 2)": (sfi.BadRange, "sum: argument values"),
@@ -171,8 +171,7 @@ MISTAKES = {
     "lib.fill(b'abc', [3])": (TypeError, "writable"),
     "lib.text_length('a\\0b')": (ValueError, "zero"),
     "lib.text_length(5)": (TypeError, "cannot be int"),
-    "lib.remember(bytearray(4))": (TypeError, "pointer into the domain"),
-    "lib.node(name=bytearray(4))": (TypeError, "pointer into the domain"),
+    "lib.node(name=5)": (TypeError, "node.name: a pointer to char cannot be int"),
     "lib.walk(lib.padded())": (TypeError, "pointer to node"),
     "lib.node(low=8)": (OverflowError, "3 bits"),
     "lib.node(valeu=8)": (AttributeError, "valeu"),

@@ -77,3 +77,15 @@ long open_file(long count, const char *path) {
     while (count--) worked += close(open(path, O_RDONLY)) == 0;
     return worked;
 }
+
+struct node *chain(long count) {
+  struct node *nodes = calloc(count, sizeof *nodes);
+  for (long i = 0; i < count; i++) nodes[i] = (struct node){i, i + 1 < count ? &nodes[i + 1] : 0};
+  return nodes;
+}
+
+long increment(long *number) { return ++*number; }
+
+void invert(void *words, long size) {
+  for (long i = 0; i < size / 8; i++) ((long *)words)[i] ^= -1;
+}

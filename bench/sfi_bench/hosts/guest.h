@@ -11,6 +11,14 @@ long dirty(long pages);
 long work(long steps, long seed);
 long is_inside(long x, long y);
 
+struct node {
+  long value;
+  struct node *next;
+};
+struct node *chain(long count);
+long increment(long *number);
+void invert(void *words, long size);
+
 // Each makes its system calls `count` times, and returns how often they worked.
 long read_clock(long count);
 long write_bytes(long count, long descriptor, long size);

@@ -1,4 +1,4 @@
-"""Calls and buffers from Python, beside ctypes. It is run and prints as host.h says."""
+"""Calls and buffers from Python, beside ctypes and cffi. It is run and prints as host.h says."""
 
 import ctypes
 import sys
@@ -6,6 +6,7 @@ import timeit
 from collections.abc import Callable
 from pathlib import Path
 
+import cffi
 import numpy as np
 
 import sfi
@@ -14,27 +15,65 @@ CALLS = 10_000
 COPIES = 1000
 REPEATS = 8
 BUFFER_SIZE = 4096
-STUB_STATEMENTS = {
-    "python integer": "lib.identity(1000)",
-    "python bytes": "lib.last(data, 16)",
-    "python array": "lib.stamp(array, 16)",
-}
+MEGABYTE = 1 << 20
+LIVE_BUFFERS = 1000
+NODES = 20_000
+WALK = """
+node = head
+while node:
+    node = node.next
+"""
+TWO_COPIES = "spare[:] = large; large[:] = spare"
+
+# A name, how many times to run it, the statement through the stubs, and the plain one if that differs.
+STUB_STATEMENTS = [
+    ("python integer", COPIES, "lib.identity(1000)", ""),
+    ("python live buffers", COPIES, "busy.identity(1000)", "lib.identity(1000)"),
+    ("python bytes", COPIES, "lib.last(data, 16)", ""),
+    ("python new bytes", COPIES, "lib.last(data[1:], 15)", ""),
+    ("python array", COPIES, "lib.stamp(array, 16)", ""),
+    ("python new list", COPIES, "lib.increment([0])", "lib.increment(byref(c_long()))"),
+    (
+        "python large",
+        16,
+        "lib.invert(large, len(large))",
+        f"lib.invert(large_array, len(large)); {TWO_COPIES}",
+    ),
+    ("python field", CALLS, "head.value", ""),
+    ("python walk", 1, WALK, ""),
+]
+
+
+def plain_library(module: Path) -> ctypes.CDLL:
+    """ctypes is given the argument types, so that both sides check them."""
+    plain = ctypes.CDLL(str(module.with_suffix(".so")))
+    plain.identity.argtypes = [ctypes.c_long]
+    plain.last.argtypes = plain.invert.argtypes = ctypes.c_char_p, ctypes.c_long
+    plain.stamp.argtypes = np.ctypeslib.ndpointer(np.uint8, flags="C"), ctypes.c_long
+    plain.increment.argtypes = [ctypes.POINTER(ctypes.c_long)]
+    for function in plain.identity, plain.last, plain.stamp, plain.increment:
+        function.restype = ctypes.c_long
+    return plain
 
 
 def time_stubs(module: Path) -> None:
-    """ctypes is given the argument types, so that both sides check them."""
-    header, plain = Path(__file__).with_name("guest.h"), ctypes.CDLL(str(module.with_suffix(".so")))
-    plain.identity.argtypes = [ctypes.c_long]
-    plain.last.argtypes = ctypes.c_char_p, ctypes.c_long
-    plain.stamp.argtypes = np.ctypeslib.ndpointer(np.uint8, flags="C"), ctypes.c_long
-    for function in plain.identity, plain.last, plain.stamp:
-        function.restype = ctypes.c_long
-    sides = {"": sfi.load(module, header=header), "plain ": plain}
-    given = {"data": bytes(16), "array": np.zeros(16, np.uint8)}
-    for name, statement in [*STUB_STATEMENTS.items()] * REPEATS:
-        for side, library in sides.items():
-            seconds = timeit.timeit(statement, globals={"lib": library, **given}, number=COPIES)
-            print(side + name, seconds * 1e9 / COPIES, sep="\t")
+    header, ffi = Path(__file__).with_name("guest.h"), cffi.FFI()
+    ffi.cdef("struct node { long value; struct node *next; }; struct node *chain(long);")
+    through_cffi = ffi.dlopen(str(module.with_suffix(".so")))
+    lib, busy = sfi.load(module, header=header), sfi.load(module, header=header)
+    live = [bytearray(BUFFER_SIZE) for _ in range(LIVE_BUFFERS)]
+    for buffer in live:
+        busy.stamp(buffer, len(buffer))
+    large = memoryview(bytearray(MEGABYTE))
+    given = {"data": bytes(16), "array": np.zeros(16, np.uint8), "large": large}
+    ours = {"lib": lib, "busy": busy, "head": lib.chain(NODES), **given}
+    plain = {"lib": plain_library(module), "head": through_cffi.chain(NODES), **given}
+    plain |= {"byref": ctypes.byref, "c_long": ctypes.c_long, "spare": memoryview(bytearray(large))}
+    plain["large_array"] = (ctypes.c_char * len(large)).from_buffer(large)
+    for name, count, statement, baseline in STUB_STATEMENTS * REPEATS:
+        for side, code, names in ("", statement, ours), ("plain ", baseline or statement, plain):
+            seconds = timeit.timeit(code, globals=names, number=count)
+            print(side + name, seconds * 1e9 / count, sep="\t")
     again = timeit.repeat(lambda: sfi.load(module, header=header), number=1, repeat=REPEATS)
     print("python load", min(again) * 1e9, sep="\t")
 

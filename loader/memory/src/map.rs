@@ -12,9 +12,9 @@ use sfi_os::sync::Mutex;
 use sfi_verifier::layout::{BASE_SLOT, IMAGE_START, MAP_DISTANCE, PAGE_SIZE, STACK_TOP};
 
 use crate::areas::{HEAP_END, MAP_START, STACK_BOTTOM, STACK_PAGES, page_end};
+use crate::arenas::Paging;
 use crate::code::{Code, Form};
 use crate::extents::{Extents, Protection};
-use crate::arenas::Paging;
 use crate::pinned::Pin;
 use crate::region::Region;
 use crate::return_mode::Returns;

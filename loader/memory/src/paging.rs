@@ -10,8 +10,8 @@
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use rustix::io::Errno;
 use sfi_module::{Error, Offset};
@@ -124,7 +124,8 @@ impl Map {
         self.paging.closed_bytes.store(0, Relaxed);
         for arena in &self.paging.arenas {
             let mut start = arena.pages.start;
-            for run in arena.states.chunk_by(|one, other| (one.load(Relaxed) == OPEN) == (other.load(Relaxed) == OPEN)) {
+            for run in arena.states.chunk_by(|one, other| (one.load(Relaxed) == OPEN) == (other.load(Relaxed) == OPEN))
+            {
                 let end = start + run.len() as u32 * PAGE_SIZE;
                 if run.iter().any(|state| state.load(Relaxed) == CLOSED) {
                     self.space.discard(start..end)?;

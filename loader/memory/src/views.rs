@@ -368,14 +368,17 @@ impl Memory {
 
     /// Good for as long as `self` stays borrowed, too.
     fn hold(&self, address: u64, length: usize, writable: bool) -> Result<Pinned, Error> {
-        self.checked(address, length, Protection::allowing(writable), |map, place| map.pin(place, address, length, true))
+        self.checked(address, length, Protection::allowing(writable), |map, place| {
+            map.pin(place, address, length, true)
+        })
     }
 
     /// For writable views that outlive a borrow, such as a buffer in another language.
     ///
     /// A view of the domain's own stack slows its returns until the next reset, so copy to and from there.
     pub fn pin(&mut self, address: u64, length: usize) -> Result<Pinned, Error> {
-        let pinned = self.checked(address, length, Protection::Write, |map, place| map.pin(place, address, length, false))?;
+        let pinned =
+            self.checked(address, length, Protection::Write, |map, place| map.pin(place, address, length, false))?;
         if let Keeper::Alone(map) = &mut self.map {
             map.expose(&pinned.offsets())?;
         }

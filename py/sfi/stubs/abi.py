@@ -119,7 +119,7 @@ class Cursor:
         for letter in letters:
             self._integers += letter == "I"
             self._vectors += letter == "S"
-            half = 2 * self._vectors - 1 - (letter == "S")
+            half = 0 if letter == "N" else 2 * self._vectors - 1 - (letter == "S")
             places.append((letter, self._integers - 1 if letter == "I" else half))
         return places
 

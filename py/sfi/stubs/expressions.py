@@ -5,6 +5,8 @@ negative or too large, or a division by zero, gives no length at all.
 """
 
 import ast
+import functools
+import operator
 import re
 from collections.abc import Callable
 from typing import TypeAlias, TypeVar
@@ -23,6 +25,12 @@ _TOKEN = r"[A-Za-z_]\w*|\d+|0[xX][\da-fA-F]+|[()*/+-]"
 _MOST_TOKENS = 64
 """This bounds the depth too."""
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.floordiv,
+}
 
 
 def _converted(node: ast.expr) -> Expression:
@@ -31,11 +39,12 @@ def _converted(node: ast.expr) -> Expression:
             return number
         case ast.Name(name):
             return name[1:]
-        case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
-            return _OPERATORS[type(operator)], _converted(left), _converted(right)
+        case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
+            return _OPERATORS[type(sign)], _converted(left), _converted(right)
     raise SyntaxError
 
 
+@functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Expression:
     tokens = re.findall(r"\w+|\S", text, re.ASCII)
     if len(tokens) > _MOST_TOKENS:
@@ -66,6 +75,18 @@ def fold(
         return leaf(part)
 
     return visit(parse(length) if isinstance(length, str) else length)
+
+
+def _apply(sign: str, left: int, right: int) -> int:
+    if min(left, right) < 0 or (sign, right) == ("/", 0):
+        return -1
+    result = _ARITHMETIC[sign](left, right)
+    return result if result < 1 << 64 else -1
+
+
+def evaluate(length: int | str, value_of: Callable[[str], int]) -> int:
+    """For a callback's arguments. It is negative where there is no length."""
+    return fold(length, lambda leaf: value_of(leaf) if isinstance(leaf, str) else leaf, _apply)
 
 
 def names(text: str) -> list[str]:

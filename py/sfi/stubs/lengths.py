@@ -1,20 +1,12 @@
-"""Which parameters look like lengths. This only ever serves to refuse a call, or to infer less."""
+"""Which parameters look like lengths. This only ever serves to infer less: that text may not end at a zero."""
 
 import re
-from typing import NamedTuple
 
 from sfi.stubs import model
 from sfi.stubs.model import Int, Parameter, Pointer, Signature, Type, Void
 
 _LENGTH = "(len|length|size|sz|capacity|count|bytes?)"
 _ELEMENTS = "(n|num)?(items|elements|elems|samples|frames)"
-
-
-class Bound(NamedTuple):
-    position: int
-    step: int
-    slack: int
-    """A length may count the zero after text."""
 
 
 def is_counter(type: Type) -> bool:
@@ -35,7 +27,7 @@ def _counts(parameter: Parameter) -> bool:
     return isinstance(type, Int) and 4 <= type.size <= 8 and parameter.transfer.length in (None, 1)
 
 
-def likely_bounds(signature: Signature) -> dict[int, Bound]:
+def counted_buffers(signature: Signature) -> set[int]:
     """Pairs `src` with `srcSize`, and any other length with the last unpaired buffer just before."""
     parameters = signature.parameters
     names = [each.name.lower().replace("_", "") for each in parameters]
@@ -75,12 +67,4 @@ def likely_bounds(signature: Signature) -> dict[int, Bound]:
             and re.fullmatch("data|buf|buffer|bytes", names[at + 1])
         ):
             pairs[at + 1] = at
-    return {
-        buffer: Bound(
-            at,
-            1 if re.search("size|sz|byte", names[at]) else targets[buffer].size or 1,
-            int(targets[buffer] == model.CHAR),
-        )
-        for buffer, at in pairs.items()
-        if parameters[buffer].transfer.length is None and not parameters[buffer].transfer.string
-    }
+    return set(pairs)

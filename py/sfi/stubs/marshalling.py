@@ -10,7 +10,7 @@ from typing import Any
 from sfi._errors import StubError
 from sfi._tools import naming
 from sfi.stubs import expressions
-from sfi.stubs.lengths import has_counter_before, is_counter, likely_bounds
+from sfi.stubs.lengths import counted_buffers, has_counter_before, is_counter
 from sfi.stubs.model import (
     CHAR,
     STRING,
@@ -75,7 +75,7 @@ def read_rules(path: Path) -> Rules:
 
 
 def _infer(signature: Signature) -> None:
-    types, bounds = [each.type for each in signature.parameters], likely_bounds(signature)
+    types, bounds = [each.type for each in signature.parameters], counted_buffers(signature)
     for index, each in enumerate(signature.parameters):
         if not isinstance(each.type, Pointer) or isinstance(each.type.target, Signature):
             continue

@@ -277,6 +277,18 @@ def _parts(type: Type) -> list[Type]:
     return []
 
 
+def describe(type: Type) -> str:
+    """Its name, for messages."""
+    match type:
+        case Pointer(target):
+            return f"{describe(target)} *"
+        case Array(element, count):
+            return f"{describe(element)}[{count}]"
+        case Void():
+            return "void"
+    return type.name
+
+
 def step_of(target: Type) -> int:
     """The size of one element behind a pointer. A pointer to void counts in bytes."""
     return 1 if isinstance(target, Void) else target.size

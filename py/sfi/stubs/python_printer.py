@@ -187,7 +187,9 @@ class _Printer:
             if signature.variadic
             else f"[{', '.join(self.given(it.type) for it in function.visible)}]"
         )
-        order = "" if function.order is None else f", order={function.order}"
+        rest = f", {comment(function.declaration)!a}"
+        if function.order is not None:
+            rest += f", order={function.order}"
         result = self.got(signature.result, signature.returned)
         if function.is_value:
             yield f"\n    @{self.builtin('property')}"
@@ -198,7 +200,7 @@ class _Printer:
         yield f'        """{comment(function.declaration)}"""'
         described = f"{function.name!a}, {function.symbol!a}, {self.signature(signature, ' ' * 8)}"
         bind = "_sfi_value" if function.is_value else "_sfi_bind"
-        yield f"        return self.{bind}(_m.Function({described}{order}))"
+        yield f"        return self.{bind}(_m.Function({described}{rest}))"
 
     def constant(self, name: str, constant: Constant) -> Iterator[str]:
         if isinstance(constant.type, Pointer) and isinstance(constant.value, int):

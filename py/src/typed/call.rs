@@ -14,9 +14,9 @@ use super::place::{self, Location, Reference, copy_of};
 use super::plan::{Count, Leaf, Parameter, Plan};
 use super::store::{Backing, Pointer, Wanted, text_of};
 use crate::domain::Domain;
+use crate::errors;
 use crate::gil::{self, Pace};
 use crate::twins::{self, Access};
-use crate::errors;
 
 /// A buffer that a rule says is output.
 struct Output<'a, 'py> {
@@ -40,7 +40,14 @@ pub struct Call<'a, 'py> {
 impl<'a, 'py> Call<'a, 'py> {
     #[inline]
     pub fn new(plan: &'a Plan, memory: &'a Bound<'py, Memory>) -> Self {
-        Self { plan, memory, frame: Frame::default(), pointers: SmallVec::new(), outputs: Vec::new(), brief: Vec::new() }
+        Self {
+            plan,
+            memory,
+            frame: Frame::default(),
+            pointers: SmallVec::new(),
+            outputs: Vec::new(),
+            brief: Vec::new(),
+        }
     }
 
     #[inline]
@@ -148,12 +155,16 @@ impl<'a, 'py> Call<'a, 'py> {
             Backing::Twin(_, items, None) => items.cast::<PyList>().ok().map(|items| items.len() * step as usize),
             _ => None,
         };
-        if parameter.must_be_writable && writable_size.is_none() && matches!(pointer.backing, Backing::Twin(..) | Backing::Constant(..)) {
+        if parameter.must_be_writable
+            && writable_size.is_none()
+            && matches!(pointer.backing, Backing::Twin(..) | Backing::Constant(..))
+        {
             return Err(PyTypeError::new_err("it is output, so it needs a writable buffer or a list"));
         }
         if let Some(whole) = writable_size.filter(|_| parameter.starts_as_zeros) {
             let (address, size) = (pointer.address, size.unwrap_or(whole));
-            let earlier = parameter.filled.as_ref().map(|_| self.at(address, |location| location.read(size))).transpose()?;
+            let earlier =
+                parameter.filled.as_ref().map(|_| self.at(address, |location| location.read(size))).transpose()?;
             self.outputs.push(Output { parameter, address, size, earlier });
         }
         if parameter.kept == Some(true) {
@@ -169,7 +180,8 @@ impl<'a, 'py> Call<'a, 'py> {
 
     /// In bytes. `result` is the call's, if it has returned.
     fn size(&self, count: &Count, step: u64, result: u64) -> PyResult<usize> {
-        let size = count.0.evaluate(&mut |&leaf| self.value_of(leaf, result))?.and_then(|count| count.checked_mul(step));
+        let size =
+            count.0.evaluate(&mut |&leaf| self.value_of(leaf, result))?.and_then(|count| count.checked_mul(step));
         size.and_then(|size| u32::try_from(size).ok()).map(|size| size as usize).ok_or_else(|| {
             let text = "its length is negative or too large, and such lengths do not fit a domain";
             errors::new("BadRange", format!("{text}; if it is a sentinel, take `length` out of the marshalling file"))
@@ -215,7 +227,8 @@ impl<'a, 'py> Call<'a, 'py> {
                         parameter.label, other.label
                     )));
                 }
-                self.outputs.retain(|output| ![parameter.position, other.position].contains(&output.parameter.position));
+                self.outputs
+                    .retain(|output| ![parameter.position, other.position].contains(&output.parameter.position));
             }
         }
         Ok(())
@@ -268,13 +281,17 @@ impl<'a, 'py> Call<'a, 'py> {
             return Ok(());
         };
         // A negative result is an error code.
-        let has_failed = self.value_of(Leaf::Result, result).is_ok_and(|result| result < 0);
+        let has_failed = filled.0.any(&|leaf| matches!(leaf, Leaf::Result))
+            && self.value_of(Leaf::Result, result).is_ok_and(|result| result < 0);
         let size = if has_failed { Ok(0) } else { self.size(filled, target.get().step(), result) };
         let kept = size.as_ref().ok().copied().filter(|&size| size <= output.size).unwrap_or(0);
         self.at(output.address, |location| location.plus(kept as u64).write(&earlier.as_bytes()[kept..]))?;
         match size? {
             size if size == kept => Ok(()),
-            size => Err(errors::new("BadRange", format!("it has {} bytes, and the library says that it filled {size}", output.size))),
+            size => Err(errors::new(
+                "BadRange",
+                format!("it has {} bytes, and the library says that it filled {size}", output.size),
+            )),
         }
     }
 
@@ -284,7 +301,8 @@ impl<'a, 'py> Call<'a, 'py> {
         if address == 0 || !returned.is_string && returned.length.is_none() {
             return place::pointer(self.memory, target, address, self.owner_among_arguments(address)?);
         }
-        let size = returned.length.as_ref().map(|length| self.size(length, target.get().step(), address)).transpose()?;
+        let size =
+            returned.length.as_ref().map(|length| self.size(length, target.get().step(), address)).transpose()?;
         let copy = self.at(address, |location| match (size, &returned.free) {
             (Some(size), _) => location.read(size).map(Bound::into_any),
             (None, Some(_)) => location.read_string(usize::MAX).map(Bound::into_any),
@@ -312,7 +330,9 @@ impl<'a, 'py> Call<'a, 'py> {
     fn result_by_value(&self, results: &Results, mut bytes: Vec<u8>) -> PyResult<Bound<'py, PyAny>> {
         let returned = &self.plan.returned;
         let x87 = results.x87[..returned.x87_count].as_flattened().iter().copied();
-        bytes.extend(returned.slots.iter().map(|&slot| frame::take(results, slot)).chain(x87).flat_map(u64::to_le_bytes));
+        bytes.extend(
+            returned.slots.iter().map(|&slot| frame::take(results, slot)).chain(x87).flat_map(u64::to_le_bytes),
+        );
         bytes.resize(returned.ctype.get().size as usize, 0);
         let owner = copy_of(self.memory.py(), &bytes)?;
         // Its pointers may lead to temporary arguments, which would otherwise die before they are read.

@@ -55,10 +55,11 @@ impl CType {
     #[new]
     fn new(
         kind: PyBackedStr,
-        (size, align): (u64, usize),
+        layout: (u64, usize),
         inner: Option<(Py<CType>, u64)>,
         class: Py<PyType>,
     ) -> PyResult<Self> {
+        let (size, align) = layout;
         let kind = match (&*kind, inner) {
             ("void", _) => Kind::Void,
             ("f32", _) => Kind::Number(Number::Float),
@@ -69,7 +70,8 @@ impl CType {
             ("other", _) => Kind::Other,
             (name, _) => Kind::Number(Number::Integer(Integer::parse(name)?)),
         };
-        let takes_text = matches!(kind, Kind::Void | Kind::Number(Number::Integer(Integer::Signed(8) | Integer::Unsigned(8))));
+        let takes_text =
+            matches!(kind, Kind::Void | Kind::Number(Number::Integer(Integer::Signed(8) | Integer::Unsigned(8))));
         let (align, class) = (align.max(1).next_power_of_two(), GilCell::new(Some(class)));
         Ok(Self { kind, size, align, takes_text, class, verdicts: GilCell::default() })
     }
@@ -119,7 +121,10 @@ impl CType {
 
     pub fn learn_buffer(&self, object: &Bound<PyAny>, source: &Source) {
         let (format, item_size) = source.format();
-        self.remember(object.py(), Verdict::Buffer { class: object.get_type().unbind(), format: format.into(), item_size });
+        self.remember(
+            object.py(),
+            Verdict::Buffer { class: object.get_type().unbind(), format: format.into(), item_size },
+        );
     }
 
     /// Fails unless a pointer to `given` can stand for a pointer to `target`.
@@ -176,5 +181,7 @@ pub fn fitting(ctype: &Bound<CType>, value: &Bound<PyAny>, integer: Integer) -> 
     }
     let (bits, (least, most)) = (integer.bits(), integer.range().into_inner());
     let name = ctype.getattr("name")?;
-    Err(PyOverflowError::new_err(format!("{number} does not fit {bits} bits of {name}, which go from {least} to {most}")))
+    Err(PyOverflowError::new_err(format!(
+        "{number} does not fit {bits} bits of {name}, which go from {least} to {most}"
+    )))
 }

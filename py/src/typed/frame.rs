@@ -63,7 +63,9 @@ impl Frame {
     pub fn get(&self, slot: Slot) -> u64 {
         match slot {
             Slot::Integer(number) => self.registers.integer[number],
-            Slot::Stack(offset) => self.stack.get(offset..).and_then(<[u8]>::first_chunk).map_or(0, |it| u64::from_le_bytes(*it)),
+            Slot::Stack(offset) => {
+                self.stack.get(offset..).and_then(<[u8]>::first_chunk).map_or(0, |it| u64::from_le_bytes(*it))
+            }
             Slot::Vector(_) | Slot::Nowhere => 0,
         }
     }

@@ -23,9 +23,9 @@ pub struct Memory {
     /// The same for all that stand for one domain between the same two resets.
     #[pyo3(get)]
     pub tenant: u64,
+    #[pyo3(get)]
     pub base: u64,
     /// Stands for all that no other owner has.
-    #[pyo3(get)]
     pub library: Py<Owner>,
 }
 
@@ -79,7 +79,8 @@ impl Memory {
         let outcome = (guest.tenant() == self.tenant).then(|| body(&mut guest));
         drop(guest);
         // The pager knows better than the loader why it gave no page.
-        let explain = |error| self.any_twins(py).and_then(|it| it.get().take_refusal(py)).unwrap_or_else(|| raise(error));
+        let explain =
+            |error| self.any_twins(py).and_then(|it| it.get().take_refusal(py)).unwrap_or_else(|| raise(error));
         outcome.ok_or_else(errors::stale)?.map_err(explain)
     }
 
@@ -117,7 +118,9 @@ impl Memory {
             let Some(twins) = twins.as_ref().filter(|_| address >> 32 == self.base >> 32) else { return Ok(None) };
             match twins.get().table.get(py).at(address as u32) {
                 Some(Found::Constant(handle)) => Some(Content::Constant(handle)),
-                Some(Found::Twin(twin, handle)) => twin.original.0.object(py).map(|it| Content::Twin(handle, it.unbind())),
+                Some(Found::Twin(twin, handle)) => {
+                    twin.original.0.object(py).map(|it| Content::Twin(handle, it.unbind()))
+                }
                 None => None,
             }
         };

@@ -37,17 +37,23 @@ impl Place {
     }
 
     #[staticmethod]
-    fn of<'py>(memory: &Bound<'py, Memory>, target: &Bound<'py, CType>, value: &Bound<'py, PyAny>, label: &str) -> PyResult<Self> {
+    fn of<'py>(
+        memory: &Bound<'py, Memory>,
+        target: &Bound<'py, CType>,
+        value: &Bound<'py, PyAny>,
+        label: &str,
+    ) -> PyResult<Self> {
         let label = &label.into();
-        let wanted = Wanted { memory, target, label, is_input: false, is_string: false, is_argument: false, size: None };
+        let wanted =
+            Wanted { memory, target, label, is_input: false, is_string: false, is_argument: false, size: None };
         let pointer = wanted.pointer(&mut Access::ByEntering, value)?;
         let (owner, ctype) = (pointer.owner(memory)?, target.clone().unbind());
         Ok(Self { memory: memory.clone().unbind(), address: pointer.address, ctype, length: None, owner })
     }
 
-    #[pyo3(signature = (ctype, length = None, offset = 0))]
-    fn cast(&self, py: Python, ctype: Py<CType>, length: Option<u64>, offset: u64) -> Self {
-        self.location(py).plus(offset).place(&ctype, length)
+    #[pyo3(signature = (ctype, length = None))]
+    fn cast(&self, py: Python, ctype: Py<CType>, length: Option<u64>) -> Self {
+        self.location(py).place(&ctype, length)
     }
 
     fn moved(&self, py: Python, count: i64) -> PyResult<Self> {
@@ -127,6 +133,7 @@ impl Reference {
         self.place(py).map(|place| place.location(py).place(&place.ctype, place.length))
     }
 
+    /// Copies out a string, which must end within `limit` bytes.
     #[pyo3(signature = (limit = 1 << 32))]
     fn _sfi_read_string<'py>(&self, py: Python<'py>, limit: u64) -> PyResult<Bound<'py, PyBytes>> {
         let place = self.place(py)?;

@@ -25,8 +25,7 @@ pub enum Content {
 pub struct Owner {
     #[pyo3(get)]
     pub address: u64,
-    #[pyo3(get)]
-    pub size: u64,
+    size: u64,
     pub content: Content,
     pub is_freed: AtomicBool,
     /// What the pointers in it lead to, by the address of the pointer.

@@ -46,7 +46,9 @@ pub struct Reference(pub GilOnce<Place>);
 impl Reference {
     #[inline]
     pub fn place(&self, py: Python) -> PyResult<&Place> {
-        self.0.get(py).ok_or_else(|| PyTypeError::new_err("pointers and structs come from a library, not from their class"))
+        self.0
+            .get(py)
+            .ok_or_else(|| PyTypeError::new_err("pointers and structs come from a library, not from their class"))
     }
 }
 
@@ -93,7 +95,9 @@ impl<'a, 'py> Location<'a, 'py> {
                 let source = Source::whole(data.bind(py))?;
                 let (bytes, start) = (source.volatile(), self.address as usize);
                 let result = (start <= bytes.size()).then(|| body(bytes.slice(start..bytes.size())));
-                result.flatten().ok_or_else(|| errors::new("BadRange", "this is past the end of a value that Python has"))
+                result
+                    .flatten()
+                    .ok_or_else(|| errors::new("BadRange", "this is past the end of a value that Python has"))
             }
             _ => Err(errors::new("BadRange", "this is outside the object that it once pointed into")),
         }
@@ -250,7 +254,8 @@ impl Place {
         if step == 0 {
             return Err(PyTypeError::new_err("the size of what this points to is not known"));
         }
-        let left = |(length, count): (u64, u64)| length.checked_sub(count).ok_or_else(|| out_of_range(count as i64, length));
+        let left =
+            |(length, count): (u64, u64)| length.checked_sub(count).ok_or_else(|| out_of_range(count as i64, length));
         let length = self.length.zip(count.try_into().ok()).map(left).transpose()?;
         Ok((self.location(py).plus(step.wrapping_mul(count as u64)), length))
     }

@@ -29,7 +29,8 @@ impl FromPyObject<'_, '_> for Count {
             "parameter" => Length::Leaf(Leaf::Parameter(tree.get_item(1)?.extract()?)),
             "result" => Length::Leaf(Leaf::Result),
             sign => {
-                let operator = Operator::parse(sign).ok_or_else(|| PyValueError::new_err("there is no such operator"))?;
+                let operator =
+                    Operator::parse(sign).ok_or_else(|| PyValueError::new_err("there is no such operator"))?;
                 Length::Operation(operator, operand(1)?, operand(2)?)
             }
         }))

@@ -11,7 +11,7 @@ use pyo3::{PyTraverseError, PyVisit};
 use sfi_loader::twins::{Handle, Label, Placement};
 
 use super::buffers::Root;
-use super::ctype::{CType, Kind};
+use super::ctype::{CType, Kind, Number};
 use super::memory::Memory;
 use super::names::names;
 use super::owner::{Content, Owner};
@@ -20,6 +20,7 @@ use crate::buffer::Source;
 use crate::cell::GilCell;
 use crate::hold::{Hold, identity};
 use crate::twins::{Access, Entry, FREED, Lent, Original, RESIZED, Twins};
+use crate::values::Integer;
 use crate::{errors, gil};
 
 /// Larger `bytes` get a twin, of which only the parts that are used are copied.
@@ -134,7 +135,9 @@ impl<'py> Wanted<'_, 'py> {
         match self.size {
             Some(size) if size <= available => Ok(size),
             None if available == 0 || available >= step => Ok(available),
-            size => Err(errors::new("BadRange", format!("it needs {} bytes, and has {available}", size.unwrap_or(step)))),
+            size => {
+                Err(errors::new("BadRange", format!("it needs {} bytes, and has {available}", size.unwrap_or(step))))
+            }
         }
     }
 
@@ -142,7 +145,8 @@ impl<'py> Wanted<'_, 'py> {
     fn text(self, access: &mut Access, value: &Bound<'py, PyAny>, text: &[u8]) -> PyResult<Pointer<'py>> {
         let (py, memory) = (value.py(), self.memory.get());
         // A length may count the zero that follows text.
-        let counts_zero = self.size == Some(text.len() + 1) && self.target.get().size == 1;
+        let is_char = matches!(self.target.get().kind, Kind::Number(Number::Integer(Integer::Signed(8))));
+        let counts_zero = is_char && self.size == Some(text.len() + 1);
         let size = if counts_zero { text.len() } else { self.size_within(text.len())? };
         if !value.is_exact_instance_of::<PyBytes>() {
             if value.is_instance_of::<PyString>() {
@@ -158,10 +162,18 @@ impl<'py> Wanted<'_, 'py> {
         let (offset, handle) = match known {
             Some(known) => known,
             None => twins.get().step(py, access, |table, domain| {
-                table.add_constant(domain, (identity(value), Hold::uncounted(value)), (&text[..size], align), self.label)
+                table.add_constant(
+                    domain,
+                    (identity(value), Hold::uncounted(value)),
+                    (&text[..size], align),
+                    self.label,
+                )
             })?,
         };
-        Ok(Pointer { address: memory.base + u64::from(offset), backing: Backing::Constant(handle, value.clone(), size) })
+        Ok(Pointer {
+            address: memory.base + u64::from(offset),
+            backing: Backing::Constant(handle, value.clone(), size),
+        })
     }
 
     /// Where a string came from, if it is still there. If the library has freed or changed it, it is only `bytes` by now.
@@ -177,7 +189,8 @@ impl<'py> Wanted<'_, 'py> {
     fn reference(self, access: &mut Access, place: &Place) -> PyResult<Pointer<'py>> {
         let (py, theirs) = (self.memory.py(), place.memory.get());
         CType::check_pointer(self.target, &place.ctype)?;
-        let (location, whole) = (place.location(py), place.length.map(|count| count.saturating_mul(place.ctype.get().step())));
+        let (location, whole) =
+            (place.location(py), place.length.map(|count| count.saturating_mul(place.ctype.get().step())));
         if let (Some(whole), Some(_)) = (whole, self.size) {
             self.size_within(whole as usize)?;
         }
@@ -220,7 +233,14 @@ impl<'py> Wanted<'_, 'py> {
         Ok(Pointer { address, backing: Backing::Twin(handle, root.object, Some(source)) })
     }
 
-    fn offer(self, twins: &Twins, access: &mut Access, handle: &Handle, part: Range<usize>, is_writable: bool) -> PyResult<u64> {
+    fn offer(
+        self,
+        twins: &Twins,
+        access: &mut Access,
+        handle: &Handle,
+        part: Range<usize>,
+        is_writable: bool,
+    ) -> PyResult<u64> {
         let offset = twins.step(self.memory.py(), access, |table, _| {
             Ok(table.offer(handle, part, is_writable && !self.is_input, self.label))
         })?;
@@ -238,7 +258,8 @@ impl<'py> Wanted<'_, 'py> {
             Some(known) => known,
             None => {
                 let original: Arc<dyn Original> = Arc::new(List::new(self, value, count, whole)?);
-                let placement = Placement { size: whole, modulus: self.target.get().align.max(MALLOC_ALIGNMENT), remainder: 0 };
+                let placement =
+                    Placement { size: whole, modulus: self.target.get().align.max(MALLOC_ALIGNMENT), remainder: 0 };
                 (original.clone(), twins.get().add(py, access, key, Entry(original), placement)?)
             }
         };
@@ -251,13 +272,20 @@ impl<'py> Wanted<'_, 'py> {
 
 impl<'py> Location<'_, 'py> {
     #[inline]
-    pub fn store(self, access: &mut Access, ctype: &Py<CType>, value: &Bound<'py, PyAny>, label: &Label) -> PyResult<()> {
+    pub fn store(
+        self,
+        access: &mut Access,
+        ctype: &Py<CType>,
+        value: &Bound<'py, PyAny>,
+        label: &Label,
+    ) -> PyResult<()> {
         let (py, size) = (self.py(), ctype.get().size as usize);
         match &ctype.get().kind {
             Kind::Number(number) => self.write(&number.word(ctype.bind(py), value)?.to_le_bytes()[..size]),
             Kind::Pointer(target, is_const) => {
                 let (memory, target, is_input) = (self.memory, target.bind(py), *is_const);
-                let wanted = Wanted { memory, target, label, is_input, is_string: false, is_argument: false, size: None };
+                let wanted =
+                    Wanted { memory, target, label, is_input, is_string: false, is_argument: false, size: None };
                 let pointer = wanted.pointer(access, value)?;
                 let owner = pointer.owner(memory)?;
                 self.write(&pointer.address.to_le_bytes()).map(|()| self.keeper().get().keep(py, self.address, owner))
@@ -326,7 +354,8 @@ impl List {
     fn store_items(&self, py: Python, access: &mut Access, passing: Option<bool>) -> PyResult<()> {
         let (memory, image) = (self.memory(py).ok_or_else(errors::stale)?, self.image(py)?);
         let (sequence, element) = (self.hold.object.bind(py).cast::<PySequence>()?, self.element.get());
-        let (count, stores_all) = (self.items.get(py).len(), passing.is_some() && !matches!(element.kind, Kind::Number(_)));
+        let (count, stores_all) =
+            (self.items.get(py).len(), passing.is_some() && !matches!(element.kind, Kind::Number(_)));
         for index in 0..count {
             let mut item = sequence.get_item(index)?;
             if !stores_all && self.items.get(py)[index].as_ref().is_some_and(|known| known.is(&item)) {
@@ -379,7 +408,9 @@ impl Original for List {
     }
 
     fn traverse(&self, visit: &PyVisit) -> Result<(), PyTraverseError> {
-        [&self.hold.object, self.element.as_any(), self.image.as_any()].into_iter().try_for_each(|it| visit.call(it))?;
+        [&self.hold.object, self.element.as_any(), self.image.as_any()]
+            .into_iter()
+            .try_for_each(|it| visit.call(it))?;
         self.items.traverse(visit, |items| items.iter().try_for_each(|item| visit.call(item)))
     }
 }

@@ -39,7 +39,8 @@ pub struct Stub {
 
 impl OnlyIntegers {
     fn of(plan: &Plan) -> Option<Self> {
-        let integer = |kind: &Kind| if let Kind::Number(Number::Integer(integer)) = kind { Some(*integer) } else { None };
+        let integer =
+            |kind: &Kind| if let Kind::Number(Number::Integer(integer)) = kind { Some(*integer) } else { None };
         let range = |(index, parameter): (usize, &super::plan::Parameter)| {
             let (least, most) = integer(&parameter.ctype.get().kind)?.range().into_inner();
             (parameter.given == Some(index)).then(|| (least as i64, most.try_into().unwrap_or(i64::MAX)))

@@ -143,7 +143,13 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
     }
 
     #[inline]
-    pub fn find_constant(&mut self, identity: usize, size: usize, align: usize, label: &Label) -> Option<(u32, Handle)> {
+    pub fn find_constant(
+        &mut self,
+        identity: usize,
+        size: usize,
+        align: usize,
+        label: &Label,
+    ) -> Option<(u32, Handle)> {
         self.constants.find((identity, size), align, label)
     }
 
@@ -163,7 +169,12 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
         };
         match block.and_then(|block| self.constants.write(memory, block, (bytes, align), label)) {
             Ok((offset, handle)) => {
-                self.released.1.extend(self.constants.remember((identity, bytes.len()), original, offset, handle.start()));
+                self.released.1.extend(self.constants.remember(
+                    (identity, bytes.len()),
+                    original,
+                    offset,
+                    handle.start(),
+                ));
                 Ok((offset, handle))
             }
             Err(error) => {
@@ -279,7 +290,9 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
         may_block: bool,
     ) -> Result<bool, Error> {
         if self.span_count >= MOST_SPANS {
-            return Err(Error::Invalid(format!("one call's system calls used over {MOST_SPANS} of the host's buffers")));
+            return Err(Error::Invalid(format!(
+                "one call's system calls used over {MOST_SPANS} of the host's buffers"
+            )));
         }
         self.change(handle, |twin, _| twin.cover(memory, host, bytes, may_block)).unwrap_or(Ok(false))
     }
@@ -310,7 +323,8 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
 
     /// One that the host has a view of stays as it is.
     pub fn bury_all(&mut self, memory: &mut Memory, fate: &'static str, mut is_chosen: impl FnMut(&mut O) -> bool) {
-        let chosen = self.twins.values_mut().filter_map(|(_, twin)| is_chosen(&mut twin.original).then_some(&twin.handle));
+        let chosen =
+            self.twins.values_mut().filter_map(|(_, twin)| is_chosen(&mut twin.original).then_some(&twin.handle));
         for handle in chosen.cloned().collect::<Vec<_>>() {
             let _ = self.bury(memory, &handle, fate);
         }
@@ -345,7 +359,9 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
                 self.collect(memory, pressure);
             }
             let may_grow = pressure != Pressure::None || self.room.size() + size <= self.soft_arena_bytes;
-            if let Some(handle) = self.room.take(size).or_else(|| may_grow.then(|| self.room.grow_and_take(memory, size))?) {
+            if let Some(handle) =
+                self.room.take(size).or_else(|| may_grow.then(|| self.room.grow_and_take(memory, size))?)
+            {
                 return Ok(handle);
             }
         }
@@ -355,7 +371,10 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
     fn mark(&self, memory: &Memory) -> (Marked, usize) {
         let mut marks = Marks::new(memory, &self.room.bounds);
         let is_in_a_call = self.is_paging || coroutine::is_waiting_in(memory.base());
-        memory.map(|map| map.writable_pages(is_in_a_call)).into_iter().for_each(|pages| marks.scan_domain(memory, pages));
+        memory
+            .map(|map| map.writable_pages(is_in_a_call))
+            .into_iter()
+            .for_each(|pages| marks.scan_domain(memory, pages));
         self.twins.values().for_each(|(_, twin)| twin.mark(memory, &mut marks));
         let work = marks.work + (self.twins.len() + self.graves.len() + self.constants.count()) * SWEEP_BYTES_EACH;
         (marks.finish(), work)
@@ -394,13 +413,19 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
     /// A block whose objects have all died stays while the domain points to it, and so goes on giving the right bytes.
     /// Only under pressure does it become a grave.
     fn collect_blocks(&mut self, memory: &mut Memory, pressure: Pressure, is_unused: &dyn Fn(&Handle) -> bool) {
-        let unused: FxHashSet<_> =
-            self.constants.blocks.iter().filter(|(_, block)| is_unused(&block.handle)).map(|(&first, _)| first).collect();
+        let unused: FxHashSet<_> = self
+            .constants
+            .blocks
+            .iter()
+            .filter(|(_, block)| is_unused(&block.handle))
+            .map(|(&first, _)| first)
+            .collect();
         if pressure != Pressure::None {
             self.released.1.extend(self.constants.forget(|_, block| unused.contains(&block)));
         }
         let in_use = self.constants.blocks_in_use();
-        let idle = self.constants.blocks.values().filter(|it| !in_use.contains(&it.handle.start()) && !it.handle.is_held());
+        let idle =
+            self.constants.blocks.values().filter(|it| !in_use.contains(&it.handle.start()) && !it.handle.is_held());
         let mut spare = if pressure >= Pressure::OnRoom { 0 } else { SOFT_CONSTANT_BYTES / 2 };
         let mut empty = Vec::new();
         for pages in idle.map(|block| block.handle.pages()).collect::<Vec<_>>() {

@@ -291,7 +291,12 @@ impl<O> Twin<O> {
     }
 
     /// It must have been written back since the library last ran, unless that has threads. With no `host`, changes are dropped.
-    pub(super) fn close(&mut self, memory: &mut Memory, host: Option<Volatile>, bounds: &Range<u32>) -> Result<(), Error> {
+    pub(super) fn close(
+        &mut self,
+        memory: &mut Memory,
+        host: Option<Volatile>,
+        bounds: &Range<u32>,
+    ) -> Result<(), Error> {
         (0..self.spans.len()).rev().try_for_each(|index| self.close_span(memory, index, host, bounds))
     }
 

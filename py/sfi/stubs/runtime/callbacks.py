@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from sfi._errors import BadRange, labelled
 from sfi._targets import Arguments, General, Results
-from sfi.stubs import abi, model
+from sfi.stubs import abi, expressions, model
 from sfi.stubs.abi import X87_COUNTS, classes
-from sfi.stubs.model import Signature, Void
+from sfi.stubs.model import Parameter, Signature, Void
 from sfi.stubs.runtime import values
-from sfi.stubs.runtime.calls import CallContext, fetch, length_of
-from sfi.stubs.runtime.frames import Incoming, Outgoing
-from sfi.stubs.runtime.memory import Memory
+from sfi.stubs.runtime.frames import Incoming, in_registers
+from sfi.stubs.runtime.memory import Context, Memory
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -27,57 +29,55 @@ class Rest:
     def next(self, type: str) -> Any:
         """The next argument, which has this C type."""
         memory = self._frame.memory
-        found = memory.resolver.type_named(type)
+        found = memory.context().type_named(type)
         passed = model.DOUBLE if found == model.FLOAT else found
         return values.decode(memory, passed, self._frame.take(passed))
 
 
+def _described(signature: Signature, parameter: Parameter, given: list[Any], pointer: Any) -> Any:
+    """A pointer that has a rule becomes bytes, or an array."""
+    transfer, place = parameter.transfer, pointer._sfi_place
+    if transfer.length is None:
+        return place.read_text()
+    count = expressions.evaluate(transfer.length, lambda name: int(given[signature.position(name)]))
+    size = values.size_of(place, count)
+    return place.read(size) if transfer.is_only_input else place.cast(place.ctype, count).refer()
+
+
 def _arguments(frame: Incoming, signature: Signature) -> list[Any]:
-    memory = frame.memory
-    given = [
-        values.decode(memory, each.type, frame.take(each.type)) for each in signature.parameters
-    ]
-    for index, each in enumerate(signature.parameters):
-        is_copied = each.transfer.string or (
-            each.transfer.length is not None and each.transfer.direction == "in"
-        )
-        is_sized = each.transfer.length is not None
-        if isinstance(each.type, model.Pointer) and given[index] is not None:
-            count = length_of(memory, signature, each.transfer, given)
-            if is_copied:
-                given[index] = fetch(memory, each.type.target, int(given[index]), count)
-            elif is_sized:
-                place = given[index]._sfi_place
-                place.span(count)
-                given[index] = values.refer(place._replace(length=count))
+    parameters = signature.parameters
+    given = [values.decode(frame.memory, each.type, frame.take(each.type)) for each in parameters]
+    for index, each in enumerate(parameters):
+        if each.transfer.has_length and given[index] is not None:
+            with labelled(f"{signature.name}: argument {each.name}"):
+                given[index] = _described(signature, each, given, given[index])
     return [*given, Rest(frame)] if signature.variadic else given
 
 
 def host_function(
-    session: CallContext, function: Callable[..., object], signature: Signature
+    context: Callable[[], Context], function: Callable[..., object], signature: Signature
 ) -> General:
     if obstacle := abi.obstacle(signature):
         raise TypeError(f"{signature.name}: {obstacle}")
     result, letters = signature.result, classes(signature.result)
+    label = f"{signature.name}: its result"
 
     def run(registers: Arguments) -> Results:
-        memory = session.memory
+        memory = context().memory
         frame = Incoming(memory, registers)
         room = int.from_bytes(frame.take(model.ULONG), "little") if letters == "M" else 0
         returned = function(*_arguments(frame, signature))
         if isinstance(result, Void):
             return Results()
-        copy = values.encode(memory, result, returned)
+        with labelled(label):
+            copy = values.encode(memory, result, returned, label)
         # Nothing says when the library has done with a pointer that it was given.
-        memory.held.update(copy.kept.values())
+        memory.held.update(owner for _, owner in copy.keeper.kept if owner.original is None)
+        data = copy.read(result.size)
         if letters == "M":
-            memory.write(room, bytes(copy.data))
+            memory.domain.write(room, data)
             return Results([room])
-        if letters in X87_COUNTS:
-            return Results(x87=bytes(copy.data))
-        out = Outgoing()
-        out.put(result, copy.data)
-        return Results(out.integer, out.sse)
+        return Results(x87=data) if letters in X87_COUNTS else in_registers(result, data)
 
     return General(run)
 
@@ -85,31 +85,33 @@ def host_function(
 class Callback:
     """A callable that the domain can call until `close`, the end of a `with`, or a reset."""
 
-    def __init__(self, session: CallContext, function: Callable[..., object]) -> None:
-        self._session = session
+    def __init__(self, context: Callable[[], Context], function: Callable[..., object]) -> None:
+        self._context = context
         self._function = function
-        self._pointers: dict[tuple[Memory, Signature], int] | None = {}
+        self._pointers: weakref.WeakKeyDictionary[Memory, dict[Signature, int]] | None
+        self._pointers = weakref.WeakKeyDictionary()
 
-    def pointer(self, session: CallContext, signature: Signature) -> int:
-        if self._pointers is None or session is not self._session:
+    def pointer(self, memory: Memory, signature: Signature) -> int:
+        if self._pointers is None or memory.context is not self._context:
             raise ValueError("this callback is closed, or is another domain's")
-        key = session.memory, signature
-        pointers = self._pointers
-        if key not in pointers:
-            for old in [each for each in [*pointers] if not each[0].is_live]:
-                pointers.pop(old, None)
-            made = session.domain.add_callback(host_function(session, self._function, signature))
-            if pointers.setdefault(key, made) != made:  # another thread was first
-                session.domain.remove_callback(made)
-            session.memory.callbacks.add(pointers[key])
-        return pointers[key]
+        pointers = self._pointers.setdefault(memory, {})
+        if signature not in pointers:
+            made = memory.domain.add_callback(
+                host_function(self._context, self._function, signature)
+            )
+            if pointers.setdefault(signature, made) != made:  # another thread was first
+                memory.domain.remove_callback(made)
+            memory.callbacks.add(pointers[signature])
+        return pointers[signature]
 
     def close(self) -> None:
-        pointers, self._pointers = self._pointers or {}, None
-        for (memory, _), pointer in pointers.items():
-            if memory.is_live:
-                memory.callbacks.discard(pointer)
-                memory.domain.remove_callback(pointer)
+        known, self._pointers = self._pointers, None
+        for memory, pointers in [*known.items()] if known else []:
+            # A reset may have removed them.
+            with contextlib.suppress(BadRange):
+                for pointer in pointers.values():
+                    memory.callbacks.discard(pointer)
+                    memory.domain.remove_callback(pointer)
 
     def __call__(self, *arguments: Any) -> Any:
         return self._function(*arguments)

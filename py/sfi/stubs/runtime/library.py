@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 
 from sfi._domain import Domain
-from sfi._errors import NotFound
-from sfi._native import Module
+from sfi._errors import NotFound, labelled
+from sfi._native import Module, Place
 from sfi.stubs.model import Array, Function, Signature, Type
-from sfi.stubs.runtime import values
-from sfi.stubs.runtime.quick import bind
+from sfi.stubs.runtime.calls import bind
 from sfi.stubs.runtime.session import Session
-from sfi.stubs.runtime.values import Given, Got, Place
+from sfi.stubs.runtime.values import ctype_of
 
 if TYPE_CHECKING:
     from _typeshed import StrPath
     from typing_extensions import Self
+
+Got = TypeVar("Got")
+Given = TypeVar("Given")
 
 VERSION = 1
 """Of the interface between generated modules and this package."""
@@ -41,7 +43,7 @@ class Library:
         if isinstance(module, Domain) and options:
             raise TypeError("a domain that exists takes no options")
         source = module if isinstance(module, Module | Domain) else Module(module)
-        self.sfi = Session(self, source, options)
+        self.sfi = Session(type(self), source, options)
 
     def __enter__(self) -> Self:
         return self
@@ -56,9 +58,19 @@ class Library:
         return self._sfi_bind(function)()
 
     def _sfi_maker(self, name: str) -> Callable[..., Any]:
-        if isinstance(self._sfi_types[name], Array):
-            return lambda: self.sfi.new(name)[0]
-        return lambda **fields: self.sfi.new(name, [fields])
+        # The library keeps the result, which must not keep the library in turn.
+        session, type = self.sfi, self._sfi_types[name]
+
+        def make_array(*elements: object) -> Any:
+            return session.new(name, [elements])[0]
+
+        def make_struct(*first: object, **fields: object) -> Any:
+            named = ctype_of(type).named(first)
+            if twice := named.keys() & fields.keys():
+                raise TypeError(f"{name}.{min(twice)} is given twice")
+            return session.new(name, [named | fields])
+
+        return make_array if isinstance(type, Array) else make_struct
 
 
 class Global(Generic[Got, Given]):
@@ -68,13 +80,15 @@ class Global(Generic[Got, Given]):
         self._symbol, self._type = symbol, type
 
     def _place(self, library: Library) -> Place:
-        return Place(library.sfi.memory, library.sfi.domain.variable(self._symbol), self._type, 1)
+        address = library.sfi.domain.variable(self._symbol)
+        return Place(library.sfi.memory, address, ctype_of(self._type), 1)
 
     def __get__(self, library: Library | None, _: object = None) -> Got:
-        return cast(Got, self if library is None else values.load(self._place(library)))
+        return cast(Got, self if library is None else self._place(library).load())
 
     def __set__(self, library: Library, value: Given) -> None:
-        values.store(self._place(library), value)
+        with labelled(self._symbol):
+            self._place(library).store(value, self._symbol)
 
 
 class Missing:

@@ -1,4 +1,4 @@
-"""Python's numbers, as C's."""
+"""The numbers that need more than one register: `long double`, and integers of 128 bits."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from sfi.stubs.model import BOOL, Float, Int
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-_FORMATS = {4: "<f", 8: "<d"}
 _X87_BYTES = 10
 
 
@@ -28,30 +27,19 @@ class LongDouble(float):
         return self
 
 
-def in_range(type: Int, value: Any, bits: int = 0) -> int:
-    number = operator.index(value)
-    bits = bits or (1 if type == BOOL else type.size * 8)
+def in_range(type: Int, value: Any) -> int:
+    number, bits = operator.index(value), 1 if type == BOOL else type.size * 8
     low = -(1 << bits - 1) if type.signed else 0
     if not low <= number < low + (1 << bits):
         raise OverflowError(f"{number} does not fit {bits} bits of {type.name}")
     return number
 
 
-def from_bits(type: Int, raw: int, bits: int = 0) -> int:
-    bits = bits or type.size * 8
-    raw &= (1 << bits) - 1
-    if type.name == BOOL.name:
-        return raw != 0
-    return raw - (1 << bits) if type.signed and raw >> bits - 1 else raw
-
-
-def encode_number(type: Int | Float, value: Any) -> bytes:
+def encode_wide(type: Int | Float, value: Any) -> bytes:
     if isinstance(type, Int):
         return in_range(type, value).to_bytes(type.size, "little", signed=type.signed)
     if not hasattr(value, "__float__"):
         raise TypeError(f"a {type.name} needs a number, not {value.__class__.__name__}")
-    if type.size in _FORMATS:
-        return struct.pack(_FORMATS[type.size], value)
     if isinstance(value, LongDouble):
         return value.bits
     if isinstance(value, int) and 0 < (bits := abs(value).bit_length()) <= 64:
@@ -60,9 +48,7 @@ def encode_number(type: Int | Float, value: Any) -> bytes:
     return LongDouble(bytes(ctypes.c_longdouble(float(value)))).bits
 
 
-def decode_number(type: Int | Float, data: bytes) -> int | float:
+def decode_wide(type: Int | Float, data: bytes) -> int | float:
     if isinstance(type, Int):
-        return from_bits(type, int.from_bytes(data, "little"))
-    if type.size in _FORMATS:
-        return float(struct.unpack(_FORMATS[type.size], data)[0])
+        return int.from_bytes(data, "little", signed=type.signed)
     return LongDouble(data)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
+import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Protocol, cast
 
 from sfi import _native
 from sfi._domain import Domain
 from sfi._errors import Error, Fault, NotFound
-from sfi._native import Module
+from sfi._native import Module, Place
 from sfi._pool import Pool
 from sfi._targets import Description, HostFunction, Link, as_link
 from sfi.stubs import abi, model
@@ -18,11 +21,10 @@ from sfi.stubs.model import Function, Signature, Type
 from sfi.stubs.runtime import values
 from sfi.stubs.runtime.cached import cached_property
 from sfi.stubs.runtime.callbacks import Callback, host_function
-from sfi.stubs.runtime.calls import Typed
-from sfi.stubs.runtime.copies import Retained
-from sfi.stubs.runtime.memory import Allocation, Memory, located
-from sfi.stubs.runtime.quick import bind
-from sfi.stubs.runtime.values import Place, Reference
+from sfi.stubs.runtime.calls import Typed, bind
+from sfi.stubs.runtime.host_objects import as_buffer
+from sfi.stubs.runtime.memory import Allocation, Memory
+from sfi.stubs.runtime.values import Reference, ctype_of
 
 _TYPES: dict[str, Type] = {**model.SCALARS, "void": model.VOID, "bool": model.BOOL}
 _TYPES |= {f"{'' if it.signed else 'u'}int{it.size * 8}_t": it for it in model.INTEGERS}
@@ -44,31 +46,58 @@ class Generated(Protocol):
     def __init__(self, module: Domain) -> None: ...
 
 
-class Session:
+class _WeakSession:
+    """For what the domain has, such as its callbacks. Were it strong, no library would be freed at once."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._class = weakref.ref(session), session._class
+        self.domain: Callable[[], Domain | None] = lambda: None
+
+    def __call__(self) -> Session:
+        """A pointer or the domain itself may outlive its library, and then gets a new session."""
+        if (session := self._session()) is not None:
+            return session
+        if (domain := self.domain()) is None:
+            raise Error("the library has been freed")
+        return Session(self._class, domain, {})
+
+
+def _clear_tracebacks() -> None:
+    """Drops the variables of the calls that the exceptions being handled have ended."""
+    error, seen = sys.exc_info()[1], set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+
+
+class Session(_native.Attachment):
     """A type is named as in C: `"int"`, `"z_stream"`, `"struct point"` or `"const char *"`."""
 
-    domain: Domain
-    memory: Memory
-    retained: Retained
-
     def __init__(
-        self, library: Generated, source: Module | Domain, options: dict[str, Any]
+        self, library: type[Generated], source: Module | Domain, options: dict[str, Any]
     ) -> None:
-        self._class = type(library)
-        self._types = _TYPES | library._sfi_types
-        self._callbacks: dict[object, Callback] = {}
+        self._class = library
+        self._weak = _WeakSession(self)
         if isinstance(source, Domain):
-            self._restart(source, lambda: None)
-            return
-        session = self
+            domain = source
+        else:
+            imports = options.pop("imports", None) or {}
+            typed = {name: self._typed(name, function) for name, function in imports.items()}
+            domain = Domain._unstarted(source, imports=typed, **options)
+        self._weak.domain = weakref.ref(domain)
+        self._attach(domain)
+        # The module's start-up code may call an import, which needs this session.
+        if domain is not source:
+            domain.reset()
 
-        class TrackedDomain(Domain):
-            def reset(self) -> None:
-                session._restart(self, super().reset)
+    def __del__(self) -> None:
+        if (memory := self._last_memory) is not None:
+            with contextlib.suppress(Error):
+                _native.release_lists(memory)
 
-        imports = options.pop("imports", None) or {}
-        typed = {name: self._typed(name, function) for name, function in imports.items()}
-        TrackedDomain(source, imports=typed, **options)
+    def _new_memory(self) -> Memory:
+        return Memory(self.domain, self._weak)
 
     def _typed(self, name: str, function: HostFunction) -> HostFunction:
         """Gives a Python callable the types that the header declares for the import."""
@@ -76,10 +105,14 @@ class Session:
         if signature is None or not callable(function):
             return function
         if as_link(function) is None:
-            return host_function(self, function, signature)
+            return host_function(self._weak, function, signature)
         types = [signature.result, *(each.type for each in signature.parameters)]
         takes_integers = abi.is_all_words(signature) and not any(map(model.holds_pointers, types))
-        if isinstance(getattr(function, "__self__", None), _native.Function) and not takes_integers:
+        owner = getattr(function, "__self__", None)
+        is_stub_of_integers = (
+            isinstance(owner, _native.Stub) and owner.described.takes_only_integers
+        )
+        if (isinstance(owner, _native.Function) or is_stub_of_integers) and not takes_integers:
             raise TypeError(
                 f"the import {name} passes more than integers, so it needs another domain's"
                 " function from `sfi.load` or generated stubs"
@@ -114,50 +147,36 @@ class Session:
                 vars(library).clear()
 
     def _leave(self) -> None:
-        with contextlib.suppress(Error):
-            for pointer in self.memory.callbacks.copy():
-                self.domain.remove_callback(pointer)
-        self.retained.release()
-        with contextlib.suppress(Error):
-            self.memory.collect()
-        self._end()
-        del self.domain
-
-    def _end(self) -> None:
-        self.memory.end()
-        self.retained.release()
-        self._callbacks.clear()
-
-    def _restart(self, domain: Domain, reset: Callable[[], None]) -> None:
-        # The module's start-up code may call an import, which needs the new memory.
-        fresh = Memory(self, domain)
-        earlier = (self.memory, self.retained) if hasattr(self, "memory") else None
-        self.domain, self.memory, self.retained = domain, fresh, Retained(fresh)
-        try:
-            reset()
-        except Error as error:
-            if earlier is not None and not isinstance(error, Fault):
-                self.memory, self.retained = earlier
-            raise
-        finally:
-            if earlier is not None and self.memory is fresh:
-                earlier[0].end()
-                self._callbacks.clear()
+        if (memory := self._last_memory) is not None:
+            with contextlib.suppress(Error):
+                for pointer in memory.callbacks.copy():
+                    self.domain.remove_callback(pointer)
+            with contextlib.suppress(Error):
+                _native.release_lists(memory)
+                memory.collect()
+        self._attach(None)
 
     def reset(self) -> None:
         """Starts the library afresh. Earlier pointers, structs and callbacks stop working.
 
-        It fails while a `buffer` or a `view` is alive, so release those first.
+        A `buffer` or a `view` that is alive prevents that. After a fault, those are released.
         """
-        if type(self.domain) is Domain:  # a pool's, which tells nobody of a reset
-            self._restart(self.domain, self.domain.reset)
-        else:
-            self.domain.reset()
+        domain, memory = self.domain, self._last_memory
+        for let_go in (_clear_tracebacks, memory.release_views, None) if memory else (None,):
+            try:
+                domain.reset()
+                break
+            except Error as error:
+                if let_go is None or isinstance(error, Fault) or not domain.needs_reset:
+                    raise
+            let_go()
+        # This ends the old one, and so lets go of what it held.
+        _ = self.memory
 
     def close(self) -> None:
         """Frees the domain now."""
         self.domain.close()
-        self._end()
+        self._attach(self.domain)
 
     def new(self, type: str, content: object = 1) -> Any:
         """Allocates a number of zeroed elements, or a copy of a sequence or a buffer."""
@@ -167,27 +186,28 @@ class Session:
             raise TypeError(f"the size of {type} is not known")
         if isinstance(content, int):
             count = content
-        elif (view := values.as_buffer(element, content)) is not None:
+        elif (view := as_buffer(element, content)) is not None:
             count = -(-view.nbytes // step) + (element == model.CHAR)
         else:
             count = len(cast(Any, content))
-        owner = self.memory.zeroed(count * step, element.align)
-        place = Place(self.memory, owner.address, element, count, owner)
+        memory = self.memory
+        owner = memory.allocate(count * step, element.align)
+        place = Place(memory, owner.address, ctype_of(element), count, owner)
         if not isinstance(content, int):
-            values.fill(place, content)
-        return values.refer(place)
+            values.fill(place, content, f"an element of {type}")
+        return place.refer()
 
     def buffer(self, size: int) -> memoryview:
         """Allocates zeroed bytes. Passing them, a slice, or a numpy array over them copies nothing."""
-        owner = self.memory.zeroed(size, 1)
+        owner = self.memory.allocate(size, 1)
         return self.memory.view(owner.address, size, owner)
 
     def callback(self, function: Callable[..., object]) -> Callback:
         """Wraps a callable so that it can be withdrawn. A plain one stays until a reset."""
-        return Callback(self, function)
+        return Callback(self._weak, function)
 
-    def cast(self, type: str, value: Reference | memoryview | int | None) -> Any:
-        """Gives a pointer or an address another pointer type."""
+    def cast(self, type: str, value: object) -> Any:
+        """Gives a pointer, a buffer or an address another pointer type."""
         pointer = self.type_named(type)
         if not isinstance(pointer, model.Pointer):
             raise TypeError(f"{type} is not a pointer type")
@@ -207,24 +227,25 @@ class Session:
     def give(self, value: Reference | memoryview) -> Any:
         """Returns a pointer to an allocation that is now the library's to free."""
         owner = self._owner(value)
-        pointer = self.pointer_to(model.VOID, owner.block)
-        self.memory.held.update(owner.kept.values())
-        owner.block = 0
-        return pointer
+        self.memory.held.update(kept for _, kept in owner.kept)
+        return self.pointer_to(model.VOID, owner.give_up())
 
-    def free(self, value: Reference | memoryview) -> None:
+    def free(self, value: Reference | memoryview | bytes) -> None:
         """Frees an allocation now, or a block that the library got from `malloc`."""
-        if isinstance(value, Reference) and value._sfi_place.owner is None:
-            self.domain.free(values.lasting(self.memory, model.VOID, value).address)
+        place = self._place(value)
+        if place.owner is None and not isinstance(value, memoryview):
+            self.domain.free(place.address)
             return
         owner = self._owner(value)
         self.memory.held.discard(owner)
         owner.free()
 
-    def _owner(self, value: Reference | memoryview) -> Allocation:
-        is_foreign = isinstance(value, memoryview) and not located(self.memory, value)
-        owner = None if is_foreign else values.lasting(self.memory, model.VOID, value).owner
-        if owner is None:
+    def _place(self, value: object) -> Place:
+        return Place.of(self.memory, ctype_of(model.VOID), value, "a cast")
+
+    def _owner(self, value: object) -> Allocation:
+        owner = self._place(value).owner
+        if not isinstance(owner, Allocation):
             raise TypeError("this did not come from `new` or `buffer`")
         return owner
 
@@ -232,7 +253,8 @@ class Session:
 
     def type_named(self, name: str) -> Type:
         words = re.sub(r"\b(const|struct|union)\b|\*", " ", name).split()
-        if (type := self._types.get(" ".join(words))) is None:
+        plain = " ".join(words)
+        if (type := self._class._sfi_types.get(plain, _TYPES.get(plain))) is None:
             raise NotFound(f"the library has no type named {name!r}")
         for _ in range(name.count("*")):
             type = model.Pointer(type)
@@ -240,18 +262,19 @@ class Session:
 
     def pointer_to(self, target: Type, value: object) -> Any:
         if isinstance(value, int):
-            place = Place(self.memory, value % (1 << 64), target)
+            place = Place(self.memory, value % (1 << 64), ctype_of(target))
         else:
-            place = values.lasting(self.memory, model.VOID, value)
-        return values.refer(place._replace(type=target, length=None)) if place.address else None
+            place = self._place(value).cast(ctype_of(target))
+        return place.refer() if place.address else None
 
     def callback_pointer(self, function: Callable[..., object], signature: Signature) -> int:
         if not isinstance(function, Callback):
             # Each `object.method` is a new object, but they are equal.
             owner = getattr(function, "__self__", None)
             key = id(function) if owner is None else function
-            function = self._callbacks.setdefault(key, Callback(self, function))
-        return function.pointer(self, signature)
+            known = self.memory.callables
+            function = known.get(key) or known.setdefault(key, self.callback(function))
+        return cast(Callback, function).pointer(self.memory, signature)
 
     def function_at(self, address: int, signature: Signature) -> Callable[..., Any]:
         return bind(self, Function(signature.name, "", signature), address)

@@ -1,114 +1,74 @@
-"""Pointers and structs, and the bytes of any value. Every access is checked."""
+"""Pointers and structs. Native code reads and writes numbers and pointers, and this does the rest."""
 
 from __future__ import annotations
 
+import ctypes
 import operator
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast, overload
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
+from sfi import _native
 from sfi._errors import BadRange
+from sfi._native import Member, Place
 from sfi.stubs import model
-from sfi.stubs.model import Array, Field, Float, Int, Record, Signature, Type, Void
-from sfi.stubs.runtime.memory import Allocation, Copy, Memory, located
-from sfi.stubs.runtime.numbers import decode_number, encode_number, from_bits, in_range
+from sfi.stubs.model import Array, Field, Float, Int, Record, Signature, Type, Void, describe
+from sfi.stubs.runtime.host_objects import as_buffer, from_ctypes
+from sfi.stubs.runtime.memory import Memory, checked_size
+from sfi.stubs.runtime.numbers import decode_wide, encode_wide
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 T = TypeVar("T")
-Got = TypeVar("Got")
-Given = TypeVar("Given")
-
-INTEGER_FORMATS, FLOAT_FORMATS = "?hHiIlLqQnN", "fdg"
-_WIDE_TEXT_FORMATS = "uw"
-
-_classes: dict[Record, type[Struct]] = {}
 
 
-class Place(NamedTuple):
-    memory: Memory | Copy
-    address: int
-    type: Type
-    length: int | None = None
-    """How many elements are there, if the host knows."""
-    owner: Allocation | None = None
-
-    @property
-    def origin(self) -> Memory:
-        return self.memory.origin if isinstance(self.memory, Copy) else self.memory
-
-    @property
-    def step(self) -> int:
-        return model.step_of(self.type)
-
-    def usable(self) -> int:
-        if self.owner is not None and not self.owner.block:
-            raise BadRange("this memory has been freed")
-        return self.address
-
-    def span(self, count: int | None) -> tuple[int, int]:
-        """The address and size of `count` elements, or of all."""
-        count = self.length if count is None else operator.index(count)
-        if count is None:
-            raise TypeError("the length behind this pointer is not known, so give a count")
-        if count < 0 or (self.length is not None and count > self.length):
-            raise BadRange(f"{count} elements are not within {self.length or 'the domain'}")
-        return self.usable(), count * self.step
-
-    def moved(self, count: int) -> Place:
-        if not self.step:
-            raise TypeError("the size of what this points to is not known")
-        length = self.length - count if self.length is not None and count >= 0 else None
-        if length is not None and length < 0:
-            raise IndexError(f"index {count} of {self.length}")
-        return self._replace(address=self.address + count * self.step, length=length)
-
-    def element(self, index: int) -> Place:
-        if isinstance(self.type, Void):
-            raise TypeError("this points to void; cast it, or use `read`")
-        if self.length is not None and not 0 <= index < self.length:
-            raise IndexError(f"index {index} of {self.length}")
-        return self.moved(operator.index(index))
-
-    def indices(self, part: slice) -> range:
-        if self.length is not None:
-            return range(self.length)[part]
-        if part.stop is None or min(part.start or 0, part.stop, part.step or 0) < 0:
-            raise TypeError("the length behind this pointer is not known, so give an end")
-        return range(part.stop)[part]
+def _data(place: Place) -> bytearray | None:
+    """The bytes of a value that is on the host's side, as a struct that came by value is."""
+    return None if place.owner is None else place.owner.data
 
 
-class Reference:
-    """Its one attribute has a name that no C field is likely to want."""
+def size_of(place: Place, count: int | None) -> int:
+    """Of `count` elements, or of all."""
+    count = place.length if count is None else operator.index(count)
+    if count is None:
+        raise TypeError("the length behind this pointer is not known, so give a count")
+    if count < 0 or (place.length is not None and count > place.length):
+        raise BadRange(f"{count} elements are not within {place.length or 'the domain'}")
+    return checked_size(count * place.ctype.step)
 
-    __slots__ = ("_sfi_place",)
 
-    def __init__(self, place: Place) -> None:
-        self._sfi_place = place
+class Reference(_native.Reference):
+    __slots__ = ()
 
-    def __int__(self) -> int:
-        return self._sfi_place.address
-
-    def __bool__(self) -> bool:
-        return True
+    def _sfi_key(self) -> tuple[int, int]:
+        place = self._sfi_place
+        return place.memory.tenant if _data(place) is None else id(place.owner), place.address
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Reference) and other._sfi_place[:2] == self._sfi_place[:2]
+        return isinstance(other, Reference) and other._sfi_key() == self._sfi_key()
 
     def __hash__(self) -> int:
         return hash(int(self))
 
     def __repr__(self) -> str:
         place = self._sfi_place
-        where = "by value" if isinstance(place.memory, Copy) else f"at {place.address:#x}"
-        return f"<{describe(place.type)} {where}>"
+        where = f"at {place.address:#x}" if _data(place) is None else "by value"
+        return f"<{place.ctype.name} {where}>"
 
     def __iter__(self) -> Iterator[Any]:
-        place = self._sfi_place
-        if place.length is None:
+        length = self._sfi_place.length
+        if length is None:
             raise TypeError("the length behind this pointer is not known")
-        return (load(place.element(index)) for index in range(place.length))
+        return (self[index] for index in range(length))
+
+    def _sfi_slice(self, part: slice) -> list[Any]:
+        length = self._sfi_place.length
+        if length is None and (
+            part.stop is None or min(part.start or 0, part.stop, part.step or 0) < 0
+        ):
+            raise TypeError("the length behind this pointer is not known, so give an end")
+        return [self[index] for index in range(part.stop if length is None else length)[part]]
 
 
 class Pointer(Reference, Generic[T]):
@@ -116,20 +76,19 @@ class Pointer(Reference, Generic[T]):
 
     __slots__ = ()
 
-    @overload
-    def __getitem__(self, index: int) -> T: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[T]: ...
-    def __getitem__(self, index: int | slice) -> T | list[T]:
-        if isinstance(index, slice):
-            return [self[each] for each in self._sfi_place.indices(index)]
-        return cast(T, load(self._sfi_place.element(index)))
+    if TYPE_CHECKING:
 
-    def __setitem__(self, index: int, value: object) -> None:
-        store(self._sfi_place.element(index), value)
+        @overload
+        def __getitem__(self, index: int) -> T: ...
+        @overload
+        def __getitem__(self, index: slice) -> list[T]: ...
+        def __getitem__(self, index: int | slice) -> T | list[T]: ...
+
+    read_string = _native.Reference._sfi_read_string
 
     def __add__(self, count: int) -> Pointer[T]:
-        return Pointer(self._sfi_place.moved(count))
+        moved: Pointer[T] = self._sfi_place.moved(count).refer()
+        return moved
 
     @overload
     def __sub__(self, other: int) -> Pointer[T]: ...
@@ -138,49 +97,46 @@ class Pointer(Reference, Generic[T]):
     def __sub__(self, other: int | Pointer[T]) -> Pointer[T] | int:
         if not isinstance(other, Pointer):
             return self + -other
-        ours, theirs = self._sfi_place, other._sfi_place
-        if ours.memory is not theirs.memory or not 0 < ours.step == theirs.step:
+        step = self._sfi_place.ctype.step
+        (ours, end), (theirs, start) = self._sfi_key(), other._sfi_key()
+        if ours != theirs or not 0 < step == other._sfi_place.ctype.step:
             raise TypeError(f"{self!r} and {other!r} are not in one array")
-        return (ours.address - theirs.address) // ours.step
+        return (end - start) // step
 
     def __bytes__(self) -> bytes:
         return self.read()
 
     def __len__(self) -> int:
-        return self._sfi_place.span(None)[1] // (self._sfi_place.step or 1)
+        return size_of(self._sfi_place, None) // (self._sfi_place.ctype.step or 1)
 
     def __call__(self, *arguments: object) -> Any:
         place = self._sfi_place
-        if not isinstance(place.type, Signature):
+        if not isinstance(place.ctype.type, Signature):
             raise TypeError(f"{self!r} is not a function")
-        _ = place.origin.domain
-        return place.origin.resolver.function_at(place.address, place.type)(*arguments)
+        _ = place.memory.domain
+        return place.memory.context().function_at(place.address, place.ctype.type)(*arguments)
 
     def read(self, count: int | None = None) -> bytes:
         """Copies out `count` elements."""
-        return self._sfi_place.memory.read(*self._sfi_place.span(count))
+        place = self._sfi_place
+        return place.read(size_of(place, count))
 
     def write(self, data: object) -> None:
         """Sets the first elements from a buffer, a string or a sequence."""
-        fill(self._sfi_place, data)
-
-    def read_string(self, limit: int = 1 << 32) -> bytes:
-        """Copies out a string, which must end within `limit` bytes."""
-        place = self._sfi_place
-        if place.length is None and isinstance(place.memory, Memory):
-            return place.memory.domain.read_string(place.usable(), limit)
-        text, end, _ = self.read()[:limit].partition(b"\0")
-        if not end:
-            raise BadRange("the string does not end within its array")
-        return text
+        fill(self._sfi_place, data, "an element")
 
     def view(self, count: int | None = None) -> memoryview:
-        """The bytes of `count` elements, writable and with no copy."""
+        """The bytes of `count` elements, with no copy."""
         place = self._sfi_place
-        address, size = place.span(count)
-        if isinstance(place.memory, Copy):
-            return memoryview(place.memory.data)[address : address + size]
-        return place.memory.view(address, size, place.owner)
+        size = size_of(place, count)
+        if (data := _data(place)) is not None:
+            return memoryview(data)[place.address : place.address + size]
+        if (start := place.prepare_view(size)) is None:
+            return place.memory.view(place.address, size, place.owner)
+        assert place.owner is not None
+        if isinstance(place.owner.original, list | tuple):
+            raise TypeError("this points into a list, which has no bytes to view")
+        return memoryview(place.owner.original).cast("B")[start : start + size]
 
 
 class Struct(Reference):
@@ -188,95 +144,34 @@ class Struct(Reference):
 
     __slots__ = ()
 
-    def __getitem__(self, index: int) -> Self:
-        return type(self)(self._sfi_place.element(index))
+    if TYPE_CHECKING:
+
+        def __getitem__(self, index: int) -> Self: ...
 
     def __bytes__(self) -> bytes:
-        place = self._sfi_place
-        first = place.element(0)
-        return first.memory.read(*first.span(place.length or 1))
+        first = self._sfi_place.element(0)
+        return first.read(size_of(first, first.length or 1))
 
     def __eq__(self, other: object) -> bool:
         """Those that came by value are equal if their fields are. The rest are pointers."""
-        if not isinstance(other, Struct):
-            return super().__eq__(other)
-        ours, theirs = self._sfi_place, other._sfi_place
-        if isinstance(ours.memory, Copy) and isinstance(theirs.memory, Copy):
-            return ours.type is theirs.type and _content(ours) == _content(theirs)
+        if isinstance(other, Struct):
+            ours, theirs = self._sfi_place, other._sfi_place
+            if _data(ours) is not None and _data(theirs) is not None:
+                return ours.ctype is theirs.ctype and _content(self) == _content(other)
         return super().__eq__(other)
 
     def __hash__(self) -> int:
-        return 0 if isinstance(self._sfi_place.memory, Copy) else super().__hash__()
+        return super().__hash__() if _data(self._sfi_place) is None else 0
 
 
-def _content(place: Place) -> object:
+def _content(value: object, type: Type | None = None) -> object:
     """What a value means, which leaves its padding out."""
-    type = place.type
-    if isinstance(type, Array):
-        elements = place._replace(type=type.element, length=type.count)
-        return [_content(elements.element(index)) for index in range(type.count)]
-    if not isinstance(type, Record) or type.kind == "complex":
-        return load(place)
-    struct = Struct(place)
-    members: list[Member[object, object]] = [*map(Member, type.members())]
-    return [it.__get__(struct) if it.field.width else _content(it._place(struct)) for it in members]
-
-
-class Member(Generic[Got, Given]):
-    def __init__(self, field: Field) -> None:
-        self.field = field
-
-    def _place(self, struct: Struct) -> Place:
-        memory, address, _, _, owner = struct._sfi_place.element(0)
-        return Place(memory, address + self.field.offset, self.field.type, 1, owner)
-
-    def __get__(self, struct: Struct | None, _: object = None) -> Got:
-        return cast(Got, self if struct is None else self._load(self._place(struct)))
-
-    def _bytes_of_bits(self, place: Place) -> bytes:
-        return place.memory.read(place.usable(), -(-self.field.end_bit // 8) - self.field.offset)
-
-    def _load(self, place: Place) -> Any:
-        field = self.field
-        if not (field.width and isinstance(field.type, Int)):
-            return load(place)
-        raw = self._bytes_of_bits(place)
-        return from_bits(field.type, int.from_bytes(raw, "little") >> field.bit % 8, field.width)
-
-    def __set__(self, struct: Struct, value: Given) -> None:
-        field, place = self.field, self._place(struct)
-        if not (field.width and isinstance(field.type, Int)):
-            return store(place, value)
-        raw = self._bytes_of_bits(place)
-        shift, mask = field.bit % 8, (1 << field.width) - 1
-        bits = (in_range(field.type, value, field.width) & mask) << shift
-        merged = int.from_bytes(raw, "little") & ~(mask << shift) | bits
-        place.memory.write(place.address, merged.to_bytes(len(raw), "little"))
-
-
-def define(cls: type[Struct], record: Record, names: Sequence[str], fields: list[Field]) -> None:
-    """Completes a record, and gives its class an attribute for each member."""
-    record.fields = fields
-    _classes[record] = cls
-    for name, field in zip(names, record.members(), strict=True):
-        setattr(cls, name, Member(field))
-
-
-def describe(type: Type) -> str:
-    match type:
-        case model.Pointer(target):
-            return f"{describe(target)} *"
-        case Array(element, count):
-            return f"{describe(element)}[{count}]"
-        case Void():
-            return "void"
-    return type.name
-
-
-def refer(place: Place) -> Reference:
-    if isinstance(place.type, Record) and place.type.kind != "complex":
-        return _classes.get(place.type, Struct)(place)
-    return Pointer(place)
+    if isinstance(value, Reference) and isinstance(type, Array):
+        return [_content(value[index], type.element) for index in range(type.count)]
+    if not isinstance(value, Struct) or isinstance(type, model.Pointer):
+        return value
+    members = value._sfi_place.ctype.members
+    return [_content(getattr(value, name), field.type) for name, field in members.items()]
 
 
 def is_compatible(one: Type, other: Type) -> bool:
@@ -294,161 +189,177 @@ def is_compatible(one: Type, other: Type) -> bool:
     return one == other
 
 
-def in_domain(memory: Memory, target: Type, value: object) -> Place | None:
-    """Where a value points, if it needs no copy: null, a pointer, a buffer there, or a callback."""
-    if isinstance(value, Reference):
-        place = value._sfi_place
-        decayed = place.type.element if isinstance(place.type, Array) else place.type
-        if not (is_compatible(place.type, target) or is_compatible(decayed, target)):
-            raise TypeError(
-                f"it needs a pointer to {describe(target)}, not to {describe(place.type)}"
-            )
-        if isinstance(place.memory, Copy):
-            return None
-        if place.memory is not memory:
-            _ = place.memory.domain
-            raise TypeError("this points into another domain")
-        place.usable()
-        return place
-    if value is None or (type(value) is int and value == 0):
-        return Place(memory, 0, target)
-    if isinstance(target, Signature) and callable(value):
-        return Place(memory, memory.resolver.callback_pointer(value, target), target)
-    return None
-
-
-def _holds_host_pointers(view: memoryview) -> bool:
-    """A domain must neither see nor choose them. ctypes calls a union a byte, whatever is in it."""
-    if view.format == "B":
-        return view.itemsize != 1
-    return re.search("[OPXz&]|Z(?![fdg])", re.sub(":[^:]*:", "::", view.format)) is not None
-
-
-def as_buffer(target: Type, value: Any) -> memoryview | None:
-    """Bytes and anything else without pointers stand for each other. Other elements must match."""
-    try:
-        view = memoryview(value.encode() if isinstance(value, str) else value)
-    except TypeError:
+def number_code(type: Type) -> Any:
+    """Such as "u8" or "f64", for a type that one register holds."""
+    if not isinstance(type, Int | Float) or type.size > 8:
         return None
-    while isinstance(target, Array):
-        target = target.element
-    code = view.format.lstrip("@=<")
-    if isinstance(target, Signature) or model.holds_pointers(target) or _holds_host_pointers(view):
-        fits = False
-    elif isinstance(target, Record):
-        fits = target.kind != "opaque" and view.itemsize in (1, target.size)
-    elif target in (model.VOID, model.CHAR, model.UCHAR):
-        fits = True
-    elif code in ("B", "b", "c"):
-        fits = target.size == 1 or not hasattr(value, "dtype")
-    elif code.startswith("Z"):  # complex numbers, as pairs
-        fits = isinstance(target, Float) and view.itemsize == 2 * target.size
-    else:
-        codes = FLOAT_FORMATS if isinstance(target, Float) else INTEGER_FORMATS + _WIDE_TEXT_FORMATS
-        fits = len(code) == 1 and code in codes and view.itemsize == target.size
-    if not fits or (isinstance(value, str) and target.size > 1):
-        raise TypeError(f"a buffer of {view.format!r} cannot stand for {describe(target)}")
-    return view
+    if isinstance(type, Float):
+        return f"f{type.size * 8}"
+    return "bool" if type == model.BOOL else f"{'i' if type.signed else 'u'}{type.size * 8}"
 
 
-def copy_in(copy: Allocation, view: memoryview, size: int) -> None:
-    if size:
-        data = view.cast("B") if view.c_contiguous else view.tobytes()
-        copy.memory.write(copy.address, data[:size])
+class CType(_native.CType):
+    """Native code calls these methods for whatever is rare."""
+
+    def __new__(cls, type: Type) -> Self:
+        kind, inner = number_code(type) or "other", None
+        match type:
+            case Void():
+                kind = "void"
+            case model.Pointer(target, const):
+                kind, inner = "pointer", (ctype_of(target), int(const))
+            case Array(element, count):
+                kind, inner = "array", (ctype_of(element), count)
+            case Record() if type.kind != "complex":
+                kind = "record"
+        reference = Struct if kind == "record" else Pointer
+        return super().__new__(cls, kind, (type.size, type.align), inner, reference)
+
+    def __init__(self, type: Type) -> None:
+        self.type, self.step = type, model.step_of(type)
+        self.members: dict[str, Field] = {}
+        """A record's, by the names of their attributes."""
+
+    @property
+    def name(self) -> str:
+        return describe(self.type)
+
+    def check_pointer(self, given: CType) -> None:
+        decayed = given.type.element if isinstance(given.type, Array) else given.type
+        if not (is_compatible(given.type, self.type) or is_compatible(decayed, self.type)):
+            hint = "; put it in a list" if is_compatible(model.Pointer(decayed), self.type) else ""
+            raise TypeError(f"it needs a pointer to {self.name}, not to {given.name}{hint}")
+
+    def adapt_number(self, value: Any) -> object:
+        if isinstance(value, ctypes._SimpleCData) and isinstance(value.value, int | float):
+            return value.value
+        kind = "an integer" if isinstance(self.type, Int) else "a number"
+        raise TypeError(f"{self.name} needs {kind}, not {type(value).__name__}")
+
+    def adapt(self, memory: Memory, value: Any, may_gather: bool) -> object:
+        """For a pointer to this type, gives None, a pointer, or a buffer that has been checked."""
+        if isinstance(self.type, Signature) and callable(value):
+            address = memory.context().callback_pointer(value, self.type)
+            return Place(memory, address, self).refer()
+        if isinstance(value, list | tuple):
+            raise TypeError(
+                "the type of this list's elements is not known; pass an array, or use `sfi.new`"
+                " of the library"
+            )
+        if (inner := getattr(value, "_as_parameter_", value)) is not value:
+            is_usual = isinstance(inner, Reference | list | tuple | None)
+            return inner if is_usual else self.adapt(memory, inner, may_gather)
+        if (plain := from_ctypes(self.type, value, memory.base)) is not value:
+            return self._at(memory, plain) if isinstance(plain, int) else plain
+        if type(value) is int and value == 0:
+            return None
+        if (view := as_buffer(self.type, value)) is None:
+            hint = "; pass the object itself, or for an address in the domain use `sfi.cast` of the library"
+            raise TypeError(
+                f"a pointer to {self.name} cannot be {type(value).__name__}"
+                + (hint if type(value) is int else "")
+            )
+        if view.c_contiguous:
+            return value
+        if not (may_gather or view.readonly):
+            raise TypeError("a buffer that may be written to must be contiguous, in C's order")
+        # This copy dies with the call, so a library that keeps it gets a fault and no stale bytes.
+        return memoryview(bytearray(view)).toreadonly()
+
+    def _at(self, memory: Memory, address: int) -> object:
+        return Place(memory, address, self).refer() if address else None
+
+    def load(self, place: Place) -> object:
+        type = self.type
+        if isinstance(type, Int | Float):
+            return decode_wide(type, place.read(type.size))
+        if not isinstance(type, Record):
+            raise TypeError(f"{self.name} has no value to read")
+        return complex(*place.cast(ctype_of(type.fields[0].type), 2).refer())
+
+    def store(self, place: Place, value: Any, label: str) -> None:
+        type = self.type
+        if isinstance(type, Int | Float):
+            is_wrapped = isinstance(value, ctypes._SimpleCData)
+            place.write(encode_wide(type, value.value if is_wrapped else value))
+        elif isinstance(type, Array):
+            fill(place.cast(ctype_of(type.element), type.count or None), value, label)
+        elif not isinstance(type, Record) or type.kind == "opaque":
+            raise TypeError(f"{self.name} has no known layout")
+        elif type.kind == "complex":
+            parts = (value.real, value.imag) if hasattr(value, "imag") else value
+            fill(place.cast(ctype_of(type.fields[0].type), 2), parts, label)
+        elif isinstance(value, Struct) and value._sfi_place.ctype is self:
+            _copy_struct(value._sfi_place, place, type.size)
+        elif isinstance(value, Mapping | list | tuple):
+            struct = place.refer()
+            for name, each in (value if isinstance(value, Mapping) else self.named(value)).items():
+                setattr(struct, name, each)
+        else:
+            kind = value.__class__.__name__
+            raise TypeError(f"it needs a {type.name}, a dict or a tuple, not {kind}")
+
+    def named(self, values: Sequence[object]) -> dict[str, object]:
+        """Gives values to a record's first fields."""
+        if len(values) > len(self.members):
+            raise TypeError(f"{self.name} has {len(self.members)} fields, not {len(values)}")
+        fields = [*self.members.values()][: len(values)]
+        if any(later.bit < earlier.end_bit for earlier, later in pairwise(fields)):
+            raise TypeError(f"{self.name} has fields that overlap, so give them by name")
+        return dict(zip(self.members, values, strict=False))
 
 
-def lasting(memory: Memory, target: Type, value: object) -> Place:
-    """A pointer that outlives a call. Only what is immutable is copied, as nothing is copied back."""
-    if (place := in_domain(memory, target, value)) is not None:
-        return place
-    view = as_buffer(target, value)
-    if view is not None and (found := located(memory, view)):
-        return Place(memory, found[0], target, None, found[1])
-    if view is None or not view.readonly:
-        raise TypeError(
-            f"it needs a pointer into the domain, as from `sfi.new` or `sfi.buffer` of the library,"
-            f" not {type(value).__name__}"
-        )
-    copy = memory.allocate(view.nbytes + 1, target.align)
-    copy_in(copy, view, view.nbytes)
-    memory.write(copy.address + view.nbytes, b"\0")
-    return Place(memory, copy.address, target, None, copy)
+_ctypes: dict[Type, CType] = {}
 
 
-def _kept(place: Place) -> dict[int, Allocation]:
-    return (place.owner or place.memory).kept
+def ctype_of(type: Type) -> CType:
+    return _ctypes.get(type) or _ctypes.setdefault(type, CType(type))
 
 
-def load(place: Place) -> Any:
-    type = place.type
-    if isinstance(type, Array):
-        return refer(place._replace(type=type.element, length=type.count or None))
-    if isinstance(type, Record) and type.kind != "complex":
-        return refer(place)
-    data = place.memory.read(place.usable(), type.size)
-    return decode(place.origin, type, data, _kept(place).get(place.address))
+def _copy_struct(source: Place, to: Place, size: int) -> None:
+    to.write(source.read(size))
+    for address, owner in source.keeper.kept:
+        if 0 <= address - source.address < size:
+            to.keeper.keep(address - source.address + to.address, owner)
 
 
-def store(place: Place, value: Any) -> None:
-    type = place.type
-    if isinstance(type, Int | Float):
-        place.memory.write(place.usable(), encode_number(type, value))
-    elif isinstance(type, model.Pointer):
-        to = lasting(place.origin, type.target, value)
-        place.memory.write(place.usable(), (to.address % (1 << 64)).to_bytes(8, "little"))
-        _kept(place).pop(place.address, None)
-        if to.owner is not None:
-            _kept(place)[place.address] = to.owner
-    elif isinstance(type, Array):
-        fill(place._replace(type=type.element, length=type.count or None), value)
-    elif not isinstance(type, Record) or type.kind == "opaque":
-        raise TypeError(f"{describe(type)} has no known layout")
-    elif type.kind == "complex":
-        parts = (value.real, value.imag) if hasattr(value, "imag") else value
-        fill(place._replace(type=type.fields[0].type, length=2), parts)
-    elif isinstance(value, Struct) and value._sfi_place.type is type:
-        source = value._sfi_place
-        place.memory.write(place.usable(), source.memory.read(source.usable(), type.size))
-        for address, owner in list(_kept(source).items()):
-            if 0 <= address - source.address < type.size:
-                _kept(place)[address - source.address + place.address] = owner
-    elif isinstance(value, Mapping):
-        struct = refer(place)
-        for name, each in value.items():
-            setattr(struct, name, each)
-    else:
-        raise TypeError(f"it needs a {type.name} or a dict, not {value.__class__.__name__}")
+def define(cls: type[Struct], record: Record, names: Sequence[str], fields: list[Field]) -> None:
+    """Completes a record, and gives its class an attribute for each member."""
+    record.fields = fields
+    ctype = ctype_of(record)
+    ctype.members = dict(zip(names, record.members(), strict=True))
+    if record.kind != "complex":
+        ctype.set_class(cls)
+    for name, field in ctype.members.items():
+        type, bits = field.type, None
+        if (
+            field.width
+            and isinstance(type, Int)
+            and (field.bit % 8 or field.width != type.size * 8)
+        ):
+            bits = field.width, type.signed
+        setattr(cls, name, Member(f"{record.name}.{field.name}", ctype_of(type), field.bit, bits))
 
 
-def fill(place: Place, values: Any) -> None:
+def fill(place: Place, values: Any, label: str) -> None:
     """Sets the first elements from a buffer, a string or a sequence."""
-    view = None if isinstance(values, Reference) else as_buffer(place.type, values)
+    element = place.ctype
+    view = None if isinstance(values, Reference) else as_buffer(element.type, values)
     if view is None:
         for index, value in enumerate(values):
-            store(place.element(index), value)
+            place.element(index).store(value, label)
         return
-    address, size = place.span(-(-view.nbytes // (place.step or 1)))
-    ends = isinstance(values, str | bytes) and place.type == model.CHAR and size != place.length
-    terminator = b"\0" if ends and place.length is not None else b""
-    place.memory.write(address, view.tobytes() + terminator)
+    size = size_of(place, -(-view.nbytes // (element.step or 1)))
+    ends = isinstance(values, str | bytes) and element.type == model.CHAR and size != place.length
+    place.write(view.tobytes() + (b"\0" if ends and place.length is not None else b""))
 
 
-def encode(memory: Memory, type: Type, value: object) -> Copy:
-    copy = Copy(memory, bytes(type.size))
-    store(Place(copy, 0, type, 1), value)
-    return copy
+def encode(memory: Memory, type: Type, value: object, label: str) -> Place:
+    """A copy on the host's side."""
+    place = Place.copy(memory, ctype_of(type), bytes(type.size))
+    place.store(value, label)
+    return place
 
 
-def decode(memory: Memory, type: Type, data: bytes, owner: Allocation | None = None) -> Any:
-    if isinstance(type, Int | Float):
-        return decode_number(type, data)
-    if isinstance(type, model.Pointer):
-        address = int.from_bytes(data, "little")
-        owner = owner if owner is not None and owner.holds(address) else None
-        return refer(Place(memory, address, type.target, None, owner)) if address else None
-    if isinstance(type, Record) and type.kind == "complex":
-        part = type.fields[0].type
-        return complex(
-            decode(memory, part, data[: part.size]), decode(memory, part, data[part.size :])
-        )
-    return None if isinstance(type, Void) else refer(Place(Copy(memory, data), 0, type, 1))
+def decode(memory: Memory, type: Type, data: bytes) -> Any:
+    return Place.copy(memory, ctype_of(type), data).load()

@@ -1,0 +1,150 @@
+"""Which of Python's objects can stand for a pointer, and the ways in which ctypes spells one."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from sfi._native import extent
+from sfi.stubs import model
+from sfi.stubs.model import Float, Record, Signature, Type
+
+_INTEGER_FORMATS, _FLOAT_FORMATS, _WIDE_TEXT_FORMATS = "?hHiIlLqQnN", "fdg", "uw"
+_Reference = type(ctypes.byref(ctypes.c_int()))
+_POINTERS = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p, ctypes._Pointer
+_HOST_ADDRESSES = range(1 << 16, 1 << 47)
+"""What lies outside is null, or a sentinel such as -1."""
+_INSTEAD = (
+    "pass the object itself, a list of objects (`[None]` receives a pointer),"
+    " or a struct made by the library, as in `lib.z_stream()`"
+)
+
+
+def _holds_host_pointers(view: memoryview) -> bool:
+    """A domain must neither see nor choose them. ctypes calls a union a byte, whatever is in it."""
+    if view.format == "B":
+        return view.itemsize != 1
+    return re.search("[OPXz&]|Z(?![fdg])", re.sub(":[^:]*:", "::", view.format)) is not None
+
+
+def as_buffer(target: Type, value: Any) -> memoryview | None:
+    """Bytes and anything else without pointers stand for each other. Other elements must match."""
+    try:
+        view = memoryview(value.encode() if isinstance(value, str) else value)
+    except TypeError:
+        return None
+    target, code = model.innermost(target), view.format.lstrip("@=<")
+    if _holds_host_pointers(view):
+        raise TypeError(
+            f"a buffer of {view.format!r} may hold the host's pointers, so it cannot stand for"
+            f" {model.describe(target)}; {_INSTEAD}"
+        )
+    if isinstance(target, Signature | model.Pointer):
+        fits = False
+    elif isinstance(target, Record):
+        is_room = view.itemsize == 1 and not view.readonly
+        is_plain = target.kind != "opaque" and not model.holds_pointers(target)
+        fits = is_room or (is_plain and view.itemsize in (1, target.size))
+    elif target in (model.VOID, model.CHAR, model.UCHAR):
+        fits = True
+    elif code in ("B", "b", "c"):
+        fits = target.size == 1 or not hasattr(value, "dtype")
+    elif code.startswith("Z"):  # complex numbers, as pairs
+        fits = isinstance(target, Float) and view.itemsize == 2 * target.size
+    else:
+        integers = _INTEGER_FORMATS + _WIDE_TEXT_FORMATS
+        codes = _FLOAT_FORMATS if isinstance(target, Float) else integers
+        fits = len(code) == 1 and code in codes and view.itemsize == target.size
+    if not fits or (isinstance(value, str) and target.size > 1):
+        kind = "a str" if isinstance(value, str) else f"a buffer of {view.format!r}"
+        hint = "; put it in a list" if isinstance(target, model.Pointer) else ""
+        raise TypeError(f"{kind} cannot stand for {model.describe(target)}{hint}")
+    return view
+
+
+def _referents(value: Any) -> Iterator[Any]:
+    """The objects that a ctypes object keeps alive, among which is any that has its memory."""
+    pending, seen = [value], {id(value)}
+    for each in pending:
+        if isinstance(each, dict):
+            found = [*each.values()]
+        else:
+            # numpy's `data_as` sets `_arr`.
+            found = [getattr(each, name, None) for name in ("_b_base_", "_objects", "_arr")]
+        for new in found:
+            if new is not None and id(new) not in seen:
+                seen.add(id(new))
+                pending.append(new)
+                yield new
+
+
+def _holder(value: object, start: int, end: int) -> tuple[Any, int] | None:
+    """The one of those that has these addresses, and where they start in it."""
+    for each in _referents(value):
+        if (span := extent(each)) and span[0] <= start and end <= span[1]:
+            return each, start - span[0]
+    return None
+
+
+def parent_of(value: Any) -> object:
+    """The object whose memory a buffer shows, if that is another."""
+    if not hasattr(value, "_b_needsfree_"):
+        return getattr(value, "base", None)
+    span = None if value._b_needsfree_ else extent(value)
+    return ((span and _holder(value, *span)) or [None])[0]
+
+
+def _from(whole: Any, offset: int) -> object:
+    if not 0 <= offset <= memoryview(whole).nbytes:
+        raise ValueError("it points outside its object")
+    return memoryview(whole).cast("B")[offset:] if offset else whole
+
+
+def _checked_address(address: int, base: int) -> int:
+    if address in _HOST_ADDRESSES and address >> 32 != base >> 32:
+        raise TypeError(f"it holds an address of the host's, which no domain can reach; {_INSTEAD}")
+    return address
+
+
+def _cells(value: Any, base: int) -> memoryview | None:
+    """A `c_void_p` can receive a domain's pointer, as ctypes never follows one."""
+    if not isinstance(value, ctypes.c_void_p | ctypes.Array) or memoryview(value).format != "<P":
+        return None
+    view = memoryview(value).cast("B")
+    for address in view.cast("Q"):
+        _checked_address(address, base)
+    return view
+
+
+def _pointed_to(target: Type, whole: Any, offset: int, base: int, is_cast: bool) -> object:
+    if (cells := _cells(whole, base)) is not None:
+        return cells[offset:]
+    as_buffer(model.VOID if is_cast else target, whole)
+    return _from(whole, offset)
+
+
+def from_ctypes(target: Type, value: Any, base: int) -> object:
+    """What a ctypes pointer stands for: a buffer that has been checked, or an address in the domain.
+
+    Any other value is returned as it is.
+    """
+    if isinstance(value, _Reference):
+        whole: Any = value._obj  # type: ignore[attr-defined]
+        offset = (ctypes.cast(value, ctypes.c_void_p).value or 0) - ctypes.addressof(whole)
+        return _pointed_to(target, whole, offset, base, is_cast=False)
+    if not isinstance(value, _POINTERS):
+        cells = _cells(value, base)
+        return value if cells is None else cells
+    address = ctypes.c_size_t.from_buffer_copy(value).value
+    is_untyped = isinstance(value, ctypes.c_void_p)
+    if isinstance(target, model.Pointer) and not (address and isinstance(value, ctypes._Pointer)):
+        if is_untyped and not address:
+            return _cells(value, base)
+        raise TypeError(
+            "for a pointer to a pointer, pass a list such as `[None]`, or `byref` of a `c_void_p`"
+        )
+    if found := _holder(value, address, address):
+        return _pointed_to(target, *found, base, is_cast=True)
+    return _checked_address(address, base)
