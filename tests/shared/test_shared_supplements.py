@@ -242,6 +242,23 @@ def test_the_domains_user_and_group(shop):
     assert "0 root\n" in run_module(module, options=["--file", "/etc/passwd"]).stdout
 
 
+def test_the_user_s_home_is_missing_and_not_forbidden(shop):
+    text = r"""
+        #include <pwd.h>
+        #include <unistd.h>
+        int main(void) {
+            char path[99];
+            sprintf(path, "%s/.settings", getpwuid(getuid())->pw_dir);
+            fopen(path, "r"), printf("%m\n");
+            fopen("/nonexistent2", "r"), printf("%m\n");
+        }
+    """
+    module = shop.link(shop.compile("main.c", text))
+    for options in [], ["--dir", shop.folder]:
+        output = run_module(module, options=options).stdout
+        assert output == "No such file or directory\nPermission denied\n"
+
+
 STACKS = r"""
 #include <pthread.h>
 static pthread_t first;

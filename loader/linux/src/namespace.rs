@@ -56,16 +56,21 @@ struct Namespace<'a> {
 
 const NOT_GRANTED: &str = "the path is in no granted directory; grant it";
 
+/// What `getpwuid` tells a domain.
+const USERS_HOME: &str = "/nonexistent";
+
 pub fn not_granted() -> Failure {
     refusal(Errno::ACCESS, NOT_GRANTED)
 }
 
-/// Names `system` in a refusal that it would have prevented.
+/// Names `system` in a refusal that it would have prevented, and says that the user has no home.
 pub fn with_remedy(failure: Failure, grants: &Grants, path: &Path) -> Failure {
     match failure {
         Failure::Errno(errno, Some(NOT_GRANTED)) if !grants.has_system && public::is_in_system(path) => {
             refusal(errno, "the path is among the system's data; grant it, or all of that with `system`")
         }
+        // Programs look for their settings there, and some give up on any other error. Only the name decides this.
+        Failure::Errno(_, Some(NOT_GRANTED)) if path.starts_with(USERS_HOME) => Errno::NOENT.into(),
         failure => failure,
     }
 }
