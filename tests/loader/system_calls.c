@@ -193,7 +193,8 @@ static void names(void) {
     case 16:
         if (TRY(getcwd, ANY(AT(text), BAD), ANY(1, sizeof text)) > 0) printf(" %d", !!strstr(text, "/inner"));
         break;
-    default: lseek(inner, 0, SEEK_SET), CALL(getdents64, ANY(inner, inner, top, SCRATCH), AT(text), ANY(1, sizeof text));
+    default: lseek(inner, 0, SEEK_SET), CALL(getdents64, ANY(inner, inner, top, SCRATCH), AT(text), ANY(1,
+        sizeof text));
     }
 }
 
@@ -236,7 +237,8 @@ static void mappings(void) {
         files[6] = open("mapped", O_PATH), files[7] = open("/dev/zero", O_RDWR);
         for (int i = 0; i < 6 * PAGE - 100; i++) write(*files, &(char){below(256)}, 1);
     }
-    int is_anonymous = !below(3), fd = below(2) ? files[below(2)] : ANY(files[2], files[3], files[4], 99, files[6], files[7]);
+    int is_anonymous = !below(3), fd = below(2) ? files[below(2)] : ANY(files[2], files[3], files[4], 99, files[6],
+        files[7]);
     long sharing = is_anonymous || fd == files[1] ? ANY(MAP_SHARED, MAP_SHARED, MAP_PRIVATE) : MAP_PRIVATE;
     long length = ANY(1, PAGE + 1, 3 * PAGE), pages = (length + PAGE - 1) / PAGE, access = ANY(PROT_READ, 3, 3);
     char *start = (char *)CALL(mmap, 0, length, access, sharing | (is_anonymous ? MAP_ANONYMOUS : 0), fd,
@@ -246,7 +248,8 @@ static void mappings(void) {
     int can_drop = is_anonymous || sharing == MAP_SHARED;
     switch (below(5)) {
     case 0:
-        if (can_drop) CALL(madvise, AT(start), PAGE, sharing == MAP_SHARED ? ANY(MADV_DONTNEED, MADV_FREE) : MADV_DONTNEED);
+        if (can_drop) CALL(madvise, AT(start), PAGE, sharing == MAP_SHARED ? ANY(MADV_DONTNEED,
+            MADV_FREE) : MADV_DONTNEED);
         break;
     case 1: CALL(mremap, AT(start), length, PAGE, ANY(0, MREMAP_MAYMOVE)), pages = 1; break;
     case 2:
@@ -284,8 +287,14 @@ static void futexes(void) {
     switch (below(8)) {
     case 0: CALL(futex, ANY(first, first, BAD), FUTEX_WAIT | flags, value, limit); break;
     case 1: CALL(futex, first, FUTEX_WAIT_BITSET | flags | ANY(0, FUTEX_CLOCK_REALTIME), value, limit, 0, bits); break;
-    case 2: CALL(futex, first, ANY(FUTEX_WAKE, FUTEX_WAKE_BITSET, 99) | flags | ANY(0, 0, FUTEX_CLOCK_REALTIME), 1, 0, 0, bits); break;
-    case 3: CALL(futex, first, ANY(FUTEX_REQUEUE, FUTEX_CMP_REQUEUE) | flags, ANY(1, -1), ANY(1, -1), second + !below(5), value); break;
+    case 2:
+        CALL(futex, first, ANY(FUTEX_WAKE, FUTEX_WAKE_BITSET, 99) | flags | ANY(0, 0, FUTEX_CLOCK_REALTIME), 1, 0, 0,
+            bits);
+        break;
+    case 3:
+        CALL(futex, first, ANY(FUTEX_REQUEUE, FUTEX_CMP_REQUEUE) | flags, ANY(1, -1), ANY(1, -1), second + !below(5),
+            value);
+        break;
     case 4: CALL(futex, first, FUTEX_WAKE_OP | flags, 1, 1, second, FUTEX_OP(below(6), below(9), below(6), 1)); break;
     case 5 ... 6:
         CALL(futex, AT(&inheriting), ANY(FUTEX_LOCK_PI, FUTEX_TRYLOCK_PI, FUTEX_UNLOCK_PI) | flags, 0, 0);
@@ -301,9 +310,13 @@ static void process(void) {
     switch (below(12)) {
     case 0: printf("\ngetpid %d", getpid() == gettid()), TRY(getppid), TRY(getpgrp), TRY(gettid); break;
     case 1: TRY(getuid), TRY(geteuid), TRY(getgid), TRY(getegid), TRY(getgroups, ANY(-1, 0, 128), AT(out)); break;
-    case 2: below(2) ? CALL(getrlimit, resource, ANY(result, 0)) : CALL(prlimit64, 0, resource, 0, result), show(out, 16); break;
+    case 2:
+        below(2) ? CALL(getrlimit, resource, ANY(result, 0)) : CALL(prlimit64, 0, resource, 0, result), show(out, 16);
+        break;
     case 3: CALL(uname, result), printf(" %s %s", (char *)out, ((struct utsname *)out)->machine); break;
-    case 4: CALL(sysinfo, result), CALL(getcpu, ANY(result, 0), ANY(result, 0)), TRY(times, result), TRY(time, result); break;
+    case 4:
+        CALL(sysinfo, result), CALL(getcpu, ANY(result, 0), ANY(result, 0)), TRY(times, result), TRY(time, result);
+        break;
     case 5:
         if (TRY(sched_getaffinity, 0, ANY(0, 4, 1020, sizeof out), result) > 0)
             CALL(sched_setaffinity, 0, sizeof out, ANY(AT(out), BAD)), CALL(sched_setaffinity, 0, 8, AT(&(long){0}));
@@ -311,7 +324,8 @@ static void process(void) {
     case 6: CALL(sched_getscheduler, ANY(0, -1)), CALL(sched_getparam, ANY(0, -1), ANY(result, 0)), show(out, 4); break;
     case 7:
         *out = below(2), result = ANY(result, 0);
-        below(2) ? CALL(sched_setparam, ANY(0, -1), result) : CALL(sched_setscheduler, ANY(0, -1), ANY(SCHED_OTHER, 99), result);
+        below(2) ? CALL(sched_setparam, ANY(0, -1), result) : CALL(sched_setscheduler, ANY(0, -1), ANY(SCHED_OTHER,
+            99), result);
         break;
     case 8: CALL(sched_get_priority_min, below(8) - 1), CALL(sched_get_priority_max, below(5) - 1); break;
     case 9: CALL(sched_yield), CALL(prctl, PR_SET_NAME, ANY(AT("name"), BAD)); break;
@@ -326,12 +340,15 @@ static void process(void) {
 static void timers(void) {
     static int ids[4] = {-1, -1, -1, -1};
     long fraction = ANY(0, 0, 0, 500, -1, 1000000000), out[4] = {0}, result = ANY(AT(out), AT(out), 0, BAD);
-    long setting[] = {ANY(0, 2000), 0, ANY(0, 3000, 9000, 9000, -1), 0}, given = ANY(AT(setting), AT(setting), AT(setting), 0, BAD);
+    long setting[] = {ANY(0, 2000), 0, ANY(0, 3000, 9000, 9000, -1), 0}, given = ANY(AT(setting), AT(setting),
+        AT(setting), 0, BAD);
     setting[setting[2] ? 3 : 1] = fraction;
     int *id = &ids[below(4)];
     switch (below(8)) {
     case 0: printf("\nalarm gives %ld", (syscall(SYS_alarm, ANY(0, 5000)) + 500) / 1000); break;
-    case 1: CALL(setitimer, ANY(ITIMER_REAL, ITIMER_REAL, ITIMER_VIRTUAL, ITIMER_PROF, 3), given, result), *out = 0; break;
+    case 1:
+        CALL(setitimer, ANY(ITIMER_REAL, ITIMER_REAL, ITIMER_VIRTUAL, ITIMER_PROF, 3), given, result), *out = 0;
+        break;
     case 2: CALL(getitimer, ITIMER_REAL, result); break;
     case 3: {
         struct sigevent event = {.sigev_signo = ANY(SIGUSR1, SIGUSR1, 0, 65), ._sigev_un._tid = ANY(gettid(), 0)};
@@ -419,8 +436,12 @@ static void signals(void) {
     case 3: CALL(rt_sigpending, ANY(AT(&old), BAD), ANY(8, 4, 9)), show(&old, 8); break;
     case 4: printf("\nkill %ld", number), printf(" %d", kill(getpid(), number)); break;
     case 5: printf("\ntgkill %ld", number), printf(" %d", tgkill(getpid(), gettid(), number)); break;
-    case 9: printf("\ntkill %ld", number), printf(" %ld", syscall(SYS_tkill, ANY(gettid(), gettid(), 0), number)); break;
-    case 6: printf("\nrt_sigqueueinfo %ld", number), printf(" %ld", syscall(SYS_rt_sigqueueinfo, getpid(), number, &info)); break;
+    case 9:
+        printf("\ntkill %ld", number), printf(" %ld", syscall(SYS_tkill, ANY(gettid(), gettid(), 0), number));
+        break;
+    case 6:
+        printf("\nrt_sigqueueinfo %ld", number), printf(" %ld", syscall(SYS_rt_sigqueueinfo, getpid(), number, &info));
+        break;
     case 7:
         printf("\nrt_tgsigqueueinfo %ld", number);
         printf(" %ld", syscall(SYS_rt_tgsigqueueinfo, getpid(), gettid(), number, &info));
@@ -485,7 +506,8 @@ static void expiries(void) {
     if (way == 8) {
         siginfo_t info;
         usleep(5000), CALL(rt_sigtimedwait, AT(&set), AT(&info), 0, 8), note(signal, &info, 0);
-        if (kind == 1) printf(" overrun %d %d", info.si_overrun > 1, syscall(SYS_timer_getoverrun, id) == info.si_overrun);
+        if (kind == 1) printf(" overrun %d %d", info.si_overrun > 1, syscall(SYS_timer_getoverrun,
+            id) == info.si_overrun);
     } else {
         wait_in_some_way(way);
     }
@@ -496,10 +518,14 @@ static void expiries(void) {
 
 static pthread_mutex_t robust;
 
-static void *be_woken(void *bits) { return CALL(futex, AT(&word), FUTEX_WAIT_BITSET_PRIVATE, word, 0, 0, AT(bits)), NULL; }
+static void *be_woken(void *bits) {
+    return CALL(futex, AT(&word), FUTEX_WAIT_BITSET_PRIVATE, word, 0, 0, AT(bits)), NULL;
+}
 static void *be_interrupted(void *way) { return wait_in_some_way(AT(way)), NULL; }
 static void *die_holding(void *unused) { return pthread_mutex_lock(&robust), NULL; }
-static void *lock_and_unlock(void *unused) { return is_started = 1, die_holding(0), pthread_mutex_unlock(&robust), NULL; }
+static void *lock_and_unlock(void *unused) {
+    return is_started = 1, die_holding(0), pthread_mutex_unlock(&robust), NULL;
+}
 
 static int be_cloned(void *other_word) {
     if (other_word) syscall(SYS_set_tid_address, other_word);
@@ -553,9 +579,11 @@ static void threads(void) {
 
 int main(int count, char **words) {
     static const struct subject { const char *name; void (*step)(void); int steps; } subjects[] = {
-        {"descriptors", descriptors, 3000}, {"names", names, 3000}, {"memory", memory, 3000}, {"mappings", mappings, 1500},
+        {"descriptors", descriptors, 3000}, {"names", names, 3000}, {"memory", memory, 3000}, {"mappings", mappings,
+            1500},
         {"breaks", breaks, 1500}, {"futexes", futexes, 1500}, {"clocks", clocks, 3000}, {"timers", timers, 3000},
-        {"expiries", expiries, 60}, {"signals", signals, 3000}, {"process", process, 1500}, {"threads", threads, 60}, {0}};
+        {"expiries", expiries, 60}, {"signals", signals, 3000}, {"process", process, 1500}, {"threads", threads, 60},
+            {0}};
     printf("%s", words[1]);
     state = atol(words[2]);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){256, 256});

@@ -33,6 +33,14 @@ pub fn pointer() -> usize {
     rsp
 }
 
+/// Whether the processor checks this thread's returns against a shadow stack.
+pub fn has_shadow() -> bool {
+    let mut pointer = 0u64;
+    // SAFETY: it reads a register. Where there is no shadow stack, on any processor, it does nothing.
+    unsafe { asm!("rdsspq {}", inout(reg) pointer, options(nomem, nostack, preserves_flags)) };
+    pointer != 0
+}
+
 /// Returns the addresses of this thread's own stack, which are none if the C library cannot tell.
 pub fn learn_bounds() -> Range<usize> {
     let (end, size) = find_bounds().unwrap_or_default();

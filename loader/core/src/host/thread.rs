@@ -268,7 +268,12 @@ impl Thread {
 
     /// Readies the thread for calls, or checks again what the host may have changed since.
     pub fn prepare(&'static self) -> Result<(), Error> {
-        machine::refuse_shadow_stack()?;
+        // A call can end with the module's calls unreturned, and the processor would then refuse the gate's own return for ever.
+        if stack::has_shadow() {
+            return Err(Error::invalid(
+                "a thread with a shadow stack cannot enter a domain; start the host with GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK",
+            ));
+        }
         if !self.prepared.get() {
             call_at_thread_exit().map_err(Error::system("register a thread"))?;
             let Range { start, end } = stack::learn_bounds();

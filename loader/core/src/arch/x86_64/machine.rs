@@ -2,8 +2,6 @@
 
 use std::arch::asm;
 
-use sfi_module::Error;
-
 /// Of the loader's block in each thread's storage, from the thread pointer.
 #[inline(always)]
 pub fn thread_block_offset() -> isize {
@@ -25,17 +23,4 @@ pub fn thread_pointer() -> usize {
         asm!("mov {}, fs:0", out(reg) pointer, options(pure, readonly, nostack, preserves_flags));
     }
     pointer
-}
-
-/// A call can end with the module's calls unreturned, and the processor would then refuse the gate's own return for ever.
-pub fn refuse_shadow_stack() -> Result<(), Error> {
-    let mut pointer = 0u64;
-    // SAFETY: it reads a register. Where there is no shadow stack, on any processor, it does nothing.
-    unsafe { asm!("rdsspq {}", inout(reg) pointer, options(nomem, nostack, preserves_flags)) };
-    match pointer {
-        0 => Ok(()),
-        _ => Err(Error::invalid(
-            "a thread with a shadow stack cannot enter a domain; start the host with GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK",
-        )),
-    }
 }
