@@ -81,6 +81,7 @@ fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, aro
         frames = Frames::read(&object)?;
         program = lift::lift(&mut object, &frames, asked)?;
     }
+    lift::tables::separate(&mut object, &mut program);
     let (liveness, unconventional) = liveness::analyse(&object, &program, asked);
     let anchors = (policy.mode == Mode::Match).then(|| Anchors::find(&program, policy.protect));
     let analysis = Analysis { program: &program, liveness: &liveness, anchors: anchors.as_ref(), policy };

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from support import POLICIES, compile_text, link_module, refusal, run, run_module
+from support import POLICIES, link_module, refusal, run, run_module
 from support.archives import defined_functions, system_library
 
 
@@ -127,14 +127,3 @@ def test_same_input_gives_same_bytes(library, tmp_path):
     first = rewritten(system_library(library), tmp_path / "1.a", env={"RAYON_NUM_THREADS": 1})
     second = rewritten(copy, tmp_path / "2.a", env={"RAYON_NUM_THREADS": 7})
     assert first.read_bytes() == second.read_bytes()
-
-
-@pytest.mark.parametrize("model", ["-fPIE", "-fno-pic"])
-@pytest.mark.parametrize("level", ["-O0", "-O2"])
-def test_comparing_return_addresses_with_labels_is_refused(level, model, tmp_path):
-    text = "int other(void); int hardened(int *p) { return p[other()]; }"
-    flags = [level, model, "-mspeculative-load-hardening"]
-    source = compile_text(tmp_path / "hardened.c", text, *flags, cc="clang")
-    message = run("sfi-rewrite", source, status=1).stderr
-    assert "hardened+0x" in message
-    assert "return address" in message

@@ -364,3 +364,20 @@ def test_a_register_survives_a_call_to_a_member_that_the_index_omits(shop):
     shop.compile("b.s", ".globl first, second; first: ret; second: ret" + NO_STACK)
     caller = shop.compile("a.s", source + NO_STACK)
     assert shop.agree(shop.compile("main.c", MAIN), caller, shop.folder / "libb.a") == "7\n8\n9\n"
+
+
+@pytest.mark.parametrize("carried", ["add %r11, %rax", "adc $40, %rax"])
+@pytest.mark.parametrize("call", ["call other@PLT", "call *pointer(%rip)", "call forwarder"])
+def test_a_register_or_a_flag_is_read_long_after_a_call(shop, call, carried):
+    def function(name, body):
+        return f".type {name}, @function\n{name}: .cfi_startproc\n{body}\nret\n.cfi_endproc\n"
+
+    other = shop.library("other.s", ".globl other\n" + function("other", "stc") + NO_STACK)
+    answer = f"lea 40(%rdi), %r11; mov %r11, %rax; {call}; .rept 40; not %rax; .endr; {carried}"
+    source = (
+        ".globl answer\n" + function("answer", answer) + function("forwarder", "call other@PLT")
+    )
+    library = shop.library(
+        "a.s", source + ".data\npointer: .quad other" + NO_STACK, other, "-Wl,-z,now"
+    )
+    shop.agree(shop.compile("main.c", MAIN), library, other)

@@ -19,6 +19,7 @@ ONLY_STATIC = {
     "symbols",
     "addresses_without_pic",
     "absolute_addresses",
+    "narrow_addresses",
     "fs_operands",
     "contended_guards",
     "odd_system_archives",

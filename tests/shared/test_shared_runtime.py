@@ -1,5 +1,7 @@
 """A shared object finds in a module what the dynamic linker and the shared C library would give it."""
 
+import re
+
 import pytest
 
 import sfi
@@ -389,3 +391,23 @@ def test_the_maths_library_has_its_place_in_the_search(shop):
     library = shop.library("a.c", "double cos(double x) { return 42; }")
     assert shop.agree(main, "-lm", library) == "1"
     assert shop.agree(main, library, "-lm") == "42"
+
+
+def test_a_backtrace_names_exported_functions(shop):
+    source = """#include <execinfo.h>
+    __attribute__((noipa)) static void unnamed(void) {
+        void *frames[2];
+        char **lines = backtrace_symbols(frames, backtrace(frames, 2));
+        printf("%s\\n%s\\n", lines[0], lines[1]);
+        free(lines);
+        fflush(stdout);
+        backtrace_symbols_fd(frames, 2, 1);
+        backtrace_symbols_fd((void *[]){0}, 1, 1);
+    }
+    void work(void) { unnamed(); fflush(stdout); }"""
+    inputs = [shop.compile("main.c", MAIN), shop.library("a.c", source)]
+    run("gcc", "-o", shop.folder / "native", *inputs, f"-Wl,-rpath,{shop.folder}")
+    outputs = [run_native(shop.folder / "native").stdout, run_module(shop.link(*inputs)).stdout]
+    native, sandboxed = (re.sub(r"[-+]?0x\w+|\(nil\)", "N", it) for it in outputs)
+    assert "liba.so(workN) [N]" in native
+    assert sandboxed == native

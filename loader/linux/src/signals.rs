@@ -252,19 +252,16 @@ impl Call<'_> {
             };
             let mask = suspended.unwrap_or_else(|| self.task.blocked.load(SeqCst));
             self.enter_handler(registers, information, action, (mask, sequel))?;
-            // Without threads or timers only the few calls that raise or unblock a signal get here, and the C library has
-            // no vector register live across those. So calls can stay quick, with the floating-point state asleep.
-            if self.threads.is_some() || self.has_timers() {
-                let spill_page =
-                    self.threads.is_none().then(|| self.memory.read_vec(self.spill_page(), PAGE_SIZE as usize));
-                let spill_page = spill_page.transpose().map_err(|error| Halt::Host(error.into()))?;
-                let (at, interrupted) = (registers.general[RSP] as u32, &mut self.state.interrupted);
-                interrupted.retain(|interruption| interruption.frame != at);
-                if interrupted.len() == MOST_INTERRUPTIONS {
-                    interrupted.remove(0);
-                }
-                interrupted.push(Interruption { frame: at, processor: saved.set_aside(), spill_page });
+            // Even a `syscall` changes no vector register, so code that has one in line may keep values in them.
+            let spill_page =
+                self.threads.is_none().then(|| self.memory.read_vec(self.spill_page(), PAGE_SIZE as usize));
+            let spill_page = spill_page.transpose().map_err(|error| Halt::Host(error.into()))?;
+            let (at, interrupted) = (registers.general[RSP] as u32, &mut self.state.interrupted);
+            interrupted.retain(|interruption| interruption.frame != at);
+            if interrupted.len() == MOST_INTERRUPTIONS {
+                interrupted.remove(0);
             }
+            interrupted.push(Interruption { frame: at, processor: saved.set_aside(), spill_page });
         } else if let Some(mask) = suspended {
             self.block(mask);
         }

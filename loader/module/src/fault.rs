@@ -8,6 +8,9 @@ use sfi_verifier::layout::IMAGE_START;
 
 use crate::module::LoadedModule;
 
+/// The rewriter's trap names this symbol.
+const MOVED_RETURN_ADDRESS: &str = "__sfi_moved_return_address";
+
 pub const NO_NEW_CODE: &str = "making code at run time is not possible in a domain";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -256,9 +259,11 @@ impl fmt::Display for Fault {
         let offset = self.address().map(|address| address.wrapping_sub(self.base));
         let target = offset.filter(|_| self.kind() == FaultKind::WildBranch);
         let library = target.and_then(|it| self.symbolizer?.library(&self.module, it.wrapping_sub(IMAGE_START.into())));
+        let mut is_return_address = false;
         if let Some(offset) = offset.filter(|offset| offset >> 32 == 0) {
             let covering = || self.symbolizer?.symbol(&self.module, offset.wrapping_sub(IMAGE_START.into()));
             match library.clone().or_else(|| stack::with_room(covering)) {
+                Some((name, 0)) if name == MOVED_RETURN_ADDRESS => is_return_address = true,
                 Some((name, 0)) => write!(f, " ({name})")?,
                 Some((name, offset)) => write!(f, " ({name}+{offset:#x})")?,
                 None => write!(f, " (offset {offset:#x} in the domain)")?,
@@ -269,6 +274,8 @@ impl fmt::Display for Fault {
         }
         if library.is_some() {
             write!(f, "; the rewriter found no branch target at that offset of the library")?;
+        } else if is_return_address {
+            write!(f, "; it finds code or data by its return address, which works only if it is called by name")?;
         } else if self.kind() == FaultKind::Deadlock {
             write!(f, "; no other thread can end this wait, as the module was not built with --threads")?;
         } else if self.refusals.has_code && !matches!(self.kind(), FaultKind::Timeout | FaultKind::Cancelled) {

@@ -236,6 +236,11 @@ pub fn leading_underscores(name: &[u8]) -> usize {
     name.iter().take_while(|&&byte| byte == b'_').count()
 }
 
+/// Without `@VERSION`.
+pub fn unversioned(name: &[u8]) -> &[u8] {
+    name.split(|&byte| byte == b'@').next().unwrap_or(name)
+}
+
 /// A name from a file, for a message.
 pub fn text(name: &[u8]) -> Cow<'_, str> {
     String::from_utf8_lossy(name)

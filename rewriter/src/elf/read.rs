@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use object::read::elf::{ElfFile64, FileHeader, SectionHeader, Sym};
+use object::read::elf::{Crel, ElfFile64, FileHeader, SectionHeader, Sym};
 use object::{LittleEndian as LE, ObjectSection, SectionIndex, elf};
 
+use super::relocation::is_for_apx;
 use super::{Object, Relocation, Section, SectionId, Symbol, SymbolId, field_size, text};
 use crate::limits;
 
@@ -17,6 +18,8 @@ pub const BITCODE_ADVICE: &str = "LTO bitcode with no machine code; build it wit
 const FIXED_ADDRESS: &str = "an executable for a fixed address, which does not say which of its numbers are addresses; \
                              use one that was built with -pie or -static-pie";
 pub const SHARED_MEMBER: &str = "a shared object, which cannot be a member of an archive";
+
+const NO_ADDENDS: &str = "relocations with no addends, which x86-64 does not use";
 
 type File<'data> = ElfFile64<'data, LE>;
 
@@ -52,20 +55,13 @@ impl<'data> Object<'data> {
         if let Some((entries, _)) = header.rela(LE, bytes)? {
             let target = self.section_id(header.sh_info(LE))?;
             for entry in entries {
-                let r_type = entry.r_type(LE, false);
-                if r_type == elf::R_X86_64_NONE {
-                    continue;
-                }
-                let offset = entry.r_offset.get(LE);
-                let size = field_size(r_type).with_context(|| format!("unsupported relocation type {}", r_type.0))?;
-                ensure!(
-                    offset.saturating_add(size.max(1)) <= self[target].data.len() as u64,
-                    "a relocation lies outside {}",
-                    text(&self[target].name)
-                );
-                let symbol = self.symbol_id(entry.r_sym(LE, false))?;
-                let addend = entry.r_addend.get(LE);
-                self[target].relocations.push(Relocation { offset, r_type, symbol, addend });
+                self.add_relocation(target, Crel::from_rela(entry, LE, false))?;
+            }
+        } else if let Some((entries, _)) = header.crel(LE, bytes)? {
+            ensure!(entries.is_rela(), NO_ADDENDS);
+            let target = self.section_id(header.sh_info(LE))?;
+            for entry in entries {
+                self.add_relocation(target, entry?)?;
             }
         } else if let Some((_, members)) = header.group(LE, bytes)? {
             self[id].signature = Some(self.symbol_id(header.sh_info(LE))?);
@@ -77,6 +73,23 @@ impl<'data> Object<'data> {
         } else if header.sh_flags(LE).contains(elf::SHF_LINK_ORDER) {
             self[id].link = Some(self.section_id(header.sh_link(LE))?);
         }
+        Ok(())
+    }
+
+    fn add_relocation(&mut self, target: SectionId, entry: Crel) -> Result<()> {
+        let Crel { r_offset: offset, r_sym, r_type, r_addend: addend } = entry;
+        // An APX instruction becomes a trap, so its field needs no value. The linker may not know the type either.
+        if r_type == elf::R_X86_64_NONE || is_for_apx(r_type) && self[target].is_code() {
+            return Ok(());
+        }
+        let size = field_size(r_type).with_context(|| format!("unsupported relocation type {}", r_type.0))?;
+        ensure!(
+            offset.saturating_add(size.max(1)) <= self[target].data.len() as u64,
+            "a relocation lies outside {}",
+            text(&self[target].name)
+        );
+        let symbol = self.symbol_id(r_sym)?;
+        self[target].relocations.push(Relocation { offset, r_type, symbol, addend });
         Ok(())
     }
 
@@ -121,8 +134,8 @@ fn read_sections<'data>(file: &File<'data>, file_size: usize) -> Result<Vec<Sect
             stored.spend(header.data(LE, file.data())?.len() as u64)?;
             unpacked.spend(name.len() as u64)?;
             match sh_type {
-                elf::SHT_REL | elf::SHT_CREL => bail!("only RELA relocations are supported"),
-                elf::SHT_NULL | elf::SHT_RELA | elf::SHT_SYMTAB | elf::SHT_SYMTAB_SHNDX => {
+                elf::SHT_REL => bail!(NO_ADDENDS),
+                elf::SHT_NULL | elf::SHT_RELA | elf::SHT_CREL | elf::SHT_SYMTAB | elf::SHT_SYMTAB_SHNDX => {
                     return Ok(Section::default());
                 }
                 elf::SHT_STRTAB if !name.starts_with(b".stab") => return Ok(Section::default()),

@@ -32,6 +32,11 @@ pub fn field_size(r_type: elf::RelocationType) -> Option<u64> {
     })
 }
 
+/// Whether only an instruction with a REX2 or an extended EVEX prefix has it.
+pub fn is_for_apx(r_type: elf::RelocationType) -> bool {
+    (elf::R_X86_64_CODE_4_GOTPCRELX.0..=elf::R_X86_64_CODE_6_GOTPC32_TLSDESC.0).contains(&r_type.0)
+}
+
 /// Whether the linker subtracts the field's own address.
 pub fn is_pc_relative(r_type: elf::RelocationType) -> bool {
     use elf::*;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::elf::{Object, SectionId, Symbol};
+use crate::elf::{Object, SectionId, Symbol, unversioned};
 use crate::x86::assembler::Fixup;
 
 #[derive(Clone, Debug, Default)]
@@ -57,9 +57,4 @@ impl Callees {
     pub fn concern(&self, object: &Object) -> bool {
         object.symbols.iter().any(|symbol| self.get(symbol).is_some())
     }
-}
-
-/// Without `@VERSION`.
-pub fn unversioned(name: &[u8]) -> &[u8] {
-    name.split(|&byte| byte == b'@').next().unwrap_or(name)
 }

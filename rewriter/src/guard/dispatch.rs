@@ -56,6 +56,7 @@ impl SectionGuard<'_> {
         // Another section may fall into the first instruction, and a pointer may lead straight to a function.
         id != self.section.nodes.start
             && !self.program.directly_named.contains(&self.program.place_of(id))
+            && !self.program.return_labels.contains(&self.program.place_of(id))
             && !node.is_filler()
             && self.liveness.before(id).has(Register::R11)
             && (node.is_root
@@ -116,8 +117,8 @@ impl SectionGuard<'_> {
             && self.program.switch_tables(id).is_none()
     }
 
-    /// Whether the instruction replaces all the flags, and has no say in where the jump after it goes. The guard
-    /// can then come before it, and need not save them.
+    /// Whether the instruction replaces all the flags, and either has no say in where the jump after it goes or is
+    /// a plain sum. The guard can then come before it, and need not save them.
     fn sets_flags_for_jump(&self, id: NodeId) -> bool {
         let node = &self.program[id];
         let is_next = |&next: &NodeId| next == id + 1 && self.section.nodes.contains(&id) && self.is_unknown_jump(next);
@@ -126,7 +127,7 @@ impl SectionGuard<'_> {
         node.role == Role::Original
             && forms::is_register_arithmetic(&node.operation.instruction)
             && node.effects.kills & Registers::FLAGS == Registers::FLAGS
-            && !node.effects.writes.meets(jump.effects.reads)
+            && (!node.effects.writes.meets(jump.effects.reads) || self.program.follows_its_sum(id + 1))
             && !node.effects.mentions().has(Register::R11)
             && is_simple(node)
             && is_simple(jump)
@@ -142,7 +143,13 @@ impl SectionGuard<'_> {
         if saves_flags {
             self.out.save_flags()?;
         }
-        self.load_target(&plain(self.program[jump].operation), Register::R11)?;
+        if sets_flags && self.program.follows_its_sum(jump) {
+            let sum = &self.node().operation.instruction;
+            let terms = MemoryOperand::with_base_index(sum.op1_register(), sum.op0_register());
+            self.out.memory(Code::Lea_r32_m, Register::R11D, terms)?;
+        } else {
+            self.load_target(&plain(self.program[jump].operation), Register::R11)?;
+        }
         self.look_up_dispatch_table(Destination::Label(failed))?;
         self.check_target_quickly(Register::R11, Destination::Label(failed))?;
         if saves_flags {

@@ -16,12 +16,12 @@ use crate::x86::slots::{Slot, private_word};
 /// A site is the end of its call. These instructions start with it instead, so that a label on one
 /// stays equal to the return address. Each has a second label past the site, for direct branches.
 pub fn labelled_sites(program: &Program, section: &CodeSection, code: &mut Assembler) -> BTreeMap<NodeId, Label> {
-    let calls = program.nodes_of(section).iter().filter(|node| node.flow.is_call() && node.role == Role::Original);
+    let calls =
+        program.nodes_of(section).iter().filter(|node| node.flow.is_call() && node.role != Role::CallForAddress);
     let is_labelled = |&id: &NodeId| program[id].is_address_taken && !program[id].starts_function;
     let mut sites: BTreeSet<NodeId> = calls.filter_map(|call| call.next).filter(is_labelled).collect();
-    // Another section cannot name the second label.
-    sites
-        .retain(|&id| section.doubt.is_none() && program[id - 1].next == Some(id) && !program[id].is_entered_from_afar);
+    let names_new_code = |id: NodeId| section.doubt.is_none() || program.return_labels.contains(&program.place_of(id));
+    sites.retain(|&id| names_new_code(id) && program[id - 1].next == Some(id));
     sites.into_iter().map(|id| (id, code.new_label())).collect()
 }
 

@@ -1,6 +1,7 @@
 //! The fourth phase: writes each section's instructions again, with guards. `docs/format.md` shows the sequences.
 
 mod absolute;
+mod addresses;
 mod alignment;
 mod branch;
 pub mod callees;
@@ -139,7 +140,7 @@ impl<'a> SectionGuard<'a> {
                 self.out.code.jump(Jump::Always, Destination::Label(next));
             }
             let start = self.label(id);
-            let entrance = self.dispatch.as_ref().and_then(|dispatch| dispatch.past_reload(id)).unwrap_or(start);
+            let entrance = self.entrance(id);
             instructions.push(Written { old: node.offset, start, entrance, done, end: self.out.code.position() });
         }
         let end = self.label(self.section.nodes.end);
@@ -192,13 +193,19 @@ impl<'a> SectionGuard<'a> {
     }
 
     fn instruction(&mut self) -> Result<()> {
+        self.check_return_address()?;
+        self.confined_instruction()?;
+        self.widen_address()
+    }
+
+    fn confined_instruction(&mut self) -> Result<()> {
         let node = self.node();
         match node.role {
             Role::Original | Role::Replaced | Role::CallForAddress => {}
             Role::Omitted => return Ok(()),
             Role::Padding => return self.out.put(Instruction::with(Code::Nopd)),
             Role::ThreadLocalAddress => return self.thread_local_address(),
-            Role::Undecodable | Role::Misrelocated => return self.forbid(),
+            Role::Unsupported | Role::Undecodable | Role::Misrelocated => return self.forbid(),
         }
         let instruction = &node.operation.instruction;
         let has_memory = node.operation.has_memory_operand();

@@ -108,6 +108,7 @@ impl SectionGuard<'_> {
             let node = &self.program[id];
             let (operation, instruction) = (&node.operation, &node.operation.instruction);
             let is_ordinary = matches!(node.role, Role::Original | Role::Replaced | Role::Padding)
+                && !self.has_address_guard(id)
                 && sfi_verifier::forms::is_allowed(instruction)
                 && instruction.segment_prefix() != Register::GS
                 && instruction.memory_base() != Register::EIP;

@@ -15,7 +15,7 @@ pub struct Moved {
     pub old: u32,
     /// Where its guard begins.
     pub start: NewOffset,
-    /// Where a branch goes. In kept code that may be past a first instruction that serves the dispatch table.
+    /// Where a branch goes. That may be past a first instruction that serves a return or the dispatch table.
     pub entrance: NewOffset,
     /// Just after it has had its effect. Probes and restored registers come later.
     pub done: NewOffset,

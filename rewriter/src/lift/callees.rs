@@ -6,6 +6,9 @@ use iced_x86::{Mnemonic, OpKind, Register};
 use super::{Edges, Flow, Node, NodeId, Program, Role};
 use crate::elf::Object;
 
+/// In instructions.
+const LONGEST_DEAD_END: usize = 1024;
+
 /// For a shared object.
 pub fn classify(program: &mut Program) {
     let dependents = dependents(program);
@@ -25,6 +28,29 @@ pub fn mark_dead_ends(object: &Object, program: &mut Program) {
     });
     for node in program.nodes.iter_mut().filter(|node| is_plain_call(node) && !is_replaceable(node)) {
         node.is_dead_end = node.target.is_some_and(|callee| !returns[callee as usize]);
+    }
+}
+
+impl Program {
+    /// Whether every path from a function's entry ends in a trap, or in a call that nothing but a label follows.
+    pub fn never_returns(&self, entry: NodeId) -> bool {
+        let (mut pending, mut labels) = (vec![entry], Vec::new());
+        for _ in 0..LONGEST_DEAD_END {
+            let Some(id) = pending.pop() else { return true };
+            let node = &self[id];
+            if node.is_label && labels.contains(&id) {
+                continue;
+            }
+            labels.extend(node.is_label.then_some(id));
+            match node.flow {
+                Flow::Return | Flow::IndirectJump => return false,
+                Flow::Jump | Flow::Branch if node.target.is_none() => return false,
+                Flow::Call | Flow::IndirectCall if self.following(node).is_none_or(|it| it.is_label) => {}
+                Flow::Call | Flow::IndirectCall => pending.extend(node.next),
+                _ => pending.extend([node.target, node.next].into_iter().flatten()),
+            }
+        }
+        false
     }
 }
 

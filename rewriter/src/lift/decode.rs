@@ -7,8 +7,9 @@ use super::effects::KnownEffects;
 use super::{CodeSection, Flow, Node, Role};
 use crate::elf::image::{Image, Piece, Slot};
 use crate::elf::{Object, Relocation, Section, SymbolId, field_size, is_pc_relative};
+use crate::x86::apx;
 use crate::x86::operation::{Reference, Target};
-use crate::x86::registers::Effects;
+use crate::x86::registers::{Effects, Registers};
 
 const OUTSIDE_LIMIT: i64 = 1 << 20;
 const FOLDED_LIMIT: i64 = 1 << 30;
@@ -53,7 +54,6 @@ impl<'a> SectionDecoder<'a> {
             target: None,
             is_reached: false,
             is_label: false,
-            is_entered_from_afar: false,
             is_root: false,
             starts_function: false,
             is_address_taken: false,
@@ -62,6 +62,12 @@ impl<'a> SectionDecoder<'a> {
         };
         if instruction.is_invalid() {
             node.length = 1;
+            if let Some(extent) = apx::measure(&self.section.data[offset as usize..]) {
+                // Nothing runs after the trap, but what follows is code all the same.
+                let all = Registers::CONVENTIONAL | Registers::SCRATCH;
+                (node.length, node.role, node.effects.kills) = (extent.length, Role::Unsupported, all);
+                node.flow = if extent.falls_through { Flow::Next } else { Flow::Stop };
+            }
             return node;
         }
         let resolved = match node.flow.is_direct() {

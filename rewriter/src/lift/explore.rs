@@ -15,10 +15,13 @@ use crate::x86::operation::Target;
 pub struct Roots {
     pub functions: Vec<Place>,
     pub labels: Vec<Place>,
+    /// Worth decoding from, though control may never get there.
+    pub guesses: Vec<Place>,
 }
 
 pub fn roots(object: &Object, frames: &Frames, tables: &[Table]) -> Roots {
-    let mut roots = Roots { functions: frames.starts().collect(), labels: frames.landing_pads().collect() };
+    let mut roots =
+        Roots { functions: frames.starts().collect(), labels: frames.landing_pads().collect(), guesses: Vec::new() };
     for symbol in &object.symbols {
         let Some(place) = symbol.place() else { continue };
         if symbol.is_function() {
@@ -28,9 +31,9 @@ pub fn roots(object: &Object, frames: &Frames, tables: &[Table]) -> Roots {
         }
     }
     // Control may fall in from the part of the section that another object supplies, as in `.init`.
-    roots
-        .labels
-        .extend(object.section_ids().filter(|&id| object[id].is_code()).map(|section| Place { section, offset: 0 }));
+    // Ordinary code may well start with data, such as the table that GHC puts before each function.
+    let parts = object.section_ids().filter(|&id| object[id].is_code() && !object[id].is_ordinary_code());
+    roots.labels.extend(parts.map(|section| Place { section, offset: 0 }));
     let data = object.sections.iter().filter(|it| it.is_loaded() && !it.is_code() && !is_eh_frame(it));
     let pointers = data.flat_map(|section| &section.relocations).filter(|it| it.r_type == elf::R_X86_64_64);
     let pointed_at = pointers.filter_map(|it| object.place(it.symbol, it.addend));
@@ -67,7 +70,13 @@ pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program, known: 
         sections: sections.collect(),
         nodes: Vec::with_capacity(program.sections.iter().map(size).sum::<usize>() / 3),
         certain: [&roots.functions[..], &roots.labels].concat(),
-        possible: Vec::new(),
+        // GHC marks some of its code as data, and the table before it would hide its start from the sweep.
+        possible: object
+            .symbols
+            .iter()
+            .filter(|it| it.st_type == elf::STT_OBJECT)
+            .filter_map(|it| it.place())
+            .collect(),
     };
     // In order of address, most nodes are made near their final places.
     explorer.certain.sort_unstable_by(|one, other| other.cmp(one));
@@ -75,6 +84,7 @@ pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program, known: 
         explorer.visit(place);
     }
     let in_order = explorer.nodes.len();
+    explorer.possible.extend(&roots.guesses);
     explorer.follow();
     for index in 0..program.sections.len() {
         explorer.sweep(index);

@@ -55,7 +55,6 @@ pub fn connect(object: &Object, roots: &Roots, program: &mut Program) {
             (program[id].next, program[id].target) = (next, target);
             if let Some(target) = target {
                 program[target].is_label = true;
-                program[target].is_entered_from_afar |= !nodes.contains(&target);
             }
         }
     }

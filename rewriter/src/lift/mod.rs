@@ -7,10 +7,13 @@ mod decode;
 mod effects;
 mod exactness;
 mod explore;
+mod follow;
 mod graph;
+mod narrow;
 mod queries;
+mod return_addresses;
 pub mod split;
-mod tables;
+pub mod tables;
 mod tls;
 mod trace;
 mod uses;
@@ -36,6 +39,9 @@ pub use uses::Use;
 /// In instructions.
 const LONGEST_PADDING: usize = 64;
 
+/// In bytes, of those that lie in the code after a call.
+const LONGEST_ARGUMENTS: u32 = 128;
+
 /// An index into [`Program::nodes`].
 pub type NodeId = u32;
 
@@ -56,8 +62,6 @@ pub struct Node {
     pub is_reached: bool,
     /// Control can get here other than from the instruction before.
     pub is_label: bool,
-    /// A direct branch in another section leads here.
-    pub is_entered_from_afar: bool,
     /// Control can get here by no edge of the graph.
     pub is_root: bool,
     pub starts_function: bool,
@@ -94,6 +98,8 @@ pub enum Role {
     ThreadLocalAddress,
     /// A call whose callee uses the return address to find the bytes after the call.
     CallForAddress,
+    /// Only its length is known.
+    Unsupported,
     Undecodable,
     /// A relocation lies on it that is not one of its fields.
     Misrelocated,
@@ -126,6 +132,12 @@ pub struct Program {
     pub computed_calls: Vec<NodeId>,
     /// The functions in kept sections whose symbols name the rewritten code even so.
     pub directly_named: BTreeSet<Place>,
+    /// The labels there whose addresses name it too, because they must equal the return address of the call before them.
+    pub return_labels: BTreeSet<Place>,
+    pub return_addresses: return_addresses::ReturnAddresses,
+    /// The instructions whose 32-bit result is an address.
+    pub narrow_addresses: BTreeSet<NodeId>,
+    pub overlaps: Vec<tables::Overlap>,
 }
 
 pub fn lift(object: &mut Object, frames: &Frames, asked: &Needs) -> Result<Program> {
@@ -152,17 +164,32 @@ pub fn lift(object: &mut Object, frames: &Frames, asked: &Needs) -> Result<Progr
         switches: Vec::new(),
         computed_calls: Vec::new(),
         directly_named: BTreeSet::new(),
+        return_labels: BTreeSet::new(),
+        return_addresses: Default::default(),
+        narrow_addresses: BTreeSet::new(),
+        overlaps: Vec::new(),
     };
-    let roots = explore::roots(object, frames, &program.tables);
-    effects::KNOWN_EFFECTS.with_borrow_mut(|known| explore::decode_all(object, &roots, &mut program, known));
-    tls::lower(object, &mut program);
-    weak::make_absolute(object, &mut program);
-    graph::connect(object, &roots, &mut program);
+    let mut roots = explore::roots(object, frames, &program.tables);
+    build_graph(object, &roots, &mut program, asked);
+    // Control comes back somewhere after a call's arguments, which are no guide to where instructions start.
+    roots.guesses = return_addresses::resumptions(&program);
+    if !roots.guesses.is_empty() {
+        build_graph(object, &roots, &mut program, asked);
+    }
+    program.narrow_addresses = narrow::find(&program);
     if object.image.is_some() {
         callees::classify(&mut program);
     }
     exactness::judge(object, &bodies::Bodies::find(object, frames), &mut program, asked)?;
     Ok(program)
+}
+
+fn build_graph(object: &Object, roots: &explore::Roots, program: &mut Program, asked: &Needs) {
+    effects::KNOWN_EFFECTS.with_borrow_mut(|known| explore::decode_all(object, roots, program, known));
+    tls::lower(object, program);
+    weak::make_absolute(object, program);
+    graph::connect(object, roots, program);
+    return_addresses::find(object, program, asked);
 }
 
 impl Program {

@@ -32,7 +32,7 @@ impl Program {
 
     /// The same, confirmed or not.
     pub(super) fn candidate_at(&self, place: Place) -> Option<&Table> {
-        let before = &self.tables[..self.tables.partition_point(|table| table.start <= place)];
+        let before = &self.tables[..self.tables.partition_point(|table| table.first() <= place)];
         before.last().filter(|table| table.covers(place))
     }
 

@@ -3,7 +3,9 @@
 
 use object::elf;
 
-use crate::elf::{Object, Place, Symbol, is_absolute};
+use super::{NodeId, Program};
+use crate::elf::{Object, Place, Relocation, Section, Symbol, is_absolute};
+use crate::x86::operation::Target;
 
 const LEA_OPCODE: u8 = 0x8d;
 
@@ -11,6 +13,10 @@ pub struct Table {
     pub start: Place,
     /// The case of each 4-byte entry, unless another object defines it.
     pub entries: Vec<Option<Place>>,
+    /// How many of those come before `start`. Only a copy has any: see [`separate`].
+    pub below: usize,
+    /// It is such a copy, whose extra entries may well never be used.
+    pub is_copy: bool,
     /// A jump was seen to add an entry to the table's start.
     pub is_confirmed: bool,
     /// A jump that is not among [`super::Program::switches`] may use it.
@@ -24,7 +30,65 @@ impl Table {
 
     pub fn covers(&self, place: Place) -> bool {
         let size = self.entries.len() as i64 * 4;
-        place.section == self.start.section && (self.start.offset..self.start.offset + size).contains(&place.offset)
+        let first = self.first();
+        place.section == first.section && (first.offset..first.offset + size).contains(&place.offset)
+    }
+
+    pub fn first(&self) -> Place {
+        Place { offset: self.start.offset - self.below as i64 * 4, ..self.start }
+    }
+}
+
+/// A table whose index may reach words of its neighbours, which make sense as its own entries too.
+pub struct Overlap {
+    pub table: usize,
+    /// Where those words lead, in the order of their addresses.
+    pub below: Vec<Place>,
+    pub above: Vec<Place>,
+    /// The instructions of its function that name it.
+    pub users: Vec<NodeId>,
+}
+
+/// No one word can be right for two tables once the code has moved, so each of those tables gets a copy that has the
+/// disputed words too. The object must not be lifted again, as only the nodes say what uses the copies.
+pub fn separate(object: &mut Object, program: &mut Program) {
+    for Overlap { table: index, below, above, users } in std::mem::take(&mut program.overlaps) {
+        let old = &program.tables[index];
+        let cases: Vec<Place> = below.iter().copied().chain(old.cases()).chain(above).collect();
+        let start = below.len() as i64 * 4;
+        let entry = |(case, offset): (&Place, u64)| {
+            let (symbol, addend) = (object.section_symbol(case.section), case.offset + offset as i64 - start);
+            Relocation { offset, r_type: elf::R_X86_64_PC32, symbol, addend }
+        };
+        let relocations = cases.iter().zip((0..).step_by(4)).map(entry).collect();
+        let section = object.add_section(Section {
+            sh_addralign: 4,
+            relocations,
+            group: object[cases[0].section].group,
+            ..Section::new(b".rodata", elf::SHF_ALLOC, vec![0; cases.len() * 4])
+        });
+        let (symbol, old_start) = (object.section_symbol(section), old.start.offset);
+        let copy = Table {
+            start: Place { section, offset: start },
+            entries: cases.iter().copied().map(Some).collect(),
+            below: below.len(),
+            is_copy: true,
+            ..*old
+        };
+        for user in users {
+            if let Some(reference) = &mut program[user].operation.displacement
+                && let Some(place) = reference.place(object)
+            {
+                (reference.target, reference.addend) = (Target::Symbol(symbol), place.offset - old_start + start);
+            }
+        }
+        for id in cases.into_iter().filter_map(|case| program.node_at(case)).collect::<Vec<_>>() {
+            (program[id].is_label, program[id].is_root) = (true, true);
+        }
+        for (_, tables) in program.switches.iter_mut().filter(|(_, tables)| tables.contains(&index)) {
+            tables.push(program.tables.len());
+        }
+        program.tables.push(copy);
     }
 }
 
@@ -67,7 +131,14 @@ pub fn find(object: &Object) -> Vec<Table> {
             entries.push(case);
         }
         if entries.iter().any(Option::is_some) {
-            tables.push(Table { start, entries, is_confirmed: false, has_unknown_jump: false });
+            tables.push(Table {
+                start,
+                entries,
+                below: 0,
+                is_copy: false,
+                is_confirmed: false,
+                has_unknown_jump: false,
+            });
         }
     }
     tables

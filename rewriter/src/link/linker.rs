@@ -73,6 +73,7 @@ pub struct Linker {
     /// The size of an executable's own thread-local data.
     thread_local: Option<u64>,
     pub arrangement: Arrangement,
+    stubs_preserve: bool,
 }
 
 impl Linker {
@@ -88,6 +89,7 @@ impl Linker {
             wrapped: Vec::new(),
             thread_local: None,
             arrangement: Arrangement::default(),
+            stubs_preserve: false,
         })
     }
 
@@ -102,6 +104,12 @@ impl Linker {
     /// The symbols that nothing defines, and that will fault when they are used.
     pub fn missing(&self) -> &BTreeSet<String> {
         &self.missing
+    }
+
+    /// Whether the stubs of PLT entries are to leave `%r11` and the flags alone, which is slower. Returns whether
+    /// that is a change.
+    pub fn preserve_in_stubs(&mut self, preserves: bool) -> bool {
+        std::mem::replace(&mut self.stubs_preserve, preserves) != preserves
     }
 
     pub fn add_images(&mut self, count: usize) {
@@ -151,6 +159,7 @@ impl Linker {
         let sizes = [
             ("STUBS", stubs as i64),
             ("STUB_SIZE", patch::stub_size(self.options.threads) as i64),
+            ("STUBS_PRESERVE", self.stubs_preserve.into()),
             ("LIBRARIES", self.images as i64),
         ];
         let constants = sizes.into_iter().chain(crate::x86::slots::constants(self.options.threads));

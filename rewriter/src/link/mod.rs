@@ -136,18 +136,6 @@ impl Unit {
         self.file.is_archive() && !self.is_whole
     }
 
-    /// Leaves out the names that it does not define, so that another's needs do not have it rewritten again.
-    fn own_part_of(&self, asked: &Needs) -> Needs {
-        let mut own = asked.clone();
-        let lists = [&mut own.preserving, &mut own.preserving_r11, &mut own.inspected];
-        if lists.iter().any(|list| !list.is_empty())
-            && let Some(defined) = self.file.definitions()
-        {
-            lists.into_iter().for_each(|list| list.retain(|name| defined.contains(name)));
-        }
-        own
-    }
-
     /// Whether what is made of it goes in the cache. A thin archive's bytes do not change when its members do.
     fn is_library(&self) -> bool {
         self.is_runtime || self.file.is_shared_object() || self.file.is_archive() && !self.file.is_thin()
@@ -202,7 +190,7 @@ pub fn link(request: &Request) -> Result<Linked> {
         drops_code: !units.iter().zip(&summaries).any(|(unit, (summary, _))| unit.is_whole || summary.lacks_roots),
         makes_copies: purpose.is_some(),
         left_out: libraries.left_out_symbols()?,
-        wanted: request.wanted.clone(),
+        wanted: [request.wanted.clone(), summary::weakly_wanted(&summaries, request.policy.threads)].concat(),
         // The start-up files and the parts of the C library overlap when all of one is linked.
         allow_duplicates: units.iter().any(|unit| unit.is_runtime && unit.is_whole),
     };
@@ -217,7 +205,8 @@ pub fn link(request: &Request) -> Result<Linked> {
     }
     let callees = find_callees(&summaries, &support, &renames, request)?;
     let mut supplements = Supplements::new(&toolchain.gconv_directory, request, &units, &cache)?;
-    let mut asked = Needs::default();
+    let mut needs = Needs::default();
+    let mut asked = summary::needs_of_each(&summaries, &needs);
     supplements.add_for_references(&bindings.archived_references(), &mut linker)?;
     let mut binder = Binder::new(&units, &libraries, &bindings, &renames);
     let mut stubs = USUAL_STUBS + STUBS_PER_LIBRARY * linked.len() as u64;
@@ -234,9 +223,10 @@ pub fn link(request: &Request) -> Result<Linked> {
         progress::stage("linking");
         let image = linker.run(&operands, stubs, &room)?;
         program.iter().try_for_each(|program| program.check(&image))?;
-        let before = asked.clone();
-        patch::add_needs(&image, &mut asked)?;
-        if supplements.add_for(&image, &mut linker)? || asked != before {
+        patch::add_needs(&image, &mut needs)?;
+        let has_new_stubs = linker.preserve_in_stubs(summary::stubs_must_preserve(&summaries, &needs));
+        let before = std::mem::replace(&mut asked, summary::needs_of_each(&summaries, &needs));
+        if supplements.add_for(&image, &mut linker)? || asked != before || has_new_stubs {
             continue;
         }
         let module = match patch::finish(image, stubs, linker.images(), request.policy.threads)? {
@@ -392,18 +382,13 @@ fn find_callees(
 
 fn rewrite_units(
     units: &[Unit],
-    asked: &Needs,
+    asked: &[Needs],
     callees: &[Callees],
     policy: Policy,
     cache: &Cache,
     linker: &Linker,
 ) -> Result<Vec<Operand>> {
-    // The languages' own functions promise no more than the usual convention.
-    let of_runtime = Needs { inspected: asked.inspected.clone(), ..Needs::default() };
-    let around = |index: usize| Surroundings {
-        asked: units[index].own_part_of(if units[index].is_runtime { &of_runtime } else { asked }),
-        callees: callees[index].clone(),
-    };
+    let around = |index: usize| Surroundings { asked: asked[index].clone(), callees: callees[index].clone() };
     let rewrite = |unit: &Unit, around: &Surroundings| files::rewrite(std::slice::from_ref(&unit.file), policy, around);
 
     let stage = |(index, unit): (usize, &Unit)| {

@@ -22,8 +22,6 @@ pub fn stub_size(threads: bool) -> u64 {
     if threads { 64 } else { 32 }
 }
 
-/// The length of the instruction that a stub starts with, which ends in the GOT slot's distance.
-const PLT_LOAD_SIZE: u64 = 7;
 /// About how much code one thread looks through at a time.
 const STRETCH_SIZE: u64 = 1 << 20;
 
@@ -145,9 +143,13 @@ impl<'data> Patcher<'data> {
     fn fill_stubs(&mut self, plt_jumps: &[Instruction], stubs: &Stubs) -> Result<()> {
         let plt = self.plt();
         self.image.write(plt.start, vec![INT3; (plt.end - plt.start) as usize])?;
+        // It ends in the GOT slot's distance.
+        let load =
+            self.image.instructions(stubs.first..stubs.first + stubs.size)?.find(|it| it.code() == Code::Mov_r32_rm32);
+        let load_end = load.context("the runtime's stubs load nothing")?.next_ip() - stubs.first;
         for jump in plt_jumps {
             let stub = stubs.by_target[&jump.ip()];
-            self.image.aim(stub + PLT_LOAD_SIZE, jump.ip_rel_memory_address())?;
+            self.image.aim(stub + load_end, jump.ip_rel_memory_address())?;
             self.image.write(jump.ip(), vec![JMP_REL32])?;
             self.image.aim(jump.ip() + 5, stub)?;
         }

@@ -160,6 +160,14 @@
 .endm
 
         .section .rodata
+# A trap names this, and the loader then tells the user why.
+        .globl __sfi_moved_return_address
+        .hidden __sfi_moved_return_address
+        .type __sfi_moved_return_address, @object
+        .size __sfi_moved_return_address, 1
+__sfi_moved_return_address:
+        .byte 0
+
         .p2align 2
         .globl __sfi_kept
         .hidden __sfi_kept
@@ -358,14 +366,52 @@ function __sfi_cpuid
 9:      ud1 (%r11), %r10d
 end __sfi_cpuid
 
-# The guarded form of each PLT entry. sfi-link points the first instruction at the entry's GOT slot.
+# Compilers' calls of this are lowered, so it serves only code that calls it by hand, as D's runtime does. The module
+# is one object, whatever number the argument gives. This file comes first, so its label starts the thread-local block.
+        .pushsection .tdata, "awT", @progbits
+.Lthread_local_block:
+        .popsection
+        .pushsection .text.__tls_get_addr, "ax", @progbits
+function __tls_get_addr
+        .weak __tls_get_addr
+.if .LTHREADS
+        mov %fs:.LTHREAD_POINTER, %rax
+.else
+        mov __sfi_base+.LTHREAD_POINTER(%rip), %rax
+.endif
+        add %gs:8(%edi), %rax
+        add $.Lthread_local_block@tpoff, %rax
+        jmp __sfi_return
+end __tls_get_addr
+        .popsection
+
+.if .LSTUBS_PRESERVE
+# Jumps to %r11d, whose own value is in its slot, and leaves the flags as they are.
+function __sfi_jump_preserving
+        put %rax, RAX
+        lahf
+        seto %al
+        put %eax, FLAGS
+        get RAX, %rax
+        jmp __sfi_miss_jump_saved
+end __sfi_jump_preserving
+.endif
+
+# The guarded form of each PLT entry. sfi-link points its load at the entry's GOT slot.
 # It turns spare ones into traps, for direct branches to what is not code.
         .p2align 5, 0xcc
 function __sfi_stubs
 .rept .LSTUBS
-1:      mov 0(%rip), %r11d
+1:
+.if .LSTUBS_PRESERVE
+        put %r11, R11
+        mov 0(%rip), %r11d
+        jmp __sfi_jump_preserving
+.else
+        mov 0(%rip), %r11d
         check __sfi_miss_jump_r11, least=%spl
         jmp *%r11
+.endif
         .org 1b + .LSTUB_SIZE, 0xcc
 .endr
 end __sfi_stubs

@@ -10,12 +10,13 @@ use gimli::{LittleEndian, Reader};
 use object::elf;
 use rayon::prelude::*;
 
-use crate::elf::{Object, SectionId, SymbolId};
-use crate::guard::callees::{Body, Callee, Callees, Name, Portable, unversioned};
+use crate::elf::{Object, SectionId, SymbolId, unversioned};
+use crate::guard::callees::{Body, Callee, Callees, Name, Portable};
 use crate::passes;
 use crate::policy::Policy;
 use crate::read::frames::Bytes;
 use crate::read::input::{File, Member};
+use crate::read::needs::{ANY_FUNCTION, Needs};
 use crate::read::shared_object::{self, SharedObject};
 use crate::read::stamp;
 use crate::x86::assembler::Fixup;
@@ -24,12 +25,17 @@ use crate::x86::runtime::Runtime;
 
 type Text = Vec<u8>;
 
+/// Libraries test these for null to learn whether they may start threads.
+const SIGNS_OF_THREADS: [&str; 5] =
+    ["pthread_create", "pthread_cancel", "pthread_key_create", "__pthread_key_create", "thrd_create"];
+
 /// Of one object, archive or shared object. Damage is for the rewriter to report.
 #[derive(Default)]
 pub struct Summary {
     /// Once for each object that defines it.
     definitions: Vec<Text>,
     calls: BTreeSet<Text>,
+    weak_references: BTreeSet<Text>,
     offers: Vec<(Text, Callee)>,
     /// It has an object of format 1, which may not say what the linker must keep.
     pub lacks_roots: bool,
@@ -64,6 +70,7 @@ impl Summary {
         parts.into_iter().fold(Self::default(), |mut whole, part| {
             whole.definitions.extend(part.definitions);
             whole.calls.extend(part.calls);
+            whole.weak_references.extend(part.weak_references);
             whole.offers.extend(part.offers);
             whole.lacks_roots |= part.lacks_roots;
             whole
@@ -79,9 +86,11 @@ impl Summary {
         let is_call = |r_type| matches!(r_type, elf::R_X86_64_PLT32 | elf::R_X86_64_GOTPCRELX);
         let callees = code.flat_map(|it| &it.relocations).filter(|it| is_call(it.r_type)).map(|it| &object[it.symbol]);
         let ifuncs = defined.clone().filter(|symbol| symbol.st_type == elf::STT_GNU_IFUNC);
+        let weak = object.symbols.iter().filter(|symbol| symbol.is_undefined() && symbol.st_bind == elf::STB_WEAK);
         let format = stamp::format_of(&object, policy);
         let mut summary = Self {
             calls: callees.filter(|symbol| !symbol.is_local()).map(|symbol| symbol.name.to_vec()).collect(),
+            weak_references: weak.map(|symbol| symbol.name.to_vec()).collect(),
             offers: ifuncs.map(|symbol| (symbol.name.to_vec(), Callee::Ifunc)).collect(),
             lacks_roots: matches!(format, Ok(Some(1))),
             definitions: defined.map(|symbol| unversioned(&symbol.name).to_vec()).collect(),
@@ -98,6 +107,7 @@ impl Summary {
         out.number(self.lacks_roots.into());
         out.list(&self.definitions, |out, name| out.bytes(name));
         out.list(&self.calls, |out, name| out.bytes(name));
+        out.list(&self.weak_references, |out, name| out.bytes(name));
         out.list(&self.offers, |out, (name, callee)| {
             out.bytes(name);
             out.number(match callee {
@@ -131,6 +141,7 @@ impl Summary {
                 lacks_roots,
                 definitions,
                 calls,
+                weak_references: input.list(Input::bytes)?.into_iter().collect(),
                 offers: input.list(|it| Ok((it.bytes()?, it.callee()?)))?,
             })
         };
@@ -177,6 +188,48 @@ pub fn callees_of_each<'a>(inputs: &'a [(Summary, Rank)], others: impl Iterator<
         Callees(summary.calls.iter().chain(aliased.map(|(name, _)| name)).filter_map(known).collect())
     };
     inputs.iter().enumerate().map(callees).collect()
+}
+
+/// For each input, the needs that concern it, so that another's do not have it rewritten again.
+pub fn needs_of_each(inputs: &[(Summary, Rank)], asked: &Needs) -> Vec<Needs> {
+    let is_users = |rank: Rank| matches!(rank, Rank::User | Rank::SharedObject);
+    let defined_in = |summary: &Summary, names: &BTreeSet<Text>| -> BTreeSet<Text> {
+        summary.definitions.iter().filter(|name| names.contains(*name)).cloned().collect()
+    };
+    let doubted = &asked.returning - &asked.never_returning;
+    let users = inputs.iter().filter(|(_, rank)| is_users(*rank));
+    let returning: BTreeSet<Text> = users.flat_map(|(summary, _)| defined_in(summary, &doubted)).collect();
+    let is_met = |name: &[u8], rank: Rank| is_users(rank) || asked.certain.contains(name);
+    let met_of = |names: BTreeSet<Text>, rank| names.into_iter().filter(|name| is_met(name, rank)).collect();
+    let part = |(summary, rank): &(Summary, Rank)| Needs {
+        preserving: met_of(defined_in(summary, &asked.preserving), *rank),
+        preserving_r11: met_of(defined_in(summary, &asked.preserving_r11), *rank),
+        r11_everywhere: asked.r11_everywhere && is_met(ANY_FUNCTION, *rank),
+        flags_everywhere: asked.flags_everywhere && is_met(ANY_FUNCTION, *rank),
+        certain: defined_in(summary, &asked.certain),
+        inspected: defined_in(summary, &asked.inspected),
+        inspecting: &asked.inspecting & &summary.calls,
+        returning: if is_users(*rank) { &returning & &summary.calls } else { BTreeSet::new() },
+        never_returning: BTreeSet::new(),
+    };
+    inputs.iter().map(part).collect()
+}
+
+/// Whether `%r11` or the flags must get through an IFUNC, and so through the stub that leads to its resolver's choice.
+pub fn stubs_must_preserve(inputs: &[(Summary, Rank)], asked: &Needs) -> bool {
+    let is_asked = |name: &[u8]| asked.certain.contains(name);
+    let mut offers = inputs.iter().flat_map(|(summary, _)| &summary.offers);
+    is_asked(ANY_FUNCTION) || offers.any(|(name, callee)| matches!(callee, Callee::Ifunc) && is_asked(name))
+}
+
+/// What the user's objects name weakly and the C library has. The shared library would supply each, but a weak
+/// reference fetches no member from an archive. So a library that tests one name and calls another would call null.
+pub fn weakly_wanted(inputs: &[(Summary, Rank)], threads: bool) -> Vec<String> {
+    let of_rank = |wanted: Rank| inputs.iter().filter(move |(_, rank)| *rank == wanted).map(|(summary, _)| summary);
+    let weak: BTreeSet<&Text> = of_rank(Rank::User).flat_map(|it| &it.weak_references).collect();
+    let defined = of_rank(Rank::CLibrary).flat_map(|it| &it.definitions).filter(|name| weak.contains(name));
+    let names = defined.filter_map(|name| String::from_utf8(name.clone()).ok());
+    names.filter(|name| threads || !SIGNS_OF_THREADS.contains(&name.as_str())).collect()
 }
 
 struct Output(Vec<u8>);

@@ -68,7 +68,7 @@ pub fn attach(object: &mut Object, program: &Program, liveness: &Liveness, maps:
     });
     let code = code.map(|code| (Place { section: code.id, offset: 0 }, maps[&code.id].end.0, CODE));
     let tables = program.tables.iter().filter(|table| table.is_confirmed);
-    let tables = tables.map(|table| (table.start, table.entries.len() as u32 * 4, TABLE));
+    let tables = tables.map(|table| (table.start, (table.entries.len() - table.below) as u32 * 4, TABLE));
 
     let all = code.chain(tables).chain(using_r11).filter(|&(_, size, _)| size != 0);
     records::attach(object, SECTION, all.map(|(at, size, kind)| Record { at, size, kind }).collect());

@@ -6,8 +6,11 @@ use object::elf;
 
 use crate::analyse::liveness::Unconventional;
 use crate::elf::{Object, Section, SymbolId, is_got_entry};
-use crate::lift::{Program, Use};
-use crate::read::needs::{FLAGS_EVERYWHERE, INSPECTED, Needs, PRESERVING, PRESERVING_R11, R11_EVERYWHERE, SECTION};
+use crate::lift::{NodeId, Program, Use};
+use crate::read::needs::{
+    ANY_FUNCTION, CERTAIN, FLAGS_EVERYWHERE, INSPECTED, INSPECTING, MAYBE_RETURNING, NEVER_RETURNING, Needs,
+    PRESERVING, PRESERVING_R11, R11_EVERYWHERE, SECTION,
+};
 use crate::x86::operation::Target;
 use crate::x86::registers::Registers;
 
@@ -18,7 +21,7 @@ pub fn find(object: &Object, program: &Program, callees: Unconventional) -> Need
             let has_offset = reference.addend != 0 && !is_got_entry(reference.r_type);
             if let Target::Symbol(symbol) = reference.target
                 && object[symbol].is_undefined()
-                && (has_offset || usage == Use::Inspected)
+                && (has_offset || usage == Use::Inspected || usage == Use::Whole && program.is_inspected_later(id))
             {
                 inspected.insert(symbol);
             }
@@ -33,7 +36,16 @@ pub fn find(object: &Object, program: &Program, callees: Unconventional) -> Need
         let chosen = callees.named.iter().filter(|(_, registers)| registers.meets(Registers::FLAGS) == with_flags);
         chosen.map(|&(symbol, _)| name(symbol)).collect()
     };
+    let functions = |test: &dyn Fn(NodeId) -> bool| {
+        let global = object.symbols.iter().filter(|it| it.is_entry() && !it.is_local());
+        let chosen = global.filter(|it| it.place().and_then(|it| program.node_at(it)).is_some_and(test));
+        chosen.map(|it| it.name.to_vec()).collect()
+    };
     Needs {
+        certain: callees.certain.iter().map(|it| it.map_or(ANY_FUNCTION.into(), name)).collect(),
+        inspecting: functions(&|entry| program.return_addresses.inspecting.contains(&entry)),
+        returning: callees.maybe_returning.iter().copied().map(name).collect(),
+        never_returning: functions(&|entry| program.never_returns(entry)),
         preserving: named(true),
         preserving_r11: named(false),
         r11_everywhere: callees.of_any.meets(Registers::R11),
@@ -44,9 +56,15 @@ pub fn find(object: &Object, program: &Program, callees: Unconventional) -> Need
 
 pub fn attach(object: &mut Object, needs: &Needs) {
     let mut records = Vec::new();
-    for (kind, names) in
-        [(PRESERVING, &needs.preserving), (PRESERVING_R11, &needs.preserving_r11), (INSPECTED, &needs.inspected)]
-    {
+    for (kind, names) in [
+        (PRESERVING, &needs.preserving),
+        (PRESERVING_R11, &needs.preserving_r11),
+        (INSPECTED, &needs.inspected),
+        (CERTAIN, &needs.certain),
+        (INSPECTING, &needs.inspecting),
+        (MAYBE_RETURNING, &needs.returning),
+        (NEVER_RETURNING, &needs.never_returning),
+    ] {
         records.extend(names.iter().flat_map(|name| [&[kind], &name[..], &[0]].concat()));
     }
     for (kind, is_needed) in [(R11_EVERYWHERE, needs.r11_everywhere), (FLAGS_EVERYWHERE, needs.flags_everywhere)] {

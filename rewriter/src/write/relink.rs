@@ -1,6 +1,6 @@
 //! Puts the new code in place, and makes symbols and relocations follow it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 use object::elf;
@@ -26,6 +26,7 @@ struct Relinker<'a, 'data> {
     object: &'a mut Object<'data>,
     maps: &'a OffsetMaps,
     copies: &'a Copies,
+    return_labels: &'a BTreeSet<Place>,
     runtime: BTreeMap<Runtime, SymbolId>,
     /// By the symbol of their code.
     dispatch_tables: BTreeMap<SymbolId, SectionId>,
@@ -44,6 +45,7 @@ pub fn install(
         object,
         maps,
         copies,
+        return_labels: &program.return_labels,
         runtime: BTreeMap::new(),
         dispatch_tables: BTreeMap::new(),
         late_fields: Vec::new(),
@@ -172,7 +174,11 @@ impl Relinker<'_, '_> {
         };
         let is_section = symbol.st_type == elf::STT_SECTION;
         let value = symbol.value as i64;
+        let place = Place { section, offset: value.wrapping_add(addend) };
         match self.copies.get(&section) {
+            Some(_) if !is_got_entry(r_type) && self.return_labels.contains(&place) => {
+                (self.object.section_symbol(section), map.start(place.offset).0.into())
+            }
             Some(&copy) if is_section => (self.object.section_symbol(copy.section), addend.wrapping_add(copy.offset)),
             Some(_) => (id, addend),
             None if is_got_entry(r_type) => (id, addend),

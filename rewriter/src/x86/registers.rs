@@ -34,6 +34,9 @@ impl Registers {
     /// `%rbx`, `%rbp` and `%r12` to `%r15`.
     pub const PRESERVED: Self = Self(1 << 3 | 1 << 5 | 0xf << 12);
 
+    /// `%rcx`, `%rdx`, `%rsi`, `%rdi`, `%r8` and `%r9`.
+    pub const ARGUMENTS: Self = Self(1 << 1 | 1 << 2 | 0xf << 6);
+
     /// The whole of the general register that `register` is part of.
     pub fn of(register: Register) -> Self {
         match register.full_register() {

@@ -20,6 +20,8 @@ pub enum Runtime {
     MissReturnSaved,
     /// Has the stack limit lifted, and jumps to `%rcx`. That register's own value is in `Slot::BorrowedForCall`.
     OtherStacks,
+    /// No code: its name tells a fault's report that a function has inspected a return address in the rewritten code.
+    MovedReturnAddress,
 }
 
 impl Runtime {
@@ -34,6 +36,7 @@ impl Runtime {
             Self::MissReturn => "miss_return",
             Self::MissReturnSaved => "miss_return_saved",
             Self::OtherStacks => "other_stacks",
+            Self::MovedReturnAddress => "moved_return_address",
         };
         format!("__sfi_{name}")
     }

@@ -3,7 +3,7 @@
 use iced_x86::{MemoryOperand, Register};
 use sfi_verifier::layout::{
     BASE_SLOT, CPUID_SYSCALL, IN_USE_BELOW_STACK, MAP_DISTANCE, OTHER_STACKS_SYSCALL, RETURN_SITE, SPILL_PAGE,
-    TARGET_SLOT, private,
+    TARGET_SLOT, THREAD_POINTER, private,
 };
 
 use super::operation::{Reference, Target};
@@ -81,6 +81,7 @@ pub fn constants(threads: bool) -> impl Iterator<Item = (&'static str, i64)> {
         ("OTHER_STACKS_SYSCALL", OTHER_STACKS_SYSCALL),
         ("RETURN_SITE", RETURN_SITE.into()),
         ("HOST_STACK", private::HOST_STACK),
+        ("THREAD_POINTER", if threads { private::THREAD_POINTER } else { THREAD_POINTER - BASE_SLOT }),
     ];
     let slots = [
         ("R11_SLOT", Slot::Register(Register::R11)),

@@ -4,12 +4,11 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use iced_x86::{Mnemonic, Register};
 
+use super::evidence::{NEARBY, is_surely_used_after, unread_scratch};
 use crate::elf::Object;
 use crate::lift::{Flow, NodeId, Program, Role};
+use crate::read::needs::Needs;
 use crate::x86::registers::Registers;
-
-/// How far before a branch to look for what was set up for it.
-pub const NEARBY: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Paths {
@@ -68,7 +67,13 @@ impl Hubs {
 
 impl Graph {
     /// `carried` lists branches, in order, with what must get through them to another object.
-    pub fn new(object: &Object, program: &Program, paths: Paths, carried: &[(NodeId, Registers)]) -> Self {
+    pub fn new(
+        object: &Object,
+        program: &Program,
+        asked: &Needs,
+        paths: Paths,
+        carried: &[(NodeId, Registers)],
+    ) -> Self {
         let count = program.nodes.len() as NodeId;
         // Code in another object. A tail call may come `back` to this function's caller with nothing changed.
         let [outside, back, first_table] = [count, count + 1, count + 2];
@@ -87,7 +92,8 @@ impl Graph {
             edges.extend([(functions, outside), (labels, functions), (labels, back), (anywhere, labels)]);
         }
 
-        for (table, hub) in program.tables.iter().zip(first_table..) {
+        for (table, hub) in program.tables.iter().zip(first_table..).filter(|(table, _)| is_possible || !table.is_copy)
+        {
             edges.extend(table.cases().filter_map(|case| Some((hub, program.node_at(case)?))));
             edges.extend(table.entries.contains(&None).then_some((hub, outside)));
             let owner = table.cases().find_map(|case| program.section_index(case.section));
@@ -118,7 +124,9 @@ impl Graph {
                         && program.following(node).is_none_or(|next| match paths {
                             Paths::Possible => next.starts_function && node.target.is_none(),
                             // A label straight after a call is how compiled code goes on when the call does not return.
-                            Paths::Evident => next.is_label && unread.is_empty(),
+                            Paths::Evident => {
+                                next.is_label && unread.is_empty() && !is_seen_to_return(object, program, asked, id)
+                            }
                         });
                 if node.flow.falls_through() && (is_possible || !is_cut) {
                     edges.push((id, node.next.filter(|_| !is_cut).unwrap_or(outside)));
@@ -141,13 +149,7 @@ impl Graph {
                     Flow::IndirectCall => vertex.callee = Some(functions),
                     Flow::IndirectJump => match program.switch_tables(id) {
                         Some(tables) => edges.extend(tables.iter().map(|&table| (id, first_table + table as NodeId))),
-                        None => {
-                            edges.extend(is_possible.then_some((id, unknown)));
-                            // Other jumps may bring their cases flags, but nobody wants those of an address.
-                            if program.follows_its_sum(id) {
-                                vertex.kills |= Registers::FLAGS;
-                            }
-                        }
+                        None => edges.extend(is_possible.then_some((id, unknown))),
                     },
                     Flow::Return => {
                         vertex.returns = true;
@@ -180,6 +182,15 @@ impl Graph {
     }
 }
 
+/// For a call with a label after it. Only the link can tell of a callee in another object.
+fn is_seen_to_return(object: &Object, program: &Program, asked: &Needs, call: NodeId) -> bool {
+    let may_return = || match program[call].replaceable_destination(object) {
+        Some(callee) => asked.returns(&object[callee]),
+        None => program[call].target.is_none_or(|callee| !program.never_returns(callee)),
+    };
+    is_surely_used_after(program, call) && may_return()
+}
+
 /// `%r11`, if a shared object has a function whose address is taken and that plainly starts by reading it.
 /// Interpreters that go from handler to handler by tail calls have conventions like that.
 fn scratch_arguments(object: &Object, program: &Program) -> Registers {
@@ -195,26 +206,4 @@ fn scratch_arguments(object: &Object, program: &Program) -> Registers {
     let mut nodes = described.flat_map(|section| section.nodes.clone());
     let is_read = nodes.any(|id| program[id].starts_function && program[id].is_address_taken && reads_first(id));
     if is_read { Registers::R11 - Registers::ASSUMED } else { Registers::NONE }
-}
-
-/// `%r11`, or the flags, if they were set just before a branch and not used: they are for its destination.
-fn unread_scratch(program: &Program, first: NodeId, branch: NodeId) -> Registers {
-    use Mnemonic::*;
-    let mut unread = Registers::NONE;
-    let mut open = Registers::SCRATCH - program[branch].effects.reads;
-    for id in (first..branch).rev().take(NEARBY) {
-        let node = &program[id];
-        if node.flow != Flow::Next || node.next != Some(id + 1) {
-            break;
-        }
-        let meant = match node.operation.instruction.mnemonic() {
-            Cmp | Test | Bt | Stc | Clc | Cmc | Sahf => Registers::FLAGS,
-            // These leave something in %r11 that nobody asked for.
-            Syscall | Pop => Registers::NONE,
-            _ => Registers::R11,
-        };
-        unread |= node.effects.writes & open & meant;
-        open = open - node.effects.mentions();
-    }
-    unread - Registers::ASSUMED
 }

@@ -5,15 +5,20 @@
 //! knows a callee leaves alone, and assembly returns results in the flags. Where a caller does break
 //! the assumption, `needs` carries that to the callee's object.
 
+mod evidence;
 mod graph;
 mod solve;
 
+use std::collections::BTreeSet;
+
 use crate::elf::{Object, Symbol, SymbolId};
-use crate::lift::{Flow, NodeId, Program};
+use crate::lift::{Flow, NodeId, Program, Use};
 use crate::read::needs::Needs;
+use crate::x86::operation::Target;
 use crate::x86::registers::Registers;
 
-use graph::{Graph, NEARBY, Paths};
+use evidence::{is_deliberate, is_surely_used_after, reached_from, reads_r11_next};
+use graph::{Graph, Paths};
 pub use solve::Liveness;
 
 /// The callees in other objects that are trusted with `%r11` or the flags.
@@ -22,17 +27,29 @@ pub struct Unconventional {
     pub named: Vec<(SymbolId, Registers)>,
     /// What is trusted to callees that are reached through a pointer, and so could be any function.
     pub of_any: Registers,
+    /// The callees for which that is beyond doubt, so that it is worth slowing the C library. `None` is any function.
+    pub certain: Vec<Option<SymbolId>>,
+    /// Those that would be among `named`, were they known to return.
+    pub maybe_returning: Vec<SymbolId>,
 }
 
 pub fn analyse(object: &Object, program: &Program, asked: &Needs) -> (Liveness, Unconventional) {
+    let choices = choices_of_ifuncs(object, program, asked);
+    let mut unconventional = Unconventional {
+        certain: choices.named.iter().map(|&(symbol, _)| Some(symbol)).collect(),
+        named: choices.named,
+        ..Unconventional::default()
+    };
     let exposed = |of_all: Registers| -> Vec<_> {
         let wanted =
             |symbol: &Symbol| asked.preserved_by(symbol) | if symbol.is_entry() { of_all } else { Registers::NONE };
         let symbols = object.symbols.iter().map(|symbol| (symbol, wanted(symbol))).filter(|(_, it)| !it.is_empty());
-        symbols.filter_map(|(symbol, preserved)| Some((program.node_at(symbol.place()?)?, preserved))).collect()
+        let own = symbols.filter_map(|(symbol, preserved)| Some((program.node_at(symbol.place()?)?, preserved)));
+        own.chain(choices.own.iter().copied()).collect()
     };
-    let solve_for =
-        |paths, carried: &[_], exposed: &[_]| Liveness::solve(Graph::new(object, program, paths, carried), exposed);
+    let solve_for = |paths, carried: &[_], exposed: &[_]| {
+        Liveness::solve(Graph::new(object, program, asked, paths, carried), exposed)
+    };
     let by_others = exposed(Registers::NONE);
     let solve = |paths, carried: &[_]| solve_for(paths, carried, &by_others);
 
@@ -40,35 +57,34 @@ pub fn analyse(object: &Object, program: &Program, asked: &Needs) -> (Liveness, 
     // that would slow down half the C library, so look again without the doubtful paths.
     let mut usual = object.image.is_none().then(|| solve(Paths::Possible, &[]));
     if let Some(liveness) = usual.take_if(|liveness| carried_outside(object, program, liveness).is_empty()) {
-        return (liveness, Unconventional::default());
+        return (liveness, unconventional);
     }
-    let carried = carried_outside(object, program, &solve(Paths::Evident, &[]));
+    let evident = solve(Paths::Evident, &[]);
+    let carried = carried_outside(object, program, &evident);
+    let certain = certain_among(object, program, asked, &evident, &carried);
+    unconventional.maybe_returning = maybe_returning(object, program, &evident);
+    drop(evident);
     if let Some(liveness) = usual.filter(|_| carried.is_empty()) {
-        return (liveness, Unconventional::default());
+        return (liveness, unconventional);
     }
+    let is_open = |id: NodeId| program.sections[program.section_index_of(id)].is_open;
     // A jump that a shared object computes stays in its family, all of which is in sight.
-    let is_computed = |id: NodeId| {
-        let is_open = program.sections[program.section_index_of(id)].is_open;
-        object.image.is_some() && is_open && program[id].flow == Flow::IndirectJump
-    };
+    let is_computed = |id: NodeId| object.image.is_some() && is_open(id) && program[id].flow == Flow::IndirectJump;
     let through_pointers = carried.iter().filter(|&&(id, _)| !program[id].flow.is_direct() && !is_computed(id));
-    // Nor need other libraries be slowed for a call that it computes, or for an `%r11` that is read only far on:
-    // compilers copy registers that hold nothing, and the dynamic linker may change that one between libraries.
+    // Nor need other libraries be slowed for a call that it computes, or for an `%r11` that it may not mean to keep.
     let concerns_others = |&&(id, registers): &&(NodeId, Registers)| {
         object.image.is_none()
             || program.computed_calls.binary_search(&id).is_err()
-                && (registers.meets(Registers::FLAGS) || reads_r11_next(program, id))
+                && (registers.meets(Registers::FLAGS) || reads_r11_next(program, id) || certain.contains(&id))
     };
     let (beyond, within): (Vec<_>, Vec<_>) = through_pointers.partition(concerns_others);
     let all = |calls: Vec<&(NodeId, Registers)>| calls.into_iter().fold(Registers::NONE, |all, it| all | it.1);
-    let unconventional = Unconventional {
-        named: carried
-            .iter()
-            .filter(concerns_others)
-            .filter_map(|&(id, registers)| Some((program[id].replaceable_destination(object)?, registers)))
-            .collect(),
-        of_any: all(beyond),
-    };
+    let callee = |id: NodeId| program[id].replaceable_destination(object);
+    let named = carried.iter().filter(concerns_others).filter_map(|&(id, registers)| Some((callee(id)?, registers)));
+    unconventional.named.extend(named);
+    unconventional.of_any = all(beyond);
+    let leaving = certain.iter().filter(|&&id| !program[id].flow.is_direct() || callee(id).is_some());
+    unconventional.certain.extend(leaving.map(|&id| callee(id)));
     if within.is_empty() {
         return (solve(Paths::Possible, &carried), unconventional);
     }
@@ -77,11 +93,68 @@ pub fn analyse(object: &Object, program: &Program, asked: &Needs) -> (Liveness, 
     (solve_for(Paths::Possible, &carried, &exposed), unconventional)
 }
 
-/// Whether the code straight after a call reads `%r11`.
-fn reads_r11_next(program: &Program, call: NodeId) -> bool {
-    let after = std::iter::successors(program[call].next, |&id| program[id].next).map(|id| &program[id]);
-    let first = after.take(NEARBY).find(|node| node.flow.is_call() || node.effects.mentions().meets(Registers::R11));
-    first.is_some_and(|node| node.effects.reads.meets(Registers::R11))
+/// The branches that carry something on purpose, or do so for a caller that does.
+fn certain_among(
+    object: &Object,
+    program: &Program,
+    asked: &Needs,
+    evident: &Liveness,
+    carried: &[(NodeId, Registers)],
+) -> BTreeSet<NodeId> {
+    if carried.is_empty() {
+        return BTreeSet::new();
+    }
+    let is_wanted = |id: NodeId| evident.after_call(id).meets(Registers::SCRATCH - Registers::ASSUMED);
+    let calls = program.node_ids().filter(|&id| program[id].flow.is_call() && program[id].is_reached && is_wanted(id));
+    let deliberate: BTreeSet<NodeId> = calls.filter(|&id| is_deliberate(program, id)).collect();
+    let entries =
+        object.symbols.iter().filter(|it| asked.is_certain_of(it)).filter_map(|it| program.node_at(it.place()?));
+    let callees = deliberate.iter().filter_map(|&id| program[id].target).chain(entries).collect();
+    let mut certain = reached_from(program, callees, carried);
+    certain.extend(carried.iter().map(|&(id, _)| id).filter(|id| deliberate.contains(id)));
+    // Kept code makes pointers into itself in ways that are not followed.
+    certain.retain(|&id| {
+        program[id].flow.is_direct()
+            || program.computed_calls.binary_search(&id).is_err()
+                && !program.sections[program.section_index_of(id)].is_open
+    });
+    certain
+}
+
+/// The functions that a resolver may choose, each with what is needed of its IFUNC.
+#[derive(Default)]
+struct Choices {
+    own: Vec<(NodeId, Registers)>,
+    named: Vec<(SymbolId, Registers)>,
+}
+
+/// Those are taken to be all whose address the object takes.
+fn choices_of_ifuncs(object: &Object, program: &Program, asked: &Needs) -> Choices {
+    let ifuncs = object.symbols.iter().filter(|it| it.st_type == object::elf::STT_GNU_IFUNC);
+    let wanted = ifuncs.fold(Registers::NONE, |all, it| all | asked.preserved_by(it));
+    if wanted.is_empty() {
+        return Choices::default();
+    }
+    let own = program.node_ids().filter(|&id| program[id].starts_function && program[id].is_address_taken);
+    let references = program.node_ids().flat_map(|id| program.references(id)).filter(|&(_, usage)| usage == Use::Whole);
+    let named = references.filter_map(|(reference, _)| match reference.target {
+        Target::Symbol(symbol) if object[symbol].is_undefined() => Some((symbol, wanted)),
+        _ => None,
+    });
+    Choices { own: own.map(|id| (id, wanted)).collect(), named: named.collect() }
+}
+
+/// The callees with a label after their call, after which `%r11` or the flags are used.
+fn maybe_returning(object: &Object, program: &Program, evident: &Liveness) -> Vec<SymbolId> {
+    let callee = |id: NodeId| {
+        let node = &program[id];
+        let next = node.next.filter(|_| node.flow.is_call() && node.is_reached && !node.is_dead_end)?;
+        let is_read = evident.before(next).meets(Registers::SCRATCH - Registers::ASSUMED)
+            && program.following(node).is_some_and(|it| it.is_label)
+            && is_surely_used_after(program, id);
+        node.replaceable_destination(object).filter(|_| is_read)
+    };
+    program.node_ids().filter_map(callee).collect()
 }
 
 /// Each branch that may leave the object, with what is read of `%r11` and the flags once it returns.

@@ -3,7 +3,10 @@
 
 use super::Judge;
 use crate::elf::{Place, SectionId};
+use crate::lift::bodies::Bodies;
+use crate::lift::tables::Overlap;
 use crate::lift::{Flow, LONGEST_PADDING, NodeId, Role, Table};
+use crate::x86::registers::Registers;
 
 /// How far from a table, in bytes, another's start may be and yet claim its words.
 const RIVAL_REACH: u64 = 4096;
@@ -60,6 +63,54 @@ impl Judge<'_> {
                 self.program.tables[index].is_confirmed = false;
             }
         }
+    }
+
+    /// Finds the tables with no check whose neighbours' words would lead into their own function as well.
+    pub(super) fn table_overlaps(&mut self, bodies: &Bodies, addresses: &[(NodeId, Place)]) {
+        let program = &*self.program;
+        let mut overlaps = Vec::new();
+        for (index, table) in program.tables.iter().enumerate() {
+            if !table.is_confirmed || self.is_checked(index) || table.entries.contains(&None) {
+                continue;
+            }
+            let is_near = |place: Place| {
+                table.cases().any(|own| bodies.cover_both(own.min(place), own.max(place)))
+                    || table.cases().any(|own| !bodies.cover(own) && own.section == place.section)
+            };
+            let case = |offset: i64| {
+                let other = program.table_at(Place { offset, ..table.start })?;
+                let case = other.entries[(offset - other.start.offset) as usize / 4]?;
+                let case = Place { offset: case.offset.wrapping_add(table.start.offset - other.start.offset), ..case };
+                (self.may_be_case(program.node_at(case)?) && is_near(case)).then_some(case)
+            };
+            let end = table.start.offset + table.entries.len() as i64 * 4;
+            let above: Vec<Place> = (0..RIVAL_REACH as i64).step_by(4).map_while(|by| case(end + by)).collect();
+            let mut below: Vec<Place> =
+                (4..RIVAL_REACH as i64).step_by(4).map_while(|by| case(table.start.offset - by)).collect();
+            below.reverse();
+            if above.is_empty() && below.is_empty() {
+                continue;
+            }
+            let in_table = addresses.iter().filter(|&&(id, place)| {
+                let is_load = program[id].operation.instruction.mnemonic() != iced_x86::Mnemonic::Lea;
+                (place == table.start || is_load && table.covers(place)) && is_near(program.place_of(id))
+            });
+            overlaps.push(Overlap { table: index, below, above, users: in_table.map(|&(id, _)| id).collect() });
+        }
+        self.program.overlaps = overlaps;
+    }
+
+    /// One that starts by reading `%r11` or the flags is not, and supposing so would slow the jump.
+    fn may_be_case(&self, id: NodeId) -> bool {
+        let mut unset = Registers::SCRATCH;
+        let run = std::iter::successors(Some(id), |&id| self.program[id].next).take(LONGEST_PADDING);
+        !self.program[id].is_filler()
+            && !self.program[id].starts_function
+            && run.map(|id| &self.program[id]).take_while(|node| !node.flow.is_call()).all(|node| {
+                let is_sound = !node.effects.reads.meets(unset);
+                unset = unset - node.effects.writes;
+                is_sound
+            })
     }
 
     /// A shared object has no relocations to show where a table begins. Hand-written code often counts from

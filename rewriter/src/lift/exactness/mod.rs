@@ -6,26 +6,25 @@
 
 mod branches;
 mod extents;
+mod functions;
+mod labels;
 mod own_use;
 
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, bail};
-use iced_x86::Mnemonic;
+use iced_x86::{Code, Mnemonic, Register};
 use object::elf;
 
 use super::bodies::Bodies;
-use super::{LONGEST_PADDING, NodeId, Program, Role, Use};
+use super::{LONGEST_ARGUMENTS, LONGEST_PADDING, Node, NodeId, Program, Role, Use};
 use crate::elf::image::Oddity;
-use crate::elf::{Object, Place, Relocation, is_pc_relative};
+use crate::elf::{Object, Place, Relocation, SectionId, is_pc_relative};
 use crate::read::frames::is_eh_frame;
 use crate::read::needs::Needs;
 use crate::x86::operation::Target;
 
 const LOCK_PREFIX: u8 = 0xf0;
-
-/// How many instructions after a call may be a check of where it returned to.
-const CHECK_LENGTH: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Doubt {
@@ -42,6 +41,8 @@ pub enum Doubt {
     Unreached,
     Undescribed,
     LargeModel,
+    TypeWord,
+    Sum,
 }
 
 impl Doubt {
@@ -60,6 +61,8 @@ impl Doubt {
             Self::Unreached => "it has bytes that nothing reaches",
             Self::Undescribed => "it has bytes that may be data, and no unwind entry or symbol says",
             Self::LargeModel => "the large code model finds its functions by their distance from the GOT",
+            Self::Sum => "a sum made from an address in it or near it may be compared with a function's",
+            Self::TypeWord => "callers read a word that lies before a function",
         }
     }
 }
@@ -104,16 +107,20 @@ pub fn judge(object: &Object, bodies: &Bodies, program: &mut Program, asked: &Ne
         judge.doubt(place, oddity.into());
     }
     judge.symbols(bodies, asked);
+    judge.type_words();
     let pointers = judge.pointers_in_data(bodies);
-    let addresses = judge.references_in_code(&pointers);
+    let addresses = judge.references_in_code(bodies, &pointers);
+    judge.function_addresses(&addresses, &pointers, asked);
     judge.indirect_branches(&addresses);
     judge.table_boundaries();
     judge.table_starts(&addresses);
+    judge.cases_with_addresses();
     judge.offsets_in_data();
-    judge.return_address_checks(&addresses)?;
+    judge.table_overlaps(bodies, &addresses);
     for index in 0..judge.program.sections.len() {
         judge.coverage(index)?;
     }
+    judge.return_labels(bodies, &addresses, &pointers);
     judge.open_sections();
     judge.name_functions_directly();
     Ok(())
@@ -190,6 +197,26 @@ impl<'a> Judge<'a> {
         }
     }
 
+    /// kcfi puts a function's type before it, and dresses that as a function of its own so that tools take it for
+    /// code: a `mov` to `%eax`, with nothing else but padding. Any other data there is seen to be unreached.
+    fn type_words(&mut self) {
+        for id in self.program.node_ids() {
+            let program = &*self.program;
+            if !program[id].starts_function {
+                continue;
+            }
+            let nodes = std::iter::successors(Some(id), |&id| program[id].next).take(LONGEST_PADDING);
+            let word = nodes.map(|id| &program[id]).find(|node| node.role != Role::Padding);
+            if word.is_some_and(|word| {
+                let instruction = &word.operation.instruction;
+                (instruction.code(), instruction.op0_register()) == (Code::Mov_r32_imm32, Register::EAX)
+                    && program.following(word).is_some_and(|next| next.starts_function)
+            }) {
+                self.doubt(program.place_of(id), Doubt::TypeWord);
+            }
+        }
+    }
+
     /// Returns the places in code that whole pointers in data name.
     fn pointers_in_data(&mut self, bodies: &Bodies) -> HashSet<Place> {
         let mut pointers = HashSet::new();
@@ -209,7 +236,7 @@ impl<'a> Judge<'a> {
     }
 
     /// Returns each instruction that takes an address in this object, with the address.
-    fn references_in_code(&mut self, pointers: &HashSet<Place>) -> Vec<(NodeId, Place)> {
+    fn references_in_code(&mut self, bodies: &Bodies, pointers: &HashSet<Place>) -> Vec<(NodeId, Place)> {
         let mut addresses = Vec::new();
         for id in self.program.node_ids() {
             let node = &self.program[id];
@@ -242,7 +269,7 @@ impl<'a> Judge<'a> {
                 let is_function = self.program.node_at(place).is_some_and(|id| self.program[id].starts_function);
                 if usage == Use::Inspected {
                     self.doubt(place, Doubt::Inspected);
-                } else if !is_function && !pointers.contains(&place) {
+                } else if !is_function && !pointers.contains(&place) && self.call_before(bodies, place).is_none() {
                     self.doubt(place, Doubt::InteriorAddress);
                 }
                 self.take_address(place);
@@ -251,26 +278,13 @@ impl<'a> Judge<'a> {
         addresses
     }
 
-    /// A return address names the rewritten code and a label the kept bytes, so the two would never be equal.
-    fn return_address_checks(&self, addresses: &[(NodeId, Place)]) -> Result<()> {
-        let program = &*self.program;
-        for &(taker, place) in addresses {
-            let Some(site) = program.node_at(place).filter(|&site| site > 0 && !program[site].starts_function) else {
-                continue;
-            };
-            let call = &program[site - 1];
-            let follows_call =
-                call.is_reached && call.flow.is_call() && call.role != Role::CallForAddress && call.next == Some(site);
-            let compares = |id: NodeId| program[id].operation.instruction.mnemonic() == Mnemonic::Cmp;
-            let mut after = (site..program.node_ids().end).take(CHECK_LENGTH);
-            if follows_call && after.clone().any(|id| id == taker) && after.any(compares) {
-                bail!(
-                    "{}: the code compares a return address with a label; build it without -mspeculative-load-hardening",
-                    self.object.describe(place)
-                );
-            }
-        }
-        Ok(())
+    /// Whether it is a branch to beyond its own section, with no relocation. No assembler writes one.
+    fn leaves_section(&self, node: &Node, section: SectionId) -> bool {
+        let relocations = self.object[section].relocations_in(node.offset.into(), node.end().into());
+        let place = node.operation.displacement.and_then(|it| it.place(self.object));
+        node.flow.is_direct()
+            && relocations.is_empty()
+            && place.is_some_and(|it| it.section == section && !self.is_label(it))
     }
 
     /// Every byte must be in one instruction that control reaches, or be padding.
@@ -278,14 +292,20 @@ impl<'a> Judge<'a> {
         let section = &self.program.sections[index];
         let data = &self.object[section.id].data;
         let mut found: Vec<(Place, Doubt)> = Vec::new();
-        let mut previous = 0..0;
+        let (mut previous, mut after_call) = (0..0, None::<u32>);
         for node in self.program.nodes_of(section) {
             let place = Place { section: section.id, offset: node.offset.into() };
             let skips_lock = node.offset == previous.start + 1 && data[previous.start as usize] == LOCK_PREFIX;
-            if node.role == Role::Misrelocated && node.is_reached && section.doubt.is_none() && found.is_empty() {
+            // What follows a call may be its arguments, which only the callee's object can tell.
+            after_call =
+                after_call.filter(|&end| !node.is_label && node.offset.saturating_sub(end) < LONGEST_ARGUMENTS);
+            let may_be_data = section.doubt.is_some() || !found.is_empty() || after_call.is_some();
+            if node.role == Role::Misrelocated && node.is_reached && !may_be_data {
                 bail!("{}: an instruction has a relocation that does not fit it", self.object.describe(place));
             }
-            let is_unsound = matches!(node.role, Role::Undecodable | Role::Misrelocated);
+            let is_unsound = matches!(node.role, Role::Undecodable | Role::Misrelocated)
+                || after_call.is_some() && self.leaves_section(node, section.id);
+            after_call = node.flow.is_call().then(|| node.end()).or(after_call);
             let doubt = match node.offset < previous.end && !skips_lock || is_unsound {
                 true => Some(Doubt::Overlap),
                 false => (!node.is_reached && !node.is_filler()).then_some(Doubt::Unreached),

@@ -7,7 +7,17 @@ use crate::read::shared_object::{FINI_SECTION, IMAGE_SECTION, INIT_SECTION};
 use crate::write::relink::LAZY_STATE_SECTION;
 
 /// `dlfcn.c` has each of these, after `__sfi_`.
-pub const FUNCTIONS: [&[u8]; 7] = [b"dlopen", b"dlsym", b"dlvsym", b"dladdr", b"dlinfo", b"dlclose", b"dlerror"];
+pub const FUNCTIONS: [&[u8]; 9] = [
+    b"backtrace_symbols",
+    b"backtrace_symbols_fd",
+    b"dlopen",
+    b"dlsym",
+    b"dlvsym",
+    b"dladdr",
+    b"dlinfo",
+    b"dlclose",
+    b"dlerror",
+];
 
 /// The linker keeps a library's sections of each kind together.
 pub const KINDS: [&[u8]; 3] = [IMAGE_SECTION.as_bytes(), b".text", LAZY_STATE_SECTION];

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -248,4 +249,49 @@ int __sfi_dladdr(const void *address, Dl_info *info) {
     *info = (Dl_info){path_of(library), at(&library->ranges[0][0]), NULL, NULL};
     if (symbol) info->dli_sname = at(&symbol->name), info->dli_saddr = address_of(symbol);
     return 1;
+}
+
+/* The parts of a frame's line, which glibc writes as `file(symbol+offset) [address]`. */
+struct line {
+    const char *file, *symbol;
+    char offset[24];
+};
+
+static struct line describe(const void *address) {
+    Dl_info info;
+    struct line line = {"", "", ""};
+    if (!__sfi_dladdr(address, &info) || !info.dli_fname || !*info.dli_fname) return line;
+    line.file = info.dli_fname, line.symbol = info.dli_sname ? info.dli_sname : "";
+    uintptr_t here = (uintptr_t)address, start = (uintptr_t)(info.dli_sname ? info.dli_saddr : info.dli_fbase);
+    snprintf(line.offset, sizeof line.offset, here < start ? "-%#tx)" : "+%#tx)",
+             here < start ? start - here : here - start);
+    return line;
+}
+
+static int print_line(char *text, size_t size, const void *address) {
+    struct line line = describe(address);
+    if (!*line.file) return snprintf(text, size, "[%p]", address);
+    return snprintf(text, size, "%s(%s%s [%p]", line.file, line.symbol, line.offset, address);
+}
+
+char **__sfi_backtrace_symbols(void *const *addresses, int count) {
+    size_t size = 0;
+    for (int index = 0; index < count; index++) size += sizeof(char *) + print_line(NULL, 0, addresses[index]) + 1;
+    char **lines = malloc(size);
+    char *text = (char *)(lines + count);
+    for (int index = 0; lines && index < count; index++)
+        text += print_line(lines[index] = text, (char *)lines + size - text, addresses[index]) + 1;
+    return lines;
+}
+
+/* It must not allocate, since it is what a program calls when its heap is in doubt. */
+void __sfi_backtrace_symbols_fd(void *const *addresses, int count, int descriptor) {
+    for (int index = 0; index < count; index++) {
+        struct line line = describe(addresses[index]);
+        char address[24];
+        snprintf(address, sizeof address, "[%p]\n", addresses[index]);
+        const char *parts[] = {line.file, *line.file ? "(" : "", line.symbol, line.offset, address};
+        for (size_t part = 0; part < sizeof parts / sizeof *parts; part++)
+            if (write(descriptor, parts[part], strlen(parts[part])) < 0) return;
+    }
 }

@@ -12,9 +12,9 @@ use anyhow::{Context, Result, bail};
 use object::elf;
 use rayon::prelude::*;
 
+use crate::elf::unversioned;
 use crate::elf::{Object, Relocation, Section, SectionId, SymbolId};
 use crate::files;
-use crate::guard::callees::unversioned;
 use crate::link::cache::Cache;
 use crate::policy::Policy;
 use crate::read::input::{self, File};

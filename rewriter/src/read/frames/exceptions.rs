@@ -52,11 +52,7 @@ impl Header {
 
         let mut call_sites = Vec::new();
         while !sites.is_empty() {
-            let mut offset = || match encoding {
-                gimli::DW_EH_PE_uleb128 => Ok(sites.read_uleb128()?),
-                gimli::DW_EH_PE_udata4 => Ok(sites.read_u32()?.into()),
-                _ => bail!("call site encoding {:#x}", encoding.0),
-            };
+            let mut offset = || read_offset(&mut sites, encoding);
             let (start, length, landing_pad) = (offset()?, offset()?, offset()?);
             call_sites.push(CallSite { start, length, landing_pad, action: sites.read_uleb128()? });
         }
@@ -64,6 +60,22 @@ impl Header {
             types.map_or(Some(0), |base| base.checked_sub(end as u64).filter(|_| base <= whole.len() as u64));
         let types_distance = types_distance.context("its type table is out of place")?;
         Ok(Self { type_encoding, call_sites, end, types_distance })
+    }
+}
+
+/// One of a call site's three distances.
+pub fn read_offset(sites: &mut Bytes, encoding: DwEhPe) -> Result<u64> {
+    let signed = |value: i64| u64::try_from(value).ok().context("a call site lies before its function");
+    match encoding {
+        gimli::DW_EH_PE_uleb128 => Ok(sites.read_uleb128()?),
+        gimli::DW_EH_PE_udata2 => Ok(sites.read_u16()?.into()),
+        gimli::DW_EH_PE_udata4 => Ok(sites.read_u32()?.into()),
+        gimli::DW_EH_PE_udata8 | gimli::DW_EH_PE_absptr => Ok(sites.read_u64()?),
+        gimli::DW_EH_PE_sleb128 => signed(sites.read_sleb128()?),
+        gimli::DW_EH_PE_sdata2 => signed(sites.read_i16()?.into()),
+        gimli::DW_EH_PE_sdata4 => signed(sites.read_i32()?.into()),
+        gimli::DW_EH_PE_sdata8 => signed(sites.read_i64()?),
+        _ => bail!("call site encoding {:#x}", encoding.0),
     }
 }
 

@@ -17,6 +17,8 @@ pub struct Records {
     pub encodings: Vec<usize>,
     /// A zero length ends the table, so nothing can be added.
     pub is_terminated: bool,
+    /// The offsets of the terminators that have records after them, as where BOLT has joined two tables.
+    pub early_terminators: Vec<usize>,
 }
 
 pub struct Fde {
@@ -61,14 +63,15 @@ impl Records {
         };
         let mut records = Self::default();
         let mut cies: HashMap<usize, Cie> = HashMap::new();
-        let mut rest = whole;
+        let (mut rest, mut terminators) = (whole, Vec::new());
         while !rest.is_empty() {
             let offset = rest.offset_from(whole);
             let length = rest.read_u32()?;
             if length == 0 {
-                records.is_terminated = true;
+                terminators.push(offset);
                 continue;
             }
+            records.early_terminators.append(&mut terminators);
             let mut record = rest.split(length as usize)?;
             let cie_distance = record.read_u32()? as usize;
             if cie_distance == 0 {
@@ -98,6 +101,7 @@ impl Records {
                 is_signal_frame: cie.is_signal_frame,
             });
         }
+        records.is_terminated = !terminators.is_empty();
         Ok(records)
     }
 

@@ -46,7 +46,12 @@ pub fn add<'data>(
         sorted(taken.chain(survey.accessed.iter().copied()).chain(pointers(false)).chain(in_image.map(|it| it.value)));
     let mut plan = Plan::new(memory, &spans, &survey, &entries, &named);
     let tables = tables::jump_tables(memory, &mut plan, &survey, &named);
-    let at_a_distance = tables::functions_at_a_distance(memory, &plan, &tables, &named);
+    let mut at_a_distance = tables::functions_at_a_distance(memory, &plan, &tables, &named);
+    let exported =
+        object.symbols.iter().filter(|it| it.section == Some(image.section) && !it.is_local()).map(|it| it.value);
+    let taken = survey.taken.iter().map(|&(_, address)| address).chain(pointers(false)).chain(exported);
+    let taken = sorted(taken.filter(|&it| plan.is_function(it)));
+    at_a_distance.extend(tables::functions_in_structures(memory, &data(file, &areas, frames), &tables, &named, &taken));
     let unused_labels = tables::unused_labels(&mut plan, &survey, pointers(false));
 
     // Each function gets a symbol, for backtraces and so that the passes know it for one.
@@ -108,6 +113,15 @@ fn areas(file: &SharedObject, entries: &[u64]) -> Result<Vec<Area>> {
         && sections.windows(2).all(|pair| pair[0].0.end <= pair[1].0.start)
         && entries.iter().all(|&entry| area_at(&sections, entry).is_some() || area_at(&segments, entry).is_none());
     Ok(if is_believable { sections } else { segments })
+}
+
+/// The stored bytes that are neither code nor unwind tables, which hold the distance of every function.
+fn data(file: &SharedObject, areas: &[Area], frames: &LinkedFrames) -> Vec<Range<u64>> {
+    let index = file.unwind_index.iter().map(|it| it.addresses.clone());
+    let others: Vec<_> =
+        areas.iter().map(|area| area.0.clone()).chain(index).chain([frames.addresses.clone()]).collect();
+    let stored: Vec<_> = file.loads.iter().map(|load| load.stored()).collect();
+    spans(&stored, others).into_iter().filter(|span| !span.is_described).map(|span| span.addresses).collect()
 }
 
 fn area_at(areas: &[Area], address: u64) -> Option<&Area> {

@@ -3,6 +3,7 @@
 //! Unwind entries and symbols describe most functions. What lies between those is cut wherever
 //! something refers to it, and a part counts as a function only if it is code from end to end.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind};
@@ -50,7 +51,8 @@ impl Plan {
     pub fn new(memory: &[u8], spans: &[Span], survey: &Survey, entries: &[u64], named: &[u64]) -> Self {
         let end = spans.last().map_or(0, |span| span.addresses.end);
         let mut plan = Self { starts: vec![Start::None; end as usize], ..Self::default() };
-        let mut cuts = [entries, named].concat();
+        let labels = return_labels(survey, entries);
+        let mut cuts: Vec<u64> = named.iter().filter(|it| !labels.contains(it)).chain(entries).copied().collect();
         cuts.sort_unstable();
         let parts: Vec<Span> = spans.iter().flat_map(|span| cut(memory, span, &cuts)).collect();
         let shapes: Vec<Shape> = parts.iter().map(|part| plan.decode(memory, &part.addresses)).collect();
@@ -175,6 +177,15 @@ impl Plan {
         let (one, other) = (self.family(one), self.family(other));
         self.parents[one.max(other) as usize] = one.min(other);
     }
+}
+
+/// The addresses that directly follow a call and are taken with no function's entry in between. They start no function.
+fn return_labels(survey: &Survey, entries: &[u64]) -> HashSet<u64> {
+    let function = |address: u64| entries.partition_point(|&entry| entry <= address);
+    let is_label = |&&(from, to): &&(u64, u64)| {
+        survey.return_addresses.binary_search(&to).is_ok() && function(from) == function(to)
+    };
+    survey.taken.iter().filter(is_label).map(|&(_, to)| to).collect()
 }
 
 /// The part of a sorted list that is in the range.

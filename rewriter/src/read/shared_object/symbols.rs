@@ -13,9 +13,6 @@ use super::program::{self, Kind};
 use crate::elf::image::{Image, Slot};
 use crate::elf::{Object, Relocation, Section, SectionId, Symbol, SymbolId};
 
-/// Calls of it are lowered, so a static link has none.
-const TLS_GET_ADDR: &[u8] = b"__tls_get_addr";
-
 /// `mov 8(%rax),%rax; ret`: what a TLS descriptor's function does when the variable's offset is known.
 const DESCRIPTOR_FUNCTION: [u8; 5] = [0x48, 0x8b, 0x40, 0x08, 0xc3];
 
@@ -70,7 +67,7 @@ impl<'a, 'data> Binder<'a, 'data> {
             let mut id = None;
             if symbol.is_exported() || !symbol.is_defined() {
                 // Any definition may give way to an earlier one. `sfi-link` decides.
-                let is_weak = symbol.is_defined() || symbol.entry.is_weak() || symbol.name == TLS_GET_ADDR;
+                let is_weak = symbol.is_defined() || symbol.entry.is_weak();
                 let st_bind = if is_weak { elf::STB_WEAK } else { elf::STB_GLOBAL };
                 let global = self.object.add_symbol(Symbol { st_bind, ..local.clone() });
                 self.image.labels.push((global, symbol.label()));

@@ -5,9 +5,13 @@
 //! reach. So a wrong guess costs only speed.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 
 use super::pieces::{Plan, Start};
 use super::survey::Survey;
+
+/// In bytes, for one of structures. A larger array is much likelier to hold numbers.
+const LARGEST_TABLE: u64 = 4096;
 
 /// Each table's address, with its cases.
 pub type Tables = BTreeMap<u64, Vec<u64>>;
@@ -84,6 +88,36 @@ pub fn functions_at_a_distance(memory: &[u8], plan: &Plan, tables: &Tables, name
                 functions.push(function);
                 walked = at + 4;
             }
+        }
+    }
+    functions
+}
+
+/// The functions that a word in a structure reaches, from itself or from the last address before it that anything names.
+/// `wanted` are the functions whose address the program can get another way too, in order.
+pub fn functions_in_structures(
+    memory: &[u8],
+    data: &[Range<u64>],
+    tables: &Tables,
+    named: &[u64],
+    wanted: &[u64],
+) -> Vec<u64> {
+    let (Some(&lowest), Some(&highest)) = (wanted.first(), wanted.last()) else { return Vec::new() };
+    let mut functions = Vec::new();
+    for range in data {
+        let mut starts = named[named.partition_point(|&it| it < range.start)..].iter().peekable();
+        let (mut start, mut table_end) = (None, 0);
+        for at in (range.start.next_multiple_of(4)..range.end).step_by(4) {
+            while let Some(&next) = starts.next_if(|&&it| it <= at) {
+                start = Some(next);
+                table_end = table_end.max(tables.get(&next).map_or(0, |cases| next + cases.len() as u64 * 4));
+            }
+            let Some(distance) = word(memory, at).filter(|_| at >= table_end) else { continue };
+            // The file's header is at zero, with the dynamic linker's tables after it.
+            let Some(start) = start.filter(|&start| start != 0 && at - start < LARGEST_TABLE) else { continue };
+            let targets = [at, start].map(|base| base.wrapping_add_signed(distance));
+            let is_wanted = |it: &u64| (lowest..=highest).contains(it) && wanted.binary_search(it).is_ok();
+            functions.extend(targets.into_iter().filter(is_wanted));
         }
     }
     functions

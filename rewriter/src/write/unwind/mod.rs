@@ -37,7 +37,9 @@ pub fn rewrite(
     let mut mover = Mover::new(maps);
     for (id, records) in &frames.sections {
         let splices = records.fdes.iter().filter_map(|fde| rewrite_fde(object, *id, fde, maps, &mut mover).transpose());
-        let splices = splices.collect::<Result<_>>()?;
+        let mut splices: Vec<Splice> = splices.collect::<Result<_>>()?;
+        // The linker would make no index for the whole module.
+        splices.extend(records.early_terminators.iter().map(|&at| Splice { range: at..at + 4, bytes: Vec::new() }));
         rewrite_section(object, *id, records, splices, &mut spliced)?;
     }
     spliced.follow(object);

@@ -44,6 +44,9 @@ const ALLOCATOR: [&[u8]; 11] = [
     b"cfree",
 ];
 
+/// The dynamic linker's, which `runtime.s` stands in for.
+const TLS_GET_ADDR: &[u8] = b"__tls_get_addr";
+
 #[derive(Clone, Copy)]
 struct Definition<'a> {
     library: usize,
@@ -336,7 +339,7 @@ impl<'a> Bindings<'a> {
     fn name_for(&self, reference: &DynamicSymbol, found: Option<Definition>) -> Vec<u8> {
         let name = reference.name;
         let bound = match found {
-            _ if self.interposed.contains(name) => Some(name.to_vec()),
+            _ if self.interposed.contains(name) || name == TLS_GET_ADDR => Some(name.to_vec()),
             Some(definition) if self.is_replaced(&definition) => self.static_form(definition),
             Some(definition) => Some(self.name_of(definition)),
             None => self.optional.contains(name).then(|| name.to_vec()),

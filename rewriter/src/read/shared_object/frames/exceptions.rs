@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use gimli::{DwEhPe, LittleEndian, Reader};
 
 use super::{Bytes, Pointer, Table, field_size};
+use crate::read::frames::exceptions::read_offset;
 use crate::read::shared_object::SharedObject;
 
 /// Returns its bytes and the pointers in its type table. Only its actions tell how many there are, and where it ends.
@@ -28,10 +29,7 @@ pub(super) fn read<'data>(file: &SharedObject<'data>, address: u64) -> Result<(&
     let mut actions = Vec::new();
     while !sites.is_empty() {
         for _ in 0..3 {
-            match site_encoding {
-                gimli::DW_EH_PE_uleb128 => sites.skip_leb128()?,
-                _ => sites.skip(field_size(site_encoding)?.into())?,
-            }
+            read_offset(&mut sites, site_encoding)?;
         }
         actions.extend((sites.read_uleb128()? as usize).checked_sub(1).map(|it| it.saturating_add(first_action)));
     }

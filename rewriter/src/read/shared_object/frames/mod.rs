@@ -42,6 +42,7 @@ struct Fde {
 
 #[derive(Default)]
 pub struct LinkedFrames<'data> {
+    pub addresses: Range<u64>,
     bytes: &'data [u8],
     personalities: Vec<Pointer>,
     fdes: Vec<Fde>,
@@ -59,7 +60,7 @@ impl<'data> LinkedFrames<'data> {
         let Some(addresses) = locate(file)? else { return Ok(Self::default()) };
         let bytes = file.slice(addresses.start, addresses.end.saturating_sub(addresses.start) as usize)?;
         let table = Table { address: addresses.start, whole: Bytes::new(bytes, LittleEndian) };
-        let mut frames = Self::default();
+        let mut frames = Self { addresses, ..Self::default() };
         let mut cies = HashMap::new();
         let mut rest = table.whole;
         while !rest.is_empty() {
