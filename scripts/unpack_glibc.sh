@@ -13,6 +13,14 @@ shift
 root="$PWD/build/glibc/$codename"
 work="$root.partial"
 
+# A source has a label only once the machine has fetched its lists.
+own_mirror() {
+    {
+        apt-get indextargets --format '$(REPO_URI)' 'Label: Debian'
+        apt-get indextargets --format '$(REPO_URI)' --no-release-info 'Component: main' | grep '/debian/$'
+    } | head -n 1
+}
+
 # apt keeps its lists in our folder. Of the machine's settings it takes those for the network, and none of the hooks.
 download() {
     mkdir -p "$work/lists/partial" "$work/empty"
@@ -71,7 +79,7 @@ END
 }
 
 if [ ! -d "$root" ]; then
-    mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)}
+    mirror=${DEBIAN_MIRROR:-$(own_mirror)}
     if [ -z "$mirror" ] || [ ! -f "$keyring" ]; then
         echo "The tests of Debian $codename's C library need debian-archive-keyring, and a mirror in DEBIAN_MIRROR."
         exit 0

@@ -18,7 +18,8 @@ const WRITE_FAILURES: [&str; 4] =
 const LINKER_DIRECTORIES: [&str; 3] = ["/usr/local/lib/x86_64-linux-gnu", "/usr/local/lib64", "/usr/local/lib"];
 
 pub const GCC: &str = "a C compiler (the package gcc)";
-const GLIBC: &str = "the static C library (the package libc6-dev, or glibc-static on Fedora and RHEL)";
+const GLIBC: &str =
+    "the static C library of glibc 2.27 or later (the package libc6-dev, or glibc-static on Fedora and RHEL)";
 pub const BINUTILS: &str = "the GNU assembler and linker (the package binutils)";
 
 /// What goes around the program's own objects in a static position-independent executable, and what supplies it.
