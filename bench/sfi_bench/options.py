@@ -9,10 +9,11 @@ from pathlib import Path
 
 from sfi import __version__
 from sfi_bench.build_dir import Word
+from sfi_bench.large import DEFAULT_LIBRARY
 from sfi_bench.sides import POLICIES
 from sfi_bench.suite import SCALES, choose_libraries
 
-PARTS = ["suite", "shared", "threads", "peers", "hosts", "tools"]
+PARTS = ["suite", "shared", "threads", "peers", "hosts", "large", "tools"]
 EXAMPLES = """examples:
   sfi-bench -k zlib,lua.calls --policies sandbox
   sfi-bench parse.o -lexpat --function parse_all"""
@@ -83,6 +84,12 @@ def parse_options(words: Sequence[str] | None) -> argparse.Namespace:
         default=[],
         metavar="PREFIX",
         help="also time the suite as another installation of sfi builds and runs it",
+    )
+    add(
+        "--large",
+        default=DEFAULT_LIBRARY,
+        metavar="LIBRARY",
+        help="the shared object of the part `large`, by name or path (default: %(default)s)",
     )
     add("--list", action="store_true", help="name the built-in kernels")
 

@@ -15,13 +15,13 @@ from typing import Any
 from rich.console import Console, RenderableType
 from rich.progress import Progress
 
-from sfi_bench import peers, plots, suite, tables, threads
+from sfi_bench import large, peers, plots, suite, tables, threads
 from sfi_bench.build_dir import BenchError, BuildDir, run
 from sfi_bench.hosting import Hosts
 from sfi_bench.measure import Times, measure, pinned
 from sfi_bench.overheads import Overheads, summarise
 from sfi_bench.peer_sources import SOURCES
-from sfi_bench.sides import find_library
+from sfi_bench.sides import find_file, find_library
 from sfi_bench.suite import Library, Program
 from sfi_bench.tooling import Tools
 
@@ -72,6 +72,7 @@ class Bench:
             "threads": self.run_threads,
             "peers": self.run_peers,
             "hosts": self.run_hosts,
+            "large": self.run_large,
             "tools": self.run_tools,
         }
         for part in self.options.parts:
@@ -156,6 +157,16 @@ class Bench:
         plots.plot_break_even(
             results, self.results.get("suite"), self.options.output / "break-even.png"
         )
+
+    def run_large(self, build_dir: BuildDir) -> None:
+        name = self.options.large
+        library = Path(name).absolute() if "/" in name else find_file(name)
+        if not library or not library.is_file():
+            return self.leave_out("the large library", f"{name} is not installed")
+        results = large.measure(build_dir, library)
+        self.record("large", results)
+        title = f"{results.library}, with all that it needs"
+        show(tables.timing_table(title, results.timings), tables.size_table(results.sizes))
 
     def run_tools(self, build_dir: BuildDir) -> None:
         tools = Tools(build_dir)

@@ -124,6 +124,13 @@ def timing_table(title: str, timings: Sequence[Timing]) -> Table:
     return table
 
 
+def size_table(sizes: dict[str, int]) -> Table:
+    table = new_table("", "", ["size"])
+    for title, size in sizes.items():
+        table.add_row(title, f"{size / 1e6:,.2f} MB")
+    return table
+
+
 def query_table(queries: Sequence[Placement]) -> Table:
     title = "An SQLite query with a user-defined function (Wahbe et al., table 3)"
     columns = ["unprotected", "in a domain", "overhead", "in a process", "overhead"]

@@ -194,6 +194,14 @@ def test_hosts(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(PNG)
 
 
+def test_a_large_library(tmp_path):
+    table, results = bench(tmp_path, "--parts=large", "--large=libz.so.1")
+    sizes = results["large"]["sizes"]
+    assert 0 < sizes["private memory for each domain"] < sizes["memory that its domains share"]
+    assert all(timing["time"] > 0 for timing in results["large"]["timings"])
+    assert "libz.so.1, with all that it needs" in table and "reset after" in table
+
+
 def test_tools(tmp_path):
     tools = Tools(BuildDir(tmp_path), functions=100)
     for slow in "rewrite libc.a", "stubs for c++", "stubs for rust", "stubs for python":
