@@ -30,6 +30,8 @@ pub struct Surroundings {
     /// What they need of this one's functions.
     pub asked: Needs,
     pub callees: Callees,
+    /// The result goes straight to the linker, so it need not carry its original.
+    pub is_final: bool,
 }
 
 pub fn rewrite_object<'data>(bytes: &'data [u8], policy: Policy, around: &Surroundings) -> Result<Cow<'data, [u8]>> {
@@ -119,5 +121,5 @@ fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, aro
     joined.apply(&mut object)?;
     roots::attach(&mut object);
     relink::label_symbols(&mut object);
-    stamp_and_write(object, bytes, policy)
+    stamp_and_write(object, Some(bytes).filter(|_| !around.is_final), policy)
 }

@@ -19,10 +19,11 @@ const long constants[{SIZE // 8}] __attribute__((aligned(4096))) = {{[0 ... {SIZ
 long variables[{SIZE // 8}] __attribute__((aligned(4096))) = {{[0 ... {SIZE // 8 - 1}] = 9}};
 char blank[{SIZE // 2}];
 const void *const pointers[] = {{constants, variables}};
-long double scale(long double x) {{ return 2 * x; }}
+__asm__(".text; .globl long_one; .type long_one, @function; long_one: .cfi_startproc;"
+        ".rept 500000; movabs $1, %rax; .endr; ret; .cfi_endproc");
 """
 VARIABLES = ["constants", "variables", "blank", "pointers"]
-FUNCTIONS = ["raw_syscall", "store", "load", "churn", "add"]
+FUNCTIONS = ["raw_syscall", "store", "load", "churn", "add", "long_one"]
 
 
 def shared_object(folder, name, text):
@@ -184,12 +185,15 @@ def exercise(domain):
         assert [word(domain, domain.variable(name) + 4096) for name in names] == [7, 9, 0]
         # It is on a lazy page.
         domain.function("churn")(1)
+        # A view of its stack puts the other form of the code in, until the reset.
+        with domain.view(domain.base + 0x90_0000, 8):
+            domain.function("churn")(1)
         domain.function("store")(domain.variable("variables") + 4096)
         try:
             sys.exit(domain.function("store")(domain.variable("constants")) or "no fault")
         except sfi.Fault:
             domain.reset()
-        assert domain.function("add")(1, 2) == 3
+        assert domain.function("add")(1, 2) == 3 and domain.function("long_one")() == 1
 
 path = sys.argv[1]
 """
@@ -230,6 +234,10 @@ exercise(domain)
 domain = sfi.Domain(sfi.Module(path))
 ctypes.CDLL(None).mlock(ctypes.c_void_p(domain.variable("variables")), 16384)
 exercise(domain)
+""",
+    "one processor": """
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+exercise(sfi.Domain(sfi.Module(path)))
 """,
     "under perf": """
 os.environ.update(SFI_PERF="1", TMPDIR=sys.argv[2])

@@ -29,8 +29,8 @@ const SEARCH_LENGTH: usize = 32 << 10;
 
 /// Lends the verifier threads. No verdict depends on what it does.
 pub trait Workers: Sync {
-    /// Calls `work` on as many threads at once as it likes.
-    fn share(&self, work: &(dyn Fn() + Sync));
+    /// Calls `work` on as many threads at once as it likes. More than `most` would find nothing to do.
+    fn share(&self, most: usize, work: &(dyn Fn() + Sync));
 
     /// Hears of bytes of the module that the verifier does not expect to read again.
     fn done_with(&self, _bytes: &[u8]) {}
@@ -40,9 +40,9 @@ pub trait Workers: Sync {
 pub(crate) struct AllProcessors;
 
 impl Workers for AllProcessors {
-    fn share(&self, work: &(dyn Fn() + Sync)) {
+    fn share(&self, most: usize, work: &(dyn Fn() + Sync)) {
         thread::scope(|scope| {
-            for _ in 1..thread::available_parallelism().map_or(1, usize::from) {
+            for _ in 1..thread::available_parallelism().map_or(1, usize::from).min(most) {
                 // If there can be no more threads, the others do more.
                 let _ = thread::Builder::new().spawn_scoped(scope, work);
             }
@@ -69,7 +69,7 @@ fn in_pieces(code: Segment<'_>, claim: Claim, workers: &dyn Workers) -> Option<F
 
     let next = AtomicUsize::new(0);
     let passed = Mutex::new((0, Findings::of_gate_area(code)));
-    workers.share(&|| {
+    workers.share(bounds.len() - 1, &|| {
         while let Some(&[start, end]) = bounds.windows(2).nth(next.fetch_add(1, Relaxed)) {
             let piece = Segment { offset: code.offset + start as u32, bytes: &code.bytes[start..end], ..code };
             let mut report = Report::default();
@@ -129,7 +129,7 @@ mod tests {
     struct Idle;
 
     impl Workers for Idle {
-        fn share(&self, _: &(dyn Fn() + Sync)) {}
+        fn share(&self, _: usize, _: &(dyn Fn() + Sync)) {}
     }
 
     #[test]

@@ -114,8 +114,8 @@ impl ModuleFile {
 }
 
 impl Workers for ModuleFile {
-    fn share(&self, work: &(dyn Fn() + Sync)) {
-        spawn::on_all_processors(c"sfi-verifier", VERIFIER_STACK_SIZE, work);
+    fn share(&self, most: usize, work: &(dyn Fn() + Sync)) {
+        spawn::on_all_processors(c"sfi-verifier", VERIFIER_STACK_SIZE, most, work);
     }
 
     fn done_with(&self, bytes: &[u8]) {

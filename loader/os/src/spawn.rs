@@ -48,12 +48,13 @@ pub fn spawn(name: &'static CStr, stack_size: usize, body: impl FnOnce() + Send 
     Ok(JoinHandle { id, parker })
 }
 
-/// Calls `work` on this thread and, as far as threads can be had, on one for each other processor. Returns when all have.
-pub fn on_all_processors(name: &'static CStr, stack_size: usize, work: &(dyn Fn() + Sync)) {
+/// Calls `work` on this thread and, as far as threads can be had, on one for each other processor, up to `most` in
+/// all. Returns when they all have.
+pub fn on_all_processors(name: &'static CStr, stack_size: usize, most: usize, work: &(dyn Fn() + Sync)) {
     // SAFETY: each thread that gets it is joined below, even if `work` panics here.
     let lasting = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(work) };
-    let processors = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count());
-    let mut threads = Vec::with_capacity(processors as usize);
+    let processors = rustix::thread::sched_getaffinity(None).map_or(1, |set| most.min(set.count() as usize));
+    let mut threads = Vec::with_capacity(processors);
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         threads.extend((1..processors).map_while(|_| spawn(name, stack_size, lasting).ok()));
         work();

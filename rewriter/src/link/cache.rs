@@ -79,7 +79,9 @@ impl Store {
 
     /// Removes entries, apart from those in use, until the rest take no more than `size` bytes.
     pub fn shrink_to(&self, size: u64) -> Result<()> {
-        let entries = self.entries();
+        let mut entries = self.entries();
+        // One that could never fit goes first, or it would take all that are older with it.
+        entries.sort_by_key(|entry| entry.size <= size);
         let mut total: u64 = entries.iter().map(|entry| entry.size).sum();
         for entry in entries {
             let failure = || format!("cannot remove {}", entry.folder.display());

@@ -388,7 +388,8 @@ fn rewrite_units(
     cache: &Cache,
     linker: &Linker,
 ) -> Result<Vec<Operand>> {
-    let around = |index: usize| Surroundings { asked: asked[index].clone(), callees: callees[index].clone() };
+    let around =
+        |index: usize| Surroundings { asked: asked[index].clone(), callees: callees[index].clone(), is_final: true };
     let rewrite = |unit: &Unit, around: &Surroundings| files::rewrite(std::slice::from_ref(&unit.file), policy, around);
 
     let stage = |(index, unit): (usize, &Unit)| {

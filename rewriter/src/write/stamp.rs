@@ -9,15 +9,19 @@ use crate::policy::Policy;
 use crate::read::shared_object::is_shared_object;
 use crate::read::stamp::{ORIGINAL_SECTION, STAMP_SECTION};
 
-/// Marks the object as rewritten. One with code also gets the file that it was made from, which
+/// Marks the object as rewritten. One with code also gets any `original`, the file that it was made from, which
 /// `sfi-link` rewrites again if other objects turn out to need more of it.
-pub fn stamp_and_write<'data>(mut object: Object<'data>, original: &'data [u8], policy: Policy) -> Result<Vec<u8>> {
+pub fn stamp_and_write<'data>(
+    mut object: Object<'data>,
+    original: Option<&'data [u8]>,
+    policy: Policy,
+) -> Result<Vec<u8>> {
     let stamp = format!("{FORMAT_VERSION} {policy}\0");
     object.add_section(Section::new(STAMP_SECTION, elf::SectionFlags(0), stamp.into_bytes()));
     let has_code = object.sections.iter().any(|section| section.is_code() && !section.data.is_empty());
-    if !has_code && !is_shared_object(original) {
+    let Some(original) = original.filter(|original| has_code || is_shared_object(original)) else {
         return object.write();
-    }
+    };
     let section = Section::new(ORIGINAL_SECTION, elf::SHF_EXCLUDE, Vec::new());
     object.add_section(Section { data: original.into(), ..section });
     let mut file = object.write()?;
