@@ -15,6 +15,9 @@ NOBODY = 65534
 LINK_SECONDS, RUN_SECONDS = 1800, 60
 # The loader keeps a module's code in a file, so this is no smaller.
 LARGEST_FILE = 1 << 30
+# A program that reads memory that it never set may do the same several times running.
+NATIVE_REPEATS = 30
+OPTIONS = ["version", "help"]
 LIBRARY_FOLDERS = ["lib/x86_64-linux-gnu", "usr/lib/x86_64-linux-gnu", "usr/lib"]
 
 # Each verdict, from the worst. All but the first two have linked and started.
@@ -135,9 +138,12 @@ class Bench:
         if program:
             # A module without threads sees one processor, and some programs print how many there are.
             limits += ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+        # An interpreter that ignores an option goes on to run its input.
+        is_question = str(command[-1]).removeprefix("--") in OPTIONS
+        stdin = Path(os.devnull) if is_question else self.scratch / "text"
         stdout, stderr = self.work / "stdout", self.work / "stderr"
         with (
-            (self.scratch / "text").open() as text,
+            stdin.open() as text,
             stdout.open("w") as out,
             stderr.open("w") as errors,
         ):
@@ -211,11 +217,7 @@ class Trial:
         # Only a user's command that knows of an option is given it natively. In a domain anything is harmless.
         content = self.program.read_bytes()
         is_command = self.program.parent.name in ("bin", "games")
-        asked = [
-            [f"--{it}"]
-            for it in ("version", "help")
-            if is_command and it.encode() in content.lower()
-        ]
+        asked = [[f"--{it}"] for it in OPTIONS if is_command and it.encode() in content.lower()]
         asked += [arguments for name, *arguments in runs if name == self.program.name]
         if not asked:
             report = own_report(self.sandboxed(["--help"]))
@@ -233,7 +235,7 @@ class Trial:
         own_lines = rb"(?ms)sfi-run: .*"
         if replace(sandboxed, stderr=re.sub(own_lines, b"", sandboxed.stderr)) == native:
             return Result(AGREES, comparisons=1)
-        if self.native(arguments) != native:
+        if any(self.native(arguments) != native for _ in range(NATIVE_REPEATS)):
             return Result(STARTS)
         shown = f"{' '.join(arguments)}: {difference(native, sandboxed)}"
         refused = refused_calls(self.sandboxed(arguments, "--trace"))

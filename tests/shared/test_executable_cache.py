@@ -80,6 +80,16 @@ def test_a_new_time_alone_links_nothing(project):
     assert project.run() == ("1", {"cc"})
 
 
+def test_only_new_bytes_spoil_a_link_that_is_under_way(project):
+    linker = project.shop.folder / "tools/ld.bfd"
+    script = linker.read_text()
+    linker.write_text(script.replace("\nexec", f"\necho >> {project.library}; exec"))
+    done = run("sfi-run", project.program, env=project.variables, status=125)
+    assert "changed during the link" in done.stderr
+    linker.write_text(script.replace("\nexec", f"\ntouch {project.library}; exec"))
+    assert project.run()[0] == "1"
+
+
 def test_a_new_plugin_in_a_folder_is_noticed(project):
     folder = project.shop.library("plugins/one.c", "int one;").parent
     project.settle("--plugin", folder)

@@ -99,9 +99,9 @@ def test_ghostscript(tmp_path):
     assert "Größe".encode() in done.files["page1"]
 
 
-def test_ffmpeg(tmp_path, request):
-    if not request.config.getoption("long"):
-        pytest.skip("it has some 200 libraries to rewrite, so it needs --long")
+def test_ffmpeg(tmp_path, monkeypatch):
+    # Its two hundred libraries would push all that other tests use out of the cache.
+    monkeypatch.setenv("SFI_CACHE_DIR", str(tmp_path / "cache"))
     ffmpeg = installed(tmp_path, "ffmpeg")
     quiet, exact = ["-v", "error", "-nostdin"], ["-threads", "2", "-bitexact"]
     sources = ["-f", "lavfi", "-i", "testsrc2=d=1:s=320x240", "-f", "lavfi", "-i", "sine=d=1"]

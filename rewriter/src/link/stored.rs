@@ -39,18 +39,11 @@ pub fn module(request: &Request) -> Result<PathBuf> {
     let (sources, consulted) = super::files_of(request)?;
     let watched = [&sources[..], &consulted].concat();
     let (before, is_settled) = (stamps(&watched), watched.iter().all(|path| is_settled(path)));
-    let mut digests = Vec::new();
-    for path in &sources {
-        // An executable is told where it really is.
-        digests.extend(blake3::hash(path.canonicalize().unwrap_or_default().as_os_str().as_bytes()).as_bytes());
-        digests.extend(blake3::hash(&File::read(path)?.bytes).as_bytes());
-    }
-    let key = File { path: name(request), bytes: digests.into() };
-    let of_sources = stamps(&sources);
+    let key = File { path: name(request), bytes: digests(&sources)?.into() };
     let cache = Cache::open(&[])?;
     let module = cache.get_or_make(&key, "sfi", request.policy, &(request, &sources), || {
         let linked = super::link(request)?;
-        ensure!(stamps(&sources) == of_sources, "an input changed during the link; try again");
+        ensure!(digests(&sources)? == *key.bytes, "an input changed during the link; try again");
         Ok(linked.module)
     })?;
     if is_settled && stamps(&watched) == before {
@@ -66,6 +59,16 @@ pub fn module(request: &Request) -> Result<PathBuf> {
     let _kept = kept.with_context(|| module.display().to_string())?;
     drop(cache);
     Ok(module)
+}
+
+/// Of each file's bytes and its true path, which an executable is told.
+fn digests(paths: &[PathBuf]) -> Result<Vec<u8>> {
+    let mut digests = Vec::new();
+    for path in paths {
+        digests.extend(blake3::hash(path.canonicalize().unwrap_or_default().as_os_str().as_bytes()).as_bytes());
+        digests.extend(blake3::hash(&File::read(path)?.bytes).as_bytes());
+    }
+    Ok(digests)
 }
 
 /// The index's module, if no file that it lists has changed.
