@@ -13,7 +13,7 @@ from support.testbin import LEVELS, Build, programs
 FORMS = {
     "bfd": ["-pie"],
     "static": ["-static-pie"],
-    "lld": ["-pie", "-fuse-ld=lld", "-s", "-rdynamic"],
+    "lld": ["-pie", "-fuse-ld=lld", "-s", "-rdynamic", "-Wl,-z,notext"],
     "static-relr": ["-static-pie", "-s", "-Wl,-z,pack-relative-relocs"],
     "gold": ["-pie", "-fuse-ld=gold", "-s"],
 }
