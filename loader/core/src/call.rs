@@ -332,7 +332,7 @@ impl Instance {
                 return;
             }
         }
-        if !(self.thread.float.has_own_modes() || self.domain.kernel.has_interrupted_code(&*self.thread.kernel_state)) {
+        if !self.needs_float_state() {
             let _ = self.put_float_state_to_sleep();
         }
         self.thread.task.stop_running_biased();

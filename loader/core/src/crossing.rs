@@ -29,6 +29,11 @@ impl Instance {
         Ok(())
     }
 
+    /// Whether the module has modes of its own, or a handler whose return would load floating-point state and flags.
+    pub(crate) fn needs_float_state(&self) -> bool {
+        self.thread.float.has_own_modes() || self.domain.kernel.has_interrupted_code(&*self.thread.kernel_state)
+    }
+
     /// Makes the lazy pages unexecutable. No call of this domain may be in progress.
     pub(crate) fn put_float_state_to_sleep(&mut self) -> Result<(), Error> {
         if self.has(Flags::FLOAT_LIVE) {

@@ -192,7 +192,7 @@ impl OwnedInstance {
             return Err(Error::invalid("the module's start-up left its stack"));
         }
         self.context.stack_pointer = stack_pointer;
-        if self.thread.float.has_own_modes() || self.thread.member.is_some() {
+        if self.needs_float_state() || self.thread.member.is_some() {
             return Ok(());
         }
         self.put_float_state_to_sleep()

@@ -122,7 +122,7 @@ pub struct ThreadState {
     pub signal_stack: SignalStack,
     /// The mask to go back to after the handler that ends a `sigsuspend`.
     pub suspended_mask: Option<u64>,
-    /// With threads or timers, for each handler in progress. Oldest first.
+    /// For each handler in progress. Oldest first.
     pub interrupted: Vec<Interruption>,
     /// Left by `sigreturn`.
     pub handler_return: (Sequel, Option<Box<Interrupted>>),
