@@ -210,7 +210,7 @@ void sfi_config_poll(sfi_config *config, sfi_status (*poll)(void *data), void *d
 /* `config` may be null. */
 sfi_status sfi_domain_new(const sfi_module *module, const sfi_config *config, sfi_domain **domain);
 /* Flushes a healthy domain's streams, through its hooks and wrappers, and ends it. The error says if
- * output was lost. With SFI_BUSY nothing was done. The handle must still be freed. */
+ * output was lost. With SFI_BUSY it is still open, as a call is inside. The handle must still be freed. */
 sfi_status sfi_domain_close(sfi_domain *domain);
 /* Frees nothing if it returns SFI_BUSY. Links to it then fail. `domain` may be null. If the domain was
  * not closed this flushes it, but runs none of your code, and reports lost output on standard error. */

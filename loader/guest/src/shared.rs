@@ -343,7 +343,8 @@ impl SharedDomain {
 
     /// Does what `Domain::close` does, although this value lives on. Later entries fail.
     ///
-    /// With [`Error::Busy`] nothing has been done. With any other error the domain is closed all the same.
+    /// With [`Error::Busy`] nothing has been done. With any other error the domain is closed all the same. But if another
+    /// coroutine starts a call during the flush and has not ended it, the domain is only stopped, and this is an error.
     pub fn close(&self) -> Result<(), Error> {
         self.end(|domain| domain.finish())
     }
@@ -373,6 +374,10 @@ impl SharedDomain {
         }
         // SAFETY: the lock is ours, and not by a loan, as are any slots. So no host's call is in progress.
         let outcome = unsafe { &mut *self.domain.get() }.as_deref_mut().map_or(Ok(()), finish);
+        // The flush lends the domain to the host's code, which may have switched to another coroutine.
+        if self.lock.holders.iter().any(|word| word.load(Relaxed) & HAS_BORROWERS != 0) {
+            return outcome.and(Err(Error::Busy));
+        }
         self.closed.store(true, Release);
         std::mem::forget(entered);
         // SAFETY: the lock is ours, and not by a loan, as are any slots. So no host's call is in progress. The lock stays held for good.

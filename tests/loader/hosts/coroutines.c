@@ -308,3 +308,24 @@ TEST(wrappers_and_links_interleave) {
   OK(from_another_thread(client));
   OK(from_another_thread(server));
 }
+
+static struct task latecomer;
+
+static sfi_status lets_another_call_start(sfi_domain *domain, void *data, sfi_crossing *crossing) {
+  if (!latecomer.stack) start(&latecomer, domain, "apply", yields, 1);
+  return sfi_crossing_answer(crossing, 1);
+}
+
+TEST(a_call_that_starts_during_the_last_flush_keeps_the_domain_open) {
+  sfi_domain *domain = new_domain(NULL);
+  uint64_t text;
+  OK(sfi_allocate(domain, 2, &text));
+  OK(sfi_write(domain, text, "x", 2));
+  call(domain, "say", text, 0);
+  OK(sfi_wrap(domain, SFI_SYSCALLS, "write", lets_another_call_start, NULL, NULL));
+  CHECK(sfi_domain_close(domain) == SFI_BUSY && latecomer.stack && !latecomer.is_done);
+  CHECK(sfi_domain_free(domain) == SFI_BUSY);
+  finish(&latecomer);
+  OK(sfi_domain_close(domain));
+  OK(sfi_domain_free(domain));
+}
