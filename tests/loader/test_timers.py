@@ -3,6 +3,7 @@
 test_system_calls.py compares the calls themselves with the kernel's.
 """
 
+import ctypes
 import os
 import signal
 import struct
@@ -19,11 +20,23 @@ from support import build_module, link_native, run_module, run_native
 LIBRARY = r"""
 #include <signal.h>
 #include <sys/time.h>
+#include <time.h>
 #include <unistd.h>
 static volatile long ticks;
 static void tick(int signal) { ticks++; }
 long start(void) { return signal(SIGALRM, tick), setitimer(ITIMER_REAL, &(struct itimerval){{0, 1000}, {0, 1000}}, 0); }
 long spin_until_tick(void) { for (long before = ticks; ticks == before;); return 1; }
+long flood(void) {
+  sigset_t all;
+  sigfillset(&all), sigprocmask(SIG_BLOCK, &all, 0);
+  while (raise(SIGRTMIN + 1) == 0);
+  timer_t timers[256];
+  long count = 0;
+  struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGRTMIN};
+  while (count < 256 && timer_create(CLOCK_PROCESS_CPUTIME_ID, &event, &timers[count]) == 0) count++;
+  for (long i = 0; i < count; i++) timer_settime(timers[i], 0, &(struct itimerspec){{0, 1}, {0, 1}}, 0);
+  return count;
+}
 """
 
 # The handler uses the registers, the flags and the guards' own words that the loop is using.
@@ -62,6 +75,32 @@ int main(int count, char **words) {
 }
 """
 
+# Start-up ends inside a handler, which returns in a later call to code that had changed the rounding mode.
+LATE_RETURN = r"""
+#undef _FORTIFY_SOURCE
+#include <fenv.h>
+#include <setjmp.h>
+#include <signal.h>
+static jmp_buf in_start, in_handler, in_call;
+static void handler(int signal) {
+  fesetround(FE_TONEAREST);
+  if (!setjmp(in_handler)) longjmp(in_start, 1);
+}
+__attribute__((noinline)) static void far_down_the_stack(void) {
+  char room[1 << 16];
+  __asm__ volatile("" : : "r"(room) : "memory");
+  signal(SIGUSR1, handler), fesetround(FE_UPWARD), raise(SIGUSR1);
+  longjmp(in_call, 1);
+}
+__attribute__((constructor)) static void start(void) {
+  if (!setjmp(in_start)) far_down_the_stack();
+}
+long return_from_handler(void) {
+  if (!setjmp(in_call)) longjmp(in_handler, 1);
+  return 1;
+}
+"""
+
 
 @pytest.fixture(scope="module", params=["", "--threads"])
 def library(request, tmp_path_factory):
@@ -70,12 +109,13 @@ def library(request, tmp_path_factory):
 
 
 def timer_threads():
-    count = 0
+    found = []
     for thread in Path("/proc/self/task").iterdir():
         # It may have just ended.
         with suppress(OSError):
-            count += (thread / "comm").read_text() == "sfi-timers\n"
-    return count
+            if (thread / "comm").read_text() == "sfi-timers\n":
+                found.append(int(thread.name))
+    return found
 
 
 def test_a_timer_goes_on_between_calls(library):
@@ -90,10 +130,21 @@ def test_a_timer_goes_on_between_calls(library):
 def test_its_thread_ends_with_the_domain(library, end):
     domain = sfi.Domain(library, timeout=100)
     domain.function("start")(), domain.function("spin_until_tick")()
-    assert timer_threads() == 1
+    assert len(timer_threads()) == 1
     getattr(domain, end)()
     # The kernel lists a thread for a moment after it has been joined.
-    assert any(time.sleep(0.01) or timer_threads() == 0 for _ in range(1000))
+    assert any(time.sleep(0.01) or not timer_threads() for _ in range(1000))
+
+
+def test_timers_cannot_keep_a_processor_busy_between_calls(library):
+    with sfi.Domain(library, timeout=100) as domain:
+        assert domain.function("flood")() == 256
+        [thread] = timer_threads()
+        # This is how Linux names a thread's clock of processor time. Other load only lowers its share.
+        clock = ~thread << 3 | 6
+        start, used = time.monotonic(), time.clock_gettime(clock)
+        time.sleep(1)
+        assert time.clock_gettime(clock) - used < (time.monotonic() - start) / 4
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -129,3 +180,14 @@ def test_a_handler_disturbs_nothing_of_the_code_that_it_interrupts(tmp_path):
     for on_own_stack in (0, 1):
         run_native(native, on_own_stack)
         run_module(module, on_own_stack, options=["--timeout", 100])
+
+
+def test_a_handler_that_outlives_start_up_cannot_change_the_host_s_modes(tmp_path):
+    libm = ctypes.CDLL("libm.so.6")
+    module = sfi.Module(build_module(tmp_path / "late.c", LATE_RETURN, "-lm"))
+    with sfi.Domain(module, timeout=100) as domain:
+        try:
+            assert domain.function("return_from_handler")() == 1
+            assert libm.fegetround() == 0
+        finally:
+            libm.fesetround(0)

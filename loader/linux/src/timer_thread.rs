@@ -18,10 +18,13 @@ use sfi_os::spawn::spawn;
 use sfi_os::sync::{Mutex, fork, locked};
 use sfi_os::watchdog;
 
+use crate::kernel;
 use crate::state::{Common, ThreadState, TimerThread};
 
 /// No time limit covers this thread, so it rests this long each time round, however short a timer's interval.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(500);
+/// Many timers make a round long, so it also rests this many times as long as it has run.
+const REST_RATIO: u32 = 8;
 /// How often it looks for the next call, while a signal waits for one.
 const IDLE_PAUSE: Duration = Duration::from_millis(10);
 
@@ -58,7 +61,9 @@ impl Takers {
 }
 
 fn run(common: &Mutex<Common>, first: &Arc<Task>, takers: &Takers) {
+    let run_time = || kernel::clock(libc::CLOCK_THREAD_CPUTIME_ID as u64, false).unwrap_or_default();
     loop {
+        let start = run_time();
         let mut common = locked(common);
         if common.timer_thread.is_none() {
             return;
@@ -67,7 +72,10 @@ fn run(common: &Mutex<Common>, first: &Arc<Task>, takers: &Takers) {
         let next = common.timers.time_to_next();
         drop(common);
         match next.into_iter().chain(takers.wake(first)).min() {
-            Some(pause) => std::thread::park_timeout(pause.max(SHORTEST_PAUSE)),
+            Some(pause) => {
+                let rest = run_time().saturating_sub(start) * REST_RATIO;
+                std::thread::park_timeout(pause.max(SHORTEST_PAUSE).max(rest));
+            }
             None => std::thread::park(),
         }
     }
