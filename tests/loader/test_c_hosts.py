@@ -46,7 +46,9 @@ def build_host(tmp_path_factory, sfi_flags):
 
 @pytest.mark.parametrize(("host", "name"), TESTS)
 def test_c_host(host, name, build_host, guest_path, tmp_path):
-    run(build_host(host), guest_path, name, cwd=tmp_path)
+    # The cache of freed blocks in glibc's malloc slowly fills, by up to 57 pages, and would look like a leak.
+    env = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"} if name.endswith("leak_nothing") else {}
+    run(build_host(host), guest_path, name, cwd=tmp_path, env=env)
 
 
 def test_the_header_declares_what_the_library_exports(libsfi_path):

@@ -79,6 +79,8 @@ static void check_no_leak(void (*round)(void), long count) {
   /* The kernel may otherwise fill in a huge page at any time. */
   CHECK(prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0);
   for (int i = 0; i < 100; i++) round();
+  /* The first measurement brings in pages of its own code. */
+  usage();
   struct usage before = usage();
   for (long i = 0; i < count; i++) round();
   struct usage after = usage();
