@@ -14,6 +14,7 @@ use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 use sfi_loader::twins::{Found, Handle, Key, Misuse, Mortal, Placement};
 use sfi_loader::{Error, Guest, Memory, Pager, SharedDomain, Volatile};
+use smallvec::SmallVec;
 
 use crate::buffer::Source;
 use crate::cell::GilCell;
@@ -79,6 +80,7 @@ pub struct Twins {
     pub table: GilCell<Table>,
     domain: Weak<SharedDomain>,
     tenant: u64,
+    has_threads: bool,
     /// Whether other domains call this one. Python sees no start or end of those calls, so nothing stays open for them.
     is_callee: Arc<AtomicBool>,
     /// Why the pager last refused, until someone says so.
@@ -128,6 +130,7 @@ impl Twins {
             table: GilCell::default(),
             domain: Arc::downgrade(domain),
             tenant,
+            has_threads: domain.module().image().has_threads(),
             is_callee,
             refusal: GilCell::default(),
         }
@@ -150,22 +153,34 @@ impl Twins {
             let mut table = self.table.get_mut(py);
             let outcome = body(&mut table, memory);
             memory.set_has_open_pages(table.has_open() || self.refusal.get(py).is_some());
-            (outcome, table.take_released())
+            outcome
         };
-        let (outcome, _dropped_outside) = match access {
-            Access::Exclusive(memory) => run(memory),
-            Access::Shared(_) => return Err(raise(Error::Busy)),
+        match access {
+            Access::Exclusive(memory) => run(memory).map_err(raise),
+            Access::Shared(_) => Err(raise(Error::Busy)),
             Access::ByEntering => {
-                let domain = self.domain.upgrade().ok_or_else(|| raise(Error::Closed))?;
-                let mut guest = greenlet::enter(&domain)?;
-                if guest.tenant() != self.tenant {
-                    drop(guest);
-                    return Err(errors::stale());
-                }
-                run(guest.memory_mut())
+                let outcome = self.enter(run);
+                self.drop_released(py);
+                outcome?.map_err(raise)
             }
-        };
-        outcome.map_err(raise)
+        }
+    }
+
+    fn enter<T>(&self, body: impl FnOnce(&mut Memory) -> T) -> PyResult<T> {
+        let domain = self.domain.upgrade().ok_or_else(|| raise(Error::Closed))?;
+        let mut guest = greenlet::enter(&domain)?;
+        let result = (guest.tenant() == self.tenant).then(|| body(guest.memory_mut()));
+        drop(guest);
+        result.ok_or_else(errors::stale)
+    }
+
+    /// Only from outside the domain, as an object's finalizer may call the library.
+    #[inline]
+    pub fn drop_released(&self, py: Python) {
+        let released = self.table.get_mut(py).take_released();
+        if let Some(released) = released {
+            Python::attach(|_| drop(released));
+        }
     }
 
     /// Buries any twin that had this key.
@@ -184,6 +199,11 @@ impl Twins {
             }
             table.add(memory, key, original, placement)
         })
+    }
+
+    /// Whether the library runs only when Python calls it.
+    pub fn is_private(&self) -> bool {
+        !self.is_callee.load(Relaxed) && !self.has_threads
     }
 
     pub fn original(&self, py: Python, handle: &Handle) -> Option<Arc<dyn Original>> {
@@ -216,7 +236,7 @@ impl Twins {
 
     /// Does `body` for each open twin, even if it fails for some, and gives the first error.
     fn for_each_open(&self, py: Python, mut body: impl FnMut(&Handle) -> PyResult<()>) -> PyResult<()> {
-        let open = self.table.get(py).open();
+        let open: SmallVec<[_; 4]> = self.table.get(py).open().cloned().collect();
         open.iter().fold(Ok(()), |first, handle| first.and(body(handle)))
     }
 
@@ -226,6 +246,7 @@ impl Twins {
             true => drop(self.refusal.replace(py, None)),
             false => self.finish(py, access)?,
         }
+        self.table.get_mut(py).calls += 1;
         self.for_each_open(py, |handle| match self.original(py, handle) {
             // A list may hold the last reference to another twin's original, so these go first.
             Some(original) if original.object(py).is_none() => {

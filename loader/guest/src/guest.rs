@@ -158,6 +158,7 @@ impl Guest {
     }
 
     /// A number that no other domain has had, and that each reset changes.
+    #[inline]
     pub fn tenant(&self) -> u64 {
         self.tenancy().number
     }

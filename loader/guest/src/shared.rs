@@ -200,8 +200,10 @@ impl SharedDomain {
         Ok(guest.call_with(*function, &registers, &stack, 0)?.integer[0])
     }
 
+    /// The quick part of [`enter`](Self::enter), for the one thread that uses a domain without threads.
     #[inline(always)]
-    fn enter_biased(&self) -> Option<Entered<'_>> {
+    #[doc(hidden)]
+    pub fn enter_biased(&self) -> Option<Entered<'_>> {
         self.lock.lock_biased(Thread::current().gates.known_id.get()).map(|word| Entered::new(self.context, word))
     }
 

@@ -15,18 +15,19 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use rustix::io::Errno;
 use sfi_module::{Error, Offset};
+use sfi_os::sync::locked;
 use sfi_verifier::layout::PAGE_SIZE;
 
 use crate::areas::STACK_PAGES;
-use crate::arenas::{Arena, CLOSED, EMPTY, OPEN};
+use crate::arenas::{Arena, MOVED, OPEN, PREPARED, RESIDENT};
 use crate::extents::Protection;
 use crate::heap::Placement;
 use crate::map::Map;
 use crate::memory::{Keeper, Memory};
 use crate::volatile::{Volatile, copy_volatile};
 
-/// Closed pages keep their memory, which makes opening them again quick, until they have this much.
-const MOST_CLOSED_BYTES: usize = 64 << 20;
+/// Closed pages keep their memory, which makes opening them again quick, until there are this many: 64 MiB.
+const MOST_RESIDENT_PAGES: usize = 16 << 10;
 
 /// Each method says whether it has opened the pages.
 pub trait Pager: Any + Send + Sync {
@@ -37,12 +38,20 @@ pub trait Pager: Any + Send + Sync {
     fn on_access(&self, memory: &Memory, bytes: Range<u32>, may_block: bool) -> bool;
 }
 
+fn has(state: &AtomicU8, bit: u8) -> bool {
+    state.load(Relaxed) & bit != 0
+}
+
+fn count(states: &[AtomicU8], bit: u8) -> usize {
+    states.iter().filter(|state| has(state, bit)).count()
+}
+
 impl Map {
     /// Takes free pages for an arena. They do not count against the memory limit, as the host chooses which are open.
     pub fn add_arena(&mut self, size: usize) -> Option<Range<u32>> {
         let pages = self.place(size as u64, Placement::Anywhere)?;
         self.change(pages.clone(), Some(Protection::Reserved)).ok()?;
-        let states = pages.clone().step_by(PAGE_SIZE as usize).map(|_| AtomicU8::new(EMPTY)).collect();
+        let states = pages.clone().step_by(PAGE_SIZE as usize).map(|_| AtomicU8::new(0)).collect();
         self.paging.arenas.push(Arena { pages: pages.clone(), states });
         Some(pages)
     }
@@ -66,70 +75,80 @@ impl Map {
         self.paging.pager = Some(Box::new(pager));
     }
 
+    /// Saves a system call for each of the host's next few uses of these closed pages. Until they are opened or
+    /// closed again, the module's touches there go unnoticed.
+    pub fn prepare_pages(&mut self, pages: Range<u32>) -> Result<(), Error> {
+        let states = self.paging.whole_pages(&pages)?;
+        self.space.protect(pages, Protection::Write.flags()).map_err(Error::system("open a domain's pages"))?;
+        states.iter().for_each(|state| state.store(state.load(Relaxed) | PREPARED, Relaxed));
+        Ok(())
+    }
+
     /// Opens closed pages with this content. If `is_known`, another thread may be touching them already.
     pub fn open_pages(&self, start: u32, content: &[u8], is_known: bool) -> Result<(), Error> {
         let pages = start..start.saturating_add(content.len().try_into().unwrap_or(u32::MAX));
         let (states, failed) = (self.paging.whole_pages(&pages)?, Error::system("open a domain's pages"));
-        let _one_at_a_time = sfi_os::sync::locked(&self.pins);
-        if states.iter().any(|state| state.load(Relaxed) == OPEN) {
+        let _one_at_a_time = locked(&self.paging.opening);
+        if count(states, OPEN) != 0 {
             return Err(Error::invalid("these pages are open already"));
         }
-        let closed = states.iter().filter(|state| state.load(Relaxed) == CLOSED).count();
-        if is_known && self.has_threads {
+        let (resident, is_moved) = (count(states, RESIDENT), is_known && self.has_threads);
+        if is_moved {
             self.space.replace(pages, content).map_err(failed)?;
         } else {
-            self.space.protect(pages.clone(), Protection::Write.flags()).map_err(failed)?;
-            if states.len() - closed > 2 {
+            if count(states, PREPARED) != states.len() {
+                self.space.protect(pages.clone(), Protection::Write.flags()).map_err(failed)?;
+            }
+            if states.len() - resident > 2 {
                 self.space.populate(pages);
             }
-            // SAFETY: the pages have just been made writable, and closing them takes `&mut self`.
+            // SAFETY: the pages are writable, and closing them takes `&mut self`.
             unsafe { copy_volatile(content.as_ptr(), self.space.pointer(start), content.len()) };
         }
-        let less = |bytes: usize| Some(bytes.saturating_sub(closed * PAGE_SIZE as usize));
-        let _ = self.paging.closed_bytes.fetch_update(Relaxed, Relaxed, less);
-        states.iter().for_each(|state| state.store(OPEN, Release));
+        self.paging.resident.store(self.paging.resident.load(Relaxed).saturating_sub(resident), Relaxed);
+        states.iter().for_each(|state| state.store(if is_moved { OPEN | MOVED } else { OPEN }, Release));
         Ok(())
     }
 
-    /// `last` gets what open pages hold at the end, with every write of any thread.
+    /// `last` gets what the first of them that are open hold at the end, with every write of any thread.
     pub fn close_pages(&mut self, pages: Range<u32>, last: Option<&mut Vec<u8>>) -> Result<(), Error> {
         let (states, failed) = (self.paging.whole_pages(&pages)?, Error::system("close a domain's pages"));
         if self.is_pinned(&pages) {
             return Err(failed(Errno::BUSY));
         }
-        if self.paging.closed_bytes.load(Relaxed) > MOST_CLOSED_BYTES {
+        if self.paging.resident.load(Relaxed) > MOST_RESIDENT_PAGES {
             self.empty_closed_pages().map_err(&failed)?;
         }
-        if let Some(last) = last.filter(|_| self.paging.is_open(&pages)) {
-            last.resize(pages.len(), 0);
-            // They count as closed first, so that a failure leaves the host no way to write them.
-            states.iter().for_each(|state| state.store(EMPTY, Relaxed));
+        let (open, is_moved) = (states.iter().take_while(|state| has(state, OPEN)).count(), count(states, MOVED) != 0);
+        // They count as closed first, so that a failure leaves the host no way to write them.
+        let mut resident = self.paging.resident.load(Relaxed).saturating_sub(count(states, RESIDENT));
+        for state in states {
+            let is_resident = state.load(Relaxed) != 0 && !is_moved;
+            state.store(if is_resident { RESIDENT } else { 0 }, Relaxed);
+            resident += usize::from(is_resident);
+        }
+        self.paging.resident.store(resident, Relaxed);
+        if let Some(last) = last {
+            last.resize(open * PAGE_SIZE as usize, 0);
             self.space.protect(pages.clone(), Protection::Read.flags()).map_err(&failed)?;
-            // SAFETY: the pages are readable, and `last` is as long.
+            // SAFETY: the pages are readable, and `last` is no longer.
             unsafe { copy_volatile(self.space.pointer(pages.start), last.as_mut_ptr(), last.len()) };
         }
-        if self.has_threads {
-            states.iter().for_each(|state| state.store(EMPTY, Relaxed));
-            // Pages that `replace` has put there would never join their neighbours in one mapping.
-            return self.space.reserve_again(pages).map_err(failed);
+        match is_moved {
+            true => self.space.reserve_again(pages).map_err(failed),
+            false => self.space.protect(pages, Protection::None.flags()).map_err(failed),
         }
-        for state in states.iter().filter(|state| state.load(Relaxed) == OPEN) {
-            state.store(CLOSED, Relaxed);
-            self.paging.closed_bytes.store(self.paging.closed_bytes.load(Relaxed) + PAGE_SIZE as usize, Relaxed);
-        }
-        self.space.protect(pages, Protection::None.flags()).map_err(failed)
     }
 
     fn empty_closed_pages(&self) -> Result<(), Errno> {
-        self.paging.closed_bytes.store(0, Relaxed);
+        self.paging.resident.store(0, Relaxed);
         for arena in &self.paging.arenas {
             let mut start = arena.pages.start;
-            for run in arena.states.chunk_by(|one, other| (one.load(Relaxed) == OPEN) == (other.load(Relaxed) == OPEN))
-            {
+            for run in arena.states.chunk_by(|one, other| has(one, OPEN) == has(other, OPEN)) {
                 let end = start + run.len() as u32 * PAGE_SIZE;
-                if run.iter().any(|state| state.load(Relaxed) == CLOSED) {
+                if count(run, RESIDENT) != 0 {
                     self.space.discard(start..end)?;
-                    run.iter().for_each(|state| state.store(EMPTY, Relaxed));
+                    run.iter().for_each(|state| state.store(state.load(Relaxed) & !RESIDENT, Relaxed));
                 }
                 start = end;
             }

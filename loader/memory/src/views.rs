@@ -267,6 +267,26 @@ impl Memory {
         self.read_into(address, &mut bytes).map(|()| bytes)
     }
 
+    /// The quickest way to read a few bytes, zero-extended. None says only that [`read_into`](Self::read_into) must do it.
+    #[inline(always)]
+    #[doc(hidden)]
+    pub fn peek(&self, address: u64, length: u32) -> Option<u64> {
+        let start = self.space.offset(address)?;
+        let word = start..start.checked_add(8)?;
+        let read = |map: &Map| {
+            (map.extents.reach(word.clone(), Protection::Read) == word.end).then(|| {
+                let bytes: u64;
+                // SAFETY: all eight bytes are readable, and the map cannot change.
+                unsafe {
+                    asm!("mov {}, [{}]", lateout(reg) bytes, in(reg) self.space.pointer(start),
+                        options(nostack, readonly, preserves_flags));
+                }
+                bytes & u64::MAX.unbounded_shr(64 - 8 * length.min(8))
+            })
+        };
+        self.map(read)
+    }
+
     #[inline]
     pub fn read_into(&self, address: u64, bytes: &mut [u8]) -> Result<(), Error> {
         // SAFETY: the place is checked, and the map cannot change.
@@ -285,6 +305,16 @@ impl Memory {
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Error> {
         // SAFETY: the place is checked, and `bytes` is as long.
         self.store(address, bytes.len(), |place| unsafe { place.copy(bytes.as_ptr(), place.pointer, bytes.len()) })
+    }
+
+    /// With a zero after them.
+    #[inline]
+    pub fn write_string(&mut self, address: u64, bytes: &[u8]) -> Result<(), Error> {
+        // SAFETY: the place is checked, and is one byte longer than `bytes`.
+        self.store(address, bytes.len() + 1, |place| unsafe {
+            place.copy(bytes.as_ptr(), place.pointer, bytes.len());
+            place.pointer.add(bytes.len()).write_volatile(0);
+        })
     }
 
     pub fn fill(&mut self, address: u64, length: usize, byte: u8) -> Result<(), Error> {

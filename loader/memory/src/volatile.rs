@@ -79,10 +79,22 @@ impl Volatile<'_> {
         unsafe { copy_volatile(bytes.as_ptr(), self.start, self.length) }
     }
 
+    fn differs_from(self, bytes: &[u8]) -> bool {
+        assert_eq!(bytes.len(), self.length);
+        // The compiler must not see a comparison that it could make a data race of.
+        let compare = std::hint::black_box(libc::memcmp as unsafe extern "C" fn(_, _, _) -> _);
+        // SAFETY: these bytes are readable, and the others are as many.
+        unsafe { compare(self.start.cast_const().cast(), bytes.as_ptr().cast(), self.length) != 0 }
+    }
+
     /// Copies each byte that differs from `baseline` to both that and `to`, and says whether any did.
     /// It writes no other byte of `to`, so it undoes no other thread's work there.
     pub fn copy_changes(self, baseline: &mut [u8], to: Option<Volatile>) -> bool {
         assert!(baseline.len() == self.length && to.is_none_or(|to| to.is_writable && to.length == self.length));
+        // Most often nothing has changed, which the C library is quickest to see.
+        if !self.differs_from(baseline) {
+            return false;
+        }
         let to = to.map(|to| to.start);
         // SAFETY: the three are of one length and allow the access, and the processor has the instructions.
         unsafe {
@@ -100,23 +112,29 @@ impl Volatile<'_> {
 #[target_feature(enable = "avx512bw")]
 unsafe fn copy_changes_masked(from: *const u8, baseline: &mut [u8], to: Option<*mut u8>) -> bool {
     let mut is_changed = false;
-    for (index, old) in baseline.chunks_mut(64).enumerate() {
-        let (at, within) = (64 * index, u64::MAX >> (64 - old.len()));
-        // SAFETY: the masks keep each access within the chunk, which the caller vouches for in `from` and `to`.
+    let mut merge = |at: usize, old: *mut u8, within: u64| {
+        // SAFETY: the masks keep each access within `baseline`'s length, which the caller vouches for in `from` and `to`.
         unsafe {
             let new: __m512i;
             asm!("vmovdqu8 {}{{{}}}{{z}}, [{}]", out(zmm_reg) new, in(kreg) within, in(reg) from.add(at),
                 options(nostack, readonly, preserves_flags));
-            let changed = _mm512_cmpneq_epi8_mask(new, _mm512_maskz_loadu_epi8(within, old.as_ptr().cast()));
+            let changed = _mm512_cmpneq_epi8_mask(new, _mm512_maskz_loadu_epi8(within, old.cast()));
             if changed != 0 {
                 is_changed = true;
-                _mm512_mask_storeu_epi8(old.as_mut_ptr().cast(), within, new);
+                _mm512_mask_storeu_epi8(old.cast(), within, new);
                 if let Some(to) = to {
                     asm!("vmovdqu8 [{}]{{{}}}, {}", in(reg) to.add(at), in(kreg) changed, in(zmm_reg) new,
                         options(nostack, preserves_flags));
                 }
             }
         }
+    };
+    let (chunks, rest) = baseline.as_chunks_mut::<64>();
+    for (index, old) in chunks.iter_mut().enumerate() {
+        merge(64 * index, old.as_mut_ptr(), u64::MAX);
+    }
+    if !rest.is_empty() {
+        merge(64 * chunks.len(), rest.as_mut_ptr(), (1 << rest.len()) - 1);
     }
     is_changed
 }

@@ -98,7 +98,7 @@ impl<'py> Root<'py> {
         twins: &Twins,
         access: &mut Access,
         part: Range<usize>,
-        align: usize,
+        (align, is_argument): (usize, bool),
     ) -> PyResult<(Handle, Range<usize>)> {
         let (size, part) = (self.addresses.len(), part.start - self.addresses.start..part.end - self.addresses.start);
         let usual = match size <= LARGEST_WHOLE {
@@ -109,8 +109,10 @@ impl<'py> Root<'py> {
         let (handle, start) = match known {
             Some(known) => known,
             // If the domain has no room for the whole, it may still have some for the part.
-            None => match self.add(twins, access, &usual, (part.start, align)) {
-                Err(_) if usual != part => (self.add(twins, access, &part, (part.start, align))?, part.start),
+            None => match self.add(twins, access, &usual, (part.start, align), is_argument) {
+                Err(_) if usual != part => {
+                    (self.add(twins, access, &part, (part.start, align), is_argument)?, part.start)
+                }
                 handle => (handle?, usual.start),
             },
         };
@@ -138,6 +140,7 @@ impl<'py> Root<'py> {
         access: &mut Access,
         window: &Range<usize>,
         (offset, align): (usize, usize),
+        is_argument: bool,
     ) -> PyResult<Handle> {
         let weak = (!owns_its_memory(&self.object)).then(|| PyWeakrefReference::new(&self.object).ok()).flatten();
         let link = weak.map_or_else(|| Link::Held(Hold::new(&self.object)), |reference| Link::Weak(reference.unbind()));
@@ -147,6 +150,7 @@ impl<'py> Root<'py> {
             size: window.len(),
             modulus: align.max(if start.is_multiple_of(PAGE) && window.len() >= PAGE { PAGE } else { CACHE_LINE }),
             remainder: start.wrapping_sub((self.addresses.start + offset) % align),
+            waits_for_call: is_argument || twins.is_private(),
         };
         twins.add(self.object.py(), access, self.key(window), original, placement)
     }

@@ -50,7 +50,7 @@ impl<'a, 'py> Call<'a, 'py> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn run(
         &mut self,
         (domain, function, pace): (&Domain, Function, &Pace),
@@ -84,7 +84,7 @@ impl<'a, 'py> Call<'a, 'py> {
         .map_err(|error| errors::named(py, &self.plan.returned.label, error))
     }
 
-    #[inline]
+    #[inline(always)]
     fn put(&mut self, parameter: &'a Parameter, value: &Bound<'py, PyAny>) -> PyResult<()> {
         let (py, ctype) = (value.py(), parameter.ctype.bind(value.py()));
         let word = match &ctype.get().kind {
@@ -110,7 +110,7 @@ impl<'a, 'py> Call<'a, 'py> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn pointer(
         &mut self,
         parameter: &'a Parameter,
@@ -235,7 +235,7 @@ impl<'a, 'py> Call<'a, 'py> {
     }
 
     /// No Python code may run here.
-    #[inline]
+    #[inline(always)]
     fn cross(&mut self, guest: &mut Guest, function: Function, in_memory: &mut Vec<u8>) -> Result<Results, Error> {
         self.outputs.iter().try_for_each(|output| guest.memory_mut().fill(output.address, output.size, 0))?;
         let returned = &self.plan.returned;

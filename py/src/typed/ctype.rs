@@ -151,7 +151,7 @@ impl Number {
     }
 
     /// A narrow integer is extended, which Clang's code counts on.
-    #[inline]
+    #[inline(always)]
     pub fn word(self, ctype: &Bound<CType>, value: &Bound<PyAny>) -> PyResult<u64> {
         self.plain_word(ctype, value).or_else(|error| match error.is_instance_of::<PyTypeError>(value.py()) {
             true => self.plain_word(ctype, &gil::call_method(ctype, "adapt_number", (value,))?),
@@ -159,7 +159,7 @@ impl Number {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn plain_word(self, ctype: &Bound<CType>, value: &Bound<PyAny>) -> PyResult<u64> {
         match self {
             Self::Integer(integer) => fitting(ctype, value, integer).map(|number| number as u64),
@@ -173,7 +173,7 @@ impl Number {
 }
 
 /// `integer` may be narrower than the type, for a bit-field.
-#[inline]
+#[inline(always)]
 pub fn fitting(ctype: &Bound<CType>, value: &Bound<PyAny>, integer: Integer) -> PyResult<i128> {
     let number = builtin::integer(value)?;
     if integer.range().contains(&number) {

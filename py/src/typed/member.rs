@@ -21,7 +21,7 @@ pub struct Member {
 }
 
 impl Member {
-    #[inline]
+    #[inline(always)]
     fn location<'a, 'py>(&self, holder: &'a Bound<'py, Reference>) -> PyResult<Location<'a, 'py>> {
         Ok(holder.get().place(holder.py())?.element(holder.py(), 0)?.0.plus(self.offset))
     }

@@ -72,7 +72,7 @@ impl Memory {
     }
 
     /// For a `body` that does not run the module.
-    #[inline]
+    #[inline(always)]
     pub fn enter<T>(&self, py: Python, body: impl FnOnce(&mut Guest) -> Result<T, Error>) -> PyResult<T> {
         let domain = self.domain.bound(py).ok_or_else(errors::stale)?;
         let mut guest = greenlet::enter(&domain.get().shared)?;
@@ -84,12 +84,20 @@ impl Memory {
         outcome.ok_or_else(errors::stale)?.map_err(explain)
     }
 
+    /// Reading a field takes half as long this way, as no error is passed along. None leaves it to [`enter`](Self::enter).
+    #[inline(always)]
+    pub fn peek(&self, py: Python, address: u64, size: u64) -> Option<u64> {
+        let domain = self.domain.get(py);
+        let guest = domain.as_ref()?.get().shared.enter_biased()?;
+        guest.memory().peek(address, size as u32).filter(|_| guest.tenant() == self.tenant)
+    }
+
     #[inline]
     pub fn any_twins<'py>(&self, py: Python<'py>) -> Option<Bound<'py, Twins>> {
         self.twins.bound(py)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn twins<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, Twins>> {
         self.any_twins(py).map_or_else(|| self.first_twins(py), Ok)
     }
@@ -111,7 +119,7 @@ impl Memory {
     }
 
     /// For a pointer from the library, if it leads to an object of Python's.
-    #[inline]
+    #[inline(always)]
     pub fn owner_at(&self, py: Python, address: u64) -> PyResult<Option<Py<Owner>>> {
         let content = {
             let twins = self.twins.get(py);
@@ -157,7 +165,7 @@ impl Attachment {
 
     /// It may be from before a reset.
     #[getter]
-    fn _last_memory<'py>(&self, py: Python<'py>) -> Option<Bound<'py, Memory>> {
+    pub fn _last_memory<'py>(&self, py: Python<'py>) -> Option<Bound<'py, Memory>> {
         self.memory.bound(py)
     }
 

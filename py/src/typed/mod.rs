@@ -10,7 +10,7 @@
 //! | `place` | reading values |
 //! | `buffers`, `store` | writing them, which for a pointer may make a twin |
 //! | `methods`, `member` | what Python sees of those |
-//! | `frame`, `plan`, `call`, `stub` | calls |
+//! | `frame`, `plan`, `call`, `quick`, `stub` | calls |
 
 mod buffers;
 mod call;
@@ -23,5 +23,6 @@ pub mod names;
 pub mod owner;
 pub mod place;
 mod plan;
+mod quick;
 pub mod store;
 pub mod stub;

@@ -49,7 +49,7 @@ impl Owner {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn kept_at(&self, py: Python, address: u64) -> Option<Py<Owner>> {
         self.kept.get(py).get(&address).map(|owner| owner.clone_ref(py))
     }

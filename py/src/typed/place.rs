@@ -13,7 +13,7 @@ use super::names::names;
 use super::owner::{Content, Owner};
 use crate::buffer::{self, Source};
 use crate::cell::GilOnce;
-use crate::{errors, gil};
+use crate::{builtin, errors, gil};
 
 /// An address, with what is needed to use it.
 #[derive(Clone, Copy)]
@@ -44,7 +44,7 @@ pub struct Place {
 pub struct Reference(pub GilOnce<Place>);
 
 impl Reference {
-    #[inline]
+    #[inline(always)]
     pub fn place(&self, py: Python) -> PyResult<&Place> {
         self.0
             .get(py)
@@ -117,8 +117,18 @@ impl<'a, 'py> Location<'a, 'py> {
     }
 
     /// Up to eight bytes.
-    #[inline]
+    #[inline(always)]
     pub fn read_word(self, size: u64) -> PyResult<u64> {
+        let is_plain = |owner: &Owner| matches!(owner.content, Content::Allocation) && !owner.is_freed.load(Relaxed);
+        let is_plain = self.owner.map(Py::get).is_none_or(is_plain);
+        match is_plain.then(|| self.memory.get().peek(self.py(), self.address, size)) {
+            Some(Some(word)) => Ok(word),
+            _ => self.read_word_slowly(size),
+        }
+    }
+
+    #[cold]
+    fn read_word_slowly(self, size: u64) -> PyResult<u64> {
         let mut word = [0; 8];
         self.read_into(&mut word[..size as usize]).map(|()| u64::from_le_bytes(word))
     }
@@ -184,7 +194,7 @@ impl<'a, 'py> Location<'a, 'py> {
         lasting.unwrap_or(&self.memory.get().library)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn place(self, ctype: &Py<CType>, length: Option<u64>) -> Place {
         let py = self.py();
         let (memory, owner) = (self.memory.clone().unbind(), self.owner.map(|owner| owner.clone_ref(py)));
@@ -192,7 +202,7 @@ impl<'a, 'py> Location<'a, 'py> {
     }
 
     /// `length` is how many of the type are here.
-    #[inline]
+    #[inline(always)]
     pub fn load(self, ctype: &Py<CType>, length: Option<u64>) -> PyResult<Bound<'py, PyAny>> {
         let py = self.py();
         match &ctype.get().kind {
@@ -210,7 +220,7 @@ impl<'a, 'py> Location<'a, 'py> {
 }
 
 /// A pointer from the library, which `likely` may own. A null one is None.
-#[inline]
+#[inline(always)]
 pub fn pointer<'py>(
     memory: &Bound<'py, Memory>,
     target: &Py<CType>,
@@ -234,21 +244,21 @@ pub fn copy_of(py: Python, bytes: &[u8]) -> PyResult<Py<Owner>> {
 }
 
 impl Place {
-    #[inline]
+    #[inline(always)]
     pub fn location<'a, 'py>(&'a self, py: Python<'py>) -> Location<'a, 'py> {
         Location { memory: self.memory.bind(py), owner: self.owner.as_ref(), address: self.address }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn refer(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
         let class = self.ctype.get().class.bound(py).ok_or_else(errors::stale)?;
-        let made = class.call0()?;
+        let made = builtin::instantiate(&class)?;
         made.cast::<Reference>()?.get().0.set(py, self);
         Ok(made)
     }
 
     /// Where it is after so many elements, and how many are left there.
-    #[inline]
+    #[inline(always)]
     pub fn after<'a, 'py>(&'a self, py: Python<'py>, count: i64) -> PyResult<(Location<'a, 'py>, Option<u64>)> {
         let step = self.ctype.get().step();
         if step == 0 {
@@ -261,7 +271,7 @@ impl Place {
     }
 
     /// The same, where there must be an element.
-    #[inline]
+    #[inline(always)]
     pub fn element<'a, 'py>(&'a self, py: Python<'py>, index: i64) -> PyResult<(Location<'a, 'py>, Option<u64>)> {
         match (&self.ctype.get().kind, self.length) {
             (Kind::Void, _) => Err(PyTypeError::new_err("this points to void; cast it, or use `read`")),

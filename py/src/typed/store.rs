@@ -19,12 +19,12 @@ use super::place::{Location, Place, Reference, copy_of};
 use crate::buffer::Source;
 use crate::cell::GilCell;
 use crate::hold::{Hold, identity};
-use crate::twins::{Access, Entry, FREED, Lent, Original, RESIZED, Twins};
+use crate::twins::{Access, Entry, FREED, Lent, Original, RESIZED, Table, Twins};
 use crate::values::Integer;
 use crate::{errors, gil};
 
 /// Larger `bytes` get a twin, of which only the parts that are used are copied.
-const LARGEST_CONSTANT: usize = 16 << 20;
+pub const LARGEST_CONSTANT: usize = 16 << 20;
 const MALLOC_ALIGNMENT: usize = 16;
 
 /// A pointer that is to be filled in.
@@ -84,8 +84,21 @@ pub fn text_of<'a>(value: &'a Bound<PyAny>) -> Option<PyResult<&'a [u8]>> {
     }
 }
 
+/// The copy of `bytes` or a `str`, of which `text` is the part to copy.
+#[inline(always)]
+pub fn constant(
+    table: &mut Table,
+    domain: &mut sfi_loader::Memory,
+    value: &Bound<PyAny>,
+    (text, target): (&[u8], &CType),
+    label: &Label,
+) -> Result<(u32, Handle), sfi_loader::Error> {
+    let original = (identity(value), || Hold::uncounted(value));
+    table.constant(domain, original, (text, target.align.max(MALLOC_ALIGNMENT)), label)
+}
+
 impl<'py> Wanted<'_, 'py> {
-    #[inline]
+    #[inline(always)]
     pub fn pointer(self, access: &mut Access, value: &Bound<'py, PyAny>) -> PyResult<Pointer<'py>> {
         match self.usual(access, value, false)? {
             Some(pointer) => Ok(pointer),
@@ -105,7 +118,7 @@ impl<'py> Wanted<'_, 'py> {
     }
 
     /// None for a value that must be adapted, or checked.
-    #[inline]
+    #[inline(always)]
     fn usual(self, access: &mut Access, value: &Bound<'py, PyAny>, is_checked: bool) -> PyResult<Option<Pointer<'py>>> {
         let target = self.target.get();
         if value.is_none() {
@@ -129,7 +142,7 @@ impl<'py> Wanted<'_, 'py> {
     }
 
     /// How many of the bytes that there are the library gets.
-    #[inline]
+    #[inline(always)]
     fn size_within(self, available: usize) -> PyResult<usize> {
         let step = self.target.get().step() as usize;
         match self.size {
@@ -141,7 +154,7 @@ impl<'py> Wanted<'_, 'py> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn text(self, access: &mut Access, value: &Bound<'py, PyAny>, text: &[u8]) -> PyResult<Pointer<'py>> {
         let (py, memory) = (value.py(), self.memory.get());
         // A length may count the zero that follows text.
@@ -157,19 +170,9 @@ impl<'py> Wanted<'_, 'py> {
                 return Ok(own);
             }
         }
-        let (twins, align) = (memory.twins(py)?, self.target.get().align.max(MALLOC_ALIGNMENT));
-        let known = twins.get().table.get_mut(py).find_constant(identity(value), size, align, self.label);
-        let (offset, handle) = match known {
-            Some(known) => known,
-            None => twins.get().step(py, access, |table, domain| {
-                table.add_constant(
-                    domain,
-                    (identity(value), Hold::uncounted(value)),
-                    (&text[..size], align),
-                    self.label,
-                )
-            })?,
-        };
+        let (offset, handle) = memory.twins(py)?.get().step(py, access, |table, domain| {
+            constant(table, domain, value, (&text[..size], self.target.get()), self.label)
+        })?;
         Ok(Pointer {
             address: memory.base + u64::from(offset),
             backing: Backing::Constant(handle, value.clone(), size),
@@ -228,7 +231,7 @@ impl<'py> Wanted<'_, 'py> {
             return Ok(Pointer { address: start as u64, backing: Backing::View(value.clone()) });
         }
         let (twins, root) = (memory.twins(py)?, Root::of(self.memory, value, &source)?);
-        let (handle, part) = root.twin(twins.get(), access, part, self.target.get().align)?;
+        let (handle, part) = root.twin(twins.get(), access, part, (self.target.get().align, self.is_argument))?;
         let address = self.offer(twins.get(), access, &handle, part, source.is_writable())?;
         Ok(Pointer { address, backing: Backing::Twin(handle, root.object, Some(source)) })
     }
@@ -258,8 +261,12 @@ impl<'py> Wanted<'_, 'py> {
             Some(known) => known,
             None => {
                 let original: Arc<dyn Original> = Arc::new(List::new(self, value, count, whole)?);
-                let placement =
-                    Placement { size: whole, modulus: self.target.get().align.max(MALLOC_ALIGNMENT), remainder: 0 };
+                let placement = Placement {
+                    size: whole,
+                    modulus: self.target.get().align.max(MALLOC_ALIGNMENT),
+                    remainder: 0,
+                    waits_for_call: self.is_argument || twins.get().is_private(),
+                };
                 (original.clone(), twins.get().add(py, access, key, Entry(original), placement)?)
             }
         };

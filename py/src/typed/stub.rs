@@ -7,21 +7,13 @@ use pyo3::{PyTraverseError, PyVisit};
 use sfi_loader::Function;
 
 use super::call::Call;
-use super::ctype::{Kind, Number};
 use super::memory::Attachment;
 use super::plan::Plan;
+use super::quick::Quick;
 use crate::builtin::{self, Callable, Definition};
 use crate::domain::{Domain, Target};
 use crate::gil::{self, Pace};
 use crate::twins;
-use crate::values::Integer;
-
-/// For a function of up to six integers, which gives an integer or nothing.
-struct OnlyIntegers {
-    /// As far as an `i64` goes.
-    ranges: Vec<(i64, i64)>,
-    returns: Option<Integer>,
-}
 
 #[pyclass(frozen, module = "sfi._native")]
 pub struct Stub {
@@ -32,33 +24,9 @@ pub struct Stub {
     domain: Py<Domain>,
     function: Function,
     plan: Plan,
-    only_integers: Option<OnlyIntegers>,
+    quick: Option<Quick>,
     pace: Pace,
     definition: Definition,
-}
-
-impl OnlyIntegers {
-    fn of(plan: &Plan) -> Option<Self> {
-        let integer =
-            |kind: &Kind| if let Kind::Number(Number::Integer(integer)) = kind { Some(*integer) } else { None };
-        let range = |(index, parameter): (usize, &super::plan::Parameter)| {
-            let (least, most) = integer(&parameter.ctype.get().kind)?.range().into_inner();
-            (parameter.given == Some(index)).then(|| (least as i64, most.try_into().unwrap_or(i64::MAX)))
-        };
-        let result = &plan.returned.ctype.get().kind;
-        let returns = if matches!(result, Kind::Void) { None } else { Some(integer(result)?) };
-        let ranges = plan.parameters.iter().enumerate().map(range).collect::<Option<_>>()?;
-        (plan.is_in_integer_registers && plan.forward.is_none()).then_some(Self { ranges, returns })
-    }
-
-    #[inline(always)]
-    fn words(&self, given: &[Bound<PyAny>]) -> Option<[u64; 6]> {
-        let mut words = [0; 6];
-        for ((word, value), &(least, most)) in words.iter_mut().zip(given).zip(&self.ranges) {
-            *word = builtin::small_integer(value).filter(|number| (least..=most).contains(number))? as u64;
-        }
-        (given.len() == self.ranges.len()).then_some(words)
-    }
 }
 
 #[pymethods]
@@ -76,7 +44,7 @@ impl Stub {
             attachment: attachment.unbind(),
             function: domain.get().find(target)?,
             domain: domain.unbind(),
-            only_integers: OnlyIntegers::of(&plan),
+            quick: Quick::of(&plan),
             definition: Definition::new::<Self>(&plan.name, &plan.help),
             plan,
             pace: Pace::default(),
@@ -104,12 +72,17 @@ impl Callable for Stub {
 
     #[inline(always)]
     fn call<'py>(&self, py: Python<'py>, given: &[Bound<'py, PyAny>]) -> PyResult<Bound<'py, PyAny>> {
-        if let Some(only) = &self.only_integers
-            && let Some(words) = only.words(given)
+        if let Some(quick) = &self.quick
+            && let Some(mut words) = quick.integers(given)
         {
-            let shared = &self.domain.get().shared;
-            let word = twins::around_call(py, shared, |guest| self.pace.run(py, || guest.call(self.function, words)))?;
-            return Ok(only.returns.map_or_else(|| py.None().into_bound(py), |integer| integer.to_python(py, word)));
+            if !quick.has_pointers {
+                return self.call_with_words(py, quick, words);
+            }
+            let mut handles = Default::default();
+            let context = (&self.plan, self.attachment.bind(py), &*self.domain.get().shared);
+            if Quick::pointers(context, given, &mut words, &mut handles).is_some() {
+                return self.call_with_words(py, quick, words);
+            }
         }
         // Otherwise PyO3 would put off dropping each `Py`, and so hide that an object has died.
         Python::attach(|_| self.call_with_any(py, given))
@@ -117,6 +90,13 @@ impl Callable for Stub {
 }
 
 impl Stub {
+    #[inline(always)]
+    fn call_with_words<'py>(&self, py: Python<'py>, quick: &Quick, words: [u64; 6]) -> PyResult<Bound<'py, PyAny>> {
+        let shared = &self.domain.get().shared;
+        let word = twins::around_call(py, shared, |guest| self.pace.run(py, || guest.call(self.function, words)))?;
+        Ok(quick.returns.map_or_else(|| py.None().into_bound(py), |integer| integer.to_python(py, word)))
+    }
+
     #[inline(never)]
     fn call_with_any<'py>(&self, py: Python<'py>, given: &[Bound<'py, PyAny>]) -> PyResult<Bound<'py, PyAny>> {
         let Plan { name, count, forward, .. } = &self.plan;

@@ -42,9 +42,10 @@ impl<C> Default for Constants<C> {
 }
 
 impl Block {
-    /// The offset for so many bytes and a zero.
+    /// The offset for so many bytes and a zero. `align` is a power of two.
+    #[inline]
     fn place(&self, size: usize, align: usize) -> Option<u32> {
-        let offset = (self.next as usize).next_multiple_of(align);
+        let offset = (self.next as usize + align - 1) & !(align - 1);
         (offset + size < self.handle.pages().end as usize).then_some(offset as u32)
     }
 
@@ -62,7 +63,7 @@ impl<C> Constants<C> {
         self.blocks.values().map(|block| block.handle.pages().len()).sum()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, key: Key, align: usize, label: &Label) -> Option<(u32, Handle)> {
         let constant = self.known.get(&key).filter(|constant| constant.offset as usize & (align - 1) == 0)?;
         let block = self.blocks.get_mut(&constant.block)?;
@@ -97,7 +98,7 @@ impl<C> Constants<C> {
     }
 
     /// Copies `bytes` into a block that has room for them.
-    #[inline]
+    #[inline(always)]
     pub fn write(
         &mut self,
         memory: &mut Memory,
@@ -108,8 +109,7 @@ impl<C> Constants<C> {
         let block = self.blocks.get_mut(&first).expect("it has just been chosen");
         let offset = block.place(bytes.len(), align).expect("it was chosen for its room");
         let address = memory.base() + u64::from(offset);
-        memory.write(address, bytes)?;
-        memory.write(address + bytes.len() as u64, &[0])?;
+        memory.write_string(address, bytes)?;
         block.next = offset + bytes.len() as u32 + 1;
         block.labels.add(label);
         let (handle, room) = (block.handle.clone(), block.room());

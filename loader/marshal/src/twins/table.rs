@@ -15,7 +15,7 @@ use super::constants::Constants;
 use super::labels::{Label, Labels};
 use super::marks::{Marked, Marks};
 use super::room::{Handle, Room};
-use super::twin::Twin;
+use super::twin::{EAGER_BYTES, Twin};
 
 const PAGE: usize = PAGE_SIZE as usize;
 /// The least that follows a twin on its last page, where a write past its end will show.
@@ -51,6 +51,8 @@ pub struct Placement {
     pub size: usize,
     pub modulus: usize,
     pub remainder: usize,
+    /// Whether the library cannot run before the next [`Twins::refresh`].
+    pub waits_for_call: bool,
 }
 
 pub enum Found<'a, O> {
@@ -83,6 +85,8 @@ pub struct Twins<O, C> {
     /// Oldest first.
     open: Vec<u32>,
     span_count: usize,
+    /// Of the calls that have started with a twin open.
+    pub calls: u64,
     constants: Constants<C>,
     released: (Vec<O>, Vec<C>),
     bytes_to_sweep: usize,
@@ -102,6 +106,7 @@ impl<O, C> Default for Twins<O, C> {
             by_key: FxHashMap::default(),
             open: Vec::new(),
             span_count: 0,
+            calls: 0,
             constants: Constants::default(),
             released: Default::default(),
             bytes_to_sweep: LEAST_SWEEP,
@@ -142,46 +147,29 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
         Some(grave.labels.describe_late_use(grave.fate))
     }
 
-    #[inline]
-    pub fn find_constant(
-        &mut self,
-        identity: usize,
-        size: usize,
-        align: usize,
-        label: &Label,
-    ) -> Option<(u32, Handle)> {
-        self.constants.find((identity, size), align, label)
-    }
-
-    /// The original must keep its identity for as long as this has it.
-    #[inline]
-    pub fn add_constant(
+    /// The offset of an object's copy, which is made if there is none. The original must keep its identity while this has it.
+    #[inline(always)]
+    pub fn constant(
         &mut self,
         memory: &mut Memory,
-        (identity, original): (usize, C),
+        (identity, original): (usize, impl FnOnce() -> C),
         (bytes, align): (&[u8], usize),
         label: &Label,
     ) -> Result<(u32, Handle), Error> {
+        let key = (identity, bytes.len());
+        if let Some(known) = self.constants.find(key, align, label) {
+            return Ok(known);
+        }
         self.sweep_after(memory, bytes.len() + CONSTANT_WEIGHT);
         let block = match self.constants.current_with_room(bytes.len(), align) {
-            Some(block) => Ok(block),
-            None => self.new_block(memory, Constants::<C>::block_size(bytes.len(), align)),
+            Some(block) => block,
+            None => self.new_block(memory, Constants::<C>::block_size(bytes.len(), align))?,
         };
-        match block.and_then(|block| self.constants.write(memory, block, (bytes, align), label)) {
-            Ok((offset, handle)) => {
-                self.released.1.extend(self.constants.remember(
-                    (identity, bytes.len()),
-                    original,
-                    offset,
-                    handle.start(),
-                ));
-                Ok((offset, handle))
-            }
-            Err(error) => {
-                self.released.1.push(original);
-                Err(error)
-            }
+        let (offset, handle) = self.constants.write(memory, block, (bytes, align), label)?;
+        if let Some(old) = self.constants.remember(key, original(), offset, block) {
+            self.released.1.push(old);
         }
+        Ok((offset, handle))
     }
 
     fn new_block(&mut self, memory: &mut Memory, size: usize) -> Result<u32, Error> {
@@ -208,12 +196,15 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
 
     /// Any other twin with this key can no longer be found by it.
     pub fn add(&mut self, memory: &mut Memory, key: Key, original: O, placement: Placement) -> Result<Handle, Error> {
-        let Placement { size, modulus, remainder } = placement;
+        let Placement { size, modulus, remainder, waits_for_call } = placement;
         // It ends as near to a closed page as it can, so that most overruns fault.
         let usable = size.saturating_add(MARGIN + modulus - 1).min(u32::MAX as usize).next_multiple_of(PAGE);
         self.sweep_after(memory, usable);
         self.collect_after(memory, usable + PAGE);
-        let handle = match self.take_pages(memory, usable + PAGE) {
+        let is_opened_whole = waits_for_call && size <= EAGER_BYTES as usize && self.open.len() < MOST_EAGER_TWINS;
+        let prepared = is_opened_whole.then(|| self.room.take_prepared(memory, usable + PAGE)).flatten();
+        let is_prepared = prepared.is_some();
+        let handle = match prepared.map_or_else(|| self.take_pages(memory, usable + PAGE), Ok) {
             Ok(handle) => handle,
             Err(error) => {
                 self.released.0.push(original);
@@ -223,17 +214,20 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
         let latest = handle.start() as usize + usable - MARGIN - size;
         let start = (latest - (latest.wrapping_sub(remainder) & (modulus - 1))) as u32;
         self.by_key.insert(key.clone(), handle.start());
-        self.twins.insert(handle.start(), (key, Twin::new(original, handle.clone(), start..start + size as u32)));
+        self.twins.insert(
+            handle.start(),
+            (key, Twin::new(original, handle.clone(), start..start + size as u32, is_prepared)),
+        );
         Ok(handle)
     }
 
     /// Lets the library see a part of the original from now on, and returns its offset in the domain.
     pub fn offer(&mut self, handle: &Handle, part: Range<usize>, is_writable: bool, label: &Label) -> Option<u32> {
-        let is_eager = self.open.len() < MOST_EAGER_TWINS;
+        let (is_eager, calls) = (self.open.len() < MOST_EAGER_TWINS, self.calls);
         self.change(handle, |twin, _| {
             let start = twin.offer(part.clone(), is_writable, label);
             if is_eager {
-                twin.want(start, part.len());
+                twin.want(start, part.len(), calls);
             }
             start
         })
@@ -241,8 +235,9 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
 
     /// For a pointer into a twin that is passed again.
     pub fn want(&mut self, handle: &Handle, offset: u32) {
+        let calls = self.calls;
         if self.open.len() < MOST_EAGER_TWINS {
-            self.change(handle, |twin, _| twin.offered_from(offset).map(|part| twin.want(offset, part.len())));
+            self.change(handle, |twin, _| twin.offered_from(offset).map(|part| twin.want(offset, part.len(), calls)));
         }
     }
 
@@ -265,8 +260,8 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
     }
 
     /// Those that each call must see to, oldest first.
-    pub fn open(&self) -> Vec<Handle> {
-        self.open.iter().map(|first| self.twins[first].1.handle.clone()).collect()
+    pub fn open(&self) -> impl Iterator<Item = &Handle> {
+        self.open.iter().map(|first| &self.twins[first].1.handle)
     }
 
     /// Those to close before any more are opened.

@@ -18,7 +18,7 @@ const FILLER: u8 = 0xe1;
 
 /// How much of an argument is opened before the call. The rest waits to be touched, so a call that uses only a
 /// little of a large buffer pays for only a little.
-const EAGER_BYTES: u32 = 128 << 10;
+pub const EAGER_BYTES: u32 = 128 << 10;
 const LEAST_TOUCH: u32 = 16 << 10;
 
 /// A touch costs about as much as keeping this many bytes in step, and each span adds this much to its own.
@@ -26,6 +26,8 @@ const TOUCH_COST: usize = 128 << 10;
 const SPAN_COST: usize = 4 << 10;
 /// The rest of a large argument is closed after so many calls with no change, in case they are not using it.
 const IDLE_CALLS: usize = 16;
+/// A twin that is passed again within so many calls is worth keeping open between them.
+const SOON: u64 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Misuse {
@@ -59,8 +61,11 @@ pub struct Twin<O> {
     is_argument: bool,
     /// The same, of the call in progress.
     was_argument: bool,
-    /// Whether the library has used it in a call that it was not passed to.
-    is_kept: bool,
+    /// Whether it stays open for a while: the library has kept it, or the host passes it often.
+    lingers: bool,
+    last_passed: Option<u64>,
+    /// Whether the module can use all of its pages. They are then opened together, and closed together.
+    is_prepared: bool,
     was_open: bool,
     /// What the library's own pointers in its closed pages lead to.
     pub(super) references: Marked,
@@ -78,7 +83,7 @@ fn from_start(range: &Range<u32>, start: u32) -> Range<usize> {
 }
 
 impl<O> Twin<O> {
-    pub(super) fn new(original: O, handle: Handle, bytes: Range<u32>) -> Self {
+    pub(super) fn new(original: O, handle: Handle, bytes: Range<u32>, is_prepared: bool) -> Self {
         Self {
             original,
             handle,
@@ -90,7 +95,9 @@ impl<O> Twin<O> {
             wanted: Vec::new(),
             is_argument: false,
             was_argument: false,
-            is_kept: false,
+            lingers: false,
+            last_passed: None,
+            is_prepared,
             was_open: false,
             references: Marked::default(),
             has_changed: false,
@@ -139,8 +146,15 @@ impl<O> Twin<O> {
     }
 
     /// Has the next call start with the first of these bytes open.
-    pub(super) fn want(&mut self, start: u32, size: usize) {
-        self.wanted.push(pages_of(start..start + (size as u32).clamp(1, EAGER_BYTES)));
+    pub(super) fn want(&mut self, start: u32, size: usize, calls: u64) {
+        let pages = pages_of(start..start + (size as u32).clamp(1, EAGER_BYTES));
+        if self.wanted.last() != Some(&pages) {
+            self.wanted.push(pages);
+        }
+        let last = self.last_passed.replace(calls);
+        if self.spans.is_empty() && last != Some(calls) {
+            self.lingers = last.is_some_and(|last| calls - last <= SOON);
+        }
         self.is_argument = true;
     }
 
@@ -151,7 +165,7 @@ impl<O> Twin<O> {
             let span = &mut self.spans[index];
             let is_wanted = self.wanted.iter().any(|pages| !intersection(pages, &span.pages).is_empty());
             span.idle_cost = if is_wanted { 0 } else { span.idle_cost + span.pages.len() + SPAN_COST };
-            let allowance = match (is_argument, self.is_kept) {
+            let allowance = match (is_argument, self.lingers) {
                 (true, _) => TOUCH_COST + IDLE_CALLS * span.pages.len(),
                 (false, true) => TOUCH_COST,
                 (false, false) => 0,
@@ -221,7 +235,7 @@ impl<O> Twin<O> {
         if self.offered.near(page.clone()).next().is_none() {
             return Ok(false);
         }
-        self.is_kept |= !self.was_argument;
+        self.lingers |= !self.was_argument;
         let before = self.spans.iter().find(|span| span.pages.end == page.start);
         let after = self.spans.iter().find(|span| span.pages.start == page.end).filter(|_| before.is_none());
         // Each guess is larger than the last, so that the touches cost little beside the copies.
@@ -274,6 +288,7 @@ impl<O> Twin<O> {
     }
 
     fn open(&mut self, memory: &Memory, host: Volatile, pages: Range<u32>) -> Result<(), Error> {
+        let pages = if self.is_prepared { self.handle.start()..self.handle.pages().end - PAGE_SIZE } else { pages };
         while let Some(pages) = self.first_closed(pages.clone()) {
             let mut baseline = Vec::with_capacity(pages.len());
             for whole in self.offered.near(pages.clone()) {
@@ -297,7 +312,12 @@ impl<O> Twin<O> {
         host: Option<Volatile>,
         bounds: &Range<u32>,
     ) -> Result<(), Error> {
-        (0..self.spans.len()).rev().try_for_each(|index| self.close_span(memory, index, host, bounds))
+        (0..self.spans.len()).rev().try_for_each(|index| self.close_span(memory, index, host, bounds))?;
+        if self.is_prepared {
+            memory.map_mut(|map| map.close_pages(self.handle.pages(), None))?;
+            self.is_prepared = false;
+        }
+        Ok(())
     }
 
     fn close_span(
@@ -307,16 +327,21 @@ impl<O> Twin<O> {
         host: Option<Volatile>,
         bounds: &Range<u32>,
     ) -> Result<(), Error> {
-        let (pages, mut last) = (self.spans[index].pages.clone(), Vec::new());
+        let pages = if self.is_prepared { self.handle.pages() } else { self.spans[index].pages.clone() };
+        let mut last = Vec::new();
         let unsettled = host.filter(|_| memory.has_threads());
         memory.map_mut(|map| map.close_pages(pages, unsettled.map(|_| &mut last)))?;
-        if let Some(host) = unsettled.filter(|_| !last.is_empty()) {
+        self.is_prepared = false;
+        if let Some(host) = unsettled.filter(|_| last.len() == self.spans[index].pages.len()) {
             self.copy_out(index, Volatile::from(&mut last[..]), host);
         }
         let span = self.spans.remove(index);
         if span.is_written && host.is_some() {
             let mut marks = Marks::new(memory, bounds);
-            marks.scan(&span.baseline);
+            for part in self.writable.within(span.pages.clone()) {
+                let part = from_start(&part, span.pages.start);
+                marks.scan(&span.baseline[part.start & !7..part.end]);
+            }
             marks.add(&self.references.0);
             self.references = marks.finish();
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from sfi.stubs.model import Float, Record, Signature, Type
 _INTEGER_FORMATS, _FLOAT_FORMATS, _WIDE_TEXT_FORMATS = "?hHiIlLqQnN", "fdg", "uw"
 _Reference = type(ctypes.byref(ctypes.c_int()))
 _POINTERS = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p, ctypes._Pointer
+_MAY_BE_CELLS = ctypes.c_void_p, ctypes.Array
 _HOST_ADDRESSES = range(1 << 16, 1 << 47)
 """What lies outside is null, or a sentinel such as -1."""
 _INSTEAD = (
@@ -97,7 +99,7 @@ def parent_of(value: Any) -> object:
 
 
 def _from(whole: Any, offset: int) -> object:
-    if not 0 <= offset <= memoryview(whole).nbytes:
+    if offset and not 0 <= offset <= memoryview(whole).nbytes:
         raise ValueError("it points outside its object")
     return memoryview(whole).cast("B")[offset:] if offset else whole
 
@@ -110,7 +112,7 @@ def _checked_address(address: int, base: int) -> int:
 
 def _cells(value: Any, base: int) -> memoryview | None:
     """A `c_void_p` can receive a domain's pointer, as ctypes never follows one."""
-    if not isinstance(value, ctypes.c_void_p | ctypes.Array) or memoryview(value).format != "<P":
+    if not isinstance(value, _MAY_BE_CELLS) or memoryview(value).format != "<P":
         return None
     view = memoryview(value).cast("B")
     for address in view.cast("Q"):
@@ -118,10 +120,19 @@ def _cells(value: Any, base: int) -> memoryview | None:
     return view
 
 
+@functools.lru_cache(maxsize=256)
+def _check_class(target: Type, kind: Any) -> None:
+    """All objects of one ctypes class have the same format."""
+    as_buffer(target, kind.from_buffer(bytearray(ctypes.sizeof(kind))))
+
+
 def _pointed_to(target: Type, whole: Any, offset: int, base: int, is_cast: bool) -> object:
     if (cells := _cells(whole, base)) is not None:
         return cells[offset:]
-    as_buffer(model.VOID if is_cast else target, whole)
+    if not is_cast:
+        _check_class(target, type(whole))
+    else:
+        as_buffer(model.VOID, whole)
     return _from(whole, offset)
 
 

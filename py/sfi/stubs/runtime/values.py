@@ -241,7 +241,7 @@ class CType(_native.CType):
         if isinstance(self.type, Signature) and callable(value):
             address = memory.context().callback_pointer(value, self.type)
             return Place(memory, address, self).refer()
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             raise TypeError(
                 "the type of this list's elements is not known; pass an array, or use `sfi.new`"
                 " of the library"
