@@ -23,7 +23,7 @@
 //! | `sfi-linux` | the arbiter, which serves system calls |
 //! | `sfi-debug` | backtraces, gdb and perf, with the feature `debug` |
 //! | `sfi-guest` | the jump table, wrappers, links, and sharing a domain between threads |
-//! | `sfi-marshal` | pointers in calls between domains |
+//! | `sfi-marshal` | pointers in calls, from another domain or from Python |
 //!
 //! `docs/hosts.md` is the manual, and `docs/security.md` argues that a module cannot leave.
 //!

@@ -1,7 +1,6 @@
 """The exceptions that the native module raises."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -89,11 +88,15 @@ class OutOfMemory(Error, MemoryError):
     """The module's `malloc` failed."""
 
 
-@contextlib.contextmanager
-def labelled(label: str) -> Iterator[None]:
+class labelled:
     """Starts the message of an error about a value with what that value is for."""
-    try:
-        yield
-    except (TypeError, ValueError, OverflowError) as error:
-        error.args = (f"{label}: {error}",)
-        raise
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, (TypeError, ValueError, OverflowError)):
+            error.args = (f"{self._label}: {error}",)

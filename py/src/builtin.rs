@@ -8,7 +8,6 @@ use std::ptr;
 use pyo3::exceptions::PySystemError;
 use pyo3::prelude::*;
 use pyo3::pyclass::boolean_struct::True;
-use pyo3::types::{PyTuple, PyType};
 use pyo3::{PyClass, PyClassInitializer, ffi};
 
 /// What becomes the `__self__` of a built-in function.
@@ -75,17 +74,6 @@ unsafe extern "C" fn call<T: Callable>(
         Python::attach(|py| error.restore(py));
         ptr::null_mut()
     })
-}
-
-/// Calls `__new__` alone, with no arguments.
-#[inline(always)]
-pub fn instantiate<'py>(class: &Bound<'py, PyType>) -> PyResult<Bound<'py, PyAny>> {
-    let (py, class) = (class.py(), class.as_type_ptr());
-    // SAFETY: the lock is held, the arguments are as `type.__call__` passes them, and the result is a new reference or an error.
-    unsafe {
-        let new = (*class).tp_new.ok_or_else(|| PySystemError::new_err("the class has no instances"))?;
-        Bound::from_owned_ptr_or_err(py, new(class, PyTuple::empty(py).as_ptr(), ptr::null_mut()))
-    }
 }
 
 /// The common case, with no exception to make and discard.

@@ -74,10 +74,6 @@ impl<T> GilOnce<T> {
         self.0.get()
     }
 
-    pub fn visited(&self, _: &PyVisit) -> Option<&T> {
-        self.0.get()
-    }
-
     #[inline]
     pub fn set(&self, _: Python, value: T) {
         let _ = self.0.set(value);

@@ -13,7 +13,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 use sfi_loader::twins::{Found, Handle, Key, Misuse, Mortal, Placement};
-use sfi_loader::{Error, Guest, Memory, Pager, SharedDomain, Volatile};
+use sfi_loader::{Entered, Error, Guest, Memory, Pager, SharedDomain, Volatile};
 use smallvec::SmallVec;
 
 use crate::buffer::Source;
@@ -403,6 +403,21 @@ pub fn around_call<T>(
     domain: &SharedDomain,
     body: impl FnOnce(&mut Guest) -> Result<T, Error>,
 ) -> PyResult<T> {
+    greenlet::identify();
+    if let Some(guest) = domain.enter_biased()
+        && !guest.memory().has_open_pages()
+    {
+        return run_and_finish(py, guest, body);
+    }
+    start_and_run(py, domain, body)
+}
+
+#[inline(never)]
+fn start_and_run<T>(
+    py: Python,
+    domain: &SharedDomain,
+    body: impl FnOnce(&mut Guest) -> Result<T, Error>,
+) -> PyResult<T> {
     let mut guest = greenlet::enter(domain)?;
     if guest.memory().has_open_pages() {
         let (twins, is_stopped) = (Twins::of(py, guest.memory()), guest.needs_reset());
@@ -410,17 +425,22 @@ pub fn around_call<T>(
         before_call(domain, twins.filter(|_| !is_stopped))?;
         guest = greenlet::enter(domain)?;
     }
-    let outcome = body(&mut guest);
-    if guest.memory().has_open_pages() || IS_ANY_TOUCHED.load(Relaxed) {
-        let twins = Twins::of(py, guest.memory());
-        drop(guest);
-        return match outcome {
-            Ok(result) => after_call(twins, None).map(|()| result),
-            Err(error) => Err(after_call(twins, Some(error)).expect_err("it passes the error on")),
-        };
+    run_and_finish(py, guest, body)
+}
+
+#[inline(always)]
+fn run_and_finish<T>(py: Python, mut guest: Entered, body: impl FnOnce(&mut Guest) -> Result<T, Error>) -> PyResult<T> {
+    match body(&mut guest) {
+        Ok(result) if !guest.memory().has_open_pages() && !IS_ANY_TOUCHED.load(Relaxed) => Ok(result),
+        outcome => {
+            let twins = Twins::of(py, guest.memory());
+            drop(guest);
+            match outcome {
+                Ok(result) => after_call(twins, None).map(|()| result),
+                Err(error) => Err(after_call(twins, Some(error)).expect_err("it passes the error on")),
+            }
+        }
     }
-    drop(guest);
-    outcome.map_err(raise)
 }
 
 #[inline(never)]

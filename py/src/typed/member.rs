@@ -23,7 +23,7 @@ pub struct Member {
 impl Member {
     #[inline(always)]
     fn location<'a, 'py>(&self, holder: &'a Bound<'py, Reference>) -> PyResult<Location<'a, 'py>> {
-        Ok(holder.get().place(holder.py())?.element(holder.py(), 0)?.0.plus(self.offset))
+        Ok(holder.get().place()?.element(holder.py(), 0)?.0.plus(self.offset))
     }
 
     /// The bytes that a bit-field has some of, and how many those are.

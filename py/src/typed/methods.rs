@@ -8,9 +8,9 @@ use super::ctype::CType;
 use super::memory::Memory;
 use super::owner::{Content, Owner};
 use super::place::{Place, Reference, copy_of};
+use super::recycling;
 use super::store::Wanted;
 use crate::buffer::Source;
-use crate::cell::GilOnce;
 use crate::twins::Access;
 use crate::values::Word;
 use crate::{errors, gil};
@@ -125,18 +125,18 @@ impl Place {
 impl Reference {
     #[new]
     fn new() -> Self {
-        Self(GilOnce::new())
+        Self(recycling::Content::empty())
     }
 
     #[getter]
     fn _sfi_place(&self, py: Python) -> PyResult<Place> {
-        self.place(py).map(|place| place.location(py).place(&place.ctype, place.length))
+        self.place().map(|place| place.location(py).place(&place.ctype, place.length))
     }
 
     /// Copies out a string, which must end within `limit` bytes.
     #[pyo3(signature = (limit = 1 << 32))]
     fn _sfi_read_string<'py>(&self, py: Python<'py>, limit: u64) -> PyResult<Bound<'py, PyBytes>> {
-        let place = self.place(py)?;
+        let place = self.place()?;
         let Some(size) = place.length.map(|length| length.saturating_mul(place.ctype.get().step())) else {
             return place.location(py).read_string(limit as usize);
         };
@@ -146,8 +146,8 @@ impl Reference {
         Ok(PyBytes::new(py, &bytes.as_bytes()[..length]))
     }
 
-    fn __int__(&self, py: Python) -> PyResult<u64> {
-        Ok(self.place(py)?.address)
+    fn __int__(&self) -> PyResult<u64> {
+        Ok(self.place()?.address)
     }
 
     fn __bool__(&self) -> bool {
@@ -158,17 +158,17 @@ impl Reference {
         if index.is_exact_instance_of::<PySlice>() {
             return gil::call_method(this, "_sfi_slice", (index,));
         }
-        let place = this.get().place(this.py())?;
+        let place = this.get().place()?;
         let (location, length) = place.element(this.py(), index.extract()?)?;
         location.load(&place.ctype, length)
     }
 
     fn __setitem__(&self, index: i64, value: &Bound<PyAny>) -> PyResult<()> {
-        let place = self.place(value.py())?;
+        let place = self.place()?;
         place.element(value.py(), index)?.0.store(&mut Access::ByEntering, &place.ctype, value, &"an element".into())
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
-        self.0.visited(&visit).map_or(Ok(()), |place| place.traverse(&visit))
+        self.0.get().map_or(Ok(()), |place| place.traverse(&visit))
     }
 }

@@ -5,7 +5,7 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `names`, `ctype` | C's types, and numbers |
+//! | `names`, `recycling`, `ctype` | C's types, and numbers |
 //! | `owner`, `memory` | what keeps memory alive, and a domain between two resets |
 //! | `place` | reading values |
 //! | `buffers`, `store` | writing them, which for a pointer may make a twin |
@@ -24,5 +24,7 @@ pub mod owner;
 pub mod place;
 mod plan;
 mod quick;
+#[allow(unsafe_code)]
+mod recycling;
 pub mod store;
 pub mod stub;

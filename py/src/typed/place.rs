@@ -11,9 +11,9 @@ use super::ctype::{CType, Kind};
 use super::memory::Memory;
 use super::names::names;
 use super::owner::{Content, Owner};
+use super::recycling::{self, Recycled, Spares};
 use crate::buffer::{self, Source};
-use crate::cell::GilOnce;
-use crate::{builtin, errors, gil};
+use crate::{errors, gil};
 
 /// An address, with what is needed to use it.
 #[derive(Clone, Copy)]
@@ -41,13 +41,35 @@ pub struct Place {
 
 /// The base of Python's pointers and structs. It has no attribute that a C field is likely to want.
 #[pyclass(frozen, subclass, module = "sfi._native")]
-pub struct Reference(pub GilOnce<Place>);
+pub struct Reference(pub recycling::Content<Place>);
+
+impl Recycled for Reference {
+    type Value = Place;
+
+    #[inline(always)]
+    fn content(&self) -> &recycling::Content<Place> {
+        &self.0
+    }
+
+    #[inline(always)]
+    fn spares() -> &'static Spares {
+        static SPARES: Spares = Spares::new();
+        &SPARES
+    }
+
+    #[inline(always)]
+    fn release(place: Place, py: Python) {
+        place.owner.into_iter().for_each(|owner| owner.drop_ref(py));
+        place.ctype.drop_ref(py);
+        place.memory.drop_ref(py);
+    }
+}
 
 impl Reference {
     #[inline(always)]
-    pub fn place(&self, py: Python) -> PyResult<&Place> {
+    pub fn place(&self) -> PyResult<&Place> {
         self.0
-            .get(py)
+            .get()
             .ok_or_else(|| PyTypeError::new_err("pointers and structs come from a library, not from their class"))
     }
 }
@@ -252,9 +274,7 @@ impl Place {
     #[inline(always)]
     pub fn refer(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
         let class = self.ctype.get().class.bound(py).ok_or_else(errors::stale)?;
-        let made = builtin::instantiate(&class)?;
-        made.cast::<Reference>()?.get().0.set(py, self);
-        Ok(made)
+        recycling::make::<Reference>(&class, self)
     }
 
     /// Where it is after so many elements, and how many are left there.

@@ -47,17 +47,18 @@ impl Quick {
         (plan.is_in_integer_registers && is_in_order).then_some(Self { ranges, has_pointers, returns })
     }
 
-    /// The words of the pointers are left as zeros. None leaves the call to a `Call`, as the next does.
+    /// Fills in the words of the integers. None leaves the call to a `Call`, as the next does.
     #[inline(always)]
-    pub fn integers(&self, given: &[Bound<PyAny>]) -> Option<[u64; REGISTERS]> {
-        let mut words = [0; REGISTERS];
+    pub fn integers(&self, given: &[Bound<PyAny>], words: &mut [u64; REGISTERS]) -> Option<()> {
         for ((word, value), range) in words.iter_mut().zip(given).zip(&self.ranges) {
             match *range {
-                Some((least, most)) => *word = builtin::small_integer(value).filter(|it| (least..=most).contains(it))? as u64,
+                Some((least, most)) => {
+                    *word = builtin::small_integer(value).filter(|it| (least..=most).contains(it))? as u64
+                }
                 None => (value.is_exact_instance_of::<PyBytes>() || value.is_none()).then_some(())?,
             }
         }
-        (given.len() == self.ranges.len()).then_some(words)
+        (given.len() == self.ranges.len()).then_some(())
     }
 
     /// Fills in the rest. `handles` must outlast the call.
@@ -73,7 +74,8 @@ impl Quick {
         let twins = memory.get().any_twins(py)?;
         let mut guest = domain.enter_biased().filter(|guest| guest.tenant() == memory.get().tenant)?;
         for (index, (parameter, value)) in plan.parameters.iter().zip(given).enumerate() {
-            if let (Kind::Pointer(target, _), Ok(bytes)) = (&parameter.ctype.get().kind, value.cast_exact::<PyBytes>()) {
+            if let (Kind::Pointer(target, _), Ok(bytes)) = (&parameter.ctype.get().kind, value.cast_exact::<PyBytes>())
+            {
                 let text = (Some(bytes.as_bytes()).filter(|text| text.len() <= LARGEST_CONSTANT)?, target.get());
                 let table = &mut twins.get().table.get_mut(py);
                 let (offset, handle) = constant(table, guest.memory_mut(), value, text, &parameter.label).ok()?;

@@ -130,7 +130,7 @@ impl<'py> Wanted<'_, 'py> {
             return self.text(access, value, text).map(Some);
         }
         if let Ok(reference) = value.cast::<Reference>() {
-            return self.reference(access, reference.get().place(value.py())?).map(Some);
+            return self.reference(access, reference.get().place()?).map(Some);
         }
         if value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>() {
             return (target.size != 0).then(|| self.sequence(access, value)).transpose();

@@ -72,33 +72,59 @@ impl Callable for Stub {
 
     #[inline(always)]
     fn call<'py>(&self, py: Python<'py>, given: &[Bound<'py, PyAny>]) -> PyResult<Bound<'py, PyAny>> {
-        if let Some(quick) = &self.quick
-            && let Some(mut words) = quick.integers(given)
-        {
-            if !quick.has_pointers {
-                return self.call_with_words(py, quick, words);
-            }
-            let mut handles = Default::default();
-            let context = (&self.plan, self.attachment.bind(py), &*self.domain.get().shared);
-            if Quick::pointers(context, given, &mut words, &mut handles).is_some() {
-                return self.call_with_words(py, quick, words);
-            }
+        let words = &mut [0; 6];
+        match &self.quick {
+            Some(quick) if quick.integers(given, words).is_some() => match quick.has_pointers {
+                false => self.call_with_words(py, quick, words),
+                true => self.call_with_bytes(py, quick, given, words),
+            },
+            _ => self.call_with_any(py, given),
         }
-        // Otherwise PyO3 would put off dropping each `Py`, and so hide that an object has died.
-        Python::attach(|_| self.call_with_any(py, given))
     }
 }
 
 impl Stub {
     #[inline(always)]
-    fn call_with_words<'py>(&self, py: Python<'py>, quick: &Quick, words: [u64; 6]) -> PyResult<Bound<'py, PyAny>> {
+    fn call_with_words<'py>(&self, py: Python<'py>, quick: &Quick, words: &[u64; 6]) -> PyResult<Bound<'py, PyAny>> {
         let shared = &self.domain.get().shared;
-        let word = twins::around_call(py, shared, |guest| self.pace.run(py, || guest.call(self.function, words)))?;
+        let word = twins::around_call(
+            py,
+            shared,
+            #[inline(always)]
+            |guest| {
+                self.pace.run(
+                    py,
+                    #[inline(always)]
+                    || guest.call(self.function, *words),
+                )
+            },
+        )?;
         Ok(quick.returns.map_or_else(|| py.None().into_bound(py), |integer| integer.to_python(py, word)))
     }
 
     #[inline(never)]
+    fn call_with_bytes<'py>(
+        &self,
+        py: Python<'py>,
+        quick: &Quick,
+        given: &[Bound<'py, PyAny>],
+        words: &mut [u64; 6],
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (context, mut handles) =
+            ((&self.plan, self.attachment.bind(py), &*self.domain.get().shared), Default::default());
+        match Quick::pointers(context, given, words, &mut handles) {
+            Some(()) => self.call_with_words(py, quick, words),
+            None => self.call_with_any(py, given),
+        }
+    }
+
+    #[inline(never)]
     fn call_with_any<'py>(&self, py: Python<'py>, given: &[Bound<'py, PyAny>]) -> PyResult<Bound<'py, PyAny>> {
+        // Otherwise PyO3 would put off dropping each `Py`, and so hide that an object has died.
+        Python::attach(|_| self.call_attached(py, given))
+    }
+
+    fn call_attached<'py>(&self, py: Python<'py>, given: &[Bound<'py, PyAny>]) -> PyResult<Bound<'py, PyAny>> {
         let Plan { name, count, forward, .. } = &self.plan;
         if given.len() != *count {
             return match forward.as_ref().filter(|_| given.len() > *count) {

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Protocol, cast
 
 from sfi import _native
 from sfi._domain import Domain
-from sfi._errors import Error, Fault, NotFound
+from sfi._errors import Busy, Error, Fault, NotFound
 from sfi._native import Module, Place
 from sfi._pool import Pool
 from sfi._targets import Description, HostFunction, Link, as_link
@@ -175,8 +175,16 @@ class Session(_native.Attachment):
 
     def close(self) -> None:
         """Frees the domain now."""
-        self.domain.close()
-        self._attach(self.domain)
+        is_busy = False
+        try:
+            self.domain.close()
+        except Busy:
+            is_busy = True
+            raise
+        finally:
+            # After any other error it has closed all the same.
+            if not is_busy:
+                self._attach(self.domain)
 
     def new(self, type: str, content: object = 1) -> Any:
         """Allocates a number of zeroed elements, or a copy of a sequence or a buffer."""
