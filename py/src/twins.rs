@@ -321,7 +321,16 @@ impl Twins {
             Ok(lent) => lent,
             Err(fate) => return refusal(self.table.get_mut(py).twin(&handle).map(|twin| twin.describe_late_use(fate))),
         };
+        let offers = self.table.get(py).offers;
         original.encode(py, access)?;
+        // A list's new items may be parts of twins that are open already.
+        if self.table.get(py).offers != offers {
+            self.for_each_open(py, |handle| {
+                self.step_with_bytes(py, access, handle, |table, memory, bytes| {
+                    table.twin(handle).map_or(Ok(()), |twin| twin.catch_up(memory, bytes))
+                })
+            })?;
+        }
         let memory = match access {
             Access::Exclusive(memory) => &**memory,
             Access::Shared(memory) => memory,

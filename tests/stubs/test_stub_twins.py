@@ -162,6 +162,14 @@ def test_lists_stay_in_step(lib):
     assert [(each.x, each.y) for each in points] == [(2, 0), (3, 3), (5, 5)]
 
 
+def test_a_kept_list_s_new_row_may_be_part_of_an_open_twin(lib):
+    lib.keep_rows(1, rows := [None])
+    idle(lib)
+    whole = np.arange(8, dtype=np.uint8)
+    rows[0] = whole[5:]
+    assert lib.peek_row(1, whole[:1]) == 5
+
+
 def test_a_list_that_is_put_to_another_use_matters_only_if_it_is_touched(lib):
     lib.keep_long(0, number := [1])
     lib.add_to(0, 1)

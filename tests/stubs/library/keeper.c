@@ -23,6 +23,7 @@ unsigned long address_of(const void *data) { return (unsigned long)data; }
 int peek(int slot, long index) { return slots[slot][index]; }
 void poke(int slot, long index, int value) { slots[slot][index] = value; }
 void poke_row(int slot, long row, int value) { *((unsigned char **)slots[slot])[row] = value; }
+int peek_row(int slot, const void *unused) { return **(unsigned char **)slots[slot]; }
 void fill(int slot, long start, long count, int value) { memset(slots[slot] + start, value, count); }
 void add_to(int slot, long amount) { *(long *)slots[slot] += amount; }
 void stamp(void *out, size_t size, int value) { memset(out, value, size); }

@@ -87,6 +87,7 @@ pub struct Twins<O, C> {
     span_count: usize,
     /// Of the calls that have started with a twin open.
     pub calls: u64,
+    pub offers: u64,
     constants: Constants<C>,
     released: (Vec<O>, Vec<C>),
     bytes_to_sweep: usize,
@@ -107,6 +108,7 @@ impl<O, C> Default for Twins<O, C> {
             open: Vec::new(),
             span_count: 0,
             calls: 0,
+            offers: 0,
             constants: Constants::default(),
             released: Default::default(),
             bytes_to_sweep: LEAST_SWEEP,
@@ -201,6 +203,7 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
         let usable = size.saturating_add(MARGIN + modulus - 1).min(u32::MAX as usize).next_multiple_of(PAGE);
         self.sweep_after(memory, usable);
         self.collect_after(memory, usable + PAGE);
+        let waits_for_call = waits_for_call && !self.is_paging;
         let is_opened_whole = waits_for_call && size <= EAGER_BYTES as usize && self.open.len() < MOST_EAGER_TWINS;
         let prepared = is_opened_whole.then(|| self.room.take_prepared(memory, usable + PAGE)).flatten();
         let is_prepared = prepared.is_some();
@@ -223,6 +226,7 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
 
     /// Lets the library see a part of the original from now on, and returns its offset in the domain.
     pub fn offer(&mut self, handle: &Handle, part: Range<usize>, is_writable: bool, label: &Label) -> Option<u32> {
+        self.offers += 1;
         let (is_eager, calls) = (self.open.len() < MOST_EAGER_TWINS, self.calls);
         self.change(handle, |twin, _| {
             let start = twin.offer(part.clone(), is_writable, label);

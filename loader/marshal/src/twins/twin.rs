@@ -184,6 +184,11 @@ impl<O> Twin<O> {
         Ok(())
     }
 
+    /// For the middle of a call: copies in what the host has changed or offered, and closes nothing.
+    pub fn catch_up(&mut self, memory: &mut Memory, host: Volatile) -> Result<(), Error> {
+        (0..self.spans.len()).try_for_each(|index| self.copy_in(memory, index, host))
+    }
+
     fn copy_in(&mut self, memory: &mut Memory, index: usize, host: Volatile) -> Result<(), Error> {
         let span = &mut self.spans[index];
         memory.with_open_pages(span.pages.clone(), |twin| {
