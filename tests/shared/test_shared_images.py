@@ -27,6 +27,26 @@ def test_zeros_take_no_room_in_the_file(shop):
     assert (shop.folder / "module.sfi").stat().st_size < 4 * MIB
 
 
+@pytest.mark.parametrize("kind", ["const", ""])
+@pytest.mark.parametrize("runs", [4, 300])
+def test_zeros_among_other_data(shop, kind, runs):
+    """They are left out too, unless that would take many segments."""
+    step = 24 * MIB // runs
+    marks = ", ".join(f"[{index * step}] = 1" for index in range(runs))
+    library = shop.library("sparse.c", f"{kind} char sparse[{24 * MIB}] = {{{marks}}};")
+    main = f"""
+        extern {kind} char sparse[];
+        int main(void) {{
+            long sum = 0;
+            for (long i = 0; i < {24 * MIB}; i++) sum += i * sparse[i];
+            printf("%ld", sum);
+        }}"""
+    assert shop.agree(shop.compile("main.c", main), library) == str(sum(range(runs)) * step)
+    module = shop.folder / "module.sfi"
+    assert run("readelf", "-lW", module).stdout.count("  LOAD ") < 16
+    assert runs > 8 or module.stat().st_size < 2 * MIB
+
+
 KEPT = """
     .globl {0}
     .type {0}, @function

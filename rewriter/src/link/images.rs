@@ -22,6 +22,8 @@ const RELRO_SECTION: &[u8] = b".sfi.relro";
 
 /// Fewer pages of zeros than this, between others, are not worth a segment.
 const FEWEST_ZERO_PAGES: usize = 16;
+/// Nor are any but this many of an image's longest runs, as each segment counts against a domain's mappings.
+const MOST_ZERO_RUNS: usize = 8;
 
 /// The loader's quickest returns need the target map to end a guard zone early.
 const MAP_REACH: u64 = (MAP_DISTANCE - GUARD_ZONE) as u64;
@@ -131,7 +133,10 @@ fn pages(image: &Section, original: &SharedObject, size: u64) -> Vec<Page> {
     };
     let mut pages = vec![Page { is_stored: false, is_writable: false }; count];
     for load in &original.loads {
-        pages[covering(load.stored())].iter_mut().for_each(|page| page.is_stored = true);
+        // Tools read the original code from the module's file, whatever it holds.
+        if load.flags.contains(elf::PF_X) {
+            pages[covering(load.stored())].iter_mut().for_each(|page| page.is_stored = true);
+        }
         if load.flags.contains(elf::PF_W) {
             pages[covering(load.addresses.clone())].iter_mut().for_each(|page| page.is_writable = true);
         }
@@ -153,12 +158,16 @@ fn pages(image: &Section, original: &SharedObject, size: u64) -> Vec<Page> {
 }
 
 fn segments(pages: &[Page]) -> Vec<Segment> {
+    let runs = pages.chunk_by(|one, next| one.is_stored == next.is_stored).filter(|run| !run[0].is_stored);
+    let mut lengths: Vec<usize> = runs.map(<[Page]>::len).collect();
+    lengths.sort_unstable();
+    let fewest = lengths.iter().nth_back(MOST_ZERO_RUNS).map_or(0, |length| length + 1).max(FEWEST_ZERO_PAGES);
     let mut segments: Vec<Segment> = Vec::new();
     let mut start = 0;
     for run in pages.chunk_by(|one, next| one == next) {
         let (Page { is_stored, is_writable }, end) = (run[0], start + run.len() as u64 * PAGE);
         let goes_on = |last: &&mut Segment| {
-            last.is_writable == is_writable && (!is_stored || start - last.stored_end < FEWEST_ZERO_PAGES as u64 * PAGE)
+            last.is_writable == is_writable && (!is_stored || start - last.stored_end < fewest as u64 * PAGE)
         };
         match segments.last_mut().filter(goes_on) {
             Some(last) => (last.addresses.end, last.stored_end) = (end, if is_stored { end } else { last.stored_end }),

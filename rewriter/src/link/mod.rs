@@ -16,6 +16,7 @@ mod linker;
 mod patch;
 mod plugins;
 mod program;
+mod rewriting;
 pub mod stored;
 mod summary;
 mod supplements;
@@ -27,10 +28,8 @@ use anyhow::{Context, Result};
 use rayon::prelude::*;
 use sfi_verifier::VerifiedImage;
 
-use crate::files;
 use crate::guard::callees::Callees;
 use crate::output::{Details, progress};
-use crate::passes::Surroundings;
 use crate::policy::Policy;
 use crate::read::input::{self, File, SearchPath};
 use crate::read::needs::Needs;
@@ -45,6 +44,7 @@ use libraries::Libraries;
 use linker::{Linker, Operand};
 use patch::Patched;
 use program::Program;
+use rewriting::Rewriter;
 use summary::{Rank, Summary};
 use supplements::Supplements;
 use toolchain::Toolchain;
@@ -206,14 +206,15 @@ pub fn link(request: &Request) -> Result<Linked> {
     let callees = find_callees(&summaries, &support, &renames, request)?;
     let mut supplements = Supplements::new(&toolchain.gconv_directory, request, &units, &cache)?;
     let mut needs = Needs::default();
-    let mut asked = summary::needs_of_each(&summaries, &needs);
+    let rewriter = Rewriter { units: &units, summaries: &summaries, callees: &callees, policy, cache: &cache };
     supplements.add_for_references(&bindings.archived_references(), &mut linker)?;
     let mut binder = Binder::new(&units, &libraries, &bindings, &renames);
     let mut stubs = USUAL_STUBS + STUBS_PER_LIBRARY * linked.len() as u64;
     let mut room = Room::default();
     // Once, unless the objects turn out to need supplements, more of each other or of the runtime, or room for copies.
     let module = loop {
-        let mut operands = rewrite_units(&units, &asked, &callees, request.policy, &cache, &linker)?;
+        let mut operands = rewriter.operands(&mut needs, &linker)?;
+        let asked = summary::needs_of_each(&summaries, &needs);
         binder.bind(&mut operands, &mut linker)?;
         if let Some(program) = &program {
             program.serve_copies(&bindings, &units, &mut operands, &linker)?;
@@ -225,8 +226,8 @@ pub fn link(request: &Request) -> Result<Linked> {
         program.iter().try_for_each(|program| program.check(&image))?;
         patch::add_needs(&image, &mut needs)?;
         let has_new_stubs = linker.preserve_in_stubs(summary::stubs_must_preserve(&summaries, &needs));
-        let before = std::mem::replace(&mut asked, summary::needs_of_each(&summaries, &needs));
-        if supplements.add_for(&image, &mut linker)? || asked != before || has_new_stubs {
+        let asks_more = summary::needs_of_each(&summaries, &needs) != asked;
+        if supplements.add_for(&image, &mut linker)? || asks_more || has_new_stubs {
             continue;
         }
         let module = match patch::finish(image, stubs, linker.images(), request.policy.threads)? {
@@ -378,38 +379,4 @@ fn find_callees(
         others.extend(File::read(&operand.path)?.definitions().unwrap_or_default());
     }
     Ok(summary::callees_of_each(summaries, others.iter().map(Vec::as_slice)))
-}
-
-fn rewrite_units(
-    units: &[Unit],
-    asked: &[Needs],
-    callees: &[Callees],
-    policy: Policy,
-    cache: &Cache,
-    linker: &Linker,
-) -> Result<Vec<Operand>> {
-    let around =
-        |index: usize| Surroundings { asked: asked[index].clone(), callees: callees[index].clone(), is_final: true };
-    let rewrite = |unit: &Unit, around: &Surroundings| files::rewrite(std::slice::from_ref(&unit.file), policy, around);
-
-    let stage = |(index, unit): (usize, &Unit)| {
-        (!unit.is_library()).then(|| linker.stage(index, &unit.file.path, &rewrite(unit, &around(index))?))
-    };
-    let staged: Vec<Option<Result<PathBuf>>> = units.par_iter().enumerate().map(stage).collect();
-    let cached = |index: usize| {
-        let unit = Some(&units[index]).filter(|unit| unit.is_library())?;
-        let around = around(index);
-        Some(cache.get_or_make(&unit.file, "", policy, &around, || rewrite(unit, &around)))
-    };
-    let cached = jobs::map(&Vec::from_iter(units.iter().map(|unit| unit.file.bytes.len())), cached);
-    let paths = staged.into_iter().zip(cached).filter_map(|(staged, cached)| staged.or(cached));
-    let operand = |(unit, path): (&Unit, Result<PathBuf>)| {
-        Ok(Operand {
-            path: path?,
-            original: unit.file.path.clone(),
-            is_whole: unit.is_whole,
-            is_glibc: unit.is_glibc(),
-        })
-    };
-    units.iter().zip(paths).map(operand).collect()
 }
