@@ -47,6 +47,17 @@ def test_zeros_among_other_data(shop, kind, runs):
     assert runs > 8 or module.stat().st_size < 2 * MIB
 
 
+def test_sections_that_the_script_does_not_name_stay_out_of_images(shop):
+    library = shop.library("count.c", "static int count = 5; int next(void) { return count++; }")
+    kinds = ['"a", @note', '"a", @progbits', '"aw", @progbits', '"aw", @nobits', '"a", @nobits']
+    sections = (
+        f".section own{index}, {kind}; .p2align 2; .zero 12" for index, kind in enumerate(kinds)
+    )
+    odd = shop.compile("odd.s", "\n".join([*sections, '.section .note.GNU-stack, "", @progbits\n']))
+    main = 'int next(void); int main(void) { next(); printf("%d", next()); }'
+    assert run_module(shop.link(shop.compile("main.c", main), odd, library)).stdout == "6"
+
+
 KEPT = """
     .globl {0}
     .type {0}, @function

@@ -247,11 +247,15 @@ impl Arrangement {
             }
             for image in row {
                 writeln!(sections, ". = ALIGN({});", image.alignment.max(PAGE))?;
+                // The others count from it, or a section that the script does not name could push two apart.
+                let mut first: Option<String> = None;
                 for (index, segment) in image.segments.iter().enumerate() {
                     let header = format!("image{}_{index}", image.library);
                     writeln!(headers, "{header} PT_LOAD FLAGS({});", if segment.is_writable { 6 } else { 4 })?;
-                    for (name, ..) in image.sections(index) {
-                        writeln!(sections, "{name} . : {{ KEEP(*({name})) }} :{header}")?;
+                    for (name, addresses, _) in image.sections(index) {
+                        let place = first.as_ref().map_or(".".into(), |it| format!("ADDR({it}) + {}", addresses.start));
+                        writeln!(sections, "{name} {place} : {{ KEEP(*({name})) }} :{header}")?;
+                        first.get_or_insert(name);
                     }
                 }
             }
