@@ -20,10 +20,11 @@ FORMS = {
 
 # Those that run without `--long`.
 QUICK = {"classes", "exceptions", "flavours", "function_identity", "locks", "streams", "setjmp"}
+QUICK |= {"jumps_in_kept_code", "system_call_range"}
 
 # Code that no linker accepts for a position-independent executable, or that looks at how it was linked.
 NOT_PIE = {"symbols", "addresses_without_pic", "absolute_addresses", "odd_system_archives"}
-NOT_PIE |= {"fs_operands", "contended_guards", "kept_for_own_use"}
+NOT_PIE |= {"fs_operands", "contended_guards", "kept_for_own_use", "narrow_addresses"}
 
 
 def pytest_generate_tests(metafunc):
@@ -35,7 +36,9 @@ def pytest_generate_tests(metafunc):
         if program.in_corpus or stem in NOT_PIE:
             continue
         if metafunc.config.getoption("long"):
-            cases += [(program, form, n + turn) for n, form in enumerate(FORMS)]
+            # A static program can have no relocation in its code.
+            forms = [it for it in FORMS if "static" not in it or stem != "pointers_in_text"]
+            cases += [(program, form, n + turn) for n, form in enumerate(forms)]
         elif stem in QUICK:
             cases += [(program, "bfd", 0), (program, "static", 1)]
     names = [f"{program.name}-{form}" for program, form, _ in cases]

@@ -36,6 +36,8 @@ pub struct Piece {
     pub family: u32,
     /// Unwind entries or symbols say where its functions are.
     pub is_described: bool,
+    /// Compilers give each function one, so a function with only a symbol was likely written by hand.
+    pub has_unwind_entry: bool,
 }
 
 /// Each gives the lifter the doubt of the same name.

@@ -244,7 +244,7 @@ impl Program {
 impl CodeSection {
     /// It is a piece of a shared object that looks like a compiler's work.
     pub fn is_plain(&self, object: &Object) -> bool {
-        self.piece(object).is_some_and(|piece| piece.is_described) && !self.is_open
+        self.piece(object).is_some_and(|piece| piece.is_described && piece.has_unwind_entry) && !self.is_open
     }
 
     pub fn piece<'a>(&self, object: &'a Object) -> Option<&'a crate::elf::image::Piece> {

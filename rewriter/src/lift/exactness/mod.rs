@@ -237,7 +237,7 @@ impl<'a> Judge<'a> {
 
     /// Returns each instruction that takes an address in this object, with the address.
     fn references_in_code(&mut self, bodies: &Bodies, pointers: &HashSet<Place>) -> Vec<(NodeId, Place)> {
-        let mut addresses = Vec::new();
+        let (mut addresses, mut interior) = (Vec::new(), Vec::new());
         for id in self.program.node_ids() {
             let node = &self.program[id];
             if !node.operation.is_linked() {
@@ -270,9 +270,17 @@ impl<'a> Judge<'a> {
                 if usage == Use::Inspected {
                     self.doubt(place, Doubt::Inspected);
                 } else if !is_function && !pointers.contains(&place) && self.call_before(bodies, place).is_none() {
-                    self.doubt(place, Doubt::InteriorAddress);
+                    interior.push(place);
                 }
                 self.take_address(place);
+            }
+        }
+        // In a linked file, the labels of a range that ends with a `syscall` are only addresses that the code takes.
+        let is_range_end = |place: &Place| self.object.image.is_some() && self.follows_system_call(*place);
+        let range_ends: Vec<Place> = interior.iter().copied().filter(is_range_end).collect();
+        for place in interior {
+            if !(self.is_label(place) && range_ends.iter().any(|&end| bodies.cover_both(place, end))) {
+                self.doubt(place, Doubt::InteriorAddress);
             }
         }
         addresses

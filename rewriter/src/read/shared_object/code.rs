@@ -61,7 +61,7 @@ pub fn add<'data>(
             object.add_symbol(unnamed_function(image.section, function));
         }
     }
-    add_pieces(object, image, file, &areas, &mut plan)?;
+    add_pieces(object, image, file, &areas, &sorted(frames.extents().map(|it| it.start)), &mut plan)?;
     symbols::place_in_pieces(object, image);
     move_text_relocations(object, image);
     add_table_relocations(object, image, &tables, &named);
@@ -128,11 +128,13 @@ fn area_at(areas: &[Area], address: u64) -> Option<&Area> {
     index_at(areas, address, |area| &area.0).map(|index| &areas[index])
 }
 
+/// `unwound` are the starts of the unwind entries, in order.
 fn add_pieces<'data>(
     object: &mut Object<'data>,
     image: &mut Image,
     file: &SharedObject<'data>,
     areas: &[Area],
+    unwound: &[u64],
     plan: &mut Plan,
 ) -> Result<()> {
     ensure!(plan.pieces.len() <= limits::SECTIONS, "more than {} functions", limits::SECTIONS);
@@ -158,6 +160,7 @@ fn add_pieces<'data>(
             symbol,
             family,
             is_described: span.is_described,
+            has_unwind_entry: unwound.get(unwound.partition_point(|&it| it < start)).is_some_and(|&it| it < end),
         });
     }
     Ok(())
