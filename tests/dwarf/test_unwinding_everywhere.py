@@ -36,7 +36,7 @@ def build(folder, compiler, *assembler_flags):
 
 def step_module(folder, objects, policy):
     module = link_module(folder / "frames.sfi", *objects, policy=policy)
-    return step_through(["sfi-run", *policy.host_flags, module], module)
+    return step_through(["sfi-run", "--anywhere", *policy.host_flags, module], module)
 
 
 def pytest_generate_tests(metafunc):
@@ -70,7 +70,7 @@ def test_every_step_of_the_copies_unwinds(policy, tmp_path):
     # The int3s would end a run that nothing traces, so an argument leaves them out.
     for options in islice(each_link(module, *objects, policy=policy), 1, None):
         run_module(module, "untraced", options=options, policy=policy)
-        functions, failures = step_through(["sfi-run", module], module)
+        functions, failures = step_through(["sfi-run", "--anywhere", module], module)
         failed = {name.removesuffix(".part"): set(it.values()) for name, it in failures.items()}
         assert failed == gaps, failures
     assert {"switched.part", "leaf"} <= functions, "nothing was inlined"
