@@ -62,7 +62,7 @@ mod _native {
             memory::{Attachment, Memory},
             owner::Owner,
             place::{Place, Reference},
-            store::release_lists,
+            store::list::release_lists,
             stub::Stub,
         },
         wrapper::Crossing,

@@ -1,9 +1,10 @@
-"""Lengths that are expressions or the result, in C, C++ and Rust and between domains.
+"""Lengths that are expressions or the result, in Python, C, C++ and Rust and between domains.
 
 Each host makes the same calls, with hostile numbers from both sides, and must agree with Python's
 own arithmetic on how many elements come back.
 """
 
+import array
 import itertools
 import json
 import random
@@ -112,9 +113,23 @@ def library(tmp_path_factory):
 
 def check(name, given, count, said):
     if count is None:
-        assert re.search(rf"\b{name}: buffer: ", said), (name, given, said)
+        assert re.search(rf"\b{name}: (argument )?buffer: ", said), (name, given, said)
     else:
         assert said == f"{count} {7 if count else -1}", (name, given)
+
+
+@pytest.mark.parametrize("make", [list, lambda items: array.array("h", items)])
+def test_python(library, make):
+    lib = sfi.load(library.module, header=library.header, marshalling=library.every)
+    for name, given, count in cases([*RULES, UNBOUNDED]):
+        _, a, b, c, at, result, after, has_counter = given
+        buffer = make([-1] * ROOM)
+        try:
+            getattr(lib, name)(buffer, a, b, c, [at] if has_counter else None, result, after)
+            said = f"{ROOM - buffer.count(-1)} {buffer[0]}"
+        except sfi.BadRange as error:
+            said = str(error) if buffer.count(-1) == ROOM else "wrong"
+        check(name, given, count, said)
 
 
 C_HOST = """

@@ -134,7 +134,7 @@ impl<'a, 'py> Location<'a, 'py> {
     pub fn read_into(self, bytes: &mut [u8]) -> PyResult<()> {
         match self.is_in_domain()? {
             true => self.memory.get().enter(self.py(), |guest| guest.memory().read_into(self.address, bytes)),
-            false => self.on_host(false, |rest| Some(first(rest, bytes.len())?.read_into(bytes))),
+            false => self.on_host(false, |rest| first(rest, bytes.len()).map(|part| part.read_into(bytes))),
         }
     }
 
@@ -196,7 +196,7 @@ impl<'a, 'py> Location<'a, 'py> {
         self.prepare_write()?;
         match self.is_in_domain()? {
             true => self.memory.get().enter(self.py(), |guest| guest.memory_mut().write(self.address, bytes)),
-            false => self.on_host(true, |rest| Some(first(rest, bytes.len())?.write(bytes))),
+            false => self.on_host(true, |rest| first(rest, bytes.len()).map(|part| part.write(bytes))),
         }
     }
 

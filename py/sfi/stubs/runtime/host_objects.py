@@ -130,7 +130,7 @@ def _pointed_to(target: Type, whole: Any, offset: int, base: int, is_cast: bool)
     if (cells := _cells(whole, base)) is not None:
         return cells[offset:]
     if not is_cast:
-        _check_class(target, type(whole))
+        _check_class(target, whole.__class__)
     else:
         as_buffer(model.VOID, whole)
     return _from(whole, offset)

@@ -3,25 +3,29 @@
 //! `sfi_loader::twins` has the design, and does all that needs no Python. Getting at an object's bytes can run Python code,
 //! so it is always done between that table's steps, never during one.
 
+mod calls;
+mod pager;
+
 use std::any::Any;
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
+pub use calls::{around_call, around_callback};
+pub use pager::Paging;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
-use sfi_loader::twins::{Found, Handle, Key, Misuse, Mortal, Placement};
-use sfi_loader::{Entered, Error, Guest, Memory, Pager, SharedDomain, Volatile};
+use sfi_loader::twins::{Handle, Key, Misuse, Mortal, Placement};
+use sfi_loader::{Error, Memory, SharedDomain, Volatile};
 use smallvec::SmallVec;
 
 use crate::buffer::Source;
 use crate::cell::GilCell;
 use crate::errors::{self, raise};
+use crate::greenlet;
 use crate::hold::Hold;
-use crate::kept::Kept;
-use crate::{gil, greenlet};
 
 pub const FREED: &str = "been freed";
 pub const RESIZED: &str = "changed its size";
@@ -91,39 +95,6 @@ pub struct Twins {
 static TOUCHED: GilCell<Vec<Py<Twins>>> = GilCell::new(Vec::new());
 static IS_ANY_TOUCHED: AtomicBool = AtomicBool::new(false);
 
-/// The pager, which has a [`Twins`].
-pub struct Paging(pub Arc<Kept>);
-
-impl Paging {
-    fn serve(&self, mut access: Access, bytes: Range<u32>, may_block: bool) -> bool {
-        let serve = |py: Python| {
-            let twins = self.0.bind(py).cast::<Twins>().ok().filter(|twins| twins.get().table.is_free(py))?;
-            let was_paging = std::mem::replace(&mut twins.get().table.get_mut(py).is_paging, true);
-            let outcome = twins.get().page_in(py, &mut access, bytes, may_block);
-            twins.get().table.get_mut(py).is_paging = was_paging;
-            if twins.get().is_callee.load(Relaxed) && !TOUCHED.get(py).iter().any(|known| known.is(twins)) {
-                TOUCHED.get_mut(py).push(twins.clone().unbind());
-                IS_ANY_TOUCHED.store(true, Relaxed);
-            }
-            Some(outcome.unwrap_or_else(|error| {
-                twins.get().refusal.replace(py, Some(error));
-                false
-            }))
-        };
-        !gil::is_ending() && gil::with_interpreter(serve).unwrap_or(false)
-    }
-}
-
-impl Pager for Paging {
-    fn on_fault(&self, memory: &mut Memory, offset: u32) -> bool {
-        self.serve(Access::Exclusive(memory), offset..offset + 1, false)
-    }
-
-    fn on_access(&self, memory: &Memory, bytes: Range<u32>, may_block: bool) -> bool {
-        self.serve(Access::Shared(memory), bytes, may_block)
-    }
-}
-
 impl Twins {
     pub fn new(domain: &Arc<SharedDomain>, tenant: u64, is_callee: Arc<AtomicBool>) -> Self {
         Self {
@@ -134,11 +105,6 @@ impl Twins {
             is_callee,
             refusal: GilCell::default(),
         }
-    }
-
-    pub fn of<'py>(py: Python<'py>, memory: &Memory) -> Option<Bound<'py, Self>> {
-        let pager: Arc<dyn Any + Send + Sync> = memory.pager()?;
-        pager.downcast_ref::<Paging>()?.0.bind(py).cast().ok().cloned()
     }
 
     /// One step of the table's, with the domain's memory.
@@ -237,7 +203,11 @@ impl Twins {
     /// Does `body` for each open twin, even if it fails for some, and gives the first error.
     fn for_each_open(&self, py: Python, mut body: impl FnMut(&Handle) -> PyResult<()>) -> PyResult<()> {
         let open: SmallVec<[_; 4]> = self.table.get(py).open().cloned().collect();
-        open.iter().fold(Ok(()), |first, handle| first.and(body(handle)))
+        let mut outcome = Ok(());
+        for handle in &open {
+            outcome = outcome.and(body(handle));
+        }
+        outcome
     }
 
     /// For when the library is about to run. Unless `is_clean`, it may have run since the last [`finish`](Self::finish).
@@ -275,70 +245,8 @@ impl Twins {
         refusal.map_or(Ok(()), Err)
     }
 
-    /// For a call that has failed. What it wrote is dropped, so the host's objects are as they were.
-    fn abandon(&self, py: Python, error: Error) -> PyErr {
-        let refusal = self.take_refusal(py);
-        let close =
-            |handle: &Handle| self.step(py, &mut Access::ByEntering, |table, memory| table.close(memory, handle, None));
-        let _ = self.for_each_open(py, close);
-        match refusal {
-            Some(refusal) if error.fault().is_some_and(|fault| fault.address().is_some()) => {
-                errors::prefixed(py, &refusal.value(py).to_string(), raise(error))
-            }
-            _ => raise(error),
-        }
-    }
-
     pub fn take_refusal(&self, py: Python) -> Option<PyErr> {
         self.refusal.replace(py, None)
-    }
-
-    fn page_in(&self, py: Python, access: &mut Access, bytes: Range<u32>, may_block: bool) -> PyResult<bool> {
-        match access {
-            Access::Exclusive(memory) => memory.set_has_open_pages(true),
-            Access::Shared(memory) => memory.set_has_open_pages(true),
-            Access::ByEntering => {}
-        }
-        let handle = match self.table.get(py).at(bytes.start) {
-            Some(Found::Twin(_, handle)) => Some(handle),
-            Some(Found::Constant(_)) => return Ok(false),
-            None => None,
-        };
-        let refusal = |text: Option<String>| text.map_or(Ok(false), |text| Err(errors::new("BadRange", text)));
-        let explanation = || self.table.get(py).explain(bytes.start);
-        let Some((handle, original)) = handle.and_then(|it| Some((it.clone(), self.original(py, &it)?))) else {
-            return refusal(explanation());
-        };
-        if let Access::Exclusive(_) = access {
-            let surplus = self.table.get(py).surplus();
-            for handle in &surplus {
-                self.step_with_bytes(py, access, handle, |table, memory, bytes| {
-                    table.close(memory, handle, Some(bytes))
-                })?;
-            }
-        }
-        let lent = match original.bytes(py) {
-            Ok(lent) => lent,
-            Err(fate) => return refusal(self.table.get_mut(py).twin(&handle).map(|twin| twin.describe_late_use(fate))),
-        };
-        let offers = self.table.get(py).offers;
-        original.encode(py, access)?;
-        // A list's new items may be parts of twins that are open already.
-        if self.table.get(py).offers != offers {
-            self.for_each_open(py, |handle| {
-                self.step_with_bytes(py, access, handle, |table, memory, bytes| {
-                    table.twin(handle).map_or(Ok(()), |twin| twin.catch_up(memory, bytes))
-                })
-            })?;
-        }
-        let memory = match access {
-            Access::Exclusive(memory) => &**memory,
-            Access::Shared(memory) => memory,
-            Access::ByEntering => return Ok(false),
-        };
-        let outcome = self.table.get_mut(py).cover(memory, &handle, lent.bytes(), bytes.clone(), may_block);
-        memory.set_has_open_pages(true);
-        if outcome.map_err(raise)? { Ok(true) } else { refusal(explanation()) }
     }
 
     /// For a pointer that Python has into a twin. `body` gets the original's bytes from there to the end of what was passed.
@@ -383,111 +291,4 @@ impl Twins {
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
         self.table.traverse(&visit, |table| table.originals().try_for_each(|entry| entry.0.traverse(&visit)))
     }
-}
-
-/// Writes back what other domains' calls have touched. One that is busy waits for the next time.
-fn finish_touched(py: Python) -> PyResult<()> {
-    IS_ANY_TOUCHED.store(false, Relaxed);
-    let mut outcome = Ok(());
-    for twins in TOUCHED.replace(py, Vec::new()) {
-        let Some(domain) = twins.get().domain.upgrade() else { continue };
-        greenlet::identify();
-        let is_healthy = domain.enter().map(|guest| !guest.needs_reset() && guest.tenant() == twins.get().tenant);
-        match is_healthy {
-            Ok(true) => outcome = outcome.and(twins.get().finish(py, &mut Access::ByEntering)),
-            Err(Error::Busy) => {
-                TOUCHED.get_mut(py).push(twins);
-                IS_ANY_TOUCHED.store(true, Relaxed);
-            }
-            _ => {}
-        }
-    }
-    outcome
-}
-
-/// Runs `body` in the domain, with the twins in step before and after. With none open, that costs three loads.
-#[inline(always)]
-pub fn around_call<T>(
-    py: Python,
-    domain: &SharedDomain,
-    body: impl FnOnce(&mut Guest) -> Result<T, Error>,
-) -> PyResult<T> {
-    greenlet::identify();
-    if let Some(guest) = domain.enter_biased()
-        && !guest.memory().has_open_pages()
-    {
-        return run_and_finish(py, guest, body);
-    }
-    start_and_run(py, domain, body)
-}
-
-#[inline(never)]
-fn start_and_run<T>(
-    py: Python,
-    domain: &SharedDomain,
-    body: impl FnOnce(&mut Guest) -> Result<T, Error>,
-) -> PyResult<T> {
-    let mut guest = greenlet::enter(domain)?;
-    if guest.memory().has_open_pages() {
-        let (twins, is_stopped) = (Twins::of(py, guest.memory()), guest.needs_reset());
-        drop(guest);
-        before_call(domain, twins.filter(|_| !is_stopped))?;
-        guest = greenlet::enter(domain)?;
-    }
-    run_and_finish(py, guest, body)
-}
-
-#[inline(always)]
-fn run_and_finish<T>(py: Python, mut guest: Entered, body: impl FnOnce(&mut Guest) -> Result<T, Error>) -> PyResult<T> {
-    match body(&mut guest) {
-        Ok(result) if !guest.memory().has_open_pages() && !IS_ANY_TOUCHED.load(Relaxed) => Ok(result),
-        outcome => {
-            let twins = Twins::of(py, guest.memory());
-            drop(guest);
-            match outcome {
-                Ok(result) => after_call(twins, None).map(|()| result),
-                Err(error) => Err(after_call(twins, Some(error)).expect_err("it passes the error on")),
-            }
-        }
-    }
-}
-
-#[inline(never)]
-fn before_call(domain: &SharedDomain, twins: Option<Bound<Twins>>) -> PyResult<()> {
-    // A wrapper or a hook may make a call in the middle of another, which has not been written back.
-    let is_clean = !sfi_loader::coroutine::is_waiting_in(domain.base()) && !IS_ANY_TOUCHED.load(Relaxed);
-    Python::attach(|py| twins.map_or(Ok(()), |twins| twins.get().start(py, &mut Access::ByEntering, is_clean)))
-}
-
-#[inline(never)]
-fn after_call(twins: Option<Bound<Twins>>, failure: Option<Error>) -> PyResult<()> {
-    Python::attach(|py| {
-        let own = match (twins, failure) {
-            (Some(twins), None) => twins.get().finish(py, &mut Access::ByEntering),
-            (Some(twins), Some(error)) => Err(twins.get().abandon(py, error)),
-            (None, failure) => failure.map_or(Ok(()), |error| Err(raise(error))),
-        };
-        own.and(if IS_ANY_TOUCHED.load(Relaxed) { finish_touched(py) } else { Ok(()) })
-    })
-}
-
-/// Runs a host function's Python code, which sees and may change the twins' originals.
-#[inline]
-pub fn around_callback(
-    guest: &mut Guest,
-    body: impl FnOnce(&mut Guest) -> Result<(), sfi_loader::HostError>,
-) -> Result<(), sfi_loader::HostError> {
-    let keep_in_step = |guest: &mut Guest, step: fn(&Twins, Python, &mut Access) -> PyResult<()>| {
-        if !guest.memory().has_open_pages() || guest.needs_reset() {
-            return Ok(());
-        }
-        gil::with_interpreter(|py| {
-            let twins = Twins::of(py, guest.memory());
-            let outcome = twins.map_or(Ok(()), |it| step(it.get(), py, &mut Access::Exclusive(guest.memory_mut())));
-            outcome.map_err(|error| crate::kept::Raised::new(py, error))
-        })
-    };
-    keep_in_step(guest, Twins::finish)?;
-    body(guest)?;
-    Ok(keep_in_step(guest, |twins, py, access| twins.start(py, access, true))?)
 }
