@@ -96,9 +96,17 @@ impl<'py> Source<'py> {
 
     /// One that knows its [`format`](Self::format).
     pub fn typed(object: &Bound<'py, PyAny>) -> Option<Self> {
+        Self::is_offered_by(object).then(|| Self::get(object, ffi::PyBUF_C_CONTIGUOUS | ffi::PyBUF_FORMAT).ok())?
+    }
+
+    /// Whether it is a buffer, but not a contiguous one.
+    pub fn is_scattered(object: &Bound<'py, PyAny>) -> bool {
+        Self::is_offered_by(object) && Self::whole(object).is_err()
+    }
+
+    fn is_offered_by(object: &Bound<PyAny>) -> bool {
         // SAFETY: it only looks at the object's type.
-        let has_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) != 0 };
-        has_buffer.then(|| Self::get(object, ffi::PyBUF_C_CONTIGUOUS | ffi::PyBUF_FORMAT).ok())?
+        unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) != 0 }
     }
 
     /// An element's code, as the `struct` module has it, and its size.

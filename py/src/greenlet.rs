@@ -3,9 +3,9 @@
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString};
-use sfi_loader::{Entered, SharedDomain, coroutine};
+use sfi_loader::{Entered, Error, SharedDomain, coroutine};
 
-use crate::errors::raise;
+use crate::errors::{self, raise};
 
 struct Lookup {
     modules: Py<PyDict>,
@@ -67,5 +67,16 @@ pub fn abandon_dead(domain: &SharedDomain) {
 #[inline(always)]
 pub fn enter(domain: &SharedDomain) -> PyResult<Entered<'_>> {
     identify();
-    domain.enter().map_err(raise)
+    domain.enter().map_err(|error| refusal(domain, error))
+}
+
+#[cold]
+fn refusal(domain: &SharedDomain, error: Error) -> PyErr {
+    match error {
+        Error::Busy if !domain.module().image().has_threads() => errors::new(
+            "Busy",
+            format!("{error}; give each thread a domain of its own, or link with --threads (`threads=True`)"),
+        ),
+        error => raise(error),
+    }
 }

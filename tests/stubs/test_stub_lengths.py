@@ -129,6 +129,10 @@ def test_python(library, make):
             said = f"{ROOM - buffer.count(-1)} {buffer[0]}"
         except sfi.BadRange as error:
             said = str(error) if buffer.count(-1) == ROOM else "wrong"
+        # The library writes one byte, even where it was given no room.
+        if name in RULES and evaluated(RULES[name][0], {"a": a, "in": b, "c": c, "at": at}) == 0:
+            assert "wrote outside it" in said
+            continue
         check(name, given, count, said)
 
 

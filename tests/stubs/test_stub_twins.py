@@ -395,6 +395,41 @@ def test_ctypes_pointers_lead_to_their_objects(lib):
     assert lib.address_of(ctypes.c_void_p()) == lib.address_of(ctypes.c_char_p()) == 0
 
 
+def test_a_pointer_to_an_element_reaches_the_rest_of_its_array(lib):
+    data, matrix = bytearray(range(9)), np.arange(12, dtype=np.uint8).reshape(3, 4)
+    lib.keep(0, ctypes.byref(ctypes.c_ubyte.from_buffer(data, 2)))
+    assert lib.sum(0, 0, 7, 1) == sum(data[2:])
+    lib.keep(0, ctypes.byref(ctypes.c_ubyte.from_buffer(memoryview(text := bytearray(b"123"))[:2])))
+    assert [lib.peek(0, index) for index in range(3)] == [*text[:2], 0]
+    for column in (matrix.copy()[:, 1], matrix.copy()[0, 1:]):
+        lib.keep(0, column.ctypes)
+        assert lib.sum(0, 0, 3, 4) == 1 + 5 + 9
+    lib.keep(0, (transposed := matrix.copy(order="F")).ctypes)
+    assert lib.peek(0, 1) == transposed[1, 0]
+
+
+def test_a_read_well_past_a_slice_is_a_fault(lib):
+    lib.keep_input(0, part := np.ones(3000, np.uint8)[5:50])
+    with pytest.raises(sfi.Fault, match="went outside"):
+        lib.peek(0, len(part) + 80)
+
+
+def test_a_gathered_copy_takes_no_strides_and_cannot_be_kept(load):
+    column = np.arange(12, dtype=np.uint8).reshape(3, 4)[:, 1]
+    assert load().sum_of(column, 3, 1) == 1 + 5 + 9
+    with pytest.raises(sfi.Fault, match=r"sum_of: argument data \(not contiguous.*`.ctypes`"):
+        load().sum_of(column, 2, 3)
+    (lib := load()).keep_input(0, column)
+    with pytest.raises(sfi.Fault, match="ended with its call"):
+        lib.peek(0, 0)
+
+
+def test_slices_of_a_pointer_can_be_set(lib):
+    lib.keep(0, data := bytearray(6))
+    lib.kept(0)[1:3], lib.kept(0)[3:6:2] = b"ab", [1, 2]
+    assert data == b"\0ab\1\0\2"
+
+
 def test_ctypes_numbers_go_by_value_to_a_variadic_function(lib):
     c, number = ctypes, ctypes.c_int(9)
     given = c.c_short(-3), c.c_char(b"a"), c.c_long(1 << 40), c.c_float(0.5), c.c_longdouble(2)
@@ -409,6 +444,10 @@ MISTAKES = {
     "lib.advance(ctypes.byref(ctypes.c_char_p(b'')), [1])": r"argument next: .*`\[None\]`",
     "lib.advance(bytearray(8), [1])": "argument next: .* put it in a list",
     "lib.make_token(ctypes.c_void_p(8))": "byref",
+    "lib.sum_of(np.ones((2, 2), 'B', order='F'), 4, 1)": "Fortran's order; pass its `.T`",
+    "lib.cursor(name=np.ones(4, 'B')[::2])": "cursor.name: .* must be contiguous",
+    "np.asarray(lib.sfi.cast('int *', bytearray(4)))": "frombuffer",
+    "lib.keep(0, b := bytearray(2)), lib.around(0, ctypes.CFUNCTYPE(None)(int), 1)": "no CFUNCTYPE",
     "lib.nothing('1')": "nothing: argument number: int needs an integer, not str",
     "lib.nothing()": "nothing takes 1 arguments, not 0",
     "lib.point(1, 2, 3)": "point has 2 fields, not 3",

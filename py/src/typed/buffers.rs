@@ -23,6 +23,15 @@ const PAGE: usize = 4096;
 const CACHE_LINE: usize = 64;
 const LONGEST_CHAIN: usize = 64;
 
+#[derive(Clone, Copy)]
+pub struct Usage {
+    pub align: usize,
+    pub is_argument: bool,
+    /// Whether the buffer is a copy of one that is not contiguous. A library that is given the original's strides
+    /// reads past its end, which must fault.
+    pub is_gathered: bool,
+}
+
 enum Link {
     Weak(Py<PyWeakrefReference>),
     Held(Hold),
@@ -98,7 +107,7 @@ impl<'py> Root<'py> {
         twins: &Twins,
         access: &mut Access,
         part: Range<usize>,
-        (align, is_argument): (usize, bool),
+        usage: Usage,
     ) -> PyResult<(Handle, Range<usize>)> {
         let (size, part) = (self.addresses.len(), part.start - self.addresses.start..part.end - self.addresses.start);
         let usual = match size <= LARGEST_WHOLE {
@@ -109,10 +118,8 @@ impl<'py> Root<'py> {
         let (handle, start) = match known {
             Some(known) => known,
             // If the domain has no room for the whole, it may still have some for the part.
-            None => match self.add(twins, access, &usual, (part.start, align), is_argument) {
-                Err(_) if usual != part => {
-                    (self.add(twins, access, &part, (part.start, align), is_argument)?, part.start)
-                }
+            None => match self.add(twins, access, &usual, &part, usage) {
+                Err(_) if usual != part => (self.add(twins, access, &part, &part, usage)?, part.start),
                 handle => (handle?, usual.start),
             },
         };
@@ -133,23 +140,26 @@ impl<'py> Root<'py> {
         (buffer.size == self.addresses.len() && buffer.object(py).is_some()).then_some(handle)
     }
 
-    /// The twin is aligned as the object is, unless that would leave the byte at `offset` less aligned than its type is.
+    /// The twin is aligned as the object is, unless that would leave the part less aligned than its type is.
     fn add(
         &self,
         twins: &Twins,
         access: &mut Access,
         window: &Range<usize>,
-        (offset, align): (usize, usize),
-        is_argument: bool,
+        part: &Range<usize>,
+        Usage { align, is_argument, is_gathered }: Usage,
     ) -> PyResult<Handle> {
         let weak = (!owns_its_memory(&self.object)).then(|| PyWeakrefReference::new(&self.object).ok()).flatten();
         let link = weak.map_or_else(|| Link::Held(Hold::new(&self.object)), |reference| Link::Weak(reference.unbind()));
         let original = Entry(Arc::new(Buffer { link, size: self.addresses.len(), window: window.clone() }));
         let start = self.addresses.start + window.start;
+        let kept_alignment = if start.is_multiple_of(PAGE) && window.len() >= PAGE { PAGE } else { CACHE_LINE };
         let placement = Placement {
             size: window.len(),
-            modulus: align.max(if start.is_multiple_of(PAGE) && window.len() >= PAGE { PAGE } else { CACHE_LINE }),
-            remainder: start.wrapping_sub((self.addresses.start + offset) % align),
+            modulus: if is_gathered { align } else { align.max(kept_alignment) },
+            remainder: start.wrapping_sub((self.addresses.start + part.start) % align),
+            end: part.end - window.start,
+            has_margin: !is_gathered,
             waits_for_call: is_argument || twins.is_private(),
         };
         twins.add(self.object.py(), access, self.key(window), original, placement)

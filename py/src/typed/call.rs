@@ -34,7 +34,7 @@ pub struct Call<'a, 'py> {
     pointers: SmallVec<[(&'a Parameter, Pointer<'py>); 3]>,
     outputs: Vec<Output<'a, 'py>>,
     /// Callbacks that end with the call.
-    pub brief: Vec<Bound<'py, PyAny>>,
+    brief: Vec<Bound<'py, PyAny>>,
 }
 
 impl<'a, 'py> Call<'a, 'py> {
@@ -82,6 +82,20 @@ impl<'a, 'py> Call<'a, 'py> {
             _ => self.result_by_value(&results, in_memory),
         }
         .map_err(|error| errors::named(py, &self.plan.returned.label, error))
+    }
+
+    /// Ends what lasts only for the call, whatever its outcome.
+    #[inline(always)]
+    pub fn end(&self) -> PyResult<()> {
+        let py = self.memory.py();
+        for (_, pointer) in &self.pointers {
+            if let Backing::Gathered(handle, _) = &pointer.backing {
+                let fate = "ended with its call";
+                let twins = self.memory.get().twins(py)?;
+                twins.get().step(py, &mut Access::ByEntering, |table, memory| table.bury(memory, handle, fate))?;
+            }
+        }
+        self.brief.iter().try_for_each(|callback| gil::call_method(callback, "close", ()).map(drop))
     }
 
     #[inline(always)]
@@ -157,7 +171,7 @@ impl<'a, 'py> Call<'a, 'py> {
         };
         if parameter.must_be_writable
             && writable_size.is_none()
-            && matches!(pointer.backing, Backing::Twin(..) | Backing::Constant(..))
+            && matches!(pointer.backing, Backing::Twin(..) | Backing::Constant(..) | Backing::Gathered(..))
         {
             return Err(PyTypeError::new_err("it is output, so it needs a writable buffer or a list"));
         }

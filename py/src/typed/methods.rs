@@ -1,13 +1,14 @@
 //! What Python sees of a `Place` and a `Reference`. `sfi/_native.pyi` documents it.
 
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PySlice};
 use pyo3::{PyTraverseError, PyVisit};
 
-use super::ctype::CType;
+use super::ctype::{CType, Kind};
 use super::memory::Memory;
 use super::owner::{Content, Owner};
-use super::place::{Place, Reference, copy_of};
+use super::place::{self, Place, Reference, copy_of};
 use super::recycling;
 use super::store::Wanted;
 use crate::buffer::Source;
@@ -49,6 +50,22 @@ impl Place {
         let pointer = wanted.pointer(&mut Access::ByEntering, value)?;
         let (owner, ctype) = (pointer.owner(memory)?, target.clone().unbind());
         Ok(Self { memory: memory.clone().unbind(), address: pointer.address, ctype, length: None, owner })
+    }
+
+    /// The value that one integer register holds.
+    #[staticmethod]
+    fn from_word<'py>(memory: &Bound<'py, Memory>, ctype: &CType, word: u64) -> PyResult<Bound<'py, PyAny>> {
+        match &ctype.kind {
+            Kind::Number(number) => Ok(number.to_python(memory.py(), word)),
+            Kind::Pointer(target, _) => place::pointer(memory, target, word, None),
+            _ => Err(PyTypeError::new_err("it is neither a number nor a pointer")),
+        }
+    }
+
+    #[staticmethod]
+    fn to_word(ctype: &Bound<CType>, value: &Bound<PyAny>) -> PyResult<u64> {
+        let Kind::Number(number) = ctype.get().kind else { return Err(PyTypeError::new_err("it is not a number")) };
+        number.word(ctype, value)
     }
 
     #[pyo3(signature = (ctype, length = None))]
@@ -163,8 +180,11 @@ impl Reference {
         location.load(&place.ctype, length)
     }
 
-    fn __setitem__(&self, index: i64, value: &Bound<PyAny>) -> PyResult<()> {
-        let place = self.place()?;
+    fn __setitem__(this: &Bound<Self>, index: &Bound<PyAny>, value: &Bound<PyAny>) -> PyResult<()> {
+        if index.is_exact_instance_of::<PySlice>() {
+            return gil::call_method(this, "_sfi_set_slice", (index, value)).map(drop);
+        }
+        let (place, index) = (this.get().place()?, index.extract()?);
         place.element(value.py(), index)?.0.store(&mut Access::ByEntering, &place.ctype, value, &"an element".into())
     }
 

@@ -135,9 +135,7 @@ impl Stub {
         let memory = Attachment::memory(self.attachment.bind(py))?;
         let mut call = Call::new(&self.plan, &memory);
         let outcome = call.run((self.domain.get(), self.function, &self.pace), given);
-        call.brief.iter().fold(outcome, |outcome, callback| {
-            let closed = gil::call_method(callback, "close", ());
-            outcome.and_then(|result| closed.map(|_| result))
-        })
+        let ended = call.end();
+        outcome.and_then(|result| ended.map(|()| result))
     }
 }

@@ -44,11 +44,13 @@ int make_token(token **out) {
   return (*out)->secret = 77;
 }
 
-long sum(int slot, long start, long count, long stride) {
+long sum_of(const unsigned char *data, long count, long stride) {
   long total = 0;
-  for (long i = 0; i < count; i++) total += slots[slot][start + i * stride];
+  for (long i = 0; i < count; i++) total += data[i * stride];
   return total;
 }
+
+long sum(int slot, long start, long count, long stride) { return sum_of(slots[slot] + start, count, stride); }
 
 void shift(point *points, int count) {
   while (count--) points[count].x++;

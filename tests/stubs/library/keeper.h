@@ -21,6 +21,7 @@ int peek(int slot, long index);
 void poke(int slot, long index, int value);
 void poke_row(int slot, long row, int value);
 int peek_row(int slot, const void *unused);
+long sum_of(const unsigned char *data, long count, long stride);
 long sum(int slot, long start, long count, long stride);
 void fill(int slot, long start, long count, int value);
 void add_to(int slot, long amount);

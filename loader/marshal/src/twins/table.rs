@@ -51,6 +51,10 @@ pub struct Placement {
     pub size: usize,
     pub modulus: usize,
     pub remainder: usize,
+    /// Of the part that is passed first. It goes as near to the end of a page as it can, so that most overruns fault.
+    pub end: usize,
+    /// Whether a zero and some filler follow that. Without them even a read just past it faults.
+    pub has_margin: bool,
     /// Whether the library cannot run before the next [`Twins::refresh`].
     pub waits_for_call: bool,
 }
@@ -198,12 +202,15 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
 
     /// Any other twin with this key can no longer be found by it.
     pub fn add(&mut self, memory: &mut Memory, key: Key, original: O, placement: Placement) -> Result<Handle, Error> {
-        let Placement { size, modulus, remainder, waits_for_call } = placement;
-        // It ends as near to a closed page as it can, so that most overruns fault.
-        let usable = size.saturating_add(MARGIN + modulus - 1).min(u32::MAX as usize).next_multiple_of(PAGE);
+        let Placement { size, modulus, remainder, end, has_margin, waits_for_call } = placement;
+        let margin = if has_margin { MARGIN } else { 0 };
+        let whole_pages = |bytes: usize| bytes.min(u32::MAX as usize).next_multiple_of(PAGE);
+        let first_part = whole_pages(end.saturating_add(margin + modulus - 1));
+        let usable = first_part + whole_pages(size - end);
         self.sweep_after(memory, usable);
         self.collect_after(memory, usable + PAGE);
-        let waits_for_call = waits_for_call && !self.is_paging;
+        // Prepared pages would let an overrun go on unseen for a while.
+        let waits_for_call = waits_for_call && !self.is_paging && has_margin && end == size;
         let is_opened_whole = waits_for_call && size <= EAGER_BYTES as usize && self.open.len() < MOST_EAGER_TWINS;
         let prepared = is_opened_whole.then(|| self.room.take_prepared(memory, usable + PAGE)).flatten();
         let is_prepared = prepared.is_some();
@@ -214,7 +221,7 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
                 return Err(error);
             }
         };
-        let latest = handle.start() as usize + usable - MARGIN - size;
+        let latest = handle.start() as usize + first_part - margin - end;
         let start = (latest - (latest.wrapping_sub(remainder) & (modulus - 1))) as u32;
         self.by_key.insert(key.clone(), handle.start());
         self.twins.insert(

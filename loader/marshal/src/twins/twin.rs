@@ -124,6 +124,10 @@ impl<O> Twin<O> {
         Some(from_start(&(offset..part.end), self.bytes.start))
     }
 
+    fn usable_pages(&self) -> Range<u32> {
+        self.handle.start()..self.handle.pages().end - PAGE_SIZE
+    }
+
     pub(super) fn span_count(&self) -> usize {
         self.spans.len()
     }
@@ -237,7 +241,7 @@ impl<O> Twin<O> {
     /// Opens the page that the library has touched, and guesses at those that it will go on to. False if none of it was offered.
     pub(super) fn touch(&mut self, memory: &Memory, host: Volatile, offset: u32) -> Result<bool, Error> {
         let page = pages_of(offset..offset + 1);
-        if self.offered.near(page.clone()).next().is_none() {
+        if page.end > self.usable_pages().end || self.offered.near(page.clone()).next().is_none() {
             return Ok(false);
         }
         self.lingers |= !self.was_argument;
@@ -251,7 +255,7 @@ impl<O> Twin<O> {
             Some(_) => page.end.saturating_sub(size)..page.end,
             None => page.start..page.start.saturating_add(size),
         };
-        let guess = self.visible_around(&page, intersection(&guess, &self.handle.pages()));
+        let guess = self.visible_around(&page, intersection(&guess, &self.usable_pages()));
         let gap = gaps(guess, self.spans.iter().map(|span| span.pages.clone())).find(|gap| gap.contains(&offset));
         gap.map_or(Ok(()), |pages| self.open(memory, host, pages)).map(|()| true)
     }
@@ -293,7 +297,7 @@ impl<O> Twin<O> {
     }
 
     fn open(&mut self, memory: &Memory, host: Volatile, pages: Range<u32>) -> Result<(), Error> {
-        let pages = if self.is_prepared { self.handle.start()..self.handle.pages().end - PAGE_SIZE } else { pages };
+        let pages = if self.is_prepared { self.usable_pages() } else { pages };
         while let Some(pages) = self.first_closed(pages.clone()) {
             let mut baseline = Vec::with_capacity(pages.len());
             for whole in self.offered.near(pages.clone()) {

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import weakref
 from collections.abc import Callable
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from sfi._errors import BadRange, labelled
+from sfi._native import Place
 from sfi._targets import Arguments, General, Results
 from sfi.stubs import abi, expressions, model
 from sfi.stubs.abi import X87_COUNTS, classes
-from sfi.stubs.model import Parameter, Signature, Void
+from sfi.stubs.model import Int, Parameter, Signature, Void
 from sfi.stubs.runtime import values
 from sfi.stubs.runtime.frames import Incoming, in_registers
 from sfi.stubs.runtime.memory import Context, Memory
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+_NOTHING = Results()
 
 
 class Rest:
@@ -44,14 +49,24 @@ def _described(signature: Signature, parameter: Parameter, given: list[Any], poi
     return place.read(size) if transfer.is_only_input else place.cast(place.ctype, count).refer()
 
 
-def _arguments(frame: Incoming, signature: Signature) -> list[Any]:
+def _apply_rules(signature: Signature, given: list[Any]) -> None:
     parameters = signature.parameters
-    given = [values.decode(frame.memory, each.type, frame.take(each.type)) for each in parameters]
     for index, each in enumerate(parameters):
         if each.transfer.has_length and given[index] is not None:
             with labelled(f"{signature.name}: argument {each.name}"):
                 given[index] = _described(signature, each, given, given[index])
-    return [*given, Rest(frame)] if signature.variadic else given
+
+
+def _through_ctypes(function: Callable[..., object], signature: Signature) -> Callable[..., object]:
+    def call(*arguments: object) -> object:
+        if any(isinstance(each, values.Reference) for each in arguments):
+            raise TypeError(
+                f"{signature.name}: ctypes cannot follow a pointer into a domain, so pass the"
+                " Python function itself, with no CFUNCTYPE"
+            )
+        return function(*arguments)
+
+    return call
 
 
 def host_function(
@@ -59,17 +74,34 @@ def host_function(
 ) -> General:
     if obstacle := abi.obstacle(signature):
         raise TypeError(f"{signature.name}: {obstacle}")
+    if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
+        function = _through_ctypes(function, signature)
     result, letters = signature.result, classes(signature.result)
-    label = f"{signature.name}: its result"
+    label, types = f"{signature.name}: its result", [each.type for each in signature.parameters]
+    naming, result_type = labelled(label), values.ctype_of(result)
+    has_rules = any(each.transfer.has_length for each in signature.parameters)
+    # Most callbacks need no frame: each argument is in the next integer register.
+    is_simple = abi.is_all_words(signature) and len(types) <= abi.INTEGER_REGISTERS
+    word_types = [*map(values.ctype_of, types)]
 
     def run(registers: Arguments) -> Results:
-        memory = context().memory
-        frame = Incoming(memory, registers)
-        room = int.from_bytes(frame.take(model.ULONG), "little") if letters == "M" else 0
-        returned = function(*_arguments(frame, signature))
+        memory, room = context().memory, 0
+        if is_simple:
+            given = [*map(Place.from_word, repeat(memory), word_types, registers.integer)]
+        else:
+            frame = Incoming(memory, registers)
+            room = int.from_bytes(frame.take(model.ULONG), "little") if letters == "M" else 0
+            given = [values.decode(memory, each, frame.take(each)) for each in types]
+            if signature.variadic:
+                given.append(Rest(frame))
+        if has_rules:
+            _apply_rules(signature, given)
+        returned = function(*given)
         if isinstance(result, Void):
-            return Results()
-        with labelled(label):
+            return _NOTHING
+        with naming:
+            if is_simple and isinstance(result, Int):
+                return Results([Place.to_word(result_type, returned)])
             copy = values.encode(memory, result, returned, label)
         # Nothing says when the library has done with a pointer that it was given.
         memory.held.update(owner for _, owner in copy.keeper.kept if owner.original is None)

@@ -16,11 +16,12 @@ _INTEGER_FORMATS, _FLOAT_FORMATS, _WIDE_TEXT_FORMATS = "?hHiIlLqQnN", "fdg", "uw
 _Reference = type(ctypes.byref(ctypes.c_int()))
 _POINTERS = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p, ctypes._Pointer
 _MAY_BE_CELLS = ctypes.c_void_p, ctypes.Array
+_RECORDS = ctypes.Structure, ctypes.Union
 _HOST_ADDRESSES = range(1 << 16, 1 << 47)
 """What lies outside is null, or a sentinel such as -1."""
 _INSTEAD = (
-    "pass the object itself, a list of objects (`[None]` receives a pointer),"
-    " or a struct made by the library, as in `lib.z_stream()`"
+    "pass the object itself, or a struct that the library's own type has made; to receive a"
+    " pointer, pass `[None]` or `byref(c_void_p())`"
 )
 
 
@@ -40,7 +41,7 @@ def as_buffer(target: Type, value: Any) -> memoryview | None:
     target, code = model.innermost(target), view.format.lstrip("@=<")
     if _holds_host_pointers(view):
         raise TypeError(
-            f"a buffer of {view.format!r} may hold the host's pointers, so it cannot stand for"
+            f"this {type(value).__name__} may hold the host's pointers, so it cannot stand for"
             f" {model.describe(target)}; {_INSTEAD}"
         )
     if isinstance(target, Signature | model.Pointer):
@@ -60,7 +61,11 @@ def as_buffer(target: Type, value: Any) -> memoryview | None:
         codes = _FLOAT_FORMATS if isinstance(target, Float) else integers
         fits = len(code) == 1 and code in codes and view.itemsize == target.size
     if not fits or (isinstance(value, str) and target.size > 1):
-        kind = "a str" if isinstance(value, str) else f"a buffer of {view.format!r}"
+        kind = (
+            "a str"
+            if isinstance(value, str)
+            else f"a buffer of {getattr(value, 'dtype', view.format)}"
+        )
         hint = "; put it in a list" if isinstance(target, model.Pointer) else ""
         raise TypeError(f"{kind} cannot stand for {model.describe(target)}{hint}")
     return view
@@ -73,7 +78,7 @@ def _referents(value: Any) -> Iterator[Any]:
         if isinstance(each, dict):
             found = [*each.values()]
         else:
-            # numpy's `data_as` sets `_arr`.
+            # numpy's `data_as` sets `_arr`, which a `cast` of its result reaches this way.
             found = [getattr(each, name, None) for name in ("_b_base_", "_objects", "_arr")]
         for new in found:
             if new is not None and id(new) not in seen:
@@ -98,10 +103,28 @@ def parent_of(value: Any) -> object:
     return ((span and _holder(value, *span)) or [None])[0]
 
 
+def _with_neighbours(part: Any, address: int) -> tuple[Any, int] | None:
+    """The array that an element or a numpy view is in, and where the address is in that.
+
+    A pointer has no length, and C may go on from it to the array's end.
+    """
+    found = None
+    while part is not None and (found is None or not isinstance(part, _RECORDS)):
+        if (span := extent(part)) and span[0] <= address <= span[1]:
+            if found and _holds_host_pointers(memoryview(part)):
+                break
+            found = part, address - span[0]
+        part = None if isinstance(part, memoryview) else parent_of(part)
+    return found
+
+
 def _from(whole: Any, offset: int) -> object:
-    if offset and not 0 <= offset <= memoryview(whole).nbytes:
+    view = memoryview(whole)
+    if not 0 <= offset <= view.nbytes:
         raise ValueError("it points outside its object")
-    return memoryview(whole).cast("B")[offset:] if offset else whole
+    if view.c_contiguous and not offset:
+        return whole
+    return (view if view.c_contiguous else memoryview(whole.T)).cast("B")[offset:]
 
 
 def _checked_address(address: int, base: int) -> int:
@@ -133,6 +156,9 @@ def _pointed_to(target: Type, whole: Any, offset: int, base: int, is_cast: bool)
         _check_class(target, whole.__class__)
     else:
         as_buffer(model.VOID, whole)
+    is_element = not getattr(whole, "_b_needsfree_", True) and not isinstance(whole, ctypes.Array)
+    if is_element:
+        whole, offset = _with_neighbours(whole, ctypes.addressof(whole) + offset) or (whole, offset)
     return _from(whole, offset)
 
 
@@ -156,6 +182,39 @@ def from_ctypes(target: Type, value: Any, base: int) -> object:
         raise TypeError(
             "for a pointer to a pointer, pass a list such as `[None]`, or `byref` of a `c_void_p`"
         )
+    if (array := getattr(value, "_arr", None)) is not None:  # from numpy's `data_as`
+        found = _with_neighbours(array, address) if min(array.strides, default=0) >= 0 else None
+        if found is None:
+            raise TypeError(
+                "this array's strides are negative, or lead outside any buffer; copy it"
+            )
+        return _pointed_to(target, *found, base, is_cast=True)
     if found := _holder(value, address, address):
         return _pointed_to(target, *found, base, is_cast=True)
     return _checked_address(address, base)
+
+
+def gathered(view: memoryview, may_gather: bool) -> memoryview:
+    """A copy in C's order, of a buffer that is not contiguous in it."""
+    if view.f_contiguous:
+        raise TypeError(
+            "it is in Fortran's order; pass its `.T` for the bytes as they lie, or"
+            " `numpy.ascontiguousarray` of it for C's order"
+        )
+    if not may_gather:
+        raise TypeError(
+            "a buffer that may be written to or kept must be contiguous; if the library is given"
+            " its strides, pass its `.ctypes`"
+        )
+    return memoryview(bytearray(view)).toreadonly()
+
+
+def refusal(target: Type, value: object) -> TypeError:
+    hint = ""
+    if type(value) is int:
+        hint = "; pass the object itself, or for an address in the domain use `sfi.cast` of the library"
+    elif type(value).__module__ == "_cffi_backend":
+        hint = "; pass `ffi.buffer` of it"
+    return TypeError(
+        f"a pointer to {model.describe(target)} cannot be {type(value).__name__}{hint}"
+    )

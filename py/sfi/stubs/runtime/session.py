@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import sys
 import traceback
@@ -44,6 +45,17 @@ class Generated(Protocol):
     _sfi_links: ClassVar[str]
 
     def __init__(self, module: Domain) -> None: ...
+
+
+@functools.lru_cache(maxsize=1024)
+def _type_named(library: Any, name: str) -> Type:
+    plain = " ".join(re.sub(r"\b(const|struct|union)\b|\*", " ", name).split())
+    type: Type | None = library._sfi_types.get(plain, _TYPES.get(plain))
+    if type is None:
+        raise NotFound(f"the library has no type named {name!r}")
+    for _ in range(name.count("*")):
+        type = model.Pointer(type)
+    return type
 
 
 class _WeakSession:
@@ -260,13 +272,7 @@ class Session(_native.Attachment):
     # The rest serves the stubs.
 
     def type_named(self, name: str) -> Type:
-        words = re.sub(r"\b(const|struct|union)\b|\*", " ", name).split()
-        plain = " ".join(words)
-        if (type := self._class._sfi_types.get(plain, _TYPES.get(plain))) is None:
-            raise NotFound(f"the library has no type named {name!r}")
-        for _ in range(name.count("*")):
-            type = model.Pointer(type)
-        return type
+        return _type_named(cast(Any, self._class), name)
 
     def pointer_to(self, target: Type, value: object) -> Any:
         if isinstance(value, int):

@@ -6,14 +6,14 @@ import ctypes
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
 
 from sfi import _native
 from sfi._errors import BadRange
 from sfi._native import Member, Place
 from sfi.stubs import model
 from sfi.stubs.model import Array, Field, Float, Int, Record, Signature, Type, Void, describe
-from sfi.stubs.runtime.host_objects import as_buffer, from_ctypes
+from sfi.stubs.runtime.host_objects import as_buffer, from_ctypes, gathered, refusal
 from sfi.stubs.runtime.memory import Memory, checked_size
 from sfi.stubs.runtime.numbers import decode_wide, encode_wide
 
@@ -63,12 +63,25 @@ class Reference(_native.Reference):
         return (self[index] for index in range(length))
 
     def _sfi_slice(self, part: slice) -> list[Any]:
+        return [self[index] for index in self._sfi_indices(part)]
+
+    def _sfi_set_slice(self, part: slice, values: Any) -> None:
+        indices, place = self._sfi_indices(part), self._sfi_place
+        if len(values) != len(indices):
+            raise ValueError(f"{len(values)} values cannot fill {len(indices)} elements")
+        if indices.step == 1:
+            fill(place.moved(indices.start).cast(place.ctype, len(indices)), values, "an element")
+            return
+        for index, value in zip(indices, values, strict=True):
+            self[index] = value
+
+    def _sfi_indices(self, part: slice) -> range:
         length = self._sfi_place.length
         if length is None and (
             part.stop is None or min(part.start or 0, part.stop, part.step or 0) < 0
         ):
             raise TypeError("the length behind this pointer is not known, so give an end")
-        return [self[index] for index in range(part.stop if length is None else length)[part]]
+        return range(part.stop if length is None else length)[part]
 
 
 class Pointer(Reference, Generic[T]):
@@ -85,6 +98,22 @@ class Pointer(Reference, Generic[T]):
         def __getitem__(self, index: int | slice) -> T | list[T]: ...
 
     read_string = _native.Reference._sfi_read_string
+
+    @property
+    def _as_parameter_(self) -> NoReturn:
+        """ctypes asks for this. It would follow the address unchecked, and might find no page there."""
+        raise TypeError(
+            "ctypes cannot follow a pointer into a domain; use its `read`, `write` or `view`"
+        )
+
+    @property
+    def __array_interface__(self) -> NoReturn:
+        """Otherwise numpy makes an array of one object from a pointer with no length."""
+        if self._sfi_place.length is None:
+            raise TypeError(
+                "this pointer has no length; use `numpy.frombuffer(p.view(count), dtype)`"
+            )
+        raise AttributeError("__array_interface__")
 
     def __add__(self, count: int) -> Pointer[T]:
         moved: Pointer[T] = self._sfi_place.moved(count).refer()
@@ -236,35 +265,28 @@ class CType(_native.CType):
         kind = "an integer" if isinstance(self.type, Int) else "a number"
         raise TypeError(f"{self.name} needs {kind}, not {type(value).__name__}")
 
-    def adapt(self, memory: Memory, value: Any, may_gather: bool) -> object:
+    def adapt(self, memory: Memory, value: Any, is_argument: bool, is_input: bool) -> object:
         """For a pointer to this type, gives None, a pointer, or a buffer that has been checked."""
         if isinstance(self.type, Signature) and callable(value):
             address = memory.context().callback_pointer(value, self.type)
             return Place(memory, address, self).refer()
         if isinstance(value, (list, tuple)):
             raise TypeError(
-                "the type of this list's elements is not known; pass an array, or use `sfi.new`"
-                " of the library"
+                "the type of this list's elements is not known; pass an array or `byref`, or give"
+                ' it one with `sfi.typed("int *", [0])` or `sfi.new` of the library'
             )
         if (inner := getattr(value, "_as_parameter_", value)) is not value:
             is_usual = isinstance(inner, Reference | list | tuple | None)
-            return inner if is_usual else self.adapt(memory, inner, may_gather)
+            return inner if is_usual else self.adapt(memory, inner, is_argument, is_input)
         if (plain := from_ctypes(self.type, value, memory.base)) is not value:
             return self._at(memory, plain) if isinstance(plain, int) else plain
         if type(value) is int and value == 0:
             return None
         if (view := as_buffer(self.type, value)) is None:
-            hint = "; pass the object itself, or for an address in the domain use `sfi.cast` of the library"
-            raise TypeError(
-                f"a pointer to {self.name} cannot be {type(value).__name__}"
-                + (hint if type(value) is int else "")
-            )
+            raise refusal(self.type, value)
         if view.c_contiguous:
             return value
-        if not (may_gather or view.readonly):
-            raise TypeError("a buffer that may be written to must be contiguous, in C's order")
-        # This copy dies with the call, so a library that keeps it gets a fault and no stale bytes.
-        return memoryview(bytearray(view)).toreadonly()
+        return gathered(view, is_argument and (is_input or view.readonly))
 
     def _at(self, memory: Memory, address: int) -> object:
         return Place(memory, address, self).refer() if address else None

@@ -35,6 +35,8 @@ impl<'py> Wanted<'_, 'py> {
                     size: whole,
                     modulus: self.target.get().align.max(MALLOC_ALIGNMENT),
                     remainder: 0,
+                    end: whole,
+                    has_margin: true,
                     waits_for_call: self.is_argument || twins.get().is_private(),
                 };
                 (original.clone(), twins.get().add(py, access, key, Entry(original), placement)?)

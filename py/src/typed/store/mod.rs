@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyString, PyTuple};
 use sfi_loader::twins::{Handle, Label};
 
-use super::buffers::Root;
+use super::buffers::{Root, Usage};
 use super::ctype::{CType, Kind, Number};
 use super::memory::Memory;
 use super::names::names;
@@ -48,6 +48,8 @@ pub enum Backing<'py> {
     Constant(Handle, Bound<'py, PyAny>, usize),
     /// With the original. A buffer that is held cannot change its size.
     Twin(Handle, Bound<'py, PyAny>, Option<Source<'py>>),
+    /// With a copy of a buffer that is not contiguous. It would not stay in step, so it must end with the call.
+    Gathered(Handle, Bound<'py, PyAny>),
     /// A view of the domain's own memory.
     View(Bound<'py, PyAny>),
 }
@@ -67,7 +69,9 @@ impl<'py> Pointer<'py> {
             Backing::Owner(owner) => return Ok(Some(owner.clone_ref(py))),
             Backing::View(view) => return Ok(gil::call_method(memory, "owner_of", (view,))?.extract()?),
             Backing::Constant(handle, ..) => Content::Constant(handle.clone()),
-            Backing::Twin(handle, original, _) => Content::Twin(handle.clone(), original.clone().unbind()),
+            Backing::Twin(handle, original, _) | Backing::Gathered(handle, original) => {
+                Content::Twin(handle.clone(), original.clone().unbind())
+            }
         };
         Py::new(py, Owner::of(content, self.address, 0)).map(Some)
     }
@@ -107,8 +111,11 @@ impl<'py> Wanted<'_, 'py> {
     /// The subclass of the type words the errors, and turns what is rare into what is usual.
     #[cold]
     fn adapted(self, access: &mut Access, value: &Bound<'py, PyAny>) -> PyResult<Pointer<'py>> {
-        let may_gather = self.is_input && self.is_argument;
-        let adapted = gil::call_method(self.target, "adapt", (self.memory, value, may_gather))?;
+        let adapted = gil::call_method(self.target, "adapt", (self.memory, value, self.is_argument, self.is_input))?;
+        if let Some(copy) = Source::typed(&adapted).filter(|_| Source::is_scattered(value)) {
+            let label = &format!("{} (not contiguous, so a copy; with strides, pass its `.ctypes`)", self.label).into();
+            return Wanted { label, ..self }.buffer(access, &adapted, copy, 0, true);
+        }
         if adapted.is(value) && !value.is_instance_of::<PyBytes>() {
             Source::typed(value).inspect(|source| self.target.get().learn_buffer(value, source));
         }
@@ -134,7 +141,7 @@ impl<'py> Wanted<'_, 'py> {
             return (target.size != 0).then(|| self.sequence(access, value)).transpose();
         }
         match Source::typed(value).filter(|source| is_checked || target.knows_buffer(value, source)) {
-            Some(source) => self.buffer(access, value, source, 0).map(Some),
+            Some(source) => self.buffer(access, value, source, 0, false).map(Some),
             None => Ok(None),
         }
     }
@@ -198,7 +205,7 @@ impl<'py> Wanted<'_, 'py> {
         if let Content::Copy(data) = location.content()? {
             let data = data.bind(py).as_any();
             let size = self.size.or(whole.map(|whole| whole as usize));
-            return Wanted { size, ..self }.buffer(access, data, Source::whole(data)?, place.address as usize);
+            return Wanted { size, ..self }.buffer(access, data, Source::whole(data)?, place.address as usize, false);
         }
         if theirs.tenant != self.memory.get().tenant || theirs.has_ended(py) {
             theirs.enter(py, |_| Ok(()))?;
@@ -224,17 +231,23 @@ impl<'py> Wanted<'_, 'py> {
         value: &Bound<'py, PyAny>,
         source: Source<'py>,
         skipped: usize,
+        is_gathered: bool,
     ) -> PyResult<Pointer<'py>> {
-        let (py, memory) = (value.py(), self.memory.get());
+        let (py, memory, align) = (value.py(), self.memory.get(), self.target.get().align);
         let start = source.addresses().start + skipped.min(source.size());
         let part = start..start + self.size_within(source.addresses().end - start)?;
         if start as u64 >> 32 == memory.base >> 32 && start != 0 {
             return Ok(Pointer { address: start as u64, backing: Backing::View(value.clone()) });
         }
         let (twins, root) = (memory.twins(py)?, Root::of(self.memory, value, &source)?);
-        let (handle, part) = root.twin(twins.get(), access, part, (self.target.get().align, self.is_argument))?;
+        let usage = Usage { align, is_argument: self.is_argument, is_gathered: is_gathered && !self.is_string };
+        let (handle, part) = root.twin(twins.get(), access, part, usage)?;
         let address = self.offer(twins.get(), access, &handle, part, source.is_writable())?;
-        Ok(Pointer { address, backing: Backing::Twin(handle, root.object, Some(source)) })
+        let backing = match is_gathered {
+            true => Backing::Gathered(handle, root.object),
+            false => Backing::Twin(handle, root.object, Some(source)),
+        };
+        Ok(Pointer { address, backing })
     }
 
     fn offer(
