@@ -161,7 +161,14 @@ static void names(void) {
     long name = NAME, other = NAME, from = FROM, to = FROM, mode = ANY(0700, 0755), found;
     char text[4096] = "";
     struct stat file;
-    switch (below(18)) {
+    fstat(inner, &file);
+    long user = ANY(-1, (long)file.st_uid), group = ANY(-1, (long)file.st_gid);
+    switch (below(20)) {
+    case 17: below(2) ? CALL(chown, name, user, group) : CALL(lchown, name, user, group); break;
+    case 18:
+        below(2) ? CALL(fchownat, from, name, user, group, ANY(0, AT_SYMLINK_NOFOLLOW, 1))
+                 : CALL(fchown, ANY(inner, 99), user, group);
+        break;
     case 0: close(below(2) ? CALL(creat, name, mode) : CALL(openat, from, name, ANY(O_RDONLY, O_CREAT), mode)); break;
     case 1: CALL(mkdirat, from, name, mode); break;
     case 2 ... 4: CALL(unlinkat, from, name, ANY(0, AT_REMOVEDIR)); break;

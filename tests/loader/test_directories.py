@@ -172,7 +172,7 @@ def test_descriptors_run_out(domain):
 def test_no_grant_reaches_procfs(module):
     domain = sfi.Domain(module, directories={"/": "ro"})
     assert syscall(domain, "open", "/etc/passwd") == 0
-    for path in ("/proc", "/proc/self/maps", "/proc/self/cwd", "/dev/fd/0"):
+    for path in ("/proc", "/proc/self/maps", "/proc/self/cwd", "/dev/fd/1", "/dev/fd/0/.."):
         assert syscall(domain, "open", path) < 0
     with pytest.raises(sfi.Error, match="procfs"):
         sfi.Domain(module, directories={"/proc/self": "ro"})

@@ -181,6 +181,28 @@ def test_so_is_a_wait_for_a_pipe_of_its_own(module, call):
         syscall(domain, "read", 0, b"x", 1), syscall(domain, call, *arguments)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        ("pause",),
+        ("rt_sigsuspend", bytes(8), 8),
+        ("rt_sigtimedwait", b"\xff" * 8, 0, 0, 8),
+        ("poll", 0, 0, -1),
+        ("select",),
+    ],
+)
+def test_so_is_a_wait_for_a_signal_with_no_timer(module, call):
+    with pytest.raises(sfi.Fault, match="deadlock"):
+        syscall(sfi.Domain(module, timeout=100), *call)
+
+
+def test_a_message_to_an_absent_stream_pushes_no_refusal_out(domain):
+    syscall(domain, "statfs", "/data", bytes(120))
+    for size in range(1, 9):
+        assert syscall(domain, "write", 2, bytes(8), size) == -errno.EBADF
+    assert [line.split(",")[0] for line in domain.refusals] == ['statfs("/data"', "write(2"]
+
+
 def test_system_is_suggested_only_where_it_would_help(module):
     for system, path, helps in [
         (False, "/usr/share/fonts", True),

@@ -209,6 +209,19 @@ def test_a_handler_sees_a_call_that_will_restart_as_not_yet_made(tmp_path):
     run_module(module, options=["--timeout", 10], status=77)
 
 
+def test_chown_changes_no_owner(module, tmp_path):
+    (path := tmp_path / "file").touch()
+    owner = path.stat().st_uid, path.stat().st_gid
+    domain = sfi.Domain(module, directories={tmp_path: "rw"})
+    assert syscall(domain, "chown", path, *owner) == 0
+    assert syscall(domain, "chown", path, syscall(domain, "getuid"), -1) == 0
+    assert syscall(domain, "chown", path, owner[0] + 7, -1) == -errno.EPERM
+    assert syscall(domain, "chown", path, -1, owner[1] + 7) == -errno.EPERM
+    assert (path.stat().st_uid, path.stat().st_gid) == owner
+    domain = sfi.Domain(module, directories={tmp_path: "ro"})
+    assert syscall(domain, "chown", path, *owner) == -errno.EROFS
+
+
 class TestTemporaryFiles:
     def test_tmpfile_needs_no_grant(self, tmp_path):
         text = """
@@ -222,6 +235,37 @@ class TestTemporaryFiles:
         """
         run_module(build_module(tmp_path / "temporary.c", text), status=42)
 
+    def test_flags_locks_and_reopening_agree_with_the_kernel(self, tmp_path):
+        text = r"""
+            #include <errno.h>
+            #include <fcntl.h>
+            #include <stdio.h>
+            #include <sys/file.h>
+            #include <unistd.h>
+            #define SHOW(call) (errno = 0, result = (call), printf(#call " %ld %d\n", result, errno))
+            int main(void) {
+              FILE *file = tmpfile();
+              long fd = fileno(file), result;
+              char text[32] = "";
+              SHOW(write(fd, "abc", 3)), SHOW(lockf(fd, F_TLOCK, 0)), SHOW(lockf(fd, F_TEST, 0));
+              SHOW(lockf(fd, F_LOCK, -9)), SHOW(lockf(fd, F_ULOCK, 0)), SHOW(flock(fd, LOCK_EX));
+              SHOW(fcntl(fd, F_SETFL, O_APPEND | O_NONBLOCK)), SHOW(fcntl(fd, F_GETFL) & 07777);
+              SHOW(lseek(fd, 0, SEEK_SET)), SHOW(pwrite(fd, "d", 1, 0)), SHOW(lseek(fd, 0, SEEK_CUR));
+              SHOW(write(fd, (void *)8, 2)), SHOW(write(fd, "ef", 2)), SHOW(lseek(fd, 0, SEEK_CUR));
+              SHOW(ftruncate(fd, 5)), SHOW(write(fd, "g", 1));
+              SHOW(fcntl(fd, F_SETFL, 0)), SHOW(pwrite(fd, "HI", 2, 5));
+              SHOW(fputs("j", freopen(NULL, "a", file)));
+              SHOW(fread(text, 1, 31, freopen(NULL, "r", file))), puts(text);
+              SHOW(write(fd, "k", 1)), SHOW(lockf(fd, F_TLOCK, 0));
+              SHOW(fputs("l", freopen(NULL, "w", file))), SHOW(fputs("m", freopen(NULL, "a", file)));
+              SHOW(fread(text, 1, 31, freopen(NULL, "r", file))), puts(text);
+            }
+        """
+        module = build_module(tmp_path / "temporary.c", text)
+        want = run_native(link_native(tmp_path / "native", tmp_path / "temporary.o")).stdout
+        assert "abcdeHIj" in want
+        assert run_module(module).stdout == want
+
     def test_they_share_the_memory_limit_with_the_heap_until_closed(self, module):
         domain = sfi.Domain(module, memory_limit=16 * MIB)
         byte = put(domain, b"x")
@@ -233,7 +277,11 @@ class TestTemporaryFiles:
             assert syscall(domain, "lseek", other, 10 * MIB, os.SEEK_SET) == 10 * MIB
             assert syscall(domain, "write", other, byte, 1) == -errno.ENOSPC
             assert syscall(domain, "lseek", other, 0, os.SEEK_CUR) == 10 * MIB
-            assert syscall(domain, "fcntl", other, 4, os.O_APPEND) == -errno.EPERM
+            assert syscall(domain, "fcntl", file, fcntl.F_SETFL, os.O_APPEND) == 0
+            assert (
+                syscall(domain, "pwrite64", file, mmap(domain, 4 * MIB), 4 * MIB, 0)
+                == -errno.ENOSPC
+            )
             release(file)
             assert syscall(domain, "munmap", mmap(domain, 10 * MIB), 10 * MIB) == 0
 

@@ -38,7 +38,7 @@ ENDLESS = {
     "nested": lambda domain: domain.function("apply")(domain.add_callback(domain.function("spin"))),
     "gate to gate": spin_in_the_gate,
     "sleep": lambda domain: domain.function("sleeps")(2**31),
-    "pause": lambda domain: syscall(domain, "pause"),
+    "pause": lambda domain: (syscall(domain, "alarm", 1000), syscall(domain, "pause")),
     "futex": lambda domain: syscall(domain, "futex", bytes(4), 0, 0, struct.pack("2q", 1000, 0)),
     "read": lambda domain: syscall(domain, "read", 3, b"x", 1),
     "poll": lambda domain: syscall(domain, "poll", b"\3\0\0\0\1\0\0\0", 1, -1),

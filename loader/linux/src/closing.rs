@@ -254,7 +254,7 @@ impl OpenFile {
         if self.inner().is_in_memory { Ok(Self::in_memory(open(flags)?, flags)?) } else { Self::open_by(flags, open) }
     }
 
-    fn open_by(flags: c_int, open: impl Fn(c_int) -> Outcome<OwnedFd>) -> Outcome<Self> {
+    pub(crate) fn open_by(flags: c_int, open: impl Fn(c_int) -> Outcome<OwnedFd>) -> Outcome<Self> {
         match Self::unpark(flags, &open)? {
             Some(file) => Ok(file),
             None => {

@@ -1,6 +1,7 @@
 //! A domain's own descriptors, and the system calls on them.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::*;
@@ -12,7 +13,7 @@ use sfi_module::halt::{Failure, Outcome, refusal};
 use crate::closing::{MAX_DESCRIPTORS, OpenFile};
 use crate::files::{File, no_such_descriptor};
 use crate::kernel;
-use crate::modes::permissions;
+use crate::modes::{keep_owner, permissions};
 use crate::namespace::not_granted;
 use crate::state::{Call, FailedWrite, deadlock};
 
@@ -47,7 +48,7 @@ impl Call<'_> {
         let file = self.file(number);
         let is_absent_stream = file.is_err() && [STDOUT_FILENO, STDERR_FILENO].contains(&(number as c_int));
         let outcome = file.and_then(|file| match &*file {
-            File::Temporary(file, charge) => self.write_temporary((file.fd(), charge), spans, offset),
+            File::Temporary(file) => self.write_temporary(file, spans, offset),
             file => kernel::write(file.fd(), self.memory, spans, offset),
         });
         if let Err(Failure::Errno(errno, _)) = outcome {
@@ -75,8 +76,9 @@ impl Call<'_> {
     }
 
     pub(crate) fn dup_from(&mut self, number: u64, lowest: u64, close_on_exec: bool) -> Outcome {
-        let file = self.file(number)?;
+        // One hold of the lock, or a file that the host took back meanwhile would return to the table.
         let table = &mut self.common().descriptors;
+        let file = table.get(number)?.file.clone();
         Ok(table.set(table.free_number(lowest as u32 as usize)?, file, close_on_exec))
     }
 
@@ -84,13 +86,13 @@ impl Call<'_> {
         if flags.is_some_and(|flags| flags as c_int & !O_CLOEXEC != 0 || number as u32 == new as u32) {
             return Err(Errno::INVAL.into());
         }
-        let (file, new) = (self.file(number)?, new as u32);
+        let mut common = self.common();
+        let (file, new) = (common.descriptors.get(number)?.file.clone(), new as u32);
         match flags {
             _ if new as usize >= MAX_DESCRIPTORS => Err(Errno::BADF.into()),
             None if number as u32 == new => Ok(new.into()),
             _ => {
                 let close_on_exec = flags.is_some_and(|flags| flags as c_int & O_CLOEXEC != 0);
-                let mut common = self.common();
                 let replaced = common.descriptors.take(new as usize);
                 common.descriptors.set(new as usize, file, close_on_exec);
                 drop(common);
@@ -111,9 +113,19 @@ impl Call<'_> {
                 self.common().descriptors.get(number)?.close_on_exec = argument & 1 != 0;
                 Ok(0)
             }
-            F_GETFL => Ok(rustix::fs::fcntl_getfl(file.fd().get()?)?.bits().into()),
+            F_GETFL => {
+                let mut flags = rustix::fs::fcntl_getfl(file.fd().get()?)?;
+                if let File::Temporary(temporary) = &*file {
+                    flags.set(OFlags::APPEND, temporary.appends.load(Relaxed));
+                }
+                Ok(flags.bits().into())
+            }
             F_SETFL => {
-                let flags = OFlags::from_bits_retain(argument as u32);
+                let mut flags = OFlags::from_bits_retain(argument as u32);
+                if let File::Temporary(temporary) = &*file {
+                    temporary.appends.store(flags.contains(OFlags::APPEND), Relaxed);
+                    flags.remove(OFlags::APPEND);
+                }
                 rustix::fs::fcntl_setfl(file.unshared()?.get()?, flags & (OFlags::APPEND | OFlags::NONBLOCK))?;
                 Ok(0)
             }
@@ -152,10 +164,7 @@ impl Call<'_> {
     }
 
     pub(crate) fn fstat(&mut self, number: u64, address: u64) -> Outcome {
-        let stat = match &*self.file(number)? {
-            File::Passage(_, passage) => passage.stat(),
-            file => kernel::stat(file.fd())?,
-        };
+        let stat = self.file(number)?.stat()?;
         self.memory.write(address, &stat)?;
         Ok(0)
     }
@@ -187,11 +196,10 @@ impl Call<'_> {
         if (length as i64) < 0 {
             return Err(Errno::INVAL.into());
         }
-        let file = self.file(number)?;
-        if let File::Temporary(_, charge) = &*file {
-            self.charge_file(charge, length)?;
+        match &*self.file(number)? {
+            File::Temporary(file) => self.truncate_temporary(file, length),
+            file => kernel::truncate(file.fd(), length),
         }
-        kernel::truncate(file.fd(), length)
     }
 
     pub(crate) fn fsync(&mut self, number: u64) -> Outcome {
@@ -202,6 +210,10 @@ impl Call<'_> {
     pub(crate) fn fchmod(&mut self, number: u64, mode: u64) -> Outcome {
         rustix::fs::fchmod(self.file(number)?.changeable()?.get()?, permissions(mode))?;
         Ok(0)
+    }
+
+    pub(crate) fn fchown(&mut self, number: u64, owner: [u64; 2]) -> Outcome {
+        keep_owner(self.file(number)?.changeable()?.get()?, owner)
     }
 
     /// Waits for events on the domain's descriptors, and returns those that came to each.
@@ -217,9 +229,9 @@ impl Call<'_> {
             files.push((fd, events));
         }
         // Only the domain has its own pipes' other ends.
-        let only_pipes = open.iter().flatten().map(|file| matches!(**file, File::Pipe(_))).reduce(|a, b| a && b);
+        let only_pipes = open.iter().flatten().all(|file| matches!(**file, File::Pipe(_)));
         if limit.is_none()
-            && only_pipes == Some(true)
+            && only_pipes
             && self.is_alone()
             && kernel::poll(&files, Some(Duration::ZERO))?.iter().all(|&events| events == 0)
         {

@@ -5,7 +5,7 @@ use rustix::io::Errno;
 use sfi_module::halt::{Outcome, refusal};
 use sfi_os::syscall::Syscall;
 
-use crate::process::USER;
+use crate::modes::USER;
 use crate::scheduling::priorities;
 use crate::signals::MASK_SIZE;
 use crate::state::Call;
@@ -61,6 +61,7 @@ impl Call<'_> {
             SYS_fsync | SYS_fdatasync => self.fsync(a),
             SYS_flock => self.flock(a, b),
             SYS_fchmod => self.fchmod(a, b),
+            SYS_fchown => self.fchown(a, [b, c]),
             SYS_fadvise64 => self.fadvise(a, c, d),
             SYS_fstatfs => self.fstatfs(a, b),
             SYS_poll => {
@@ -105,6 +106,9 @@ impl Call<'_> {
             SYS_truncate => self.truncate(a, b),
             SYS_chmod => self.chmod(CWD, a, b),
             SYS_fchmodat => self.chmod(a, b, c),
+            SYS_chown => self.chown([CWD, a], [b, c], 0),
+            SYS_lchown => self.chown([CWD, a], [b, c], NOFOLLOW),
+            SYS_fchownat => self.chown([a, b], [c, d], e),
             SYS_utimensat => self.utimens(a, b, c, d),
             SYS_getcwd => self.getcwd(a, b),
             SYS_chdir => self.chdir(a),

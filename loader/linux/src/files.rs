@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use libc::O_CLOEXEC;
 use rustix::fs;
@@ -26,8 +26,7 @@ pub enum File {
     Stream(usize),
     Granted(Arc<OpenFile>),
     Pipe(OpenFile),
-    /// With the bytes that it is charged for.
-    Temporary(OpenFile, Arc<AtomicU64>),
+    Temporary(Temporary),
     Opened {
         file: OpenFile,
         path: PathBuf,
@@ -37,6 +36,17 @@ pub enum File {
     Passage(OpenFile, Passage),
     /// What is left of one that the host gave, and has taken back.
     TakenBack,
+}
+
+/// An open file in memory, from `tmpfile`.
+pub struct Temporary {
+    pub file: OpenFile,
+    /// The bytes that the file is charged for.
+    pub charge: Arc<AtomicU64>,
+    /// Where the next write that appends will start.
+    pub end: Arc<AtomicU64>,
+    /// Stands for `O_APPEND`, with which the kernel would put a write elsewhere than it was charged.
+    pub appends: AtomicBool,
 }
 
 /// What an open file's grant allows besides reading and writing it.
@@ -73,10 +83,13 @@ impl File {
             Self::Stream(number) => kernel::stream(*number),
             Self::Granted(file) => file.fd(),
             Self::TakenBack => Fd::TakenBack,
-            Self::Pipe(file) | Self::Temporary(file, _) | Self::Opened { file, .. } | Self::Passage(file, _) => {
-                file.fd()
-            }
+            Self::Pipe(file) | Self::Opened { file, .. } | Self::Passage(file, _) => file.fd(),
+            Self::Temporary(temporary) => temporary.file.fd(),
         }
+    }
+
+    pub(crate) fn stat(&self) -> Outcome<[u8; kernel::STAT_SIZE]> {
+        if let Self::Passage(_, passage) = self { Ok(passage.stat()) } else { kernel::stat(self.fd()) }
     }
 
     /// The descriptor, for changes that the kernel allows however the file was opened.
@@ -94,7 +107,9 @@ impl File {
 
     pub fn lockable(&self) -> Outcome<Fd<'_>> {
         match self {
-            Self::Opened { rights: Rights::Nothing, .. } => Err(refusal(Errno::NOLCK, "the file is the system's")),
+            Self::Opened { rights: Rights::Nothing, .. } => {
+                Err(refusal(Errno::NOLCK, "the file is the system's or the host's"))
+            }
             _ => self.unshared(),
         }
     }
@@ -102,9 +117,7 @@ impl File {
     /// The descriptor, for changes to state that the host would otherwise share.
     pub fn unshared(&self) -> Outcome<Fd<'_>> {
         match self {
-            Self::Pipe(_) | Self::Opened { .. } | Self::TakenBack => Ok(self.fd()),
-            // With `O_APPEND`, a write would not be where it was charged.
-            Self::Temporary(..) => Err(refusal(Errno::PERM, "a temporary file takes no flags or locks")),
+            Self::Pipe(_) | Self::Opened { .. } | Self::Temporary(_) | Self::TakenBack => Ok(self.fd()),
             _ => Err(refusal(Errno::PERM, "the host shares this descriptor")),
         }
     }

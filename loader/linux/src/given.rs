@@ -18,6 +18,7 @@ use sfi_os::descriptor::{Identity, memory_file};
 use crate::closing::OpenFile;
 use crate::files::{File, Table};
 use crate::kernel;
+use crate::kernel::Fd;
 use crate::passages::{Passage, plain_name};
 
 pub struct Given {
@@ -30,15 +31,12 @@ pub struct Given {
 }
 
 /// Opens a descriptor's file as a new open file.
-fn open_again(file: &OpenFile, flags: c_int) -> Outcome<OwnedFd> {
-    let path = format!("/proc/thread-self/fd/{}", file.fd().get()?.as_raw_fd());
-    let again =
-        fs::open(path, OFlags::from_bits_retain((flags | O_CLOEXEC) as u32), Mode::empty()).map_err(|errno| {
-            refusal(errno, "the host cannot open the given file again through /proc; use its descriptor")
-        })?;
-    let identity = Identity::of(&again)?;
+pub fn open_again(file: Fd, flags: c_int) -> Outcome<OwnedFd> {
+    let path = format!("/proc/thread-self/fd/{}", file.get()?.as_raw_fd());
+    let again = fs::open(path, OFlags::from_bits_retain((flags | O_CLOEXEC) as u32), Mode::empty())
+        .map_err(|errno| refusal(errno, "the host cannot open the file again through /proc; use its descriptor"))?;
     // The host may have closed the descriptor meanwhile.
-    if (identity.device, identity.inode) == file.inode() { Ok(again) } else { Err(Errno::STALE.into()) }
+    if Identity::of(&again)? == Identity::of(file.get()?)? { Ok(again) } else { Err(Errno::STALE.into()) }
 }
 
 impl Given {
@@ -63,7 +61,8 @@ impl Given {
         };
         let sealed = make().map_err(|source| Error::System { action: "keep bytes as a file", source })?;
         // The seals protect it. But a library may ask what the descriptor is open for, as `mmap` does.
-        let for_reading = open_again(&sealed, O_RDONLY).ok().and_then(|file| OpenFile::in_memory(file, O_RDONLY).ok());
+        let for_reading =
+            open_again(sealed.fd(), O_RDONLY).ok().and_then(|file| OpenFile::in_memory(file, O_RDONLY).ok());
         let file = Arc::new(for_reading.unwrap_or(sealed));
         Ok(Self { name: plain_name(name)?, access: O_RDONLY, opens_afresh: true, file })
     }
@@ -93,7 +92,7 @@ impl Given {
         if flags & O_TRUNC != 0 {
             self.check_access(O_WRONLY)?;
         }
-        let file = self.file.open_like(kept_flags, |flags| open_again(&self.file, flags))?;
+        let file = self.file.open_like(kept_flags, |flags| open_again(self.file.fd(), flags))?;
         if flags & O_TRUNC != 0 {
             kernel::truncate(self.file.fd(), 0)?;
         }
@@ -131,6 +130,10 @@ impl GivenList {
 
     pub fn named(&self, path: &Path) -> Option<Arc<Given>> {
         self.0.iter().find(|entry| entry.given.name == path).map(|entry| entry.given.clone())
+    }
+
+    pub fn with_file(&self, file: &Arc<OpenFile>) -> Option<Arc<Given>> {
+        self.0.iter().find(|entry| Arc::ptr_eq(&entry.given.file, file)).map(|entry| entry.given.clone())
     }
 
     pub fn has_writable(&self) -> bool {

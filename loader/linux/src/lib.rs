@@ -11,6 +11,7 @@
 //! | `namespace`, `links` | staying inside all that |
 //! | `pending`, `timers`, `signal_stack`, `modes`, `state` | what Linux would keep for a process and for a thread |
 //! | `locks`, `temporary`, `descriptors`, `paths`, `mappings`, `futex`, `time`, `timer_calls`, `signals` | the system calls, by subject |
+//! | `aliases` | `/dev/stdin` and the other names of a domain's own descriptors |
 //! | `process`, `scheduling` | those that tell a domain about itself |
 //! | `timer_thread` | waking a domain when a timer expires |
 //! | `trace`, `refusals` | a finished call in words, and the last few that were refused |
@@ -20,6 +21,7 @@
 
 #![deny(unsafe_code, clippy::disallowed_types, clippy::undocumented_unsafe_blocks)]
 
+mod aliases;
 mod arbiter;
 mod beneath;
 mod closing;

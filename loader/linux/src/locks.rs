@@ -33,6 +33,20 @@ fn short_at(request: &Request, at: usize) -> c_int {
     i16::from_le_bytes([request[at], request[at + 1]]).into()
 }
 
+/// No other process has a temporary file, so a traditional lock on it is only checked. Real ones would let a domain
+/// with no grant fill the kernel's memory.
+fn pretend_to_lock(file: &OpenFile, command: c_int, mut request: Request) -> Outcome {
+    if command >= F_OFD_GETLK {
+        return Err(refusal(Errno::NOLCK, "a temporary file takes no open-file-description locks"));
+    }
+    match (short_at(&request, KIND), file.access()) {
+        (F_RDLCK, O_WRONLY) | (F_WRLCK, O_RDONLY) => return Err(Errno::BADF.into()),
+        (F_UNLCK, _) => request[KIND] = F_RDLCK as u8,
+        _ => {}
+    }
+    kernel::lock(file.fd(), F_OFD_GETLK, &mut request)
+}
+
 impl Call<'_> {
     pub(crate) fn flock(&mut self, number: u64, operation: u64) -> Outcome {
         kernel::flock(self.file(number)?.lockable()?, operation)
@@ -45,6 +59,12 @@ impl Call<'_> {
         file.lockable()?;
         if file.opened().is_some_and(OpenFile::is_directory) {
             return Err(refusal(Errno::NOLCK, "the arbiter keeps record locks on directories for itself"));
+        }
+        if let File::Temporary(temporary) = &**file
+            && command != F_OFD_GETLK
+            && command != F_GETLK
+        {
+            return pretend_to_lock(&temporary.file, command, request);
         }
         let (holders, command) = match command {
             F_GETLK..=F_SETLKW => (self.holders_for(file, command, &mut request)?, command - F_GETLK + F_OFD_GETLK),

@@ -1,4 +1,4 @@
-//! The permissions that a domain gives to files.
+//! The permissions and owners that a domain gives to files.
 //!
 //! A domain has the host's umask until it sets its own. The kernel applies the host's even then, so what it has taken
 //! from a new file is put back.
@@ -7,10 +7,29 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rustix::fs::{self, Mode};
 use rustix::io::Errno;
+use rustix::process::{getegid, geteuid};
+use sfi_module::halt::{Outcome, refusal};
+
+/// `nobody`, and its group.
+pub const USER: u64 = 65534;
 
 /// Never set-user-ID or set-group-ID.
 pub fn permissions(mode: u64) -> Mode {
     Mode::from_bits_retain(mode as u32 & 0o1777)
+}
+
+/// A `chown` succeeds if it would change nothing, as when a program copies a file with its owner. The domain's own user
+/// and group stand for the host's, who own what it makes.
+pub fn keep_owner(file: BorrowedFd, [user, group]: [u64; 2]) -> Outcome {
+    let stat = fs::fstat(file)?;
+    let stays = |asked: u64, now, hosts| {
+        [u32::MAX, now].contains(&(asked as u32)) || asked as u32 == USER as u32 && now == hosts
+    };
+    if stays(user, stat.st_uid, geteuid().as_raw()) && stays(group, stat.st_gid, getegid().as_raw()) {
+        Ok(0)
+    } else {
+        Err(refusal(Errno::PERM, "a domain cannot change a file's owner"))
+    }
 }
 
 /// Only procfs tells it without changing it. With none, the guess is one that makes no file more open than the host meant.

@@ -22,7 +22,7 @@ use crate::modes::{self, permissions};
 use crate::namespace::{LastLink, Place, at_face_value, host_path, resolve, with_remedy};
 use crate::passages::{Passage, ending, open_handle};
 use crate::state::Call;
-use crate::{kernel, links};
+use crate::{aliases, kernel, links};
 
 /// A directory's descriptor, and the address of a path from there.
 type Named = [u64; 2];
@@ -195,6 +195,40 @@ impl<'a> Call<'a> {
     pub(crate) fn open(&mut self, directory: u64, path: u64, flags: u64, mode: u64) -> Outcome {
         let (path, asked) = (self.path_at([directory, path])?, flags as c_int);
         self.common().descriptors.free_number(0)?;
+        let outcome = self.open_path(&path, asked, mode);
+        if asked & (O_PATH | O_NOFOLLOW) != 0 {
+            return outcome;
+        }
+        self.or_by_alias(outcome, &path, |call, file| call.open_alias(file, &path, asked))
+    }
+
+    /// A file that has a name in the domain is opened by it, so that its grant's rules apply.
+    fn open_alias(&mut self, file: Arc<File>, alias: &Path, asked: c_int) -> Outcome {
+        if asked & (O_CREAT | O_EXCL) == O_CREAT | O_EXCL {
+            return Err(Errno::EXIST.into());
+        }
+        let given = match &*file {
+            // The host may have taken it back just now.
+            File::Granted(file) if !self.grants.descriptors.iter().any(|it| Arc::ptr_eq(&it.1, file)) => {
+                Some(self.common().given.with_file(file).ok_or(Errno::NOENT)?)
+            }
+            _ => None,
+        };
+        let path = match (&*file, &given) {
+            (File::Opened { path, .. }, _) => path,
+            (File::Passage(_, passage), _) => &passage.path,
+            (_, Some(given)) => &given.name,
+            _ => return self.open_unnamed(file, alias, asked),
+        };
+        // The device and the inode come first.
+        match (self.at(path, LastLink::Keep, |place| stat_of(place, LastLink::Keep)), file.stat()?) {
+            (Ok(now), first) if now[..16] == first[..16] => self.open_path(path, asked & !O_CREAT, 0),
+            (Err(Failure::Halt(halt)), _) => Err(halt.into()),
+            _ => Err(refusal(Errno::STALE, "the descriptor's file no longer has its name, so cannot be opened again")),
+        }
+    }
+
+    fn open_path(&mut self, path: &Path, asked: c_int, mode: u64) -> Outcome {
         let flags = match asked & O_PATH {
             0 => asked & OPEN_FLAGS | O_NOCTTY,
             _ => asked & (O_PATH | O_DIRECTORY | O_NOFOLLOW),
@@ -202,7 +236,7 @@ impl<'a> Call<'a> {
         let creates = flags & (O_CREAT | O_TMPFILE & !O_DIRECTORY) != 0;
         let writes = creates || flags & (O_ACCMODE | O_TRUNC) != O_RDONLY;
         let last = match flags & (O_CREAT | O_EXCL) {
-            creation if creation == O_CREAT | O_EXCL || creation == O_CREAT && ending(&path) == "/" => {
+            creation if creation == O_CREAT | O_EXCL || creation == O_CREAT && ending(path) == "/" => {
                 LastLink::KeepAlways
             }
             _ if flags & O_NOFOLLOW != 0 => LastLink::Keep,
@@ -211,7 +245,7 @@ impl<'a> Call<'a> {
         let (mode, is_exact) = if creates { self.creation_mode(mode) } else { (Mode::empty(), false) };
         let count = |file| self.common().descriptors.count(file);
         let add = |file| self.common().descriptors.add(file, asked);
-        let outcome = self.at(&path, last, |place| match place {
+        let outcome = self.at(path, last, |place| match place {
             Place::Given(given) => self.open_given(&given, flags, asked & O_CLOEXEC != 0),
             Place::Passage(passage) if flags & O_PATH != 0 && passage.identity.kind.is_dir() => {
                 let handle = open_handle(passage.host_path().unwrap_or("/".as_ref()))?;
@@ -227,8 +261,7 @@ impl<'a> Call<'a> {
                 add(File::Opened { file, path: location.path(), rights: Rights::in_grant(location.directory) })
             }
         });
-        let is_tmpfile =
-            asked & (O_TMPFILE | O_ACCMODE | O_APPEND | O_PATH) == O_TMPFILE | O_RDWR && path == Path::new("/tmp");
+        let is_tmpfile = asked & (O_TMPFILE | O_ACCMODE | O_PATH) == O_TMPFILE | O_RDWR && path == Path::new("/tmp");
         match outcome {
             Err(Failure::Errno(Errno::ACCESS | Errno::ROFS | Errno::NOENT, _)) if is_tmpfile => {
                 self.open_temporary(asked, mode)
@@ -261,8 +294,11 @@ impl<'a> Call<'a> {
                 self.path_at([directory, path])?
             }
         };
-        let stat = self.at(&path, last_link(flags), |place| stat_of(place, last_link(flags)))?;
-        self.memory.write(address, &stat)?;
+        let mut stat = self.at(&path, last_link(flags), |place| stat_of(place, last_link(flags)));
+        if last_link(flags) == LastLink::Follow {
+            stat = self.or_by_alias(stat, &path, |_, file| file.stat());
+        }
+        self.memory.write(address, &stat?)?;
         Ok(0)
     }
 
@@ -270,15 +306,17 @@ impl<'a> Call<'a> {
         check_flags(mode, R_OK | W_OK | X_OK)?;
         check_flags(flags, AT_EACCESS | AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)?;
         let path = self.path_at([directory, path])?;
-        self.at(&path, last_link(flags), |place| {
+        let check_each = |check: &dyn Fn(c_int) -> Outcome<()>| {
+            let mut wanted = [(R_OK, O_RDONLY), (W_OK, O_WRONLY)].into_iter().filter(|it| mode as c_int & it.0 != 0);
+            wanted.try_for_each(|(_, access)| check(access))?;
+            if mode as c_int & X_OK == 0 { Ok(0) } else { Err(Errno::ACCESS.into()) }
+        };
+        let outcome = self.at(&path, last_link(flags), |place| {
             if matches!(place, Place::Passage(_)) && mode as c_int & !X_OK == 0 {
                 return Ok(0);
             }
             if let Place::Given(given) = &place {
-                let mut wanted =
-                    [(R_OK, O_RDONLY), (W_OK, O_WRONLY)].into_iter().filter(|it| mode as c_int & it.0 != 0);
-                wanted.try_for_each(|(_, access)| given.check_access(access))?;
-                return if mode as c_int & X_OK == 0 { Ok(0) } else { Err(Errno::ACCESS.into()) };
+                return check_each(&|access| given.check_access(access));
             }
             let location = place.granted()?;
             kernel::access((&handle(&location, last_link(flags))?).into(), mode)?;
@@ -286,7 +324,8 @@ impl<'a> Call<'a> {
                 location.writable()?;
             }
             Ok(0)
-        })
+        });
+        self.or_by_alias(outcome, &path, |_, file| check_each(&|access| aliases::check_access(&file, access).map(drop)))
     }
 
     pub(crate) fn readlink(&mut self, directory: u64, path: u64, address: u64, size: u64) -> Outcome {
@@ -394,6 +433,16 @@ impl<'a> Call<'a> {
             }
             Ok(0)
         })
+    }
+
+    pub(crate) fn chown(&mut self, named: Named, owner: [u64; 2], flags: u64) -> Outcome {
+        check_flags(flags, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)?;
+        if flags as c_int & AT_EMPTY_PATH != 0 && self.memory.read(named[1])? == [0] {
+            return self.fchown(named[0], owner);
+        }
+        let (path, last) = (self.path_at(named)?, last_link(flags));
+        let file = self.at(&path, last, |place| handle(&place.granted()?.changeable()?, last))?;
+        modes::keep_owner(file.as_fd(), owner)
     }
 
     pub(crate) fn statfs(&mut self, path: u64, address: u64) -> Outcome {

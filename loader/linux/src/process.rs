@@ -17,8 +17,6 @@ use crate::pending::MOST_QUEUED;
 use crate::state::Call;
 
 pub const ID: u64 = FIRST_ID as u64;
-/// `nobody`, and its group.
-pub const USER: u64 = 65534;
 
 const ARCH_SET_FS: u64 = 0x1002;
 const ARCH_GET_FS: u64 = 0x1003;

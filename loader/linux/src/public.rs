@@ -27,7 +27,7 @@ const FOR_EVERY_DOMAIN: [(&str, Grant); 12] = [
 ];
 
 /// The distribution's data, and the settings and caches without which libraries cannot find it.
-pub const SYSTEM: [&str; 14] = [
+pub const SYSTEM: [&str; 15] = [
     "/usr/share",
     "/usr/lib",
     "/usr/lib64",
@@ -35,6 +35,7 @@ pub const SYSTEM: [&str; 14] = [
     "/lib64",
     "/usr/local/share/fonts",
     "/etc/fonts",
+    "/etc/magic",
     "/etc/mime.types",
     "/etc/papersize",
     "/etc/X11/rgb.txt",

@@ -27,7 +27,10 @@ impl Call<'_> {
             line.replace_range(line.floor_char_boundary(start)..line.ceil_char_boundary(end), "...");
         }
         let mut lines = locked(&self.state.process.refusals);
-        lines.retain(|old| *old != line);
+        // A message in several pieces must not push out the refusal that it is about.
+        let is_write = [libc::SYS_write, libc::SYS_writev].contains(&(syscall.number as c_long));
+        let descriptor = line.split_inclusive(',').next().filter(|_| is_write);
+        lines.retain(|old| *old != line && !descriptor.is_some_and(|start| old.starts_with(start)));
         if lines.len() == MOST_KEPT {
             lines.remove(0);
         }

@@ -15,6 +15,7 @@ use sfi_os::syscall::Syscall;
 use sfi_os::watchdog;
 use sfi_verifier::layout::{IN_USE_BELOW_STACK, PAGE_SIZE, SPILL_PAGE};
 
+use crate::modes::USER;
 use crate::pending::{Information, is_ignored};
 use crate::state::{Call, Interruption, Sequel};
 use crate::{futex, process};
@@ -52,7 +53,7 @@ fn signal_number(number: u64) -> Outcome<c_int> {
 
 /// What the sender has given, or else what Linux would say of it.
 fn information(signal: c_int, code: c_int, given: Option<Information>) -> Information {
-    let mut words = given.unwrap_or([0, (code as u32).into(), process::ID | process::USER << 32, 0, 0, 0]);
+    let mut words = given.unwrap_or([0, (code as u32).into(), process::ID | USER << 32, 0, 0, 0]);
     words[0] = words[0] & !u64::from(u32::MAX) | signal as u64;
     words
 }

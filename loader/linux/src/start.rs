@@ -15,7 +15,8 @@ use sfi_verifier::Kind;
 use sfi_verifier::layout::{IMAGE_LIMIT, PAGE_SIZE, STACK_TOP, THREAD_POINTER};
 
 use crate::grants::Grants;
-use crate::process::{MisplacedThreadPointer, USER};
+use crate::modes::USER;
+use crate::process::MisplacedThreadPointer;
 use crate::state::Call;
 
 /// The first break that puts a module's thread pointer in its place, once known. Zero before.

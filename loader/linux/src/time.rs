@@ -8,7 +8,7 @@ use sfi_module::halt::{Failure, Outcome, refusal};
 use sfi_os::watchdog;
 
 use crate::kernel;
-use crate::state::Call;
+use crate::state::{Call, deadlock};
 
 /// `poll`'s limit, where a negative one is none.
 pub fn milliseconds(count: u64) -> Option<Duration> {
@@ -123,6 +123,9 @@ impl Call<'_> {
     }
 
     pub(crate) fn wait(&self, limit: Option<Duration>) -> Outcome<()> {
+        if limit.is_none() && self.is_alone() {
+            return Err(deadlock());
+        }
         kernel::poll(&[], limit).map(drop)
     }
 

@@ -277,7 +277,7 @@ impl fmt::Display for Fault {
         } else if is_return_address {
             write!(f, "; it finds code or data by its return address, which works only if it is called by name")?;
         } else if self.kind() == FaultKind::Deadlock {
-            write!(f, "; no other thread can end this wait, as the module was not built with --threads")?;
+            write!(f, "; no timer or other thread can end this wait; if it needs a thread, link with --threads")?;
         } else if self.refusals.has_code && !matches!(self.kind(), FaultKind::Timeout | FaultKind::Cancelled) {
             write!(f, "; {NO_NEW_CODE}")?;
         }

@@ -25,7 +25,7 @@ void count_down(volatile long count) {
   while (count--) {}
 }
 
-void sleep_for_ever(void) { pause(); }
+void sleep_for_ever(void) { sleep(1000000); }
 
 void store(volatile char *at) { *at = 1; }
 
