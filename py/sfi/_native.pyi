@@ -171,6 +171,9 @@ class Memory:
     def tenant(self) -> int: ...
     @property
     def base(self) -> int: ...
+    def sweep(self) -> None:
+        """Lets go of the objects that were passed and have died."""
+
     def end(self) -> None: ...
 
 class Attachment:

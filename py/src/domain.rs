@@ -72,6 +72,14 @@ impl Domain {
         outcome.map_err(raise)
     }
 
+    /// For a `body` that uses memory. If that is a twin's, it must be in step with its object before and after.
+    fn at<T>(&self, py: Python, address: Word, body: impl FnOnce(&mut Guest) -> Result<T, Error>) -> PyResult<T> {
+        match self.with(|guest| Ok(guest.memory().is_in_arena(address.0)))? {
+            true => twins::around_call(py, &self.shared, body),
+            false => self.with(body),
+        }
+    }
+
     /// For a `body` that runs the domain, though probably not for long.
     pub fn run<T>(&self, py: Python, body: impl FnOnce(&mut Guest) -> Result<T, Error>) -> PyResult<T> {
         twins::around_call(py, &self.shared, |guest| gil::hold(py, || body(guest)).0)
@@ -279,18 +287,18 @@ impl Domain {
 
     /// Copies bytes out of the domain.
     fn read<'py>(&self, py: Python<'py>, address: Word, size: usize) -> PyResult<Bound<'py, PyBytes>> {
-        self.with(|guest| read(py, guest.memory(), address.0, size))
+        self.at(py, address, |guest| read(py, guest.memory(), address.0, size))
     }
 
     /// Copies out a C string, which must end within `limit` bytes.
     #[pyo3(signature = (address, limit = usize::MAX))]
     fn read_string<'py>(&self, py: Python<'py>, address: Word, limit: usize) -> PyResult<Bound<'py, PyBytes>> {
-        self.with(|guest| string(py, guest.memory(), address.0, limit))
+        self.at(py, address, |guest| string(py, guest.memory(), address.0, limit))
     }
 
     /// Copies a contiguous buffer into the domain.
-    fn write(&self, address: Word, data: Source) -> PyResult<()> {
-        self.with(|guest| guest.memory_mut().write(address.0, data.bytes()))
+    fn write(&self, py: Python, address: Word, data: Source) -> PyResult<()> {
+        self.at(py, address, |guest| guest.memory_mut().write(address.0, data.bytes()))
     }
 
     /// Returns writable memory of the domain with no copy. It stays mapped while the view lives.

@@ -180,9 +180,58 @@ def test_a_list_that_is_put_to_another_use_matters_only_if_it_is_touched(lib):
 
 
 def test_one_call_may_touch_very_many_buffers(load):
-    lib, rows = load(), [bytearray(2) for _ in range(10_000)]
-    lib.fill_rows(rows, len(rows), 7)
-    assert set(map(bytes, rows)) == {b"\7\10"}
+    lib, whole = load(), np.zeros((10_000, 3 * 4096), np.uint8)
+    for rows in (
+        [bytearray(2) for _ in range(300)],
+        [bytearray(2) for _ in whole],
+        [*whole[:, :2]],
+    ):
+        lib.fill_rows(rows, len(rows), 7)
+        assert set(map(bytes, rows)) == {b"\7\10"}
+        assert len(Path("/proc/self/maps").read_text().splitlines()) < 10_000
+
+
+def test_a_list_of_structs_can_be_reordered_and_changed(lib):
+    lib.shift(points := [(10, 0), (20, 0), (30, 0)], 3)
+    points.reverse()
+    lib.shift(points, 2)
+    assert [each.x for each in points] == [32, 22, 11]
+    lib.keep(0, lib.keep_points(points))
+    points[1].y = 5
+    assert lib.peek(0, 12) == 5
+
+
+def test_the_untyped_api_sees_twins_too(lib):
+    lib.keep(0, data := bytearray(2))
+    assert (
+        lib.around(0, lambda at: lib.sfi.domain.write(int(at) + 1, b"\7") or 0, 1) == 7 == data[1]
+    )
+    data[0] = 9
+    assert lib.sfi.domain.read(int(lib.kept(0)), 2) == b"\t\7"
+
+
+def test_a_collection_frees_what_has_died(load):
+    lib = load()
+    lib.keep(0, data := bytearray(b"x") * (100 * MEGABYTE))
+    before = resident()
+    del data
+    gc.collect()
+    assert resident() < before - 90 * MEGABYTE
+
+
+def test_hidden_host_pointers_are_refused(load):
+    class Either(ctypes.Union):
+        _fields_ = (("text", ctypes.c_char_p), ("number", ctypes.c_long))
+
+    class Base(ctypes.Structure):
+        _fields_ = (("either", Either * 2),)
+
+    class Derived(Base):
+        _fields_ = (("number", ctypes.c_long),)
+
+    for value in (Base(), Derived(), ctypes.byref(Derived()), ctypes.pointer(Base())):
+        with pytest.raises(TypeError, match="host's pointers"):
+            load().keep(0, value)
 
 
 def test_only_what_the_library_changed_is_written_back(lib):

@@ -61,9 +61,7 @@ impl Memory {
     /// Whoever has the kernel write to it must have `&mut` access to the memory.
     #[doc(hidden)]
     pub fn buffer(&self, address: u64, length: u64, writable: bool) -> Result<Buffer<'_>, Error> {
-        if self.has_threads() {
-            self.page_in(address, length as usize, true);
-        }
+        self.open_for_kernel(address, length as usize)?;
         self.check_range(address, length as usize, writable)?;
         Ok(Buffer { address: self.confine(address).get(), length, _memory: PhantomData })
     }
@@ -71,7 +69,11 @@ impl Memory {
     #[doc(hidden)]
     pub fn futex(&self, address: u64) -> Result<Futex, Errno> {
         let offset = address as u32;
-        self.page_in(address, 4, true);
+        if self.is_in_arena(address) {
+            self.check_range(address, 4, false)
+                .and_then(|()| self.open_for_kernel(address, 4))
+                .map_err(|_| Errno::FAULT)?;
+        }
         match self.map(|map| Some(map.window_over(offset..offset.checked_add(4)?, Protection::Read)?.region.clone())) {
             Some(region) => Ok(Futex { address: region.pointer(offset).addr() as u64, region: Some(region) }),
             None => self.offset(address).map(|_| Futex { address, region: None }).ok_or(Errno::FAULT),

@@ -23,7 +23,9 @@ pub struct Memory<Unsized: ?Sized = [()]> {
     pub(crate) copies: Mutex<Vec<Box<[u8]>>>,
     /// What has been shown of memory that others can unmap, since then.
     pub(crate) held: Vec<Pinned>,
-    /// Whether either has anything.
+    /// What the system call in progress is using of arenas.
+    pub(crate) in_kernel: Mutex<Vec<Pinned>>,
+    /// Whether any of those has anything.
     #[doc(hidden)]
     pub has_views: AtomicBool,
     /// Set when two coroutines have the domain at once, so that neither can end the other's views.
@@ -65,6 +67,7 @@ impl Memory {
             map,
             copies: Mutex::default(),
             held: Vec::new(),
+            in_kernel: Mutex::default(),
             has_views: false.into(),
             is_contested: false,
             has_new_writer: false,

@@ -34,8 +34,8 @@ pub trait Pager: Any + Send + Sync {
     /// The module has touched a closed page, and is paused there.
     fn on_fault(&self, memory: &mut Memory, offset: u32) -> bool;
 
-    /// The host is about to use these bytes. With `may_block` it is the kernel, while other threads go on.
-    fn on_access(&self, memory: &Memory, bytes: Range<u32>, may_block: bool) -> bool;
+    /// The host, or the kernel, is about to use these bytes.
+    fn on_access(&self, memory: &Memory, bytes: Range<u32>) -> bool;
 }
 
 fn has(state: &AtomicU8, bit: u8) -> bool {
@@ -204,10 +204,10 @@ impl Memory {
     }
 
     #[cold]
-    pub(crate) fn page_in(&self, address: u64, length: usize, may_block: bool) -> bool {
+    pub(crate) fn page_in(&self, address: u64, length: usize) -> bool {
         let (start, pager) = (address as u32, self.pager().filter(|_| self.is_in_arena(address)));
         let bytes = start..start.saturating_add(length.try_into().unwrap_or(u32::MAX));
-        pager.is_some_and(|pager| pager.on_access(self, bytes, may_block))
+        pager.is_some_and(|pager| pager.on_access(self, bytes))
     }
 
     /// Opens the pages of a string, as far as that can be done.

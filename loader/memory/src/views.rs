@@ -206,7 +206,7 @@ impl Memory {
                 Ok(body.take().expect("the loop ends once it has run")(map, &place))
             };
             match self.map(run) {
-                Err(_) if tries.next().is_some() && self.page_in(address, length, false) => {}
+                Err(_) if tries.next().is_some() && self.page_in(address, length) => {}
                 outcome => return outcome,
             }
         }
@@ -240,6 +240,7 @@ impl Memory {
         if !self.is_contested {
             self.copies.get_mut().clear();
             self.held.clear();
+            self.in_kernel.get_mut().clear();
             self.has_views.store(false, Relaxed);
         }
     }
@@ -394,6 +395,16 @@ impl Memory {
             self.has_views.store(true, Relaxed);
         }
         Ok(pointer)
+    }
+
+    /// For a system call: opens any pages of an arena, and keeps other threads from closing them until it has ended.
+    pub(crate) fn open_for_kernel(&self, address: u64, length: usize) -> Result<(), Error> {
+        if self.has_threads() && self.is_in_arena(address) {
+            let held = self.hold(address, length, false)?;
+            locked(&self.in_kernel).push(held);
+            self.has_views.store(true, Relaxed);
+        }
+        Ok(())
     }
 
     /// Good for as long as `self` stays borrowed, too.

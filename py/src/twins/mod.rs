@@ -28,6 +28,7 @@ use crate::greenlet;
 use crate::hold::Hold;
 
 pub const FREED: &str = "been freed";
+const ALL: Range<usize> = 0..usize::MAX;
 pub const RESIZED: &str = "changed its size";
 
 /// What a twin stands for.
@@ -38,13 +39,13 @@ pub trait Original: Any + Send + Sync {
     /// Otherwise its fate, such as [`FREED`].
     fn bytes<'py>(&self, py: Python<'py>) -> Result<Lent<'py>, &'static str>;
 
-    /// For an object whose bytes are only an image of it: makes them again.
-    fn encode(&self, _: Python, _: &mut Access) -> PyResult<()> {
+    /// For an object whose bytes are only an image of it: makes these again.
+    fn encode(&self, _: Python, _: &mut Access, _bytes: Range<usize>) -> PyResult<()> {
         Ok(())
     }
 
     /// For the same, after those bytes have been written to.
-    fn decode(&self, _: Python) -> PyResult<()> {
+    fn decode(&self, _: Python, _bytes: Range<usize>) -> PyResult<()> {
         Ok(())
     }
 
@@ -195,7 +196,7 @@ impl Twins {
             Ok((std::mem::take(&mut twin.has_changed), twin.misuse.take().map(|misuse| (misuse, twin.describe()))))
         })?;
         if has_changed {
-            original.decode(py)?;
+            original.decode(py, ALL)?;
         }
         misuse.map_or(Ok(()), |(misuse, labels)| Err(misused(misuse, &labels)))
     }
@@ -223,7 +224,7 @@ impl Twins {
                 self.step(py, access, |table, memory| table.bury(memory, handle, FREED))
             }
             // The host may have put it to another use by now. That is an error only if the library touches it.
-            Some(original) if original.encode(py, access).is_err() => {
+            Some(original) if original.encode(py, access, ALL).is_err() => {
                 self.step(py, access, |table, memory| table.close(memory, handle, None))
             }
             _ => Ok(()),
@@ -249,12 +250,13 @@ impl Twins {
         self.refusal.replace(py, None)
     }
 
-    /// For a pointer that Python has into a twin. `body` gets the original's bytes from there to the end of what was passed.
+    /// For a pointer that Python has into a twin. `body` gets the original's bytes from there to the end of what was passed,
+    /// of which it may use `size`.
     pub fn through_original<T>(
         &self,
         py: Python,
         (handle, offset): (&Handle, u32),
-        writes: bool,
+        (size, writes): (usize, bool),
         body: impl FnOnce(Volatile) -> Option<T>,
     ) -> PyResult<T> {
         let found = self.table.get_mut(py).twin(handle).map(|twin| (twin.offered_from(offset), twin.describe()));
@@ -262,14 +264,15 @@ impl Twins {
             errors::new("BadRange", "this points into an object that has since been freed, or changed its size")
         })?;
         let lent = original.bytes(py).map_err(|fate| errors::new("BadRange", format!("{labels}: it has {fate}")))?;
-        original.encode(py, &mut Access::ByEntering)?;
+        let used = part.as_ref().map_or(0..0, |part| part.start..part.start.saturating_add(size));
+        original.encode(py, &mut Access::ByEntering, used.clone())?;
         if writes && !lent.bytes().is_writable() {
             return Err(PyTypeError::new_err(format!("{labels}: it is read-only")));
         }
         let result = part.and_then(|part| body(lent.bytes().slice(part)));
         let result = result.ok_or_else(|| errors::new("BadRange", format!("{labels}: this goes past its end")))?;
         if writes {
-            original.decode(py)?;
+            original.decode(py, used)?;
         }
         Ok(result)
     }

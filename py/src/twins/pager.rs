@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use sfi_loader::twins::Found;
 use sfi_loader::{Memory, Pager};
 
-use super::{Access, IS_ANY_TOUCHED, TOUCHED, Twins};
+use super::{ALL, Access, IS_ANY_TOUCHED, TOUCHED, Twins};
 use crate::errors::{self, raise};
 use crate::gil;
 use crate::kept::Kept;
@@ -18,11 +18,11 @@ use crate::kept::Kept;
 pub struct Paging(pub Arc<Kept>);
 
 impl Paging {
-    fn serve(&self, mut access: Access, bytes: Range<u32>, may_block: bool) -> bool {
+    fn serve(&self, mut access: Access, bytes: Range<u32>) -> bool {
         let serve = |py: Python| {
             let twins = self.0.bind(py).cast::<Twins>().ok().filter(|twins| twins.get().table.is_free(py))?;
             let was_paging = std::mem::replace(&mut twins.get().table.get_mut(py).is_paging, true);
-            let outcome = twins.get().page_in(py, &mut access, bytes, may_block);
+            let outcome = twins.get().page_in(py, &mut access, bytes);
             twins.get().table.get_mut(py).is_paging = was_paging;
             if twins.get().is_callee.load(Relaxed) && !TOUCHED.get(py).iter().any(|known| known.is(twins)) {
                 TOUCHED.get_mut(py).push(twins.clone().unbind());
@@ -39,11 +39,11 @@ impl Paging {
 
 impl Pager for Paging {
     fn on_fault(&self, memory: &mut Memory, offset: u32) -> bool {
-        self.serve(Access::Exclusive(memory), offset..offset + 1, false)
+        self.serve(Access::Exclusive(memory), offset..offset + 1)
     }
 
-    fn on_access(&self, memory: &Memory, bytes: Range<u32>, may_block: bool) -> bool {
-        self.serve(Access::Shared(memory), bytes, may_block)
+    fn on_access(&self, memory: &Memory, bytes: Range<u32>) -> bool {
+        self.serve(Access::Shared(memory), bytes)
     }
 }
 
@@ -53,7 +53,7 @@ impl Twins {
         pager.downcast_ref::<Paging>()?.0.bind(py).cast().ok().cloned()
     }
 
-    fn page_in(&self, py: Python, access: &mut Access, bytes: Range<u32>, may_block: bool) -> PyResult<bool> {
+    fn page_in(&self, py: Python, access: &mut Access, bytes: Range<u32>) -> PyResult<bool> {
         match access {
             Access::Exclusive(memory) => memory.set_has_open_pages(true),
             Access::Shared(memory) => memory.set_has_open_pages(true),
@@ -79,10 +79,13 @@ impl Twins {
         }
         let lent = match original.bytes(py) {
             Ok(lent) => lent,
-            Err(fate) => return refusal(self.table.get_mut(py).twin(&handle).map(|twin| twin.describe_late_use(fate))),
+            Err(fate) => {
+                let text = self.table.get_mut(py).twin(&handle).map(|twin| twin.describe_late_use(fate));
+                return refusal(text);
+            }
         };
         let offers = self.table.get(py).offers;
-        original.encode(py, access)?;
+        original.encode(py, access, ALL)?;
         // A list's new items may be parts of twins that are open already.
         if self.table.get(py).offers != offers {
             self.for_each_open(py, |handle| {
@@ -96,7 +99,7 @@ impl Twins {
             Access::Shared(memory) => memory,
             Access::ByEntering => return Ok(false),
         };
-        let outcome = self.table.get_mut(py).cover(memory, &handle, lent.bytes(), bytes.clone(), may_block);
+        let outcome = self.table.get_mut(py).cover(memory, &handle, lent.bytes(), bytes.clone());
         memory.set_has_open_pages(true);
         if outcome.map_err(raise)? { Ok(true) } else { refusal(explanation()) }
     }

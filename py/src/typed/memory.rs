@@ -11,7 +11,7 @@ use super::owner::{Content, Owner};
 use crate::cell::GilCell;
 use crate::domain::Domain;
 use crate::errors::{self, raise};
-use crate::twins::{Paging, Twins};
+use crate::twins::{Access, Paging, Table, Twins};
 use crate::{gil, greenlet};
 
 #[pyclass(frozen, subclass, weakref, module = "sfi._native")]
@@ -50,6 +50,17 @@ impl Memory {
     fn domain<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, Domain>> {
         self.enter(py, |_| Ok(()))?;
         self.domain.bound(py).ok_or_else(errors::stale)
+    }
+
+    /// Lets go of the objects that were passed and have died.
+    fn sweep(&self, py: Python) -> PyResult<()> {
+        // The collector runs on any thread, and entering a domain with threads would make that one of them.
+        let twins = self.any_twins(py).filter(|twins| twins.get().is_private() && twins.get().table.is_free(py));
+        let sweep = |table: &mut Table, memory: &mut sfi_loader::Memory| {
+            table.sweep(memory);
+            Ok(())
+        };
+        twins.map_or(Ok(()), |twins| twins.get().step(py, &mut Access::ByEntering, sweep))
     }
 
     fn end(&self, py: Python) {

@@ -106,12 +106,12 @@ impl<'a, 'py> Location<'a, 'py> {
     }
 
     /// For what is on the host's side: a copy, or a twin's original. `body` gets the bytes from here on.
-    fn on_host<T>(self, writes: bool, body: impl FnOnce(Volatile) -> Option<T>) -> PyResult<T> {
+    fn on_host<T>(self, (size, writes): (usize, bool), body: impl FnOnce(Volatile) -> Option<T>) -> PyResult<T> {
         let (py, memory) = (self.py(), self.memory.get());
         match self.content()? {
             Content::Twin(handle, _) if self.address >> 32 == memory.base >> 32 => {
                 memory.enter(py, |_| Ok(()))?;
-                memory.twins(py)?.get().through_original(py, (handle, self.address as u32), writes, body)
+                memory.twins(py)?.get().through_original(py, (handle, self.address as u32), (size, writes), body)
             }
             Content::Copy(data) => {
                 let source = Source::whole(data.bind(py))?;
@@ -134,7 +134,9 @@ impl<'a, 'py> Location<'a, 'py> {
     pub fn read_into(self, bytes: &mut [u8]) -> PyResult<()> {
         match self.is_in_domain()? {
             true => self.memory.get().enter(self.py(), |guest| guest.memory().read_into(self.address, bytes)),
-            false => self.on_host(false, |rest| first(rest, bytes.len()).map(|part| part.read_into(bytes))),
+            false => {
+                self.on_host((bytes.len(), false), |rest| first(rest, bytes.len()).map(|part| part.read_into(bytes)))
+            }
         }
     }
 
@@ -159,7 +161,9 @@ impl<'a, 'py> Location<'a, 'py> {
         let py = self.py();
         match self.is_in_domain()? {
             true => self.memory.get().enter(py, |guest| buffer::read(py, guest.memory(), self.address, size)),
-            false => self.on_host(false, |rest| first(rest, size).map(copied)).map(|bytes| PyBytes::new(py, &bytes)),
+            false => {
+                self.on_host((size, false), |rest| first(rest, size).map(copied)).map(|bytes| PyBytes::new(py, &bytes))
+            }
         }
     }
 
@@ -181,7 +185,7 @@ impl<'a, 'py> Location<'a, 'py> {
             }
             Some(text).filter(|text| text.len() < limit)
         };
-        self.on_host(false, find).map(|text| PyBytes::new(py, &text))
+        self.on_host((limit, false), find).map(|text| PyBytes::new(py, &text))
     }
 
     /// A string that remembers where the library has it.
@@ -196,7 +200,7 @@ impl<'a, 'py> Location<'a, 'py> {
         self.prepare_write()?;
         match self.is_in_domain()? {
             true => self.memory.get().enter(self.py(), |guest| guest.memory_mut().write(self.address, bytes)),
-            false => self.on_host(true, |rest| first(rest, bytes.len()).map(|part| part.write(bytes))),
+            false => self.on_host((bytes.len(), true), |rest| first(rest, bytes.len()).map(|part| part.write(bytes))),
         }
     }
 

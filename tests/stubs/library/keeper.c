@@ -56,6 +56,8 @@ void shift(point *points, int count) {
   while (count--) points[count].x++;
 }
 
+point *keep_points(point *points) { return points; }
+
 void fill_rows(unsigned char **rows, long count, int value) {
   for (int pass = 0; pass < 2; pass++)
     for (long row = 0; row < count; row++) rows[row][pass] = value + pass;

@@ -29,6 +29,7 @@ void stamp(void *out, size_t size, int value);
 void put(cursor *at, int value);
 void advance(unsigned char **next, size_t *left);
 void shift(point *points, int count);
+point *keep_points(point *points);
 void fill_rows(unsigned char **rows, long count, int value);
 long write_out(int slot, int descriptor, long size);
 long read_in(int slot, int descriptor, long size);

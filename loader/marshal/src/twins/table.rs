@@ -211,7 +211,7 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
         self.collect_after(memory, usable + PAGE);
         // Prepared pages would let an overrun go on unseen for a while.
         let waits_for_call = waits_for_call && !self.is_paging && has_margin && end == size;
-        let is_opened_whole = waits_for_call && size <= EAGER_BYTES as usize && self.open.len() < MOST_EAGER_TWINS;
+        let is_opened_whole = waits_for_call && size <= EAGER_BYTES as usize && self.has_room_to_open();
         let prepared = is_opened_whole.then(|| self.room.take_prepared(memory, usable + PAGE)).flatten();
         let is_prepared = prepared.is_some();
         let handle = match prepared.map_or_else(|| self.take_pages(memory, usable + PAGE), Ok) {
@@ -234,10 +234,10 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
     /// Lets the library see a part of the original from now on, and returns its offset in the domain.
     pub fn offer(&mut self, handle: &Handle, part: Range<usize>, is_writable: bool, label: &Label) -> Option<u32> {
         self.offers += 1;
-        let (is_eager, calls) = (self.open.len() < MOST_EAGER_TWINS, self.calls);
+        let (is_eager, calls) = (self.has_room_to_open(), self.calls);
         self.change(handle, |twin, _| {
             let start = twin.offer(part.clone(), is_writable, label);
-            if is_eager {
+            if is_eager || twin.is_prepared {
                 twin.want(start, part.len(), calls);
             }
             start
@@ -247,9 +247,13 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
     /// For a pointer into a twin that is passed again.
     pub fn want(&mut self, handle: &Handle, offset: u32) {
         let calls = self.calls;
-        if self.open.len() < MOST_EAGER_TWINS {
+        if self.has_room_to_open() {
             self.change(handle, |twin, _| twin.offered_from(offset).map(|part| twin.want(offset, part.len(), calls)));
         }
+    }
+
+    fn has_room_to_open(&self) -> bool {
+        self.open.len() < MOST_EAGER_TWINS && self.span_count < MOST_SPANS / 4
     }
 
     /// Keeps count of what is open.
@@ -277,8 +281,13 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
 
     /// Those to close before any more are opened.
     pub fn surplus(&self) -> Vec<Handle> {
-        let count = if self.span_count > MOST_SPANS / 4 { self.open.len() / 2 } else { 0 };
-        self.open[..count].iter().map(|first| self.twins[first].1.handle.clone()).collect()
+        let mut spans = if self.span_count > MOST_SPANS / 4 { self.span_count / 2 } else { 0 };
+        let oldest = self.open.iter().map(|first| &self.twins[first].1).take_while(|twin| {
+            let is_needed = spans > 0;
+            spans = spans.saturating_sub(twin.span_count());
+            is_needed
+        });
+        oldest.map(|twin| twin.handle.clone()).collect()
     }
 
     /// For when the library is about to run: copies in what the host has changed, and closes what seems to be idle.
@@ -293,28 +302,31 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
         handle: &Handle,
         host: Volatile,
         bytes: Range<u32>,
-        may_block: bool,
     ) -> Result<bool, Error> {
         if self.span_count >= MOST_SPANS {
             return Err(Error::Invalid(format!(
                 "one call's system calls used over {MOST_SPANS} of the host's buffers"
             )));
         }
-        self.change(handle, |twin, _| twin.cover(memory, host, bytes, may_block)).unwrap_or(Ok(false))
+        self.change(handle, |twin, _| twin.cover(memory, host, bytes)).unwrap_or(Ok(false))
     }
 
-    /// With `host` it writes back first. Otherwise the library's changes are dropped.
+    /// With `host` it writes back first. Otherwise the library's changes are dropped. Pages that are in use stay open.
     pub fn close(&mut self, memory: &mut Memory, handle: &Handle, host: Option<Volatile>) -> Result<(), Error> {
         let close = |twin: &mut Twin<O>, bounds: &Range<u32>| {
             host.map_or(Ok(()), |host| twin.write_back(memory, host))?;
-            twin.close(memory, host, bounds)
+            let _ = twin.close(memory, host, bounds);
+            Ok(())
         };
         self.change(handle, close).unwrap_or(Ok(()))
     }
 
-    /// Makes any use of a twin a fault. `fate` completes "after it had".
+    /// Makes any use of a twin a fault, unless its pages are in use. `fate` completes "after it had".
     pub fn bury(&mut self, memory: &mut Memory, handle: &Handle, fate: &'static str) -> Result<(), Error> {
         self.close(memory, handle, None)?;
+        if self.twin(handle).is_some_and(|twin| twin.span_count() != 0 || twin.is_prepared) {
+            return Ok(());
+        }
         let Some((key, twin)) = self.twins.remove(&handle.start()) else { return Ok(()) };
         if twin.is_open() {
             self.open.retain(|&first| first != handle.start());
@@ -327,7 +339,6 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
         Ok(())
     }
 
-    /// One that the host has a view of stays as it is.
     pub fn bury_all(&mut self, memory: &mut Memory, fate: &'static str, mut is_chosen: impl FnMut(&mut O) -> bool) {
         let chosen =
             self.twins.values_mut().filter_map(|(_, twin)| is_chosen(&mut twin.original).then_some(&twin.handle));

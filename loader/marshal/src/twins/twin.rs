@@ -19,6 +19,8 @@ const FILLER: u8 = 0xe1;
 /// How much of an argument is opened before the call. The rest waits to be touched, so a call that uses only a
 /// little of a large buffer pays for only a little.
 pub const EAGER_BYTES: u32 = 128 << 10;
+/// Of one twin's parts, for one call.
+const MOST_WANTED: usize = 16;
 const LEAST_TOUCH: u32 = 16 << 10;
 
 /// A touch costs about as much as keeping this many bytes in step, and each span adds this much to its own.
@@ -42,13 +44,11 @@ struct Span {
     /// What it has cost since it was last seen to be in use.
     idle_cost: usize,
     is_written: bool,
-    /// Whether a system call of another thread may be using it, which would fail if it were closed.
-    is_in_kernel: bool,
 }
 
 pub struct Twin<O> {
     pub original: O,
-    /// Its last page is never opened.
+    /// Its last page is never opened, though the module can use that too while the twin is prepared.
     pub(super) handle: Handle,
     pub(super) labels: Labels,
     bytes: Range<u32>,
@@ -65,7 +65,7 @@ pub struct Twin<O> {
     lingers: bool,
     last_passed: Option<u64>,
     /// Whether the module can use all of its pages. They are then opened together, and closed together.
-    is_prepared: bool,
+    pub(super) is_prepared: bool,
     was_open: bool,
     /// What the library's own pointers in its closed pages lead to.
     pub(super) references: Marked,
@@ -152,7 +152,7 @@ impl<O> Twin<O> {
     /// Has the next call start with the first of these bytes open.
     pub(super) fn want(&mut self, start: u32, size: usize, calls: u64) {
         let pages = pages_of(start..start + (size as u32).clamp(1, EAGER_BYTES));
-        if self.wanted.last() != Some(&pages) {
+        if self.wanted.len() < MOST_WANTED && self.wanted.last() != Some(&pages) {
             self.wanted.push(pages);
         }
         let last = self.last_passed.replace(calls);
@@ -174,8 +174,8 @@ impl<O> Twin<O> {
                 (false, true) => TOUCH_COST,
                 (false, false) => 0,
             };
-            let stays = span.idle_cost <= allowance || span.is_in_kernel && memory.has_threads();
-            // Pages that the host has a view of cannot be closed.
+            let stays = span.idle_cost <= allowance;
+            // Pages that the host has a view of, or that a system call is using, cannot be closed.
             if stays || self.close_span(memory, index, Some(host), bounds).is_err() {
                 self.copy_in(memory, index, host)?;
             }
@@ -271,13 +271,7 @@ impl<O> Twin<O> {
     }
 
     /// Opens all the pages of these offsets. False if one has nothing that was offered.
-    pub(super) fn cover(
-        &mut self,
-        memory: &Memory,
-        host: Volatile,
-        bytes: Range<u32>,
-        may_block: bool,
-    ) -> Result<bool, Error> {
+    pub(super) fn cover(&mut self, memory: &Memory, host: Volatile, bytes: Range<u32>) -> Result<bool, Error> {
         if bytes.end > self.handle.pages().end {
             return Ok(false);
         }
@@ -287,8 +281,6 @@ impl<O> Twin<O> {
                 return Ok(false);
             }
         }
-        let used = self.spans.iter_mut().filter(|span| !intersection(&span.pages, &pages).is_empty());
-        used.for_each(|span| span.is_in_kernel |= may_block);
         Ok(true)
     }
 
@@ -309,7 +301,7 @@ impl<O> Twin<O> {
             baseline.resize(pages.len(), FILLER);
             memory.map(|map| map.open_pages(pages.start, &baseline, self.was_open))?;
             let place = self.spans.partition_point(|span| span.pages.start < pages.start);
-            self.spans.insert(place, Span { pages, baseline, idle_cost: 0, is_written: false, is_in_kernel: false });
+            self.spans.insert(place, Span { pages, baseline, idle_cost: 0, is_written: false });
         }
         Ok(())
     }

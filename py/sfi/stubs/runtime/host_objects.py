@@ -25,8 +25,21 @@ _INSTEAD = (
 )
 
 
+@functools.lru_cache(maxsize=256)
+def _class_holds_pointers(kind: Any) -> bool:
+    """A ctypes object's format hides its unions, and the fields of its base classes."""
+    if issubclass(kind, _RECORDS):
+        fields = [field for each in kind.__mro__ for field in vars(each).get("_fields_", ())]
+        return any(_class_holds_pointers(field[1]) for field in fields)
+    if issubclass(kind, ctypes.Array):
+        return _class_holds_pointers(kind._type_)
+    return not issubclass(kind, ctypes._SimpleCData) or kind._type_ in "OPXzZ"
+
+
 def _holds_host_pointers(view: memoryview) -> bool:
-    """A domain must neither see nor choose them. ctypes calls a union a byte, whatever is in it."""
+    """A domain must neither see nor choose them."""
+    if hasattr(view.obj, "_b_needsfree_"):
+        return _class_holds_pointers(view.obj.__class__)
     if view.format == "B":
         return view.itemsize != 1
     return re.search("[OPXz&]|Z(?![fdg])", re.sub(":[^:]*:", "::", view.format)) is not None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from sfi import _native
 from sfi._domain import Domain
-from sfi._errors import BadRange
+from sfi._errors import BadRange, Error
 from sfi.stubs.model import Signature, Type
 from sfi.stubs.runtime import host_objects
 
@@ -87,6 +88,7 @@ class Memory(_native.Memory):
         """The callback for each plain callable that has been passed."""
         self.callbacks: set[int] = set()
         """The function pointers that the stubs have made."""
+        _ALL[id(self)] = self
         self._garbage: list[int] = []
         self._views: weakref.WeakValueDictionary[int, memoryview] = weakref.WeakValueDictionary()
 
@@ -138,6 +140,19 @@ class Memory(_native.Memory):
         for done in range(0, size, len(_ZEROS)):
             domain.write(owner.address + done, _ZEROS[: size - done])
         return owner
+
+
+def _sweep_all(phase: str, collection: dict[str, int]) -> None:
+    """Nothing tells of the death of a `bytes` or a `bytearray`, and no later call may come to look."""
+    if (phase, collection["generation"]) == ("start", 2):
+        for memory in [each() for each in _ALL.valuerefs()]:
+            with contextlib.suppress(Error):
+                if memory is not None:
+                    memory.sweep()
+
+
+_ALL: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
+gc.callbacks.append(_sweep_all)
 
 
 def checked_size(size: int) -> int:

@@ -1,6 +1,7 @@
 //! Lists and tuples, which stand for arrays.
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
@@ -43,7 +44,7 @@ impl<'py> Wanted<'_, 'py> {
             }
         };
         let is_writable = value.is_instance_of::<PyList>() && !self.is_input;
-        List::of(&*original).map_or(Ok(()), |list| list.store_items(py, access, Some(is_writable)))?;
+        List::of(&*original).map_or(Ok(()), |list| list.store_items(py, access, 0..count, Some(is_writable)))?;
         let address = self.offer(twins.get(), access, &handle, 0..size, is_writable)?;
         Ok(Pointer { address, backing: Backing::Twin(handle, value.clone(), None) })
     }
@@ -97,6 +98,29 @@ impl List {
         Source::whole(data.bind(py))
     }
 
+    /// Of the elements that have any of these bytes.
+    fn indices(&self, py: Python, bytes: Range<usize>) -> Range<usize> {
+        let (size, count) = (self.element.get().size as usize, self.items.get(py).len());
+        (bytes.start / size).min(count)..bytes.end.div_ceil(size).min(count)
+    }
+
+    fn has_aggregates(&self) -> bool {
+        matches!(self.element.get().kind, Kind::Record | Kind::Array(..))
+    }
+
+    /// An item must not be a view of the image, where it would change as the list is reordered.
+    fn load<'py>(&self, element: Location<'_, 'py>) -> PyResult<Bound<'py, PyAny>> {
+        if !self.has_aggregates() {
+            return element.load(&self.element, Some(1));
+        }
+        let (py, size) = (element.py(), self.element.get().size);
+        let copy = copy_of(py, element.read(size as usize)?.as_bytes())?;
+        for offset in (0..size).step_by(8) {
+            copy.get().keep(py, offset, self.image.get().kept_at(py, element.address + offset));
+        }
+        Location { owner: Some(&copy), address: 0, ..element }.load(&self.element, Some(1))
+    }
+
     fn note_item(&self, index: usize, item: Bound<PyAny>, image: &Source) {
         let (py, size) = (item.py(), self.element.get().size as usize);
         let bytes = index * size..(index + 1) * size;
@@ -105,14 +129,20 @@ impl List {
     }
 
     /// Stores the items that are new. As it is passed, with whether it may be written, any but a number may have changed inside.
-    fn store_items(&self, py: Python, access: &mut Access, passing: Option<bool>) -> PyResult<()> {
+    fn store_items(
+        &self,
+        py: Python,
+        access: &mut Access,
+        indices: Range<usize>,
+        passing: Option<bool>,
+    ) -> PyResult<()> {
         let (memory, image) = (self.memory(py).ok_or_else(errors::stale)?, self.image(py)?);
         let (sequence, element) = (self.hold.object.bind(py).cast::<PySequence>()?, self.element.get());
-        let (count, stores_all) =
-            (self.items.get(py).len(), passing.is_some() && !matches!(element.kind, Kind::Number(_)));
-        for index in 0..count {
+        let stores_all = passing.is_some() && !matches!(element.kind, Kind::Number(_));
+        for index in indices {
             let mut item = sequence.get_item(index)?;
-            if !stores_all && self.items.get(py)[index].as_ref().is_some_and(|known| known.is(&item)) {
+            let may_have_changed = stores_all || self.has_aggregates() && is_by_value(&item);
+            if !may_have_changed && self.items.get(py)[index].as_ref().is_some_and(|known| known.is(&item)) {
                 continue;
             }
             let location = Location { memory: &memory, owner: Some(&self.image), address: index as u64 * element.size };
@@ -120,13 +150,18 @@ impl List {
             location.store(access, &self.element, &item, &self.label).map_err(named)?;
             // A struct takes the place of a dict, even if the library leaves its bytes as they are.
             if passing == Some(true) && matches!(element.kind, Kind::Record) && !item.is_instance_of::<Reference>() {
-                item = location.load(&self.element, Some(1))?;
+                item = self.load(location)?;
                 sequence.set_item(index, &item)?;
             }
             self.note_item(index, item, &image);
         }
         Ok(())
     }
+}
+
+fn is_by_value(item: &Bound<PyAny>) -> bool {
+    let owner = item.cast::<Reference>().ok().and_then(|item| item.get().place().ok()?.owner.as_ref());
+    owner.is_some_and(|owner| matches!(owner.get().content, Content::Copy(_)))
 }
 
 impl Original for List {
@@ -142,18 +177,20 @@ impl Original for List {
         Ok(Lent(image, whole))
     }
 
-    fn encode(&self, py: Python, access: &mut Access) -> PyResult<()> {
-        self.store_items(py, access, None).map_err(|error| errors::named(py, &self.label, error))
+    fn encode(&self, py: Python, access: &mut Access, bytes: Range<usize>) -> PyResult<()> {
+        self.store_items(py, access, self.indices(py, bytes), None)
+            .map_err(|error| errors::named(py, &self.label, error))
     }
 
-    fn decode(&self, py: Python) -> PyResult<()> {
+    fn decode(&self, py: Python, bytes: Range<usize>) -> PyResult<()> {
         let (memory, image) = (self.memory(py).ok_or_else(errors::stale)?, self.image(py)?);
         let (mut now, size) = (Vec::new(), self.element.get().size as usize);
-        image.volatile().append_to(&mut now);
-        for (index, bytes) in now.chunks(size).enumerate() {
+        let indices = self.indices(py, bytes);
+        image.volatile().slice(indices.start * size..indices.end * size).append_to(&mut now);
+        for (index, bytes) in indices.zip(now.chunks(size)) {
             if self.shown.get(py)[index * size..][..size] != *bytes {
                 let location = Location { memory: &memory, owner: Some(&self.image), address: (index * size) as u64 };
-                let item = location.load(&self.element, Some(1))?;
+                let item = self.load(location)?;
                 self.hold.object.bind(py).set_item(index, &item)?;
                 self.note_item(index, item, &image);
             }
