@@ -5,6 +5,7 @@ import copy
 import ctypes
 import gc
 import mmap
+import multiprocessing
 import os
 import pickle
 import pydoc
@@ -14,6 +15,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import gevent
 import numpy as np
 import pytest
 from stub_tools import HERE
@@ -268,6 +270,51 @@ def test_a_callback_may_call_the_library(lib):
         return data[1]
 
     assert lib.around(0, visit, 3) == 2 * (101 + 102 + 103)
+
+
+def test_greenlets_that_wait_in_callbacks_lose_nothing(lib):
+    def count(slot):
+        lib.keep(slot, data := bytearray(2))
+
+        def visit(_):
+            gevent.sleep(0)
+            data[1] += 1
+            return 0
+
+        return lib.around(slot, visit, 10), data
+
+    done = [each.get() for each in [gevent.spawn(count, slot) for slot in range(4)]]
+    assert done == [(55, b"\n\n")] * 4
+
+
+def test_many_threads_share_one_library(load):
+    lib = load(threads=True)
+
+    def work(slot):
+        lib.keep(slot, data := np.zeros(300_000, np.uint8))
+        for turn in range(1, 100):
+            data[-1] = turn
+            lib.fill(slot, 0, len(data) - 1, turn)
+            lib.stamp(small := bytearray(5000), len(small), turn)
+            assert lib.sum(slot, 0, len(data), 1) == turn * len(data) and set(small) == {turn}
+        return set(data)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(4))) == [{99}] * 4
+
+
+def test_the_child_of_a_fork_has_twins_of_its_own(load):
+    lib = load()
+    lib.keep(0, data := bytearray(b"a"))
+    idle(lib)
+
+    def in_child():
+        lib.poke(0, 0, lib.peek(0, 0) + 1)
+        assert data == b"b"
+
+    (child := multiprocessing.get_context("fork").Process(target=in_child)).start()
+    child.join()
+    assert (child.exitcode, lib.peek(0, 0), data) == (0, ord("a"), b"a")
 
 
 def test_a_wrapper_s_call_loses_nothing(load):

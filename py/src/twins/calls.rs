@@ -11,7 +11,7 @@ use crate::errors::{self, raise};
 use crate::{gil, greenlet};
 
 impl Twins {
-    /// For a call that has failed. What it wrote is dropped, so the host's objects are as they were.
+    /// For a call that has stopped the domain. What it wrote is dropped, so the host's objects are as they were.
     fn abandon(&self, py: Python, error: Error) -> PyErr {
         let refusal = self.take_refusal(py);
         let close =
@@ -83,11 +83,12 @@ fn run_and_finish<T>(py: Python, mut guest: Entered, body: impl FnOnce(&mut Gues
     match body(&mut guest) {
         Ok(result) if !guest.memory().has_open_pages() && !IS_ANY_TOUCHED.load(Relaxed) => Ok(result),
         outcome => {
-            let twins = Twins::of(py, guest.memory());
+            let (twins, is_stopped) = (Twins::of(py, guest.memory()), guest.needs_reset());
             drop(guest);
             match outcome {
-                Ok(result) => after_call(twins, None).map(|()| result),
-                Err(error) => Err(after_call(twins, Some(error)).expect_err("it passes the error on")),
+                Err(error) if is_stopped => Err(after_call(twins, Some(error)).expect_err("it passes the error on")),
+                // The domain goes on, and other threads may have written its twins.
+                outcome => after_call(twins, None).and_then(|()| outcome.map_err(raise)),
             }
         }
     }
