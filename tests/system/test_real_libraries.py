@@ -117,6 +117,21 @@ TWO_CONNECTIONS = """\
 1 pragma integrity_check; select count(*), datetime(1700000000, 'unixepoch', 'localtime') from t
 """
 
+MAPPED = """\
+1 pragma mmap_size = 10000000
+2 pragma mmap_size = 10000000
+1 create table t(n, padding)
+1 with c(n) as (select 1 union all select n + 1 from c limit 1000) \
+insert into t select n, zeroblob(99) from c
+2 select sum(n) from t
+1 update t set n = 2 * n
+1 select sum(n) from t
+2 select sum(n) from t
+1 delete from t where n > 20; vacuum
+2 select sum(n) from t
+2 pragma integrity_check
+"""
+
 
 def test_sqlite_shares_a_file_between_two_connections(tmp_path):
     sqlite = Linked(tmp_path, "sqlite.c", "-lsqlite3", "-lm")
@@ -127,3 +142,6 @@ def test_sqlite_shares_a_file_between_two_connections(tmp_path):
         done = sqlite.agree("data.db", stdin=script, environment=["TZ=America/New_York"])
         assert done.stdout.count("database is locked") == 3
         assert done.stdout.endswith("ok\n1001|2023-11-14 17:13:20\n")
+    # The writer is refused its mapping and reads instead. The reader has one while the file changes.
+    done = sqlite.agree("data.db", "ro", stdin=MAPPED)
+    assert done.stdout.endswith("500500\n1001000\n1001000\n110\nok\n")

@@ -47,9 +47,11 @@ impl Call<'_> {
     pub(crate) fn write(&mut self, number: u64, spans: &[(u64, u64)], offset: Option<u64>) -> Outcome {
         let file = self.file(number);
         let is_absent_stream = file.is_err() && [STDOUT_FILENO, STDERR_FILENO].contains(&(number as c_int));
-        let outcome = file.and_then(|file| match &*file {
-            File::Temporary(file) => self.write_temporary(file, spans, offset),
-            file => kernel::write(file.fd(), self.memory, spans, offset),
+        let outcome = file.and_then(|file| {
+            self.following_write(&file, offset, |call| match &*file {
+                File::Temporary(file) => call.write_temporary(file, spans, offset),
+                file => kernel::write(file.fd(), call.memory, spans, offset),
+            })
         });
         if let Err(Failure::Errno(errno, _)) = outcome {
             let failure = |earlier: Option<_>| match is_absent_stream {
@@ -113,13 +115,7 @@ impl Call<'_> {
                 self.common().descriptors.get(number)?.close_on_exec = argument & 1 != 0;
                 Ok(0)
             }
-            F_GETFL => {
-                let mut flags = rustix::fs::fcntl_getfl(file.fd().get()?)?;
-                if let File::Temporary(temporary) = &*file {
-                    flags.set(OFlags::APPEND, temporary.appends.load(Relaxed));
-                }
-                Ok(flags.bits().into())
-            }
+            F_GETFL => Ok(file.flags()?.bits().into()),
             F_SETFL => {
                 let mut flags = OFlags::from_bits_retain(argument as u32);
                 if let File::Temporary(temporary) = &*file {
@@ -196,10 +192,12 @@ impl Call<'_> {
         if (length as i64) < 0 {
             return Err(Errno::INVAL.into());
         }
-        match &*self.file(number)? {
-            File::Temporary(file) => self.truncate_temporary(file, length),
-            file => kernel::truncate(file.fd(), length),
-        }
+        let file = self.file(number)?;
+        match &*file {
+            File::Temporary(file) => self.truncate_temporary(file, length)?,
+            file => kernel::truncate(file.fd(), length)?,
+        };
+        self.follow_truncation(file.fd(), length)
     }
 
     pub(crate) fn fsync(&mut self, number: u64) -> Outcome {

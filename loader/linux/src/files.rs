@@ -3,10 +3,11 @@
 use std::ffi::c_int;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use libc::O_CLOEXEC;
-use rustix::fs;
+use rustix::fs::{self, OFlags};
 use rustix::io::Errno;
 use sfi_memory::Grant;
 use sfi_module::halt::{Failure, Outcome, refusal};
@@ -90,6 +91,15 @@ impl File {
 
     pub(crate) fn stat(&self) -> Outcome<[u8; kernel::STAT_SIZE]> {
         if let Self::Passage(_, passage) = self { Ok(passage.stat()) } else { kernel::stat(self.fd()) }
+    }
+
+    /// As `F_GETFL` gives them.
+    pub(crate) fn flags(&self) -> Outcome<OFlags> {
+        let mut flags = fs::fcntl_getfl(self.fd().get()?)?;
+        if let Self::Temporary(temporary) = self {
+            flags.set(OFlags::APPEND, temporary.appends.load(Relaxed));
+        }
+        Ok(flags)
     }
 
     /// The descriptor, for changes that the kernel allows however the file was opened.

@@ -42,7 +42,10 @@ pub fn remove_file(instance: &Instance, name: &Path) -> bool {
         let common = &mut *locked(&process.common);
         common.given.remove(name, &mut common.descriptors)
     };
-    removed.inspect(|(_, files)| files.iter().for_each(|file| process.release_locks(file))).is_some()
+    let Some((given, files)) = removed else { return false };
+    files.iter().for_each(|file| process.release_locks(file));
+    process.forget_copies(given.file.inode());
+    true
 }
 
 /// Whether the domain has a given file that it can write.

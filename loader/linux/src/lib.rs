@@ -11,6 +11,7 @@
 //! | `namespace`, `links` | staying inside all that |
 //! | `pending`, `timers`, `signal_stack`, `modes`, `state` | what Linux would keep for a process and for a thread |
 //! | `locks`, `temporary`, `descriptors`, `paths`, `mappings`, `futex`, `time`, `timer_calls`, `signals` | the system calls, by subject |
+//! | `shared_copies` | keeping a shared mapping in step with the domain's writes to its file |
 //! | `aliases` | `/dev/stdin` and the other names of a domain's own descriptors |
 //! | `process`, `scheduling` | those that tell a domain about itself |
 //! | `timer_thread` | waking a domain when a timer expires |
@@ -47,6 +48,7 @@ mod process;
 mod public;
 mod refusals;
 mod scheduling;
+mod shared_copies;
 mod signal_stack;
 mod signals;
 mod start;

@@ -1,6 +1,7 @@
 //! System calls on memory.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::*;
@@ -35,7 +36,8 @@ fn needs_copy(file: &File, flags: c_int, protection: Protection) -> Outcome<bool
         _ if mode & O_ACCMODE == O_WRONLY => Err(Errno::ACCESS.into()),
         _ if is_shared && is_read_only && protection == Protection::Write => Err(Errno::ACCESS.into()),
         S_IFCHR if stat.st_rdev == ZERO_DEVICE => Ok(false),
-        // A copy would not follow writes to the file, nor the file writes to the copy.
+        // The file would not follow writes to the copy. A library that shares a file so also expects to see other
+        // processes' writes, and may fall back on `read` if it is refused.
         S_IFREG | S_IFBLK if is_shared && !is_read_only => {
             Err(refusal(Errno::NODEV, "a mapped file is copied, so cannot be shared while writable"))
         }
@@ -193,11 +195,14 @@ impl Call<'_> {
     /// and a stop for none.
     pub(crate) fn mapping<T>(&mut self, body: impl FnOnce(&mut Mapper) -> Outcome<T>) -> Outcome<T> {
         let queue = self.task.is_own.then_some(&self.state.process.mapping_queue);
-        let _first = queue.map(locked);
+        let first = queue.map(locked);
         if self.threads.is_some_and(ThreadGroup::is_stopped) {
             return Err(Errno::INTR.into());
         }
-        self.memory.map_mut(|map| body(&mut Mapper(map)))
+        let process = &self.state.process;
+        let (outcome, _unmapped) = self.memory.map_mut(|map| (body(&mut Mapper(map)), process.trim_copies(map)));
+        drop(first);
+        outcome
     }
 
     fn protection(&mut self, bits: u64) -> Outcome<Protection> {
@@ -257,23 +262,26 @@ impl Call<'_> {
         }
         let Some(file) = file else { return Ok(start) };
         self.state.is_unrepeatable = true;
-        let mut done = 0;
-        let copied = loop {
-            let rest = [(start + done, pages.len() as u64 - done)];
-            match kernel::read(file.fd(), self.memory, &rest, Some(offset.saturating_add(done))) {
-                Ok(0) => {
-                    break self.mapping(|map| {
-                        map.0.note_file_copy(pages.clone()).map_err(explain)?;
-                        map.change(pages.clone(), Some(protection))
-                    });
-                }
-                Ok(count) => done += count,
-                Err(failure) => break Err(failure),
-            }
-        };
+        let copied = self.copy_in(&file, pages.clone(), offset, flags & MAP_SHARED != 0);
+        let copied = copied.and_then(|()| self.mapping(|map| map.change(pages.clone(), Some(protection))));
         if copied.is_err() {
             self.mapping(|map| map.change(pages, None))?;
         }
         copied.map(|_| start)
+    }
+
+    fn copy_in(&mut self, file: &Arc<File>, pages: Range<u32>, offset: u64, is_shared: bool) -> Outcome<()> {
+        self.mapping(|map| map.0.note_file_copy(pages.clone()).map_err(explain))?;
+        if is_shared {
+            self.note_shared_copy(file, pages.clone(), offset)?;
+        }
+        let (start, mut done) = (self.memory.address(Offset(pages.start)).get(), 0);
+        loop {
+            let rest = [(start + done, pages.len() as u64 - done)];
+            match kernel::read(file.fd(), self.memory, &rest, Some(offset.saturating_add(done)))? {
+                0 => return Ok(()),
+                count => done += count,
+            }
+        }
     }
 }

@@ -195,11 +195,17 @@ impl<'a> Call<'a> {
     pub(crate) fn open(&mut self, directory: u64, path: u64, flags: u64, mode: u64) -> Outcome {
         let (path, asked) = (self.path_at([directory, path])?, flags as c_int);
         self.common().descriptors.free_number(0)?;
-        let outcome = self.open_path(&path, asked, mode);
-        if asked & (O_PATH | O_NOFOLLOW) != 0 {
-            return outcome;
+        let mut outcome = self.open_path(&path, asked, mode);
+        if asked & (O_PATH | O_NOFOLLOW) == 0 {
+            outcome = self.or_by_alias(outcome, &path, |call, file| call.open_alias(file, &path, asked));
         }
-        self.or_by_alias(outcome, &path, |call, file| call.open_alias(file, &path, asked))
+        let number = outcome?;
+        if asked & O_TRUNC != 0
+            && let Ok(file) = self.file(number)
+        {
+            self.follow_truncation(file.fd(), 0)?;
+        }
+        Ok(number)
     }
 
     /// A file that has a name in the domain is opened by it, so that its grant's rules apply.
@@ -418,7 +424,8 @@ impl<'a> Call<'a> {
         }
         let (path, flags) = (self.path_at([AT_FDCWD as u64, path])?, O_WRONLY | O_NOCTTY | O_NONBLOCK);
         let file = self.at(&path, LastLink::Follow, |place| OpenFile::open(&place.granted()?.writable()?, flags, 0))?;
-        kernel::truncate(file.fd(), length)
+        kernel::truncate(file.fd(), length)?;
+        self.follow_truncation(file.fd(), length)
     }
 
     pub(crate) fn chmod(&mut self, directory: u64, path: u64, mode: u64) -> Outcome {

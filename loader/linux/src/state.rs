@@ -4,6 +4,7 @@ use std::any::Any;
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -37,6 +38,19 @@ pub struct Process {
     /// The last few refused calls, oldest first.
     pub refusals: Mutex<Vec<String>>,
     pub mapping_queue: Mutex<()>,
+    /// No other lock is taken while this one is held.
+    pub shared_copies: Mutex<Vec<SharedCopy>>,
+}
+
+/// Pages that were mapped with `MAP_SHARED` from a file that the domain may write.
+#[derive(Clone)]
+pub struct SharedCopy {
+    pub pages: Range<u32>,
+    /// Of the first page, in the file.
+    pub offset: u64,
+    /// With its device.
+    pub inode: (u64, u64),
+    pub file: Arc<File>,
 }
 
 /// Nothing blocks while this is locked.

@@ -77,6 +77,23 @@ impl Map {
         self.shared_mappings.within(pages).any(|shared| self.has_file_copy(shared.pages))
     }
 
+    /// Replaces a page of a shared copy of a file, whatever its protection. Any other page is left alone.
+    pub fn refill_shared_copy(&mut self, start: u32, bytes: &[u8; PAGE_SIZE as usize]) -> Result<(), Errno> {
+        let page = start..start + PAGE_SIZE;
+        let protection = self.protection(page.clone()).filter(|_| self.has_shared_file_copy(page.clone()));
+        if protection <= Some(Protection::Reserved) {
+            return Ok(());
+        }
+        self.set_protection(page.clone(), Some(Protection::Write))?;
+        self.fill_page(start, bytes).map_err(|_| Errno::FAULT)?;
+        self.set_protection(page, protection)
+    }
+
+    /// The parts of a range that were mapped with `MAP_SHARED`.
+    pub fn shared_parts(&self, pages: Range<u32>) -> impl Iterator<Item = Range<u32>> {
+        self.shared_mappings.within(pages).map(|extent| extent.pages)
+    }
+
     /// The parts of a range that were not mapped with `MAP_SHARED`.
     pub fn private_parts(&self, pages: Range<u32>) -> Vec<Range<u32>> {
         self.shared_mappings.holes(pages)

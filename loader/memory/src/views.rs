@@ -122,11 +122,13 @@ impl Map {
     /// Writes zeros to whole pages.
     pub(crate) fn clear(&mut self, pages: Range<u32>) -> Result<(), Error> {
         static ZEROS: [u8; PAGE_SIZE as usize] = [0; _];
-        for start in pages.step_by(ZEROS.len()) {
-            let page = self.own(&(start..start + PAGE_SIZE), Protection::Write)?;
-            // SAFETY: the page was checked.
-            unsafe { copy_volatile(ZEROS.as_ptr(), page, ZEROS.len()) };
-        }
+        pages.step_by(ZEROS.len()).try_for_each(|start| self.fill_page(start, &ZEROS))
+    }
+
+    pub(crate) fn fill_page(&mut self, start: u32, bytes: &[u8; PAGE_SIZE as usize]) -> Result<(), Error> {
+        let page = self.own(&(start..start + PAGE_SIZE), Protection::Write)?;
+        // SAFETY: the page was checked.
+        unsafe { copy_volatile(bytes.as_ptr(), page, bytes.len()) };
         Ok(())
     }
 
