@@ -126,7 +126,10 @@ static void descriptors(void) {
     case 15:
         if (!CALL(fstat, fd, ANY(AT(&file), AT(&file), BAD))) printf(" %o %ld", file.st_mode, file.st_size);
         break;
-    case 16: below(9) ? CALL(ftruncate, fd, offset) : below(2) ? CALL(fsync, fd) : CALL(fdatasync, fd); break;
+    case 16:
+        if (!below(3)) CALL(fallocate, fd, 0, offset, ANY(1, 5000, 0, -1));
+        else below(9) ? CALL(ftruncate, fd, offset) : below(2) ? CALL(fsync, fd) : CALL(fdatasync, fd);
+        break;
     case 17: CALL(fadvise64, fd, 0, ANY(0, -1), ANY(0, 4, 6)); break;
     case 18: CALL(ioctl, fd, ANY(FIONREAD, TCGETS), AT(numbers)), show(numbers, 4); break;
     case 19: below(2) || !is_plain ? CALL(umask, ANY(0, 022, 077, 07027)) : CALL(fchmod, fd, mode); break;

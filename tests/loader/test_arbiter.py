@@ -38,7 +38,7 @@ from support import run
         (("pipe", bytes(8)), errno.EMFILE, "no file"),
         (("mmap", 0, PAGE, READ | EXEC, PRIVATE | ANONYMOUS, -1), errno.EACCES, "code at run time"),
         (("mmap", 0, 2**31, WRITE, PRIVATE | ANONYMOUS, -1), errno.ENOMEM, "limit"),
-        (("fallocate", 1), errno.EOPNOTSUPP, "does not offer"),
+        (("fallocate", 1, 1), errno.EOPNOTSUPP, "does not offer"),
         (("setxattr",), errno.EOPNOTSUPP, "does not offer"),
         (("fremovexattr",), errno.EOPNOTSUPP, "does not offer"),
         (("rseq",), errno.ENOSYS, "does not offer"),

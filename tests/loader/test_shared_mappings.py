@@ -8,7 +8,7 @@ import pytest
 from calls import FIXED, PAGE, PRIVATE, READ, SHARED, descriptors, mmap, put, syscall
 
 import sfi
-from support import compile_file, link_module, run_module
+from support import build_module, run_module
 
 SIZE = 6 * PAGE
 CONTENT = random.Random(0).randbytes(4 * PAGE + 100)
@@ -145,7 +145,5 @@ int main(void) {
 
 
 def test_threads_that_share_a_descriptor_leave_nothing_stale(tmp_path):
-    (tmp_path / "threads.c").write_text(THREADS)
-    program = compile_file(tmp_path / "threads.c", tmp_path / "threads.o", "-O1", "-w")
-    link_module(tmp_path / "threads.sfi", program, "--threads")
-    run_module(tmp_path / "threads.sfi", options=["--dir", tmp_path], cwd=tmp_path)
+    program = build_module(tmp_path / "threads.c", THREADS, "--threads")
+    run_module(program, options=["--dir", tmp_path], cwd=tmp_path)

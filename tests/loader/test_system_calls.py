@@ -222,6 +222,29 @@ def test_chown_changes_no_owner(module, tmp_path):
     assert syscall(domain, "chown", path, *owner) == -errno.EROFS
 
 
+def test_posix_fallocate_agrees_with_the_kernel(tmp_path):
+    text = r"""
+        #include <fcntl.h>
+        #include <stdio.h>
+        #include <unistd.h>
+        int main(void) {
+          int log = open("log", O_CREAT | O_TRUNC | O_WRONLY | O_APPEND, 0600), temporary = fileno(tmpfile());
+          int files[] = {log, temporary, open("log", O_RDONLY), 99};
+          long ranges[][2] = {{0, 10}, {2, 3}, {5, 17 << 20}, {-1, 1}, {0, 0}, {0, -1}};
+          fcntl(temporary, F_SETFL, O_APPEND);
+          for (int i = 0; i < 4; i++)
+            for (int j = 0; j < 6; j++) {
+              printf("%d ", posix_fallocate(files[i], ranges[j][0], ranges[j][1]));
+              printf("%ld ", write(files[i], "x", 1)), printf("%ld\n", lseek(files[i], 0, SEEK_END));
+            }
+        }
+    """
+    module = build_module(tmp_path / "allocate.c", text)
+    native = link_native(tmp_path / "native", tmp_path / "allocate.o")
+    want = run_native(native, cwd=tmp_path).stdout
+    assert run_module(module, options=["--dir", tmp_path], cwd=tmp_path).stdout == want
+
+
 class TestTemporaryFiles:
     def test_tmpfile_needs_no_grant(self, tmp_path):
         text = """
@@ -274,6 +297,7 @@ class TestTemporaryFiles:
             assert syscall(domain, "pwrite64", file, byte, 1, 10 * MIB) == 1
             assert mmap(domain, 10 * MIB) == -errno.ENOMEM
             assert syscall(domain, "ftruncate", other, 10 * MIB) == -errno.ENOSPC
+            assert syscall(domain, "fallocate", other, 0, 0, 10 * MIB) == -errno.ENOSPC
             assert syscall(domain, "lseek", other, 10 * MIB, os.SEEK_SET) == 10 * MIB
             assert syscall(domain, "write", other, byte, 1) == -errno.ENOSPC
             assert syscall(domain, "lseek", other, 0, os.SEEK_CUR) == 10 * MIB

@@ -200,6 +200,19 @@ impl Call<'_> {
         self.follow_truncation(file.fd(), length)
     }
 
+    /// With a mode of 0, which changes no byte that a mapping shows.
+    pub(crate) fn fallocate(&mut self, number: u64, offset: u64, length: u64) -> Outcome {
+        let file = self.file(number)?;
+        if (offset as i64) < 0 || length as i64 <= 0 {
+            return Err(Errno::INVAL.into());
+        }
+        let end = Some(offset + length).filter(|&end| end as i64 >= 0).ok_or(Errno::FBIG)?;
+        match &*file {
+            File::Temporary(file) => self.allocate_temporary(file, offset..end),
+            file => kernel::allocate(file.fd(), offset..end),
+        }
+    }
+
     pub(crate) fn fsync(&mut self, number: u64) -> Outcome {
         rustix::fs::fsync(self.file(number)?.fd().get()?)?;
         Ok(0)

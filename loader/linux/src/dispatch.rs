@@ -58,6 +58,7 @@ impl Call<'_> {
             SYS_fstat => self.fstat(a, b),
             SYS_getdents64 => self.getdents(a, b, c),
             SYS_ftruncate => self.ftruncate(a, b),
+            SYS_fallocate if b as c_int == 0 => self.fallocate(a, c, d),
             SYS_fsync | SYS_fdatasync => self.fsync(a),
             SYS_flock => self.flock(a, b),
             SYS_fchmod => self.fchmod(a, b),

@@ -3,6 +3,7 @@
 //! All go through one instruction, at which a wake signal turns a restart into `EINTR`.
 
 use std::ffi::{CStr, c_long};
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
 use std::time::{Duration, Instant};
@@ -222,6 +223,18 @@ pub(crate) fn truncate(file: Fd, length: u64) -> Outcome {
     without_signals(0, || unsafe { syscall(libc::SYS_ftruncate, || Ok([raw(file)?, length])) })
 }
 
+/// It goes a part at a time, as the kernel may finish each before it heeds a time limit.
+pub(crate) fn allocate(file: Fd, bytes: Range<u64>) -> Outcome {
+    const PART: u64 = 16 << 20;
+    for start in bytes.clone().step_by(PART as usize) {
+        let arguments = || Ok([raw(file)?, 0, start, PART.min(bytes.end - start)]);
+        // SAFETY: there is no pointer.
+        without_signals(0, || unsafe { syscall(libc::SYS_fallocate, arguments) })?;
+        checkpoint()?;
+    }
+    Ok(0)
+}
+
 /// A seccomp filter may refuse the call that [`without_signals`] needs, where no error could be reported.
 pub(crate) fn check_writes_are_safe() -> Result<(), Error> {
     mask::check_waiting().map_err(Error::system("keep a domain's SIGPIPE from the host, with rt_sigtimedwait"))
@@ -284,7 +297,7 @@ impl FileSystem {
 
     /// With zeros for the counts of blocks and files, and for the identifier.
     pub fn without_usage(mut self) -> Self {
-        const USAGE: std::ops::Range<usize> = 2..8;
+        const USAGE: Range<usize> = 2..8;
         self.0[USAGE].fill(0);
         self
     }

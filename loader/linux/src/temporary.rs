@@ -3,6 +3,7 @@
 //! They are kept in memory. Each counts against the memory limit, at the greatest size that it has had, until it is
 //! closed. The charge comes before the write, and the write is at a fixed offset, so no race gets past the limit.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -45,6 +46,13 @@ impl Call<'_> {
     pub(crate) fn truncate_temporary(&mut self, temporary: &Temporary, length: u64) -> Outcome {
         self.charge_file(temporary, length)?;
         kernel::truncate(temporary.file.fd(), length).inspect(|_| temporary.end.store(length, Relaxed))
+    }
+
+    pub(crate) fn allocate_temporary(&mut self, temporary: &Temporary, bytes: Range<u64>) -> Outcome {
+        self.charge_file(temporary, bytes.end)?;
+        kernel::allocate(temporary.file.fd(), bytes.clone())?;
+        temporary.end.fetch_max(bytes.end, Relaxed);
+        Ok(0)
     }
 
     fn charge_file(&mut self, temporary: &Temporary, size: u64) -> Outcome<()> {
