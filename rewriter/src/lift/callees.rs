@@ -58,22 +58,25 @@ fn is_plain_call(node: &Node) -> bool {
     node.flow == Flow::Call && node.role != Role::CallForAddress
 }
 
-/// For each node, those that lead straight to it.
+/// For each node, those that lead straight to it, but for the node before it.
 fn dependents(program: &Program) -> Edges {
-    let pairs = program
-        .node_ids()
-        .flat_map(|id| [program[id].next, program[id].target].into_iter().flatten().map(move |to| (to, id)));
-    Edges::new(program.nodes.len(), pairs)
+    let mut pairs = Vec::new();
+    for (node, id) in program.nodes.iter().zip(0..) {
+        pairs.extend(node.next.filter(|&to| to != id + 1).map(|to| (to, id)));
+        pairs.extend(node.target.map(|to| (to, id)));
+    }
+    Edges::new(program.nodes.len(), pairs.iter().copied())
 }
 
 /// The nodes of which a fact holds, where that depends on the nodes that they lead to.
 fn least_solution(program: &Program, dependents: &Edges, holds: impl Fn(NodeId, &[bool]) -> bool) -> Vec<bool> {
     let mut facts = vec![false; program.nodes.len()];
-    let mut pending: Vec<NodeId> = program.node_ids().collect();
-    while let Some(id) = pending.pop() {
+    let (mut pending, mut unseen) = (Vec::new(), program.node_ids());
+    while let Some(id) = pending.pop().or_else(|| unseen.next_back()) {
         if !facts[id as usize] && holds(id, &facts) {
             facts[id as usize] = true;
-            pending.extend(dependents.from(id).iter().filter(|&&it| !facts[it as usize]));
+            let previous = id.checked_sub(1).filter(|&previous| program[previous].next == Some(id));
+            pending.extend(dependents.from(id).iter().chain(&previous).filter(|&&it| !facts[it as usize]));
         }
     }
     facts

@@ -1,14 +1,16 @@
 //! Decodes one instruction, and makes every address in it symbolic.
 
+use std::sync::Arc;
+
 use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, MemoryOperand, Mnemonic, OpKind, Register};
 use object::elf;
 
-use super::effects::KnownEffects;
+use super::forms::{Form, KnownForms};
 use super::{CodeSection, Flow, Node, Role};
 use crate::elf::image::{Image, Piece, Slot};
 use crate::elf::{Object, Relocation, Section, SymbolId, field_size, is_pc_relative};
 use crate::x86::apx;
-use crate::x86::operation::{Reference, Target};
+use crate::x86::operation::{Operation, Reference, Target};
 use crate::x86::registers::{Effects, Registers};
 
 const OUTSIDE_LIMIT: i64 = 1 << 20;
@@ -24,6 +26,40 @@ pub struct SectionDecoder<'a> {
     relocations: &'a [Relocation],
 }
 
+/// A node whose operation may still change.
+struct Draft {
+    operation: Operation,
+    offset: u32,
+    length: u8,
+    flow: Flow,
+    role: Role,
+}
+
+impl Draft {
+    fn with_effects(&self, effects: Effects) -> Node {
+        self.with_form(Arc::new(Form { operation: self.operation, effects }))
+    }
+
+    fn with_form(&self, form: Arc<Form>) -> Node {
+        Node {
+            form,
+            offset: self.offset,
+            length: self.length,
+            flow: self.flow,
+            role: self.role,
+            next: None,
+            target: None,
+            is_reached: false,
+            is_label: false,
+            is_root: false,
+            starts_function: false,
+            is_address_taken: false,
+            is_dead_end: false,
+            calls_out: false,
+        }
+    }
+}
+
 impl<'a> SectionDecoder<'a> {
     pub fn new(object: &'a Object<'a>, code: &CodeSection) -> Self {
         let section = &object[code.id];
@@ -32,7 +68,7 @@ impl<'a> SectionDecoder<'a> {
         Self { section, symbol: code.symbol, origin, decoder, relocations: &section.relocations }
     }
 
-    pub fn decode(&mut self, offset: u32, known: &mut KnownEffects) -> Node {
+    pub fn decode(&mut self, offset: u32, known: &mut KnownForms) -> Node {
         if self.decoder.position() != offset as usize {
             self.decoder.set_position(offset as usize).expect("the offset is in the section");
             self.relocations = self.section.relocations_in(offset.into(), u64::MAX);
@@ -43,32 +79,23 @@ impl<'a> SectionDecoder<'a> {
         let count = self.relocations.iter().take_while(|it| it.offset < end).count();
         let relocations = self.relocations.split_off(..count).unwrap_or_default();
 
-        let mut node = Node {
+        let mut node = Draft {
             operation: instruction.into(),
             offset,
             length: instruction.len() as u8,
             flow: flow(&instruction),
             role: role(&instruction),
-            effects: Effects::default(),
-            next: None,
-            target: None,
-            is_reached: false,
-            is_label: false,
-            is_root: false,
-            starts_function: false,
-            is_address_taken: false,
-            is_dead_end: false,
-            calls_out: false,
         };
         if instruction.is_invalid() {
+            let mut effects = Effects::default();
             node.length = 1;
             if let Some(extent) = apx::measure(&self.section.data[offset as usize..]) {
                 // Nothing runs after the trap, but what follows is code all the same.
                 let all = Registers::CONVENTIONAL | Registers::SCRATCH;
-                (node.length, node.role, node.effects.kills) = (extent.length, Role::Unsupported, all);
+                (node.length, node.role, effects.kills) = (extent.length, Role::Unsupported, all);
                 node.flow = if extent.falls_through { Flow::Next } else { Flow::Stop };
             }
-            return node;
+            return node.with_effects(effects);
         }
         let resolved = match node.flow.is_direct() {
             true => Some(instruction.near_branch_target()),
@@ -89,22 +116,32 @@ impl<'a> SectionDecoder<'a> {
                 node.role = Role::Misrelocated;
                 node.flow = Flow::Stop;
                 node.operation = instruction.into();
-                return node;
+                return node.with_effects(Effects::default());
             }
         }
         if relocations.is_empty() && resolved.is_some_and(|offset| self.is_far_outside(&instruction, offset)) {
             (node.role, node.flow, node.operation) = (Role::Undecodable, Flow::Stop, instruction.into());
-            return node;
+            return node.with_effects(Effects::default());
         }
         bypass_got(&mut node);
-        if node.role != Role::Padding {
-            node.effects = known.of(&node, &self.section.data[offset as usize..]);
-        }
-        node
+        let is_padding = node.role == Role::Padding;
+        let is_same_anywhere = (is_padding || node.role == Role::Original)
+            && !node.operation.is_linked()
+            && !instruction.is_ip_rel_memory_operand();
+        let form = if node.flow.is_direct() {
+            known.branch(node.operation)
+        } else if is_same_anywhere {
+            known.shared(node.operation, &self.section.data[offset as usize..], instruction.len(), is_padding)
+        } else if is_padding {
+            return node.with_effects(Effects::default());
+        } else {
+            known.own(node.operation)
+        };
+        node.with_form(form)
     }
 
     /// The assembler resolved this reference itself, so it is to the same section. Or the linker did.
-    fn reference(&self, node: &Node, offset: u64) -> Reference {
+    fn reference(&self, node: &Draft, offset: u64) -> Reference {
         let Some((image, piece)) = self.origin else {
             return Reference::relative(Target::Symbol(self.symbol), offset as i64);
         };
@@ -133,7 +170,7 @@ impl<'a> SectionDecoder<'a> {
         !(-limit..size as i64 + limit).contains(&(start.wrapping_add(offset) as i64))
     }
 
-    fn attach(&self, node: &mut Node, relocation: &Relocation) -> Option<()> {
+    fn attach(&self, node: &mut Draft, relocation: &Relocation) -> Option<()> {
         let instruction = node.operation.instruction;
         let r_type = relocation.r_type;
         let position = (relocation.offset - u64::from(node.offset)) as usize;
@@ -197,7 +234,7 @@ fn unlinked_reference(image: &Image, instruction: &Instruction, address: u64, is
 }
 
 /// In a static link the GOT entry of a function is a constant, so a branch through it is direct.
-fn bypass_got(node: &mut Node) {
+fn bypass_got(node: &mut Draft) {
     let (flow, code) = match node.flow {
         Flow::IndirectCall => (Flow::Call, Code::Call_rel32_64),
         Flow::IndirectJump => (Flow::Jump, Code::Jmp_rel32_64),

@@ -5,7 +5,7 @@ use iced_x86::Mnemonic;
 use object::elf;
 
 use super::decode::SectionDecoder;
-use super::effects::KnownEffects;
+use super::forms::KnownForms;
 use super::{CodeSection, Node, NodeId, Program, Table};
 use crate::elf::{Object, Place};
 use crate::read::frames::{Frames, is_eh_frame};
@@ -49,7 +49,7 @@ const INSIDE: u32 = u32::MAX - 1;
 struct Explorer<'a> {
     object: &'a Object<'a>,
     program: &'a Program,
-    known: &'a mut KnownEffects,
+    known: &'a mut KnownForms,
     sections: Vec<(SectionDecoder<'a>, Vec<u32>)>,
     /// In the order in which they were found.
     nodes: Vec<Node>,
@@ -60,7 +60,7 @@ struct Explorer<'a> {
 }
 
 /// Fills in the nodes: from the roots, then from addresses that are taken, then in every gap.
-pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program, known: &mut KnownEffects) {
+pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program, known: &mut KnownForms) {
     let size = |code: &CodeSection| object[code.id].data.len();
     let sections = program.sections.iter().map(|code| (SectionDecoder::new(object, code), vec![UNSEEN; size(code)]));
     let mut explorer = Explorer {
@@ -103,21 +103,24 @@ pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program, known: 
     program.nodes = nodes;
 }
 
-/// `order` names the node that belongs in each place. Nodes are most of the rewriter's memory, so they move in place.
+/// `order` names the node that belongs in each place. Nodes are much of the rewriter's memory, so they move in place.
 ///
 /// The first `in_order` were made a section at a time. None of those lies past its section's final end, so to fill the
 /// sections from the last overwrites none that is still wanted.
 fn arrange(nodes: &mut [Node], order: &[u32], in_order: usize, sections: &[CodeSection]) {
-    let (late, mut own) = (nodes[in_order..].to_vec(), Vec::new());
+    let (mut late, mut own) = (nodes[in_order..].to_vec(), Vec::new());
     for section in sections.iter().rev() {
         let places = section.nodes.start as usize..section.nodes.end as usize;
-        let node = |&number: &u32| {
-            (number as usize).checked_sub(in_order).map_or_else(|| nodes[number as usize], |it| late[it])
-        };
         assert!(order[places.clone()].iter().all(|&it| !(places.end..in_order).contains(&(it as usize))));
-        own.clear();
-        own.extend(order[places.clone()].iter().map(node));
-        nodes[places].copy_from_slice(&own);
+        // Swaps leave the forms' counts alone. What they leave behind is never read.
+        if own.len() < places.len() {
+            own.resize(places.len(), nodes[0].clone());
+        }
+        for (node, &number) in own.iter_mut().zip(&order[places.clone()]) {
+            let number = number as usize;
+            std::mem::swap(node, if number < in_order { &mut nodes[number] } else { &mut late[number - in_order] });
+        }
+        own[..places.len()].swap_with_slice(&mut nodes[places]);
     }
 }
 

@@ -4,10 +4,10 @@
 mod bodies;
 mod callees;
 mod decode;
-mod effects;
 mod exactness;
 mod explore;
 mod follow;
+mod forms;
 mod graph;
 mod narrow;
 mod queries;
@@ -21,6 +21,7 @@ mod weak;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
@@ -28,10 +29,9 @@ use crate::elf::{Object, Place, SectionId, SymbolId, text};
 use crate::limits;
 use crate::read::frames::Frames;
 use crate::read::needs::Needs;
-use crate::x86::operation::Operation;
-use crate::x86::registers::Effects;
 
 pub use exactness::Doubt;
+pub use forms::Form;
 pub use graph::Edges;
 pub use tables::Table;
 pub use uses::Use;
@@ -46,14 +46,14 @@ const LONGEST_ARGUMENTS: u32 = 128;
 pub type NodeId = u32;
 
 /// One decoding of the bytes at one offset. Decodings may overlap.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Node {
-    pub operation: Operation,
+    /// Shared with other nodes that have the same bytes. Its fields read as the node's own.
+    form: Arc<Form>,
     pub offset: u32,
     pub length: u8,
     pub flow: Flow,
     pub role: Role,
-    pub effects: Effects,
     /// The instruction after this one, if control can get there from here.
     pub next: Option<NodeId>,
     /// A direct branch's destination, if it is in this object.
@@ -185,7 +185,7 @@ pub fn lift(object: &mut Object, frames: &Frames, asked: &Needs) -> Result<Progr
 }
 
 fn build_graph(object: &Object, roots: &explore::Roots, program: &mut Program, asked: &Needs) {
-    effects::KNOWN_EFFECTS.with_borrow_mut(|known| explore::decode_all(object, roots, program, known));
+    forms::KNOWN_FORMS.with_borrow_mut(|known| explore::decode_all(object, roots, program, known));
     tls::lower(object, program);
     weak::make_absolute(object, program);
     graph::connect(object, roots, program);
@@ -255,6 +255,18 @@ impl CodeSection {
 impl Node {
     pub fn end(&self) -> u32 {
         self.offset + u32::from(self.length)
+    }
+
+    /// Gives the node a form of its own, so that a change affects no other.
+    fn form_mut(&mut self) -> &mut Form {
+        Arc::make_mut(&mut self.form)
+    }
+}
+
+impl std::ops::Deref for Node {
+    type Target = Form;
+    fn deref(&self) -> &Form {
+        &self.form
     }
 }
 

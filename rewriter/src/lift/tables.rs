@@ -76,7 +76,7 @@ pub fn separate(object: &mut Object, program: &mut Program) {
             ..*old
         };
         for user in users {
-            if let Some(reference) = &mut program[user].operation.displacement
+            if let Some(reference) = &mut program[user].form_mut().operation.displacement
                 && let Some(place) = reference.place(object)
             {
                 (reference.target, reference.addend) = (Target::Symbol(symbol), place.offset - old_start + start);

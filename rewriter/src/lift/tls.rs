@@ -5,7 +5,7 @@
 use iced_x86::{Code, Instruction, InstructionInfoFactory, Register};
 use object::elf;
 
-use super::{Flow, Node, Program, Role};
+use super::{Flow, Form, Node, Program, Role};
 use crate::elf::Object;
 use crate::x86::registers::{Effects, Registers};
 
@@ -21,7 +21,11 @@ pub fn lower(object: &Object, program: &mut Program) {
         let nodes = &mut program.nodes[section.nodes.start as usize..section.nodes.end as usize];
         for index in 0..nodes.len() {
             let node = &mut nodes[index];
-            for reference in [&mut node.operation.displacement, &mut node.operation.immediate].into_iter().flatten() {
+            if !node.operation.is_linked() {
+                continue;
+            }
+            let operation = &mut node.form_mut().operation;
+            for reference in [&mut operation.displacement, &mut operation.immediate].into_iter().flatten() {
                 // The one module's block is addressed from the thread pointer.
                 match reference.r_type {
                     elf::R_X86_64_DTPOFF32 => reference.r_type = elf::R_X86_64_TPOFF32,
@@ -36,7 +40,7 @@ pub fn lower(object: &Object, program: &mut Program) {
             let is_lowered = lower_argument(node, r_type)
                 && (r_type == elf::R_X86_64_GOTPC32_TLSDESC || lower_call(&mut nodes[index..]));
             let node = &mut nodes[index];
-            node.effects = Effects::of(&node.operation.instruction, &mut factory);
+            node.form_mut().effects = Effects::of(&node.operation.instruction, &mut factory);
             if !is_lowered {
                 (node.role, node.flow) = (Role::Misrelocated, Flow::Stop);
             }
@@ -46,11 +50,11 @@ pub fn lower(object: &Object, program: &mut Program) {
 
 /// Makes the `lea` yield an offset from the thread pointer: the variable's, or zero for the module's.
 fn lower_argument(node: &mut Node, r_type: elf::RelocationType) -> bool {
-    let operation = &mut node.operation;
-    if operation.instruction.code() != Code::Lea_r64_m {
+    if node.operation.instruction.code() != Code::Lea_r64_m {
         return false;
     }
     node.role = Role::Replaced;
+    let operation = &mut node.form_mut().operation;
     if r_type == elf::R_X86_64_TLSLD {
         let zero = Instruction::with2(Code::Mov_r32_imm32, Register::EDI, 0);
         *operation = zero.expect("the operands fit the form").into();
@@ -66,12 +70,12 @@ fn lower_call(sequence: &mut [Node]) -> bool {
         return false;
     };
     for node in &mut sequence[1..=call] {
-        node.operation = Instruction::with(Code::Nopd).into();
-        (node.role, node.flow, node.effects) = (Role::Omitted, Flow::Next, Effects::default());
+        *node.form_mut() = Form { operation: Instruction::with(Code::Nopd).into(), effects: Effects::default() };
+        (node.role, node.flow) = (Role::Omitted, Flow::Next);
     }
     let result = Registers::of(Register::RAX);
     let node = &mut sequence[call];
     node.role = Role::ThreadLocalAddress;
-    node.effects = Effects { reads: Registers::of(Register::RDI), kills: result, writes: result };
+    node.form_mut().effects = Effects { reads: Registers::of(Register::RDI), kills: result, writes: result };
     true
 }

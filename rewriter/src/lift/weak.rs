@@ -6,19 +6,20 @@ use object::elf;
 
 use super::Program;
 use crate::elf::Object;
-use crate::x86::operation::Target;
+use crate::x86::operation::{Reference, Target};
 
 /// Makes those operands absolute. Their guards then take the address from the GOT.
 pub fn make_absolute(object: &Object, program: &mut Program) {
-    for operation in program.nodes.iter_mut().map(|node| &mut node.operation) {
-        if let Some(reference) = &mut operation.displacement
+    for node in &mut program.nodes {
+        if let Some(reference) = node.operation.displacement
             && let Target::Symbol(symbol) = reference.target
             && reference.r_type == elf::R_X86_64_PC32
-            && operation.instruction.memory_base() == Register::RIP
+            && node.operation.instruction.memory_base() == Register::RIP
             && object[symbol].is_undefined()
             && object[symbol].st_bind == elf::STB_WEAK
         {
-            reference.r_type = elf::R_X86_64_32S;
+            let operation = &mut node.form_mut().operation;
+            operation.displacement = Some(Reference { r_type: elf::R_X86_64_32S, ..reference });
             operation.instruction.set_memory_base(Register::None);
         }
     }

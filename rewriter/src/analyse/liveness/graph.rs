@@ -1,6 +1,7 @@
 //! The flow graph for liveness: the program's nodes, and hubs that stand for sets of destinations.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::num::NonZeroU32;
 
 use iced_x86::{Mnemonic, Register};
 
@@ -25,10 +26,27 @@ pub struct Vertex {
     /// What a destination that may be in another object is given.
     pub passes: Registers,
     pub returns: bool,
+    /// The next vertex is a successor. Most edges are like that, so they are not listed.
+    pub steps_on: bool,
+    /// One more than the callee's number, which takes half the room of an `Option<NodeId>`.
+    callee: Option<NonZeroU32>,
+    /// The callee does not promise to leave `%r11` alone, even if some path through it does.
+    spoils_r11: bool,
+}
+
+impl Vertex {
     /// The successor, if any, runs after this returns.
-    pub callee: Option<NodeId>,
-    /// What the callee does not promise to leave alone, even if some path through it does.
-    pub spoils: Registers,
+    pub fn callee(&self) -> Option<NodeId> {
+        self.callee.map(|number| number.get() - 1)
+    }
+
+    fn set_callee(&mut self, callee: NodeId) {
+        self.callee = NonZeroU32::new(callee + 1);
+    }
+
+    pub fn spoils(&self) -> Registers {
+        if self.spoils_r11 { Registers::R11 } else { Registers::NONE }
+    }
 }
 
 pub struct Graph {
@@ -80,7 +98,7 @@ impl Graph {
         let mut next_hub = first_table + program.tables.len() as NodeId;
         let hubs = Hubs::for_sections(object, program, &mut next_hub);
         let mut vertices = vec![Vertex::default(); next_hub as usize];
-        let mut edges = Vec::with_capacity(program.nodes.len() * 5 / 4);
+        let mut edges = Vec::with_capacity(program.nodes.len() / 4);
         let is_possible = paths == Paths::Possible;
         vertices[outside as usize] =
             Vertex { reads: Registers::CONVENTIONAL, returns: !is_possible, ..Vertex::default() };
@@ -129,7 +147,9 @@ impl Graph {
                             }
                         });
                 if node.flow.falls_through() && (is_possible || !is_cut) {
-                    edges.push((id, node.next.filter(|_| !is_cut).unwrap_or(outside)));
+                    let next = node.next.filter(|_| !is_cut).unwrap_or(outside);
+                    vertex.steps_on = next == id + 1;
+                    edges.extend((!vertex.steps_on).then_some((id, next)));
                 }
                 match node.flow {
                     Flow::Next | Flow::Stop => {}
@@ -138,15 +158,13 @@ impl Graph {
                         edges.extend((may_leave || node.target.is_none()).then_some((id, outside)));
                     }
                     Flow::Call => {
-                        vertex.callee = Some(node.target.unwrap_or(outside));
-                        if node.calls_out && is_plain && is_possible {
-                            vertex.spoils = Registers::R11;
-                        }
+                        vertex.set_callee(node.target.unwrap_or(outside));
+                        vertex.spoils_r11 = node.calls_out && is_plain && is_possible;
                         // A call to a mere label may drop its return address and go on in the caller's frame.
                         let is_jump = |&to: &NodeId| !program[to].starts_function || node.role == Role::CallForAddress;
                         edges.extend(node.target.filter(is_jump).map(|to| (id, to)));
                     }
-                    Flow::IndirectCall => vertex.callee = Some(functions),
+                    Flow::IndirectCall => vertex.set_callee(functions),
                     Flow::IndirectJump => match program.switch_tables(id) {
                         Some(tables) => edges.extend(tables.iter().map(|&table| (id, first_table + table as NodeId))),
                         None => edges.extend(is_possible.then_some((id, unknown))),
@@ -176,7 +194,7 @@ impl Graph {
         }
         for &(id, registers) in carried {
             vertices[id as usize].passes |= registers;
-            vertices[id as usize].spoils = Registers::NONE;
+            vertices[id as usize].spoils_r11 = false;
         }
         Self { vertices, edges }
     }

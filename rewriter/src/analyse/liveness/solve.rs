@@ -25,7 +25,8 @@ impl Summary {
 }
 
 pub struct Liveness {
-    successors: Edges,
+    /// The edges to other successors than the next vertex.
+    jumps: Edges,
     vertices: Vec<Vertex>,
     summaries: Vec<Summary>,
 }
@@ -34,7 +35,7 @@ impl Liveness {
     /// `exposed` lists functions with what callers in other objects read after they return.
     pub(super) fn solve(Graph { vertices, edges }: Graph, exposed: &[(NodeId, Registers)]) -> Self {
         let mut liveness = Self {
-            successors: Edges::new(vertices.len(), edges.iter().copied()),
+            jumps: Edges::new(vertices.len(), edges.iter().copied()),
             summaries: vec![Summary::default(); vertices.len()],
             vertices,
         };
@@ -55,14 +56,17 @@ impl Liveness {
     }
 
     pub fn after(&self, id: NodeId) -> Registers {
-        let successors = self.successors.from(id).iter();
-        successors.fold(Registers::NONE, |live, &successor| live | self.before(successor))
+        self.successors(id).fold(Registers::NONE, |live, successor| live | self.before(successor))
+    }
+
+    fn successors(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        self.vertices[id as usize].steps_on.then_some(id + 1).into_iter().chain(self.jumps.from(id).iter().copied())
     }
 
     /// What must be intact when an indirect branch or a return arrives.
     pub fn at_destination(&self, id: NodeId) -> Registers {
         let vertex = self.vertices[id as usize];
-        match vertex.callee {
+        match vertex.callee() {
             Some(callee) => {
                 let callee = self.summaries[callee as usize];
                 vertex.passes | callee.reads | callee.survives & self.after_call(id)
@@ -81,35 +85,36 @@ impl Liveness {
     }
 
     fn wanted_of_callee(&self, id: NodeId) -> Registers {
-        self.after_call(id) - self.vertices[id as usize].spoils
+        self.after_call(id) - self.vertices[id as usize].spoils()
     }
 
     /// Each callee, with a call of it.
     fn calls(&self) -> Vec<(NodeId, NodeId)> {
-        self.vertices.iter().zip(0..).filter_map(|(vertex, id)| Some((vertex.callee?, id))).collect()
+        self.vertices.iter().zip(0..).filter_map(|(vertex, id)| Some((vertex.callee()?, id))).collect()
     }
 
     fn joined(&self, id: NodeId) -> Summary {
         let mut joined = Summary::default();
-        for &successor in self.successors.from(id) {
+        self.successors(id).for_each(|successor| {
             joined.reads |= self.summaries[successor as usize].reads;
             joined.survives |= self.summaries[successor as usize].survives;
-        }
+        });
         joined
     }
 
     fn summarise(&mut self, dependents: &Edges) {
-        let mut pending: Vec<NodeId> = (0..self.vertices.len() as NodeId).collect();
+        let (mut pending, mut unseen) = (Vec::new(), 0..self.vertices.len() as NodeId);
         let mut is_pending = vec![true; self.vertices.len()];
         // A hub has many successors, so it waits until the nodes have settled and the other hubs have had their turn.
         let mut hubs = VecDeque::new();
-        while let Some(id) = pending.pop().or_else(|| hubs.pop_front()) {
+        while let Some(id) = pending.pop().or_else(|| unseen.next_back()).or_else(|| hubs.pop_front()) {
             is_pending[id as usize] = false;
             let summary = self.summary(id);
             if std::mem::replace(&mut self.summaries[id as usize], summary) != summary {
-                for &dependent in dependents.from(id) {
+                let previous = id.checked_sub(1).filter(|&previous| self.vertices[previous as usize].steps_on);
+                for &dependent in dependents.from(id).iter().chain(&previous) {
                     if !std::mem::replace(&mut is_pending[dependent as usize], true) {
-                        let is_hub = self.successors.from(dependent).len() > 2;
+                        let is_hub = self.jumps.from(dependent).len() > 2;
                         if is_hub { hubs.push_back(dependent) } else { pending.push(dependent) }
                     }
                 }
@@ -120,10 +125,10 @@ impl Liveness {
     fn summary(&self, id: NodeId) -> Summary {
         let vertex = self.vertices[id as usize];
         let Summary { mut reads, mut survives, .. } = self.joined(id);
-        if let Some(callee) = vertex.callee {
+        if let Some(callee) = vertex.callee() {
             let callee = self.summaries[callee as usize];
             // An exception or a `longjmp` may carry any preserved register elsewhere.
-            let kept = callee.survives - vertex.spoils;
+            let kept = callee.survives - vertex.spoils();
             reads = Registers::CONVENTIONAL | callee.reads | kept & reads;
             survives = survives & kept;
         }
@@ -147,8 +152,8 @@ impl Liveness {
                 continue;
             }
             *after_return |= added;
-            pending.extend(self.successors.from(id).iter().map(|&successor| (successor, added)));
-            pending.extend(self.vertices[id as usize].callee.map(|callee| (callee, self.wanted_of_callee(id))));
+            pending.extend(self.successors(id).map(|successor| (successor, added)));
+            pending.extend(self.vertices[id as usize].callee().map(|callee| (callee, self.wanted_of_callee(id))));
         }
     }
 }
