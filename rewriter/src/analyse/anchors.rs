@@ -47,9 +47,10 @@ impl Anchors {
             if known.replace(state) != Some(state) {
                 let node = &program[id];
                 let after = state.after(node, protect);
-                pending
-                    .extend(node.target.map(|to| (to, if node.flow == Flow::Call { State::default() } else { after })));
-                pending.extend(node.next.map(|next| (next, after)));
+                pending.extend(
+                    node.target().map(|to| (to, if node.flow == Flow::Call { State::default() } else { after })),
+                );
+                pending.extend(node.next().map(|next| (next, after)));
             }
         }
         Self(states)

@@ -37,11 +37,11 @@ pub fn leaf_at(object: &Object, program: &Program, liveness: &Liveness, entry: N
             Flow::Return => returns = true,
             Flow::Jump | Flow::Branch => {
                 let is_own = |&to: &NodeId| (entry..section.nodes.end).contains(&to) && is_local_branch(object, node);
-                furthest = furthest.max(node.target.filter(is_own)?);
+                furthest = furthest.max(node.target().filter(is_own)?);
             }
             _ => {}
         }
-        if node.flow.falls_through() && node.next != Some(id + 1) {
+        if node.flow.falls_through() && node.next() != Some(id + 1) {
             return None;
         }
         if !node.flow.falls_through() && id >= furthest {

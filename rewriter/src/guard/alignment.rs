@@ -68,7 +68,7 @@ pub fn plan(object: &Object, program: &Program, section: &CodeSection, chains: &
     let mut is_loop = vec![false; nodes.len()];
     for (node, id) in nodes.iter().zip(section.nodes.clone()) {
         if let Some(target) =
-            node.target.filter(|to| node.flow != Flow::Call && (section.nodes.start..=id).contains(to))
+            node.target().filter(|to| node.flow != Flow::Call && (section.nodes.start..=id).contains(to))
         {
             is_loop[(target - section.nodes.start) as usize] = true;
         }

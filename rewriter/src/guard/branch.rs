@@ -65,7 +65,7 @@ impl SectionGuard<'_> {
         let is_bound_late = !symbol.is_local() || symbol.st_type == elf::STT_GNU_IFUNC;
         if let Some(place) = reference.place(self.object).filter(|it| it.section == self.section.id && !is_bound_late) {
             let is_end = place.offset == self.object[place.section].data.len() as i64;
-            let target = self.node().target.or(is_end.then_some(self.section.nodes.end));
+            let target = self.node().target().or(is_end.then_some(self.section.nodes.end));
             return Ok(Destination::Label(self.entrance(target.context("a branch out of its section")?)));
         }
         reference.r_type =
@@ -99,7 +99,9 @@ impl SectionGuard<'_> {
     /// it is then the guard's first step, which saves a switch a third of its guard.
     pub(super) fn starts_next_guard(&self, id: NodeId) -> bool {
         let node = &self.program[id];
-        let Some(jump) = node.next.filter(|&next| next == id + 1).map(|next| &self.program[next]) else { return false };
+        let Some(jump) = node.next().filter(|&next| next == id + 1).map(|next| &self.program[next]) else {
+            return false;
+        };
         let instruction = &node.operation.instruction;
         let target = instruction.op0_register();
         jump.flow == Flow::IndirectJump

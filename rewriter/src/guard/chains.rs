@@ -31,7 +31,7 @@ impl<'a> Chains<'a> {
         let mut is_in_loop = vec![false; nodes.len()];
         for id in nodes.clone().rev() {
             let node = &program[id];
-            earliest = earliest.min(node.target.filter(|_| node.flow != Flow::Call).unwrap_or(NodeId::MAX));
+            earliest = earliest.min(node.target().filter(|_| node.flow != Flow::Call).unwrap_or(NodeId::MAX));
             is_in_loop[(id - nodes.start) as usize] = earliest <= id;
             if node.starts_function {
                 earliest = NodeId::MAX;
@@ -62,7 +62,7 @@ impl<'a> Chains<'a> {
             return false;
         }
         self.pending.clear();
-        self.pending.extend(self.program[load].next.map(|next| (next, Registers::of(instruction.op0_register()), 1)));
+        self.pending.extend(self.program[load].next().map(|next| (next, Registers::of(instruction.op0_register()), 1)));
         for index in 0..SEARCH_LIMIT {
             let Some(&(id, derived, length)) = self.pending.get(index) else { break };
             if id == load && derived.meets(Registers::in_address(instruction)) {
@@ -77,8 +77,8 @@ impl<'a> Chains<'a> {
                 false => derived - node.effects.kills,
             } - Registers::of(Register::RSP);
             if !(derived - Registers::FLAGS).is_empty() {
-                node.next.inspect(|&next| self.pending.push((next, derived, length + 1)));
-                node.target.inspect(|&target| self.pending.push((target, derived, length + 1)));
+                node.next().inspect(|&next| self.pending.push((next, derived, length + 1)));
+                node.target().inspect(|&target| self.pending.push((target, derived, length + 1)));
             }
         }
         false

@@ -70,7 +70,11 @@ impl SectionGuard<'_> {
 
     /// Comes before an instruction and its padding, so that control can fall through its reload.
     pub(super) fn prepare_for_reload(&mut self, id: NodeId) -> Result<()> {
-        if self.has_reload(id) && self.program[id - 1].next == Some(id) { self.out.save(Register::R11) } else { Ok(()) }
+        if self.has_reload(id) && self.program[id - 1].next() == Some(id) {
+            self.out.save(Register::R11)
+        } else {
+            Ok(())
+        }
     }
 
     /// Gives the instruction in hand its entry and its reload, if it is to have them.
@@ -122,7 +126,7 @@ impl SectionGuard<'_> {
     fn sets_flags_for_jump(&self, id: NodeId) -> bool {
         let node = &self.program[id];
         let is_next = |&next: &NodeId| next == id + 1 && self.section.nodes.contains(&id) && self.is_unknown_jump(next);
-        let Some(jump) = node.next.filter(is_next).map(|next| &self.program[next]) else { return false };
+        let Some(jump) = node.next().filter(is_next).map(|next| &self.program[next]) else { return false };
         let is_simple = |node: &Node| !node.operation.is_linked() && !node.operation.instruction.has_segment_prefix();
         node.role == Role::Original
             && forms::is_register_arithmetic(&node.operation.instruction)

@@ -19,9 +19,9 @@ pub fn labelled_sites(program: &Program, section: &CodeSection, code: &mut Assem
     let calls =
         program.nodes_of(section).iter().filter(|node| node.flow.is_call() && node.role != Role::CallForAddress);
     let is_labelled = |&id: &NodeId| program[id].is_address_taken && !program[id].starts_function;
-    let mut sites: BTreeSet<NodeId> = calls.filter_map(|call| call.next).filter(is_labelled).collect();
+    let mut sites: BTreeSet<NodeId> = calls.filter_map(|call| call.next()).filter(is_labelled).collect();
     let names_new_code = |id: NodeId| section.doubt.is_none() || program.return_labels.contains(&program.place_of(id));
-    sites.retain(|&id| names_new_code(id) && program[id - 1].next == Some(id));
+    sites.retain(|&id| names_new_code(id) && program[id - 1].next() == Some(id));
     sites.into_iter().map(|id| (id, code.new_label())).collect()
 }
 
@@ -42,7 +42,7 @@ impl SectionGuard<'_> {
 
     pub(super) fn end_call(&mut self) -> Result<()> {
         self.out.mark_done();
-        match self.node().next {
+        match self.node().next() {
             Some(next) if self.labelled_sites.contains_key(&next) => Ok(()),
             _ => self.return_site(
                 self.liveness.after_call(self.id).has(Register::R11).then_some(Slot::Register(Register::R11)),

@@ -36,7 +36,7 @@ pub fn plan(object: &mut Object, analysis: Analysis, callees: &Callees) -> Short
         if liveness.after_call(id).meets(Registers::SCRATCH) {
             continue;
         }
-        let body = match (callee, node.target) {
+        let body = match (callee, node.target()) {
             (Some(Callee::Ifunc), _) if !liveness.at_destination(id).meets(Registers::SCRATCH) => {
                 shortcuts.insert(id, Shortcut::ThroughGot(symbol));
                 continue;
@@ -83,7 +83,7 @@ fn is_plain_call(program: &Program, id: NodeId) -> bool {
     let node = &program[id];
     node.flow == Flow::Call
         && matches!(node.role, Role::Original | Role::Replaced)
-        && node.next.is_some_and(|next| !program[next].is_address_taken)
+        && node.next().is_some_and(|next| !program[next].is_address_taken)
 }
 
 fn body_at(object: &Object, analysis: Analysis, entry: NodeId) -> Option<Body> {

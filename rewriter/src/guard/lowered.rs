@@ -91,7 +91,7 @@ impl SectionGuard<'_> {
         self.out.take(Register::RAX, true)?;
         self.out.put(Instruction::with1(Code::Pop_r64, Register::RAX)?)?;
         self.out.mark_done();
-        if self.node().next.is_some_and(|next| self.reads_flags_back(next)) {
+        if self.node().next().is_some_and(|next| self.reads_flags_back(next)) {
             self.out.put(Instruction::with2(Code::And_rm8_imm8, probed_byte(-8), PROBED_FLAGS)?)?;
         }
         let forwards = self.out.code.new_label();
@@ -112,7 +112,9 @@ impl SectionGuard<'_> {
         let is = |id: NodeId, code| self.program[id].operation.instruction.code() == code;
         is(id, Code::Pushfq)
             && !self.program[id].is_label
-            && id.checked_sub(1).is_some_and(|before| is(before, Code::Popfq) && self.program[before].next == Some(id))
+            && id
+                .checked_sub(1)
+                .is_some_and(|before| is(before, Code::Popfq) && self.program[before].next() == Some(id))
     }
 
     /// The word that was popped is still where this one goes.

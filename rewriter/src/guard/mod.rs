@@ -135,8 +135,8 @@ impl<'a> SectionGuard<'a> {
             // Another decoding of the same bytes comes in between.
             let node = self.node();
             let is_last = id + 1 == self.section.nodes.end;
-            if node.flow.falls_through() && node.next.map_or(!is_last, |next| next != id + 1) {
-                let next = self.entrance(node.next.unwrap_or(self.section.nodes.end));
+            if node.flow.falls_through() && node.next().map_or(!is_last, |next| next != id + 1) {
+                let next = self.entrance(node.next().unwrap_or(self.section.nodes.end));
                 self.out.code.jump(Jump::Always, Destination::Label(next));
             }
             let start = self.label(id);
@@ -171,7 +171,7 @@ impl<'a> SectionGuard<'a> {
     fn track_addresses(&mut self) {
         let node = self.node();
         // A guard may have changed a dead register, and kept code may be entered anywhere.
-        let is_straight = matches!(node.flow, Flow::Next | Flow::Branch) && node.next == Some(self.id + 1);
+        let is_straight = matches!(node.flow, Flow::Next | Flow::Branch) && node.next() == Some(self.id + 1);
         if is_straight && node.role == Role::Original && !self.out.has_lent && !self.section.is_open {
             self.folder.learn(self.id, node);
         } else {

@@ -112,14 +112,14 @@ impl SectionGuard<'_> {
                 && sfi_verifier::forms::is_allowed(instruction)
                 && instruction.segment_prefix() != Register::GS
                 && instruction.memory_base() != Register::EIP;
-            if self.program[id - 1].next != Some(id) || !is_ordinary || writes_stack_pointer(node) {
+            if self.program[id - 1].next() != Some(id) || !is_ordinary || writes_stack_pointer(node) {
                 return None;
             }
             match node.flow {
                 Flow::Return => return Some(id),
                 Flow::Call if self.shortcuts.contains_key(&id) => return None,
                 // A branch that leaves its section becomes a trap.
-                Flow::Call => return (node.target.is_some() || self.section.doubt.is_none()).then_some(id),
+                Flow::Call => return (node.target().is_some() || self.section.doubt.is_none()).then_some(id),
                 Flow::Next => {}
                 _ => return None,
             }

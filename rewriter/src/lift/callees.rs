@@ -15,19 +15,19 @@ pub fn classify(program: &mut Program) {
     let returns = least_solution(program, &dependents, |id, returns| may_return(program, id, returns));
     let calls_out = least_solution(program, &dependents, |id, found| may_call_out(program, id, &returns, found));
     for node in program.nodes.iter_mut().filter(|node| is_plain_call(node)) {
-        node.is_dead_end = node.target.is_some_and(|callee| !returns[callee as usize]);
-        node.calls_out = node.target.is_some_and(|callee| calls_out[callee as usize]);
+        node.is_dead_end = node.target().is_some_and(|callee| !returns[callee as usize]);
+        node.calls_out = node.target().is_some_and(|callee| calls_out[callee as usize]);
     }
 }
 
 /// For a relocatable object, where the linker may choose another callee than the one in sight.
 pub fn mark_dead_ends(object: &Object, program: &mut Program) {
-    let is_replaceable = |node: &Node| node.target.is_some() && node.replaceable_destination(object).is_some();
+    let is_replaceable = |node: &Node| node.target().is_some() && node.replaceable_destination(object).is_some();
     let returns = least_solution(program, &dependents(program), |id, returns| {
         is_replaceable(&program[id]) || may_return(program, id, returns)
     });
     for node in program.nodes.iter_mut().filter(|node| is_plain_call(node) && !is_replaceable(node)) {
-        node.is_dead_end = node.target.is_some_and(|callee| !returns[callee as usize]);
+        node.is_dead_end = node.target().is_some_and(|callee| !returns[callee as usize]);
     }
 }
 
@@ -44,10 +44,10 @@ impl Program {
             labels.extend(node.is_label.then_some(id));
             match node.flow {
                 Flow::Return | Flow::IndirectJump => return false,
-                Flow::Jump | Flow::Branch if node.target.is_none() => return false,
+                Flow::Jump | Flow::Branch if node.target().is_none() => return false,
                 Flow::Call | Flow::IndirectCall if self.following(node).is_none_or(|it| it.is_label) => {}
-                Flow::Call | Flow::IndirectCall => pending.extend(node.next),
-                _ => pending.extend([node.target, node.next].into_iter().flatten()),
+                Flow::Call | Flow::IndirectCall => pending.extend(node.next()),
+                _ => pending.extend([node.target(), node.next()].into_iter().flatten()),
             }
         }
         false
@@ -62,8 +62,8 @@ fn is_plain_call(node: &Node) -> bool {
 fn dependents(program: &Program) -> Edges {
     let mut pairs = Vec::new();
     for (node, id) in program.nodes.iter().zip(0..) {
-        pairs.extend(node.next.filter(|&to| to != id + 1).map(|to| (to, id)));
-        pairs.extend(node.target.map(|to| (to, id)));
+        pairs.extend(node.next().filter(|&to| to != id + 1).map(|to| (to, id)));
+        pairs.extend(node.target().map(|to| (to, id)));
     }
     Edges::new(program.nodes.len(), pairs.iter().copied())
 }
@@ -75,7 +75,7 @@ fn least_solution(program: &Program, dependents: &Edges, holds: impl Fn(NodeId, 
     while let Some(id) = pending.pop().or_else(|| unseen.next_back()) {
         if !facts[id as usize] && holds(id, &facts) {
             facts[id as usize] = true;
-            let previous = id.checked_sub(1).filter(|&previous| program[previous].next == Some(id));
+            let previous = id.checked_sub(1).filter(|&previous| program[previous].next() == Some(id));
             pending.extend(dependents.from(id).iter().chain(&previous).filter(|&&it| !facts[it as usize]));
         }
     }
@@ -89,13 +89,13 @@ fn may_return(program: &Program, id: NodeId, returns: &[bool]) -> bool {
     match node.flow {
         Flow::Stop => false,
         Flow::Return | Flow::IndirectJump => true,
-        Flow::Next => from(node.next),
-        Flow::Jump => from(node.target),
-        Flow::Branch => from(node.target) || from(node.next),
+        Flow::Next => from(node.next()),
+        Flow::Jump => from(node.target()),
+        Flow::Branch => from(node.target()) || from(node.next()),
         Flow::Call if node.role == Role::CallForAddress => true,
         Flow::Call | Flow::IndirectCall => {
             let is_last = program.following(node).is_none_or(|next| next.starts_function);
-            from(node.target) && from(node.next) && !(is_last && node.target.is_none())
+            from(node.target()) && from(node.next()) && !(is_last && node.target().is_none())
         }
     }
 }
@@ -113,8 +113,8 @@ fn may_call_out(program: &Program, id: NodeId, returns: &[bool], calls_out: &[bo
     returns[id as usize]
         && !saves
         && match node.flow {
-            Flow::Call | Flow::IndirectCall if node.target.is_none() => goes_on() || from(node.next),
-            Flow::Jump if node.target.is_none() => true,
-            _ => from(node.target) || from(node.next),
+            Flow::Call | Flow::IndirectCall if node.target().is_none() => goes_on() || from(node.next()),
+            Flow::Jump if node.target().is_none() => true,
+            _ => from(node.target()) || from(node.next()),
         }
 }

@@ -6,7 +6,7 @@ use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, MemoryOp
 use object::elf;
 
 use super::forms::{Form, KnownForms};
-use super::{CodeSection, Flow, Node, Role};
+use super::{CodeSection, Flow, MaybeNode, Node, Role};
 use crate::elf::image::{Image, Piece, Slot};
 use crate::elf::{Object, Relocation, Section, SymbolId, field_size, is_pc_relative};
 use crate::x86::apx;
@@ -47,8 +47,8 @@ impl Draft {
             length: self.length,
             flow: self.flow,
             role: self.role,
-            next: None,
-            target: None,
+            next_node: MaybeNode::default(),
+            target_node: MaybeNode::default(),
             is_reached: false,
             is_label: false,
             is_root: false,

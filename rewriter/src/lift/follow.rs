@@ -86,7 +86,7 @@ impl Program {
         let mut sightings = Vec::new();
         // Paths join only at labels.
         let mut seen: Vec<(NodeId, Holders)> = Vec::new();
-        let mut pending = Vec::from_iter(self[id].next.map(|next| (next, first, true)));
+        let mut pending = Vec::from_iter(self[id].next().map(|next| (next, first, true)));
         for _ in 0..STEPS {
             let Some((at, mut holders, mut is_certain)) = pending.pop() else { break };
             let node = &self[at];
@@ -104,17 +104,17 @@ impl Program {
             if node.flow.is_call() {
                 let registers = holders.registers & Registers::ARGUMENTS;
                 let inside = Holders { registers, is_in_callee: true, ..Holders::default() };
-                pending.extend(node.target.map(|callee| (callee, inside, false)));
+                pending.extend(node.target().map(|callee| (callee, inside, false)));
                 holders.registers = holders.registers & Registers::PRESERVED;
                 holders.unread = Registers::NONE;
                 // What follows a call that does not return is another path's code.
-                if node.next.is_none_or(|next| self[next].is_label || self[next].is_filler()) {
+                if node.next().is_none_or(|next| self[next].is_label || self[next].is_filler()) {
                     continue;
                 }
             } else {
-                pending.extend(node.target.map(|target| (target, holders, false)));
+                pending.extend(node.target().map(|target| (target, holders, false)));
             }
-            pending.extend(node.next.map(|next| (next, holders, is_certain)));
+            pending.extend(node.next().map(|next| (next, holders, is_certain)));
         }
         sightings
     }
@@ -169,7 +169,7 @@ fn step(node: &Node, holders: &mut Holders, report: &mut impl FnMut(Fate, Option
         is_copied = is_whole_copy(instruction);
         fate(node, operand, slot.is_some()).inspect(|&fate| report(fate, holder));
     }
-    let is_leaving = node.flow.is_direct() && node.target.is_none() || node.flow == Flow::IndirectCall;
+    let is_leaving = node.flow.is_direct() && node.target().is_none() || node.flow == Flow::IndirectCall;
     if node.flow == Flow::Return && holders.slots.contains(&top) {
         report(Fate::BranchedTo, None);
     } else if is_leaving && holders.unread.meets(Registers::ARGUMENTS - node.effects.reads)

@@ -3,7 +3,7 @@
 use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 
 use super::explore::Roots;
-use super::{Flow, NodeId, Program, Role};
+use super::{Flow, MaybeNode, NodeId, Program, Role};
 use crate::elf::{Object, Place};
 
 /// How far into a callee to look for a use of its return address.
@@ -52,7 +52,7 @@ pub fn connect(object: &Object, roots: &Roots, program: &mut Program) {
             };
             let destination = node.operation.displacement.filter(|_| node.flow.is_direct());
             let target = destination.and_then(|it| program.node_at(it.place(object)?));
-            (program[id].next, program[id].target) = (next, target);
+            (program[id].next_node, program[id].target_node) = (MaybeNode::new(next), MaybeNode::new(target));
             if let Some(target) = target {
                 program[target].is_label = true;
             }
@@ -72,7 +72,7 @@ pub fn connect(object: &Object, roots: &Roots, program: &mut Program) {
 
     for id in program.node_ids() {
         if program[id].flow == Flow::Call
-            && (program[id].target.is_some_and(|callee| uses_return_address(object, program, id, callee))
+            && (program[id].target().is_some_and(|callee| uses_return_address(object, program, id, callee))
                 || asks_for_stack(program, id))
         {
             program[id].role = Role::CallForAddress;
@@ -86,8 +86,8 @@ fn mark_reached(program: &mut Program, mut pending: Vec<NodeId>) {
     while let Some(id) = pending.pop() {
         let mut next = Some(id);
         while let Some(id) = next.filter(|&id| !std::mem::replace(&mut program[id].is_reached, true)) {
-            pending.extend(program[id].target);
-            next = program[id].next;
+            pending.extend(program[id].target());
+            next = program[id].next();
         }
     }
 }
@@ -96,7 +96,7 @@ fn mark_reached(program: &mut Program, mut pending: Vec<NodeId>) {
 /// one's own address, or arguments that follow the call.
 fn uses_return_address(object: &Object, program: &Program, call: NodeId, entry: NodeId) -> bool {
     let mut copy = None;
-    for id in std::iter::successors(Some(entry), |&id| program[id].next).take(PROLOGUE_LENGTH) {
+    for id in std::iter::successors(Some(entry), |&id| program[id].next()).take(PROLOGUE_LENGTH) {
         let node = &program[id];
         let instruction = &node.operation.instruction;
         let base = instruction.memory_base();
@@ -111,7 +111,7 @@ fn uses_return_address(object: &Object, program: &Program, call: NodeId, entry: 
             return true;
         }
         if let (Flow::Return, Some(copy)) = (node.flow, copy) {
-            return program[call].next.is_some_and(|next| counts_from(&program[next].operation.instruction, copy));
+            return program[call].next().is_some_and(|next| counts_from(&program[next].operation.instruction, copy));
         }
         if node.flow != Flow::Next || node.effects.writes.has(Register::RSP) {
             break;
@@ -135,7 +135,7 @@ fn asks_for_stack(program: &Program, call: NodeId) -> bool {
         let node = call.checked_sub(back).map(|id| &program[id]);
         node.is_some_and(|node| node.effects.kills.has(register) && !node.operation.has_memory_operand())
     };
-    program[call].next.is_some_and(|next| program[next].flow == Flow::Return)
+    program[call].next().is_some_and(|next| program[next].flow == Flow::Return)
         && sets(2, Register::R10)
         && sets(1, Register::R11)
 }

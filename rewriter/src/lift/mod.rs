@@ -20,6 +20,7 @@ mod uses;
 mod weak;
 
 use std::collections::BTreeSet;
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -45,6 +46,20 @@ const LONGEST_ARGUMENTS: u32 = 128;
 /// An index into [`Program::nodes`].
 pub type NodeId = u32;
 
+/// An `Option<NodeId>` in half the room.
+#[derive(Clone, Copy, Default)]
+pub struct MaybeNode(Option<NonZeroU32>);
+
+impl MaybeNode {
+    pub fn new(id: Option<NodeId>) -> Self {
+        Self(id.and_then(|id| NonZeroU32::new(id + 1)))
+    }
+
+    pub fn get(self) -> Option<NodeId> {
+        self.0.map(|number| number.get() - 1)
+    }
+}
+
 /// One decoding of the bytes at one offset. Decodings may overlap.
 #[derive(Clone)]
 pub struct Node {
@@ -54,10 +69,8 @@ pub struct Node {
     pub length: u8,
     pub flow: Flow,
     pub role: Role,
-    /// The instruction after this one, if control can get there from here.
-    pub next: Option<NodeId>,
-    /// A direct branch's destination, if it is in this object.
-    pub target: Option<NodeId>,
+    next_node: MaybeNode,
+    target_node: MaybeNode,
     /// Control can get here by a path that was understood.
     pub is_reached: bool,
     /// Control can get here other than from the instruction before.
@@ -228,7 +241,7 @@ impl Program {
 
     /// The first instruction after this one that is not padding.
     pub fn following(&self, node: &Node) -> Option<&Node> {
-        let nodes = std::iter::successors(node.next, |&id| self[id].next).take(LONGEST_PADDING).map(|id| &self[id]);
+        let nodes = std::iter::successors(node.next(), |&id| self[id].next()).take(LONGEST_PADDING).map(|id| &self[id]);
         nodes.into_iter().find(|node| node.role != Role::Padding || node.is_label)
     }
 
@@ -253,6 +266,16 @@ impl CodeSection {
 }
 
 impl Node {
+    /// The instruction after this one, if control can get there from here.
+    pub fn next(&self) -> Option<NodeId> {
+        self.next_node.get()
+    }
+
+    /// A direct branch's destination, if it is in this object.
+    pub fn target(&self) -> Option<NodeId> {
+        self.target_node.get()
+    }
+
     pub fn end(&self) -> u32 {
         self.offset + u32::from(self.length)
     }

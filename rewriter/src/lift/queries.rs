@@ -52,7 +52,7 @@ impl Program {
     /// The instruction just before a return, if it put another address where the return takes one.
     pub fn sets_return_address(&self, id: NodeId) -> Option<NodeId> {
         let before =
-            id.checked_sub(1).filter(|&before| self[id].flow == Flow::Return && self[before].next == Some(id))?;
+            id.checked_sub(1).filter(|&before| self[id].flow == Flow::Return && self[before].next() == Some(id))?;
         let instruction = &self[before].operation.instruction;
         let is_stored = instruction.code() == Code::Mov_rm64_r64
             && instruction.op0_kind() == OpKind::Memory
@@ -65,7 +65,7 @@ impl Program {
     pub fn follows_its_sum(&self, jump: NodeId) -> bool {
         let (node, Some(before)) = (&self[jump], jump.checked_sub(1).map(|id| &self[id])) else { return false };
         let sum = &before.operation.instruction;
-        before.next == Some(jump)
+        before.next() == Some(jump)
             && !(node.is_label || node.is_address_taken)
             && matches!(sum.code(), Code::Add_rm64_r64 | Code::Add_r64_rm64)
             && !before.operation.has_memory_operand()

@@ -39,7 +39,7 @@ pub fn find(object: &Object, program: &mut Program, asked: &Needs) {
     let global = object.symbols.iter().filter(|it| it.is_entry() && !it.is_local());
     let mut entries: Vec<NodeId> = global.filter_map(|it| program.node_at(it.place()?)).collect();
     let mut is_jumped_to = vec![false; program.nodes.len()];
-    for (node, target) in program.nodes.iter().filter(|it| it.is_reached).filter_map(|it| Some((it, it.target?))) {
+    for (node, target) in program.nodes.iter().filter(|it| it.is_reached).filter_map(|it| Some((it, it.target()?))) {
         if node.flow == Flow::Call { entries.push(target) } else { is_jumped_to[target as usize] = true }
     }
     let is_named =
@@ -62,7 +62,7 @@ pub fn find(object: &Object, program: &mut Program, asked: &Needs) {
         Some(Target::Symbol(symbol)) => asked.inspects_return_address(&object[symbol]),
         _ => false,
     };
-    let leads_to = |set: &BTreeSet<NodeId>, id: NodeId| program[id].target.is_some_and(|it| set.contains(&it));
+    let leads_to = |set: &BTreeSet<NodeId>, id: NodeId| program[id].target().is_some_and(|it| set.contains(&it));
     // Chains of tail calls are short.
     for _ in 0..4 {
         for &(entry, exit) in &tail_calls {
@@ -84,7 +84,9 @@ pub fn resumptions(program: &Program) -> Vec<Place> {
     let calls = program.return_addresses.calls.iter().filter(|&&id| {
         let call = &program[id];
         // One of the next instruction only wants its address, and one that asks for a split stack skips one `ret`.
-        call.is_reached && call.target != call.next && call.next.is_some_and(|next| program[next].flow != Flow::Return)
+        call.is_reached
+            && call.target() != call.next()
+            && call.next().is_some_and(|next| program[next].flow != Flow::Return)
     });
     let after = |&call: &NodeId| {
         let (section, end) = (program.place_of(call).section, i64::from(program[call].end()));
@@ -127,13 +129,13 @@ fn walk(
         let after = depths.after(program, id);
         let is_entry = |to: NodeId| to != entry && program[to].is_label && entries.binary_search(&to).is_ok();
         if matches!(node.flow, Flow::Jump | Flow::Branch) {
-            match node.target.filter(|&to| !is_entry(to)) {
+            match node.target().filter(|&to| !is_entry(to)) {
                 Some(target) => pending.push((target, after)),
                 None => exits.extend((depths.stack == Some(0)).then_some(id)),
             }
         }
         // A label after a call may mean that it does not return, and so have another depth. It waits for other paths.
-        let next = node.next.filter(|&next| !is_entry(next) && !program[next].starts_function);
+        let next = node.next().filter(|&next| !is_entry(next) && !program[next].starts_function);
         match next {
             Some(next) if node.flow.is_call() && program.following(node).is_none_or(|it| it.is_label) => {
                 pending.insert(0, (next, Depths { stack: None, ..after }));

@@ -56,12 +56,12 @@ impl Program {
 
     fn is_inspected_after(&self, id: NodeId) -> bool {
         let holders = Registers::of(self[id].operation.instruction.op0_register()) & self[id].effects.kills;
-        self.is_inspected_from(self[id].next, holders)
+        self.is_inspected_from(self[id].next(), holders)
     }
 
     /// Whether the address that `holders` have before the instruction `first` is added to or read through.
     pub(super) fn is_inspected_from(&self, first: Option<NodeId>, mut holders: Registers) -> bool {
-        for id in std::iter::successors(first, |&id| self[id].next).take(DISTANCE) {
+        for id in std::iter::successors(first, |&id| self[id].next()).take(DISTANCE) {
             let node = &self[id];
             if holders.is_empty() {
                 break;
@@ -77,7 +77,7 @@ impl Program {
             holders = if is_copy { holders | node.effects.kills } else { holders - node.effects.writes };
             if node.flow.is_call() {
                 // What follows a call that does not return is another path's code.
-                let returns = node.next.is_some_and(|next| !self[next].is_label && !self[next].is_filler());
+                let returns = node.next().is_some_and(|next| !self[next].is_label && !self[next].is_filler());
                 holders = if returns { holders & Registers::PRESERVED } else { Registers::NONE };
             }
         }

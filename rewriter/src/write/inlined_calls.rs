@@ -26,7 +26,7 @@ pub fn describe(
         let (node, place) = (&program[id], program.place_of(id));
         let callee = match node.operation.displacement?.target {
             Target::Symbol(symbol) if object[symbol].is_entry() => &object[symbol],
-            _ => functions.get(&program.place_of(node.target?))?,
+            _ => functions.get(&program.place_of(node.target()?))?,
         };
         let moved = |start: i64, size: u64| {
             let (start, size) = maps[&place.section].range(start, size);

@@ -15,8 +15,8 @@ pub struct Operation {
 }
 
 /// A relocation that does not depend on where its instruction is or how long it is.
-/// It is packed so that a node fits in two cache lines.
-#[derive(Clone, Copy, Debug)]
+/// It is packed to keep lifted code small.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C, packed(4))]
 pub struct Reference {
     pub r_type: elf::RelocationType,

@@ -14,6 +14,24 @@ const ARITHMETIC_FLAGS: u32 =
     RflagsBits::OF | RflagsBits::SF | RflagsBits::ZF | RflagsBits::AF | RflagsBits::CF | RflagsBits::PF;
 const _: () = assert!(ARITHMETIC_FLAGS == 0x3f);
 
+/// A part of [`Registers::SCRATCH`], in half the room.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Scratch(u16);
+
+impl Scratch {
+    const SHIFT: u32 = Registers::SCRATCH.0.trailing_zeros();
+
+    /// Leaves out the other registers.
+    pub fn of(registers: Registers) -> Self {
+        const { assert!(Registers::SCRATCH.0 >> Self::SHIFT <= u16::MAX as u32) };
+        Self(((registers & Registers::SCRATCH).0 >> Self::SHIFT) as u16)
+    }
+
+    pub fn get(self) -> Registers {
+        Registers(u32::from(self.0) << Self::SHIFT)
+    }
+}
+
 impl Registers {
     pub const NONE: Self = Self(0);
     const REAL_FLAGS: Self = Self(ARITHMETIC_FLAGS << 16);

@@ -15,7 +15,10 @@ const STEPS: usize = 512;
 
 /// The instructions that run straight on to this one, latest first.
 fn leading_to(program: &Program, first: NodeId, id: NodeId) -> impl Iterator<Item = NodeId> {
-    (first..id).rev().take(NEARBY).take_while(|&id| program[id].flow == Flow::Next && program[id].next == Some(id + 1))
+    (first..id)
+        .rev()
+        .take(NEARBY)
+        .take_while(|&id| program[id].flow == Flow::Next && program[id].next() == Some(id + 1))
 }
 
 /// `%r11`, or the flags, if they were set just before a branch and not used: they are for its destination.
@@ -38,7 +41,7 @@ pub fn unread_scratch(program: &Program, first: NodeId, branch: NodeId) -> Regis
 
 /// Whether the code straight after a call reads `%r11`.
 pub fn reads_r11_next(program: &Program, call: NodeId) -> bool {
-    let after = std::iter::successors(program[call].next, |&id| program[id].next).map(|id| &program[id]);
+    let after = std::iter::successors(program[call].next(), |&id| program[id].next()).map(|id| &program[id]);
     let first = after.take(NEARBY).find(|node| node.flow.is_call() || node.effects.mentions().meets(Registers::R11));
     first.is_some_and(|node| node.effects.reads.meets(Registers::R11))
 }
@@ -49,7 +52,7 @@ pub fn is_surely_used_after(program: &Program, call: NodeId) -> bool {
 }
 
 fn is_surely_used(program: &Program, call: NodeId, registers: Registers, counts_copies: bool) -> bool {
-    let (mut pending, mut labels, mut is_used) = (Vec::from_iter(program[call].next), Vec::new(), false);
+    let (mut pending, mut labels, mut is_used) = (Vec::from_iter(program[call].next()), Vec::new(), false);
     for _ in 0..STEPS {
         let Some(id) = pending.pop() else { return is_used };
         let node = &program[id];
@@ -69,12 +72,12 @@ fn is_surely_used(program: &Program, call: NodeId, registers: Registers, counts_
         match node.flow {
             _ if node.starts_function || node.effects.mentions().meets(registers) => return false,
             Flow::Return | Flow::IndirectJump => return false,
-            Flow::Jump | Flow::Branch if node.target.is_none() => return false,
+            Flow::Jump | Flow::Branch if node.target().is_none() => return false,
             Flow::Call | Flow::IndirectCall if program.following(node).is_none_or(|it| it.is_label) => {
                 return false;
             }
-            Flow::Call | Flow::IndirectCall => pending.extend(node.next),
-            _ => pending.extend([node.target, node.next].into_iter().flatten()),
+            Flow::Call | Flow::IndirectCall => pending.extend(node.next()),
+            _ => pending.extend([node.target(), node.next()].into_iter().flatten()),
         }
     }
     false
@@ -96,7 +99,7 @@ pub fn reached_from(program: &Program, mut starts: Vec<NodeId>, exits: &[(NodeId
         let node = &program[id];
         let may_not_return = node.flow.is_call() && program.following(node).is_none_or(|it| it.is_label);
         if !may_not_return && seen.insert(id) {
-            starts.extend([node.next, node.target].into_iter().flatten());
+            starts.extend([node.next(), node.target()].into_iter().flatten());
         }
     }
     exits.iter().map(|&(id, _)| id).filter(|id| seen.contains(id)).collect()

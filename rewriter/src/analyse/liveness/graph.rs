@@ -1,15 +1,14 @@
 //! The flow graph for liveness: the program's nodes, and hubs that stand for sets of destinations.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::num::NonZeroU32;
 
 use iced_x86::{Mnemonic, Register};
 
 use super::evidence::{NEARBY, is_surely_used_after, unread_scratch};
 use crate::elf::Object;
-use crate::lift::{Flow, NodeId, Program, Role};
+use crate::lift::{Flow, MaybeNode, NodeId, Program, Role};
 use crate::read::needs::Needs;
-use crate::x86::registers::Registers;
+use crate::x86::registers::{Registers, Scratch};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Paths {
@@ -24,28 +23,38 @@ pub struct Vertex {
     pub reads: Registers,
     pub kills: Registers,
     /// What a destination that may be in another object is given.
-    pub passes: Registers,
-    pub returns: bool,
+    pub passes: Scratch,
+    kind: Kind,
     /// The next vertex is a successor. Most edges are like that, so they are not listed.
     pub steps_on: bool,
-    /// One more than the callee's number, which takes half the room of an `Option<NodeId>`.
-    callee: Option<NonZeroU32>,
-    /// The callee does not promise to leave `%r11` alone, even if some path through it does.
-    spoils_r11: bool,
+    callee: MaybeNode,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Kind {
+    #[default]
+    Plain,
+    Return,
+    /// A call whose callee does not promise to leave `%r11` alone, even if some path through it does.
+    SpoilingCall,
 }
 
 impl Vertex {
     /// The successor, if any, runs after this returns.
     pub fn callee(&self) -> Option<NodeId> {
-        self.callee.map(|number| number.get() - 1)
+        self.callee.get()
     }
 
     fn set_callee(&mut self, callee: NodeId) {
-        self.callee = NonZeroU32::new(callee + 1);
+        self.callee = MaybeNode::new(Some(callee));
+    }
+
+    pub fn returns(&self) -> bool {
+        self.kind == Kind::Return
     }
 
     pub fn spoils(&self) -> Registers {
-        if self.spoils_r11 { Registers::R11 } else { Registers::NONE }
+        if self.kind == Kind::SpoilingCall { Registers::R11 } else { Registers::NONE }
     }
 }
 
@@ -100,9 +109,12 @@ impl Graph {
         let mut vertices = vec![Vertex::default(); next_hub as usize];
         let mut edges = Vec::with_capacity(program.nodes.len() / 4);
         let is_possible = paths == Paths::Possible;
-        vertices[outside as usize] =
-            Vertex { reads: Registers::CONVENTIONAL, returns: !is_possible, ..Vertex::default() };
-        vertices[back as usize].returns = true;
+        vertices[outside as usize] = Vertex {
+            reads: Registers::CONVENTIONAL,
+            kind: if is_possible { Kind::Plain } else { Kind::Return },
+            ..Vertex::default()
+        };
+        vertices[back as usize].kind = Kind::Return;
         let arguments = scratch_arguments(object, program);
         for Hubs { functions, labels, anywhere, .. } in hubs.iter().copied().collect::<BTreeSet<_>>() {
             vertices[functions as usize].reads = arguments;
@@ -135,34 +147,36 @@ impl Graph {
                 let may_leave = matches!(node.flow, Flow::IndirectCall | Flow::IndirectJump)
                     || node.flow.is_direct() && node.replaceable_destination(object).is_some();
                 let unread = if may_leave { unread_scratch(program, section.nodes.start, id) } else { Registers::NONE };
-                vertex.passes = if is_possible { unread } else { Registers::NONE };
+                vertex.passes = Scratch::of(if is_possible { unread } else { Registers::NONE });
 
                 let is_cut = node.is_dead_end
                     || node.flow.is_call()
                         && program.following(node).is_none_or(|next| match paths {
-                            Paths::Possible => next.starts_function && node.target.is_none(),
+                            Paths::Possible => next.starts_function && node.target().is_none(),
                             // A label straight after a call is how compiled code goes on when the call does not return.
                             Paths::Evident => {
                                 next.is_label && unread.is_empty() && !is_seen_to_return(object, program, asked, id)
                             }
                         });
                 if node.flow.falls_through() && (is_possible || !is_cut) {
-                    let next = node.next.filter(|_| !is_cut).unwrap_or(outside);
+                    let next = node.next().filter(|_| !is_cut).unwrap_or(outside);
                     vertex.steps_on = next == id + 1;
                     edges.extend((!vertex.steps_on).then_some((id, next)));
                 }
                 match node.flow {
                     Flow::Next | Flow::Stop => {}
                     Flow::Jump | Flow::Branch => {
-                        edges.extend(node.target.map(|to| (id, to)));
-                        edges.extend((may_leave || node.target.is_none()).then_some((id, outside)));
+                        edges.extend(node.target().map(|to| (id, to)));
+                        edges.extend((may_leave || node.target().is_none()).then_some((id, outside)));
                     }
                     Flow::Call => {
-                        vertex.set_callee(node.target.unwrap_or(outside));
-                        vertex.spoils_r11 = node.calls_out && is_plain && is_possible;
+                        vertex.set_callee(node.target().unwrap_or(outside));
+                        if node.calls_out && is_plain && is_possible {
+                            vertex.kind = Kind::SpoilingCall;
+                        }
                         // A call to a mere label may drop its return address and go on in the caller's frame.
                         let is_jump = |&to: &NodeId| !program[to].starts_function || node.role == Role::CallForAddress;
-                        edges.extend(node.target.filter(is_jump).map(|to| (id, to)));
+                        edges.extend(node.target().filter(is_jump).map(|to| (id, to)));
                     }
                     Flow::IndirectCall => vertex.set_callee(functions),
                     Flow::IndirectJump => match program.switch_tables(id) {
@@ -170,7 +184,7 @@ impl Graph {
                         None => edges.extend(is_possible.then_some((id, unknown))),
                     },
                     Flow::Return => {
-                        vertex.returns = true;
+                        vertex.kind = Kind::Return;
                         edges.extend(program.sets_return_address(id).map(|_| (id, unknown)));
                         edges.extend(is_kept.then_some((anywhere, id)));
                     }
@@ -179,7 +193,7 @@ impl Graph {
                     let taken = node.operation.displacement.and_then(|it| program.node_at(it.place(object)?));
                     edges.extend(taken.map(|function| (functions, function)));
                 }
-                let is_lost = !node.is_reached && (id == section.nodes.start || program[id - 1].next != Some(id));
+                let is_lost = !node.is_reached && (id == section.nodes.start || program[id - 1].next() != Some(id));
                 let is_target = node.is_address_taken || node.starts_function && is_undescribed;
                 if is_possible && (is_target || is_lost && is_kept && !node.is_filler()) {
                     // Plain code calls through pointers by the usual convention, even when it calls itself.
@@ -193,8 +207,11 @@ impl Graph {
             }
         }
         for &(id, registers) in carried {
-            vertices[id as usize].passes |= registers;
-            vertices[id as usize].spoils_r11 = false;
+            let vertex = &mut vertices[id as usize];
+            vertex.passes = Scratch::of(vertex.passes.get() | registers);
+            if vertex.kind == Kind::SpoilingCall {
+                vertex.kind = Kind::Plain;
+            }
         }
         Self { vertices, edges }
     }
@@ -204,7 +221,7 @@ impl Graph {
 fn is_seen_to_return(object: &Object, program: &Program, asked: &Needs, call: NodeId) -> bool {
     let may_return = || match program[call].replaceable_destination(object) {
         Some(callee) => asked.returns(&object[callee]),
-        None => program[call].target.is_none_or(|callee| !program.never_returns(callee)),
+        None => program[call].target().is_none_or(|callee| !program.never_returns(callee)),
     };
     is_surely_used_after(program, call) && may_return()
 }
@@ -213,7 +230,7 @@ fn is_seen_to_return(object: &Object, program: &Program, asked: &Needs, call: No
 /// Interpreters that go from handler to handler by tail calls have conventions like that.
 fn scratch_arguments(object: &Object, program: &Program) -> Registers {
     let reads_first = |start: NodeId| {
-        let nodes = std::iter::successors(Some(start), |&id| program[id].next).take(NEARBY).map(|id| &program[id]);
+        let nodes = std::iter::successors(Some(start), |&id| program[id].next()).take(NEARBY).map(|id| &program[id]);
         let mut nodes = nodes.take_while(|node| !node.flow.is_call());
         let first = nodes.find(|node| node.effects.mentions().has(Register::R11));
         first.is_some_and(|node| {

@@ -109,7 +109,7 @@ fn certain_among(
     let deliberate: BTreeSet<NodeId> = calls.filter(|&id| is_deliberate(program, id)).collect();
     let entries =
         object.symbols.iter().filter(|it| asked.is_certain_of(it)).filter_map(|it| program.node_at(it.place()?));
-    let callees = deliberate.iter().filter_map(|&id| program[id].target).chain(entries).collect();
+    let callees = deliberate.iter().filter_map(|&id| program[id].target()).chain(entries).collect();
     let mut certain = reached_from(program, callees, carried);
     certain.extend(carried.iter().map(|&(id, _)| id).filter(|id| deliberate.contains(id)));
     // Kept code makes pointers into itself in ways that are not followed.
@@ -148,7 +148,7 @@ fn choices_of_ifuncs(object: &Object, program: &Program, asked: &Needs) -> Choic
 fn maybe_returning(object: &Object, program: &Program, evident: &Liveness) -> Vec<SymbolId> {
     let callee = |id: NodeId| {
         let node = &program[id];
-        let next = node.next.filter(|_| node.flow.is_call() && node.is_reached && !node.is_dead_end)?;
+        let next = node.next().filter(|_| node.flow.is_call() && node.is_reached && !node.is_dead_end)?;
         let is_read = evident.before(next).meets(Registers::SCRATCH - Registers::ASSUMED)
             && program.following(node).is_some_and(|it| it.is_label)
             && is_surely_used_after(program, id);

@@ -6,21 +6,21 @@ use std::collections::VecDeque;
 
 use super::graph::{Graph, Vertex};
 use crate::lift::{Edges, NodeId};
-use crate::x86::registers::Registers;
+use crate::x86::registers::{Registers, Scratch};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Summary {
     /// Read before being written, on some path up to the function's return.
     reads: Registers,
     /// Not written, on some path up to the function's return.
-    survives: Registers,
+    survives: Scratch,
     /// Read by some caller after that return.
-    after_return: Registers,
+    after_return: Scratch,
 }
 
 impl Summary {
     fn live(self) -> Registers {
-        self.reads | self.survives & self.after_return
+        self.reads | self.survives.get() & self.after_return.get()
     }
 }
 
@@ -69,19 +69,20 @@ impl Liveness {
         match vertex.callee() {
             Some(callee) => {
                 let callee = self.summaries[callee as usize];
-                vertex.passes | callee.reads | callee.survives & self.after_call(id)
+                vertex.passes.get() | callee.reads | callee.survives.get() & self.after_call(id)
             }
-            None if vertex.returns => Registers::CONVENTIONAL | self.after_return(id) | self.after(id),
-            None => vertex.passes | (self.after(id) - vertex.kills),
+            None if vertex.returns() => Registers::CONVENTIONAL | self.after_return(id) | self.after(id),
+            None => vertex.passes.get() | (self.after(id) - vertex.kills),
         }
     }
 
     pub(super) fn after_return(&self, id: NodeId) -> Registers {
-        self.summaries[id as usize].after_return
+        self.summaries[id as usize].after_return.get()
     }
 
     pub fn after_call(&self, id: NodeId) -> Registers {
-        Summary { after_return: self.after_return(id), ..self.joined(id) }.live()
+        let (reads, survives) = self.joined(id);
+        reads | survives & self.after_return(id)
     }
 
     fn wanted_of_callee(&self, id: NodeId) -> Registers {
@@ -93,13 +94,14 @@ impl Liveness {
         self.vertices.iter().zip(0..).filter_map(|(vertex, id)| Some((vertex.callee()?, id))).collect()
     }
 
-    fn joined(&self, id: NodeId) -> Summary {
-        let mut joined = Summary::default();
+    /// What the successors read, and what survives them.
+    fn joined(&self, id: NodeId) -> (Registers, Registers) {
+        let (mut reads, mut survives) = (Registers::NONE, Registers::NONE);
         self.successors(id).for_each(|successor| {
-            joined.reads |= self.summaries[successor as usize].reads;
-            joined.survives |= self.summaries[successor as usize].survives;
+            reads |= self.summaries[successor as usize].reads;
+            survives |= self.summaries[successor as usize].survives.get();
         });
-        joined
+        (reads, survives)
     }
 
     fn summarise(&mut self, dependents: &Edges) {
@@ -124,22 +126,22 @@ impl Liveness {
 
     fn summary(&self, id: NodeId) -> Summary {
         let vertex = self.vertices[id as usize];
-        let Summary { mut reads, mut survives, .. } = self.joined(id);
+        let (mut reads, mut survives) = self.joined(id);
         if let Some(callee) = vertex.callee() {
             let callee = self.summaries[callee as usize];
             // An exception or a `longjmp` may carry any preserved register elsewhere.
-            let kept = callee.survives - vertex.spoils();
+            let kept = callee.survives.get() - vertex.spoils();
             reads = Registers::CONVENTIONAL | callee.reads | kept & reads;
             survives = survives & kept;
         }
-        if vertex.returns {
+        if vertex.returns() {
             reads |= Registers::CONVENTIONAL;
             survives = Registers::SCRATCH;
         }
         Summary {
-            reads: vertex.reads | vertex.passes | (reads - vertex.kills),
-            survives: survives - vertex.kills,
-            after_return: Registers::NONE,
+            reads: vertex.reads | vertex.passes.get() | (reads - vertex.kills),
+            survives: Scratch::of(survives - vertex.kills),
+            after_return: Scratch::default(),
         }
     }
 
@@ -147,11 +149,11 @@ impl Liveness {
     fn spread(&mut self, mut pending: Vec<(NodeId, Registers)>) {
         while let Some((id, wanted)) = pending.pop() {
             let after_return = &mut self.summaries[id as usize].after_return;
-            let added = (wanted & Registers::SCRATCH) - *after_return;
+            let added = (wanted & Registers::SCRATCH) - after_return.get();
             if added.is_empty() {
                 continue;
             }
-            *after_return |= added;
+            *after_return = Scratch::of(after_return.get() | added);
             pending.extend(self.successors(id).map(|successor| (successor, added)));
             pending.extend(self.vertices[id as usize].callee().map(|callee| (callee, self.wanted_of_callee(id))));
         }

@@ -69,6 +69,8 @@ impl Judge<'_> {
     pub(super) fn table_overlaps(&mut self, bodies: &Bodies, addresses: &[(NodeId, Place)]) {
         let program = &*self.program;
         let mut overlaps = Vec::new();
+        let mut by_place = addresses.to_vec();
+        by_place.sort_unstable_by_key(|&(_, place)| place);
         for (index, table) in program.tables.iter().enumerate() {
             if !table.is_confirmed || self.is_checked(index) || table.entries.contains(&None) {
                 continue;
@@ -91,11 +93,15 @@ impl Judge<'_> {
             if above.is_empty() && below.is_empty() {
                 continue;
             }
-            let in_table = addresses.iter().filter(|&&(id, place)| {
+            let from = by_place.partition_point(|&(_, place)| place < table.start.min(table.first()));
+            let within = by_place[from..].iter().take_while(|&&(_, place)| place <= table.start || table.covers(place));
+            let in_table = within.filter(|&&(id, place)| {
                 let is_load = program[id].operation.instruction.mnemonic() != iced_x86::Mnemonic::Lea;
                 (place == table.start || is_load && table.covers(place)) && is_near(program.place_of(id))
             });
-            overlaps.push(Overlap { table: index, below, above, users: in_table.map(|&(id, _)| id).collect() });
+            let mut users: Vec<NodeId> = in_table.map(|&(id, _)| id).collect();
+            users.sort_unstable();
+            overlaps.push(Overlap { table: index, below, above, users });
         }
         self.program.overlaps = overlaps;
     }
@@ -103,7 +109,7 @@ impl Judge<'_> {
     /// One that starts by reading `%r11` or the flags is not, and supposing so would slow the jump.
     fn may_be_case(&self, id: NodeId) -> bool {
         let mut unset = Registers::SCRATCH;
-        let run = std::iter::successors(Some(id), |&id| self.program[id].next).take(LONGEST_PADDING);
+        let run = std::iter::successors(Some(id), |&id| self.program[id].next()).take(LONGEST_PADDING);
         !self.program[id].is_filler()
             && !self.program[id].starts_function
             && run.map(|id| &self.program[id]).take_while(|node| !node.flow.is_call()).all(|node| {

@@ -22,10 +22,10 @@ impl Judge<'_> {
         let program = &*self.program;
         let site = program.node_at(place).filter(|&site| site > 0 && !program[site].starts_function)?;
         let call = &program[site - 1];
-        if !call.flow.is_call() || call.role == Role::CallForAddress || call.next != Some(site) {
+        if !call.flow.is_call() || call.role == Role::CallForAddress || call.next() != Some(site) {
             return None;
         }
-        for id in std::iter::successors(Some(site), |&id| program[id].next).take(CONVINCING_RUN) {
+        for id in std::iter::successors(Some(site), |&id| program[id].next()).take(CONVINCING_RUN) {
             let (node, here) = (&program[id], program.place_of(id));
             let instruction = &node.operation.instruction;
             let is_zeros = self.object[place.section].data[node.offset as usize..].starts_with(&[0, 0]);
@@ -36,11 +36,11 @@ impl Judge<'_> {
             let next = program.node_at(after).map(|it| &program[it]);
             let is_last = next.is_none_or(|it| it.starts_function) || bodies.cover(here) && !bodies.cover(after);
             if !node.flow.falls_through() {
-                let is_sound = !node.flow.is_direct() || node.target.is_some() || node.length >= 5;
+                let is_sound = !node.flow.is_direct() || node.target().is_some() || node.length >= 5;
                 return is_sound.then_some(site - 1);
             } else if is_last {
                 return node.flow.is_call().then_some(site - 1);
-            } else if node.flow == Flow::Branch && node.target.is_none() && node.length < 5 {
+            } else if node.flow == Flow::Branch && node.target().is_none() && node.length < 5 {
                 return None;
             }
         }
@@ -78,8 +78,8 @@ impl Judge<'_> {
     /// By the callee, or by the caller afterwards, as with `-mspeculative-load-hardening`.
     fn is_return_address_looked_at(&self, call: NodeId) -> bool {
         let program = &*self.program;
-        let mut after = std::iter::successors(program[call].next, |&id| program[id].next).take(CHECK_LENGTH);
-        program[call].target.is_some_and(|callee| program.return_addresses.looking.contains(&callee))
+        let mut after = std::iter::successors(program[call].next(), |&id| program[id].next()).take(CHECK_LENGTH);
+        program[call].target().is_some_and(|callee| program.return_addresses.looking.contains(&callee))
             || after.any(|id| slot_of(&program[id]) == Some((Register::RSP, -8)))
     }
 

@@ -172,7 +172,9 @@ impl<'a> Judge<'a> {
     fn follows_system_call(&self, place: Place) -> bool {
         self.program.node_at(place).filter(|&id| id > 0).is_some_and(|id| {
             let before = &self.program[id - 1];
-            before.is_reached && before.next == Some(id) && before.operation.instruction.mnemonic() == Mnemonic::Syscall
+            before.is_reached
+                && before.next() == Some(id)
+                && before.operation.instruction.mnemonic() == Mnemonic::Syscall
         })
     }
 
@@ -205,7 +207,7 @@ impl<'a> Judge<'a> {
             if !program[id].starts_function {
                 continue;
             }
-            let nodes = std::iter::successors(Some(id), |&id| program[id].next).take(LONGEST_PADDING);
+            let nodes = std::iter::successors(Some(id), |&id| program[id].next()).take(LONGEST_PADDING);
             let word = nodes.map(|id| &program[id]).find(|node| node.role != Role::Padding);
             if word.is_some_and(|word| {
                 let instruction = &word.operation.instruction;

@@ -20,7 +20,7 @@ impl Tracer<'_> {
         if instruction.memory_index() == Register::None {
             return false;
         }
-        let before = (0..load).rev().take(BOUND_REACH).take_while(|&id| self.program[id].next == Some(id + 1));
+        let before = (0..load).rev().take(BOUND_REACH).take_while(|&id| self.program[id].next() == Some(id + 1));
         let is_bounded = before.clone().any(|id| matches!(self.instruction(id).condition_code(), a | ae | b | be));
         let index = instruction.memory_index();
         let writer = before.clone().find(|&id| self.program[id].effects.writes.has(index));
@@ -49,7 +49,7 @@ impl Tracer<'_> {
             let limit = instruction.try_immediate(1).ok().and_then(|it| u16::try_from(it).ok()).map(usize::from);
             let operand = instruction.op0_register().full_register();
             if node.flow == Flow::Branch {
-                slack = match (instruction.condition_code(), node.next == Some(at)) {
+                slack = match (instruction.condition_code(), node.next() == Some(at)) {
                     (a, true) | (be, false) => Some(1),
                     (ae, true) | (b, false) => Some(0),
                     _ => None,

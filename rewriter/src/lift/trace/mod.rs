@@ -49,9 +49,9 @@ impl<'a> Tracer<'a> {
     pub fn new(object: &'a Object<'a>, program: &'a Program) -> Self {
         let pairs = program.node_ids().flat_map(|id| {
             let node = &program[id];
-            let target = node.target.filter(|_| !node.flow.is_call());
+            let target = node.target().filter(|_| !node.flow.is_call());
             // Padding that nothing reaches leads nowhere.
-            [node.next.filter(|_| !node.is_dead_end), target]
+            [node.next().filter(|_| !node.is_dead_end), target]
                 .into_iter()
                 .flatten()
                 .filter(move |&to| node.is_reached || !program[to].is_reached)
