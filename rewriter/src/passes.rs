@@ -101,9 +101,9 @@ fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, aro
     let inlined = inlined_calls::describe(&object, &program, &shortcuts, &maps)?;
     debug::rewrite(&mut object, &maps, policy.threads).context("debug information")?;
     let copies = kept::copy_sections(&mut object, &program);
-    let targets = image_table::targets(&object, &program, &maps);
     exact::attach(&mut object, &program, &liveness, &maps);
     drop((liveness, anchors, shortcuts));
+    let targets = image_table::targets(&object, &program, &maps);
     program.drop_nodes();
 
     // Now everything that refers to code follows it.

@@ -351,6 +351,33 @@ def test_a_register_survives_a_call_to_another_library(shop, call):
     assert shop.agree(shop.compile("main.c", MAIN), library) == "7\n8\n9\n"
 
 
+@pytest.mark.parametrize(
+    ("section", "pointee", "asks_all"),
+    [(".data.rel.ro", "own", False), (".data", "own", True), (".data.rel.ro", "nothing", True)],
+)
+def test_only_a_pointer_that_may_lead_out_slows_other_libraries(shop, section, pointee, asks_all):
+    source = f"""
+    .globl answer
+    .type answer, @function
+    answer: .cfi_startproc
+        lea 7(%rdi), %r11
+        mov %r11, %rsi
+        call *pointer(%rip)
+        mov %r11, %rax
+        ret
+        .cfi_endproc
+    own: .cfi_startproc
+        ret
+        .cfi_endproc
+    .section {section}, "aw"
+    pointer: .quad {pointee}"""
+    other = shop.library("b.c", "void nothing(void) {}")
+    library = shop.library("a.s", source + NO_STACK, other, "-Wl,-z,now,-z,relro")
+    assert shop.agree(shop.compile("main.c", MAIN), library) == "7\n8\n9\n"
+    run("sfi-rewrite", library)
+    assert (".sfi.needs" in run("readelf", "-SW", shop.folder / "liba.sfi.so").stdout) == asks_all
+
+
 def test_a_register_survives_a_call_to_a_member_that_the_index_omits(shop):
     source = """
     .globl answer

@@ -12,6 +12,8 @@ pub struct Image {
     pub size: u64,
     /// By address, which is also by section.
     pub pieces: Vec<Piece>,
+    /// What is read-only once it has been relocated.
+    pub relro: Range<u64>,
     /// Words of the GOT.
     pub slots: HashMap<u64, Slot>,
     /// Each PLT entry, with the function that it leads to.
@@ -64,6 +66,7 @@ impl Image {
             symbol,
             size,
             pieces: Vec::new(),
+            relro: 0..0,
             slots: HashMap::new(),
             stubs: HashMap::new(),
             descriptor_calls: HashSet::new(),
@@ -74,7 +77,7 @@ impl Image {
     }
 
     pub fn piece(&self, section: SectionId) -> Option<&Piece> {
-        self.pieces.binary_search_by_key(&section, |piece| piece.section).ok().map(|index| &self.pieces[index])
+        section.index_in(&self.pieces, |piece| piece.section).map(|index| &self.pieces[index])
     }
 
     pub fn piece_at(&self, address: u64) -> Option<&Piece> {

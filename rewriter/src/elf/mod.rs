@@ -87,6 +87,17 @@ pub struct Symbol<'data> {
     pub size: u64,
 }
 
+impl SectionId {
+    /// Its item among some that are in order of section. Those of a shared object have no gaps, and need no search.
+    pub fn index_in<T>(self, items: &[T], section: impl Fn(&T) -> Self) -> Option<usize> {
+        let guess = self.0.checked_sub(section(items.first()?).0)? as usize;
+        match items.get(guess) {
+            Some(item) if section(item) == self => Some(guess),
+            _ => items.binary_search_by_key(&self, section).ok(),
+        }
+    }
+}
+
 impl<'data> Object<'data> {
     pub fn empty() -> Self {
         Self {

@@ -50,7 +50,7 @@ struct Explorer<'a> {
     object: &'a Object<'a>,
     program: &'a Program,
     known: &'a mut KnownForms,
-    sections: Vec<(SectionDecoder<'a>, Vec<u32>)>,
+    sections: Vec<(SectionDecoder<'a>, &'a mut [u32])>,
     /// In the order in which they were found.
     nodes: Vec<Node>,
     /// Destinations of direct branches.
@@ -62,13 +62,17 @@ struct Explorer<'a> {
 /// Fills in the nodes: from the roots, then from addresses that are taken, then in every gap.
 pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program, known: &mut KnownForms) {
     let size = |code: &CodeSection| object[code.id].data.len();
-    let sections = program.sections.iter().map(|code| (SectionDecoder::new(object, code), vec![UNSEEN; size(code)]));
+    // One block, which any later phase can use again once it is free.
+    let mut all_bytes = vec![UNSEEN; program.sections.iter().map(size).sum()];
+    let (capacity, mut rest) = (all_bytes.len() / 3, &mut all_bytes[..]);
+    let sections = (program.sections.iter())
+        .map(|code| (SectionDecoder::new(object, code), rest.split_off_mut(..size(code)).unwrap_or_default()));
     let mut explorer = Explorer {
         object,
         program,
         known,
         sections: sections.collect(),
-        nodes: Vec::with_capacity(program.sections.iter().map(size).sum::<usize>() / 3),
+        nodes: Vec::with_capacity(capacity),
         certain: [&roots.functions[..], &roots.labels].concat(),
         // GHC marks some of its code as data, and the table before it would hide its start from the sweep.
         possible: object
@@ -91,13 +95,16 @@ pub fn decode_all(object: &Object, roots: &Roots, program: &mut Program, known: 
     }
 
     let mut nodes = explorer.nodes;
-    let starts: Vec<Vec<u32>> = explorer.sections.into_iter().map(|(_, bytes)| bytes).collect();
+    drop(explorer.sections);
+    let mut rest = &all_bytes[..];
     let mut order = Vec::with_capacity(nodes.len());
-    for (section, bytes) in program.sections.iter_mut().zip(starts) {
+    for section in &mut program.sections {
+        let bytes = rest.split_off(..size(section)).unwrap_or_default();
         let start = order.len() as NodeId;
-        order.extend(bytes.into_iter().filter(|&byte| byte < INSIDE));
+        order.extend(bytes.iter().filter(|&&byte| byte < INSIDE));
         section.nodes = start..order.len() as NodeId;
     }
+    drop(all_bytes);
     arrange(&mut nodes, &order, in_order, &program.sections);
     program.offsets = nodes.iter().map(|node| node.offset).collect();
     program.nodes = nodes;

@@ -9,7 +9,7 @@ use iced_x86::InstructionInfoFactory;
 use crate::x86::operation::{Operation, Target};
 use crate::x86::registers::Effects;
 
-const SLOT_BITS: u32 = 15;
+const SLOT_BITS: u32 = 16;
 
 /// What an instruction does. Its own address and a branch's target in `operation.instruction` mean nothing: a node has
 /// the offset, and the operation the destination.

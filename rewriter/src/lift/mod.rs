@@ -212,7 +212,7 @@ impl Program {
     }
 
     pub fn section_index(&self, id: SectionId) -> Option<usize> {
-        self.sections.binary_search_by_key(&id, |section| section.id).ok()
+        id.index_in(&self.sections, |section| section.id)
     }
 
     pub fn section_index_of(&self, node: NodeId) -> usize {

@@ -7,6 +7,7 @@ use object::elf;
 
 use super::{Flow, Form, Node, Program, Role};
 use crate::elf::Object;
+use crate::x86::operation::Operation;
 use crate::x86::registers::{Effects, Registers};
 
 /// The large code model computes the address of `__tls_get_addr` between the `lea` and the call.
@@ -21,16 +22,11 @@ pub fn lower(object: &Object, program: &mut Program) {
         let nodes = &mut program.nodes[section.nodes.start as usize..section.nodes.end as usize];
         for index in 0..nodes.len() {
             let node = &mut nodes[index];
-            if !node.operation.is_linked() {
-                continue;
-            }
-            let operation = &mut node.form_mut().operation;
-            for reference in [&mut operation.displacement, &mut operation.immediate].into_iter().flatten() {
-                // The one module's block is addressed from the thread pointer.
-                match reference.r_type {
-                    elf::R_X86_64_DTPOFF32 => reference.r_type = elf::R_X86_64_TPOFF32,
-                    elf::R_X86_64_DTPOFF64 => reference.r_type = elf::R_X86_64_TPOFF64,
-                    _ => {}
+            let Operation { displacement, immediate, .. } = &node.operation;
+            if [displacement, immediate].into_iter().flatten().any(|it| from_thread_pointer(it.r_type).is_some()) {
+                let Operation { displacement, immediate, .. } = &mut node.form_mut().operation;
+                for reference in [displacement, immediate].into_iter().flatten() {
+                    reference.r_type = from_thread_pointer(reference.r_type).unwrap_or(reference.r_type);
                 }
             }
             let Some(r_type) = node.operation.displacement.map(|reference| reference.r_type) else { continue };
@@ -45,6 +41,15 @@ pub fn lower(object: &Object, program: &mut Program) {
                 (node.role, node.flow) = (Role::Misrelocated, Flow::Stop);
             }
         }
+    }
+}
+
+/// The one module's block is addressed from the thread pointer.
+fn from_thread_pointer(r_type: elf::RelocationType) -> Option<elf::RelocationType> {
+    match r_type {
+        elf::R_X86_64_DTPOFF32 => Some(elf::R_X86_64_TPOFF32),
+        elf::R_X86_64_DTPOFF64 => Some(elf::R_X86_64_TPOFF64),
+        _ => None,
     }
 }
 

@@ -36,7 +36,7 @@ pub struct ImageLayout {
     library: usize,
     alignment: u64,
     segments: Vec<Segment>,
-    /// Of the library's other sections, such as its rewritten code.
+    /// Of the library's other sections, such as its rewritten code, and of the relocations that start-up applies.
     other_size: u64,
 }
 
@@ -68,7 +68,9 @@ pub fn cut(object: &mut Object, original: &SharedObject, library: usize) -> Resu
     object[tail] = Section { sh_type: elf::SHT_NOBITS, ..Section::new(b".bss", whole.sh_flags, Vec::new()) };
     let other_size =
         object.sections.iter().filter(|it| it.is_loaded()).map(|it| it.data.len() as u64 + it.sh_addralign);
-    let layout = ImageLayout { library, alignment: whole.sh_addralign, other_size: other_size.sum(), segments };
+    let pointers = whole.relocations.iter().filter(|it| !is_pc_relative(it.r_type)).count();
+    let other_size = other_size.sum::<u64>() + (pointers * size_of::<elf::Rela64<object::LittleEndian>>()) as u64;
+    let layout = ImageLayout { library, alignment: whole.sh_addralign, other_size, segments };
 
     let mut starts: Vec<(u64, SectionId)> = Vec::new();
     for (index, segment) in layout.segments.iter().enumerate() {

@@ -72,10 +72,13 @@ pub fn analyse(object: &Object, program: &Program, asked: &Needs) -> (Liveness, 
     let is_computed = |id: NodeId| object.image.is_some() && is_open(id) && program[id].flow == Flow::IndirectJump;
     let through_pointers = carried.iter().filter(|&&(id, _)| !program[id].flow.is_direct() && !is_computed(id));
     // Nor need other libraries be slowed for a call that it computes, or for an `%r11` that it may not mean to keep.
+    let is_meant = |id: NodeId| {
+        reads_r11_next(program, id) && (!calls_own_function(object, program, id) || is_deliberate(program, id))
+    };
     let concerns_others = |&&(id, registers): &&(NodeId, Registers)| {
         object.image.is_none()
             || program.computed_calls.binary_search(&id).is_err()
-                && (registers.meets(Registers::FLAGS) || reads_r11_next(program, id) || certain.contains(&id))
+                && (registers.meets(Registers::FLAGS) || is_meant(id) || certain.contains(&id))
     };
     let (beyond, within): (Vec<_>, Vec<_>) = through_pointers.partition(concerns_others);
     let all = |calls: Vec<&(NodeId, Registers)>| calls.into_iter().fold(Registers::NONE, |all, it| all | it.1);
@@ -91,6 +94,24 @@ pub fn analyse(object: &Object, program: &Program, asked: &Needs) -> (Liveness, 
     let exposed = exposed(all(within));
     let carried = carried_outside(object, program, &solve_for(Paths::Evident, &[], &exposed));
     (solve_for(Paths::Possible, &carried, &exposed), unconventional)
+}
+
+/// Whether a shared object calls through a constant pointer to a function of its own, as Rust's code does for want of
+/// a linker that relaxes the call. That asks no more of other objects than a direct call would.
+fn calls_own_function(object: &Object, program: &Program, call: NodeId) -> bool {
+    let callee = || {
+        let (image, operation) = (object.image.as_ref()?, &program[call].operation);
+        let reference = operation.displacement.filter(|it| { it.r_type } == object::elf::R_X86_64_PC32)?;
+        let slot = reference.place(object).filter(|it| it.section == image.section)?.offset as u64;
+        let is_constant = operation.instruction.is_ip_rel_memory_operand() && image.relro.contains(&slot);
+        let pointer = object[image.section].relocation_at(slot).filter(|_| is_constant)?;
+        let symbol = &object[pointer.symbol];
+        let is_fixed = pointer.r_type == object::elf::R_X86_64_64
+            && symbol.is_local()
+            && symbol.st_type != object::elf::STT_GNU_IFUNC;
+        program.node_at(object.place(pointer.symbol, pointer.addend).filter(|_| is_fixed)?)
+    };
+    program[call].flow == Flow::IndirectCall && callee().is_some_and(|id| program[id].starts_function)
 }
 
 /// The branches that carry something on purpose, or do so for a caller that does.

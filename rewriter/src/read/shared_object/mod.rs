@@ -144,7 +144,8 @@ fn add_image(object: &mut Object, file: &SharedObject, relocated: u64) -> Result
         zero_fill: file.size() - stored,
         ..Section::new(ZEROS_SECTION.as_bytes(), flags, Vec::new())
     });
-    Ok(Image::new(section, object.section_symbol(section), file.size()))
+    let relro = file.relro.clone().unwrap_or(0..0);
+    Ok(Image { relro, ..Image::new(section, object.section_symbol(section), file.size()) })
 }
 
 /// A file that is not stripped names more of its functions and variables.
