@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
-/// Rewriting takes about 30 times a library's size in memory, so no more than this is at work at once, unless it is one.
+/// Rewriting takes about 20 times a library's size in memory, so no more than this is at work at once, unless it is one.
 const MOST_BYTES: usize = 64 << 20;
 
 /// The result for each index of `sizes`, in order.

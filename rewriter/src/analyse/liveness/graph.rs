@@ -19,9 +19,13 @@ pub enum Paths {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Vertex {
+pub struct Uses {
     pub reads: Registers,
     pub kills: Registers,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Vertex {
     /// What a destination that may be in another object is given.
     pub passes: Scratch,
     kind: Kind,
@@ -60,6 +64,8 @@ impl Vertex {
 
 pub struct Graph {
     pub vertices: Vec<Vertex>,
+    /// Those of each vertex. They are apart because the solution need not keep them.
+    pub uses: Vec<Uses>,
     pub edges: Vec<(NodeId, NodeId)>,
 }
 
@@ -107,18 +113,16 @@ impl Graph {
         let mut next_hub = first_table + program.tables.len() as NodeId;
         let hubs = Hubs::for_sections(object, program, &mut next_hub);
         let mut vertices = vec![Vertex::default(); next_hub as usize];
+        let mut uses = vec![Uses::default(); vertices.len()];
         let mut edges = Vec::with_capacity(program.nodes.len() / 4);
         let is_possible = paths == Paths::Possible;
-        vertices[outside as usize] = Vertex {
-            reads: Registers::CONVENTIONAL,
-            kind: if is_possible { Kind::Plain } else { Kind::Return },
-            ..Vertex::default()
-        };
+        uses[outside as usize].reads = Registers::CONVENTIONAL;
+        vertices[outside as usize].kind = if is_possible { Kind::Plain } else { Kind::Return };
         vertices[back as usize].kind = Kind::Return;
         let arguments = scratch_arguments(object, program);
         for Hubs { functions, labels, anywhere, .. } in hubs.iter().copied().collect::<BTreeSet<_>>() {
-            vertices[functions as usize].reads = arguments;
-            vertices[anywhere as usize].reads = Registers::ASSUMED;
+            uses[functions as usize].reads = arguments;
+            uses[anywhere as usize].reads = Registers::ASSUMED;
             edges.extend([(functions, outside), (labels, functions), (labels, back), (anywhere, labels)]);
         }
 
@@ -136,13 +140,13 @@ impl Graph {
             let unknown = if is_kept { anywhere } else { labels };
             for id in section.nodes.clone() {
                 let node = &program[id];
-                let vertex = &mut vertices[id as usize];
-                (vertex.reads, vertex.kills) = (node.effects.reads, node.effects.kills);
+                let (vertex, used) = (&mut vertices[id as usize], &mut uses[id as usize]);
+                (used.reads, used.kills) = (node.effects.reads, node.effects.kills);
                 if !is_possible {
                     // Compilers push any register to align the stack, and build values from parts.
                     let is_push = node.operation.instruction.mnemonic() == Mnemonic::Push;
-                    vertex.reads = if is_push { Registers::NONE } else { vertex.reads };
-                    vertex.kills = node.effects.writes;
+                    used.reads = if is_push { Registers::NONE } else { used.reads };
+                    used.kills = node.effects.writes;
                 }
                 let may_leave = matches!(node.flow, Flow::IndirectCall | Flow::IndirectJump)
                     || node.flow.is_direct() && node.replaceable_destination(object).is_some();
@@ -213,7 +217,7 @@ impl Graph {
                 vertex.kind = Kind::Plain;
             }
         }
-        Self { vertices, edges }
+        Self { vertices, uses, edges }
     }
 }
 

@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-use super::graph::{Graph, Vertex};
+use super::graph::{Graph, Uses, Vertex};
 use crate::lift::{Edges, NodeId};
 use crate::x86::registers::{Registers, Scratch};
 
@@ -33,7 +33,7 @@ pub struct Liveness {
 
 impl Liveness {
     /// `exposed` lists functions with what callers in other objects read after they return.
-    pub(super) fn solve(Graph { vertices, edges }: Graph, exposed: &[(NodeId, Registers)]) -> Self {
+    pub(super) fn solve(Graph { vertices, uses, edges }: Graph, exposed: &[(NodeId, Registers)]) -> Self {
         let mut liveness = Self {
             jumps: Edges::new(vertices.len(), edges.iter().copied()),
             summaries: vec![Summary::default(); vertices.len()],
@@ -43,8 +43,8 @@ impl Liveness {
         let dependents = edges.iter().map(|&(from, to)| (to, from)).chain(calls.iter().copied());
         let dependents = Edges::new(liveness.vertices.len(), dependents);
         drop(edges);
-        liveness.summarise(&dependents);
-        drop(dependents);
+        liveness.summarise(&uses, &dependents);
+        drop((uses, dependents));
 
         let wanted = calls.iter().map(|&(callee, call)| (callee, liveness.wanted_of_callee(call)));
         liveness.spread(wanted.chain(exposed.iter().copied()).collect());
@@ -72,7 +72,7 @@ impl Liveness {
                 vertex.passes.get() | callee.reads | callee.survives.get() & self.after_call(id)
             }
             None if vertex.returns() => Registers::CONVENTIONAL | self.after_return(id) | self.after(id),
-            None => vertex.passes.get() | (self.after(id) - vertex.kills),
+            None => vertex.passes.get() | self.after(id),
         }
     }
 
@@ -104,14 +104,14 @@ impl Liveness {
         (reads, survives)
     }
 
-    fn summarise(&mut self, dependents: &Edges) {
+    fn summarise(&mut self, uses: &[Uses], dependents: &Edges) {
         let (mut pending, mut unseen) = (Vec::new(), 0..self.vertices.len() as NodeId);
         let mut is_pending = vec![true; self.vertices.len()];
         // A hub has many successors, so it waits until the nodes have settled and the other hubs have had their turn.
         let mut hubs = VecDeque::new();
         while let Some(id) = pending.pop().or_else(|| unseen.next_back()).or_else(|| hubs.pop_front()) {
             is_pending[id as usize] = false;
-            let summary = self.summary(id);
+            let summary = self.summary(id, uses[id as usize]);
             if std::mem::replace(&mut self.summaries[id as usize], summary) != summary {
                 let previous = id.checked_sub(1).filter(|&previous| self.vertices[previous as usize].steps_on);
                 for &dependent in dependents.from(id).iter().chain(&previous) {
@@ -124,7 +124,7 @@ impl Liveness {
         }
     }
 
-    fn summary(&self, id: NodeId) -> Summary {
+    fn summary(&self, id: NodeId, used: Uses) -> Summary {
         let vertex = self.vertices[id as usize];
         let (mut reads, mut survives) = self.joined(id);
         if let Some(callee) = vertex.callee() {
@@ -139,8 +139,8 @@ impl Liveness {
             survives = Registers::SCRATCH;
         }
         Summary {
-            reads: vertex.reads | vertex.passes.get() | (reads - vertex.kills),
-            survives: Scratch::of(survives - vertex.kills),
+            reads: used.reads | vertex.passes.get() | (reads - used.kills),
+            survives: Scratch::of(survives - used.kills),
             after_return: Scratch::default(),
         }
     }
