@@ -140,7 +140,9 @@ def test_a_module_is_not_much_larger_than_its_libraries(shop):
 @pytest.fixture
 def chain(shop):
     """The program needs `top`, which needs `heavy`, which needs `deep`."""
-    deep = shop.library("deep.c", "const char filling[4 << 20] = {1};")
+    # Zeros would take no room in the module.
+    filling = ".section .rodata; .globl filling; filling: .fill 4 << 20, 1, 1; .text"
+    deep = shop.library("deep.c", f'asm("{filling}");')
     text = """
         extern const char filling[];
         int heavy_count = 5;
