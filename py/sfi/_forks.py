@@ -4,6 +4,9 @@ An import in progress holds a lock, as do libclang and parts of the standard lib
 would keep the pipes of a tool open. Each side announces itself and then looks for the other.
 """
 
+# This and `logging`, which it imports, each take a lock before a fork, and the work needs both
+# locks. Handlers that were registered earlier run later, so they take them once the wait is over.
+import concurrent.futures.thread  # noqa: F401
 import contextlib
 import os
 import time
