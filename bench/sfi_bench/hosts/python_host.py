@@ -72,7 +72,8 @@ def time_stubs(module: Path) -> None:
     plain["large_array"] = (ctypes.c_char * len(large)).from_buffer(large)
     for name, count, statement, baseline in STUB_STATEMENTS * REPEATS:
         for side, code, names in ("", statement, ours), ("plain ", baseline or statement, plain):
-            seconds = timeit.timeit(code, globals=names, number=count)
+            # The first run closes the twins of the row before.
+            seconds = timeit.timeit(code, setup=code, globals=names, number=count)
             print(side + name, seconds * 1e9 / count, sep="\t")
     again = timeit.repeat(lambda: sfi.load(module, header=header), number=1, repeat=REPEATS)
     print("python load", min(again) * 1e9, sep="\t")
