@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Barrier, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::thread::scope;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use common::peers::*;
 use sfi_loader::{
@@ -16,7 +16,11 @@ use sfi_loader::{
 static THREADS: LazyLock<Module> =
     LazyLock::new(|| common::build("threads", "threads", &["--import=next", "--threads"]));
 
-/// What `act` does in `threads.c`.
+// What `act` does in `threads.c`.
+const RETURN: u64 = 0;
+const SPIN: u64 = 1;
+const CRASH: u64 = 5;
+const ASK: u64 = 8;
 const REMAP: u64 = 10;
 
 /// These tests' own locks are not safe in a child, so the modules are built before any fork.
@@ -251,4 +255,126 @@ fn a_domain_s_own_threads_leave_none_of_its_locks_held() {
             domain.rebind("next", HostFunction::constant(1)).unwrap();
         });
     }
+}
+
+fn on_new_thread<T: Send>(body: impl FnOnce() -> T + Send) -> T {
+    scope(|scope| scope.spawn(body).join().unwrap())
+}
+
+fn is_refused(domain: &Peer) -> bool {
+    matches!(call(domain, "nothing", &[]), Err(Error::Invalid(why)) if why.contains("fork"))
+}
+
+/// Starts threads of both kinds, runs into a deadline, and resets.
+fn use_fully(domain: &Peer) {
+    for _ in 0..2 {
+        assert_eq!(call(domain, "run", &[ASK]).unwrap(), 1);
+        assert_eq!(on_new_thread(|| call(domain, "swap_own", &[1]).unwrap()), 42);
+        call(domain, "start", &[SPIN]).unwrap();
+        let mut guest = domain.enter().unwrap();
+        guest.set_deadline(Some(Instant::now() + Duration::from_millis(1)));
+        let error = guest.call(THREADS.function("act").unwrap(), [SPIN]).unwrap_err();
+        assert_eq!(error.fault().unwrap().kind(), FaultKind::Timeout);
+        drop(guest);
+        domain.reset().unwrap();
+    }
+    domain.close().unwrap();
+}
+
+#[test]
+fn a_domain_with_threads_goes_on_if_the_others_were_outside() {
+    let (_alone, domain) = (alone(), peer_of(&THREADS, config().thread_limit(3)));
+    call(&domain, "swap_own", &[7]).unwrap();
+    call(&domain, "run", &[RETURN]).unwrap();
+    let earn_bias = |stop: &dyn Fn()| {
+        (0..600).for_each(|_| _ = call(&domain, "swap_own", &[1]).unwrap());
+        stop();
+    };
+    let check = || {
+        assert_eq!(call(&domain, "swap_own", &[8]).unwrap(), 7);
+        assert_eq!((call(&domain, "destructors", &[]).unwrap(), domain.enter().unwrap().thread_count()), (1, 1));
+        use_fully(&domain);
+    };
+    while_held(earn_bias, || {
+        in_child(check);
+        in_child(|| in_child(check));
+        // The grandchild's threads may get the stack that `domain` is on.
+        in_child(|| on_new_thread(|| in_child(|| use_fully(&domain.clone()))));
+        assert_eq!(call(&domain, "destructors", &[]).unwrap(), 0);
+    });
+}
+
+#[test]
+fn a_domain_with_threads_is_refused_if_another_was_inside() {
+    let (_alone, domain) = (alone(), peer_of(&THREADS, &config()));
+    let check = || {
+        assert!(is_refused(&domain) && domain.reset().is_err());
+        in_child(|| assert!(is_refused(&domain)));
+        domain.close().unwrap();
+    };
+    while_held(|stop| (domain.enter().unwrap(), stop()).1, || in_child(check));
+    in_child(|| use_fully(&domain));
+}
+
+#[test]
+fn a_thread_that_the_module_has_joined_is_no_obstacle() {
+    let (_alone, mut domain) = (alone(), Domain::new(&THREADS, &config()).unwrap());
+    let run = THREADS.function("run").unwrap();
+    for _ in 0..100 {
+        domain.call(run, [RETURN]).unwrap();
+        in_child(|| {
+            assert_eq!(domain.call(run, [ASK]).unwrap(), 1);
+            domain.reset().unwrap();
+        });
+    }
+    domain.call(run, [CRASH]).unwrap_err();
+    domain.reset().unwrap();
+    in_child(|| assert_eq!(domain.call(run, [ASK]).unwrap(), 1));
+}
+
+#[test]
+fn a_call_with_threads_goes_on_in_the_child_of_its_host_function() {
+    let (_alone, domain) = (alone(), peer_of(&THREADS, &config()));
+    // SAFETY: the child returns to the test, which ends it.
+    bind(&domain, HostFunction::new(|_, _| Ok(unsafe { libc::fork() } as u64)));
+    in_child(|| {
+        let (child, mut status) = (call(&domain, "ask", &[]).unwrap() - 1, 0);
+        if child != 0 {
+            // SAFETY: it writes `status`.
+            unsafe { libc::waitpid(child as i32, &mut status, 0) };
+        }
+        assert_eq!(status, 0);
+        bind(&domain, HostFunction::constant(0));
+        use_fully(&domain);
+    });
+}
+
+#[test]
+fn a_busy_domain_with_threads_is_either_whole_or_refused() {
+    let (_alone, domain, turn) = (alone(), peer_of(&THREADS, &config()), AtomicU64::new(0));
+    let load = || {
+        // A reset and a call may each find the domain busy with the other.
+        let _ = match turn.fetch_add(1, Relaxed) % 8 {
+            0 => domain.reset().map(|()| 0),
+            1 | 2 => call(&domain, "come_and_go", &[2]),
+            3 | 4 => on_new_thread(|| call(&domain, "swap_own", &[1])),
+            _ => call(&domain, "swap_own", &[1]),
+        };
+        std::thread::sleep(Duration::from_micros(300));
+    };
+    fork_during(load, || {
+        if !is_refused(&domain) {
+            use_fully(&domain);
+        }
+    });
+}
+
+#[test]
+fn a_domain_with_threads_is_whole_while_others_are_busy() {
+    let (_alone, idle, busy) = (alone(), peer_of(&THREADS, &config()), peer_of(&THREADS, &config()));
+    let load = || {
+        call(&busy, "come_and_go", &[2]).unwrap();
+        call(&peer_of(&THREADS, &config()), "nothing", &[]).unwrap();
+    };
+    while_held(|stop| (call(&idle, "swap_own", &[1]).unwrap(), stop()).1, || fork_during(load, || use_fully(&idle)));
 }

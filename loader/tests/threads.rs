@@ -239,7 +239,7 @@ fn the_host_s_access_is_sound_while_a_thread_unmaps() {
 }
 
 #[test]
-fn the_child_of_a_fork_is_refused_and_can_make_its_own() {
+fn the_child_of_a_fork_that_lacks_a_thread_is_refused_and_can_make_its_own() {
     let (_alone, old) = (alone(), library());
     call(&old, "start", &[SLEEP]).unwrap();
     // SAFETY: the child only calls the loader, and exits.

@@ -10,7 +10,7 @@ use sfi_memory::{Code, Map, Memory, STACK_BOTTOM};
 use sfi_module::{Error, LoadedModule, Offset};
 use sfi_os::signals::{chain, mask};
 use sfi_os::sync::cancellation;
-use sfi_os::{claim, random, stack};
+use sfi_os::{after_fork, claim, random, stack};
 use sfi_verifier::layout::{STACK_TOP, THREAD_POINTER};
 
 use crate::arch::float::FloatState;
@@ -74,7 +74,7 @@ impl OwnedInstance {
         let memory = Memory::new(module, code.clone(), settings.map_options(module))?;
         let announcement = debugger.map(|debugger| debugger.announce(module, gates, memory.base())).transpose()?;
         let member = module.image().has_threads().then(|| Member {
-            threads: Arc::new(ThreadGroup::new(settings.thread_limit)),
+            threads: after_fork::register(ThreadGroup::new(settings.thread_limit)),
             role: Role::First,
             owner: Owner::FIRST_THREAD,
             slots: None,

@@ -15,7 +15,7 @@ use sfi_memory::STACK_SIZE;
 use sfi_module::halt::{Failure, Halt, Outcome, refusal};
 use sfi_module::{Cause, Error, FaultKind};
 use sfi_os::spawn::{JoinHandle, spawn};
-use sfi_os::sync::cancellation;
+use sfi_os::sync::{cancellation, fork};
 use sfi_verifier::Kind;
 use sfi_verifier::layout::{RETURN_GATE, SYSCALL_GATE};
 
@@ -143,11 +143,14 @@ impl Instance {
             // A host is waiting for this thread's call to return.
             _ => return exit,
         };
+        // The child of a fork must find the thread either listed or announced, or a join there would never end.
+        let forks = fork::postpone();
         // Whoever joins the thread may start another at once.
         if !is_first {
             threads.strike_off(&self.thread.task);
         }
         self.with_domain(|domain, instance| domain.kernel.announce_exit(instance));
+        drop(forks);
         if !is_first {
             return Halt::ThreadExit.into();
         }

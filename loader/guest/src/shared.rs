@@ -145,7 +145,11 @@ impl SharedDomain {
         }
         let survivor = fork::survivor_since(self.forks.load(Relaxed)).unwrap_or(0);
         let is_lost = |holder: &AtomicUsize| ![0, survivor].contains(&lock::holder(holder.load(Relaxed)));
-        if !self.lock.holders.iter().chain(self.slots.iter().map(|slots| slots.first_lock())).any(is_lost) {
+        if self.slots.is_some() && self.check_process().is_ok() {
+            // A reset that was left behind had not yet closed the slots, or had opened them again.
+            self.lock.holders.iter().filter(|word| is_lost(word)).for_each(|word| word.store(0, Release));
+            self.forks.store(fork::generation(), Relaxed);
+        } else if !self.lock.holders.iter().chain(self.slots.iter().map(|slots| slots.first_lock())).any(is_lost) {
             self.forks.store(fork::generation(), Relaxed);
         }
         self.forks.load(Relaxed) != fork::generation()

@@ -21,9 +21,10 @@ use sfi_core::instance::{HostThreads, IdleInstance, Instance, Member, Role};
 use sfi_core::threads::bias::Owner;
 use sfi_core::threads::group::ThreadGroup;
 use sfi_module::Error;
+use sfi_os::after_fork::{self, AfterFork};
 use sfi_os::lock;
 use sfi_os::sync::{Finally, Mutex, MutexGuard, locked};
-use sfi_os::watchdog::Holders;
+use sfi_os::watchdog::{Holders, Watch};
 
 pub struct ThreadSlots {
     threads: Arc<ThreadGroup>,
@@ -43,10 +44,14 @@ struct List {
     model: Option<IdleInstance>,
     /// Those of host threads that have ended.
     exited: Vec<IdleInstance>,
+    /// The id of the last thread to have closed the slots.
+    closer: usize,
 }
 
 pub struct ThreadSlot {
     threads: Arc<ThreadGroup>,
+    /// The id of its host thread.
+    owner: usize,
     holder: AtomicUsize,
     is_abandoned: AtomicBool,
     instance: UnsafeCell<Option<IdleInstance>>,
@@ -68,8 +73,8 @@ impl ThreadSlot {
 impl Resource for ThreadSlot {
     /// It runs no code of the module: the domain's next call does that.
     fn on_thread_exit(&self) {
-        // The next thread may get the same id, and must not find this slot by it.
-        self.threads.bias.give_up(Owner::host_thread(Thread::id()));
+        // The bias must not outlive the slot.
+        self.threads.bias.give_up(Owner::host_thread(self.owner));
         self.is_abandoned.store(true, SeqCst);
         self.threads.has_exited.store(true, SeqCst);
     }
@@ -93,8 +98,14 @@ impl ThreadSlots {
     pub fn new(first: &mut Instance) -> Option<Arc<Self>> {
         let threads = first.threads()?.clone();
         let (first_lock, is_closed, biased_slot, list) = Default::default();
-        let slots =
-            Arc::new(Self { threads, first: first.context_pointer(), first_lock, is_closed, biased_slot, list });
+        let slots = after_fork::register(Self {
+            threads,
+            first: first.context_pointer(),
+            first_lock,
+            is_closed,
+            biased_slot,
+            list,
+        });
         if slots.threads.check_process().is_ok() {
             slots.threads.reserve_first_thread();
             slots.list().model = Some(slots.instance_like(first));
@@ -214,7 +225,8 @@ impl ThreadSlots {
         list.model.as_ref()?;
         list.collect_exited();
         let (holder, is_abandoned, instance) = Default::default();
-        let slot = Arc::new(ThreadSlot { threads: self.threads.clone(), holder, is_abandoned, instance });
+        let slot =
+            Arc::new(ThreadSlot { threads: self.threads.clone(), owner: Thread::id(), holder, is_abandoned, instance });
         list.slots.push(slot.clone());
         drop(list);
         let mut taken = thread.resources().borrow_mut();
@@ -285,6 +297,7 @@ impl ThreadSlots {
         let mut list = self.list();
         list.collect_exited();
         self.is_closed.store(true, SeqCst);
+        list.closer = Thread::id();
         // A thread that is seen inside now keeps its bias.
         let is_empty = || list.slots.iter().all(|slot| slot.is_free());
         fence(SeqCst);
@@ -304,6 +317,19 @@ impl ThreadSlots {
         // SAFETY: the slots are closed, and each is free.
         locked.iter().for_each(|slot| unsafe { *slot.instance.get() = None });
         let _exited = std::mem::take(&mut self.list().exited);
+    }
+}
+
+impl AfterFork for ThreadSlots {
+    /// To the module, the host threads that were outside have ended.
+    fn in_child(&self, survivor: &Watch) {
+        let (list, survivor) = (self.list(), survivor.id.load(Relaxed));
+        let lost = || list.slots.iter().filter(|slot| slot.owner != survivor);
+        if self.is_closed.load(Relaxed) && list.closer != survivor || !lost().all(|slot| slot.is_free()) {
+            self.threads.refuse_process();
+        } else {
+            lost().for_each(|slot| slot.on_thread_exit());
+        }
     }
 }
 

@@ -6,6 +6,7 @@
 //! | module | job |
 //! |---|---|
 //! | [`sync`] | locks that a fork cannot split, and holding off `pthread_cancel` |
+//! | [`after_fork`] | records that name threads, which a child lacks |
 //! | [`barrier`], [`random`], [`spawn`] | a fence on every thread, random bytes, and threads of the loader's own |
 //! | [`stack`] | the bounds of the host's stack, and a spare one |
 //! | [`descriptor`], [`record_locks`] | descriptors that the host may close, and files that it may lock |
@@ -19,6 +20,7 @@
 
 #![deny(clippy::disallowed_types, clippy::undocumented_unsafe_blocks)]
 
+pub mod after_fork;
 pub mod barrier;
 pub mod claim;
 pub mod cpuid;

@@ -84,6 +84,11 @@ impl Watch {
         self.id.store(id, Relaxed);
     }
 
+    /// Whether a call's word shows a call in progress on some other thread.
+    pub fn is_another_s(&self, call: &AtomicUsize) -> bool {
+        ![0, ptr::from_ref(self).addr()].contains(&(call.load(SeqCst) & !CANCELLED))
+    }
+
     #[inline]
     pub fn set_interruptible(&self, interruptible: bool) {
         self.interruptible.store(interruptible, Relaxed);

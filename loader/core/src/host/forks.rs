@@ -2,7 +2,7 @@
 
 use sfi_memory::{ForkStage, copy_regions_at_fork};
 use sfi_os::sync::fork;
-use sfi_os::{record_locks, watchdog};
+use sfi_os::{after_fork, record_locks, watchdog};
 
 use crate::host::thread::Thread;
 
@@ -43,12 +43,16 @@ extern "C" fn in_parent() {
 /// Only the thread that forked lives on, under a new id, and the watchdog is gone.
 extern "C" fn in_child() {
     let own = &Thread::current().gates.watch;
-    if fork::is_alone() {
+    let is_alone = fork::is_alone();
+    if is_alone {
         watchdog::watches().retain(|&watch| std::ptr::eq(watch, own));
         copy_regions_at_fork(ForkStage::InChild);
     }
     fork::end_in_child(Thread::id());
     own.adopt(Thread::id());
+    if is_alone {
+        after_fork::tell_all(own);
+    }
     record_locks::adopt();
     watchdog::forget();
     // If the fork came from a host function, its return restarts the watchdog.

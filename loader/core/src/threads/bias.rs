@@ -143,4 +143,9 @@ impl Bias {
     pub fn note_sleeping(&self) {
         self.awake_threads.fetch_sub(1, SeqCst);
     }
+
+    /// For the child of a fork, which lacks those that were about to end.
+    pub fn note_no_threads(&self) {
+        self.awake_threads.store(0, SeqCst);
+    }
 }

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
 use sfi_module::Error;
+use sfi_os::after_fork::AfterFork;
 use sfi_os::spawn::JoinHandle;
 use sfi_os::sync::{Mutex, MutexGuard, cancellation, fork, locked};
-use sfi_os::watchdog::{self, BETWEEN_WAKES};
+use sfi_os::watchdog::{self, BETWEEN_WAKES, Watch};
 
 use crate::threads::bias::{Bias, Owner};
 use crate::threads::task::{FIRST_ID, Task};
@@ -21,7 +22,8 @@ pub struct ThreadGroup {
     is_stopped: AtomicBool,
     /// Whether a host thread has ended, and left its slot.
     pub has_exited: AtomicBool,
-    forks: u64,
+    /// The generation of forks in which it can be used.
+    forks: AtomicU64,
     pub bias: Bias,
     state: Mutex<State>,
 }
@@ -44,7 +46,7 @@ impl ThreadGroup {
             limit,
             is_stopped,
             has_exited,
-            forks: fork::generation(),
+            forks: fork::generation().into(),
             bias: Bias::default(),
             state: Mutex::default(),
         }
@@ -54,18 +56,25 @@ impl ThreadGroup {
         locked(&self.state)
     }
 
-    /// In the child of a fork the threads are gone, and may have left any lock held.
+    /// A thread that a fork left behind may hold any of the module's locks, and be half-way through any change.
     #[inline]
     pub fn check_process(&self) -> Result<(), Error> {
-        match self.forks == fork::generation() {
+        match self.forks.load(Relaxed) == fork::generation() {
             true => Ok(()),
-            false => Err(Error::invalid("a domain with threads cannot be used after a fork")),
+            false => {
+                Err(Error::invalid("a domain with threads cannot be used after a fork that left one of them behind"))
+            }
         }
+    }
+
+    /// For the child of a fork. It holds for that process's children too.
+    pub fn refuse_process(&self) {
+        self.forks.store(u64::MAX, Relaxed);
     }
 
     #[inline]
     pub fn is_stopped(&self) -> bool {
-        self.is_stopped.load(SeqCst) || self.forks != fork::generation()
+        self.is_stopped.load(SeqCst) || self.forks.load(Relaxed) != fork::generation()
     }
 
     /// For a call that has just published itself. If this is true, any [`stop`](Self::stop) will find the call.
@@ -182,5 +191,21 @@ impl ThreadGroup {
         self.has_exited.store(false, Relaxed);
         self.bias.forget();
         self.is_stopped.store(false, SeqCst);
+    }
+}
+
+impl AfterFork for ThreadGroup {
+    fn in_child(&self, survivor: &Watch) {
+        let State { tasks, handles, .. } = &mut *self.state();
+        // A stop leaves tasks whose threads have ended. An exit leaves, for a moment, a thread that has no task.
+        let has_own = tasks.values().any(|task| task.is_own) && !handles.iter().all(JoinHandle::is_finished);
+        let is_calling = tasks.values().any(|task| survivor.is_another_s(&task.call));
+        let is_whole = !(has_own || is_calling || handles.iter().any(JoinHandle::is_current));
+        if is_whole && self.forks.compare_exchange(fork::generation() - 1, fork::generation(), Relaxed, Relaxed).is_ok()
+        {
+            // This process never had those threads, so it can neither join nor detach them.
+            handles.drain(..).for_each(std::mem::forget);
+            self.bias.note_no_threads();
+        }
     }
 }

@@ -416,6 +416,16 @@ pub mod sanitizer {
     pub fn release<T: ?Sized>(_: *const T) {}
 }
 
+pub mod after_fork {
+    pub trait AfterFork {
+        fn in_child(&self, survivor: &crate::watchdog::Watch);
+    }
+
+    pub fn register<T>(record: T) -> std::sync::Arc<T> {
+        record.into()
+    }
+}
+
 pub mod barrier {
     use crate::platform::sync::atomic::{Ordering, compiler_fence};
 
