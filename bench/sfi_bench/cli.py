@@ -17,7 +17,7 @@ def main(words: Sequence[str] | None = None) -> None:
         for library in choose_libraries(options.kernels):
             print(*(f"{library.name}.{kernel}" for kernel in library.kernels), sep="\n")
         return
-    # Plotting takes a while to import, and --help should not wait for it.
+    # This takes a while to import, and --help should not wait for it.
     from sfi_bench.parts import Bench
 
     try:

@@ -9,13 +9,14 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.progress import Progress
 
-from sfi_bench import large, peers, plots, suite, tables, threads
+from sfi_bench import large, peers, suite, tables, threads
 from sfi_bench.build_dir import BenchError, BuildDir, run
 from sfi_bench.hosting import Hosts
 from sfi_bench.measure import Times, measure, pinned
@@ -63,6 +64,9 @@ class Bench:
             "against": [str(prefix) for prefix in options.against],
             "left_out": [],
         }
+        self.has_plots = find_spec("matplotlib") is not None
+        if not self.has_plots:
+            self.leave_out("the plots", "they need `pip install matplotlib`")
 
     def run(self) -> None:
         self.options.output.mkdir(parents=True, exist_ok=True)
@@ -79,7 +83,7 @@ class Bench:
             parts[part](self.build_dir.at(part))
         if not self.results.keys() & parts:
             raise BenchError("nothing was measured: none of those parts can run those kernels")
-        print(f"The figures and plots are in {self.options.output}.")
+        print(f"The figures{' and plots' if self.has_plots else ''} are in {self.options.output}.")
 
     def run_suite(self, build_dir: BuildDir) -> None:
         options = self.options
@@ -154,9 +158,11 @@ class Bench:
             f"{live['count']:.0f} domains lived at once, each with {live['kibibytes']:.0f} KiB of"
             " private memory and page tables.\n",
         )
-        plots.plot_break_even(
-            results, self.results.get("suite"), self.options.output / "break-even.png"
-        )
+        if self.has_plots:
+            from sfi_bench.plots import plot_break_even
+
+            path = self.options.output / "break-even.png"
+            plot_break_even(results, self.results.get("suite"), path)
 
     def run_large(self, build_dir: BuildDir) -> None:
         name = self.options.large
@@ -205,7 +211,10 @@ class Bench:
             overheads = summarise(programs, self.time(part, programs))
         self.record(part, overheads)
         show(tables.kernel_table(title, overheads))
-        plots.plot_overheads(title, overheads, self.options.output / f"{part}.png")
+        if self.has_plots:
+            from sfi_bench.plots import plot_overheads
+
+            plot_overheads(title, overheads, self.options.output / f"{part}.png")
         return overheads
 
     def record(self, part: str, results: object) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 
 import pytest
 
@@ -34,6 +35,14 @@ def test_suite(tmp_path):
     assert (tmp_path / "sfi-bench-results/suite.png").read_bytes().startswith(PNG)
     run("sfi-verify", tmp_path / "kept/suite/zlib/sandbox.sfi")
     run("sfi-verify", tmp_path / "kept/suite/zlib/match-writes.sfi", status=1)
+
+
+def test_plots_are_left_out_with_no_matplotlib(tmp_path):
+    script = "import sys, sfi_bench.cli; sys.modules['matplotlib'] = None; sfi_bench.cli.main()"
+    chosen = ["-k", "zlib.de*", "--sizes=small"]
+    done = run(sys.executable, "-c", script, *QUICK, *chosen, cwd=tmp_path)
+    assert "leaving out the plots: they need `pip install matplotlib`" in done.stderr
+    assert [path.name for path in tmp_path.glob("sfi-bench-results/*")] == ["results.json"]
 
 
 def test_the_side_with_a_profile(tmp_path):
