@@ -11,7 +11,7 @@ PYTEST := "$(VENV)/bin/pytest" --numprocesses auto --dist worksteal
 # Clippy links nothing, and naming a libFuzzer saves compiling one.
 NO_LIBFUZZER := CUSTOM_LIBFUZZER_PATH=/dev/null/libfuzzer.a
 
-.PHONY: demo test test-long csmith census bench lint install setup setup-test
+.PHONY: demo test test-long csmith census bench lint install wheels setup setup-test
 .NOTPARALLEL:
 
 demo: install
@@ -44,9 +44,17 @@ lint: setup-test
 	"$(VENV)/bin/ruff" format --check
 	"$(VENV)/bin/mypy"
 
-install: setup
-	@echo "Building and installing the wheel in .venv. The first time takes a few minutes."
-	$(PIP) install .
+# pip would keep an older build that has the same version. The second command adds the dependencies.
+install: wheels
+	$(PIP) install --force-reinstall --no-deps dist/sfi-*.whl
+	$(PIP) install dist/sfi-*.whl
+
+wheels: setup
+	@echo "Building the wheels in dist/. The first time takes a few minutes."
+	rm -f dist/sfi-*.whl dist/sfi_runtime-*.whl
+	$(PIP) wheel --no-deps --wheel-dir dist .
+	$(PIP) install "wheel>=0.40"
+	"$(VENV)/bin/python" scripts/runtime_wheel.py dist/sfi-*.whl
 
 setup:
 	scripts/setup.sh scripts/packages-build.txt

@@ -1,15 +1,28 @@
-"""An installed wheel works with no checkout in sight."""
+"""Each installed wheel works with no checkout in sight."""
 
+import os
 import re
 import shutil
+import subprocess
 import sys
+import sysconfig
+import tempfile
 import zlib
-from importlib.metadata import packages_distributions
+from importlib.metadata import distributions, packages_distributions, requires
 from pathlib import Path
 
 import pytest
 
-from support import ROOT, TESTBINS, compile_file, compile_text, link_native, run, run_native
+from support import (
+    HANG_SECONDS,
+    ROOT,
+    TESTBINS,
+    compile_file,
+    compile_text,
+    link_native,
+    run,
+    run_native,
+)
 
 EXECUTABLES = [
     "sfi-rewrite",
@@ -20,24 +33,22 @@ EXECUTABLES = [
     "sfi-config",
     "sfi-cache",
 ]
+ORDINARY_USER = {"user": 65534, "group": 65534, "extra_groups": []} if os.getuid() == 0 else {}
 
 
 def pytest_generate_tests(metafunc):
-    """`make test` has run `pip install .` into this environment. The other roads compile again."""
-    roads = ["folder", "wheel", "git", "sdist"] if metafunc.config.getoption("long") else ["folder"]
+    """`make test` has installed dist/'s wheel in this environment. The other roads compile again."""
+    roads = ["wheel", "folder", "git", "sdist"] if metafunc.config.getoption("long") else ["wheel"]
     if "prefix" in metafunc.fixturenames:
         metafunc.parametrize("prefix", roads, indirect=True, scope="module")
 
 
 @pytest.fixture(scope="module")
 def prefix(request, tmp_path_factory):
-    if request.param == "folder":
+    if request.param == "wheel":
         return Path(sys.prefix)
     folder = tmp_path_factory.mktemp(request.param)
-    source = f"git+file://{ROOT}"
-    if request.param == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", folder, ROOT, timeout=3600)
-        [source] = folder.glob("*.whl")
+    source = ROOT if request.param == "folder" else f"git+file://{ROOT}"
     if request.param == "sdist":
         script = "import sys, wheel_backend; wheel_backend.build_sdist(sys.argv[1])"
         run(sys.executable, "-c", script, folder, cwd=ROOT, env={"PYTHONPATH": "scripts"})
@@ -121,6 +132,7 @@ def test_a_machine_without_fsgsbase_is_told_why(prefix, installed, tmp_path):
     hidden = {"LD_PRELOAD": "./hide.so"}
     done = run(prefix / "bin/sfi-run", "nothing.sfi", cwd=tmp_path, env=hidden, status=125)
     assert re.fullmatch(r"sfi-run: .*Linux 5\.9.*FSGSBASE.*\n", done.stderr)
+    run(prefix / "bin/sfi-package", "-o", "z", "-lz", "--header=zlib.h", cwd=tmp_path, env=hidden)
 
 
 def test_every_import_is_a_declared_dependency():
@@ -135,6 +147,142 @@ def test_every_import_is_a_declared_dependency():
     owners = packages_distributions()
     for name in imported - sys.stdlib_module_names - {folder.name for folder in folders}:
         assert declared & {each.lower().replace("_", "-") for each in owners[name]}, name
+
+
+def wheel(name):
+    found = [*ROOT.glob(f"dist/{name}-*.whl")]
+    assert len(found) == 1, "run `make wheels`"
+    return found[0]
+
+
+def pip(environment, *arguments):
+    run(sys.executable, "-m", "pip", "--python", environment / "bin/python", *arguments)
+
+
+def python_for_anyone():
+    """The one that runs the tests may be in root's home."""
+    system = f"/usr/bin/python{sysconfig.get_python_version()}"
+    for python in (os.path.realpath(sys.executable), system):
+        try:
+            subprocess.run([python, "-c", ""], check=True, cwd="/", env={}, **ORDINARY_USER)
+        except (OSError, subprocess.CalledProcessError):
+            continue
+        return python
+    pytest.skip("only root can run a Python of the wheels' version")
+
+
+@pytest.fixture(scope="module")
+def server():
+    """A read-only home, with an environment that has only the runtime, and what was deployed."""
+    # pytest's own folders are private.
+    with tempfile.TemporaryDirectory() as name:
+        home = Path(name)
+        run(python_for_anyone(), "-m", "venv", "--without-pip", home / "venv")
+        pip(home / "venv", "install", "--no-index", wheel("sfi_runtime"))
+        script = """
+            sfi-package -o safe_zlib -lz --header zlib.h
+            sfi-package -o safe_lua -llua5.4 --header lua5.4/lauxlib.h --header lua5.4/lua.h
+            sfi-link -o z.sfi -lz
+            sfi-stubs z.sfi --header zlib.h --lang python -o .
+            chmod -R a+rX,a-w .
+        """
+        run("sh", "-ec", script, cwd=home)
+        yield home
+        run("chmod", "-R", "u+w", home)
+
+
+def on_server(home, script):
+    """With no compiler or tool on PATH. It gives all that was printed, and any error."""
+    done = subprocess.run(
+        ["python", "-W", "error", "-c", script],
+        cwd=home,
+        env={"HOME": home, "TMPDIR": home, "PATH": f"{home}/venv/bin"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=HANG_SECONDS,
+        check=False,
+        **ORDINARY_USER,
+    )
+    return done.stdout
+
+
+def test_the_runtime_is_small_and_alone(server):
+    [folder] = server.glob("venv/lib/*/site-packages")
+    [runtime] = distributions(path=[str(folder)])
+    assert (runtime.name, runtime.requires) == ("sfi-runtime", None)
+    assert int(run("du", "--summarize", "--block-size=1", folder).stdout.split()[0]) <= 10**7
+
+
+def test_the_whole_wheel_needs_neither_the_runtime_nor_plots():
+    needed = [each for each in requires("sfi") if "extra ==" not in each]
+    assert needed
+    assert not [each for each in needed if re.match("sfi|matplotlib", each)]
+
+
+def test_a_package_runs_with_only_the_runtime(server):
+    script = """if True:
+        import os, shutil, safe_lua, safe_zlib, sfi
+        assert os.getuid() and not os.access(".", os.W_OK)
+        assert not any(map(shutil.which, ["cc", "gcc", "as", "ld", "sfi-link"]))
+        print(safe_zlib.load().crc32(0, b"a", 1))
+
+        # These macros are glue.
+        lua = safe_lua.load(timeout=600)
+        state = lua.luaL_newstate()
+        lua.luaL_dostring(state, "return 6 * 7")
+        print(lua.lua_tointeger(state, -1))
+        try:
+            lua.lua_gettop(None)
+        except sfi.Fault as fault:
+            print(fault.kind, fault.backtrace[0].function)
+    """
+    assert on_server(server, script) == f"{zlib.crc32(b'a')}\n42\nwild access lua_gettop\n"
+
+
+def test_the_runtime_runs_modules_and_stored_stubs(server):
+    script = """if True:
+        import sfi, z_stubs
+        print(sfi.Domain(sfi.Module("z.sfi")).function("compressBound")(0))
+        print(z_stubs.Library("z.sfi").compressBound(0))
+    """
+    assert on_server(server, script) == "13\n13\n"
+
+
+def test_the_runtime_has_all_that_it_imports(server):
+    script = """if True:
+        import importlib, pkgutil, sfi
+        found = [importlib.import_module(it.name) for it in pkgutil.walk_packages(sfi.__path__, "sfi.")]
+        print(sfi.stubs.runtime.session in found, *sfi.__all__, sfi.__doc__)
+    """
+    whole = run(sys.executable, "-c", "import sfi; print(True, *sfi.__all__, sfi.__doc__)")
+    assert on_server(server, script) == whole.stdout
+
+
+@pytest.mark.parametrize("call", ["load('-lz')", "package('-lz', output='z')"])
+def test_the_runtime_says_that_it_cannot_build(call, server):
+    said = on_server(server, f"import sfi; sfi.{call}").splitlines()[-1]
+    assert re.search("StubError: this is sfi-runtime, .* run sfi-package", said)
+
+
+def test_either_wheel_outlives_the_other(tmp_path):
+    def package():
+        script = "import sfi.stubs.runtime; print(sfi._native.__file__)"
+        return Path(run(venv / "bin/python", "-c", script, cwd=tmp_path).stdout).parent.name
+
+    def install(name):
+        pip(venv, "install", "--no-index", "--no-deps", "--no-compile", wheel(name))
+
+    venv = tmp_path / "venv"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    install("sfi")
+    install("sfi_runtime")
+    assert package() == "sfi"
+    pip(venv, "uninstall", "--yes", "sfi-runtime")
+    assert package() == "sfi"
+    install("sfi_runtime")
+    pip(venv, "uninstall", "--yes", "sfi")
+    assert package() == "sfi_runtime.files"
 
 
 def test_the_demo(tmp_path):

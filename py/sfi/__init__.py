@@ -18,7 +18,7 @@ from sfi._errors import (
     TooDeep,
     TooManyThreads,
 )
-from sfi._load import load
+from sfi._load import load, package
 from sfi._native import Crossing, Module, Syscall, __version__, claim_signals
 from sfi._pool import Pool
 from sfi._region import Region
@@ -55,6 +55,7 @@ __all__ = [
     "claim_signals",
     "constant",
     "load",
+    "package",
     "run",
     "with_constant",
 ]

@@ -11,4 +11,5 @@ Each module uses only those in its own row and the rows above it.
 | `runtime` | what Python stubs run on |
 | `python_printer`, `outputs` | the model to Python stubs, and writing files |
 | `request`, `build`, `load` | `sfi.load`: its arguments, making a module and stubs, and caching them |
+| `package` | `sfi.package`: what `load` built, as a package |
 """

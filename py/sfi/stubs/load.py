@@ -15,9 +15,9 @@ import tempfile
 import time
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from sfi._errors import StubError
 from sfi._forks import postponing_forks
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from typing import Literal
 
     from sfi.stubs.runtime import Library
+
+T = TypeVar("T")
 
 CACHE_VERSION = 2
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "LD_LIBRARY_PATH")
@@ -71,10 +73,20 @@ class _Damaged(Exception):
     """A folder of the cache does not hold what was put there."""
 
 
-def _checksum(folder: Path, code: bytes) -> str:
+class Contents(NamedTuple):
+    code: bytes
+    module: bytes
+    stubs: bytes
+
+
+def _contents(folder: Path) -> Contents:
+    return Contents(*((folder / name).read_bytes() for name in (CODE, MODULE, STUBS)))
+
+
+def _checksum(folder: Path, contents: Contents) -> str:
     """It takes in the entry's name, so that another entry's files do not pass for this one's."""
     digest = hashlib.sha256(folder.parent.name.encode())
-    for content in (code, (folder / MODULE).read_bytes(), (folder / STUBS).read_bytes()):
+    for content in contents:
         digest.update(b"%d " % len(content))
         digest.update(content)
     return digest.hexdigest()
@@ -133,7 +145,7 @@ def _build(request: Request, entry: Path) -> _Result:
         built = build(request, folder)
         sources = [*built.sources, *Path(__file__).parent.rglob("*.py")]
         stamps = {str(path.absolute()): _stamp(str(path)) for path in sources}
-        checksum = _checksum(folder, (folder / CODE).read_bytes())
+        checksum = _checksum(folder, _contents(folder))
         manifest = {
             "folder": folder.name,
             "checksum": checksum,
@@ -153,34 +165,44 @@ def _build(request: Request, entry: Path) -> _Result:
     return _Result(folder, checksum, built.warnings)
 
 
+def _checked(folder: Path, checksum: str) -> Contents:
+    try:
+        contents = _contents(folder)
+    except OSError as error:
+        raise _Damaged(folder) from error
+    if _checksum(folder, contents) != checksum:
+        raise _Damaged(folder)
+    return contents
+
+
 @functools.lru_cache(maxsize=64)
 def _opened(
     folder: Path, checksum: str, protect: Literal["all", "writes"]
 ) -> tuple[type[Library], Module]:
-    try:
-        code = (folder / CODE).read_bytes()
-        is_sound = _checksum(folder, code) == checksum
-    except OSError as error:
-        raise _Damaged(folder) from error
-    if not is_sound:
-        raise _Damaged(folder)
     stubs = types.ModuleType("library_stubs")
-    exec(marshal.loads(code), vars(stubs))  # noqa: S102
+    exec(marshal.loads(_checked(folder, checksum).code), vars(stubs))  # noqa: S102
     return stubs.Library, Module(folder / MODULE, protect=protect)
 
 
-def _open(request: Request, entry: Path) -> tuple[type[Library], Module, list[str]]:
-    if current := _current(entry / MANIFEST):
-        with contextlib.suppress(_Damaged):
-            return *_opened(current.folder, current.checksum, request.protect), current.warnings
-    built = _build(request, entry)
-    return *_opened(built.folder, built.checksum, request.protect), built.warnings
+def _from_cache(request: Request, read: Callable[[Path, str], T]) -> tuple[T, list[str]]:
+    """Builds what is missing, stale or damaged. `read` takes its folder and its checksum."""
+    entry = _cache() / _key(request)
+    with postponing_forks(), _in_use(entry):
+        if current := _current(entry / MANIFEST):
+            with contextlib.suppress(_Damaged):
+                return read(current.folder, current.checksum), current.warnings
+        built = _build(request, entry)
+        return read(built.folder, built.checksum), built.warnings
+
+
+def built_files(request: Request) -> tuple[Contents, list[str]]:
+    """What `load` would open, and the linker's warnings."""
+    return _from_cache(request, _checked)
 
 
 def load(request: Request, options: dict[str, Any]) -> Library:
-    entry = _cache() / _key(request)
-    with postponing_forks(), _in_use(entry):
-        library, module, link_warnings = _open(request, entry)
+    opening = functools.partial(_opened, protect=request.protect)
+    (library, module), link_warnings = _from_cache(request, opening)
     for line in link_warnings:
         warnings.warn(line, RuntimeWarning, stacklevel=3)  # the caller of `sfi.load`
     name = os.fsencode(" ".join(request.inputs)).decode(errors="backslashreplace")

@@ -1,0 +1,80 @@
+"""The command line of sfi-package."""
+
+import argparse
+import shlex
+import sys
+import warnings
+
+import sfi
+from sfi._tools import describe, exiting_on_signals, printable
+
+EXAMPLES = """Examples:
+  sfi-package -o safe_zlib -lz --header zlib.h
+  sfi-package -o app/parser parse.o -lexpat --header parse.h --import on_element
+  python -c 'import safe_zlib; print(safe_zlib.load(timeout=1).zlibVersion())'"""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="sfi-package",
+        usage="%(prog)s -o DIR INPUT... [OPTION]...",
+        description="Write what sfi.load builds as a Python package, which needs only sfi-runtime.\n"
+        "The inputs are objects, archives, shared objects, -l and -L options, or one module.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        # What is left out takes the default of `sfi.load`.
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+
+    def repeated(option: str, dest: str, metavar: str, help: str) -> None:
+        add(option, dest=dest, action="append", metavar=metavar, help=help)
+
+    add("--version", action="version", version=f"%(prog)s {sfi.__version__}")
+    add(
+        "-o",
+        dest="output",
+        required=True,
+        metavar="DIR",
+        help="its last part is the name to import",
+    )
+    repeated("--header", "header", "FILE.h", "a path, or a name; with none, DWARF is read")
+    add("--declarations", metavar="C", help="in place of a header, or after it")
+    repeated("-I", "I", "DIR", "look for headers here")
+    repeated("-D", "D", "NAME[=VALUE]", "define a macro")
+    add("--marshalling", metavar="FILE.toml", help="directions, lengths and ownership")
+    repeated("--export", "exports", "NAME", "export this besides what the header declares")
+    repeated("--import", "imports", "NAME", "the host will supply this function")
+    add(
+        "--mode", choices=["sandbox", "match"], help="mask a stray address (default), or stop at it"
+    )
+    add("--protect", choices=["all", "writes"], help="confine reads too (default), or not")
+    add("--threads", action="store_true", help="let it have threads")
+    add("--instrument", action="store_true", help="make it count what it runs, for a profile")
+    repeated("--profile", "profile", "FILE", "lay it out by this profile")
+    return parser
+
+
+def _say(message: object) -> None:
+    print(*map(printable, f"sfi-package: {message}".split("\n")), sep="\n", file=sys.stderr)
+
+
+def main() -> int:
+    parser = _parser()
+    # The rest is for the linker, and keeps its order.
+    known, words = parser.parse_known_args()
+    if not words:
+        parser.error("name the library, such as -lz")
+    given = vars(known)
+    flags = [f"-{option}{value}" for option in "ID" for value in given.pop(option, [])]
+    # `sfi.package` would split an option at its spaces, and the shell has done that already.
+    inputs = [f"-{shlex.quote(it[1:])}" if it.startswith("-") else it for it in words]
+    warnings.showwarning = lambda message, *_, **__: _say(message)
+    try:
+        with exiting_on_signals():
+            sfi.package(*inputs, flags=flags, **given)
+    except (sfi.Error, OSError) as error:
+        _say(describe(error) if isinstance(error, OSError) else error)
+        return 1
+    return 0
