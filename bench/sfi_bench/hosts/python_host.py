@@ -31,6 +31,9 @@ STUB_STATEMENTS = [
     ("python live buffers", COPIES, "busy.identity(1000)", "lib.identity(1000)"),
     ("python bytes", COPIES, "lib.last(data, 16)", ""),
     ("python new bytes", COPIES, "lib.last(data[1:], 15)", ""),
+    ("python new 4 KiB", COPIES, "lib.last(ones[:4096], 4096)", ""),
+    ("python new 64 KiB", 256, "lib.last(ones[:65536], 65536)", ""),
+    ("python new 1 MiB", 16, "lib.last(ones[1:], len(ones) - 1)", ""),
     ("python array", COPIES, "lib.stamp(array, 16)", ""),
     ("python new list", COPIES, "lib.increment([0])", "lib.increment(byref(c_long()))"),
     (
@@ -38,6 +41,12 @@ STUB_STATEMENTS = [
         16,
         "lib.invert(large, len(large))",
         f"lib.invert(large_array, len(large)); {TWO_COPIES}",
+    ),
+    (
+        "python huge",
+        2,
+        "lib.invert(huge, len(huge))",
+        "lib.invert(huge_array, len(huge)); huge_spare[:] = huge; huge[:] = huge_spare",
     ),
     ("python field", CALLS, "head.value", ""),
     ("python walk", 1, WALK, ""),
@@ -64,12 +73,15 @@ def time_stubs(module: Path) -> None:
     live = [bytearray(BUFFER_SIZE) for _ in range(LIVE_BUFFERS)]
     for buffer in live:
         busy.stamp(buffer, len(buffer))
-    large = memoryview(bytearray(MEGABYTE))
-    given = {"data": bytes(16), "array": np.zeros(16, np.uint8), "large": large}
+    large, huge = memoryview(bytearray(MEGABYTE)), memoryview(bytearray(16 * MEGABYTE))
+    given = {"data": bytes(16), "array": np.zeros(16, np.uint8), "large": large, "huge": huge}
+    given["ones"] = b"1" * (MEGABYTE + 1)
     ours = {"lib": lib, "busy": busy, "head": lib.chain(NODES), **given}
     plain = {"lib": plain_library(module), "head": through_cffi.chain(NODES), **given}
     plain |= {"byref": ctypes.byref, "c_long": ctypes.c_long, "spare": memoryview(bytearray(large))}
     plain["large_array"] = (ctypes.c_char * len(large)).from_buffer(large)
+    plain["huge_array"] = (ctypes.c_char * len(huge)).from_buffer(huge)
+    plain["huge_spare"] = memoryview(bytearray(huge))
     for name, count, statement, baseline in STUB_STATEMENTS * REPEATS:
         for side, code, names in ("", statement, ours), ("plain ", baseline or statement, plain):
             # The first run closes the twins of the row before.

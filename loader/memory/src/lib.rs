@@ -44,6 +44,8 @@ mod views;
 #[allow(unsafe_code)]
 mod volatile;
 mod windows;
+#[allow(unsafe_code)]
+mod words;
 
 pub use areas::{STACK_BOTTOM, STACK_SIZE, is_on_own_stack};
 pub use arguments::{Buffer, Futex};
@@ -60,3 +62,4 @@ pub use seeds::Seeds;
 pub use snapshot::Snapshot;
 pub use volatile::Volatile;
 pub use windows::{Grant, pages_of};
+pub use words::has_word_in;

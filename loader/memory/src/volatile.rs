@@ -2,8 +2,9 @@
 
 use std::arch::asm;
 use std::arch::x86_64::{
-    __m128i, __m512i, _mm_cmpeq_epi8, _mm_loadu_si128, _mm_movemask_epi8, _mm_storeu_si128, _mm512_cmpneq_epi8_mask,
-    _mm512_mask_storeu_epi8, _mm512_maskz_loadu_epi8,
+    __m128i, __m256i, __m512i, _mm_cmpeq_epi8, _mm_loadu_si128, _mm_movemask_epi8, _mm_storeu_si128, _mm256_cmpeq_epi8,
+    _mm256_loadu_si256, _mm256_movemask_epi8, _mm256_storeu_si256, _mm512_cmpneq_epi8_mask, _mm512_mask_storeu_epi8,
+    _mm512_maskz_loadu_epi8,
 };
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -98,9 +99,12 @@ impl Volatile<'_> {
         let to = to.map(|to| to.start);
         // SAFETY: the three are of one length and allow the access, and the processor has the instructions.
         unsafe {
-            match is_x86_feature_detected!("avx512bw") {
-                true => copy_changes_masked(self.start, baseline, to),
-                false => copy_changes_bytewise(self.start, baseline, to),
+            if is_x86_feature_detected!("avx512bw") {
+                copy_changes_masked(self.start, baseline, to)
+            } else if is_x86_feature_detected!("avx2") {
+                copy_changes_avx2(self.start, baseline, to)
+            } else {
+                copy_changes_sse2(self.start, baseline, to)
             }
         }
     }
@@ -141,8 +145,42 @@ unsafe fn copy_changes_masked(from: *const u8, baseline: &mut [u8], to: Option<*
 
 /// # Safety
 ///
+/// `from` must be readable and `to` writable, for the length of `baseline`. The processor must have AVX2.
+#[target_feature(enable = "avx2")]
+unsafe fn copy_changes_avx2(from: *const u8, baseline: &mut [u8], to: Option<*mut u8>) -> bool {
+    let mut is_changed = false;
+    let (chunks, rest) = baseline.as_chunks_mut::<32>();
+    for (index, old) in chunks.iter_mut().enumerate() {
+        // SAFETY: each access is within the chunk, which the caller vouches for in `from` and `to`.
+        unsafe {
+            let new: __m256i;
+            asm!("vmovdqu {}, [{}]", out(ymm_reg) new, in(reg) from.add(32 * index),
+                options(nostack, readonly, preserves_flags));
+            let changed = !_mm256_movemask_epi8(_mm256_cmpeq_epi8(new, _mm256_loadu_si256(old.as_ptr().cast()))) as u32;
+            if changed == 0 {
+                continue;
+            }
+            is_changed = true;
+            _mm256_storeu_si256(old.as_mut_ptr().cast(), new);
+            let Some(to) = to.map(|to| to.add(32 * index)) else { continue };
+            if changed == u32::MAX {
+                asm!("vmovdqu [{}], {}", in(reg) to, in(ymm_reg) new, options(nostack, preserves_flags));
+            } else {
+                store_chosen(old, changed, to);
+            }
+        }
+    }
+    let done = 32 * chunks.len();
+    // SAFETY: it is the rest of what the caller vouches for.
+    is_changed | unsafe { copy_changes_sse2(from.add(done), rest, to.map(|to| to.add(done))) }
+}
+
+/// For the last few bytes, and for processors without AVX2.
+///
+/// # Safety
+///
 /// `from` must be readable and `to` writable, for the length of `baseline`.
-unsafe fn copy_changes_bytewise(from: *const u8, baseline: &mut [u8], to: Option<*mut u8>) -> bool {
+unsafe fn copy_changes_sse2(from: *const u8, baseline: &mut [u8], to: Option<*mut u8>) -> bool {
     let mut is_changed = false;
     let (chunks, rest) = baseline.as_chunks_mut::<16>();
     for (index, old) in chunks.iter_mut().enumerate() {
@@ -151,22 +189,10 @@ unsafe fn copy_changes_bytewise(from: *const u8, baseline: &mut [u8], to: Option
             let new: __m128i;
             asm!("movdqu {}, [{}]", out(xmm_reg) new, in(reg) from.add(16 * index),
                 options(nostack, readonly, preserves_flags));
-            let mut changed = !_mm_movemask_epi8(_mm_cmpeq_epi8(new, _mm_loadu_si128(old.as_ptr().cast()))) as u16;
-            if changed == 0 {
-                continue;
-            }
-            is_changed = true;
+            let changed = !_mm_movemask_epi8(_mm_cmpeq_epi8(new, _mm_loadu_si128(old.as_ptr().cast()))) as u16;
+            is_changed |= changed != 0;
             _mm_storeu_si128(old.as_mut_ptr().cast(), new);
-            let Some(to) = to.map(|to| to.add(16 * index)) else { continue };
-            if changed == u16::MAX {
-                asm!("movdqu [{}], {}", in(reg) to, in(xmm_reg) new, options(nostack, preserves_flags));
-                continue;
-            }
-            while changed != 0 {
-                let byte = changed.trailing_zeros() as usize;
-                to.add(byte).write_volatile(old[byte]);
-                changed &= changed - 1;
-            }
+            to.inspect(|to| store_chosen(old, changed.into(), to.add(16 * index)));
         }
     }
     for (at, old) in (16 * chunks.len()..).zip(rest) {
@@ -181,6 +207,34 @@ unsafe fn copy_changes_bytewise(from: *const u8, baseline: &mut [u8], to: Option
     is_changed
 }
 
+/// Stores the bytes whose bits are set in `chosen`, and no others.
+///
+/// # Safety
+///
+/// `to` must be writable for the length of `bytes`.
+#[inline(always)]
+unsafe fn store_chosen(bytes: &[u8], mut chosen: u32, to: *mut u8) {
+    // Where few are chosen, one test shows that no whole word is.
+    if chosen & chosen >> 7 != 0 {
+        for (at, &word) in (0..).step_by(8).zip(bytes.as_chunks().0) {
+            if (chosen >> at) as u8 == u8::MAX {
+                // SAFETY: `bytes` has this word at the same place.
+                unsafe {
+                    asm!("mov [{}], {}", in(reg) to.add(at), in(reg) u64::from_le_bytes(word),
+                        options(nostack, preserves_flags));
+                }
+                chosen &= !(0xff << at);
+            }
+        }
+    }
+    while chosen != 0 {
+        let at = chosen.trailing_zeros() as usize;
+        // SAFETY: `bytes` has this byte at the same place.
+        unsafe { to.add(at).write_volatile(bytes[at]) };
+        chosen &= chosen - 1;
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -188,22 +242,30 @@ mod tests {
 
     use super::*;
 
+    fn byte() -> impl Strategy<Value = u8> {
+        prop::sample::select(&[0, 1, 0x80, 0xff])
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
         fn only_changed_bytes_are_copied(
-            runs in prop::collection::vec((0..3u8, 0..3u8, 1..40usize), 0..12),
-            is_bytewise: bool,
+            runs in prop::collection::vec((byte(), byte(), 1..80usize), 0..12),
+            way in 0..3,
         ) {
             let pairs = runs.iter().flat_map(|&(new, old, count)| std::iter::repeat_n((new, old), count));
             let (mut from, mut baseline): (Vec<_>, Vec<_>) = pairs.unzip();
             let expected: Vec<_> = from.iter().zip(&baseline).map(|(&new, &old)| if new == old { 9 } else { new }).collect();
             let (mut to, differs) = (vec![9; from.len()], from != baseline);
-            let is_changed = match is_bytewise {
+            let is_changed = match way {
                 // SAFETY: the three are of one length.
-                true => unsafe { copy_changes_bytewise(from.as_ptr(), &mut baseline, Some(to.as_mut_ptr())) },
-                false => Volatile::from(&mut from[..]).copy_changes(&mut baseline, Some((&mut to[..]).into())),
+                0 => unsafe { copy_changes_sse2(from.as_ptr(), &mut baseline, Some(to.as_mut_ptr())) },
+                // SAFETY: the three are of one length, and the processor has the instructions.
+                1 if is_x86_feature_detected!("avx2") => unsafe {
+                    copy_changes_avx2(from.as_ptr(), &mut baseline, Some(to.as_mut_ptr()))
+                },
+                _ => Volatile::from(&mut from[..]).copy_changes(&mut baseline, Some((&mut to[..]).into())),
             };
             prop_assert_eq!((is_changed, baseline, to), (differs, from, expected));
         }

@@ -10,7 +10,7 @@ use sfi_module::Error;
 use super::labels::{Label, Labels};
 use super::room::Handle;
 
-const BLOCK_SIZE: usize = 64 << 10;
+pub const BLOCK_SIZE: usize = 64 << 10;
 
 /// An object's identity, and how many of its bytes were copied.
 type Key = (usize, usize);

@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
-use sfi_memory::Memory;
+use sfi_memory::{Memory, has_word_in};
 use sfi_verifier::layout::PAGE_SIZE;
 
 const CHUNK: usize = 16 << 10;
+/// Few stretches of this size point to an arena, and the rest are passed over quickly.
+const STRETCH: usize = 2 << 10;
 
 pub struct Marks {
     /// The arenas' addresses.
@@ -24,7 +26,8 @@ impl Marks {
     pub fn scan(&mut self, bytes: &[u8]) {
         self.work += bytes.len();
         let (start, size) = (self.bounds.start, self.bounds.end - self.bounds.start);
-        let words = bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
+        let stretches = bytes.chunks(STRETCH).filter(|stretch| has_word_in(stretch, &self.bounds));
+        let words = stretches.flat_map(|stretch| stretch.as_chunks().0).map(|&word| u64::from_le_bytes(word));
         for pointer in words.filter(|word| word.wrapping_sub(start) < size) {
             let page = pointer as u32 & !(PAGE_SIZE - 1);
             if self.pages.last() != Some(&page) {
@@ -38,6 +41,12 @@ impl Marks {
     }
 
     pub fn scan_domain(&mut self, memory: &Memory, pages: Range<u32>) {
+        // With threads a view would be a copy of the whole.
+        if !memory.has_threads()
+            && let Ok(bytes) = memory.view(memory.base() + u64::from(pages.start), pages.len())
+        {
+            return bytes.chunks(CHUNK).for_each(|chunk| self.scan(chunk));
+        }
         let mut chunk = [0; CHUNK];
         for start in pages.clone().step_by(CHUNK) {
             let chunk = &mut chunk[..CHUNK.min((pages.end - start) as usize)];

@@ -6,6 +6,7 @@ use std::ops::Range;
 #[derive(Default)]
 pub struct Ranges(Vec<Range<u32>>);
 
+#[inline]
 pub fn intersection(one: &Range<u32>, other: &Range<u32>) -> Range<u32> {
     let start = one.start.max(other.start);
     start..one.end.min(other.end).max(start)

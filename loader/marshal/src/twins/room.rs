@@ -19,14 +19,17 @@ impl Handle {
         Self(Arc::new(pages))
     }
 
+    #[inline]
     pub(super) fn pages(&self) -> Range<u32> {
         Range::clone(&self.0)
     }
 
+    #[inline]
     pub(super) fn start(&self) -> u32 {
         self.0.start
     }
 
+    #[inline]
     pub fn contains(&self, offset: u32) -> bool {
         self.0.contains(&offset)
     }

@@ -11,7 +11,7 @@ use sfi_memory::{Memory, Volatile};
 use sfi_module::Error;
 use sfi_verifier::layout::PAGE_SIZE;
 
-use super::constants::Constants;
+use super::constants::{BLOCK_SIZE, Constants};
 use super::labels::{Label, Labels};
 use super::marks::{Marked, Marks};
 use super::room::{Handle, Room};
@@ -25,12 +25,18 @@ const MARGIN: usize = 16;
 const MOST_SPANS: usize = 8192;
 const MOST_EAGER_TWINS: usize = 256;
 
-/// A sweep comes after this many new bytes, or this many for each object that it would have to look at.
-const LEAST_SWEEP: usize = 256 << 10;
-const SWEEP_BYTES_EACH: usize = 128;
-const CONSTANT_WEIGHT: usize = 256;
-/// A collection comes after four times as many new bytes as the last one looked at, within these.
-const COLLECTION_BYTES: Range<usize> = 1 << 20..256 << 20;
+/// A sweep comes after this many new bytes, so that the host's allocator gets dead objects back while they are cached.
+const LEAST_SWEEP: usize = 16 << 10;
+/// What looking at one object counts for, in bytes. It puts off both the next sweep and the next collection.
+const OBJECT_WEIGHT: usize = 256;
+/// A collection comes after four times as many new bytes as the last one looked at, but no later than this.
+const MOST_BETWEEN_COLLECTIONS: usize = 256 << 20;
+/// So much is quick to look at, and does not count.
+const CACHED_WORK: usize = 256 << 10;
+/// Constants are quick to copy only while the blocks that they go round fit the second-level cache.
+const LEAST_FOR_CONSTANTS: usize = 512 << 10;
+/// A collection costs twins two more system calls, as it closes the pages that were prepared.
+const LEAST_FOR_TWINS: usize = 1 << 20;
 
 /// Past these, or twice what was left the last time, the copies of objects that are still alive go too.
 const SOFT_CONSTANT_BYTES: usize = 64 << 20;
@@ -95,7 +101,8 @@ pub struct Twins<O, C> {
     constants: Constants<C>,
     released: (Vec<O>, Vec<C>),
     bytes_to_sweep: usize,
-    bytes_to_collection: usize,
+    bytes_since_collection: usize,
+    bytes_between_collections: usize,
     soft_constant_bytes: usize,
     soft_arena_bytes: usize,
     /// Whether the library is paused, so that its stack counts.
@@ -116,7 +123,8 @@ impl<O, C> Default for Twins<O, C> {
             constants: Constants::default(),
             released: Default::default(),
             bytes_to_sweep: LEAST_SWEEP,
-            bytes_to_collection: COLLECTION_BYTES.start,
+            bytes_since_collection: 0,
+            bytes_between_collections: 0,
             soft_constant_bytes: SOFT_CONSTANT_BYTES,
             soft_arena_bytes: SOFT_ARENA_BYTES,
             is_paging: false,
@@ -166,10 +174,10 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
         if let Some(known) = self.constants.find(key, align, label) {
             return Ok(known);
         }
-        self.sweep_after(memory, bytes.len() + CONSTANT_WEIGHT);
+        self.sweep_after(memory, bytes.len() + OBJECT_WEIGHT);
         let block = match self.constants.current_with_room(bytes.len(), align) {
             Some(block) => block,
-            None => self.new_block(memory, Constants::<C>::block_size(bytes.len(), align))?,
+            None => self.new_block(memory, bytes.len(), align)?,
         };
         let (offset, handle) = self.constants.write(memory, block, (bytes, align), label)?;
         if let Some(old) = self.constants.remember(key, original(), offset, block) {
@@ -178,8 +186,9 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
         Ok((offset, handle))
     }
 
-    fn new_block(&mut self, memory: &mut Memory, size: usize) -> Result<u32, Error> {
-        self.collect_after(memory, size);
+    fn new_block(&mut self, memory: &mut Memory, bytes: usize, align: usize) -> Result<u32, Error> {
+        self.collect_after(memory, bytes.max(BLOCK_SIZE), LEAST_FOR_CONSTANTS);
+        let size = Constants::<C>::block_size(bytes, align);
         self.constants.take_empty(size).map_or_else(
             || self.take_pages(memory, size).and_then(|handle| self.constants.add_block(memory, handle)),
             Ok,
@@ -207,8 +216,8 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
         let whole_pages = |bytes: usize| bytes.min(u32::MAX as usize).next_multiple_of(PAGE);
         let first_part = whole_pages(end.saturating_add(margin + modulus - 1));
         let usable = first_part + whole_pages(size - end);
-        self.sweep_after(memory, usable);
-        self.collect_after(memory, usable + PAGE);
+        self.sweep_after(memory, size.saturating_add(OBJECT_WEIGHT));
+        self.collect_after(memory, usable + PAGE, LEAST_FOR_TWINS);
         // Prepared pages would let an overrun go on unseen for a while.
         let waits_for_call = waits_for_call && !self.is_paging && has_margin && end == size;
         let is_opened_whole = waits_for_call && size <= EAGER_BYTES as usize && self.has_room_to_open();
@@ -351,7 +360,7 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
     pub fn sweep(&mut self, memory: &mut Memory) {
         self.bury_all(memory, "been freed", |original| !original.is_alive());
         self.released.1.extend(self.constants.forget(|original, _| !original.is_alive()));
-        self.bytes_to_sweep = LEAST_SWEEP.max((self.twins.len() + self.constants.count()) * SWEEP_BYTES_EACH);
+        self.bytes_to_sweep = LEAST_SWEEP + (self.twins.len() + self.constants.count()) * OBJECT_WEIGHT;
     }
 
     #[inline]
@@ -362,12 +371,12 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
         }
     }
 
-    fn collect_after(&mut self, memory: &mut Memory, bytes: usize) {
-        if self.bytes_to_collection == 0 {
+    fn collect_after(&mut self, memory: &mut Memory, bytes: usize, least: usize) {
+        if self.bytes_since_collection >= self.bytes_between_collections.max(least) {
             let has_too_many = self.constants.size() > self.soft_constant_bytes;
             self.collect(memory, if has_too_many { Pressure::OnConstants } else { Pressure::None });
         }
-        self.bytes_to_collection = self.bytes_to_collection.saturating_sub(bytes);
+        self.bytes_since_collection = self.bytes_since_collection.saturating_add(bytes);
     }
 
     fn take_pages(&mut self, memory: &mut Memory, size: usize) -> Result<Handle, Error> {
@@ -393,7 +402,7 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
             .into_iter()
             .for_each(|pages| marks.scan_domain(memory, pages));
         self.twins.values().for_each(|(_, twin)| twin.mark(memory, &mut marks));
-        let work = marks.work + (self.twins.len() + self.graves.len() + self.constants.count()) * SWEEP_BYTES_EACH;
+        let work = marks.work + (self.twins.len() + self.graves.len() + self.constants.count()) * OBJECT_WEIGHT;
         (marks.finish(), work)
     }
 
@@ -418,7 +427,8 @@ impl<O: Mortal, C: Mortal> Twins<O, C> {
         let spare = if pressure >= Pressure::OnRoom { 0 } else { SPARE_ARENA_BYTES };
         self.room.keep_only(memory, used.map(Handle::pages).collect(), spare);
 
-        self.bytes_to_collection = work.saturating_mul(4).clamp(COLLECTION_BYTES.start, COLLECTION_BYTES.end);
+        self.bytes_since_collection = 0;
+        self.bytes_between_collections = (4 * work.saturating_sub(CACHED_WORK)).min(MOST_BETWEEN_COLLECTIONS);
         if pressure >= Pressure::OnConstants {
             self.soft_constant_bytes = SOFT_CONSTANT_BYTES.max(2 * self.constants.size());
         }

@@ -2,6 +2,7 @@
 //!
 //! Each method that takes the original's bytes needs as many as the twin was made for.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use sfi_memory::{Memory, Volatile};
@@ -22,6 +23,8 @@ pub const EAGER_BYTES: u32 = 128 << 10;
 /// Of one twin's parts, for one call.
 const MOST_WANTED: usize = 16;
 const LEAST_TOUCH: u32 = 16 << 10;
+/// How much is written back at a time.
+const STEP: u32 = 64 << 10;
 
 /// A touch costs about as much as keeping this many bytes in step, and each span adds this much to its own.
 const TOUCH_COST: usize = 128 << 10;
@@ -44,6 +47,11 @@ struct Span {
     /// What it has cost since it was last seen to be in use.
     idle_cost: usize,
     is_written: bool,
+}
+
+thread_local! {
+    /// The baseline of the last span of one page, for the next. `malloc` is slow at that size.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
 pub struct Twin<O> {
@@ -76,6 +84,11 @@ pub struct Twin<O> {
 
 fn pages_of(bytes: Range<u32>) -> Range<u32> {
     bytes.start & !(PAGE_SIZE - 1)..bytes.end.next_multiple_of(PAGE_SIZE)
+}
+
+fn steps_backwards(bytes: Range<u32>) -> impl Iterator<Item = Range<u32>> {
+    let starts = bytes.clone().step_by(STEP as usize).rev();
+    starts.map(move |start| start..bytes.end.min(start.saturating_add(STEP)))
 }
 
 fn from_start(range: &Range<u32>, start: u32) -> Range<usize> {
@@ -176,10 +189,11 @@ impl<O> Twin<O> {
             };
             let stays = span.idle_cost <= allowance;
             // Pages that the host has a view of, or that a system call is using, cannot be closed.
-            if stays || self.close_span(memory, index, Some(host), bounds).is_err() {
-                self.copy_in(memory, index, host)?;
+            if !stays {
+                let _ = self.close_span(memory, index, Some(host), bounds);
             }
         }
+        self.catch_up(memory, host)?;
         while let Some(pages) = self.wanted.pop() {
             self.open(memory, host, pages)?;
         }
@@ -209,9 +223,10 @@ impl<O> Twin<O> {
         })
     }
 
-    /// For when the library has run.
+    /// For when the library has run. It goes backwards, as the end is what is still in the processor's caches, and the
+    /// start is what the next call will need first.
     pub fn write_back(&mut self, memory: &mut Memory, host: Volatile) -> Result<(), Error> {
-        (0..self.spans.len()).try_for_each(|index| {
+        (0..self.spans.len()).rev().try_for_each(|index| {
             memory.with_open_pages(self.spans[index].pages.clone(), |twin| self.copy_out(index, twin, host))
         })
     }
@@ -219,7 +234,7 @@ impl<O> Twin<O> {
     fn copy_out(&mut self, index: usize, twin: Volatile, host: Volatile) {
         let span = &mut self.spans[index];
         let writable = || self.writable.within(span.pages.clone()).filter(|_| host.is_writable());
-        for part in writable() {
+        for part in writable().flat_map(steps_backwards) {
             let (ours, theirs) = (from_start(&part, span.pages.start), from_start(&part, self.bytes.start));
             if twin.slice(ours.clone()).copy_changes(&mut span.baseline[ours], Some(host.slice(theirs))) {
                 (self.has_changed, span.is_written, span.idle_cost) = (true, true, 0);
@@ -291,7 +306,9 @@ impl<O> Twin<O> {
     fn open(&mut self, memory: &Memory, host: Volatile, pages: Range<u32>) -> Result<(), Error> {
         let pages = if self.is_prepared { self.usable_pages() } else { pages };
         while let Some(pages) = self.first_closed(pages.clone()) {
-            let mut baseline = Vec::with_capacity(pages.len());
+            let mut baseline = SPARE.try_with(Cell::take).unwrap_or_default();
+            baseline.clear();
+            baseline.reserve_exact(pages.len());
             for whole in self.offered.near(pages.clone()) {
                 let part = intersection(&whole, &pages);
                 baseline.resize((part.start - pages.start) as usize, FILLER);
@@ -345,6 +362,9 @@ impl<O> Twin<O> {
             }
             marks.add(&self.references.0);
             self.references = marks.finish();
+        }
+        if span.baseline.capacity() == PAGE_SIZE as usize {
+            let _ = SPARE.try_with(|spare| spare.set(span.baseline));
         }
         Ok(())
     }
