@@ -49,6 +49,21 @@ pub struct Domain {
     /// The domain's first address.
     #[pyo3(get)]
     pub base: u64,
+    /// It is dropped after `shared`.
+    _last: LastReference,
+}
+
+/// One of a domain's own threads cannot close it, so there it is the last reference that waits for the others. They may
+/// need the interpreter first.
+struct LastReference(Option<Arc<SharedDomain>>);
+
+impl Drop for LastReference {
+    fn drop(&mut self) {
+        let has_own_threads = |shared: &Arc<SharedDomain>| shared.module().image().has_threads() && !shared.is_closed();
+        if let Some(shared) = self.0.take().filter(has_own_threads).filter(|_| !gil::is_ending()) {
+            Python::attach(|py| gil::without(py, || drop(shared)));
+        }
+    }
 }
 
 #[derive(FromPyObject)]
@@ -140,7 +155,8 @@ impl Domain {
             }
         };
         let canceller = shared.enter().map(|mut guest| guest.canceller()).ok();
-        Ok(Self { canceller, base: shared.base(), shared, held, is_callee: Arc::default(), pool })
+        let _last = LastReference(pool.is_none().then(|| shared.clone()));
+        Ok(Self { canceller, base: shared.base(), shared, held, is_callee: Arc::default(), pool, _last })
     }
 
     /// What errors call the domain.

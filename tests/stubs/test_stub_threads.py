@@ -133,6 +133,25 @@ time.sleep(0.02)
     assert run(sys.executable, "-c", script, timeout=60).stderr == ""
 
 
+def test_a_worker_drops_the_library_while_another_wants_the_interpreter(crew, load):
+    script = f"""
+import gc, os, sfi, threading, time
+for _ in range(8):
+    lib = sfi.load({str(crew)!r}, header={str(HEADER)!r}, marshalling={str(RULES)!r}, threads=True)
+    inside, dropped = threading.Event(), threading.Event()
+    lib.pester(lambda _: inside.set() or dropped.wait()), lib.pester(abs)
+    inside.wait()
+    del lib
+    gc.collect()
+    dropped.set()
+    while "sfi-domain" in os.popen(f"cat /proc/{{os.getpid()}}/task/*/comm 2>&1").read():
+        time.sleep(0.01)
+        gc.collect()
+"""
+    load()
+    assert run(sys.executable, "-c", script, timeout=60).stderr == ""
+
+
 @pytest.mark.parametrize(("language", "suffix"), [("c", "c"), ("c++", "cc"), ("rust", "rs")])
 def test_a_compiled_host(crew, tmp_path, language, suffix):
     module = link_module(tmp_path / "crew.sfi", crew, "--threads")
