@@ -9,6 +9,7 @@
 // - A call with two faults may report either, as POSIX allows.
 // - A read of no bytes does not notice a directory, as its manual page allows.
 // - Pipes have no packet mode, and only O_APPEND and O_NONBLOCK can be changed.
+// - An epoll watches no other, and takes a descriptor and its duplicate for one.
 // - When several signals come due at once, each handler runs in turn. Linux starts all, so the last runs first.
 // - Ids, limits, scheduling and the machine's description are the domain's own.
 // - A hard link is never made through a symbolic one.
@@ -23,6 +24,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
@@ -153,6 +155,35 @@ static void descriptors(void) {
         CALL(select, ANY(-1, 0, 6, 11), AT(sets), ANY(0, AT(sets + 1)), AT(sets + 2), AT(&(struct timeval){0}));
         show(sets, sizeof sets);
     }
+    }
+}
+
+static void events(void) {
+    static int epoll, ends[4];
+    if (!epoll) pipe2(ends, O_NONBLOCK), pipe2(ends + 2, O_NONBLOCK), epoll = epoll_create1(0);
+    long end = ends[below(4)], mask = 0, count;
+    struct epoll_event wanted = {ANY(EPOLLIN, EPOLLOUT) | ANY(0, EPOLLET, EPOLLONESHOT), {.u64 = below(1000)}}, got[4];
+    char bytes[8] = "";
+    switch (below(9)) {
+    case 0: close(below(2) ? CALL(epoll_create, ANY(1, 0, -1)) : CALL(epoll_create1, ANY(0, EPOLL_CLOEXEC, 1))); break;
+    case 1 ... 3:
+        CALL(epoll_ctl, epoll, ANY(EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLL_CTL_DEL, 9), ANY(end, end, end, SCRATCH, 99),
+             ANY(AT(&wanted), AT(&wanted), AT(&wanted), BAD));
+        break;
+    case 4: below(2) ? CALL(write, end, AT(bytes), 1) : CALL(read, end, AT(bytes), 8); break;
+    case 5:
+        CALL(epoll_ctl, ANY(ends[0], 99), EPOLL_CTL_ADD, ends[1], AT(&wanted));
+        CALL(epoll_wait, ANY(end, 99), AT(got), 1, 0);
+        break;
+    case 6:
+        count = below(2) ? CALL(epoll_wait, epoll, AT(got), ANY(1, 4, 4, 0, -1), !below(20))
+                         : CALL(epoll_pwait, epoll, AT(got), 4, 0, ANY(0, AT(&mask), BAD), ANY(8, 8, 4));
+        show(got, count * (long)sizeof *got);
+        break;
+    case 7: CALL(poll, AT(&(struct pollfd){epoll, POLLIN}), 1, 0); break;
+    default:
+        CALL(getpeername, ANY(end, 99), AT(bytes), AT(&mask)), CALL(getsockname, ANY(end, 99), AT(bytes), AT(&mask));
+        CALL(getsockopt, ANY(end, 99), 1, 3, AT(bytes), AT(&mask));
     }
 }
 
@@ -593,7 +624,7 @@ int main(int count, char **words) {
             1500},
         {"breaks", breaks, 1500}, {"futexes", futexes, 1500}, {"clocks", clocks, 3000}, {"timers", timers, 3000},
         {"expiries", expiries, 60}, {"signals", signals, 3000}, {"process", process, 1500}, {"threads", threads, 60},
-            {0}};
+        {"events", events, 1500}, {0}};
     printf("%s", words[1]);
     state = atol(words[2]);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){256, 256});

@@ -79,6 +79,8 @@ def test_random_system_calls_do_no_harm(module, tmp_path):
         "nanosleep",
         "clock_nanosleep",
         "futex",
+        "epoll_wait",
+        "epoll_pwait",
         "poll",
         "ppoll",
         "select",

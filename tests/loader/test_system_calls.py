@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import re
+import select
 import socket
 import struct
 from contextlib import suppress
@@ -27,7 +28,8 @@ TMPFILE = os.O_TMPFILE | os.O_RDWR | os.O_EXCL
 MIB = 1 << 20
 
 
-SUBJECTS = "descriptors names memory mappings breaks futexes clocks timers expiries signals process"
+SUBJECTS = """descriptors events names memory mappings breaks futexes clocks timers expiries
+    signals process"""
 # Each subject, and whether its module has threads.
 CASES = [(subject, False) for subject in SUBJECTS.split()]
 CASES += [(subject, True) for subject in ("futexes", "expiries", "signals", "threads")]
@@ -110,6 +112,20 @@ def test_each_call_that_is_offered_is_compared_with_the_kernel(module, native, m
     assert len(offered) > 100
     # These two always fail, as if at a limit on processes.
     assert offered - compared == {"fork", "vfork"}
+
+
+def test_an_epoll_reaches_nothing_that_the_host_shares(module):
+    reader, writer = os.pipe()
+    with select.epoll() as hosts, os.fdopen(reader), os.fdopen(writer, "w"):
+        hosts.register(writer, select.EPOLLOUT)
+        domain = sfi.Domain(module, descriptors={3: hosts.fileno(), 4: writer})
+        event = put(domain, struct.pack("=IQ", select.EPOLLOUT, 7))
+        own, add, remove = syscall(domain, "epoll_create1", 0), 1, 2
+        assert syscall(domain, "epoll_wait", 3, event, 1, 0) == -errno.EINVAL
+        assert syscall(domain, "epoll_ctl", 3, remove, 4, event) == -errno.EINVAL
+        assert syscall(domain, "epoll_ctl", own, add, 4, event) == -errno.EPERM
+        with pytest.raises(sfi.Error, match="time"), domain.deadline(0.05):
+            syscall(domain, "epoll_wait", own, event, 1, -1)
 
 
 def test_statfs_tells_only_of_grants_and_which_are_read_only(module, tmp_path):

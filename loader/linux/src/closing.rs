@@ -186,8 +186,9 @@ impl OpenFile {
         Ok(file)
     }
 
-    pub(crate) fn pipe(end: OwnedFd) -> Result<Self, Errno> {
-        Ok(Self(Some(Open::new(end, 0, fork::epoch())?)))
+    /// For an end of a pipe, or an `epoll`.
+    pub(crate) fn nameless(file: OwnedFd) -> Result<Self, Errno> {
+        Ok(Self(Some(Open::new(file, 0, fork::epoch())?)))
     }
 
     pub(crate) fn in_memory(file: OwnedFd, flags: c_int) -> Result<Self, Errno> {

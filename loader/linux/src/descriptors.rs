@@ -151,7 +151,7 @@ impl Call<'_> {
         table.free_number(table.free_number(0)? + 1)?;
         let nonblocking = PipeFlags::from_bits_retain(flags as u32) & PipeFlags::NONBLOCK;
         let (reader, writer) = pipe_with(nonblocking | PipeFlags::CLOEXEC)?;
-        let mut count = |end| table.count(OpenFile::pipe(end)?);
+        let mut count = |end| table.count(OpenFile::nameless(end)?);
         let (reader, writer) = (count(reader)?, count(writer)?);
         let reader = table.add(File::Pipe(reader), flags as c_int)?;
         let writer = table.add(File::Pipe(writer), flags as c_int)?;

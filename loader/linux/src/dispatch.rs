@@ -24,6 +24,7 @@ impl Call<'_> {
 
     pub(crate) fn dispatch(&mut self, syscall: Syscall) -> Outcome {
         const NOT_OFFERED: &str = "the arbiter does not offer this call";
+        const NO_NETWORK: &str = "a domain has no network";
         const ROBUST_LIST_HEAD_SIZE: u64 = 24;
         const CWD: u64 = AT_FDCWD as u64;
         const NOFOLLOW: u64 = AT_SYMLINK_NOFOLLOW as u64;
@@ -79,6 +80,12 @@ impl Call<'_> {
                 call.suspend_mask(mask, size)?;
                 call.select(a, [b, c, d], limit)
             }),
+            SYS_epoll_create if a as c_int <= 0 => Err(Errno::INVAL.into()),
+            SYS_epoll_create => self.epoll_create(0),
+            SYS_epoll_create1 => self.epoll_create(a),
+            SYS_epoll_ctl => self.epoll_control(a, b, c, d),
+            SYS_epoll_wait => self.epoll_wait(a, b, c, time::milliseconds(d)),
+            SYS_epoll_pwait => self.suspend_mask(e, f).and_then(|()| self.epoll_wait(a, b, c, time::milliseconds(d))),
 
             SYS_open => self.open(CWD, a, b, c),
             SYS_creat => self.open(CWD, a, (O_CREAT | O_WRONLY | O_TRUNC) as u64, b),
@@ -194,7 +201,11 @@ impl Call<'_> {
                 Err(refusal(Errno::NOSYS, "dlopen found no such library in the module; add it with --plugin"))
             }
             SYS_wait4 | SYS_waitid => Err(Errno::CHILD.into()),
-            SYS_socket | SYS_socketpair => Err(refusal(Errno::ACCESS, "a domain has no network")),
+            SYS_socket | SYS_socketpair => Err(refusal(Errno::ACCESS, NO_NETWORK)),
+            // Programs tell a socket from a file by these, and bash takes any other error to mean a socket.
+            SYS_getsockname | SYS_getpeername | SYS_getsockopt => {
+                Err(refusal(if self.file(a).is_ok() { Errno::NOTSOCK } else { Errno::BADF }, NO_NETWORK))
+            }
             // Callers take this for a file system that lacks the feature, and do without.
             SYS_fallocate | SYS_setxattr..=SYS_fremovexattr => Err(refusal(Errno::OPNOTSUPP, NOT_OFFERED)),
             _ => Err(refusal(Errno::NOSYS, NOT_OFFERED)),

@@ -27,6 +27,7 @@ pub enum File {
     Stream(usize),
     Granted(Arc<OpenFile>),
     Pipe(OpenFile),
+    Epoll(OpenFile),
     Temporary(Temporary),
     Opened {
         file: OpenFile,
@@ -84,7 +85,7 @@ impl File {
             Self::Stream(number) => kernel::stream(*number),
             Self::Granted(file) => file.fd(),
             Self::TakenBack => Fd::TakenBack,
-            Self::Pipe(file) | Self::Opened { file, .. } | Self::Passage(file, _) => file.fd(),
+            Self::Pipe(file) | Self::Epoll(file) | Self::Opened { file, .. } | Self::Passage(file, _) => file.fd(),
             Self::Temporary(temporary) => temporary.file.fd(),
         }
     }
@@ -127,7 +128,9 @@ impl File {
     /// The descriptor, for changes to state that the host would otherwise share.
     pub fn unshared(&self) -> Outcome<Fd<'_>> {
         match self {
-            Self::Pipe(_) | Self::Opened { .. } | Self::Temporary(_) | Self::TakenBack => Ok(self.fd()),
+            Self::Pipe(_) | Self::Epoll(_) | Self::Opened { .. } | Self::Temporary(_) | Self::TakenBack => {
+                Ok(self.fd())
+            }
             _ => Err(refusal(Errno::PERM, "the host shares this descriptor")),
         }
     }

@@ -20,6 +20,7 @@ use sfi_os::descriptor::Descriptor;
 use sfi_os::signals::mask::{self, bit};
 
 pub const STAT_SIZE: usize = size_of::<libc::stat>();
+pub const EVENT_SIZE: usize = size_of::<libc::epoll_event>();
 pub const FLOCK_SIZE: usize = size_of::<libc::flock>();
 
 /// A descriptor to make a system call on. The host's code may run while a call waits, so a kept one is checked at each try.
@@ -406,6 +407,26 @@ pub(crate) fn poll(wanted: &[(Option<Fd>, i16)], limit: Option<Duration>) -> Out
     // SAFETY: it updates that many entries and one `timespec`.
     unsafe { blocking(libc::SYS_ppoll, arguments, || limit != Some(Duration::ZERO)) }?;
     Ok(files.iter().map(|file| file.revents).collect())
+}
+
+pub(crate) fn new_epoll() -> Outcome<OwnedFd> {
+    let arguments = || Ok([libc::EPOLL_CLOEXEC as u64]);
+    // SAFETY: there is no pointer, and the new descriptor is ours.
+    Ok(unsafe { OwnedFd::from_raw_fd(syscall(libc::SYS_epoll_create1, arguments)? as i32) })
+}
+
+pub(crate) fn control_epoll(epoll: Fd, operation: u64, file: Fd, event: &[u8; EVENT_SIZE]) -> Outcome {
+    // SAFETY: it reads one `struct epoll_event`.
+    unsafe { syscall(libc::SYS_epoll_ctl, || Ok([raw(epoll)?, operation, raw(file)?, source(event)])) }
+}
+
+/// Those that have come already.
+pub(crate) fn take_events(epoll: Fd, most: usize) -> Outcome<Vec<[u8; EVENT_SIZE]>> {
+    let mut events = vec![[0; EVENT_SIZE]; most];
+    // SAFETY: it writes at most that many events.
+    let count = unsafe { syscall(libc::SYS_epoll_wait, || Ok([raw(epoll)?, target(&mut events[..]), most as u64, 0])) };
+    events.truncate(count? as usize);
+    Ok(events)
 }
 
 /// Fills all of the buffer, whatever signals the host gets.

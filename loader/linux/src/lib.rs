@@ -10,7 +10,7 @@
 //! | `files`, `given` | a domain's descriptors, and the files that it is given as it runs |
 //! | `namespace`, `links` | staying inside all that |
 //! | `pending`, `timers`, `signal_stack`, `modes`, `state` | what Linux would keep for a process and for a thread |
-//! | `locks`, `temporary`, `descriptors`, `paths`, `mappings`, `futex`, `time`, `timer_calls`, `signals` | the system calls, by subject |
+//! | `locks`, `temporary`, `descriptors`, `epoll`, `paths`, `mappings`, `futex`, `time`, `timer_calls`, `signals` | the system calls, by subject |
 //! | `shared_copies` | keeping a shared mapping in step with the domain's writes to its file |
 //! | `aliases` | `/dev/stdin` and the other names of a domain's own descriptors |
 //! | `process`, `scheduling` | those that tell a domain about itself |
@@ -29,6 +29,7 @@ mod closing;
 mod descriptors;
 mod directories;
 mod dispatch;
+mod epoll;
 mod files;
 mod futex;
 mod given;

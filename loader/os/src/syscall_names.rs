@@ -9,7 +9,7 @@ const FROM_0: &str = "\
     pread64:dxuu pwrite64:dxuu readv:dxd writev:dxd access:sx pipe:x select sched_yield: \
     mremap:xuux msync mincore madvise:xud shmget shmat shmctl dup:d dup2:dd pause: nanosleep:x \
     getitimer alarm setitimer getpid: sendfile socket:ddd connect accept sendto recvfrom sendmsg \
-    recvmsg shutdown bind listen getsockname getpeername socketpair setsockopt getsockopt \
+    recvmsg shutdown bind listen getsockname:d getpeername:d socketpair setsockopt getsockopt:ddd \
     clone:xx fork: vfork: execve:sxx exit:d wait4 kill:dd uname:x semget semop semctl shmdt \
     msgget msgsnd msgrcv msgctl fcntl:ddx flock:dd fsync:d fdatasync:d truncate:su ftruncate:du \
     getdents getcwd:xu chdir:s fchdir:d rename:ss mkdir:so rmdir:s creat:so link:ss unlink:s \
@@ -28,19 +28,19 @@ const FROM_0: &str = "\
     fsetxattr:dsxux getxattr:ssxu lgetxattr:ssxu fgetxattr:dsxu listxattr:sxu llistxattr:sxu \
     flistxattr:dxu removexattr:ss lremovexattr:ss fremovexattr:ds tkill time:x futex:xddx \
     sched_setaffinity sched_getaffinity:dux set_thread_area io_setup io_destroy io_getevents \
-    io_submit io_cancel get_thread_area lookup_dcookie epoll_create epoll_ctl_old epoll_wait_old \
+    io_submit io_cancel get_thread_area lookup_dcookie epoll_create:d epoll_ctl_old epoll_wait_old \
     remap_file_pages getdents64:dxu set_tid_address:x restart_syscall semtimedop fadvise64 \
     timer_create timer_settime timer_gettime timer_getoverrun timer_delete clock_settime \
-    clock_gettime:dx clock_getres:dx clock_nanosleep:dxx exit_group:d epoll_wait epoll_ctl \
+    clock_gettime:dx clock_getres:dx clock_nanosleep:dxx exit_group:d epoll_wait:dxdd epoll_ctl:dddx \
     tgkill:ddd utimes:sx vserver mbind set_mempolicy get_mempolicy mq_open mq_unlink mq_timedsend \
     mq_timedreceive mq_notify mq_getsetattr kexec_load waitid add_key request_key keyctl \
     ioprio_set ioprio_get inotify_init inotify_add_watch:dsx inotify_rm_watch migrate_pages \
     openat:dsxo mkdirat:dso mknodat:dsox fchownat:dsddx futimesat:dsx newfstatat:dsxx \
     unlinkat:dsx renameat:dsds linkat:dsdsx symlinkat:sds readlinkat:dsxu fchmodat:dso \
     faccessat:dsx pselect6 ppoll:xux unshare set_robust_list:xu get_robust_list splice tee \
-    sync_file_range vmsplice move_pages utimensat:dsxx epoll_pwait signalfd timerfd_create \
+    sync_file_range vmsplice move_pages utimensat:dsxx epoll_pwait:dxddx signalfd timerfd_create \
     eventfd fallocate:dxuu timerfd_settime timerfd_gettime accept4 signalfd4 eventfd2 \
-    epoll_create1 dup3:ddx pipe2:xx inotify_init1 preadv pwritev rt_tgsigqueueinfo \
+    epoll_create1:x dup3:ddx pipe2:xx inotify_init1 preadv pwritev rt_tgsigqueueinfo \
     perf_event_open recvmmsg fanotify_init fanotify_mark prlimit64:ddxx name_to_handle_at \
     open_by_handle_at clock_adjtime syncfs sendmmsg setns getcpu process_vm_readv \
     process_vm_writev kcmp finit_module sched_setattr sched_getattr renameat2:dsdsx seccomp \
