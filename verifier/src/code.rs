@@ -152,7 +152,7 @@ impl Pass<'_> {
 
     fn check_instruction(&mut self, facts: Facts, prefixes: Prefixes, memory_use: Option<MemoryUse>) {
         let offset = self.current().ip();
-        self.targets.set(offset, LEGAL_TARGET);
+        self.targets.insert(offset);
         if !facts.has(Facts::ALLOWED) {
             return match self.current().code() {
                 Code::INVALID => self.refuse(Rule::Undecodable, "these bytes are not a whole instruction"),

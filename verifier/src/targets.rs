@@ -32,6 +32,12 @@ impl TargetMap {
         }
     }
 
+    /// For an address that nothing has been said of.
+    pub fn insert(&mut self, offset: u64) {
+        let (index, bit) = self.place(offset);
+        self.legal[index] |= bit;
+    }
+
     pub fn get(&self, offset: u64) -> u8 {
         let (index, bit) = self.place(offset);
         let has = |bits: &[u8]| bits.get(index).is_some_and(|byte| byte & bit != 0);

@@ -1,7 +1,7 @@
 //! Sorts calls by their callees. In a shared object nearly all of those are in sight, even the ones that the
 //! compiler could not see, and paths that are never taken would join them all up.
 
-use iced_x86::{Mnemonic, OpKind, Register};
+use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
 use super::{Edges, Flow, Node, NodeId, Program, Role};
 use crate::elf::Object;
@@ -103,18 +103,22 @@ fn may_return(program: &Program, id: NodeId, returns: &[bool]) -> bool {
 /// Whether unknown code may run on the way there, with `%r11` not saved first.
 fn may_call_out(program: &Program, id: NodeId, returns: &[bool], calls_out: &[bool]) -> bool {
     let node = &program[id];
-    let instruction = &node.operation.instruction;
-    let is_store = instruction.mnemonic() == Mnemonic::Mov && instruction.op0_kind() == OpKind::Memory;
-    let saves = instruction.mnemonic() == Mnemonic::Push && instruction.op0_register() == Register::R11
-        || is_store && instruction.op1_register() == Register::R11;
     let from = |to: Option<NodeId>| to.is_some_and(|to| calls_out[to as usize]);
     // A label after a call may mean that it does not return.
     let goes_on = || program.following(node).is_some_and(|next| !next.is_label);
     returns[id as usize]
-        && !saves
         && match node.flow {
             Flow::Call | Flow::IndirectCall if node.target().is_none() => goes_on() || from(node.next()),
             Flow::Jump if node.target().is_none() => true,
             _ => from(node.target()) || from(node.next()),
         }
+        && !saves_r11(&node.operation.instruction)
+}
+
+/// The register is tested first, as that branch is one that the processor can predict.
+fn saves_r11(instruction: &Instruction) -> bool {
+    instruction.op0_register() == Register::R11 && instruction.mnemonic() == Mnemonic::Push
+        || instruction.op1_register() == Register::R11
+            && instruction.mnemonic() == Mnemonic::Mov
+            && instruction.op0_kind() == OpKind::Memory
 }

@@ -59,11 +59,10 @@ pub fn analyse(object: &Object, program: &Program, asked: &Needs) -> (Liveness, 
     if let Some(liveness) = usual.take_if(|liveness| carried_outside(object, program, liveness).is_empty()) {
         return (liveness, unconventional);
     }
-    let evident = solve(Paths::Evident, &[]);
+    let mut evident = solve(Paths::Evident, &[]);
     let carried = carried_outside(object, program, &evident);
     let certain = certain_among(object, program, asked, &evident, &carried);
     unconventional.maybe_returning = maybe_returning(object, program, &evident);
-    drop(evident);
     if let Some(liveness) = usual.filter(|_| carried.is_empty()) {
         return (liveness, unconventional);
     }
@@ -89,10 +88,13 @@ pub fn analyse(object: &Object, program: &Program, asked: &Needs) -> (Liveness, 
     let leaving = certain.iter().filter(|&&id| !program[id].flow.is_direct() || callee(id).is_some());
     unconventional.certain.extend(leaving.map(|&id| callee(id)));
     if within.is_empty() {
+        drop(evident);
         return (solve(Paths::Possible, &carried), unconventional);
     }
     let exposed = exposed(all(within));
-    let carried = carried_outside(object, program, &solve_for(Paths::Evident, &[], &exposed));
+    evident.spread(exposed.clone());
+    let carried = carried_outside(object, program, &evident);
+    drop(evident);
     (solve_for(Paths::Possible, &carried, &exposed), unconventional)
 }
 
@@ -192,7 +194,8 @@ fn carried_outside(object: &Object, program: &Program, liveness: &Liveness) -> V
         true => liveness.after_call(id),
         false => liveness.after_return(id),
     };
-    let branches = program.node_ids().filter(leaves);
+    // Few carry anything, and that is much quicker to tell than where they lead.
+    let branches = program.node_ids().filter(|&id| program[id].flow != Flow::Next);
     let branches = branches.map(|id| (id, wanted(id) & (Registers::SCRATCH - Registers::ASSUMED)));
-    branches.filter(|(_, carried)| !carried.is_empty()).collect()
+    branches.filter(|(id, carried)| !carried.is_empty() && leaves(id)).collect()
 }

@@ -145,8 +145,8 @@ impl Liveness {
         }
     }
 
-    /// Each entry is a place, and what a caller reads after the function there returns.
-    fn spread(&mut self, mut pending: Vec<(NodeId, Registers)>) {
+    /// Each entry is a place, and what a caller reads after the function there returns. More may follow later.
+    pub(super) fn spread(&mut self, mut pending: Vec<(NodeId, Registers)>) {
         while let Some((id, wanted)) = pending.pop() {
             let after_return = &mut self.summaries[id as usize].after_return;
             let added = (wanted & Registers::SCRATCH) - after_return.get();
