@@ -8,6 +8,7 @@ import shutil
 import struct
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -226,6 +227,16 @@ def test_a_changed_file_is_not_believed(host, guest, tmp_path):
         output = gdb(["-p", process.pid], "info line measure")
     assert "CRC mismatch" in output
     assert 'Function "measure" not defined' in output
+
+
+@pytest.mark.parametrize("ending", [b"", b"SFI CRC\0 and more"])
+def test_a_file_that_does_not_end_with_its_checksum(host, guest, tmp_path, ending):
+    content = guest.read_bytes()
+    assert content[-12:] == b"SFI CRC\0" + zlib.crc32(content[:-12]).to_bytes(4, "little")
+    copy = tmp_path / guest.name
+    copy.write_bytes(content[:-12] + ending)
+    with waiting(host, copy) as process:
+        assert "starts at address" in gdb(["-p", process.pid], "info line measure")
 
 
 def test_python_as_the_host(guest):

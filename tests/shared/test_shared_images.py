@@ -188,3 +188,11 @@ def test_an_executable_without_a_library(shop, chain):
     run("gcc", "-o", program, *chain, f"-Wl,-rpath,{shop.folder},--disable-new-dtags")
     assert run("sfi-run", program, "-").stdout == "heavy starts\n7"
     assert run("sfi-run", "--without=libheavy", program, "-").stdout == "7"
+
+
+def test_an_executable_needs_the_library_whose_variable_it_copies(shop):
+    library = shop.library("counted.c", "int count = 3;")
+    text = "extern int count; int main(void) { return count; }"
+    program = shop.executable("main.c", text, library)
+    done = run("sfi-run", "--without=libcounted", program, status=125)
+    assert "variable count, so --without cannot leave out libcounted.so" in done.stderr

@@ -102,6 +102,9 @@ pub const CPUID_SYSCALL: u32 = 0x5f1_0000;
 /// The system call number with which a module without threads asks to have its stack limit lifted.
 pub const OTHER_STACKS_SYSCALL: u32 = CPUID_SYSCALL + 1;
 
+/// A module's file may end with this, and then the CRC-32 of all that comes before this. Only debuggers heed that.
+pub const CHECKSUM_MARK: &[u8; 8] = b"SFI CRC\0";
+
 /// The owner's name in a module's ELF notes.
 pub const NOTE_OWNER: &[u8] = b"SFI";
 pub const NOTE_MODULE: u32 = 1;

@@ -18,7 +18,7 @@ use sfi_module::LoadedModule;
 use sfi_os::descriptor::{Descriptor, memory_file};
 use sfi_os::sync::{Mutex, locked};
 use sfi_verifier::VerifiedImage;
-use sfi_verifier::layout::IMAGE_START;
+use sfi_verifier::layout::{CHECKSUM_MARK, IMAGE_START};
 
 use crate::arena::{Arenas, Slot};
 use crate::elf::Section;
@@ -114,10 +114,22 @@ fn copy_of(contents: &[u8]) -> io::Result<(PathBuf, Descriptor)> {
 fn debug_link(path: &Path, module: &LoadedModule) -> Vec<u8> {
     let mut link = path.as_os_str().as_encoded_bytes().to_vec();
     link.resize((link.len() + 1).next_multiple_of(4), 0);
-    let mut checksum = crc32fast::Hasher::new();
-    module.scan(module.image().bytes(), |chunk| checksum.update(chunk));
-    link.extend(checksum.finalize().to_le_bytes());
+    link.extend(checksum(module).to_le_bytes());
     link
+}
+
+/// Of the whole file. One from `sfi-link` ends with that of the rest, and a lie there costs only its symbols.
+fn checksum(module: &LoadedModule) -> u32 {
+    let bytes = module.image().bytes();
+    let (known, rest) = match bytes.split_last_chunk() {
+        Some((start, &stored)) if start.ends_with(CHECKSUM_MARK) => {
+            (u32::from_le_bytes(stored), &bytes[start.len() - CHECKSUM_MARK.len()..])
+        }
+        _ => (0, bytes),
+    };
+    let mut checksum = crc32fast::Hasher::new_with_initial(known);
+    module.scan(rest, |chunk| checksum.update(chunk));
+    checksum.finalize()
 }
 
 /// GDB moves each section of a linked file to where the one of the same name is here. For the

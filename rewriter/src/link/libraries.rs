@@ -13,7 +13,7 @@ use super::{Request, Unit, configured, plugins};
 use crate::elf::{NOTE_SECTION, text};
 use crate::limits;
 use crate::read::input::{self, File, SearchPath};
-use crate::read::shared_object::{self, Kind, SharedObject};
+use crate::read::shared_object::{self, DynamicSymbol, Kind, SharedObject};
 
 /// Their static forms end every link.
 const ALWAYS_LINKED: [&[u8]; 3] = [C_LIBRARY, b"ld-linux-x86-64.so.2", b"libgcc_s.so.1"];
@@ -25,6 +25,8 @@ const C_LIBRARY: &[u8] = b"libc.so.6";
 
 pub struct Library {
     pub path: PathBuf,
+    /// With every link followed.
+    pub real_path: Option<PathBuf>,
     /// Its `DT_SONAME`, or else its file's name.
     pub name: Vec<u8>,
     /// The shared object itself, even if the input was rewritten.
@@ -135,9 +137,10 @@ impl<'a> Libraries<'a> {
         let name = soname.unwrap_or(path.file_name().unwrap_or_default().as_bytes()).to_vec();
         // `dlopen` tells plugins apart by their paths.
         let has_own_name = soname.is_some() && loading != Loading::WithPlugin(self.all.len());
+        let real_path = path.canonicalize().ok();
         let is_same = |known: &Library| {
             (has_own_name || !known.is_deferred() && soname.is_some()) && known.name == name
-                || is_same_file(&known.path, &path)
+                || real_path.is_some() && known.real_path == real_path
         };
         if let Some(known) = self.all.iter().position(is_same) {
             return Ok(Some(known));
@@ -159,7 +162,16 @@ impl<'a> Libraries<'a> {
             }
             Role::Replaced(_) => {}
         }
-        self.all.push(Library { path, name, bytes, role, loading, needs: Vec::new(), inherited: Vec::new() });
+        self.all.push(Library {
+            path,
+            real_path,
+            name,
+            bytes,
+            role,
+            loading,
+            needs: Vec::new(),
+            inherited: Vec::new(),
+        });
         Ok(Some(self.all.len() - 1))
     }
 
@@ -259,9 +271,9 @@ impl<'a> Libraries<'a> {
 
     /// What `$ORIGIN` means. For an executable the kernel has followed every link.
     fn origin(&self, index: usize) -> PathBuf {
-        let Library { path, loading, .. } = &self.all[index];
-        let real = path.canonicalize().ok().filter(|_| *loading == Loading::Program);
-        real.as_ref().unwrap_or(path).parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref()).into()
+        let Library { path, real_path, loading, .. } = &self.all[index];
+        let real = real_path.as_ref().filter(|_| *loading == Loading::Program);
+        real.unwrap_or(path).parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref()).into()
     }
 
     /// Where to look for what the library needs, before the compiler's folders. Then the `DT_RPATH` that those inherit.
@@ -330,13 +342,17 @@ impl<'a> Libraries<'a> {
     pub fn left_out_symbols(&self) -> Result<BTreeSet<String>> {
         let mut names = BTreeSet::new();
         for file in self.left_out.values().flatten() {
-            let library = SharedObject::parse(shared_object::original(&file.bytes).unwrap_or_default());
-            let symbols = library.and_then(|it| it.symbols()).with_context(|| file.path.display().to_string())?;
-            for symbol in symbols.iter().filter(|symbol| symbol.is_exported()) {
+            for symbol in exports_of(file)? {
                 names.extend([symbol.name, &symbol.unbound_name()].map(|name| text(name).into_owned()));
             }
         }
         Ok(names)
+    }
+
+    /// The first of those libraries that defines the symbol.
+    pub fn left_out_with(&self, symbol: &[u8]) -> Option<&[u8]> {
+        let defines = |file: &File| exports_of(file).is_ok_and(|mut exports| exports.any(|it| it.name == symbol));
+        self.left_out.iter().find(|(_, file)| file.as_ref().is_some_and(defines)).map(|(name, _)| &name[..])
     }
 
     fn need(
@@ -405,6 +421,12 @@ impl<'a> Libraries<'a> {
         }
         order
     }
+}
+
+fn exports_of(file: &File) -> Result<impl Iterator<Item = DynamicSymbol<'_>>> {
+    let library = SharedObject::parse(shared_object::original(&file.bytes).unwrap_or_default());
+    let symbols = library.and_then(|it| it.symbols()).with_context(|| file.path.display().to_string())?;
+    Ok(symbols.into_iter().filter(|symbol| symbol.is_exported()))
 }
 
 fn is_system(name: &[u8]) -> bool {

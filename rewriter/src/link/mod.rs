@@ -27,6 +27,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 use sfi_verifier::VerifiedImage;
+use sfi_verifier::layout::CHECKSUM_MARK;
 
 use crate::guard::callees::Callees;
 use crate::output::{Details, progress};
@@ -217,7 +218,7 @@ pub fn link(request: &Request) -> Result<Linked> {
         let asked = summary::needs_of_each(&summaries, &needs);
         binder.bind(&mut operands, &mut linker)?;
         if let Some(program) = &program {
-            program.serve_copies(&bindings, &units, &mut operands, &linker)?;
+            program.serve_copies(&bindings, &libraries, &units, &mut operands, &linker)?;
         }
         // First, so that what they need comes from an old libpthread before the C library offers its own copy.
         operands.splice(0..0, support.iter().chain(&supplements.operands).cloned());
@@ -252,7 +253,15 @@ pub fn link(request: &Request) -> Result<Linked> {
         let names = Vec::from_iter(linker.missing().iter().map(String::as_str)).join(", ");
         warnings.push(format!("no library here defines these, so the program faults if it uses them: {names}"));
     }
-    Ok(Linked { module: module.into_bytes(), sources, warnings })
+    Ok(Linked { module: with_checksum(module.into_bytes()), sources, warnings })
+}
+
+/// The loader must give gdb a checksum of the file, and this saves every load from reading it all for that.
+fn with_checksum(mut module: Vec<u8>) -> Vec<u8> {
+    let trailer = [&CHECKSUM_MARK[..], &crc32fast::hash(&module).to_le_bytes()].concat();
+    module.reserve_exact(trailer.len());
+    module.extend(trailer);
+    module
 }
 
 fn has_threads(request: &Request, libraries: &Libraries) -> bool {

@@ -21,7 +21,7 @@ use super::cache::Cache;
 use super::compile::cached_object;
 use super::dynamic::Bindings;
 use super::image::Image;
-use super::libraries::{Libraries, Role};
+use super::libraries::{Libraries, Library, Role};
 use super::linker::{Linker, Operand};
 use crate::elf::{Object, Section, Symbol};
 use crate::policy::Policy;
@@ -55,8 +55,8 @@ impl Program {
         let Some(library) = libraries.program() else { return Ok(None) };
         let Role::Linked(unit) = libraries.all[library].role else { return Ok(None) };
         let file = SharedObject::parse(&libraries.all[library].bytes)?;
-        let given = &libraries.all[library].path;
-        let path = given.canonicalize().unwrap_or_else(|_| given.clone());
+        let Library { path, real_path, .. } = &libraries.all[library];
+        let path = real_path.as_ref().unwrap_or(path).clone();
         Ok(Some(Self { path, kind: file.kind(), library, unit, thread_local_distance: file.thread_local_distance() }))
     }
 
@@ -92,6 +92,7 @@ impl Program {
     pub fn serve_copies(
         &self,
         bindings: &Bindings,
+        libraries: &Libraries,
         units: &[Unit],
         operands: &mut Vec<Operand>,
         linker: &Linker,
@@ -100,7 +101,8 @@ impl Program {
             return Ok(());
         }
         let path = operands[self.unit].original.display().to_string();
-        bindings.copies(self.library).and_then(|it| copies::serve(it, self.unit, units, operands, linker)).context(path)
+        let copies = bindings.copies(self.library, |variable| libraries.left_out_with(variable));
+        copies.and_then(|it| copies::serve(it, self.unit, units, operands, linker)).context(path)
     }
 
     /// The linker puts a thread-local section that its script does not name after all that it does.

@@ -25,12 +25,19 @@ pub enum Original {
 }
 
 impl<'a> Bindings<'a> {
-    pub fn copies(&self, program: usize) -> Result<Vec<Copy>> {
+    /// `left_out_with` names the library that has a variable, if the user has left that out.
+    pub fn copies<'n>(&self, program: usize, left_out_with: impl Fn(&[u8]) -> Option<&'n [u8]>) -> Result<Vec<Copy>> {
         let relocations = SharedObject::parse(&self.libraries[program].bytes)?.relocations()?;
         let mut copies = Vec::new();
         for relocation in relocations.iter().filter(|it| it.r_type == elf::R_X86_64_COPY) {
             let symbol = self.symbols[program][relocation.symbol];
-            let missing = || format!("it copies the variable {}, which no library here has", text(&symbol.label()));
+            let missing = || {
+                let cause = match left_out_with(symbol.name) {
+                    Some(library) => format!("so --without cannot leave out {}", text(library)),
+                    None => "which no library here has".into(),
+                };
+                format!("it copies the variable {}, {cause}", text(&symbol.label()))
+            };
             let candidates = self.definitions_of(symbol.name).filter(|it| it.library != program);
             let found = self.choose(&symbol, candidates).with_context(missing)?;
             copies.push(Copy {

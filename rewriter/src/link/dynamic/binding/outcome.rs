@@ -37,7 +37,7 @@ impl<'a> Bindings<'a> {
         let references = self.linked_symbols().filter(|(_, it)| !it.is_defined());
         let found = references.filter_map(|(library, it)| self.look_up(library, it)).filter(|it| self.is_replaced(it));
         let program = self.libraries.iter().position(|it| it.loading == Loading::Program);
-        let copies = program.and_then(|program| self.copies(program).ok()).into_iter().flatten();
+        let copies = program.and_then(|program| self.copies(program, |_| None).ok()).into_iter().flatten();
         let copied = copies.map(|copy| match copy.original {
             Original::Named(name) | Original::Archived(name) => name,
         });
