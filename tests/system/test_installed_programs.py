@@ -86,6 +86,23 @@ def test_imagemagick(tmp_path):
     assert "--plugin" in failed.stderr
 
 
+def test_rsvg_convert(tmp_path):
+    """GLib asks `epoll` whether its output can be polled, and aborts if there is none."""
+    drawing = b"""<svg xmlns="http://www.w3.org/2000/svg" width="200" height="60">
+        <circle cx="30" cy="30" r="25" fill="teal"/><text x="60" y="40">isolation</text></svg>"""
+    convert = installed(tmp_path, "rsvg-convert")
+    assert "PNG" in convert.agree(convert.input("a.svg", drawing)).stdout
+
+
+def test_perl_with_the_grants_that_the_manual_gives(tmp_path):
+    found = run(
+        "/usr/bin/perl", "-MPOSIX", "-e", 'print join "\\n", @DynaLoader::dl_shared_objects'
+    )
+    plugins = [f"--plugin={path}" for path in found.stdout.splitlines()]
+    perl = installed(tmp_path, "perl", "--dir=/etc/perl:ro", "--dir=/usr/local:ro", *plugins)
+    assert perl.agree("-Mstrict", "-MPOSIX", "-e", "print floor(2.5)").stdout == "2"
+
+
 def test_ghostscript(tmp_path):
     gs = installed(tmp_path, "gs")
     drawing = b"""%!PS
