@@ -11,6 +11,7 @@
 //! | `elf` | An object in memory, which every phase works on |
 //! | `x86` | Instructions with symbolic fields, register sets, the runtime's names, and an assembler |
 //! | [`read`] | Files, archives and shared objects become objects, and their unwind tables are parsed |
+//! | [`provenance`] | Which file an input is: its digest, and the package that owns it |
 //! | `lift` | Code becomes a graph of instructions, and each section is judged exact or to be kept |
 //! | `analyse` | Live registers, pointers known to be in the domain, and leaf functions |
 //! | `guard` | Each instruction gets its guard, and leaves are inlined |
@@ -31,6 +32,7 @@ pub mod link;
 pub mod output;
 mod passes;
 mod policy;
+pub mod provenance;
 pub mod read;
 mod write;
 mod x86;
@@ -44,7 +46,7 @@ use read::input::File;
 
 /// Rewrites an object, an archive or a shared object. `name` is for messages, and for finding the files that it names.
 pub fn rewrite(name: &str, bytes: &[u8], policy: Policy) -> Result<Vec<u8>> {
-    let file = File { path: Path::new(name).into(), bytes: bytes.to_vec().into() };
+    let file = File::new(Path::new(name).into(), bytes.to_vec().into());
     rewrite_files(&file.expand(&Default::default())?.files, policy)
 }
 
@@ -56,5 +58,6 @@ pub fn rewrite_files(files: &[File], policy: Policy) -> Result<Vec<u8>> {
             file.path.display()
         );
     }
-    files::rewrite(files, policy, &passes::Surroundings::default())
+    let provenance = provenance::encode(&provenance::identify_afresh(&Vec::from_iter(files))?);
+    files::rewrite(files, policy, &passes::Surroundings { provenance, ..Default::default() })
 }

@@ -32,6 +32,8 @@ pub struct Surroundings {
     pub callees: Callees,
     /// The result goes straight to the linker, so it need not carry its original.
     pub is_final: bool,
+    /// The records of the files that are being rewritten, for a later link to find.
+    pub provenance: Vec<u8>,
 }
 
 pub fn rewrite_object<'data>(bytes: &'data [u8], policy: Policy, around: &Surroundings) -> Result<Cow<'data, [u8]>> {
@@ -121,5 +123,5 @@ fn run<'data>(mut object: Object<'data>, bytes: &'data [u8], policy: Policy, aro
     joined.apply(&mut object)?;
     roots::attach(&mut object);
     relink::label_symbols(&mut object);
-    stamp_and_write(object, Some(bytes).filter(|_| !around.is_final), policy)
+    stamp_and_write(object, Some(bytes).filter(|_| !around.is_final), &around.provenance, policy)
 }

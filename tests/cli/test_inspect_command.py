@@ -76,6 +76,13 @@ def test_summary(name, files):
     assert report["imports"].split()[1:] == ["1", "from_host"]
 
 
+def test_many_names_are_listed_only_when_asked_for():
+    assert "deflateInit_" not in run("sfi-inspect", system_library("z")).stdout
+    report = parts(run("sfi-inspect", system_library("z"), "--symbols").stdout)
+    _, count, *names = report["exports"].split()
+    assert "deflateInit_" in names and len(names) == int(count)
+
+
 def test_counts_and_sizes(policy, files, tmp_path):
     output = tmp_path / "out.o"
     run("sfi-rewrite", files / "sample.o", "-o", output, *policy.build_flags)

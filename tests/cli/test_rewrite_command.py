@@ -123,7 +123,8 @@ def test_defaults_are_sandbox_and_all(add_object, tmp_path):
 
 @pytest.mark.parametrize("library", ["x264", "re2"])
 def test_same_input_gives_same_bytes(library, tmp_path):
-    copy = shutil.copy(system_library(library), tmp_path / "elsewhere.a")
-    first = rewritten(system_library(library), tmp_path / "1.a", env={"RAYON_NUM_THREADS": 1})
-    second = rewritten(copy, tmp_path / "2.a", env={"RAYON_NUM_THREADS": 7})
+    (tmp_path / "elsewhere").mkdir()
+    one, other = (shutil.copy(system_library(library), tmp_path / it) for it in ("", "elsewhere"))
+    first = rewritten(one, tmp_path / "1.a", env={"RAYON_NUM_THREADS": 1})
+    second = rewritten(other, tmp_path / "2.a", env={"RAYON_NUM_THREADS": 7})
     assert first.read_bytes() == second.read_bytes()

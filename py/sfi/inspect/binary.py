@@ -8,6 +8,7 @@ from typing import NamedTuple
 import lief
 
 from sfi._native import read_notes
+from sfi.inspect.inventory import Input, read_inputs
 from sfi.inspect.records import BadInput, Record, read_records, text
 
 ELF = lief.ELF
@@ -92,6 +93,11 @@ class Binary:
         for symbol in self.elf.symtab_symbols:
             if symbol.binding != ELF.Symbol.BINDING.LOCAL:
                 (self.exports if symbol.shndx else self.imports).append(text(symbol.name))
+
+    def inputs(self) -> list[Input]:
+        """Empty if an earlier release made it."""
+        section = self.elf.get_section(".sfi.inputs" if self.is_module else ".sfi.provenance")
+        return read_inputs(bytes(section.content)) if section else []
 
     def relocations(self) -> dict[int, lief.ELF.Relocation]:
         """An object's relocations against symbols, by the address that they change."""

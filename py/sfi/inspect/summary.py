@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from sfi.inspect.binary import Binary
+from sfi.inspect.inventory import Input
 from sfi.inspect.listing import original_instructions
 from sfi.inspect.records import GUARD_KINDS, Record
 
@@ -14,6 +15,9 @@ Section = tuple[Binary, Record]
 # The runtime that sfi-link adds has names of this kind. They are no part of anyone's interface.
 RUNTIME_PREFIX = "__sfi_"
 PROFILE_COUNTERS = "__sfi_profile"
+
+# More exports or imports than this are only counted, unless the user asks for them.
+MOST_NAMES = 20
 
 
 def place(binary: Binary, record: Record, new_offset: int) -> str:
@@ -60,14 +64,21 @@ def traps(sections: list[Section]) -> Iterator[str]:
             yield f"  {function}: {line}" + (f" ({count} times)" if count > 1 else "")
 
 
-def names(title: str, symbols: Iterable[str]) -> Iterator[str]:
+def names(title: str, symbols: Iterable[str], lists_all: bool) -> Iterator[str]:
     shown = sorted({name for name in symbols if not name.startswith(RUNTIME_PREFIX)})
+    if len(shown) > MOST_NAMES and not lists_all:
+        yield f"{title}: {len(shown):,} (--symbols lists them)"
+        return
     yield f"{title}: {len(shown):,}"
     lines = textwrap.wrap(" ".join(shown), 98, break_long_words=False, break_on_hyphens=False)
     yield from (f"  {line}" for line in lines)
 
 
-def summary(binaries: list[Binary]) -> Iterator[str]:
+def recorded_inputs(binaries: list[Binary]) -> list[Input]:
+    return [*dict.fromkeys(each for binary in binaries for each in binary.inputs())]
+
+
+def summary(binaries: list[Binary], lists_all: bool) -> Iterator[str]:
     sections = [(binary, record) for binary in binaries for record in binary.records()]
     exports = {name for binary in binaries for name in binary.exports}
     imports = {name for binary in binaries for name in binary.imports}
@@ -75,5 +86,7 @@ def summary(binaries: list[Binary]) -> Iterator[str]:
         yield "instrumented: it counts what it runs for a profile, which makes it several times slower"
     for part in (growth, guards, kept_sections, traps):
         yield from part(sections)
-    yield from names("exports", exports)
-    yield from names("imports", imports - exports)
+    yield from names("exports", exports, lists_all)
+    yield from names("imports", imports - exports, lists_all)
+    if inputs := recorded_inputs(binaries):
+        yield f"inputs: {len(inputs):,} (--inputs lists them)"

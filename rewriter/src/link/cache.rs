@@ -147,6 +147,17 @@ fn hold(folder: &Path) -> io::Result<fs::File> {
     Err(io::Error::other(format!("{} is not a folder that stays", folder.display())))
 }
 
+/// A digest that changes when one of the files does, without reading them. Any write changes a file's `ctime`,
+/// which nobody can set back.
+pub(super) fn stamps(paths: &[impl AsRef<Path>]) -> blake3::Hash {
+    let mut hasher = blake3::Hasher::new();
+    for path in paths {
+        let facts = |it: fs::Metadata| [it.dev(), it.ino(), it.len(), it.ctime() as u64, it.ctime_nsec() as u64];
+        hasher.update(fs::metadata(path).map_or([0; 5], facts).map(u64::to_le_bytes).as_flattened());
+    }
+    hasher.finalize()
+}
+
 /// A file in an entry, and the one that has its checksum.
 struct Checked {
     path: PathBuf,
@@ -227,7 +238,7 @@ impl Cache {
             .hasher
             .clone()
             .update(format!("{extension} {policy} {other_inputs:?}\0").as_bytes())
-            .update(&file.bytes)
+            .update(file.digest().as_bytes())
             .finalize();
         let (folder, held) = self.store.hold(key)?;
         self.held.lock().unwrap_or_else(PoisonError::into_inner).insert(folder.clone(), held);

@@ -16,7 +16,7 @@ pub const IRELATIVE: &str = include_str!("irelative.h");
 
 /// Returns where the cache has the rewritten object, whose file name is `name`.
 pub fn cached_object(name: &str, source: String, policy: Policy, cache: &Cache) -> Result<PathBuf> {
-    let source = File { path: name.into(), bytes: source.into() };
+    let source = File::new(name.into(), source.into());
     let make = || files::rewrite(&[compile(&source)?], policy, &Default::default());
     // Another C library's headers may have made it call functions that this one lacks.
     cache.get_or_make(&source, "", policy, &cache.toolchain, make)

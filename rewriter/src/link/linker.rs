@@ -24,7 +24,9 @@ use crate::write::exact;
 const MISSING_ADDRESSES: usize = 1 << 16;
 
 const MOST_MESSAGES: usize = 20;
+/// The first line of an error has this many undefined symbols, and the last lines have the rest.
 const MOST_NAMES: usize = 16;
+const NAMES_IN_A_LINE: usize = 4;
 
 const CXX_PREFIXES: [&str; 4] = ["__gxx_personality", "__cxa_", "std::", "operator "];
 
@@ -291,16 +293,18 @@ fn explain(messages: &str, undefined: &BTreeSet<String>, operands: &[Operand]) -
     let is_warning =
         |(line, next): (&str, &str)| line.contains("warning: ") || line.ends_with(':') && next.contains("warning: ");
     let errors = with_next.filter(|&pair| !is_warning(pair)).map(|(line, _)| line);
-    let lines: Vec<String> = errors.take(MOST_MESSAGES).map(in_users_terms).collect();
+    let mut lines: Vec<String> = errors.take(MOST_MESSAGES).map(in_users_terms).collect();
     let summary = match undefined.len() {
         0 => {
             format!("the linker failed: {}", lines.iter().find(|line| !line.ends_with(':')).map_or("", String::as_str))
         }
         count => {
-            let names: Vec<&str> = undefined.iter().map(String::as_str).take(MOST_NAMES).collect();
+            let names = Vec::from_iter(undefined.iter().map(String::as_str));
+            let (names, rest) = names.split_at(count.min(MOST_NAMES));
             let mut summary = format!("undefined symbol{}: {}", if count == 1 { "" } else { "s" }, names.join(", "));
-            if count > MOST_NAMES {
-                summary += &format!(" and {} more", count - MOST_NAMES);
+            if !rest.is_empty() {
+                summary += &format!(" and {} more, which are listed last", rest.len());
+                lines.extend(rest.chunks(NAMES_IN_A_LINE).map(|names| format!("also undefined: {}", names.join(", "))));
             }
             let is_cxx = |name: &String| CXX_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
             if undefined.iter().any(|name| name.contains(" (version ")) {
@@ -312,6 +316,8 @@ fn explain(messages: &str, undefined: &BTreeSet<String>, operands: &[Operand]) -
                     "; an archive does not say what it needs, so add those libraries, or link {} instead",
                     path.display()
                 );
+            } else if !rest.is_empty() {
+                summary += "; if the host supplies them all, use --import-undefined";
             }
             summary
         }

@@ -10,6 +10,7 @@ pub mod embed;
 mod image;
 mod images;
 mod interface;
+mod inventory;
 mod jobs;
 mod libraries;
 mod linker;
@@ -21,6 +22,7 @@ pub mod stored;
 mod summary;
 mod supplements;
 mod toolchain;
+mod undefined;
 
 use std::path::{Path, PathBuf};
 
@@ -91,6 +93,8 @@ pub struct Request {
     pub without: Vec<String>,
     /// A symbol that nothing defines faults when it is used, and is no error.
     pub allow_undefined: bool,
+    /// Each function that nothing defines is an import.
+    pub import_undefined: bool,
     /// The module is to count what it runs, to make a profile.
     pub instrument: bool,
     /// Files of such counts, by which to lay the module out.
@@ -182,12 +186,13 @@ pub fn link(request: &Request) -> Result<Linked> {
     let purpose = purpose_of_copies(request, &mut warnings)?;
     let cache = Cache::open(&toolchain.last_files)?;
     let summaries = summarise(&units, request.policy, &cache)?;
+    // The dynamic linker too lets a program start that lacks a function.
+    let allow_undefined = request.allow_undefined || program.is_some();
     let options = linker::Options {
         libraries: linked.len(),
         starters: libraries.starters(),
         threads: request.policy.threads,
-        // The dynamic linker too lets a program start that lacks a function.
-        allow_undefined: request.allow_undefined || program.is_some(),
+        allow_undefined: allow_undefined || request.import_undefined,
         drops_code: !units.iter().zip(&summaries).any(|(unit, (summary, _))| unit.is_whole || summary.lacks_roots),
         makes_copies: purpose.is_some(),
         left_out: libraries.left_out_symbols()?,
@@ -222,8 +227,17 @@ pub fn link(request: &Request) -> Result<Linked> {
         }
         // First, so that what they need comes from an old libpthread before the C library offers its own copy.
         operands.splice(0..0, support.iter().chain(&supplements.operands).cloned());
+        let held = Vec::from_iter(units.iter().map(|unit| &unit.file).chain(&supplements.files));
+        let inventory = linker.stage("inventory", inventory::FILE_NAME.as_ref(), &inventory::object(&held, &cache)?)?;
+        operands.push(Operand::of_our_own(inventory));
         progress::stage("linking");
         let image = linker.run(&operands, stubs, &room)?;
+        // Imports bear on how names are bound and what may be inlined, so the link starts again.
+        if request.import_undefined && !linker.missing().is_empty() {
+            let found = undefined::functions(linker.missing(), &units, &summaries, allow_undefined)?;
+            let imports = [request.imports.clone(), found].concat();
+            return link(&Request { imports, import_undefined: false, ..request.clone() });
+        }
         program.iter().try_for_each(|program| program.check(&image))?;
         patch::add_needs(&image, &mut needs)?;
         let has_new_stubs = linker.preserve_in_stubs(summary::stubs_must_preserve(&summaries, &needs));

@@ -122,7 +122,8 @@ SECTIONS
 
   /* All but ordinary code and constants is kept through this, and the rest only if something reaches it. */
   .sfi.roots 0 : { KEEP(*(.sfi.roots)) }
-  /DISCARD/ : { *(.note.GNU-stack .sfi.policy .sfi.original @UNUSED@) }
+  .sfi.inputs 0 : { KEEP(*/sfi-inputs.o(.sfi.inputs)) }
+  /DISCARD/ : { *(.note.GNU-stack .sfi.policy .sfi.original .sfi.provenance .sfi.inputs @UNUSED@) }
 }
 
 /* The gaps that belong to the loader, as distances from the module. */

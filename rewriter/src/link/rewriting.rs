@@ -64,7 +64,8 @@ impl Rewriter<'_> {
     }
 
     fn surroundings(&self, index: usize, asked: &[Needs]) -> Surroundings {
-        Surroundings { asked: asked[index].clone(), callees: self.callees[index].clone(), is_final: true }
+        let (asked, callees) = (asked[index].clone(), self.callees[index].clone());
+        Surroundings { asked, callees, is_final: true, provenance: Vec::new() }
     }
 
     fn rewrite(&self, unit: &Unit, around: &Surroundings) -> Result<Vec<u8>> {

@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 
-use super::cache::{Cache, Store};
+use super::cache::{Cache, Store, stamps};
 use super::{Request, Source};
 use crate::output::write_atomically;
 use crate::read::input::File;
@@ -39,7 +39,7 @@ pub fn module(request: &Request) -> Result<PathBuf> {
     let (sources, consulted) = super::files_of(request)?;
     let watched = [&sources[..], &consulted].concat();
     let (before, is_settled) = (stamps(&watched), watched.iter().all(|path| is_settled(path)));
-    let key = File { path: name(request), bytes: digests(&sources)?.into() };
+    let key = File::new(name(request), digests(&sources)?.into());
     let cache = Cache::open(&[])?;
     let module = cache.get_or_make(&key, "sfi", request.policy, &(request, &sources), || {
         let linked = super::link(request)?;
@@ -77,16 +77,6 @@ fn unchanged(index: &[u8]) -> Option<PathBuf> {
     let digest = fields.next()?;
     let paths: Vec<&Path> = fields.map(|name| OsStr::from_bytes(name).as_ref()).collect();
     (stamps(&paths).to_hex().as_bytes() == digest).then_some(paths.first()?.into())
-}
-
-/// Any write changes a file's `ctime`, which nobody can set back.
-fn stamps(paths: &[impl AsRef<Path>]) -> blake3::Hash {
-    let mut hasher = blake3::Hasher::new();
-    for path in paths {
-        let facts = |it: fs::Metadata| [it.dev(), it.ino(), it.len(), it.ctime() as u64, it.ctime_nsec() as u64];
-        hasher.update(fs::metadata(path).map_or([0; 5], facts).map(u64::to_le_bytes).as_flattened());
-    }
-    hasher.finalize()
 }
 
 fn is_settled(path: &Path) -> bool {

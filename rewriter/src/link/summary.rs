@@ -34,7 +34,8 @@ const SIGNS_OF_THREADS: [&str; 5] =
 pub struct Summary {
     /// Once for each object that defines it.
     definitions: Vec<Text>,
-    calls: BTreeSet<Text>,
+    /// For a shared object, all that it refers to.
+    pub calls: BTreeSet<Text>,
     weak_references: BTreeSet<Text>,
     offers: Vec<(Text, Callee)>,
     /// It has an object of format 1, which may not say what the linker must keep.

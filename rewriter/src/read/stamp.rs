@@ -8,6 +8,7 @@ use crate::policy::Policy;
 
 pub const STAMP_SECTION: &[u8] = b".sfi.policy";
 pub const ORIGINAL_SECTION: &[u8] = b".sfi.original";
+pub const PROVENANCE_SECTION: &[u8] = b".sfi.provenance";
 
 /// The oldest format among the parts of a rewritten object, or None if it is not rewritten. It is an error if that
 /// was done some other way.

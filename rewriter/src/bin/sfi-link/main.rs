@@ -10,7 +10,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::{ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser};
 use sfi_rewriter::link::{self, Input, Request, Source};
-use sfi_rewriter::{Policy, output};
+use sfi_rewriter::read::input::File;
+use sfi_rewriter::{Policy, output, provenance};
 
 /// Links objects, archives, shared objects or an executable, with the C library, into a verified module
 ///
@@ -20,7 +21,7 @@ use sfi_rewriter::{Policy, output};
 #[command(name = "sfi-link", version, after_help = EXAMPLES)]
 struct Arguments {
     /// The module to write
-    #[arg(short, value_name = "M.sfi", required_unless_present_any = ["list_files", "cached"])]
+    #[arg(short, value_name = "M.sfi", required_unless_present_any = ["list_files", "cached", "identify"])]
     output: Option<PathBuf>,
     /// Link nothing, and print the path of each file that would be read, ended by a zero byte
     #[arg(long, conflicts_with_all = ["output", "depfile"])]
@@ -28,6 +29,9 @@ struct Arguments {
     /// Keep the module in the cache, where it may be already, and print its path
     #[arg(long, conflicts_with_all = ["output", "depfile", "list_files"])]
     cached: bool,
+    /// Link nothing, and print each INPUT's digest, build ID and package as a line of JSON, as a module records them
+    #[arg(long, conflicts_with_all = ["output", "depfile", "list_files", "cached", "libraries"])]
+    identify: bool,
     /// Objects, archives and shared objects, rewritten or not, and at most one executable
     #[arg(value_name = "INPUT", required_unless_present = "libraries")]
     paths: Vec<PathBuf>,
@@ -52,6 +56,9 @@ struct Arguments {
     /// A function that the host will supply
     #[arg(long = "import", value_name = "SYMBOL")]
     imports: Vec<String>,
+    /// Import each function that nothing defines
+    #[arg(long)]
+    import_undefined: bool,
     /// Link every member of the archives that follow
     #[arg(long, action = ArgAction::Append, num_args = 0, default_missing_value = "true")]
     whole_archive: Vec<bool>,
@@ -113,6 +120,10 @@ fn run() -> Result<()> {
     let matches = Arguments::command().no_binary_name(true).get_matches_from(words);
     let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
 
+    if arguments.identify {
+        let files = arguments.paths.iter().map(|path| File::read(path)).collect::<Result<Vec<_>>>()?;
+        return output::print(&provenance::encode(&provenance::identify_afresh(&Vec::from_iter(&files))?));
+    }
     let paths = match &arguments.paths[..] {
         [only] => vec![installed(only.clone())],
         _ => arguments.paths,
@@ -125,6 +136,7 @@ fn run() -> Result<()> {
         imports: arguments.imports,
         wanted: arguments.wanted,
         allow_undefined: arguments.allow_undefined,
+        import_undefined: arguments.import_undefined,
         instrument: arguments.instrument,
         profiles: arguments.profiles,
         policy: arguments.policy,

@@ -103,7 +103,7 @@ impl Found {
 
 pub fn cached_archive(modules: &[File], policy: Policy, cache: &Cache) -> Result<PathBuf> {
     let digests = modules.iter().flat_map(|module| [name_of(module), &module.bytes].map(blake3::hash));
-    let key = File { path: "gconv.a".into(), bytes: digests.flat_map(<[u8; 32]>::from).collect() };
+    let key = File::new("gconv.a".into(), digests.flat_map(<[u8; 32]>::from).collect());
     cache.get_or_make(&key, "", policy, &(), || {
         let make = |module: &File| {
             let rewritten = files::rewrite(std::slice::from_ref(module), policy, &Default::default())?;

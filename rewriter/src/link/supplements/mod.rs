@@ -27,6 +27,7 @@ use super::compile::{IRELATIVE, cached_object};
 use super::image::Image;
 use super::linker::{Linker, Operand};
 use super::{Request, Unit};
+use crate::read::input::File;
 use gconv::Converters;
 
 const ICONV_OPEN: &str = "iconv_open";
@@ -65,12 +66,14 @@ pub struct Supplements<'a> {
     pub operands: Vec<Operand>,
     /// The files and folders that they were made from.
     pub sources: Vec<PathBuf>,
+    /// Those whose code they hold.
+    pub files: Vec<File>,
 }
 
 impl<'a> Supplements<'a> {
     pub fn new(gconv_directory: &'a Path, request: &'a Request, units: &'a [Unit], cache: &'a Cache) -> Result<Self> {
-        let (seen, operands, sources) = Default::default();
-        let mut this = Self { gconv_directory, request, units, cache, seen, has_converters: false, operands, sources };
+        let (seen, has_converters, operands, sources, files) = Default::default();
+        let mut this = Self { gconv_directory, request, units, cache, seen, has_converters, operands, sources, files };
         // The unwinder is in every module, and uses only functions that glibc brings in by itself.
         if this.is_named_outside("libgcc_eh.a", &[THREADS_PROBE])? {
             this.add("weak_threads", include_str!("weak_threads.c").into())?;
@@ -158,6 +161,7 @@ impl<'a> Supplements<'a> {
             self.add("gconv", found.loader_source(which))?;
             linker.wrap(&["__libc_dlopen_mode", "__libc_dlsym", "__libc_dlclose", "_IO_new_fopen"]);
         }
+        self.files.extend(found.modules);
         Ok(())
     }
 

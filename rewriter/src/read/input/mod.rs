@@ -10,6 +10,7 @@ use std::ffi::OsStr;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
@@ -25,6 +26,7 @@ const SCRIPT_ADVICE: &str = "a script, not machine code; name its interpreter, a
 pub struct File {
     pub path: PathBuf,
     pub bytes: Bytes,
+    digest: OnceLock<blake3::Hash>,
 }
 
 #[derive(Default)]
@@ -62,6 +64,10 @@ fn format_of(bytes: &[u8]) -> Format {
 }
 
 impl File {
+    pub fn new(path: PathBuf, bytes: Bytes) -> Self {
+        Self { path, bytes, digest: OnceLock::new() }
+    }
+
     pub fn read(path: &Path) -> Result<Self> {
         let read = || -> Result<Vec<u8>> {
             let file = std::fs::File::open(path)?;
@@ -80,7 +86,12 @@ impl File {
             );
             Ok(bytes)
         };
-        Ok(Self { path: path.into(), bytes: read().with_context(|| path.display().to_string())?.into() })
+        Ok(Self::new(path.into(), read().with_context(|| path.display().to_string())?.into()))
+    }
+
+    /// Of its bytes. A link asks several times, and they may be many.
+    pub fn digest(&self) -> blake3::Hash {
+        *self.digest.get_or_init(|| blake3::hash(&self.bytes))
     }
 
     pub fn is_shared_object(&self) -> bool {

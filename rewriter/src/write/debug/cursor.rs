@@ -93,7 +93,7 @@ impl<'a> Cursor<'a> {
     pub fn record(&mut self) -> Result<Record<'a>> {
         let offset = self.offset();
         let mut length = self.fixed(4)?;
-        if length.value == u32::MAX.into() {
+        if length.value == u64::from(u32::MAX) {
             length = self.fixed(8)?;
         }
         Ok(Record { offset, length, body: self.take(length.value)? })

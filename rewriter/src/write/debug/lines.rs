@@ -37,7 +37,7 @@ pub fn follow(editor: &mut Editor, record: Record) -> Result<()> {
             editor.replace(program.section, Splice { range: start..program.offset(), bytes })?;
         } else if let Some((opcode, mut operand)) = run_boundary(&mut program)? {
             if opcode == gimli::DW_LNE_set_address {
-                ensure!(operand.len() == ADDRESS_SIZE.into(), "its addresses are not of 64 bits");
+                ensure!(operand.len() == usize::from(ADDRESS_SIZE), "its addresses are not of 64 bits");
                 address = editor.address(operand.address()?);
             }
         } else {
