@@ -159,10 +159,10 @@ class Bench:
             " private memory and page tables.\n",
         )
         if self.has_plots:
-            from sfi_bench.plots import plot_break_even
+            from sfi_bench.plots import break_even_figure, save
 
-            path = self.options.output / "break-even.png"
-            plot_break_even(results, self.results.get("suite"), path)
+            figure = break_even_figure(results, self.results.get("suite"))
+            save(figure, self.options.output / "break-even.png")
 
     def run_large(self, build_dir: BuildDir) -> None:
         name = self.options.large
@@ -212,9 +212,9 @@ class Bench:
         self.record(part, overheads)
         show(tables.kernel_table(title, overheads))
         if self.has_plots:
-            from sfi_bench.plots import plot_overheads
+            from sfi_bench.plots import overheads_figure, save
 
-            plot_overheads(title, overheads, self.options.output / f"{part}.png")
+            save(overheads_figure(title, overheads), self.options.output / f"{part}.png")
         return overheads
 
     def record(self, part: str, results: object) -> None:

@@ -199,7 +199,7 @@ def test_hosts(tmp_path):
     assert [query.size for query in results.queries] == [20_000, 200_000]
     assert results.live_domains["count"] > 100
     assert tables.query_table(results.queries).row_count == 2
-    plots.plot_break_even(results, None, tmp_path / "plot.png")
+    plots.save(plots.break_even_figure(results, None), tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(PNG)
 
 

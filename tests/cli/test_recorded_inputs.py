@@ -64,7 +64,9 @@ def test_archives_objects_and_the_c_library_are_recorded(module, tmp_path):
     run("strip", module)
     listing = run("sfi-inspect", module, "--inputs").stdout
     version = re.escape(version_of("zlib1g-dev"))
-    assert re.search(rf"^zlib1g-dev {version}, from zlib@.*\n  {LIBZ}: BLAKE3 ", listing, re.M)
+    assert re.search(
+        rf"^zlib1g-dev {version}, from zlib@.*\n  {LIBZ}: BLAKE3 ", listing, re.MULTILINE
+    )
     assert re.search(r"in no package\n  main\.o: .*\n  add\.o: ", listing)
 
 

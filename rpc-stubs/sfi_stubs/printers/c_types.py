@@ -17,6 +17,9 @@ _SPELLINGS: dict[Type, str] = {
     model.VOID: "void",
 }
 
+# P_write needs a mask of the element's padding, which is as large as the element.
+LARGEST_WRITTEN = 4096
+
 
 def _is_natural(record: Record) -> bool:
     """Whether a plain declaration has the record's layout."""
@@ -171,6 +174,7 @@ class CTypes:
             for each in parameters
             if isinstance(each.type, Pointer) and each.transfer.has_length
         }
+        copied |= {it for it in self.pointers if is_sized(it) and it.size <= LARGEST_WRITTEN}
         for type, name in self.shapes.items():
             masked = type in copied or (
                 isinstance(type, Record) and type.size <= abi.LARGEST_BY_VALUE
@@ -181,23 +185,23 @@ class CTypes:
         yield "\n// For each pointer type P: P_new allocates zeroed elements, and P_view and P_edit check"
         yield "// a range and give a host pointer to it, which is good until the domain next runs."
         yield "// P_read copies elements out, so that no other thread can change them once they are checked."
+        yield f"// P_write copies them in, without their padding, if each has at most {LARGEST_WRITTEN} bytes."
         for target, pointer in self.pointers.items():
             if not is_sized(target):
                 continue
             shape = self.element_shape(target)
-            new, view, edit, read = (
-                self.scope.claim(f"{pointer}_{verb}") for verb in ("new", "view", "edit", "read")
-            )
+            verbs = "new", "view", "edit", "read", "write"
+            new, view, edit, read, write = (self.scope.claim(f"{pointer}_{it}") for it in verbs)
             yield self.heading(new, f"const {library} *library, uint64_t count, {pointer} *made")
             yield f"  return sfi_new_array(library->domain, count, {shape}, &made->address);\n}}"
-            taken = f"{pointer} pointer, uint64_t count, {self.declare(target, '*host')}"
-            yield self.heading(read, f"const {library} *library, {taken}")
+            start = f"const {library} *library, {pointer} pointer, uint64_t count"
+            yield self.heading(read, f"{start}, {self.declare(target, '*host')}")
             yield f"  return sfi_read(library->domain, pointer.address, host, sfi_size_of(count, ({shape})->size));\n}}"
+            if target.size <= LARGEST_WRITTEN:
+                yield self.heading(write, f"{start}, const {self.declare(target, '*host')}")
+                yield f"  return sfi_write_array(library->domain, pointer.address, host, count, {shape});\n}}"
             for name, const in ((view, "const "), (edit, "")):
-                taken = (
-                    f"{pointer} pointer, uint64_t count, {const}{self.declare(target, '**host')}"
-                )
-                yield self.heading(name, f"const {library} *library, {taken}")
+                yield self.heading(name, f"{start}, {const}{self.declare(target, '**host')}")
                 yield "  void *view = NULL;"
                 checked = f"library->domain, pointer.address, count, {shape}, {str(not const).lower()}, &view"
                 yield f"  sfi_status status = sfi_view_array({checked});"

@@ -93,6 +93,17 @@ static inline sfi_status sfi_new_array(sfi_domain *domain, uint64_t count, const
   return status;
 }
 
+/* Copies `count` elements in. Their padding becomes zeros, as the host's may hold secrets. */
+static inline sfi_status sfi_write_array(sfi_domain *domain, uint64_t address, const void *host,
+                                         uint64_t count, const sfi_shape *shape) {
+  size_t size = sfi_size_of(count, shape->size);
+  if (!shape->mask || !host) return sfi_write(domain, address, host, size);
+  void *view = NULL;
+  sfi_status status = sfi_view(domain, address, size, true, &view);
+  if (status == SFI_OK) sfi_copy_data(view, host, count, shape);
+  return status;
+}
+
 /* An argument's copy in the domain, for one call. */
 typedef struct sfi_copy {
   uint64_t block, address;

@@ -57,6 +57,8 @@ int main(int argc, char **argv) {
   OK(crew_int_ptr_edit(&crew, cells, 2, &live));
   live[1] = 7;
   CHECK(crew_int_ptr_read(&crew, cells, 2, copy) == SFI_OK && copy[1] == 7);
+  OK(crew_int_ptr_write(&crew, cells, 1, (const int[]){5}));
+  CHECK(crew_int_ptr_read(&crew, cells, 2, copy) == SFI_OK && copy[0] == 5 && copy[1] == 7);
   OK(sfi_domain_reset(crew.domain));
   OK(crew_library_close(&crew));
 

@@ -68,6 +68,15 @@ static void pointers(kit_library *kit) {
   OK(kit_node_ptr_view(kit, head, 1, &node)); assert(node->whole == 0x20001 && node->class_ == 8);
   OK(kit_node_ptr_view(kit, node->next, 1, &node)); assert(node->low == 5 && node->high == -3 && node->cells[2] == 6);
   assert(kit_node_ptr_view(kit, node->next, 1, &node) == SFI_BAD_RANGE);
+  kit_node_ptr pair;
+  kit_node mine[2], theirs[2];
+  memset(mine, 0xff, sizeof mine);
+  OK(kit_node_ptr_new(kit, 2, &pair));
+  OK(kit_node_ptr_write(kit, pair, 2, mine));
+  OK(kit_node_ptr_read(kit, pair, 2, theirs));
+  assert(theirs[1].value == -1 && theirs[1].high == -1 && ((char *)&theirs[1])[sizeof(int)] == 0);
+  assert(kit_node_ptr_write(kit, pair, SIZE_MAX / sizeof *mine + 2, mine) == SFI_BAD_RANGE);
+  assert(kit_node_ptr_write(kit, (kit_node_ptr){0}, 1, mine) == SFI_BAD_RANGE);
   OK(kit_counter(kit, &number));
   OK(kit_int_ptr_edit(kit, number, 1, &value));
   *value = 6;
