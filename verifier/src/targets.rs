@@ -58,7 +58,11 @@ impl TargetMap {
         for (ours, theirs) in [(&mut self.legal, &part.legal), (&mut self.sites, &part.sites)] {
             // Without threads there are no sites, and pages that nothing writes take no memory.
             if theirs.iter().any(|&bits| bits != 0) {
-                ours[first..].iter_mut().zip(theirs).for_each(|(ours, theirs)| *ours |= theirs);
+                // Only the end bytes can be shared with another part. To read the rest would fault each page twice.
+                let ours = &mut ours[first..first + theirs.len()];
+                let ends = [0, theirs.len() - 1].map(|index| (index, ours[index]));
+                ours.copy_from_slice(theirs);
+                ends.into_iter().for_each(|(index, bits)| ours[index] |= bits);
             }
         }
     }
