@@ -179,7 +179,7 @@ void sfi_config_thread_limit(sfi_config *config, size_t count);
 sfi_status sfi_config_timeout(sfi_config *config, double seconds); /* for each call */
 /* Holds the host's signals back during each call. */
 void sfi_config_block_signals(sfi_config *config);
-/* Quicker calls with --threads, for a host that never installs a handler by a raw system call. */
+/* Cheaper time limits and --threads, for a host that never installs a handler by a raw system call. */
 void sfi_config_trust_signal_handlers(sfi_config *config);
 /* Quicker loads, for one domain in the process. A host's null or truncated pointer may land in it. */
 void sfi_config_at_address_zero(sfi_config *config);
@@ -398,6 +398,8 @@ typedef struct sfi_lease sfi_lease;
 
 sfi_pool *sfi_pool_new(size_t limit, const sfi_config *config); /* `config` may be null */
 void sfi_pool_free(sfi_pool *pool);                             /* may be null; leases stay good */
+/* Its leases never share a domain: a key gets another when all of its own are leased. */
+sfi_pool *sfi_pool_new_exclusive(size_t limit, const sfi_config *config);
 /* The key's domain as it was left, or reset if it had stopped or been another key's. */
 sfi_status sfi_pool_get(sfi_pool *pool, const sfi_module *module, const void *origin, size_t size,
                         sfi_lease **lease);

@@ -29,10 +29,23 @@ use crate::domain::Domain;
 #[derive(Clone)]
 pub struct Pool {
     limit: usize,
+    is_exclusive: bool,
     state: Arc<Mutex<State>>,
 }
 
-type Key = (u64, Vec<u8>);
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Key {
+    module: u64,
+    origin: Vec<u8>,
+    /// Tells apart the domains that an exclusive pool has for one module and origin. Otherwise it is zero.
+    number: usize,
+}
+
+impl Key {
+    fn first(module: &Module, origin: &[u8]) -> Self {
+        Self { module: module.loaded().id(), origin: origin.into(), number: 0 }
+    }
+}
 
 /// No [`Tenancy`] may be dropped while this is locked, as that runs the host's destructors.
 #[derive(Default)]
@@ -41,6 +54,8 @@ struct State {
     /// The keys with no lease, by when their last one ended.
     idle: BTreeMap<u64, Key>,
     clock: u64,
+    /// No key has had a higher `number`.
+    highest_number: usize,
     /// The generation of forks that the threads named here belong to.
     generation: u64,
 }
@@ -104,7 +119,14 @@ struct Preparing<'a>(&'a Holders);
 
 impl Pool {
     pub fn new(limit: usize) -> Self {
-        Self { limit, state: Arc::default() }
+        Self { limit, is_exclusive: false, state: Arc::default() }
+    }
+
+    /// A pool whose leases never share a domain, for a host that serves one key from many threads.
+    ///
+    /// A key gets another domain when all of its own are leased. Each counts against the limit.
+    pub fn exclusive(limit: usize) -> Self {
+        Self { is_exclusive: true, ..Self::new(limit) }
     }
 
     /// The key's domain, as it was left, or reset if it had stopped. `config` is for a key that has none.
@@ -112,7 +134,7 @@ impl Pool {
     /// If another lease still has the domain that stopped, that lease keeps it and the key gets a new one.
     pub fn get(&self, module: &Module, origin: &[u8], config: &Config) -> Result<Lease, Error> {
         let make = || Ok(Arc::new(SharedDomain::new(Domain::new(module, config)?)));
-        self.lease((module.loaded().id(), origin.into()), Some(config.stamp), make)
+        self.lease(Key::first(module, origin), Some(config.stamp), make)
     }
 
     /// Like [`get`](Self::get), for a host that makes the domains. It must make all of one module's alike.
@@ -122,16 +144,18 @@ impl Pool {
         origin: &[u8],
         make: impl FnOnce() -> Result<Arc<SharedDomain>, Error>,
     ) -> Result<Lease, Error> {
-        self.lease((module.loaded().id(), origin.into()), None, make)
+        self.lease(Key::first(module, origin), None, make)
     }
 
-    /// Closes the key's domain, and says whether it had one with no lease.
+    /// Closes the key's domains that have no lease, and says whether there were any.
     pub fn evict(&self, module: &Module, origin: &[u8]) -> bool {
-        let evicted = self.state().take_idle(&(module.loaded().id(), origin.into()));
-        evicted.map(Tenancy::end).is_some()
+        let evicted = self.state().take_all_idle(&Key::first(module, origin));
+        let found = !evicted.is_empty();
+        evicted.into_iter().for_each(Tenancy::end);
+        found
     }
 
-    /// How many keys have a domain.
+    /// How many domains count against the limit.
     pub fn len(&self) -> usize {
         self.state().places.len()
     }
@@ -150,11 +174,16 @@ impl Pool {
 
     fn lease(
         &self,
-        key: Key,
+        mut key: Key,
         stamp: Option<u64>,
         make: impl FnOnce() -> Result<Arc<SharedDomain>, Error>,
     ) -> Result<Lease, Error> {
-        let (time, preparer) = self.state().claim(&key, self.limit)?;
+        let mut state = self.state();
+        if self.is_exclusive {
+            state.skip_leased(&mut key);
+        }
+        let (time, preparer) = state.claim(&key, self.limit)?;
+        drop(state);
         let claim = Claim { pool: self.clone(), key, time };
         let _preparing = Preparing::start(&preparer)?;
         let (own, predecessor) = claim.with_place(|place| (place.tenancy.clone(), place.predecessor.take()));
@@ -172,7 +201,7 @@ impl Pool {
                 tenancy.shared.to_close.get_or_init(|| Box::new(tenancy.domain.clone()));
             }
         }
-        let domain = predecessor.and_then(|old| old.hand_over(claim.key.0, stamp)).map_or_else(make, Ok)?;
+        let domain = predecessor.and_then(|old| old.hand_over(claim.key.module, stamp)).map_or_else(make, Ok)?;
         let tenancy = Tenancy { domain, stamp, shared: Arc::default(), may_be_in_use: false };
         claim.with_place(|place| place.tenancy = Some(tenancy.clone()));
         Ok(Lease { tenancy, _claim: claim })
@@ -233,6 +262,14 @@ impl State {
         self.clock
     }
 
+    /// Moves to the lowest number with no lease, so that a few domains do most of the work and stay in the caches.
+    fn skip_leased(&mut self, key: &mut Key) {
+        while self.places.get(key).is_some_and(|place| !place.leases.is_empty()) {
+            key.number += 1;
+        }
+        self.highest_number = self.highest_number.max(key.number);
+    }
+
     /// Records a lease. Returns its time, and the lock for preparing its domain.
     fn claim(&mut self, key: &Key, limit: usize) -> Result<(u64, Arc<Holders>), Error> {
         let mut predecessor = None;
@@ -268,6 +305,10 @@ impl State {
         self.places.remove(key).and_then(|place| place.tenancy.or(place.predecessor))
     }
 
+    fn take_all_idle(&mut self, key: &Key) -> Vec<Tenancy> {
+        (0..=self.highest_number).filter_map(|number| self.take_idle(&Key { number, ..key.clone() })).collect()
+    }
+
     #[cold]
     fn forget_lost_threads(&mut self) {
         let survivor = fork::survivor_since(std::mem::replace(&mut self.generation, fork::generation()));
@@ -281,7 +322,7 @@ impl State {
                 lost_leases.push((time, key.clone()));
             }
         }
-        lost_leases.sort();
+        lost_leases.sort_by_key(|&(time, _)| time);
         lost_leases.iter().for_each(|(time, key)| self.release(key, *time));
     }
 }

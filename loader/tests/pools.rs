@@ -56,6 +56,37 @@ fn a_domain_that_stopped_is_not_reset_under_another_lease() {
 }
 
 #[test]
+fn an_exclusive_pool_gives_each_lease_its_own_domain() {
+    let (pool, config) = (Pool::exclusive(3), config());
+    let get = |origin: &str| pool.get(&PEER, origin.as_bytes(), &config);
+    let swap = |origin, value| call(&get(origin).unwrap(), "keep", &[value]).unwrap();
+    let leases = [1, 2, 3].map(|value| (get("a").unwrap(), value));
+    assert!(leases.iter().all(|(lease, value)| call(lease, "keep", &[*value]).unwrap() == 0));
+    assert!(matches!(get("a"), Err(Error::PoolFull(3))));
+    drop(leases);
+    assert_eq!([swap("a", 4), swap("a", 5)], [1, 4], "the first domain serves whenever it is free");
+
+    let held = get("a").unwrap();
+    assert_eq!(swap("b", 6), 0, "another key sees nothing of the domain that it takes over");
+    assert!(pool.evict(&PEER, b"a") && !pool.evict(&PEER, b"a"));
+    assert_eq!((pool.len(), call(&held, "keep", &[0]).unwrap(), swap("b", 0)), (2, 5, 6));
+}
+
+#[test]
+fn threads_never_meet_in_a_domain_of_an_exclusive_pool() {
+    let (pool, config) = (Pool::exclusive(4), config());
+    let work = |value| {
+        for _ in 0..200 {
+            let lease = pool.get(&PEER, b"a", &config).unwrap();
+            call(&lease, "keep", &[value]).unwrap();
+            std::thread::yield_now();
+            assert_eq!(call(&lease, "keep", &[0]).unwrap(), value);
+        }
+    };
+    std::thread::scope(|scope| (1..=4).for_each(|value| _ = scope.spawn(move || work(value))));
+}
+
+#[test]
 fn a_pool_reuses_no_domain_that_was_configured_otherwise() {
     let pool = Pool::new(1);
     for value in [1, 2] {

@@ -17,6 +17,11 @@ pub extern "C" fn sfi_pool_new(limit: usize, config: Option<&CConfig>) -> Box<CP
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn sfi_pool_new_exclusive(limit: usize, config: Option<&CConfig>) -> Box<CPool> {
+    Box::new(CPool(Pool::exclusive(limit), config.cloned().unwrap_or_default()))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn sfi_pool_free(_: Option<Box<CPool>>) {}
 
 #[unsafe(no_mangle)]

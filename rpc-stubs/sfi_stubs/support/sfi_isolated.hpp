@@ -129,6 +129,10 @@ class region {
 class pool {
  public:
   explicit pool(std::size_t limit, const sfi_config *config = nullptr) : handle_(sfi_pool_new(limit, config), sfi_pool_free) {}
+  // Its leases never share a domain.
+  static pool exclusive(std::size_t limit, const sfi_config *config = nullptr) {
+    return pool(std::shared_ptr<sfi_pool>(sfi_pool_new_exclusive(limit, config), sfi_pool_free));
+  }
   bool evict(const module &of, std::string_view origin) {
     return sfi_pool_evict(get(), of.handle().get(), origin.data(), origin.size());
   }
@@ -136,6 +140,7 @@ class pool {
   sfi_pool *get() const { return handle_.get(); }
 
  private:
+  explicit pool(std::shared_ptr<sfi_pool> handle) : handle_(std::move(handle)) {}
   std::shared_ptr<sfi_pool> handle_;
 };
 

@@ -98,5 +98,8 @@ int main(int, char **argv) {
   IS(store::library(pool, stores, "a").deposit(account, 2), 42);
   IS(store::library(pool, stores, "b").version(), 1);
   CHECK(pool.size() == 1 && !pool.evict(stores, "a") && pool.evict(stores, "b"));
+  sfi::pool exclusive = sfi::pool::exclusive(2);
+  store::library first(exclusive, stores, "a"), second(exclusive, stores, "a");
+  CHECK(first.domain() != second.domain() && exclusive.size() == 2);
   std::cout << "done\n";
 }
