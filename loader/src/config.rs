@@ -97,7 +97,7 @@ impl Config {
     }
 
     /// Spares each call of a module with threads, and each of its host functions, three system calls while several
-    /// threads are inside.
+    /// threads are inside. If every domain has this and none has threads, time limits cost less too.
     ///
     /// The host promises that handlers and alternate stacks change only through the C library's usual
     /// functions. A handler without `SA_ONSTACK` from a raw system call could let the module out.

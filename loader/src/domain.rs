@@ -15,6 +15,7 @@ use sfi_guest::{
 use sfi_linux::{Arbiter, Grants, has_writable_file, start};
 use sfi_memory::{Map, Seeds, Snapshot};
 use sfi_module::Error;
+use sfi_os::signals::chain;
 use sfi_os::sync::{cancellation, fork};
 use sfi_verifier::Kind;
 
@@ -69,6 +70,10 @@ impl Domain {
     }
 
     fn empty(module: &Module, config: &Config) -> Result<Self, Error> {
+        // With threads an unseen handler could be an escape, so the watchdog looks whatever the host has promised.
+        if !config.settings.trusts_signal_handlers || module.image().has_threads() {
+            chain::expect_unseen_changes();
+        }
         let grants = Arc::new(config.grants.clone());
         let instance = OwnedInstance::new(
             module.loaded(),

@@ -51,6 +51,13 @@ def test_c_host(host, name, build_host, guest_path, tmp_path):
     run(build_host(host), guest_path, name, cwd=tmp_path, env=env)
 
 
+def test_the_watchdog_looks_for_handlers_beside_threads_despite_trust(build_host, tmp_path):
+    source = "long churn(void) { return 0; }"
+    module = build_module(tmp_path / "idle.c", source, policy=Policy(threads=True))
+    name = "the_watchdog_stops_looking_only_while_every_domain_trusts_the_handlers"
+    run(build_host("signals"), module, name)
+
+
 def test_the_header_declares_what_the_library_exports(libsfi_path):
     symbols = run("nm", "--dynamic", "--defined-only", libsfi_path).stdout
     header = (ROOT / "loader/include/sfi.h").read_text()

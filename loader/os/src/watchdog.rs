@@ -188,6 +188,7 @@ pub fn dismiss_if_idle() {
 
 fn watch() {
     let (mut last_busy, mut last_claim) = (now(), now());
+    let mut has_woken = false;
     loop {
         let watches = self::watches();
         if handle(&watches).as_ref().is_none_or(|watchdog| !watchdog.is_current()) {
@@ -195,10 +196,11 @@ fn watch() {
         }
         let time = now();
         let mut pause = TICK;
-        if time - last_claim >= TICK {
+        // A look takes a system call for each signal, which is most of a tick's cost.
+        if time - last_claim >= TICK && (has_woken || chain::may_have_unseen_changes()) {
             // The host may have taken the wake signal, or installed a handler that the loader did not see.
             let _ = chain::put_in_front();
-            last_claim = time;
+            (last_claim, has_woken) = (time, false);
         }
         for watch in watches.iter() {
             let calls = watch.calls.load(SeqCst);
@@ -212,6 +214,7 @@ fn watch() {
             let deadline = watch.deadline.load(Relaxed);
             if (1..=time).contains(&deadline) || watch.repeats_wake.load(Relaxed) {
                 watch.wake(&watches);
+                has_woken = true;
                 pause = pause.min(URGENT_TICK);
                 continue;
             }
@@ -220,6 +223,7 @@ fn watch() {
             }
             if is_same_call && (watch.ticks.load(Relaxed) || watch.holds_signals.load(Relaxed)) {
                 watch.wake(&watches);
+                has_woken = true;
             }
         }
         if time - last_busy > IDLE_LIFE {

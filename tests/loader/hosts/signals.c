@@ -114,6 +114,35 @@ TEST(the_watchdog_finds_an_unseen_handler) {
   CHECK(try_call(domain, "spin", 0, 0) == SFI_TIMEOUT && flags_of(SIGUSR1) == SA_ONSTACK);
 }
 
+static sfi_domain *trusting_domain(double seconds) {
+  sfi_config *config = with_timeout(seconds);
+  sfi_config_trust_signal_handlers(config);
+  return new_domain(config);
+}
+
+/* Calls for long enough that the watchdog ticks, and says whether it found a handler. */
+static bool finds_an_unseen_handler(sfi_domain *domain, int rounds) {
+  handle_storm_unseen();
+  while (rounds-- && !flags_of(SIGUSR1)) call(domain, "churn", 1, 0), usleep(1000);
+  return flags_of(SIGUSR1) == SA_ONSTACK;
+}
+
+TEST(the_watchdog_stops_looking_only_while_every_domain_trusts_the_handlers) {
+  sfi_domain *domain = trusting_domain(1000);
+  if (!sfi_module_has_threads(module)) {
+    /* A watchdog looks as it starts, which a stall of a second would make it do again. */
+    for (int tries = 0; finds_an_unseen_handler(domain, 50); tries++) CHECK(tries < 5);
+    new_domain(NULL);
+  }
+  CHECK(finds_an_unseen_handler(domain, 50000));
+}
+
+TEST(a_time_limit_holds_even_if_trust_in_the_handlers_was_misplaced) {
+  sfi_domain *domain = trusting_domain(0.5);
+  __sigaction(SIGURG, &(struct sigaction){.sa_handler = SIG_IGN}, NULL);
+  CHECK(try_call(domain, "spin", 0, 0) == SFI_TIMEOUT);
+}
+
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 
 TEST(the_interposed_functions_keep_their_meanings) {

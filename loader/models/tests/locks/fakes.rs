@@ -455,6 +455,10 @@ pub mod signals {
             Ok(())
         }
 
+        pub fn may_have_unseen_changes() -> bool {
+            true
+        }
+
         pub fn put_in_front() -> std::io::Result<()> {
             Ok(())
         }

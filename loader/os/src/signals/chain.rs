@@ -124,6 +124,17 @@ pub fn sees_changes() -> bool {
     SEES_CHANGES.load(Relaxed)
 }
 
+static EXPECTS_UNSEEN_CHANGES: AtomicBool = AtomicBool::new(false);
+
+/// Has the watchdog look at every handler at each tick, for the rest of the process's life.
+pub fn expect_unseen_changes() {
+    EXPECTS_UNSEEN_CHANGES.store(true, SeqCst);
+}
+
+pub fn may_have_unseen_changes() -> bool {
+    EXPECTS_UNSEEN_CHANGES.load(SeqCst) || !sees_changes()
+}
+
 static ARE_CLAIMED: AtomicBool = AtomicBool::new(false);
 
 /// What each of `HANDLERS` stands in front of. None for a signal that the loader does not handle.
