@@ -3,10 +3,15 @@
 set -eu
 cd "$(dirname "$0")/.."
 
-# A line names a package, and may then name a command whose presence makes it needless.
+# Whether a command is installed, with the given file, if any, relative to its real folder.
+has_command() {
+    path=$(command -v "$1") && { [ -z "$2" ] || [ -e "$(dirname "$(realpath "$path")")/$2" ]; }
+}
+
+# A line names a package, and may then name a command, and a file of its, whose presence makes it needless.
 missing_packages() {
-    sed 's/#.*//' "$@" | while read -r package command; do
-        [ -z "$package" ] || command -v "$command" >/dev/null ||
+    sed 's/#.*//' "$@" | while read -r package command file; do
+        [ -z "$package" ] || has_command "$command" "$file" ||
             dpkg-query --show --showformat='${db:Status-Status}\n' "$package" 2>/dev/null | grep -qx installed ||
             printf ' %s' "$package"
     done

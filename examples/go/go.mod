@@ -1,0 +1,3 @@
+module example/hasher
+
+go 1.19
