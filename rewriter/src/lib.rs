@@ -58,6 +58,6 @@ pub fn rewrite_files(files: &[File], policy: Policy) -> Result<Vec<u8>> {
             file.path.display()
         );
     }
-    let provenance = provenance::encode(&provenance::identify_afresh(&Vec::from_iter(files))?);
+    let provenance = provenance::encode(&provenance::identify_afresh(&Vec::from_iter(files)));
     files::rewrite(files, policy, &passes::Surroundings { provenance, ..Default::default() })
 }

@@ -137,13 +137,20 @@ def test_a_module_of_ones_own_files_is_checked_against_their_folder(module, tmp_
     assert run(*command, status=STALE).stdout.startswith("changed: add.o\n1 changed, 0 gone, ")
 
 
-def test_a_thin_archive_changes_with_its_members(main_object, add_object, tmp_path):
-    run("ar", "rcT", "thin.a", "add.o", cwd=tmp_path)
-    module = link_module(tmp_path / "m.sfi", main_object, tmp_path / "thin.a")
+@pytest.mark.parametrize("kind", ["T", "U"], ids=["thin", "dated"])
+def test_an_archive_changes_only_with_its_members(kind, main_object, add_object, tmp_path):
+    pack = ["ar", f"rc{kind}", tmp_path / "add.a", add_object]
+    run(*pack)
+    module = link_module(tmp_path / "m.sfi", main_object, tmp_path / "add.a")
+    [archive] = [each for each in bill_of(module)["components"] if each["name"] == "add.a"]
+    assert "hashes" not in archive
+    os.utime(add_object, (1, 1))
+    run(*pack)
     run("sfi-inspect", module, "--changed", "-L", tmp_path)
     compile_text(tmp_path / "add.c", "int add(void) { return 1; }")
+    run(*pack)
     report = run("sfi-inspect", module, "--changed", "-L", tmp_path, status=STALE).stdout
-    assert "changed: thin.a" in report
+    assert "changed: add.a" in report
 
 
 def test_an_update_and_a_removal_are_reported(module):

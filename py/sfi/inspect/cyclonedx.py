@@ -41,8 +41,11 @@ def _file(file: Input) -> Json:
     component: Json = {
         "type": "file" if file.package else TYPES.get(file.kind, "file"),
         "name": file.name,
-        "hashes": [{"alg": "BLAKE3", "content": file.blake3}],
     }
+    if file.of_members:
+        component["properties"] = [{"name": "sfi:blake3-of-members", "value": file.blake3}]
+    else:
+        component["hashes"] = [{"alg": "BLAKE3", "content": file.blake3}]
     if file.path:
         component["evidence"] = {"occurrences": [{"location": file.path}]}
     if file.build_id:

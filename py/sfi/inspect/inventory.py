@@ -36,6 +36,8 @@ class Input:
     name: str
     kind: str
     blake3: str
+    of_members: bool
+    """Whether that is the digest of an archive's members, and not of the file."""
     build_id: str
     """Empty if it has none."""
     path: str
@@ -59,6 +61,7 @@ def _input(record: dict[str, Any]) -> Input:
         name=_string(record["name"], f"[^/\0\ud800-\udfff]{{0,{LONGEST_WORD}}}"),
         kind=_string(record["kind"]),
         blake3=_string(record["blake3"], "[0-9a-f]{64}"),
+        of_members=record.get("of_members") is True,
         build_id=_string(record.get("build_id", ""), "[0-9a-f]*"),
         path=_string(record.get("path", ""), f"(/[^\0\ud800-\udfff]{{0,{LONGEST_PATH}}})?"),
         package=_package(record["package"]) if "package" in record else None,
@@ -85,4 +88,5 @@ def list_inputs(inputs: list[Input]) -> Iterator[str]:
         yield f"{package}, from {package.source}" if package else "in no package"
         for each in files:
             build_id = f", build ID {each.build_id}" if each.build_id else ""
-            yield f"  {each.path or each.name}: BLAKE3 {each.blake3}{build_id}"
+            digest = f"BLAKE3 {each.blake3}" + (" of its members" if each.of_members else "")
+            yield f"  {each.path or each.name}: {digest}{build_id}"

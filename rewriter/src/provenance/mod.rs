@@ -9,6 +9,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use object::read::archive::ArchiveFile;
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 use object::{LittleEndian as LE, elf};
 use rayon::prelude::*;
@@ -41,6 +42,9 @@ pub struct Record {
     name: String,
     kind: Kind,
     blake3: String,
+    /// Whether that is the digest of an archive's members, and not of the file.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    of_members: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     build_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -59,7 +63,7 @@ enum Kind {
 }
 
 /// A record for each file. `find_owners` gets the real paths that a package could own.
-pub fn identify(files: &[&File], find_owners: impl FnOnce(&[PathBuf]) -> Owners) -> Result<Vec<Record>> {
+fn identify(files: &[&File], find_owners: impl FnOnce(&[PathBuf]) -> Owners) -> Vec<Record> {
     let real: Vec<PathBuf> = files.iter().map(|file| file.path.canonicalize().unwrap_or_default()).collect();
     let mut packaged: Vec<PathBuf> =
         real.iter().filter(|path| is_under(path, &INSTALLED) || is_under(path, &PACKAGED)).cloned().collect();
@@ -69,15 +73,15 @@ pub fn identify(files: &[&File], find_owners: impl FnOnce(&[PathBuf]) -> Owners)
     files.par_iter().zip(&real).map(|(file, real)| Record::new(file, real, owners.get(real).cloned())).collect()
 }
 
-/// As [`identify`], with a query of the system's packages each time.
-pub fn identify_afresh(files: &[&File]) -> Result<Vec<Record>> {
+/// A record for each file, with a query of the system's packages each time.
+pub fn identify_afresh(files: &[&File]) -> Vec<Record> {
     identify(files, |paths| packages::owners(paths).unwrap_or_default())
 }
 
-/// As [`identify`], but a file that `sfi-rewrite` made gives way to those that it was made from.
+/// As `identify`, but a file that `sfi-rewrite` made gives way to those that it was made from.
 pub fn trace(files: &[&File], find_owners: impl FnOnce(&[PathBuf]) -> Owners) -> Result<Vec<Record>> {
     let mut records = Vec::new();
-    for (file, own) in files.iter().zip(identify(files, find_owners)?) {
+    for (file, own) in files.iter().zip(identify(files, find_owners)) {
         let members = file.members()?;
         let mut origins: Vec<Option<&[u8]>> =
             members.iter().filter(|member| member.is_object()).map(|member| origin_of(&member.bytes)).collect();
@@ -111,7 +115,7 @@ fn origin_of(object: &[u8]) -> Option<&[u8]> {
 }
 
 impl Record {
-    fn new(file: &File, real: &Path, package: Option<Package>) -> Result<Self> {
+    fn new(file: &File, real: &Path, package: Option<Package>) -> Self {
         let linked = shared_object::original(&file.bytes);
         let kind = match linked {
             Some(bytes) if shared_object::is_program(bytes) => Kind::Executable,
@@ -119,29 +123,30 @@ impl Record {
             None if file.is_archive() => Kind::Archive,
             None => Kind::Object,
         };
+        let of_members = digest_of_members(file);
         let is_installed = package.is_some() || is_under(real, &INSTALLED);
-        Ok(Self {
+        Self {
             name: file.path.file_name().unwrap_or_default().to_string_lossy().into(),
             kind,
-            blake3: digest(file)?.to_string(),
+            blake3: of_members.unwrap_or_else(|| file.digest()).to_string(),
+            of_members: of_members.is_some(),
             build_id: linked.and_then(build_id),
             path: is_installed.then(|| lasting_path(&file.path, real)).and_then(|path| Some(path.to_str()?.into())),
             package,
-        })
+        }
     }
 }
 
-/// A thin archive's own bytes do not change when its members do.
-fn digest(file: &File) -> Result<blake3::Hash> {
-    if !file.is_thin() {
-        return Ok(file.digest());
+/// For an archive whose own bytes will not do. A thin one's do not change when its members do, and a dated one's change
+/// when nothing else has.
+fn digest_of_members(file: &File) -> Option<blake3::Hash> {
+    let is_dated =
+        ArchiveFile::parse(&*file.bytes).ok()?.members().map_while(Result::ok).any(|it| it.date() != Some(0));
+    if !file.is_thin() && !is_dated {
+        return None;
     }
-    let mut hasher = blake3::Hasher::new();
-    hasher.update(&file.bytes);
-    for member in file.members()? {
-        hasher.update(&member.bytes);
-    }
-    Ok(hasher.finalize())
+    let digests = file.members().ok()?.into_iter().flat_map(|member| <[u8; 32]>::from(blake3::hash(&member.bytes)));
+    Some(blake3::hash(&Vec::from_iter(digests)))
 }
 
 /// An update may replace `libz.so.1.2.13` with a file of another name, and leave the link `libz.so.1` that led to it.

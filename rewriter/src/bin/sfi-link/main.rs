@@ -122,7 +122,7 @@ fn run() -> Result<()> {
 
     if arguments.identify {
         let files = arguments.paths.iter().map(|path| File::read(path)).collect::<Result<Vec<_>>>()?;
-        return output::print(&provenance::encode(&provenance::identify_afresh(&Vec::from_iter(&files))?));
+        return output::print(&provenance::encode(&provenance::identify_afresh(&Vec::from_iter(&files))));
     }
     let paths = match &arguments.paths[..] {
         [only] => vec![installed(only.clone())],
