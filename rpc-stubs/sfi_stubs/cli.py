@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sfi import StubError, __version__
 from sfi._tools import describe, die_on_interrupt, exiting_on_signals, printable
-from sfi.stubs import links, python_printer
+from sfi.stubs import python_printer
 from sfi.stubs.marshalling import Rules, read_rules
 from sfi.stubs.model import Interface
 from sfi.stubs.outputs import make_rule, write_files, write_whole
@@ -95,7 +95,7 @@ def _report(module: Path, interface: Interface, required: list[str]) -> None:
 
 
 def _links(module: Path, interface: Interface, required: list[str]) -> str:
-    described = links.describe(interface)
+    described = interface.links
     kept = [each for each in interface.functions if each.symbol in described.functions]
     if described.refused and not kept and not required:
         name, reason = next(iter(described.refused.items()))

@@ -1,106 +1,120 @@
-//! What lasts from one call to the next. A reset of either side ends it.
+//! What one caller has of one callee, from one call to the next. A reset of either side ends it.
 //!
 //! No lock here is held while a domain runs.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use sfi_guest::Guest;
+use rustc_hash::FxHashMap;
 use sfi_module::Error;
+use sfi_os::sync::Mutex;
 use sfi_os::sync::cancellation::HashMap;
-use sfi_os::sync::{Mutex, locked};
+
+use crate::context::{ResultCopies, SharedContext};
 
 /// Of each of a connection's tables, which take the host's memory.
-const MOST_ENTRIES: usize = 1 << 18;
+pub const MOST_ENTRIES: usize = 1 << 18;
 
-/// Stands for a domain from one reset to the next.
-type Tenant = Weak<State>;
+pub type SharedConnection = Arc<Mutex<Connection>>;
 
-/// A domain's, from one reset to the next.
-#[derive(Default)]
-pub struct State {
-    /// Blocks for a [`Scratch`](super::Scratch).
-    spares: Mutex<Vec<u64>>,
-    /// One more, or zero. Most calls need only this one, and so take no lock.
-    first_spare: AtomicU64,
-    callees: Mutex<Vec<(Tenant, Arc<Mutex<Connection>>)>>,
-    /// It counts for all callees, so that a token never comes to mean something else.
-    tokens: Arc<AtomicU64>,
+/// What a token stands for: a handle, or the twin of a struct with state.
+#[derive(Clone)]
+pub struct Object {
+    pub kind: Arc<str>,
+    pub address: u64,
+    pub context: SharedContext,
+    /// For a twin: the block that it lies in.
+    pub block: Option<u64>,
+    /// Whether it lasts only for a callback, and so has another's context.
+    pub is_borrowed: bool,
+    pub is_ending: bool,
 }
 
-impl State {
-    pub fn take_spare(&self) -> Option<u64> {
-        Some(self.first_spare.swap(0, Acquire)).filter(|&block| block != 0).or_else(|| locked(&self.spares).pop())
-    }
-
-    pub fn keep_spare(&self, block: u64) {
-        if self.first_spare.compare_exchange(0, block, Release, Relaxed).is_err() {
-            locked(&self.spares).push(block);
-        }
-    }
-
-    #[inline]
-    pub fn of(guest: &Guest) -> &Self {
-        guest.marshalling_state::<Arc<Self>>()
-    }
+/// A function pointer that the callee has been given.
+#[derive(Clone)]
+pub struct Thunk {
+    pub address: u64,
+    /// Of the callback's description.
+    pub name: Arc<str>,
+    /// The caller's function, or zero if a slot has it.
+    pub function: u64,
+    pub outlasts_calls: bool,
 }
 
-/// What one caller has of one callee.
 #[derive(Default)]
 pub struct Connection {
-    tokens: Arc<AtomicU64>,
-    /// By token, each handle's kind and its address in the callee.
-    handles: HashMap<u64, (String, u64)>,
-    issued: HashMap<(String, u64), u64>,
+    /// By token.
+    objects: FxHashMap<u64, Object>,
+    /// By the address in the callee. A struct and its first field may both have one.
+    tokens: HashMap<u64, Vec<u64>>,
     /// By a struct's name and its address in the caller, the block that holds its twin.
-    pub twins: HashMap<(String, u64), u64>,
-    /// By a result's address in the callee, the address and size of the block that holds its copy.
-    pub results: HashMap<u64, (u64, usize)>,
+    pub(crate) twins: HashMap<(String, u64), u64>,
+    pub(crate) results: ResultCopies,
+    pub(crate) context: Option<SharedContext>,
+    pub(crate) thunks: Vec<Thunk>,
+    /// The caller's own pointers, each of which the callee knows by its place here.
+    pub(crate) data: Vec<u64>,
+    pub(crate) data_places: FxHashMap<u64, usize>,
+    /// By its address in the callee, each block that the caller's allocator has agreed to: the caller's block, and the size.
+    pub(crate) shadows: HashMap<u64, (u64, usize)>,
+    pub(crate) shadows_size: usize,
+}
+
+#[cold]
+pub fn require_room(count: usize) -> Result<(), Error> {
+    if count < MOST_ENTRIES {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!("the caller already has {MOST_ENTRIES} handles, twins or results of the callee's")))
 }
 
 impl Connection {
-    pub fn between(caller: &Guest, callee: &Guest) -> Arc<Mutex<Self>> {
-        let (state, callee_state) = (State::of(caller), callee.marshalling_state::<Arc<State>>());
-        let mut callees = locked(&state.callees);
-        if let Some((_, found)) = callees.iter().find(|(each, _)| each.as_ptr() == Arc::as_ptr(callee_state)) {
-            return found.clone();
-        }
-        callees.retain(|(each, _)| each.strong_count() > 0);
-        let made = Arc::new(Mutex::new(Self { tokens: state.tokens.clone(), ..Self::default() }));
-        callees.push((Arc::downgrade(callee_state), made.clone()));
-        made
+    pub fn has_objects(&self) -> bool {
+        !self.objects.is_empty() || !self.twins.is_empty()
     }
 
-    pub fn require_room(&self) -> Result<(), Error> {
-        if self.handles.len().max(self.twins.len()).max(self.results.len()) < MOST_ENTRIES {
-            return Ok(());
-        }
-        Err(Error::Invalid(format!("the caller already has {MOST_ENTRIES} handles, twins or results of the callee's")))
+    /// For a callee that has no objects left: takes back all that it was lent.
+    pub fn take_back_loans(&mut self) {
+        self.thunks.clear();
+        self.data.clear();
+        self.data_places.clear();
+        self.shadows.clear();
+        self.shadows_size = 0;
     }
 
-    /// What the caller holds in place of the callee's pointer. Following it faults.
-    pub fn token(&mut self, kind: &str, address: u64) -> Result<u64, Error> {
-        let handle = (kind.to_owned(), address);
-        if let Some(&token) = self.issued.get(&handle) {
-            return Ok(token);
-        }
-        self.require_room()?;
-        let token = (self.tokens.fetch_add(1, Relaxed) + 1).rotate_left(32);
-        self.handles.insert(token, handle.clone());
-        self.issued.insert(handle, token);
-        Ok(token)
+    /// For a callee that has been reset. The caller may still be reading its results.
+    pub fn start_again(&mut self) {
+        *self = Self { results: std::mem::take(&mut self.results), ..Self::default() };
     }
 
-    pub fn handle(&self, kind: &str, token: u64) -> Result<u64, Error> {
-        let found = self.handles.get(&token).filter(|(known, _)| known == kind);
+    pub(crate) fn object_count(&self) -> usize {
+        self.objects.len()
+    }
+
+    pub(crate) fn object(&mut self, token: u64) -> Option<&mut Object> {
+        self.objects.get_mut(&token)
+    }
+
+    pub(crate) fn live(&mut self, kind: &str, token: u64) -> Result<&mut Object, Error> {
         let wrong = || Error::Invalid(format!("{token:#x} is not a live handle of this type from this callee"));
-        found.map(|&(_, address)| address).ok_or_else(wrong)
+        self.object(token).filter(|object| *object.kind == *kind).ok_or_else(wrong)
     }
 
-    pub fn end_handle(&mut self, token: u64) {
-        if let Some(handle) = self.handles.remove(&token) {
-            self.issued.remove(&handle);
+    pub(crate) fn token(&self, kind: &str, address: u64) -> Option<u64> {
+        self.tokens.get(&address)?.iter().rev().copied().find(|token| *self.objects[token].kind == *kind)
+    }
+
+    pub(crate) fn add(&mut self, token: u64, object: Object) {
+        self.tokens.entry(object.address).or_default().push(token);
+        self.objects.insert(token, object);
+    }
+
+    pub(crate) fn remove(&mut self, token: u64) -> Option<Object> {
+        let object = self.objects.remove(&token)?;
+        let others = self.tokens.get_mut(&object.address)?;
+        others.retain(|&other| other != token);
+        if others.is_empty() {
+            self.tokens.remove(&object.address);
         }
+        Some(object)
     }
 }

@@ -1,25 +1,16 @@
-//! The description's JSON, which `py/sfi/stubs/links.py` writes.
+//! The description's JSON, which `py/sfi/stubs/links` writes. `docs/marshalling.md` says what each rule means.
 //!
-//! A *word* numbers an argument: 0 to 5 are the integer registers, and the stack's eightbytes follow.
+//! A *word* numbers an argument: 0 to 5 are the integer registers, and the stack's eightbytes follow. *Notes* and *slots*
+//! are numbered too, and each [context](crate::context) has its own values of them.
 
+use rustc_hash::FxHashSet;
 use serde::Deserialize;
-use sfi_guest::Signature;
-use sfi_os::sync::cancellation::HashMap;
 
 use crate::length::Length;
 
-pub const VERSION: u32 = 1;
-pub const REGISTER_WORDS: usize = 6;
-const LARGEST_STRUCT: usize = 1 << 20;
+pub type Names = FxHashSet<String>;
 
-#[derive(Deserialize)]
-pub struct Tables {
-    pub functions: HashMap<String, Described>,
-    pub structs: HashMap<String, Struct>,
-    /// Why each of these functions is not described.
-    pub refused: HashMap<String, String>,
-}
-
+/// A function of the library's, or a callback.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Described {
@@ -32,6 +23,27 @@ pub struct Described {
     pub pointers: Vec<Pointer>,
     /// For a result that is a pointer.
     pub result: Option<Passes>,
+    pub checks_before: Vec<Check>,
+    pub checks_after: Vec<Check>,
+    pub notes_before: Vec<(usize, Count)>,
+    pub notes_after: Vec<(usize, Count)>,
+    /// The slots of results that the caller fills, and how many bytes of each go to the library now.
+    pub sends: Vec<(usize, Count)>,
+    /// The slots that the library has no more use for afterwards.
+    pub clears: Vec<usize>,
+    /// Whether it may give the caller a new object.
+    pub makes_object: bool,
+    /// Whether any [`Kept`] names it.
+    pub uses_kept: bool,
+    pub allocator: Option<Allocator>,
+    pub format: Option<Format>,
+    pub failure: Option<Failure>,
+    /// For a callback: the slot that holds the caller's function.
+    pub slot: Option<usize>,
+    /// For a callback: the only functions during which it may be called.
+    pub used_by: Option<Names>,
+    /// For a callback: whether it is expected to leave by `longjmp`, so that output must go back first.
+    pub may_jump: bool,
 }
 
 /// For each register and stack word, a bit for each byte that is not padding.
@@ -41,6 +53,51 @@ pub struct Masks {
     pub integers: Vec<u8>,
     pub vectors: Vec<u16>,
     pub stack: Vec<u8>,
+}
+
+/// A condition, and how the marshalling file put it.
+#[derive(Clone, Deserialize)]
+pub struct Check(pub Count, pub String);
+
+/// A function like `malloc`, `free` or, with both, `realloc`.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Allocator {
+    pub size: Option<Count>,
+    /// The word of the block that it frees.
+    pub frees: Option<usize>,
+    #[serde(default)]
+    pub is_zeroed: bool,
+}
+
+/// A function like `printf`. Both numbers are words.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Format {
+    pub at: usize,
+    /// Without a `va_list`, the values follow the named arguments.
+    pub list: Option<usize>,
+}
+
+/// How the library's interface says that a call has failed.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Failure {
+    /// None if the function must not return.
+    pub result: Option<u64>,
+    /// Numbers to put behind arguments.
+    pub stores: Vec<(Number, u64)>,
+    /// Callbacks with slots, each to be called if its slot is set.
+    pub calls: Vec<String>,
+}
+
+/// What a host finds if it follows a handle.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct StandIn {
+    pub size: usize,
+    /// A slot whose value is the first word. The rest is zeros.
+    pub starts_with: Option<usize>,
 }
 
 #[derive(Deserialize)]
@@ -53,9 +110,20 @@ pub struct Struct {
     pub pointers: Vec<Pointer>,
     /// Whether the callee's copy lasts between calls, at one address.
     pub has_twin: bool,
+    /// The offset of a field that the callee points at its state. There the caller has a token for the twin.
+    pub state: Option<usize>,
+    /// Each number that adds up how far a field has advanced, and that field's offset.
+    #[serde(default)]
+    pub totals: Vec<(Number, usize)>,
+    /// The last byte of each array that holds a string.
+    #[serde(default)]
+    pub terminators: Vec<usize>,
+    /// These hold whenever it comes from the callee.
+    #[serde(default)]
+    pub checks: Vec<Check>,
 }
 
-/// An argument or a field.
+/// An argument or a field. Several in a row may have one place, and then the first that applies is used.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Pointer {
@@ -63,7 +131,8 @@ pub struct Pointer {
     /// An argument's word, or a field's offset.
     pub at: usize,
     pub passes: Passes,
-    pub used_by: Option<Vec<String>>,
+    pub used_by: Option<Names>,
+    pub when: Option<Count>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -77,6 +146,9 @@ pub enum Passes {
     Handle {
         kind: String,
         ends: bool,
+        /// Whether it is a new object, whatever its address.
+        #[serde(default)]
+        begins: bool,
     },
     String,
     Buffer(Buffer),
@@ -84,12 +156,35 @@ pub enum Passes {
         name: String,
         direction: Direction,
         ends: bool,
+        /// Whether the call initialises it, so that its numbers and its state are not read.
+        #[serde(default)]
+        begins: bool,
     },
-    /// A field that the callee points at a string of its own.
-    Message,
-    /// A result that points into an argument.
+    /// Elements that hold pointers.
+    Array {
+        name: String,
+        direction: Direction,
+        extent: Extent,
+    },
+    /// The callee points it into something that was copied.
     Argument,
-    /// A result that is copied to the caller's heap. It is a string if it has no count.
+    /// The same, with this many bytes of that before it and after it.
+    Within(Count, Count),
+    /// The callee points it at memory of its own, and the caller gets a copy.
+    Returned(Box<Returned>),
+    Kept(Box<Kept>),
+    /// The callee may not make it null.
+    Required(Box<Self>),
+    /// A pointer that only the caller follows.
+    Data(Lent),
+    Callback(String, Lent),
+    /// A result for which the caller gets this many bytes of its own, and the slot gets their address.
+    Room(usize, Count),
+    Grant(Grant),
+    /// The `va_list` of a [`Format`].
+    List,
+    /// Version 1's forms of `Returned`.
+    Message,
     Copy {
         count: Option<Count>,
         step: usize,
@@ -98,17 +193,111 @@ pub enum Passes {
 }
 
 #[derive(Clone, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Extent {
+    Count(Count),
+    /// The last element is the first of which this is true.
+    Until(Count),
+}
+
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Buffer {
     pub direction: Direction,
     pub count: Count,
-    /// For an argument: how many of its elements go back. It is evaluated after the call.
+    /// How many of its elements go back. It is evaluated after the call.
     pub filled: Option<Count>,
     pub step: usize,
     pub align: usize,
     /// Whether the callee moves the field past what it has read or written.
     #[serde(default)]
     pub advances: bool,
+    /// The first element that the callee may use. It moves this past those that it has.
+    pub position: Option<Count>,
+    /// Whether the callee most often reads only its start.
+    #[serde(default)]
+    pub is_partial: bool,
+    /// Whether what is filled ends in a zero.
+    #[serde(default)]
+    pub is_string: bool,
+    /// For a field that the callee may move: the bytes that must then lie before and after it.
+    pub reach: Option<Box<(Count, Count)>>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Returned {
+    pub of: Passes,
+    /// The function that frees the original. The copy is then the caller's to free.
+    pub free: Option<String>,
+    /// For such a field: the functions that free the caller's copy.
+    #[serde(default)]
+    pub freed_by: Names,
+    /// Otherwise a copy that is not the caller's lasts as long as the connection.
+    #[serde(default)]
+    pub ends_with_object: bool,
+    /// The copy has room for this many bytes at least.
+    pub capacity: Option<Count>,
+    /// For bytes: the caller fills the copy, and a later call sends it. For the rest: what is [`Kept`] there comes first.
+    pub slot: Option<usize>,
+}
+
+/// A copy that lasts as long as the call's context.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Kept {
+    pub of: Passes,
+    /// It replaces an earlier one with this slot.
+    pub slot: Option<usize>,
+    /// Each of these copies it there and back again, as if it were an argument.
+    #[serde(default)]
+    pub used_by: Names,
+    /// That stops once this is true after a call.
+    pub until: Option<Count>,
+}
+
+/// How long the callee may use a callback, or give a pointer back.
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Lent {
+    /// It replaces an earlier one with this slot.
+    pub slot: Option<usize>,
+    pub ends_with_call: bool,
+}
+
+/// An argument that lets the callee use one of the caller's files.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Grant {
+    pub by: FileBy,
+    pub access: Access,
+    /// Whether it lasts as long as the call's context.
+    #[serde(default)]
+    pub is_kept: bool,
+    /// Whether the caller's descriptor is closed at the end.
+    #[serde(default)]
+    pub is_closed: bool,
+    pub slot: Option<usize>,
+    pub used_by: Option<Names>,
+}
+
+#[derive(Clone, Copy, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum FileBy {
+    Path,
+    Descriptor,
+    /// A `FILE *`.
+    Stream,
+}
+
+#[derive(Clone, Copy, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    Read,
+    Write,
+    ReadWrite,
+    /// As this word says, which is a mode for `fopen`.
+    Mode(usize),
 }
 
 #[derive(Clone, Copy, Deserialize, PartialEq, Eq)]
@@ -117,164 +306,78 @@ pub enum Direction {
     In,
     Out,
     InOut,
+    /// The callee needs only the room.
+    None,
+}
+
+impl Direction {
+    pub fn is_sent(self) -> bool {
+        matches!(self, Self::In | Self::InOut)
+    }
+
+    pub fn comes_back(self) -> bool {
+        matches!(self, Self::Out | Self::InOut)
+    }
 }
 
 pub type Count = Length<Operand>;
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Operand {
     Fixed(u64),
+    Negative(i64),
     Word(Number),
-    /// At the start of the struct that this word points to.
+    /// In the struct that this word points to. It is zero if the word is.
     Behind(Number),
     /// In the same struct as the pointer.
     Field(Number),
     /// The function's result.
     Result(Number),
+    Note(usize),
+    /// As it was before the call.
+    Old(Box<Self>),
+    /// What the callee was given for this word.
+    Passed(usize),
+    /// The result of one of the library's functions, for these arguments.
+    Query(String, Vec<Count>, Number),
 }
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Number {
     pub at: usize,
-    size: usize,
-    signed: bool,
+    /// For one that is behind a word.
+    #[serde(default)]
+    pub offset: usize,
+    pub size: usize,
+    pub signed: bool,
 }
 
 impl Number {
-    pub fn read(self, bytes: &[u8]) -> i128 {
-        let is_negative = self.signed && bytes[self.size - 1] >= 0x80;
-        let mut wide = [if is_negative { 0xff } else { 0 }; 16];
-        wide[..self.size].copy_from_slice(&bytes[..self.size]);
-        i128::from_le_bytes(wide)
+    /// None if it does not fit there.
+    #[inline]
+    pub fn read(self, bytes: &[u8], start: usize) -> Option<i128> {
+        let bytes = bytes.get(start..)?.get(..self.size).filter(|bytes| bytes.len() <= 8)?;
+        let word = bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+        Some(self.of_word(word))
     }
 
-    fn fits(self, offset: usize, size: usize) -> bool {
-        (1..=8).contains(&self.size) && offset.saturating_add(self.size) <= size
-    }
-}
-
-fn is_alignment(align: usize) -> bool {
-    align.is_power_of_two() && align <= LARGEST_STRUCT
-}
-
-impl Struct {
-    fn is_consistent(&self) -> bool {
-        let lacks = |operand: &Operand| match *operand {
-            Operand::Fixed(_) => false,
-            Operand::Field(number) => !number.fits(number.at, self.size),
-            _ => true,
-        };
-        let is_field = |pointer: &Pointer| match &pointer.passes {
-            Passes::Buffer(buffer) => {
-                is_alignment(buffer.align) && !buffer.count.any(&lacks) && buffer.filled.is_none()
-            }
-            Passes::Struct { .. } | Passes::SharedBuffer(_) | Passes::Argument | Passes::Copy { .. } => false,
-            _ => true,
-        };
-        (self.size <= LARGEST_STRUCT && is_alignment(self.align))
-            && self.data.iter().all(|&(start, end)| start <= end && end <= self.size)
-            && self.pointers.iter().all(|each| each.at.saturating_add(8) <= self.size && is_field(each))
+    #[inline]
+    pub fn of_word(self, word: u64) -> i128 {
+        let unused = 64 - 8 * self.size.clamp(1, 8);
+        if self.signed { ((word << unused) as i64 >> unused).into() } else { (word << unused >> unused).into() }
     }
 }
 
-impl Described {
-    /// A call indexes with what this has checked.
-    pub fn is_consistent(&self, tables: &Tables) -> bool {
-        let (given, returned) = (&self.arguments, &self.results);
-        let words = REGISTER_WORDS + given.stack.len();
-        let struct_of = |pointer: &Pointer| match &pointer.passes {
-            Passes::Struct { name, .. } => tables.structs.get(name),
-            _ => None,
-        };
-        let is_known = |operand, earlier: &[Pointer], has_returned| match operand {
-            Operand::Fixed(_) => true,
-            Operand::Word(number) => number.at < words && number.fits(0, 8),
-            Operand::Behind(number) => {
-                let holder = earlier.iter().find(|each| each.at == number.at).and_then(struct_of);
-                holder.is_some_and(|holder| number.fits(0, holder.size))
-            }
-            Operand::Field(_) => false,
-            Operand::Result(number) => has_returned && number.fits(0, 8),
-        };
-        let has = |count: &Count, earlier, has_returned| !count.any(&|&each| !is_known(each, earlier, has_returned));
-        let is_argument = |(index, pointer): (usize, &Pointer)| match &pointer.passes {
-            _ if pointer.at >= words || self.pointers[..index].iter().any(|each| each.at == pointer.at) => false,
-            Passes::Buffer(buffer) | Passes::SharedBuffer(buffer) => {
-                let can_fill = |filled| buffer.direction != Direction::In && has(filled, &self.pointers, true);
-                is_alignment(buffer.align)
-                    && has(&buffer.count, &self.pointers[..index], false)
-                    && buffer.filled.iter().all(can_fill)
-            }
-            Passes::Struct { .. } => struct_of(pointer).is_some_and(Struct::is_consistent),
-            Passes::Message | Passes::Argument | Passes::Copy { .. } => false,
-            _ => true,
-        };
-        let is_result = |passes: &Passes| match passes {
-            Passes::Copy { count, .. } => count.iter().all(|count| has(count, &self.pointers, false)),
-            other => matches!(other, Passes::Shared | Passes::Handle { .. } | Passes::Argument),
-        };
-        (given.integers.len() <= REGISTER_WORDS && given.vectors.len() <= 8)
-            && (returned.integers.len().max(returned.vectors.len()).max(self.x87_results) <= 2)
-            && self.pointers.iter().enumerate().all(is_argument)
-            && self.result.iter().all(is_result)
+impl Passes {
+    /// Without what says only whether it may be null.
+    pub fn bare(&self) -> &Self {
+        if let Self::Required(inner) = self { inner } else { self }
     }
 
-    pub fn takes_constants(&self, count: usize) -> bool {
-        let is_behind_constant =
-            |counted: &Count| counted.any(&|each| matches!(each, Operand::Behind(number) if number.at < count));
-        let needs_copy = |passes: &Passes| match passes {
-            Passes::Buffer(buffer) | Passes::SharedBuffer(buffer) => {
-                is_behind_constant(&buffer.count) || buffer.filled.iter().any(is_behind_constant)
-            }
-            Passes::Copy { count, .. } => count.iter().any(is_behind_constant),
-            _ => false,
-        };
-        let has_room = count <= self.arguments.integers.len() && self.arguments.stack.is_empty();
-        let mut all = self.pointers.iter().map(|pointer| &pointer.passes).chain(&self.result);
-        count == 0 || has_room && !self.has_hidden_pointer && !all.any(needs_copy)
+    /// Whether the callee sets it, so that the caller's value means nothing.
+    pub fn is_set_by_callee(&self) -> bool {
+        matches!(self.bare(), Self::Returned(_) | Self::Argument | Self::Within(..))
     }
-
-    /// If there is nothing to copy, and no padding but at the ends of registers.
-    pub fn direct_signature(&self, constants: &[u64]) -> Option<Signature> {
-        fn lengths<T: Copy + Into<u32>>(masks: &[T]) -> Option<Vec<u8>> {
-            // A link lets four bytes through at least.
-            let length = |mask: u32| (mask >= 0xf && (mask + 1).is_power_of_two()).then(|| mask.count_ones() as u8);
-            masks.iter().map(|&mask| length(mask.into())).collect()
-        }
-        let has_padded_stack = self.arguments.stack.iter().any(|&mask| mask != u8::MAX);
-        if self.pointers.iter().any(|pointer| pointer.at >= constants.len())
-            || self.result.is_some()
-            || has_padded_stack
-        {
-            return None;
-        }
-        Some(Signature {
-            integers: lengths(&self.arguments.integers[constants.len()..])?,
-            vectors: lengths(&self.arguments.vectors)?,
-            stack: self.arguments.stack.len() * 8,
-            integer_results: lengths(&self.results.integers)?,
-            vector_results: lengths(&self.results.vectors)?,
-            x87_results: self.x87_results,
-            constants: constants.iter().copied().enumerate().collect(),
-        })
-    }
-}
-
-fn masked(word: u64, mask: u8) -> u64 {
-    word & u64::from_le_bytes(std::array::from_fn(|byte| 0u8.wrapping_sub(mask >> byte & 1)))
-}
-
-/// Zeroes the padding, and the words that have no mask.
-pub fn mask_words(words: &mut [u64], masks: &[u8]) {
-    for (index, word) in words.iter_mut().enumerate() {
-        *word = masks.get(index).map_or(0, |&mask| masked(*word, mask));
-    }
-}
-
-pub fn mask_vectors(vectors: &mut [[u64; 2]], masks: &[u16]) {
-    let (used, unused) = vectors.split_at_mut(masks.len());
-    used.iter_mut().zip(masks).for_each(|(vector, mask)| mask_words(vector, &mask.to_le_bytes()));
-    unused.fill([0; 2]);
 }

@@ -1,31 +1,44 @@
 //! Calls into a domain whose arguments include pointers, from another domain or from a host.
 //!
-//! Both sides are distrusted. Whatever decides a length or an address is first read into the host's
-//! memory, once, and then checked and used there. Buffers go straight from one domain to the other.
+//! Neither side is believed. Whatever decides a length or an address is first read into the host's memory, once, and
+//! then checked and used there. Buffers go straight from one side to the other.
+//!
+//! A [`Call`] does the copying and no more. Whoever drives it runs the library between its steps, and is its [`Caller`].
+//! So a link makes one in a host function, and a proxy keeps one while the program is in a callback.
 //!
 //! | module | job |
 //! |---|---|
-//! | `description` | what `sfi-stubs` says of each function |
-//! | `call`, `structs`, `serve` | one call's copies, there and back |
-//! | `connection` | what lasts between calls: handles, twins, and copies of results |
-//! | `length` | the arithmetic of lengths |
-//! | `scratch` | room in a domain for one call |
-//! | `links` | making jump table entries from a description |
+//! | `length`, `description`, `tables` | what the front end says of each function, and checking that |
+//! | `words` | which bytes of the registers and the stack may cross |
+//! | `scratch` | room in a domain, for one call or for longer |
+//! | `context`, `connection` | what lasts between calls: of one object, and of one caller |
+//! | `caller` | what a call needs of the side that makes it |
+//! | `call` | one call's copies, there and back, and its callbacks |
+//! | `serve`, `links` | jump table entries that make such calls for another domain |
 //! | `twins` | lasting copies of a host's objects, for pointers that nobody has described |
 
 #![forbid(unsafe_code)]
 #![deny(clippy::disallowed_types)]
 
 mod call;
+mod caller;
 mod connection;
-mod description;
+mod context;
+pub mod description;
 mod length;
 mod links;
 mod scratch;
 mod serve;
-mod structs;
+mod tables;
 pub mod twins;
+mod words;
 
+pub use call::{Call, Callback, Report, Sides, objects_of};
+pub use caller::{Caller, Reading};
+pub use connection::{Connection, SharedConnection};
+pub use context::{Copied, SharedContext};
 pub use length::{Length, Operator};
 pub use links::{Description, Imports};
 pub use scratch::Scratch;
+pub use tables::Tables;
+pub use words::{REGISTER_WORDS, Words};

@@ -1,15 +1,41 @@
-//! Room in a domain for one call's copies.
+//! Room in a domain for copies.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use sfi_guest::Guest;
 use sfi_module::Error;
-
-use crate::connection::State;
+use sfi_os::sync::{Mutex, locked};
 
 const SPARE_SIZE: usize = 64 << 10;
 
-/// Small copies share a block that the domain keeps for later calls, so they cost no `malloc`.
+/// A domain's unused blocks, from one reset to the next.
+#[derive(Default)]
+struct Spares {
+    /// One block, or zero. Most calls need only this one, and so take no lock.
+    first: AtomicU64,
+    more: Mutex<Vec<u64>>,
+}
+
+impl Spares {
+    #[inline]
+    fn of(guest: &Guest) -> &Self {
+        guest.marshalling_state()
+    }
+
+    fn take(&self) -> Option<u64> {
+        Some(self.first.swap(0, Acquire)).filter(|&block| block != 0).or_else(|| locked(&self.more).pop())
+    }
+
+    fn keep(&self, block: u64) {
+        if self.first.compare_exchange(0, block, Release, Relaxed).is_err() {
+            locked(&self.more).push(block);
+        }
+    }
+}
+
+/// For one call. Small copies share a block that the domain keeps for later calls, so they cost no `malloc`.
 #[derive(Default)]
 #[must_use = "its blocks stay allocated unless it is released"]
 pub struct Scratch {
@@ -18,13 +44,18 @@ pub struct Scratch {
     allocated: Vec<u64>,
 }
 
+/// The size of a block in which the copy can be aligned, and the alignment.
+fn padded(size: usize, align: usize) -> (usize, u64) {
+    let align = align.max(16);
+    (size.saturating_add(align), align as u64)
+}
+
 impl Scratch {
-    /// The address of `size` bytes, with whatever they last held. `align` is a power of two.
+    /// The address of `size` bytes, with whatever they last held.
     pub fn reserve(&mut self, guest: &mut Guest, size: usize, align: usize) -> Result<u64, Error> {
-        let (room, align) = (size.saturating_add(align.max(16)), align.max(16) as u64);
+        let (room, align) = padded(size, align);
         if room <= SPARE_SIZE && self.spare.is_none() {
-            let kept = State::of(guest).take_spare();
-            let block = kept.map_or_else(|| guest.allocate(SPARE_SIZE), Ok)?;
+            let block = Spares::of(guest).take().map_or_else(|| guest.allocate(SPARE_SIZE), Ok)?;
             (self.spare, self.free) = (Some(block), block..block + SPARE_SIZE as u64);
         }
         if room as u64 <= self.free.end - self.free.start {
@@ -44,8 +75,40 @@ impl Scratch {
             return Ok(());
         }
         if let Some(block) = self.spare {
-            State::of(guest).keep_spare(block);
+            Spares::of(guest).keep(block);
         }
         self.allocated.into_iter().try_for_each(|block| guest.free(block))
+    }
+}
+
+/// For copies that outlast their call. When the same requests are made again, they get the same addresses.
+#[derive(Clone, Default)]
+pub struct Lasting {
+    /// Each block and its size.
+    blocks: Vec<(u64, usize)>,
+    next: usize,
+}
+
+impl Lasting {
+    pub fn reserve(&mut self, guest: &mut Guest, size: usize, align: usize) -> Result<u64, Error> {
+        let (room, align) = padded(size, align);
+        match self.blocks.get(self.next) {
+            Some(&(_, known)) if room <= known => {}
+            Some(&(outgrown, _)) => {
+                self.blocks[self.next] = (guest.allocate(room)?, room);
+                guest.free(outgrown)?;
+            }
+            None => self.blocks.push((guest.allocate(room)?, room)),
+        }
+        self.next += 1;
+        Ok(self.blocks[self.next - 1].0.next_multiple_of(align))
+    }
+
+    pub fn rewound(&self) -> Self {
+        Self { blocks: self.blocks.clone(), next: 0 }
+    }
+
+    pub fn blocks(&self) -> impl Iterator<Item = u64> {
+        self.blocks.iter().map(|&(block, _)| block)
     }
 }

@@ -4,10 +4,12 @@ Each module uses only those in its own row and the rows above it.
 
 | module | job |
 |---|---|
-| `model`, `abi`, `text` | types and functions, how System V passes them, and safe names |
-| `lengths`, `marshalling` | what to copy for each pointer |
+| `description`, `model`, `abi`, `text` | types and functions, how System V passes them, and safe names |
+| `expressions`, `lengths`, `rules`, `effects`, `marshalling` | what to copy for each pointer |
+| `shipped` | the marshalling files that come with sfi |
+| `links` | the model to a description for calls from other domains, and through proxies |
+| `simplify` | as much of the rules as stubs can follow |
 | `readers` | a header or DWARF, and a module's exports, to the model |
-| `links` | the model to a description for calls from other domains |
 | `runtime` | what Python stubs run on |
 | `python_printer`, `outputs` | the model to Python stubs, and writing files |
 | `request`, `build`, `load` | `sfi.load`: its arguments, making a module and stubs, and caching them |

@@ -1,30 +1,33 @@
-"""Lengths in a marshalling file, such as `(width + 7) / 8 * height`.
+"""Lengths and conditions in a marshalling file, such as `(width + 7) / 8 * height`.
 
 The arithmetic is that of whole numbers below 2**64, and `/` rounds down. An operand or a step that is
-negative or too large, or a division by zero, gives no length at all.
+negative or too large, or a division by zero, gives no value at all. Comparisons take any number.
 """
 
-import ast
 import functools
 import operator
 import re
-from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypeVar
 
 from sfi._errors import StubError
 
-Expression: TypeAlias = "int | str | tuple[str, Expression, Expression]"
-"""A number, a name, or an operator with its left and right operands."""
+Expression: TypeAlias = int | str | tuple[Any, ...]
+"""A number, a name, or one of these with its operands: an operator, `?`, or a function's name."""
 
 _Folded = TypeVar("_Folded")
 
 RESULT = "return"
 """The name of the function's result."""
+OPERATORS = {"+", "-", "*", "/", "&", "|", "<<", "==", "<", "min", "max", "distance", "?"}
+"""Those that the loader has. The parser writes the rest with these."""
 
-_TOKEN = r"[A-Za-z_]\w*|\d+|0[xX][\da-fA-F]+|[()*/+-]"
-_MOST_TOKENS = 64
-"""This bounds the depth too."""
-_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+_NAME = r"[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*"
+_TOKEN = rf"{_NAME}|\w+|&&|\|\||[=!<>]=|<<|>>|\S"
+_MOST_TOKENS = 4096
+_DEEPEST = 48
+_LEVELS = ("||", "&&", "|", "&", "== !=", "< <= > >=", "<< >>", "+ -", "* /")
+_PRECEDENCE = {sign: level for level, signs in enumerate(_LEVELS) for sign in signs.split()}
 _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -33,33 +36,127 @@ _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
 }
 
 
-def _converted(node: ast.expr) -> Expression:
-    match node:
-        case ast.Constant(int(number)) if number < 1 << 63:
-            return number
-        case ast.Name(name):
-            return name[1:]
-        case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
-            return _OPERATORS[type(sign)], _converted(left), _converted(right)
-    raise SyntaxError
+def _negation(operand: Expression) -> Expression:
+    return "==", operand, 0
+
+
+def _binary(sign: str, left: Expression, right: Expression) -> Expression:
+    truth = _negation(_negation(right))
+    return {
+        "||": ("?", left, 1, truth),
+        "&&": ("?", left, truth, 0),
+        "!=": _negation(("==", left, right)),
+        ">": ("<", right, left),
+        "<=": _negation(("<", right, left)),
+        ">=": _negation(("<", left, right)),
+        ">>": ("/", left, ("<<", 1, right)),
+    }.get(sign, (sign, left, right))
+
+
+class _Parser:
+    """C's grammar and precedence. It raises SyntaxError, ValueError or IndexError for anything else."""
+
+    def __init__(self, tokens: list[str]) -> None:
+        self.left = ["", *reversed(tokens)]
+
+    def take(self, token: str) -> bool:
+        return self.left[-1] == token and self.left.pop() == token
+
+    def expect(self, token: str) -> None:
+        if not self.take(token):
+            raise SyntaxError
+
+    def expression(self) -> Expression:
+        condition = self.binary(0)
+        if not self.take("?"):
+            return condition
+        chosen = self.expression()
+        self.expect(":")
+        return "?", condition, chosen, self.expression()
+
+    def binary(self, least: int) -> Expression:
+        left = self.unary()
+        while (level := _PRECEDENCE.get(self.left[-1], -1)) >= least:
+            left = _binary(self.left.pop(), left, self.binary(level + 1))
+        return left
+
+    def number(self, token: str) -> int:
+        if not re.fullmatch(r"\d+|0[xX][\da-fA-F]+", token, re.ASCII) or int(token, 0) >> 64:
+            raise SyntaxError
+        return int(token, 0)
+
+    def unary(self) -> Expression:
+        match self.left.pop():
+            case "!":
+                return _negation(self.unary())
+            case "-" if (number := self.number(self.left.pop())) <= 1 << 63:
+                return -number
+            case "(":
+                inner = self.expression()
+                self.expect(")")
+                return inner
+            case name if re.fullmatch(_NAME, name, re.ASCII):
+                return self.call(name) if self.take("(") else name
+            case token:
+                return self.number(token)
+
+    def call(self, name: str) -> Expression:
+        arguments: list[Expression] = []
+        while not self.take(")"):
+            if arguments:
+                self.expect(",")
+            arguments.append(self.expression())
+        match name, arguments:
+            case "abs", [operand]:
+                return "distance", operand, 0
+            case "min" | "max", [_, _, *_]:
+                return functools.reduce(lambda left, right: (name, left, right), arguments)
+            case "abs" | "min" | "max" | "distance", _:
+                raise SyntaxError
+        return name, *arguments
+
+
+def _depth(part: Expression) -> int:
+    return 1 + max(map(_depth, part[1:]), default=0) if isinstance(part, tuple) else 0
 
 
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Expression:
-    tokens = re.findall(r"\w+|\S", text, re.ASCII)
+    tokens = re.findall(_TOKEN, text, re.ASCII)
+    limit = f"an expression may have {_MOST_TOKENS} names, numbers and signs, {_DEEPEST} deep"
     if len(tokens) > _MOST_TOKENS:
-        raise StubError(f"a length may have at most {_MOST_TOKENS} names, numbers and signs")
+        raise StubError(limit)
     try:
-        if not all(re.fullmatch(_TOKEN, each, re.ASCII) for each in tokens):
-            raise SyntaxError
-        # A parameter may be called `in` or `lambda`, so each name gets a prefix.
-        source = " ".join(f"_{each}" if each.isidentifier() else each for each in tokens)
-        return _converted(ast.parse(source, mode="eval").body)
-    except (SyntaxError, ValueError):
+        parser = _Parser(tokens)
+        expression = parser.expression()
+        parser.expect("")
+        if _depth(expression) > _DEEPEST:
+            raise RecursionError
+    except RecursionError:
+        raise StubError(limit) from None
+    except (SyntaxError, ValueError, IndexError):
         raise StubError(
-            f"{text[:200]!r} is not a length: it may have numbers, names, + - * / and parentheses,"
-            " and a pointer to an integer goes by its name alone"
+            f"{text[:200]!r} is not a length or a condition: it may have numbers, names and most"
+            " of C's operators, and a pointer to an integer goes by its name alone"
         ) from None
+    return expression
+
+
+def tree(length: int | str) -> Expression:
+    return parse(length) if isinstance(length, str) else length
+
+
+def substitute(text: str, meaning_of: Callable[[str], str | None]) -> str:
+    """Puts each name's meaning in its place, if it has one."""
+
+    def replaced(name: re.Match[str]) -> str:
+        meaning = meaning_of(name[0])
+        return name[0] if meaning is None else f"({meaning})"
+
+    parse(text)
+    whole = re.sub(rf"\b{_NAME}", replaced, " ".join(text.split()), flags=re.ASCII)
+    parse(whole)
+    return whole
 
 
 def fold(
@@ -67,14 +164,31 @@ def fold(
     leaf: Callable[[int | str], _Folded],
     operation: Callable[[str, _Folded, _Folded], _Folded],
 ) -> _Folded:
-    """Translates a length, from its numbers and names upwards."""
+    """Translates a length that `is_arithmetic`, from its numbers and names upwards."""
 
     def visit(part: Expression) -> _Folded:
         if isinstance(part, tuple):
             return operation(part[0], visit(part[1]), visit(part[2]))
         return leaf(part)
 
-    return visit(parse(length) if isinstance(length, str) else length)
+    return visit(tree(length))
+
+
+def _parts(part: Expression) -> Iterator[Expression]:
+    yield part
+    if isinstance(part, tuple):
+        for operand in part[1:]:
+            yield from _parts(operand)
+
+
+def is_arithmetic(length: int | str) -> bool:
+    """Whether it has only names, numbers that a `long` holds, and `+ - * /`."""
+    return all(
+        part[0] in _ARITHMETIC
+        if isinstance(part, tuple)
+        else isinstance(part, str) or 0 <= part < 1 << 63
+        for part in _parts(tree(length))
+    )
 
 
 def _apply(sign: str, left: int, right: int) -> int:
@@ -89,7 +203,14 @@ def evaluate(length: int | str, value_of: Callable[[str], int]) -> int:
     return fold(length, lambda leaf: value_of(leaf) if isinstance(leaf, str) else leaf, _apply)
 
 
-def names(text: str) -> list[str]:
-    """Each name in it, once."""
-    leaves = fold(text, lambda leaf: [leaf], lambda _, left, right: left + right)
-    return [each for each in dict.fromkeys(leaves) if isinstance(each, str)]
+def names(length: int | str | None) -> list[str]:
+    """Each name of a number in it, once. The arguments of `given` and of the library's functions are left out."""
+
+    def visit(part: Expression) -> Iterator[str]:
+        if isinstance(part, str):
+            yield part
+        elif isinstance(part, tuple) and (part[0] in OPERATORS or part[0] == "old"):
+            for operand in part[1:]:
+                yield from visit(operand)
+
+    return [] if length is None else [*dict.fromkeys(visit(tree(length)))]

@@ -1,30 +1,19 @@
 """What to copy for each pointer: what can be inferred, and the TOML file that says the rest."""
 
+import copy
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from sfi._errors import StubError
 from sfi._tools import naming
-from sfi.stubs import expressions
+from sfi.stubs import effects, expressions
 from sfi.stubs.lengths import counted_buffers, has_counter_before, is_counter
-from sfi.stubs.model import (
-    CHAR,
-    STRING,
-    UCHAR,
-    Function,
-    Int,
-    Interface,
-    Pointer,
-    Record,
-    Signature,
-    Transfer,
-    Type,
-    holds_pointers,
-)
+from sfi.stubs.model import CHAR, STRING, Int, Interface, Pointer, Record, Signature, Transfer, Type
+from sfi.stubs.rules import Place, Scope, checked, matches
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -32,12 +21,27 @@ else:
     import tomli as tomllib
 
 VERSION = 1
-_TABLES = ("functions", "callbacks", "structs", "macros")
-_CALLBACK_KEYS: dict[str, tuple[type, ...]] = {"string": (bool,), "length": (int, str)}
-_RESULT_KEYS = _CALLBACK_KEYS | {"link": (str,), "free": (str,)}
-_POINTER_KEYS = _CALLBACK_KEYS | {"link": (str,), "direction": (str,)}
-_PARAMETER_KEYS = _POINTER_KEYS | {"kept": (bool,), "ends": (bool,), "capacity": (int, str)}
-_FIELD_KEYS = _POINTER_KEYS | {"advances": (bool,), "used_by": (list,)}
+_TABLES: dict[str, tuple[type, str]] = {
+    "functions": (dict, "a table"),
+    "callbacks": (dict, "a table"),
+    "structs": (dict, "a table"),
+    "macros": (str, "a string of C parameters"),
+    "definitions": (str, "a string"),
+    "notes": (int, "a number"),
+    "library": (object, ""),
+}
+
+
+@dataclass
+class Library:
+    """What a file says of the library as a whole."""
+
+    names: list[str] = field(default_factory=list)
+    """As `-l` takes them."""
+    headers: list[str] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)
+    independent: bool = False
+    """Whether all its state is in its objects, so that each can have a domain of its own."""
 
 
 @dataclass
@@ -49,6 +53,23 @@ class Rules:
     callbacks: dict[str, Any] = field(default_factory=dict)
     structs: dict[str, Any] = field(default_factory=dict)
     macros: dict[str, str] = field(default_factory=dict)
+    definitions: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, int] = field(default_factory=dict)
+    library: Library = field(default_factory=Library)
+    is_shipped: bool = False
+    """One that comes with sfi serves many versions of its library, so parts of it may not apply."""
+
+
+def _library(path: Path, table: dict[str, Any]) -> Library:
+    defaults = vars(Library())
+    for key, value in table.items():
+        if key not in defaults:
+            raise StubError(f"{path}: library.{key}: it is not one of {[*defaults]}")
+        is_list = isinstance(value, list) and all(isinstance(each, str) for each in value)
+        if not (is_list if defaults[key] == [] else isinstance(value, bool)):
+            wanted = "a list of strings" if defaults[key] == [] else "true or false"
+            raise StubError(f"{path}: library.{key}: it must be {wanted}")
+    return Library(**table)
 
 
 def read_rules(path: Path) -> Rules:
@@ -64,14 +85,13 @@ def read_rules(path: Path) -> Rules:
     for name, table in tables.items():
         if name not in _TABLES or not isinstance(table, dict):
             raise StubError(f"{path}: `{name}` is not a table, or not one of {[*_TABLES]}")
+        kind, wanted = _TABLES[name]
         for key, value in table.items():
-            is_handle = (name, value) == ("structs", "handle")
-            if not is_handle and not isinstance(value, str if name == "macros" else dict):
-                wanted = "a string of C parameters" if name == "macros" else "a table"
+            if not isinstance(value, kind) and (name, value) != ("structs", "handle"):
                 raise StubError(f"{path}: {name}.{key}: it must be {wanted}")
     # These join C source, which is held as `os.fsdecode` gives it, whatever the locale.
     macros = {name: os.fsdecode(it.encode()) for name, it in tables.pop("macros", {}).items()}
-    return Rules(path, macros=macros, **tables)
+    return Rules(path, macros=macros, library=_library(path, tables.pop("library", {})), **tables)
 
 
 def _infer(signature: Signature) -> None:
@@ -93,182 +113,192 @@ def _infer(signature: Signature) -> None:
     signature.returned = Transfer(string=signature.result == STRING and not gives_length)
 
 
-def _names(length: int | str | None) -> list[str]:
-    return expressions.names(length) if isinstance(length, str) else []
-
-
-def _tidied(length: int | str) -> int | str:
-    """A lone name or number loses its parentheses, and an expression goes on one line."""
-    if isinstance(length, int):
-        return length
-    expression = expressions.parse(length)
-    return " ".join(length.split()) if isinstance(expression, tuple) else expression
-
-
-def _with_lengths(rule: dict[str, Any], is_parameter: bool) -> dict[str, Any]:
-    """The rule in the terms of `Transfer`, whose `length` is always known before the call."""
-    rule = rule | {key: _tidied(rule[key]) for key in ("length", "capacity") if key in rule}
-    if expressions.RESULT in _names(rule.get("capacity")):
-        raise StubError("`capacity` is needed before the call, so it cannot use `return`")
-    if "capacity" not in rule and expressions.RESULT not in _names(rule.get("length")):
-        return rule
-    if not is_parameter:
-        raise StubError("only the length of a function's parameter can use `return`")
-    if "length" not in rule:
-        raise StubError("`capacity` needs a `length`, to say how much of it the call fills")
-    rule["filled"] = str(rule.pop("length"))
-    if "capacity" in rule:
-        rule["length"] = rule.pop("capacity")
-    return rule
-
-
-def _checked(
-    rule: object, keys: Mapping[str, tuple[type, ...]], pointer: Type, known: Transfer
-) -> Transfer:
-    if not isinstance(rule, dict):
-        raise StubError('it must be a table, such as { length = "size" }')
-    for key, value in rule.items():
-        if type(value) not in keys.get(key, ()):
-            kinds = " or ".join(kind.__name__ for kind in keys.get(key, ()))
-            raise StubError(
-                f"`{key}` must be {kinds}" if kinds else f"`{key}` is not one of {[*keys]}"
-            )
-    is_field, is_result = keys is _FIELD_KEYS, keys is _RESULT_KEYS
-    links = ["handle", "shared", "argument" if is_result else "null"]
-    if is_field:
-        links.append("private")
-    if rule.get("link", "handle") not in links:
-        raise StubError(f"`link` is one of {links}")
-    if rule.get("link") == "private":
-        if len(rule) > 1:
-            raise StubError("a private field takes no other key")
-        return Transfer(link="private")
-    if not isinstance(pointer, Pointer):
-        raise StubError("it is not a pointer")
-    target = pointer.target
-    if "length" in rule or rule.get("kept"):
-        known = replace(known, string=False)
-    if rule.get("string") or rule.get("kept"):
-        known = replace(known, length=None)
-    transfer = replace(known, **_with_lengths(rule, keys is _PARAMETER_KEYS))
-    copied = transfer.has_length or transfer.filled is not None
-    if transfer.filled is not None and (transfer.is_only_input or transfer.link):
-        raise StubError("only a copy that is output can have a `capacity`, or use `return`")
-    if isinstance(transfer.length, int) and not 0 <= transfer.length < 1 << 32:
-        raise StubError(f"a length of {transfer.length} does not fit a domain")
-    if transfer.direction not in (None, "in", "out", "inout"):
-        raise StubError('`direction` is "in", "out" or "inout"')
-    is_message = is_field and transfer.string and transfer.direction == "out"
-    if pointer.const and transfer.direction in ("out", "inout") and not is_message:
-        raise StubError("it points to const, so it can only be input")
-    if transfer.string and (transfer.length is not None or target not in (CHAR, UCHAR)):
-        raise StubError("a string is a pointer to char, with no `length`")
-    if transfer.advances and _names(transfer.length) != [transfer.length]:
-        raise StubError("a field that `advances` needs another field as its `length`")
-    if transfer.string and transfer.direction in ("out", "inout") and not is_message:
-        raise StubError("a string is input; for output, give a `length`")
-    if copied and transfer.kept:
-        raise StubError("a pointer that the library keeps cannot be to a copy")
-    is_opaque = isinstance(target, Record) and target.kind == "opaque"
-    if (is_opaque or isinstance(target, Signature)) and (copied or "direction" in rule):
-        raise StubError("what it points to has no known size, so it cannot be copied")
-    if transfer.free and not copied:
-        raise StubError("`free` needs `string` or `length`, to copy the result first")
-    if "free" in keys and copied and holds_pointers(target):
-        raise StubError("a result that holds pointers cannot be copied")
-    return transfer
-
-
 def _is_count(type: Type | None) -> bool:
     return isinstance(type, Int) and type.size <= 8
 
 
-def _check_name(signature: Signature, name: str, indirect: bool) -> None:
-    """Checks a name in a length. If it is a pointer, that is marked as one to a single integer."""
-    if name == expressions.RESULT:
-        if not _is_count(signature.result):
-            raise StubError("its length uses `return`, and the result is not an integer")
-        return
-    found = next((each for each in signature.parameters if each.name == name), None)
-    counter = found.type if found else None
-    known = found.transfer if found else Transfer()
+def _lengths(transfer: Transfer | None) -> Iterator[int | str | None]:
+    """Of a rule, the rules after it, and those for the pointers behind it."""
+    if transfer is not None:
+        yield from (transfer.length, transfer.filled, transfer.position, transfer.allocates)
+        yield from _lengths(transfer.to)
+        yield from _lengths(transfer.otherwise)
+
+
+def _as_number(signature: Signature, name: str) -> bool:
+    """Whether a parameter is an integer. If it points to one, it is marked as a pointer to just one."""
+    found = signature.parameters[signature.position(name)]
+    known = found.transfer
     is_single = known.length in (None, 1) and known.filled is None and not known.kept
-    if found and isinstance(counter, Pointer) and indirect and is_single:
-        counter = counter.target
-        direction = found.transfer.direction or "inout"
-        single = replace(found.transfer, length=1, direction=direction, string=False)
+    if isinstance(found.type, Pointer) and _is_count(found.type.target) and is_single:
+        single = replace(known, length=1, direction=known.direction or "inout", string=False)
         signature.parameters[signature.position(name)] = replace(found, transfer=single)
-    if not _is_count(counter):
-        raise StubError(f"its length, `{name}`, is not an integer parameter")
+        return True
+    return _is_count(found.type)
 
 
-def _apply(signature: Signature, rules: dict[str, Any], is_callback: bool) -> None:
-    names = [each.name for each in signature.parameters]
-    name = ""
-    try:
-        for name, rule in rules.items():
-            if name == "return" and not is_callback:
-                signature.returned = _checked(
-                    rule, _RESULT_KEYS, signature.result, signature.returned
-                )
-            elif name in names:
-                each = signature.parameters[names.index(name)]
-                keys = _CALLBACK_KEYS if is_callback else _PARAMETER_KEYS
-                transfer = _checked(rule, keys, each.type, each.transfer)
-                signature.parameters[names.index(name)] = replace(each, transfer=transfer)
-            else:
-                raise StubError(f"no such parameter; there are {names}")
-        for name in rules:
-            is_result = name == "return"
-            known = (
-                signature.returned
-                if is_result
-                else signature.parameters[names.index(name)].transfer
+def _names_in_effects(signature: Signature) -> Iterator[str]:
+    known = signature.effects
+    for condition, _ in known.checks_before + known.checks_after:
+        yield from expressions.names(condition)
+    for _, value in known.notes_before + known.notes_after:
+        yield from expressions.names(value)
+    yield from (name for name, _ in (known.failure.stores if known.failure else ()))
+
+
+class _Annotator:
+    def __init__(self, interface: Interface, rules: Rules, exported: set[str]) -> None:
+        self.interface, self.rules, self.exported = interface, rules, exported
+        self.scope = Scope(interface, rules.definitions, rules.is_shipped, self.specialise)
+        self.slots: dict[str, Signature] = {}
+
+    def specialise(self, signature: Signature, slot: str) -> Signature | None:
+        if slot in self.rules.callbacks and slot not in self.slots:
+            self.slots[slot] = replace(
+                signature,
+                parameters=[*signature.parameters],
+                effects=copy.deepcopy(signature.effects),
             )
-            for used in _names(known.length) + _names(known.filled):
-                _check_name(signature, used, indirect=not is_callback)
-    except StubError as error:
-        raise StubError(f"{name}: {error}") from None
+            try:
+                self.apply(self.slots[slot], [(self.rules.callbacks[slot], False)], True)
+            except StubError as error:
+                raise StubError(f"callbacks.{slot}.{error}") from None
+        return self.slots.get(slot)
 
+    def with_free(self, transfer: Transfer) -> Transfer:
+        """Names the function that frees it by its symbol."""
+        to, otherwise = (it and self.with_free(it) for it in (transfer.to, transfer.otherwise))
+        free = transfer.free and self.scope.symbols.get(transfer.free, transfer.free)
+        if free == "free" and free not in self.scope.symbols:
+            free = "__sfi_free"
+        if free is not None and free not in self.exported:
+            raise StubError(f"the module does not export `{free}`")
+        return replace(transfer, free=free, to=to, otherwise=otherwise)
 
-def _field_rule(
-    record: Record, name: str, rule: object, functions: Mapping[str, Function]
-) -> Transfer:
-    members = {each.name: each for each in record.members() if each.width is None}
-    if name not in members:
-        raise StubError(f"no such field; there are {[*members]}")
-    transfer = _checked(rule, _FIELD_KEYS, members[name].type, Transfer())
-    for used in _names(transfer.length):
-        if used not in members or not _is_count(members[used].type):
-            raise StubError(f"its length, `{used}`, is not an integer field")
-    if transfer.used_by is None:
-        return transfer
-    for user in transfer.used_by:
-        if not isinstance(user, str) or user not in functions:
-            raise StubError(f"`used_by` names {user!r}, which has no stub")
-    return replace(transfer, used_by=[functions[each].symbol for each in transfer.used_by])
+    def check_lengths(self, signature: Signature, transfer: Transfer) -> None:
+        parameters = [each.name for each in signature.parameters]
+        for name in (name for length in _lengths(transfer) for name in expressions.names(length)):
+            if name == expressions.RESULT:
+                if not _is_count(signature.result):
+                    raise StubError("its length uses `return`, and the result is not an integer")
+            elif name not in parameters and (
+                name in self.interface.notes or name.partition(".")[0] in parameters
+            ):
+                continue
+            elif name not in parameters or not _as_number(signature, name):
+                raise StubError(f"its length, `{name}`, is not an integer parameter")
 
+    def apply(
+        self, signature: Signature, entries: list[tuple[dict[str, Any], bool]], is_callback: bool
+    ) -> None:
+        """Each entry says whether it is for many functions, of which some may lack a parameter."""
+        names = [each.name for each in signature.parameters]
+        pointers: dict[str, object] = {}
+        name = ""
+        try:
+            for entry, is_for_many in entries:
+                for name, rule in entry.items():
+                    if effects.is_effect(name):
+                        effects.apply(signature.effects, name, rule, self.scope, names, is_callback)
+                    elif name in names or name == expressions.RESULT:
+                        pointers[name] = rule
+                    elif not is_for_many:
+                        raise StubError(f"no such parameter; there are {names}")
+            for name, rule in pointers.items():
+                if name == expressions.RESULT:
+                    place: Place = "callback's result" if is_callback else "result"
+                    made = checked(
+                        rule, signature.result, place, signature.returned, self.scope, names
+                    )
+                    signature.returned = self.with_free(made)
+                else:
+                    each = signature.parameters[names.index(name)]
+                    place = "callback's parameter" if is_callback else "parameter"
+                    made = checked(rule, each.type, place, each.transfer, self.scope, names)
+                    each = replace(each, transfer=self.with_free(made))
+                    signature.parameters[names.index(name)] = each
+            for name in pointers:
+                is_result = name == expressions.RESULT
+                self.check_lengths(
+                    signature,
+                    signature.returned
+                    if is_result
+                    else signature.parameters[names.index(name)].transfer,
+                )
+        except StubError as error:
+            raise StubError(f"{name}: {error}") from None
+        for used in {*_names_in_effects(signature)} & {*names}:
+            _as_number(signature, used)
 
-def _apply_structs(interface: Interface, rules: Rules) -> None:
-    records = {each.name: each for each in interface.types() if isinstance(each, Record)}
-    functions = {each.name: each for each in interface.functions}
-    for name, entry in rules.structs.items():
-        record = interface.typedefs.get(name, records.get(name))
+    def field(self, record: Record, name: str, rule: object) -> Transfer:
+        members = {each.name: each for each in record.members() if each.width is None}
+        if name not in members:
+            raise StubError(f"no such field; there are {[*members]}")
+        transfer = checked(rule, members[name].type, "field", Transfer(), self.scope, members)
+        for used in expressions.names(transfer.length):
+            if used in members and not _is_count(members[used].type):
+                raise StubError(f"its length, `{used}`, is not an integer field")
+        return self.with_free(transfer)
+
+    def struct(self, name: str, entry: Any) -> None:
+        interface, where = self.interface, f"{self.rules.path}: structs.{name}"
+        record = interface.typedefs.get(name, self.scope.records.get(name))
         record = record.target if isinstance(record, Pointer) else record
         if not isinstance(record, Record):
-            raise StubError(f"{rules.path}: structs.{name}: no such struct is declared")
-        if entry == "handle":
-            interface.handles.add(record)
-            continue
+            if self.rules.is_shipped:
+                return
+            raise StubError(f"{where}: no such struct is declared")
+        if entry == "handle" or "starts-with" in entry:
+            interface.handles[record] = None if entry == "handle" else str(entry["starts-with"])
+            return
         known = interface.fields.setdefault(record, {})
         for member, rule in entry.items():
             try:
-                known[member] = _field_rule(record, member, rule, functions)
+                if member == "check-after":
+                    local = [each.name for each in record.members()]
+                    interface.checks[record] = effects.conditions(rule, self.scope, local)
+                elif not self.rules.is_shipped or any(it.name == member for it in record.members()):
+                    known[member] = self.field(record, member, rule)
             except StubError as error:
-                raise StubError(f"{rules.path}: structs.{name}.{member}: {error}") from None
+                raise StubError(f"{where}.{member}: {error}") from None
         for member, each in known.items():
-            if any(known.get(used, each).link == "private" for used in _names(each.length)):
-                raise StubError(f"{rules.path}: structs.{name}.{member}: its length is private")
+            if any(known.get(it, each).link == "private" for it in expressions.names(each.length)):
+                raise StubError(f"{where}.{member}: its length is private")
+
+    def table(self, title: str, signatures: dict[str, list[Signature]]) -> None:
+        """A key is a name, a definition, or names and globs with spaces between."""
+        entries: dict[Signature, list[tuple[dict[str, Any], bool]]] = {}
+        titles: dict[Signature, str] = {}
+        for key, entry in getattr(self.rules, title).items():
+            patterns = " ".join(self.rules.definitions.get(it, it) for it in key.split())
+            is_for_many = not patterns.isidentifier()
+            names = (
+                [it for it in signatures if matches(patterns, it)] if is_for_many else [patterns]
+            )
+            found = {each: name for name in names for each in signatures.get(name, [])}
+            is_optional = self.rules.is_shipped or (title == "callbacks" and self.is_slot(key))
+            if not found and not is_optional:
+                reason = self.interface.left_out.get(key, "it is not declared")
+                raise StubError(f"{self.rules.path}: {title}.{key}: {reason}")
+            titles |= found
+            for signature in found:
+                entries.setdefault(signature, []).append((entry, is_for_many))
+        for signature, its_entries in entries.items():
+            try:
+                self.apply(signature, its_entries, title == "callbacks")
+            except StubError as error:
+                message = f"{self.rules.path}: {title}.{titles[signature]}.{error}"
+                if not self.rules.is_shipped:
+                    raise StubError(message) from None
+                signature.effects.refusal = f"its description does not fit this version: {error}"
+
+    def is_slot(self, name: str) -> bool:
+        def has(value: object) -> bool:
+            if isinstance(value, dict):
+                return value.get("slot") == name or any(map(has, value.values()))
+            return isinstance(value, list) and any(map(has, value))
+
+        return has([self.rules.functions, self.rules.structs])
 
 
 def annotate(interface: Interface, rules: Rules, exported: set[str]) -> None:
@@ -278,42 +308,23 @@ def annotate(interface: Interface, rules: Rules, exported: set[str]) -> None:
         _infer(signature)
 
     for name, types in rules.macros.items():
-        if name not in interface.macros:
+        if name not in interface.macros and not rules.is_shipped:
             reason = f"it does not compile with parameters of the types {types!a}"
             if name not in interface.left_out:
                 reason = "the headers have no such macro with parameters"
             raise StubError(f"{rules.path}: macros.{name}: {reason}")
 
-    _apply_structs(interface, rules)
-    by_name = {each.name: each for each in interface.functions}
+    interface.notes = rules.notes
+    annotator = _Annotator(interface, rules, exported)
+    callback_names = {each.name: [each] for each in callbacks}
+    for name, type in interface.typedefs.items():
+        if isinstance(type, Pointer) and isinstance(type.target, Signature):
+            callback_names[name] = [type.target]
+    # A slot's rules go on top of those of its callback's type.
+    annotator.table("callbacks", callback_names)
+    for name, entry in rules.structs.items():
+        annotator.struct(name, entry)
     by_symbol: dict[str, list[Signature]] = {}
     for each in interface.functions:
         by_symbol.setdefault(each.symbol, []).append(each.signature)
-    callback_names = {each.name: each for each in callbacks}
-    for name, type in interface.typedefs.items():
-        if isinstance(type, Pointer) and isinstance(type.target, Signature):
-            callback_names[name] = type.target
-
-    for table, entries in (("functions", rules.functions), ("callbacks", rules.callbacks)):
-        for name, entry in entries.items():
-            where = f"{rules.path}: {table}.{name}"
-            if table == "functions" and name in by_name:
-                signatures = by_symbol[by_name[name].symbol]
-            elif table == "callbacks" and name in callback_names:
-                signatures = [callback_names[name]]
-            else:
-                raise StubError(f"{where}: {interface.left_out.get(name, 'it is not declared')}")
-            try:
-                for signature in signatures:
-                    _apply(signature, entry, table == "callbacks")
-            except StubError as error:
-                raise StubError(f"{where}.{error}") from None
-            if (free := signatures[0].returned.free) is not None:
-                if free in by_name:
-                    free = by_name[free].symbol
-                elif free == "free":
-                    free = "__sfi_free"
-                if free not in exported:
-                    raise StubError(f"{where}.return: the module does not export `{free}`")
-                for signature in signatures:
-                    signature.returned = replace(signature.returned, free=free)
+    annotator.table("functions", {it.name: by_symbol[it.symbol] for it in interface.functions})

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias, TypeVar
 
+from sfi.stubs.description import Description
+
 _Fact = TypeVar("_Fact")
 
 
@@ -105,9 +107,9 @@ class Record:
 
 @dataclass(frozen=True)
 class Transfer:
-    """What is known about the memory behind a pointer."""
+    """What is known about the memory behind a pointer. `docs/marshalling.md` has each key."""
 
-    direction: Literal["in", "out", "inout"] | None = None
+    direction: Literal["in", "out", "inout", "none"] | None = None
     string: bool = False
     length: int | str | None = None
     """In elements: a number, or the text of an expression (see `expressions`).
@@ -118,20 +120,49 @@ class Transfer:
     """Whether the library uses the pointer after the call."""
     free: str | None = None
     """For a result: the function that frees it."""
-    link: Literal["handle", "shared", "null", "private", "argument"] | None = None
-    """How it passes between two domains, if not as a copy."""
+    link: str | None = None
+    """How it passes from another domain or through a proxy, if not as a copy."""
     ends: bool = False
     """Whether the call is the last use of a handle, or of a struct with private fields."""
     advances: bool = False
     """For a field: whether the library moves it past what it has read or written."""
     used_by: list[str] | None = field(default=None, hash=False)
-    """For a field: the only functions that use the memory behind it."""
+    """The only functions that use the memory behind it."""
     filled: str | None = None
     """For output: how many elements the call has filled, as an expression to evaluate after it.
 
     Only those are copied back, and more than `length` (or, with none, the host's container) is an
     error. If it names the result, and that is negative, nothing was filled.
     """
+
+    # Stubs have no use for the rest, and `simplify` takes it away from them.
+    when: str | None = None
+    otherwise: Transfer | None = None
+    """The next rule for the same pointer."""
+    cast: Type | None = None
+    """What it really points to."""
+    to: Transfer | None = None
+    """For the pointers that it points to."""
+    until: str | None = None
+    group: int = 1
+    position: str | None = None
+    partial: bool = False
+    reach: tuple[int | str, int | str] | None = None
+    begins: bool = False
+    kind: str | None = None
+    slot: str | None = None
+    null: bool | None = None
+    lasts: Literal["object", "process"] | None = None
+    room: int | str | None = None
+    freed_by: list[str] | None = field(default=None, hash=False)
+    access: str | None = None
+    allocates: int | str | None = None
+    zeroed: bool = False
+    frees: bool = False
+    totals: str | None = None
+    high: str | None = None
+    callback: Signature | None = None
+    """For a function pointer whose slot has rules of its own: its type, with those."""
 
     @property
     def has_length(self) -> bool:
@@ -153,6 +184,32 @@ class Parameter:
     """The value that a macro supplies."""
 
 
+@dataclass(frozen=True)
+class Failure:
+    """How a function says that it has failed."""
+
+    result: int | None = None
+    stores: tuple[tuple[str, int], ...] = ()
+    calls: tuple[str, ...] = ()
+
+
+@dataclass
+class Effects:
+    """What is known about a function or a callback as a whole."""
+
+    checks_before: list[tuple[str, str]] = field(default_factory=list)
+    checks_after: list[tuple[str, str]] = field(default_factory=list)
+    """Each condition, and how it was written."""
+    notes_before: list[tuple[str, int | str]] = field(default_factory=list)
+    notes_after: list[tuple[str, int | str]] = field(default_factory=list)
+    sends: list[tuple[str, int | str]] = field(default_factory=list)
+    clears: list[str] = field(default_factory=list)
+    failure: Failure | None = None
+    used_by: list[str] | None = None
+    may_jump: bool = False
+    refusal: str | None = None
+
+
 @dataclass(eq=False)
 class Signature:
     """As the target of a pointer, it is named after its typedef or the place where it is used."""
@@ -162,6 +219,7 @@ class Signature:
     parameters: list[Parameter]
     variadic: bool = False
     returned: Transfer = Transfer()
+    effects: Effects = field(default_factory=Effects)
     size = 0
     align = 1
 
@@ -225,8 +283,12 @@ class Interface:
     macros: set[str] = field(default_factory=set)
     """The function-like macros that could be expanded, whether the module has them or not."""
     fields: dict[Record, dict[str, Transfer]] = field(default_factory=dict)
-    handles: set[Record] = field(default_factory=set)
-    """These two say how structs pass between domains."""
+    handles: dict[Record, str | None] = field(default_factory=dict)
+    """Each with the slot that its first word mirrors, if any."""
+    checks: dict[Record, list[tuple[str, str]]] = field(default_factory=dict)
+    notes: dict[str, int] = field(default_factory=dict)
+    """These four are for calls from another domain, or through a proxy."""
+    links: Description = field(default_factory=Description)
 
     def names(self) -> list[str]:
         functions, variables = (

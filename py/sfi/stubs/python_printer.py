@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import fields
 
-from sfi.stubs import links, model
+from sfi.stubs import model
 from sfi.stubs.model import (
     Array,
     Constant,
@@ -221,7 +221,7 @@ class _Printer:
         imports = (f"{each.name!a}: {self.type(each.signature)}" for each in interface.imports)
         yield f"    _sfi_imports: _t.ClassVar = {{{', '.join(imports)}}}\n"
         yield "    _sfi_links: _t.ClassVar = ("
-        yield from (f"        {line!a}" for line in links.describe(interface).lines())
+        yield from (f"        {line!a}" for line in interface.links.lines())
         yield "    )\n"
         for constant in interface.constants:
             yield from self.constant(scope.claim(_public(constant.name)), constant)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from importlib import resources
 
-from sfi.stubs import abi, expressions, links, model
+from sfi.stubs import abi, expressions, model
 from sfi.stubs.model import (
     Function,
     Int,
@@ -106,7 +106,7 @@ def c_string(data: bytes) -> str:
 
 def c_links(interface: Interface) -> str:
     """The description for calls from other domains, as a string literal over many lines."""
-    quoted = (c_string(line.encode()) for line in links.describe(interface).lines())
+    quoted = (c_string(line.encode()) for line in interface.links.lines())
     return "".join("\n      " + each.replace("\\042", '\\"') for each in quoted)
 
 

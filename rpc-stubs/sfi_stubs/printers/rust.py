@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from sfi.stubs import abi, expressions, links, model
+from sfi.stubs import abi, expressions, model
 from sfi.stubs.model import (
     Array,
     Constant,
@@ -326,7 +326,7 @@ class _Printer:
             yield from (f'        "{comment(symbol)}",' for symbol in symbols)
             yield "    ];"
         # Each line is printable ASCII, so only these two characters need escaping.
-        described = links.describe(interface).lines()
+        described = interface.links.lines()
         escaped = (each.replace("\\", "\\\\").replace('"', '\\"') for each in described)
         yield "    const LINKS: &'static str = \"\\"
         yield from (f"        {each}\\" for each in escaped)

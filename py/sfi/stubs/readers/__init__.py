@@ -1,17 +1,18 @@
 """Makes the interface of a module, from its headers or its DWARF."""
 
-from sfi.stubs import abi
+from sfi.stubs import abi, links
 from sfi.stubs.marshalling import Rules, annotate
 from sfi.stubs.model import GLUE_PREFIX, Interface
 from sfi.stubs.readers.cxx import ONLY_MANGLED
 from sfi.stubs.readers.exports import Exports
+from sfi.stubs.simplify import simplify
 
 NOT_EXPORTED = "the module does not export it"
 NO_GLUE = "it is a macro or an inline function, and the module has no glue for it"
 
 
-def fit(declared: Interface, exports: Exports, rules: Rules) -> Interface:
-    """Keeps what the module has and a stub can pass, and says what to copy for each pointer."""
+def annotated(declared: Interface, exports: Exports, rules: Rules) -> Interface:
+    """Keeps what the module has and a call can pass, and says what to copy for each pointer."""
     interface = Interface(
         constants=declared.constants, typedefs=declared.typedefs, macros=declared.macros
     )
@@ -34,4 +35,12 @@ def fit(declared: Interface, exports: Exports, rules: Rules) -> Interface:
         else:
             interface.left_out[variable.name] = NOT_EXPORTED
     annotate(interface, rules, exports.functions)
+    return interface
+
+
+def fit(declared: Interface, exports: Exports, rules: Rules) -> Interface:
+    """The same, for stubs. They carry the description for calls from other domains."""
+    interface = annotated(declared, exports, rules)
+    interface.links = links.describe(interface)
+    simplify(interface)
     return interface

@@ -1,0 +1,126 @@
+//! What lasts for as long as one of the library's objects.
+//!
+//! A call has the *context* of the first object among its arguments. With none, it has a new one if it may make an
+//! object, which then takes that over, and otherwise the connection's own. Any other new object starts with the call's notes and slots.
+
+use std::sync::Arc;
+
+use sfi_os::sync::Mutex;
+use sfi_os::sync::cancellation::HashMap;
+
+use crate::scratch::Lasting;
+use crate::words::Words;
+
+pub type SharedContext = Arc<Mutex<Context>>;
+
+/// Bytes of the caller's that have a counterpart in the callee.
+#[derive(Clone, Copy, Default)]
+pub struct Copied {
+    pub original: u64,
+    pub copy: u64,
+    pub size: usize,
+}
+
+impl Copied {
+    /// How far into the copy `pointer` is. It may be at the end.
+    pub fn distance(&self, pointer: u64) -> Option<usize> {
+        Some(pointer.wrapping_sub(self.copy) as usize).filter(|&distance| distance <= self.size)
+    }
+
+    /// The caller's counterpart of `pointer`, if the copy has this many bytes on each side of it.
+    pub fn original_of(&self, pointer: u64, before: usize, after: usize) -> Option<u64> {
+        let distance =
+            self.distance(pointer).filter(|&distance| before <= distance && after <= self.size - distance)?;
+        Some(self.original.wrapping_add(distance as u64))
+    }
+}
+
+/// Something of the caller's that the callee has a lasting copy of.
+#[derive(Default)]
+pub struct KeptCopy {
+    pub slot: Option<usize>,
+    pub room: Lasting,
+    pub copies: Vec<Copied>,
+    pub again: Option<Again>,
+}
+
+/// How it was first passed, for the calls that copy it again.
+#[derive(Clone)]
+pub struct Again {
+    pub function: Arc<str>,
+    /// Its rule's place among that function's pointers.
+    pub index: usize,
+    pub words: Words,
+}
+
+/// A block that the caller has been given to write in.
+pub struct Room {
+    pub slot: usize,
+    /// It has no copy if only the caller ever uses it.
+    pub place: Copied,
+    pub capacity: usize,
+}
+
+/// Copies in the caller's memory of what the callee owns.
+#[derive(Default)]
+pub struct ResultCopies {
+    /// Those without pointers, by the original's address: the block and its size. They change as the original does.
+    pub flat: HashMap<u64, (u64, usize)>,
+    /// The rest, by their content. A pointer that the caller may follow is never overwritten.
+    pub linked: HashMap<(Vec<u8>, Vec<usize>), u64>,
+    /// Those that have been replaced, and that the caller may still be reading.
+    pub outgrown: Vec<u64>,
+    pub total_size: usize,
+}
+
+impl ResultCopies {
+    pub fn count(&self) -> usize {
+        self.flat.len() + self.linked.len()
+    }
+
+    pub fn blocks(&self) -> impl Iterator<Item = u64> {
+        self.flat.values().map(|&(block, _)| block).chain(self.linked.values().chain(&self.outgrown).copied())
+    }
+}
+
+#[derive(Default)]
+pub struct Context {
+    pub(crate) notes: Vec<i128>,
+    /// The caller's own pointers.
+    slots: Vec<u64>,
+    pub(crate) kept: Vec<KeptCopy>,
+    pub(crate) results: ResultCopies,
+    pub(crate) rooms: Vec<Room>,
+    /// Results that the caller owns, and that the callee is still writing. Each has the function that frees the original.
+    pub(crate) growing: Vec<(Copied, String)>,
+    /// What the caller has [granted](crate::Caller::grant).
+    pub(crate) grants: Vec<u64>,
+}
+
+impl Context {
+    pub(crate) fn with_notes(notes: &[i64]) -> SharedContext {
+        Arc::new(Mutex::new(Self { notes: notes.iter().map(|&note| note.into()).collect(), ..Self::default() }))
+    }
+
+    pub(crate) fn inherited(&self) -> SharedContext {
+        Arc::new(Mutex::new(Self { notes: self.notes.clone(), slots: self.slots.clone(), ..Self::default() }))
+    }
+
+    pub fn slot(&self, slot: usize) -> u64 {
+        self.slots.get(slot).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn set_slot(&mut self, slot: usize, value: u64) {
+        if self.slot(slot) != value && slot <= u16::MAX.into() {
+            self.slots.resize(self.slots.len().max(slot + 1), 0);
+            self.slots[slot] = value;
+        }
+    }
+
+    pub(crate) fn clear(&mut self, slot: usize) {
+        self.set_slot(slot, 0);
+        for kept in self.kept.iter_mut().filter(|kept| kept.slot == Some(slot)) {
+            (kept.copies, kept.again) = (Vec::new(), None);
+        }
+    }
+}
