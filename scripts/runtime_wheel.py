@@ -13,7 +13,7 @@ from email import message_from_bytes
 from pathlib import Path
 from zipfile import ZipFile
 
-FILES = r"sfi/([^/]+\.(py|so)|stubs/(__init__|abi|expressions|model|runtime/[^/]+)\.py)"
+FILES = r"sfi/([^/]+\.(py|so)|stubs/(__init__|abi|description|expressions|model|runtime/[^/]+)\.py)"
 FOLDER = "sfi_runtime.files"
 ENTRY = f'''\
 """Makes `import sfi` find sfi-runtime. The whole wheel's `sfi/` comes first, if it is installed."""

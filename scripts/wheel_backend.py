@@ -33,7 +33,7 @@ def stage(source: Path, name: str) -> None:
 
 
 def stage_native_files() -> None:
-    names = ("bench-rust", "capi", "loader", "rewriter", "verifier")
+    names = ("bench-rust", "capi", "loader", "proxy", "rewriter", "verifier")
     crates = [f"--package=sfi-{name}" for name in names]
     subprocess.run(["cargo", "build", "--release", "--locked", *crates], check=True)
     release = Path(host_files.workspace()["target_directory"]) / "release"
@@ -47,6 +47,7 @@ def stage_native_files() -> None:
         shutil.copytree(package, STAGE / "platlib" / package.name, ignore=compiled)
     host_files.install(STAGE / "data")
     stage(release / "libsfi.a", "data/lib/libsfi.a")
+    stage(release / "libsfi_proxy.a", "data/lib/libsfi_proxy.a")
     # A wheel cannot hold a symbolic link, so the name that programs load is a copy.
     stage(release / "libsfi.so", "data/lib/libsfi.so")
     stage(release / "libsfi.so", "data/lib/libsfi.so.0")

@@ -302,7 +302,8 @@ def test_c_asks_for_a_capacity(library, tmp_path):
 )
 def test_a_damaged_length_is_refused(links, server, key, count):
     described = json.loads(links)
-    described["functions"]["reads"]["pointers"][-1]["passes"]["buffer"][key] = count
+    [buffer] = (it for it in described["functions"]["reads"]["pointers"] if it["name"] == "buffer")
+    buffer["passes"]["buffer"][key] = count
     deep = '["+",{"fixed":1},' * 100_000 + '{"fixed":1}' + "]" * 100_000
     text = json.dumps(described).replace('"DEEP"', deep)
     with pytest.raises(sfi.Error, match=r"is damaged|not a description"):

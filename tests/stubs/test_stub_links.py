@@ -256,7 +256,7 @@ def test_bad_rules(pair, tmp_path, rule, message):
 
 def test_a_damaged_description_is_refused_or_harmless(pair, store, shop, request):
     text, pick, refused = type(store)._sfi_links, random.Random(1), 0
-    for wrong, message in [("{", "not a description"), ('{"version":2}', "version 2")]:
+    for wrong, message in [("{", "not a description"), ('{"version":3}', "version 3")]:
         with pytest.raises(sfi.Error, match=message):
             sfi.Description(wrong)
     numbers = [*re.finditer(r"(?<=[:,\[])\d+", text)][1:]

@@ -19,7 +19,6 @@ pub struct Described {
     pub x87_results: usize,
     /// Whether word 0 points to room for the result.
     pub has_hidden_pointer: bool,
-    /// Structs come first, as a buffer's count may be behind one.
     pub pointers: Vec<Pointer>,
     /// For a result that is a pointer.
     pub result: Option<Passes>,
@@ -85,6 +84,8 @@ pub struct Format {
 pub struct Failure {
     /// None if the function must not return.
     pub result: Option<u64>,
+    /// Whether the result is a string that says so.
+    pub gives_message: bool,
     /// Numbers to put behind arguments.
     pub stores: Vec<(Number, u64)>,
     /// Callbacks with slots, each to be called if its slot is set.

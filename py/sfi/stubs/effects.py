@@ -56,11 +56,13 @@ def _failure(value: object, scope: Scope) -> Failure:
     table = value if isinstance(value, dict) else {"result": value}
     if unknown := table.keys() - {"result", "sets", "calls"}:
         raise StubError(f"`{min(unknown)}` is not one of ['result', 'sets', 'calls']")
+    gives_message = table.get("result") == "message"
     stores = _of_type(table.get("sets", {}), dict, 'sets = { error = "FAILED" }')
     return Failure(
-        _constant(table["result"], scope) if "result" in table else None,
+        _constant(table["result"], scope) if "result" in table and not gives_message else None,
         tuple((name, _constant(each, scope)) for name, each in stores.items()),
         tuple(_strings(table.get("calls", []), 'calls = ["slot"]')),
+        gives_message,
     )
 
 

@@ -191,6 +191,7 @@ class Failure:
     result: int | None = None
     stores: tuple[tuple[str, int], ...] = ()
     calls: tuple[str, ...] = ()
+    gives_message: bool = False
 
 
 @dataclass

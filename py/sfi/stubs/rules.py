@@ -36,6 +36,7 @@ _ONLY_IN: dict[str, tuple[Place, ...]] = {
     "totals": ("field",),
     "high": ("field",),
     "access": ("parameter",),
+    "kept": ("parameter", "field", "callback's result"),
     "allocates": ("result", "callback's result"),
     "zeroed": ("result", "callback's result"),
     "frees": ("parameter", "callback's parameter"),
@@ -173,7 +174,8 @@ def _check_sense(transfer: Transfer, rule: dict[str, Any], pointer: Pointer, pla
         raise StubError("a field that `advances` needs another field as its `length`")
     if transfer.position is not None and transfer.length is None:
         raise StubError("a `position` needs a `length`")
-    if copied and transfer.kept and is_output and transfer.used_by is None:
+    may_be_written = not transfer.is_only_input and transfer.direction != "none"
+    if copied and transfer.kept and may_be_written and transfer.used_by is None:
         raise StubError(
             "a pointer that the library keeps cannot be to a copy, unless that is input or `used_by`"
             " names the functions that write it"

@@ -30,7 +30,7 @@ impl Call<'_> {
             has_ended |= self.end_unserved(caller, pointer)?;
         }
         let slot = |slot: usize| locked(&context).slot(slot);
-        let Some(Failure { result, stores, calls }) = &described.failure else {
+        let Some(Failure { result, gives_message, stores, calls }) = &described.failure else {
             // The caller loses nothing if an object that has stopped is not freed, or if it gets its own pointer back.
             let result = match described.result.as_ref().map(Passes::bare) {
                 Some(&Passes::Data(Lent { slot: Some(number), .. })) => Some(slot(number)),
@@ -43,7 +43,7 @@ impl Call<'_> {
             let address = self.words[number.at] + number.offset as u64;
             caller.write(address, &value.to_le_bytes()[..number.size.min(8)])?;
         }
-        let mut report = Report { calls: Vec::new(), result: *result };
+        let mut report = Report { calls: Vec::new(), result: if *gives_message { Some(text) } else { *result } };
         for name in calls {
             let callback = self.tables.callback(name)?;
             let Some(function) = callback.slot.map(slot).filter(|&function| function != 0) else { continue };

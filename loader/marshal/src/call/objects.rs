@@ -28,7 +28,12 @@ pub fn read_word(caller: &dyn Caller, address: u64) -> Result<u64, Error> {
 }
 
 /// What may be tokens among a call's arguments, in their order. A struct's state may be anything before it begins.
-pub fn objects_of(tables: &Tables, described: &Described, words: &[u64], caller: &dyn Caller) -> SmallVec<[u64; 4]> {
+pub fn objects_of(
+    tables: &Tables,
+    described: &Described,
+    words: &[u64],
+    read: impl Fn(u64) -> Option<u64>,
+) -> SmallVec<[u64; 4]> {
     let mut found = SmallVec::<[(usize, u64); 4]>::new();
     for pointer in described.pointers.iter().filter(|pointer| words[pointer.at] != 0) {
         let word = words[pointer.at];
@@ -37,7 +42,7 @@ pub fn objects_of(tables: &Tables, described: &Described, words: &[u64], caller:
             Passes::Struct { name, direction, begins: false, .. } if direction.is_sent() => {
                 let Ok(layout) = tables.layout(name) else { continue };
                 let handles = layout.pointers.iter().filter(|field| is_handle(&field.passes)).map(|field| field.at);
-                let read = |offset| read_word(caller, word.wrapping_add(offset as u64)).ok().filter(|&it| it != 0);
+                let read = |offset| read(word.wrapping_add(offset as u64)).filter(|&it| it != 0);
                 found.extend(layout.state.into_iter().chain(handles).filter_map(read).map(|it| (pointer.at, it)));
             }
             _ => {}
@@ -73,9 +78,9 @@ impl<'a> Call<'a> {
         self.connection.get_or_insert_with(|| caller.connection(callee)).clone()
     }
 
-    /// For a driver that may need the call to [fail](Self::fail) with no callee.
-    pub fn connect(&mut self, connection: SharedConnection) {
-        self.connection = Some(connection);
+    /// For a driver that may need the call to [fail](Self::fail) with no callee, or that knows its context already.
+    pub fn connect(&mut self, connection: SharedConnection, context: Option<SharedContext>) {
+        (self.connection, self.context) = (Some(connection), context);
     }
 
     pub(super) fn context(&mut self, caller: &mut dyn Caller, callee: &Guest) -> SharedContext {
@@ -89,7 +94,7 @@ impl<'a> Call<'a> {
     }
 
     pub(super) fn find_context(&mut self, caller: &dyn Caller, connection: &SharedConnection) -> SharedContext {
-        let tokens = objects_of(self.tables, self.described, &self.words, caller);
+        let tokens = objects_of(self.tables, self.described, &self.words, |address| read_word(caller, address).ok());
         let mut connection = locked(connection);
         let first = || Context::with_notes(&self.tables.notes);
         let owner = tokens.iter().find_map(|&token| Some((token, connection.object(token)?.context.clone())));

@@ -14,6 +14,11 @@ use crate::words::{set_word, word_at};
 /// Of an array that ends with a terminator.
 pub const MOST_ELEMENTS: usize = 1 << 22;
 
+/// A field that the callee only uses for its own ends, as it does that field's length.
+fn is_ignored(passes: &Passes) -> bool {
+    matches!(passes, Passes::Buffer(Buffer { direction: Direction::None, advances: true, .. }))
+}
+
 impl Record<'_> {
     fn starts(&self) -> impl Iterator<Item = usize> + use<> {
         (0..self.old.len()).step_by(self.layout.size)
@@ -162,7 +167,10 @@ impl<'a> Call<'a> {
                     back: (0, 0),
                 };
                 match rule.passes.bare() {
-                    // In a place for one pointer, null is an answer, so it must differ from no answer.
+                    // Null is an answer, so it must differ from no answer. But a callee looks at a field that it allocates.
+                    Passes::Returned(returned) if returned.free.is_none() && word_at(&theirs, start + rule.at) == 0 => {
+                        self.withhold(sides, &rule.passes, &mut field, holder, fields.len())?
+                    }
                     passes if passes.is_set_by_callee() && rule.name.is_empty() => {
                         self.withhold(sides, passes, &mut field, holder, fields.len())?
                     }
@@ -171,7 +179,7 @@ impl<'a> Call<'a> {
                     Passes::Callback(..) | Passes::Data(_) if original == 0 && has_content => {
                         field.place.copy = word_at(&theirs, start + rule.at);
                     }
-                    passes if original == 0 || !is_used => {
+                    passes if original == 0 || !is_used || is_ignored(passes) => {
                         self.withhold(sides, passes, &mut field, holder, fields.len())?
                     }
                     passes => {
@@ -277,6 +285,7 @@ impl<'a> Call<'a> {
         let (record, Field { rule, start, place, .. }) = (&self.records[index], field);
         let (now, holder) = (word_at(&record.now, start + rule.at), Holder::Element(index, start));
         let back = match rule.passes.bare() {
+            passes if is_ignored(passes) => place.original,
             Passes::Buffer(buffer) => return self.buffer_back(sides, buffer, field, now, holder),
             _ if !record.direction.comes_back() || field.is_withheld && now == place.copy && now != 0 => place.original,
             Passes::Returned(returned) if returned.freed_by.contains(self.name) => {
@@ -403,9 +412,7 @@ impl<'a> Call<'a> {
             set_word(&mut bytes, start + rule.at, back.0);
             // A caller may set a buffer before the struct begins, and the callee has not seen its length.
             if let Passes::Buffer(Buffer { count: Length::Leaf(Operand::Field(count)), .. }) = rule.passes.bare()
-                && begins
-                && *is_withheld
-                && direction != Direction::Out
+                && (begins && *is_withheld && direction != Direction::Out || is_ignored(rule.passes.bare()))
             {
                 let count = start + count.at..start + count.at + count.size;
                 bytes.get_mut(count.clone()).ok_or_else(damaged)?.copy_from_slice(&record.old[count]);

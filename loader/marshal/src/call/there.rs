@@ -155,6 +155,8 @@ impl<'a> Call<'a> {
         sides.caller.check(start, size, direction.comes_back())?;
 
         let says_how_much = buffer.advances || buffer.position.is_some() || buffer.filled.is_some();
+        // A server may have left another client's data there, and a library that a host calls has only that host's.
+        let starts_as_zeros = !says_how_much || buffer.filled.is_some() && sides.caller.domain().is_some();
         let reading = match direction {
             _ if self.lasting.is_some() => None,
             Direction::In if says_how_much || buffer.is_partial => Some(Reading::Start),
@@ -167,7 +169,7 @@ impl<'a> Call<'a> {
         let place = Copied { original: start, copy, size };
         if direction.is_sent() && lent.is_none() {
             sides.caller.send(place, sides.callee.memory_mut())?;
-        } else if direction == Direction::Out && !says_how_much && !self.is_repeating {
+        } else if direction == Direction::Out && starts_as_zeros && !self.is_repeating {
             sides.callee.memory_mut().fill(copy, size, 0)?;
         }
         self.copies.push(place);

@@ -134,7 +134,8 @@ class _Describer:
             place = number(behind["type"], behind["at"], name) | {"offset": behind["offset"]}
             stores.append((place, value % (1 << 64)))
         result = None if failure.result is None else failure.result % (1 << 64)
-        return {"result": result, "stores": stores, "calls": failure.calls}
+        keys = {"result": result, "stores": stores, "calls": failure.calls}
+        return keys | {"gives_message": failure.gives_message}
 
     def effects(self, signature: Signature, names: Names) -> Json:
         known, slot, notes = signature.effects, self.pointers.slot, [*self.interface.notes]

@@ -1,0 +1,117 @@
+//! The program, as the caller of one call.
+
+use std::sync::Arc;
+
+use sfi_loader::{Error, Guest, Memory};
+use sfi_marshal::description::Grant;
+use sfi_marshal::{Caller, Copied, Reading, SharedConnection, SharedContext};
+use smallvec::SmallVec;
+
+use crate::homes::{Home, Homes};
+use crate::program;
+use crate::tenant::{self, Tenant};
+
+pub struct Host<'a> {
+    homes: &'static Homes,
+    home: &'static Home,
+    /// None if the domain has failed.
+    tenant: Option<&'a Tenant>,
+    activation: u64,
+    pub has_lent: bool,
+    /// The tokens of the objects that have ended.
+    pub ended: SmallVec<[u64; 2]>,
+}
+
+pub fn identity(context: &SharedContext) -> usize {
+    Arc::as_ptr(context).addr()
+}
+
+impl<'a> Host<'a> {
+    pub fn new(homes: &'static Homes, home: &'static Home, tenant: Option<&'a Tenant>, activation: u64) -> Self {
+        Self { homes, home, tenant, activation, has_lent: false, ended: SmallVec::new() }
+    }
+}
+
+impl Caller for Host<'_> {
+    fn check(&self, address: u64, size: usize, _: bool) -> Result<(), Error> {
+        let fits = address.checked_add(size as u64).is_some_and(|end| end <= isize::MAX as u64);
+        fits.then_some(()).ok_or_else(|| Error::invalid("its length runs past the end of memory"))
+    }
+
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Error> {
+        program::with_bytes(address, bytes.len(), |own| bytes.copy_from_slice(own));
+        Ok(())
+    }
+
+    fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Error> {
+        program::with_bytes_mut(address, bytes.len(), |own| own.copy_from_slice(bytes));
+        Ok(())
+    }
+
+    fn string_length(&self, address: u64) -> Result<usize, Error> {
+        Ok(program::with_string(address, |text| text.count_bytes()))
+    }
+
+    fn send(&self, bytes: Copied, callee: &mut Memory) -> Result<(), Error> {
+        program::with_bytes(bytes.original, bytes.size, |own| callee.write(bytes.copy, own))
+    }
+
+    fn receive(&mut self, bytes: Copied, callee: &Memory) -> Result<(), Error> {
+        program::with_bytes_mut(bytes.original, bytes.size, |own| callee.read_into(bytes.copy, own))
+    }
+
+    fn allocate(&mut self, size: usize) -> Result<u64, Error> {
+        program::allocate(size, false)
+    }
+
+    fn free(&mut self, address: u64) -> Result<(), Error> {
+        program::free(address);
+        Ok(())
+    }
+
+    fn connection(&mut self, _: &Guest) -> SharedConnection {
+        self.home.connection.clone()
+    }
+
+    /// It points to zeros, as a library's header may have macros that look inside.
+    fn issue_token(&mut self, size: usize) -> Result<u64, Error> {
+        let token = program::allocate(size.max(16), true)?;
+        self.homes.add_token(token, self.home);
+        Ok(token)
+    }
+
+    fn withdraw_token(&mut self, token: u64) {
+        self.homes.remove_token(token);
+        self.ended.push(token);
+        program::free(token);
+    }
+
+    fn lend(&mut self, callee: &mut Guest, original: u64, size: usize, reading: Reading) -> Result<Option<u64>, Error> {
+        let Some(tenant) = self.tenant else { return Ok(None) };
+        let copy = tenant.windows.lend(callee.memory_mut(), self.activation, (original, size), reading)?;
+        self.has_lent |= copy.is_some();
+        Ok(copy)
+    }
+
+    fn note_progress(&mut self, size: usize) {
+        self.tenant.inspect(|tenant| tenant.windows.note_progress(size));
+    }
+
+    fn thunk(&mut self, callee: &Guest, number: usize) -> Result<u64, Error> {
+        tenant::thunk(callee, number)
+    }
+
+    fn grant(
+        &mut self,
+        callee: &mut Guest,
+        rule: &Grant,
+        words: (u64, &[u64]),
+        context: &SharedContext,
+    ) -> Result<(u64, u64), Error> {
+        self.home.files.grant(callee, rule, words, identity(context))
+    }
+
+    fn revoke(&mut self, callee: Option<&mut Guest>, grant: u64, is_given_up: bool) -> Result<(), Error> {
+        self.home.files.revoke(callee, grant, is_given_up)
+    }
+}

@@ -1,0 +1,315 @@
+//! Driving a call. Each *step* runs from the stub until the next time that the program must run.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use sfi_loader::sync::locked;
+use sfi_loader::{Arguments, Error, Guest, Results};
+use sfi_marshal::description::{Allocator, Described};
+use sfi_marshal::{Call, REGISTER_WORDS, Sides, Words, objects_of};
+use sfi_verifier::escape;
+
+use crate::activation::Activation;
+use crate::files::RUNNING;
+use crate::frame::Frame;
+use crate::homes::Home;
+use crate::host::{Host, identity};
+use crate::proxy::Proxy;
+use crate::tenant::{Record, Stack, Tenant};
+use crate::{format, program, report};
+
+const MOST_FAILURE_CALLS: usize = 4;
+/// What the program's own error function is told. The report has the rest.
+const FAILURE_TEXT: &std::ffi::CStr = c"the library has failed in its sandbox";
+
+/// What to do once the function that a step has named returns. It owns nothing, as that may never be.
+#[derive(Clone, Copy)]
+pub enum Next {
+    Resume {
+        home: &'static Home,
+        activation: u64,
+    },
+    /// Call these of the program's functions, and then return the result if there is one.
+    Fail {
+        calls: [Option<(u64, [u64; REGISTER_WORDS])>; MOST_FAILURE_CALLS],
+        result: Option<u64>,
+    },
+}
+
+/// One step of one stub's call.
+pub struct Step<'f> {
+    pub proxy: &'static Proxy,
+    pub frame: &'f mut Frame<Next>,
+    /// The program's, which the proxy's own system calls must not change.
+    pub errno: i32,
+}
+
+/// A function of the program's to call, or None to return.
+type Outcome = Option<(u64, Next)>;
+
+fn next_number() -> u64 {
+    /// Each thread takes many at once.
+    const BATCH: u64 = 1 << 20;
+    static TAKEN: AtomicU64 = AtomicU64::new(1);
+    thread_local!(static NEXT: std::cell::Cell<u64> = const { std::cell::Cell::new(0) });
+    let number = if NEXT.get().is_multiple_of(BATCH) { TAKEN.fetch_add(1, Relaxed) * BATCH } else { NEXT.get() };
+    NEXT.set(number + 1);
+    number
+}
+
+impl Step<'_> {
+    fn name(&self) -> &'static str {
+        &self.proxy.settings.functions[self.frame.function]
+    }
+
+    fn stop(&self, cause: impl std::fmt::Display) -> ! {
+        report::stop(format_args!("{}: {}: {cause}", self.proxy.settings.name, escape(self.name())))
+    }
+
+    pub fn begin(&mut self) -> Outcome {
+        let (proxy, name) = (self.proxy, self.name());
+        let described = proxy.tables.function(name).unwrap_or_else(|reason| {
+            self.stop(format_args!("the program has called it, and the proxy cannot pass it on: {reason}"))
+        });
+        let words = |stack: &[u8]| described.words(&self.frame.arguments.integer, stack);
+        let mut words = program::with_bytes(self.frame.stack, described.stack_size(), words);
+        if let Some(allocator) = &described.allocator {
+            self.frame.results.integer[0] = self.serve_allocator(described, allocator, words);
+            return None;
+        }
+        let text = described.format.as_ref().filter(|format| words[format.at] != 0).map(|format| {
+            let text = format::prepare(described, format, &words, (&self.frame.arguments, self.frame.stack));
+            let text = text.unwrap_or_else(|error| self.stop(error));
+            words[format.at] = text.as_ptr().expose_provenance() as u64;
+            text
+        });
+
+        let tokens = objects_of(&proxy.tables, described, &words, |address| Some(program::word_at(address)));
+        let home = proxy.homes.enter(&tokens).unwrap_or_else(|| {
+            self.stop("its arguments are objects that were made apart, and each is in a domain of its own")
+        });
+        let mut activation = Box::new(Activation {
+            number: next_number(),
+            name,
+            call: Call::new(&proxy.tables, name, described, words),
+            frame: std::ptr::from_ref(self.frame).addr(),
+            stack: None,
+            callback: None,
+            has_windows: false,
+            spent: Duration::ZERO,
+        });
+        activation.call.connect(home.connection.clone(), None);
+        let outcome = self.run(home, activation, |step, activation, sides, tenant| {
+            let stack = *activation.stack.insert(tenant.take_stack(sides.callee)?);
+            let words = activation.call.send(sides, 0)?;
+            let (registers, words) = (described.registers(words, &step.frame.arguments), Words::from_slice(words));
+            if sides.callee.memory().has_threads() {
+                locked(&home.state).latest = activation.call.known_context().map(|context| (name, context.clone()));
+            }
+            let (function, errno) = (step.frame.function, step.errno);
+            step.timed(activation, || {
+                tenant.start(sides.callee, stack, function, (&registers, &words[REGISTER_WORDS..]), errno)
+            })
+        });
+        drop(text);
+        outcome
+    }
+
+    /// The library could not use the program's memory, nor the program the library's. So these never reach the library.
+    fn serve_allocator(&self, described: &'static Described, allocator: &Allocator, words: Words) -> u64 {
+        let block = allocator.frees.map_or(0, |word| words[word]);
+        let Some(size) = &allocator.size else {
+            program::free(block);
+            return 0;
+        };
+        let size = Call::new(&self.proxy.tables, self.name(), described, words).count_of_arguments(size);
+        size.map_or(0, |size| program::reallocate(block, size as usize, allocator.is_zeroed))
+    }
+
+    pub fn go_on(&mut self, next: Next) -> Outcome {
+        match next {
+            Next::Resume { home, activation } => self.resume(home, activation),
+            Next::Fail { mut calls, result } => match calls.iter_mut().find_map(Option::take) {
+                Some((function, integer)) => {
+                    self.frame.arguments = Arguments { integer, ..Arguments::default() };
+                    Some((function, Next::Fail { calls, result }))
+                }
+                None => {
+                    let result =
+                        result.unwrap_or_else(|| self.stop("it has failed, and has no way to tell the program"));
+                    self.frame.results = Results { integer: [result, 0], ..Results::default() };
+                    None
+                }
+            },
+        }
+    }
+
+    fn resume(&mut self, home: &'static Home, number: u64) -> Outcome {
+        let mut state = locked(&home.state);
+        let found =
+            state.suspended.iter().rposition(|it| it.number == number).map(|index| state.suspended.remove(index));
+        drop(state);
+        let activation =
+            found.unwrap_or_else(|| self.stop("a callback has returned, but the program has freed the object"));
+        self.run(home, activation, |step, activation, sides, tenant| {
+            let (callback, stack) =
+                activation.callback.take().zip(activation.stack).expect("it was suspended with both");
+            if activation.has_windows {
+                tenant.windows.set_running(number, true);
+            }
+            activation.call.answer(sides, callback, &mut step.frame.results)?;
+            Record::answer(sides.callee, stack.record, &step.frame.results, step.errno)?;
+            step.timed(activation, || tenant.resume(sides.callee, stack))
+        })
+    }
+
+    /// The loader limits each stretch that the library runs. This limits their sum, which leaves the program's callbacks out.
+    fn timed<T>(&self, activation: &mut Activation, body: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+        RUNNING.set((activation.name, activation.call.known_context().map_or(0, identity)));
+        let Some(limit) = self.proxy.settings.timeout() else { return body() };
+        if activation.spent > limit {
+            return Err(Error::Invalid(format!("{}: timeout: the time limit ran out", escape(activation.name))));
+        }
+        let start = Instant::now();
+        let outcome = body();
+        activation.spent += start.elapsed();
+        outcome
+    }
+
+    /// `enter` runs the library, and gives the number of any callback that it then asks for.
+    fn run(
+        &mut self,
+        home: &'static Home,
+        mut activation: Box<Activation>,
+        enter: impl FnOnce(&mut Self, &mut Activation, &mut Sides, &Tenant) -> Result<Option<usize>, Error>,
+    ) -> Outcome {
+        let tenant = match self.proxy.tenant(home) {
+            Ok(Some(tenant)) => tenant,
+            other => return self.fail(home, activation, other.err()),
+        };
+        let mut host = Host::new(&self.proxy.homes, home, Some(&tenant), activation.number);
+        let outcome = tenant.enter().and_then(|mut callee| {
+            let mut sides = Sides { caller: &mut host, callee: &mut callee };
+            let asked = enter(self, &mut activation, &mut sides, &tenant)?;
+            let function = self.after_library(home, &mut activation, &mut sides, asked)?;
+            activation.has_windows |= host.has_lent;
+            match function {
+                Some(_) if activation.has_windows => tenant.windows.set_running(activation.number, false),
+                Some(_) => {}
+                None => {
+                    release(&mut activation, &mut host, Some((&tenant, &mut callee)))?;
+                    self.release_left_calls(home, &activation, &mut host, Some((&tenant, &mut callee)))?;
+                }
+            }
+            Ok(function)
+        });
+        RUNNING.set(("", 0));
+        drop(host);
+        drop(tenant);
+        match outcome {
+            Ok(Some(function)) => {
+                let next = Next::Resume { home, activation: activation.number };
+                locked(&home.state).suspended.push(activation);
+                Some((function, next))
+            }
+            Ok(None) => {
+                self.proxy.leave(home);
+                None
+            }
+            Err(error) => self.fail(home, activation, Some(error)),
+        }
+    }
+
+    /// Fills the frame with the call's results, or with a callback's arguments. For a callback it gives the function.
+    fn after_library(
+        &mut self,
+        home: &Home,
+        activation: &mut Activation,
+        sides: &mut Sides,
+        asked: Option<usize>,
+    ) -> Result<Option<u64>, Error> {
+        let Stack { record, .. } = activation.stack.expect("the library has run on one");
+        let record = Record::read(sides.callee, record)?;
+        self.errno = record.errno();
+        home.files.settle(sides.callee)?;
+        let Some(number) = asked else {
+            self.frame.results = record.results();
+            return activation.call.receive(sides, &mut self.frame.results).map(|()| None);
+        };
+        let (given, stack) = record.arguments();
+        let callback = activation.callback.insert(activation.call.ask(sides, number, &given, stack)?);
+        let words;
+        (self.frame.arguments, words) = callback.arguments(&given);
+        self.frame
+            .stack_words
+            .iter_mut()
+            .zip(&words[REGISTER_WORDS..])
+            .for_each(|(place, &word)| _ = place.write(word));
+        Ok(Some(callback.function))
+    }
+
+    /// Releases the calls that the program has left by `longjmp`, now that it is sure of that: the object has ended, or
+    /// a later call on it has had the very same frame.
+    fn release_left_calls(
+        &self,
+        home: &'static Home,
+        ended: &Activation,
+        host: &mut Host,
+        mut domain: Option<(&Tenant, &mut Guest)>,
+    ) -> Result<(), Error> {
+        let is_left = |other: &mut Box<Activation>| {
+            let owner = other.call.owner();
+            host.ended.contains(&owner) || (other.frame, owner) == (ended.frame, ended.call.owner()) && owner != 0
+        };
+        let left: Vec<_> = locked(&home.state).suspended.extract_if(.., is_left).collect();
+        let mut outcome = Ok(());
+        for mut activation in left {
+            let domain = domain.as_mut().map(|(tenant, callee)| (*tenant, &mut **callee));
+            outcome = outcome.and(release(&mut activation, host, domain));
+            self.proxy.leave(home);
+        }
+        outcome
+    }
+
+    /// The domain is given up, whichever side is at fault. `error` is None if that has happened before.
+    #[cold]
+    fn fail(&mut self, home: &'static Home, mut activation: Box<Activation>, error: Option<Error>) -> Outcome {
+        let mut state = locked(&home.state);
+        let (tenant, had_failed) = (state.tenant.take(), std::mem::replace(&mut state.has_failed, true));
+        drop(state);
+        drop(tenant);
+        let (library, name) = (&self.proxy.settings.name, escape(activation.name));
+        match error.filter(|_| !had_failed) {
+            Some(Error::Fault(fault)) => report::say(format_args!("{name} has failed: {fault}")),
+            // The engine's own errors start with the function.
+            Some(Error::Invalid(text)) if text.starts_with(&name) => report::say(format_args!("{library}: {text}")),
+            Some(error) => report::say(format_args!("{library}: {name}: {error}")),
+            None => {}
+        }
+        let mut host = Host::new(&self.proxy.homes, home, None, activation.number);
+        let report = activation.call.fail(&mut host, FAILURE_TEXT.as_ptr().expose_provenance() as u64);
+        // With no domain, these only free the program's memory, which cannot fail.
+        let _ = release(&mut activation, &mut host, None);
+        let _ = self.release_left_calls(home, &activation, &mut host, None);
+        self.proxy.leave(home);
+        self.errno = libc::EIO;
+
+        let report = report.unwrap_or_else(|error| self.stop(error));
+        let mut calls =
+            report.calls.into_iter().map(|(function, words)| (function, std::array::from_fn(|index| words[index])));
+        self.go_on(Next::Fail { calls: std::array::from_fn(|_| calls.next()), result: report.result })
+    }
+}
+
+fn release(activation: &mut Activation, host: &mut Host, domain: Option<(&Tenant, &mut Guest)>) -> Result<(), Error> {
+    let (tenant, mut callee) = domain.unzip();
+    let callback = activation.callback.take().map_or(Ok(()), |mut it| it.release(host, callee.as_deref_mut()));
+    let outcome = callback.and(activation.call.release(host, callee.as_deref_mut()));
+    let Some((tenant, callee)) = tenant.zip(callee) else { return outcome };
+    activation.stack.take().into_iter().for_each(|stack| tenant.give_back(stack));
+    if activation.has_windows {
+        tenant.windows.take_back(callee.memory_mut(), activation.number)?;
+    }
+    outcome
+}
