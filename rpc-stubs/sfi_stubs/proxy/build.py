@@ -82,7 +82,7 @@ def _link_module(described: Described, options: Options, work: Path) -> None:
     policy = ["--mode", options.mode, "--protect", options.protect]
     if _needs_threads(described) if options.threads is None else options.threads:
         policy.append("--threads")
-    inputs = [described.library.path.absolute(), *objects, *options.link_options]
+    inputs: list[str | Path] = [described.library.path.absolute(), *objects, *options.link_options]
     _run(
         tool("sfi-link"),
         "-o",
@@ -151,7 +151,7 @@ def build(described: Described, options: Options, folder: Path) -> Path:
             "--as-needed",
         ]
         flags = [word for each in linker for word in ("-Xlinker", each)]
-        inputs = [work / "stubs.o", runtime, "-lpthread", "-ldl", "-lm"]
+        inputs: list[str | Path] = [work / "stubs.o", runtime, "-lpthread", "-ldl", "-lm"]
         _run("gcc", "-shared", "-static-libgcc", "-o", work / "proxy", *flags, *inputs)
         # A program that has the old one mapped keeps that.
         with naming(proxy):

@@ -229,8 +229,7 @@ impl<'a> Call<'a> {
         if let Passes::Buffer(buffer) = rule.passes.bare()
             && let Some(filled) = &buffer.filled
         {
-            let size =
-                if self.has_failed(filled) { 0 } else { self.size(sides.callee, filled, buffer.step, Holder::None)? };
+            let size = self.filled_size(sides.callee, filled, buffer.step, Holder::None)?;
             block.size = block.size.min(size);
         }
         sides.caller.send(block, sides.callee.memory_mut())

@@ -74,6 +74,26 @@ impl Call<'_> {
         checked_size(self.count(callee, count, holder)?, step)
     }
 
+    /// In bytes. A negative result is the library's error code, and then nothing has been filled.
+    pub(super) fn filled_size(
+        &self,
+        callee: &mut Guest,
+        filled: &Count,
+        step: usize,
+        holder: Holder,
+    ) -> Result<usize, Error> {
+        if filled.any(&|each| matches!(each, Operand::Result(number) if number.of_word(self.result) < 0)) {
+            return Ok(0);
+        }
+        let count = filled.evaluate(&mut |operand| match operand {
+            Operand::Behind(number) if self.records.iter().all(|record| record.word != Some(number.at)) => {
+                Err(Error::invalid("its length is behind a null pointer"))
+            }
+            _ => self.operand(Some(callee), operand, holder, false),
+        });
+        checked_size(count?, step)
+    }
+
     /// For a count that needs no callee. It is None where a `size_t` would have overflowed.
     pub fn count_of_arguments(&self, count: &Count) -> Option<u64> {
         count.evaluate(&mut |operand| self.operand(None, operand, Holder::None, false)).ok()?
@@ -82,11 +102,6 @@ impl Call<'_> {
     /// A condition that has no value does not hold.
     pub(super) fn holds(&self, callee: &mut Guest, condition: &Count, holder: Holder) -> Result<bool, Error> {
         Ok(self.value(callee, condition, holder)?.is_some_and(|value| value != 0))
-    }
-
-    /// Whether it names a result that is negative, which is the library's error code.
-    pub(super) fn has_failed(&self, count: &Count) -> bool {
-        count.any(&|each| matches!(each, Operand::Result(number) if number.of_word(self.result) < 0))
     }
 
     pub(super) fn require(

@@ -192,7 +192,7 @@ impl<'a> Call<'a> {
             })?;
             size = (end - start) as usize * buffer.step;
         } else if let Some(filled) = &buffer.filled {
-            size = if self.has_failed(filled) { 0 } else { self.size(sides.callee, filled, buffer.step, holder)? };
+            size = self.filled_size(sides.callee, filled, buffer.step, holder)?;
             if size > place.size {
                 return Err(Error::Invalid(format!("the callee says that it filled {size} bytes, of {}", place.size)));
             }
