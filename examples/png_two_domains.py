@@ -17,7 +17,7 @@ MOST_PIXELS = 1 << 26
 
 
 def decode(data: bytes, crossings: Counter[str | None]) -> bytes:
-    zlib = sfi.load("-lz", header="zlib.h", marshalling=Path(__file__).with_name("zlib.toml"))
+    zlib = sfi.load("-lz", header="zlib.h")
     imports = {name: getattr(zlib, name) for name in ZLIB_FUNCTIONS}
     png = sfi.load("-lpng -lm", header="png.h", imports=imports)
     png.sfi.domain.wrap(lambda call: crossings.update([call.name]), imports=True)

@@ -18,9 +18,7 @@ def shown(text: bytes) -> str:
 
 
 def outline(path: Path) -> None:
-    expat = sfi.load(
-        "-lexpat", header="expat.h", marshalling=Path(__file__).with_name("expat.toml")
-    )
+    expat = sfi.load("-lexpat", header="expat.h")
     depth, text = 0, bytearray()
 
     def flush() -> None:
@@ -41,9 +39,12 @@ def outline(path: Path) -> None:
         flush()
         depth -= 1
 
+    def characters(_: object, piece: Pointer[int], size: int) -> None:
+        text.extend(piece.read(size))
+
     parser = expat.XML_ParserCreate(None)
     expat.XML_SetElementHandler(parser, start, end)
-    expat.XML_SetCharacterDataHandler(parser, lambda _, piece, size: text.extend(piece))
+    expat.XML_SetCharacterDataHandler(parser, characters)
     with path.open("rb") as file:
         while True:
             chunk = file.read(CHUNK_SIZE)

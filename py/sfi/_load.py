@@ -70,7 +70,7 @@ def _request(inputs: Iterable[StrPath], imports: Iterable[str], given: dict[str,
         inputs=words,
         headers=headers,
         flags=shlex.split(flags) if isinstance(flags, str) else list(flags),
-        marshalling=None if marshalling is None else os.fspath(marshalling),
+        marshalling=marshalling if marshalling in (None, False) else os.fspath(marshalling),
         exports=listed("exports"),
         imports=[imports] if isinstance(imports, str) else sorted(imports),
         mode=given["mode"],
@@ -86,7 +86,7 @@ def load(
     header: StrPath | Sequence[StrPath] = (),
     declarations: str | None = None,
     flags: str | Sequence[str] = (),
-    marshalling: StrPath | None = None,
+    marshalling: StrPath | Literal[False] | None = None,
     exports: Sequence[str] = (),
     mode: Literal["sandbox", "match"] = "sandbox",
     protect: Literal["all", "writes"] = "all",
@@ -103,7 +103,8 @@ def load(
     declarations: C, in place of a header or after it. It knows `size_t`, `ssize_t`, `wchar_t`,
         `bool`, `FILE` and the types of stdint.h.
     flags: `-I` and `-D` options for the headers.
-    marshalling: a TOML file of directions, lengths and ownership.
+    marshalling: a TOML file of directions, lengths and ownership. By default, any that comes with
+        sfi for the library adds its checks, and describes it for links. False asks for none.
     exports: symbols to export besides the header's own, such as `fopen`.
     threads: lets the library start threads, and several of the host's be inside it at once.
     instrument: makes it count what it runs, for `library.sfi.domain.save_profile(path)`.

@@ -16,6 +16,7 @@ from sfi.stubs.readers.cxx import CxxError, refuse_if_mangled
 from sfi.stubs.readers.dwarf import read_dwarf
 from sfi.stubs.readers.exports import read_exports
 from sfi.stubs.readers.header import glue_source, read_headers
+from sfi.stubs.readers.libraries import shipped_rules
 from sfi.stubs.text import identifier, is_identifier
 from sfi_stubs.printers import c, cxx, rust
 
@@ -24,7 +25,7 @@ EXAMPLES = """Examples:
   sfi-stubs z.sfi --header zlib.h --lang c -o stubs
   sfi-stubs jpeg.sfi --header jpeglib.h --lang c++ -o stubs
   sfi-stubs plugin.sfi --lang rust -o src        (from the module's DWARF)
-  sfi-stubs z.sfi --header zlib.h --marshalling zlib.toml --lang links -o stubs"""
+  sfi-stubs z.sfi --header zlib.h --lang links -o stubs"""
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -54,6 +55,13 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", dest="folder", type=Path, required=True, metavar="DIR")
     add("--name", help="of the files, and the prefix or namespace (default: the module's)")
     add("--marshalling", type=Path, metavar="FILE.toml", help="directions, lengths and ownership")
+    add(
+        "--no-marshalling",
+        dest="marshalling",
+        action="store_false",
+        default=None,
+        help="use none of the files that come with sfi",
+    )
     add(
         "--backend",
         choices=["sfi", "none"],
@@ -107,22 +115,26 @@ def _links(module: Path, interface: Interface, required: list[str]) -> str:
 
 
 def _generate(given: argparse.Namespace, sources: list[Path]) -> dict[str, str]:
-    """The main file comes first. The headers that were read are added to `sources`."""
+    """The main file comes first. The other files that were read are added to `sources`."""
     name = given.name or identifier(given.module.stem)
     headers = Headers(
         given.header, [*(f"-I{it}" for it in given.I), *(f"-D{it}" for it in given.D)]
     )
     rules = read_rules(given.marshalling) if given.marshalling else Rules()
     exports = read_exports(given.module)
+    shipped = []
     if given.header:
         declared = read_headers(headers, exports.symbols, rules.macros)
         sources += declared.files
         if given.lang == "glue":
             return {f"{name}_glue.c": glue_source(declared, exports.symbols)[0]}
         found = declared.interface
+        if given.marshalling is None:
+            shipped = shipped_rules(given.module, declared)
+            sources += [each.path for each in shipped if each.path]
     else:
         found = read_dwarf(given.module, exports, str(given.module))
-    interface = fit(found, exports, rules)
+    interface = fit(found, exports, rules, shipped)
     if not interface.functions and not interface.imports:
         refuse_if_mangled(str(given.module), interface.left_out, exports.mangled)
     if given.lang == "links":

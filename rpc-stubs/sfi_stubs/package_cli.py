@@ -44,6 +44,12 @@ def _parser() -> argparse.ArgumentParser:
     repeated("-I", "I", "DIR", "look for headers here")
     repeated("-D", "D", "NAME[=VALUE]", "define a macro")
     add("--marshalling", metavar="FILE.toml", help="directions, lengths and ownership")
+    add(
+        "--no-marshalling",
+        dest="marshalling",
+        action="store_false",
+        help="use none of the files that come with sfi",
+    )
     repeated("--export", "exports", "NAME", "export this besides what the header declares")
     repeated("--import", "imports", "NAME", "the host will supply this function")
     add(

@@ -310,7 +310,7 @@ long squeeze(unsigned char *in, long size, unsigned char *out) {
 
 
 def test_zlib_streams_from_another_domain(tmp_path):
-    z = sfi.load("-lz", header="zlib.h", marshalling=ROOT / "examples/zlib.toml")
+    z = sfi.load("-lz", header="zlib.h")
     names = ["deflateInit_", "deflate", "deflateCopy", "deflateEnd"]
     module = build_module(tmp_path / "user.c", ROUND_TRIP, *(f"--import={it}" for it in names))
     client = sfi.Domain(sfi.Module(module), imports={name: getattr(z, name) for name in names})

@@ -24,6 +24,7 @@ from sfi.stubs.readers.cxx import mangled_functions, refuse_if_mangled
 from sfi.stubs.readers.dwarf import read_dwarf
 from sfi.stubs.readers.exports import read_exports
 from sfi.stubs.readers.header import Declared, glue_source, read_headers
+from sfi.stubs.readers.libraries import shipped_rules
 from sfi.stubs.request import CODE, MODULE, STUBS, Declarations, Request
 
 
@@ -227,7 +228,8 @@ def build(request: Request, folder: Path) -> Built:
     if not request.is_module and any(it.symbol not in exports.symbols for it in found.functions):
         # The link has dropped what nothing exports.
         exports.mangled |= _mangled_functions(request)
-    interface = fit(found, exports, rules)
+    shipped = shipped_rules(module, declared) if declared and request.marshalling is None else []
+    interface = fit(found, exports, rules, shipped)
     if not interface.functions and not interface.imports:
         refuse_if_mangled(" ".join(request.inputs), interface.left_out, exports.mangled)
     [text] = python_printer.files(interface, "library").values()

@@ -133,6 +133,7 @@ def _build(request: Request, entry: Path) -> _Result:
     # The tools take longer to import than a cached library takes to load.
     from sfi.stubs.build import build, trim_cache
     from sfi.stubs.outputs import write_whole
+    from sfi.stubs.shipped import FOLDER
 
     # Another process may be building too, so only what is long finished goes.
     for stale in entry.glob("*/"):
@@ -143,7 +144,9 @@ def _build(request: Request, entry: Path) -> _Result:
     folder = Path(tempfile.mkdtemp(dir=entry))
     try:
         built = build(request, folder)
-        sources = [*built.sources, *Path(__file__).parent.rglob("*.py")]
+        # The folder itself changes when it gains a file.
+        shipped = [FOLDER, *FOLDER.glob("*.toml")]
+        sources = [*built.sources, *shipped, *Path(__file__).parent.rglob("*.py")]
         stamps = {str(path.absolute()): _stamp(str(path)) for path in sources}
         checksum = _checksum(folder, _contents(folder))
         manifest = {

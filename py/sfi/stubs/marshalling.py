@@ -21,6 +21,7 @@ else:
     import tomli as tomllib
 
 VERSION = 1
+_DOES_NOT_FIT = "its description does not fit this version: {}"
 _TABLES: dict[str, tuple[type, str]] = {
     "functions": (dict, "a table"),
     "callbacks": (dict, "a table"),
@@ -58,6 +59,8 @@ class Rules:
     library: Library = field(default_factory=Library)
     is_shipped: bool = False
     """One that comes with sfi serves many versions of its library, so parts of it may not apply."""
+    symbols: set[str] | None = None
+    """If the interface may have other libraries' functions too: those that the rules are for."""
 
 
 def _library(path: Path, table: dict[str, Any]) -> Library:
@@ -260,7 +263,9 @@ class _Annotator:
                 elif not self.rules.is_shipped or any(it.name == member for it in record.members()):
                     known[member] = self.field(record, member, rule)
             except StubError as error:
-                raise StubError(f"{where}.{member}: {error}") from None
+                if not self.rules.is_shipped:
+                    raise StubError(f"{where}.{member}: {error}") from None
+                interface.refusals[record] = _DOES_NOT_FIT.format(f"{name}.{member}: {error}")
         for member, each in known.items():
             if any(known.get(it, each).link == "private" for it in expressions.names(each.length)):
                 raise StubError(f"{where}.{member}: its length is private")
@@ -290,7 +295,7 @@ class _Annotator:
                 message = f"{self.rules.path}: {title}.{titles[signature]}.{error}"
                 if not self.rules.is_shipped:
                     raise StubError(message) from None
-                signature.effects.refusal = f"its description does not fit this version: {error}"
+                signature.effects.refusal = _DOES_NOT_FIT.format(error)
 
     def is_slot(self, name: str) -> bool:
         def has(value: object) -> bool:
@@ -306,7 +311,12 @@ def annotate(interface: Interface, rules: Rules, exported: set[str]) -> None:
     callbacks = [each for each in interface.types() if isinstance(each, Signature)]
     for signature in callbacks + [each.signature for each in interface.functions]:
         _infer(signature)
+    apply_rules(interface, rules, exported)
 
+
+def apply_rules(interface: Interface, rules: Rules, exported: set[str]) -> None:
+    """On top of what has been inferred, and of other libraries' rules."""
+    callbacks = [each for each in interface.types() if isinstance(each, Signature)]
     for name, types in rules.macros.items():
         if name not in interface.macros and not rules.is_shipped:
             reason = f"it does not compile with parameters of the types {types!a}"
@@ -314,7 +324,7 @@ def annotate(interface: Interface, rules: Rules, exported: set[str]) -> None:
                 reason = "the headers have no such macro with parameters"
             raise StubError(f"{rules.path}: macros.{name}: {reason}")
 
-    interface.notes = rules.notes
+    interface.notes |= rules.notes
     annotator = _Annotator(interface, rules, exported)
     callback_names = {each.name: [each] for each in callbacks}
     for name, type in interface.typedefs.items():
@@ -327,4 +337,5 @@ def annotate(interface: Interface, rules: Rules, exported: set[str]) -> None:
     by_symbol: dict[str, list[Signature]] = {}
     for each in interface.functions:
         by_symbol.setdefault(each.symbol, []).append(each.signature)
-    annotator.table("functions", {it.name: by_symbol[it.symbol] for it in interface.functions})
+    own = (it for it in interface.functions if rules.symbols is None or it.symbol in rules.symbols)
+    annotator.table("functions", {it.name: by_symbol[it.symbol] for it in own})

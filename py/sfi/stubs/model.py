@@ -134,6 +134,11 @@ class Transfer:
     Only those are copied back, and more than `length` (or, with none, the host's container) is an
     error. If it names the result, and that is negative, nothing was filled.
     """
+    shipped: Literal["in", "out", "inout", "none"] | None = None
+    """For stubs, if the lengths are from a file that comes with sfi: the direction that it gives.
+
+    The host has not asked for that file, so its lengths are checks, and `direction` is as inferred.
+    """
 
     # Stubs have no use for the rest, and `simplify` takes it away from them.
     when: str | None = None
@@ -287,8 +292,9 @@ class Interface:
     handles: dict[Record, str | None] = field(default_factory=dict)
     """Each with the slot that its first word mirrors, if any."""
     checks: dict[Record, list[tuple[str, str]]] = field(default_factory=dict)
+    refusals: dict[Record, str] = field(default_factory=dict)
     notes: dict[str, int] = field(default_factory=dict)
-    """These four are for calls from another domain, or through a proxy."""
+    """These five are for calls from another domain, or through a proxy."""
     links: Description = field(default_factory=Description)
 
     def names(self) -> list[str]:

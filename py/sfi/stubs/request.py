@@ -21,7 +21,8 @@ class Request:
     inputs: Sequence[str]
     headers: Sequence[str | Declarations]
     flags: Sequence[str]
-    marshalling: str | None
+    marshalling: str | Literal[False] | None
+    """With None, the files that come with sfi serve."""
     exports: Sequence[str]
     imports: Sequence[str]
     mode: str

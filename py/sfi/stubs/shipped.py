@@ -15,8 +15,11 @@ def all_shipped() -> list[Rules]:
     return [replace(read_rules(path), is_shipped=True) for path in sorted(FOLDER.glob("*.toml"))]
 
 
-def for_library(name: str) -> Rules | None:
+def is_for(rules: Rules, name: str) -> bool:
     """`name` is a file's or its soname, such as `libz.so.1`, or an option such as `-lz`."""
     found = re.fullmatch(r"-l([^:].*)|(?:-l:)?lib(.+?)\.(?:a|so[.\d]*)", Path(name).name)
-    stem = found and (found[1] or found[2])
-    return next((each for each in all_shipped() if stem in each.library.names), None)
+    return found is not None and (found[1] or found[2]) in rules.library.names
+
+
+def for_library(name: str) -> Rules | None:
+    return next((each for each in all_shipped() if is_for(each, name)), None)

@@ -3,10 +3,12 @@
 A host that uses stubs is there to decide, so any other pointer reaches it as one with no rule does.
 """
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 
 from sfi.stubs import expressions
-from sfi.stubs.model import Interface, Pointer, Signature, Transfer, Type, holds_pointers
+from sfi.stubs.model import Interface, Parameter, Pointer, Signature, Transfer, Type, holds_pointers
 
 
 def _is_simple(length: int | str | None, signature: Signature, is_callback: bool) -> bool:
@@ -46,13 +48,80 @@ def _simplified(
         length=transfer.length,
         filled=transfer.filled,
         free=transfer.free,
+        shipped=transfer.shipped,
     )
 
 
-def simplify(interface: Interface) -> None:
+def _with_checks(inferred: Parameter, stated: Transfer) -> Parameter:
+    """`stated` has been simplified."""
+    type, length = inferred.type, stated.length
+    if (
+        length is None
+        or not isinstance(type, Pointer)
+        or holds_pointers(type.target)
+        or inferred.transfer.has_length
+        or inferred.fixed is not None
+        # A number is the most that the library could need, and a caller may know that less will do.
+        or (isinstance(length, int) and length != 1)
+    ):
+        return inferred
+    checks = replace(
+        inferred.transfer, length=length, filled=stated.filled, shipped=stated.direction or "inout"
+    )
+    return replace(inferred, transfer=checks)
+
+
+def _can_count(signature: Signature, transfer: Transfer) -> bool:
+    """Whether each pointer that its lengths name is itself copied."""
+    names = {*expressions.names(transfer.length), *expressions.names(transfer.filled)}
+    return all(
+        each.transfer.length == 1
+        for each in signature.parameters
+        if each.name in names and isinstance(each.type, Pointer)
+    )
+
+
+def _keep_meaning(signature: Signature, inferred: Signature, is_callback: bool) -> None:
+    stated, signature.returned = [*signature.parameters], inferred.returned
+    signature.parameters[:] = inferred.parameters
+    if is_callback or signature.effects.refusal is not None:
+        return
+    for index, each in enumerate(stated):
+        # A link has no length for what it does not copy, such as a handle or the caller's data.
+        if each.transfer.link is None:
+            rule = _simplified(each.transfer, each.type, signature, is_callback)
+            signature.parameters[index] = _with_checks(inferred.parameters[index], rule)
+    signature.parameters[:] = [
+        each if _can_count(signature, each.transfer) else plain
+        for each, plain in zip(signature.parameters, inferred.parameters, strict=True)
+    ]
+
+
+@contextlib.contextmanager
+def only_checking(interface: Interface) -> Iterator[None]:
+    """Of the rules that are applied meanwhile, stubs keep only the lengths of functions' arguments.
+
+    This is for rules that the host has not asked for. Any other would change a type, or who frees
+    or keeps something, under a program that is right without it.
+    """
+    before = [
+        (each, replace(each, parameters=[*each.parameters]), is_callback)
+        for each, is_callback in _signatures(interface)
+    ]
+    yield
+    for signature, inferred, is_callback in before:
+        _keep_meaning(signature, inferred, is_callback)
+
+
+def _signatures(interface: Interface) -> list[tuple[Signature, bool]]:
+    """Each with whether it is a callback's."""
     callbacks = {each for each in interface.types() if isinstance(each, Signature)}
-    for signature in callbacks | {each.signature for each in interface.functions}:
-        is_callback = signature in callbacks
+    functions = {each.signature for each in interface.functions}
+    return [(each, each in callbacks) for each in callbacks | functions]
+
+
+def simplify(interface: Interface) -> None:
+    for signature, is_callback in _signatures(interface):
         signature.parameters[:] = [
             replace(it, transfer=_simplified(it.transfer, it.type, signature, is_callback))
             for it in signature.parameters

@@ -1,6 +1,7 @@
 """A C header with a function for each export. Each returns a status, and its result through a pointer."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from sfi import StubError
 from sfi.stubs import abi, model
@@ -13,6 +14,20 @@ from sfi_stubs.printers.common import C_KEYWORDS, c_number, c_string
 _LIBRARY_VERBS = ["open", "from_bytes", "attach", "close", "start", "link", "link_all", "describe"]
 _LOCALS = """library status result returned copies words call free memset extra extra_count function pointer size
 data rest binding domain registers stack results""".split()  # noqa: SIM905
+
+
+def _form(function: Function, is_copying: bool) -> Function:
+    """A length gives a parameter another type, so those of a shipped file go in a second function."""
+
+    def settled(parameter: Parameter) -> Parameter:
+        known = parameter.transfer
+        if known.shipped is None:
+            return parameter
+        stated = replace(known, direction=known.shipped) if is_copying else model.Transfer()
+        return replace(parameter, transfer=stated)
+
+    parameters = [*map(settled, function.signature.parameters)]
+    return replace(function, signature=replace(function.signature, parameters=parameters))
 
 
 class _Printer:
@@ -331,7 +346,7 @@ static inline sfi_status {library}_start({library} *library, sfi_status status, 
         yield from self.library_functions()
         yield from self.types.accessors(self.library)
         for function in interface.functions:
-            yield from self.call_stub(next(names), function)
+            yield from self.call_stub(next(names), _form(function, is_copying=False))
         for signature in common.callbacks(interface):
             yield from self.return_stub(signature)
         for each in interface.variables:
@@ -341,6 +356,10 @@ static inline sfi_status {library}_start({library} *library, sfi_status status, 
                 next(names), f"const {self.library} *library, {pointer} *found"
             )
             yield f"  return sfi_variable(library->domain, {c_string(each.symbol.encode())}, &found->address);\n}}"
+        for function in interface.functions:
+            if any(each.transfer.shipped for each in function.signature.parameters):
+                name = self.types.claim(f"{function.name}_copying")
+                yield from self.call_stub(name, _form(function, is_copying=True))
         yield from self.types.try_forms()
         yield ""
         for constant in interface.constants:

@@ -282,6 +282,8 @@ class Pointers:
 
     def members(self, record: Record, bit: int, prefix: str) -> Iterator[tuple[Field, Transfer]]:
         """With those of the structs inside it. Those have dots in their names."""
+        if record in self.interface.refusals:
+            raise Refusal(self.interface.refusals[record])
         rules = self.interface.fields.get(record, {})
         for each in record.members():
             rule = rules.get(each.name, Transfer())

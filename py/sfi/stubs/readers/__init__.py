@@ -1,11 +1,14 @@
 """Makes the interface of a module, from its headers or its DWARF."""
 
+import contextlib
+from collections.abc import Sequence
+
 from sfi.stubs import abi, links
-from sfi.stubs.marshalling import Rules, annotate
+from sfi.stubs.marshalling import Rules, annotate, apply_rules
 from sfi.stubs.model import GLUE_PREFIX, Interface
 from sfi.stubs.readers.cxx import ONLY_MANGLED
 from sfi.stubs.readers.exports import Exports
-from sfi.stubs.simplify import simplify
+from sfi.stubs.simplify import only_checking, simplify
 
 NOT_EXPORTED = "the module does not export it"
 NO_GLUE = "it is a macro or an inline function, and the module has no glue for it"
@@ -38,9 +41,14 @@ def annotated(declared: Interface, exports: Exports, rules: Rules) -> Interface:
     return interface
 
 
-def fit(declared: Interface, exports: Exports, rules: Rules) -> Interface:
+def fit(
+    declared: Interface, exports: Exports, rules: Rules, shipped: Sequence[Rules] = ()
+) -> Interface:
     """The same, for stubs. They carry the description for calls from other domains."""
     interface = annotated(declared, exports, rules)
-    interface.links = links.describe(interface)
+    with only_checking(interface) if shipped else contextlib.nullcontext():
+        for each in shipped:
+            apply_rules(interface, each, exports.functions)
+        interface.links = links.describe(interface)
     simplify(interface)
     return interface

@@ -42,9 +42,23 @@ class Declared:
     """The symbols of the library's own headers."""
     glue: dict[str, macros.Glue] = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)
+    includes: dict[str, list[str]] = field(default_factory=dict)
+    """What each file includes, other than standard headers."""
+    symbols_in: dict[str, set[str]] = field(default_factory=dict)
+    """For each of the library's own headers."""
+
+    def names(self, header: str) -> bool:
+        """Whether the user has given a header that `#include` spells in this way."""
+        return any(each.endswith(f"/{header}") for each in self.includes.get(MAIN, ()))
+
+    def symbols_from(self, header: str) -> set[str]:
+        """Those in a header and in what it includes. There are none if it was not read."""
+        found = [it for it in _reached(self.includes, [MAIN]) if it.endswith(f"/{header}")]
+        files = {*found, *_reached(self.includes, found)}
+        return {symbol for file in files for symbol in self.symbols_in.get(file, ())}
 
 
-def _own_files(cursors: list[Cursor]) -> set[str]:
+def _includes(cursors: list[Cursor]) -> dict[str, list[str]]:
     edges: dict[str, list[str]] = {}
     for cursor in cursors:
         if is_kind(cursor, "INCLUSION_DIRECTIVE") and cursor.location.file is not None:
@@ -54,12 +68,16 @@ def _own_files(cursors: list[Cursor]) -> set[str]:
                 edges.setdefault(cursor.location.file.name, []).append(
                     cursor.get_included_file().name
                 )
-    own, pending = set(), [MAIN]
+    return edges
+
+
+def _reached(includes: dict[str, list[str]], starts: list[str]) -> set[str]:
+    found, pending, edges = set(), [*starts], dict(includes)
     while pending:
         included = edges.pop(pending.pop(), [])
-        own.update(included)
+        found.update(included)
         pending += included
-    return own
+    return found
 
 
 def _declaration(cursor: Cursor) -> str:
@@ -130,7 +148,8 @@ def read_headers(headers: Headers, wanted: set[str], macro_types: dict[str, str]
     """Reads the library's own declarations, and the standard ones whose symbols are `wanted`."""
     headers, unit = _parse(headers)
     cursors = list(unit.cursor.get_children())
-    own_files, types, found = _own_files(cursors), Types(), Declared(headers)
+    types, found = Types(), Declared(headers, includes=_includes(cursors))
+    own_files = _reached(found.includes, [MAIN])
     found.files = sorted({Path(each.include.name).resolve() for each in unit.get_includes()})
     functions: dict[str, Function] = {}
     variables: dict[str, Variable] = {}
@@ -167,6 +186,7 @@ def read_headers(headers: Headers, wanted: set[str], macro_types: dict[str, str]
                 continue
             if is_own:
                 found.own.add(symbol)
+                found.symbols_in.setdefault(file.name, set()).add(symbol)
         elif not is_own:
             continue
         elif is_kind(cursor, "MACRO_DEFINITION"):

@@ -165,6 +165,8 @@ def _parameter(function: Function, position: int, slots: list[Slot], given: int 
     signature = function.signature
     parameter = signature.parameters[position]
     type, transfer, fixed = parameter.type, parameter.transfer, parameter.fixed
+    if transfer.shipped:
+        transfer = replace(transfer, length=None, filled=None)
     if isinstance(type, model.Pointer) and isinstance(fixed, int):
         type, fixed = model.ULONG, fixed % (1 << 64)
     return ParameterPlan(
