@@ -13,7 +13,7 @@ from sfi_bench.large import DEFAULT_LIBRARY
 from sfi_bench.sides import POLICIES
 from sfi_bench.suite import SCALES, choose_libraries
 
-PARTS = ["suite", "shared", "threads", "peers", "hosts", "large", "tools"]
+PARTS = ["suite", "shared", "threads", "peers", "hosts", "proxies", "large", "tools"]
 EXAMPLES = """examples:
   sfi-bench -k zlib,lua.calls --policies sandbox
   sfi-bench parse.o -lexpat --function parse_all"""

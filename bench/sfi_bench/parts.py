@@ -16,7 +16,7 @@ from typing import Any
 from rich.console import Console, RenderableType
 from rich.progress import Progress
 
-from sfi_bench import large, peers, suite, tables, threads
+from sfi_bench import large, peers, proxies, suite, tables, threads
 from sfi_bench.build_dir import BenchError, BuildDir, run
 from sfi_bench.hosting import Hosts
 from sfi_bench.measure import Times, measure, pinned
@@ -76,6 +76,7 @@ class Bench:
             "threads": self.run_threads,
             "peers": self.run_peers,
             "hosts": self.run_hosts,
+            "proxies": self.run_proxies,
             "large": self.run_large,
             "tools": self.run_tools,
         }
@@ -163,6 +164,14 @@ class Bench:
 
             figure = break_even_figure(results, self.results.get("suite"))
             save(figure, self.options.output / "break-even.png")
+
+    def run_proxies(self, build_dir: BuildDir) -> None:
+        if find_library("z") is None or not (library := find_file(proxies.LIBRARY)):
+            return self.leave_out("the proxy", "it needs zlib1g-dev")
+        with pinned(self.options.cpu):
+            timings = proxies.measure(build_dir, library, self.options.rounds)
+        self.record("proxies", timings)
+        show(tables.proxy_table(timings))
 
     def run_large(self, build_dir: BuildDir) -> None:
         name = self.options.large

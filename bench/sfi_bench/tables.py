@@ -8,6 +8,7 @@ from rich.table import Column, Table
 
 from sfi_bench.hosting import Placement
 from sfi_bench.overheads import Overheads, Ratio
+from sfi_bench.proxies import ProxyTiming
 from sfi_bench.sides import CONTROL, NATIVE, SHARED
 from sfi_bench.threads import SpeedUp
 from sfi_bench.timing import Timing
@@ -121,6 +122,17 @@ def timing_table(title: str, timings: Sequence[Timing]) -> Table:
         if row.baseline and row.baseline_tenfold:
             cells.append(f"{row.baseline_tenfold / row.baseline:.1f}x")
         table.add_row(*cells)
+    return table
+
+
+def proxy_table(timings: Sequence[ProxyTiming]) -> Table:
+    columns = ["native", "the module alone", "the proxy", "points more", "time more"]
+    table = new_table("zlib through a proxy", "", columns)
+    for row in timings:
+        more = row.proxy - (row.module or row.native)
+        points = f"{100 * more / row.native:+.1f}" if row.module else ""
+        times = (duration(each) if each else "" for each in (row.native, row.module, row.proxy))
+        table.add_row(row.title, *times, points, duration(max(more, 0)))
     return table
 
 

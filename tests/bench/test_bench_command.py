@@ -203,6 +203,12 @@ def test_hosts(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(PNG)
 
 
+def test_a_proxy(tmp_path):
+    table, results = bench(tmp_path, "--parts=proxies")
+    assert len(results["proxies"]) == 9
+    assert all(row["title"] in table and row["proxy"] > 0 for row in results["proxies"])
+
+
 def test_a_large_library(tmp_path):
     table, results = bench(tmp_path, "--parts=large", "--large=libz.so.1")
     sizes = results["large"]["sizes"]
