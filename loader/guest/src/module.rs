@@ -42,6 +42,12 @@ impl Module {
         loading(|| LoadedModule::verify(name, Unverified::new(bytes), weakest, None))
     }
 
+    /// The same for one that is a constant of the program's, which saves a copy.
+    pub fn from_static(name: impl AsRef<[u8]>, bytes: &'static [u8], weakest: Protect) -> Result<Self, Error> {
+        let name = name.as_ref();
+        loading(|| LoadedModule::verify(name, Unverified::new(bytes), weakest, None))
+    }
+
     pub fn from_image(name: impl AsRef<[u8]>, image: VerifiedImage) -> Result<Self, Error> {
         let name = name.as_ref();
         loading(|| LoadedModule::from_image(name, image))

@@ -62,10 +62,11 @@ impl Unverified {
         }
     }
 
-    pub fn new(bytes: Vec<u8>) -> Self {
+    pub fn new(bytes: impl Into<Bytes>) -> Self {
+        let bytes: Bytes = bytes.into();
         let size = Some(bytes.len() as u64).filter(|size| (LARGE..=MAX_FILE_SIZE).contains(size));
         let sealed = size.and_then(|size| Self::sealed(size, |mut copy| copy.write_all(&bytes)));
-        sealed.unwrap_or_else(|| Self { bytes: bytes.into(), file: ModuleFile::default() })
+        sealed.unwrap_or_else(|| Self { bytes, file: ModuleFile::default() })
     }
 
     /// None where there can be no such file, as under a low `RLIMIT_FSIZE`.

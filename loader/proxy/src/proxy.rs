@@ -30,7 +30,7 @@ impl Proxy {
         Ok(Self {
             tables: Tables::parse(descriptor.description.get())?,
             homes: Homes::new(settings.is_independent),
-            module: Module::from_bytes(&settings.name, descriptor.module.get().into(), protect)?,
+            module: Module::from_static(&settings.name, descriptor.module.get(), protect)?,
             config: settings.config()?,
             settings,
             has_reported_refusal: AtomicBool::new(false),

@@ -17,6 +17,8 @@ use sfi_verifier::layout::PAGE_SIZE;
 
 use crate::program;
 
+/// A smaller buffer is copied whole, into the block that a domain keeps for that.
+const LARGEST_PLAIN: usize = 24 << 10;
 /// Less than this is not worth saving.
 const LEAST_COPY: usize = 16 << 10;
 const LEAST_STEP: u32 = 64 << 10;
@@ -79,7 +81,7 @@ impl Windows {
         self.expected.store(size.max(self.expected.load(Relaxed) / 4 * 3), Relaxed);
     }
 
-    /// Gives the address of the copy, or None if all of it may as well be copied now.
+    /// Gives the address of the copy, or None if it is too small for a window.
     pub fn lend(
         self: &Arc<Self>,
         memory: &mut Memory,
@@ -87,24 +89,29 @@ impl Windows {
         (original, size): (u64, usize),
         reading: Reading,
     ) -> Result<Option<u64>, Error> {
-        let ahead = match reading {
-            Reading::Start => (self.expected.load(Relaxed) / 2 * 3).clamp(LEAST_COPY, MOST_AHEAD),
-            Reading::All | Reading::Nothing => MOST_AHEAD,
-        };
-        if size <= ahead + LEAST_COPY {
+        if size <= LARGEST_PLAIN {
             return Ok(None);
         }
-        let ahead = if reading == Reading::Nothing { LEAST_COPY } else { ahead } as u32;
+        let ahead = match reading {
+            Reading::Start => (self.expected.load(Relaxed) / 2 * 3).clamp(LEAST_COPY, MOST_AHEAD),
+            Reading::All => MOST_AHEAD,
+            Reading::Nothing => LEAST_STEP as usize,
+        };
         let mut all = locked(&self.all);
         let index = self.free_window(&mut all, memory, size)?;
-        let window = &mut all[index];
-        window.open_up_to(memory, window.pages.start + (ahead + CACHE_LINE).next_multiple_of(PAGE_SIZE), false)?;
-        let copy = (window.open_end - ahead - CACHE_LINE).next_multiple_of(CACHE_LINE) + original as u32 % CACHE_LINE;
-        let (original, first) = (Some(original).filter(|_| reading != Reading::Nothing), window.open_end - copy);
+        let (window, mut ahead) = (&mut all[index], ahead.min(size) as u32);
+        window.open_up_to(memory, window.pages.start + (ahead + 2 * CACHE_LINE).next_multiple_of(PAGE_SIZE), false)?;
+        if reading == Reading::Nothing {
+            ahead = (window.open_end - window.pages.start - 2 * CACHE_LINE).min(size.min(LARGEST) as u32);
+        }
+        let copy =
+            (window.open_end - ahead - 2 * CACHE_LINE).next_multiple_of(CACHE_LINE) + original as u32 % CACHE_LINE;
+        let original = Some(original).filter(|_| reading != Reading::Nothing);
+        let first = size.min((window.open_end - copy) as usize);
         window.loan = Some(Loan { activation, original, copy, size, is_running: true });
         drop(all);
         let copy = memory.base() + u64::from(copy);
-        original.map_or(Ok(()), |it| program::with_bytes(it, first as usize, |bytes| memory.write(copy, bytes)))?;
+        original.map_or(Ok(()), |it| program::with_bytes(it, first, |bytes| memory.write(copy, bytes)))?;
         Ok(Some(copy))
     }
 

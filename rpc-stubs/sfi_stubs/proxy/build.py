@@ -92,6 +92,8 @@ def _link_module(described: Described, options: Options, work: Path) -> None:
         "--import=sfi_proxy_call_back",
         *policy,
     )
+    # Only sfi-inspect reads it, and each start of the program would copy it.
+    _run("objcopy", "--remove-section=.debug_sfi", work / "module")
 
 
 def _settings(described: Described, options: Options) -> dict[str, object]:
