@@ -1,6 +1,7 @@
-"""Sandboxes the system's zlib, times it against native, and contains a wild store."""
+"""Sandboxes the system's zlib, times it against native, proxies it, and contains a wild store."""
 
 import ctypes
+import os
 import shlex
 import subprocess
 import tempfile
@@ -25,8 +26,8 @@ def step(command: str, folder: Path) -> None:
     subprocess.run(shlex.split(command), cwd=folder, check=True)
 
 
-def round_trip(command: list[str | Path], data: bytes) -> RoundTrip:
-    output = subprocess.check_output(command, input=data).decode()
+def round_trip(command: list[str | Path], data: bytes, **variables: str) -> RoundTrip:
+    output = subprocess.check_output(command, input=data, env=os.environ | variables).decode()
     size, packed_size, checksum, deflate, inflate = output.split()
     return RoundTrip((size, packed_size, checksum), float(deflate), float(inflate))
 
@@ -39,12 +40,24 @@ def time_zlib(folder: Path) -> None:
     step("sfi-link -o round_trip.sfi round_trip.sfi.o -lz", folder)
     step("sfi-verify round_trip.sfi", folder)
 
+    sandboxed: list[str | Path] = ["sfi-run", "--anywhere", folder / "round_trip.sfi"]
+    compare([folder / "native"], sandboxed)
+
+
+def proxy_zlib(folder: Path) -> None:
+    print("\nSandboxing libz.so.1 under an ordinary program, by LD_LIBRARY_PATH=proxies alone:")
+    step("gcc -o ordinary round_trip.o -lz", folder)
+    step("sfi-proxy libz.so.1 -o proxies", folder)
+    compare([folder / "ordinary"], [folder / "ordinary"], LD_LIBRARY_PATH=str(folder / "proxies"))
+
+
+def compare(plain_command: list[str | Path], command: list[str | Path], **variables: str) -> None:
     sample = subprocess.check_output(["gcc", "-print-file-name=libc.a"], text=True).strip()
     data = Path(sample).read_bytes()
     native, sandboxed = [], []
     for _ in range(ROUNDS):
-        native.append(round_trip([folder / "native"], data))
-        sandboxed.append(round_trip(["sfi-run", "--anywhere", folder / "round_trip.sfi"], data))
+        native.append(round_trip(plain_command, data))
+        sandboxed.append(round_trip(command, data, **variables))
     if len({run.result for run in native + sandboxed}) != 1:
         raise SystemExit("the sandboxed zlib gave another result than the native one")
 
@@ -89,6 +102,7 @@ def main() -> None:
         for source in SOURCES.glob("*.c"):
             (folder / source.name).write_bytes(source.read_bytes())
         time_zlib(folder)
+        proxy_zlib(folder)
         contain_wild_store(folder)
 
 

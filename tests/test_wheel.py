@@ -288,7 +288,7 @@ def test_either_wheel_outlives_the_other(tmp_path):
 def test_the_demo(tmp_path):
     output = run(sys.executable, ROOT / "demo/demo.py", cwd=tmp_path).stdout
     for work in ("deflate", "inflate"):
-        assert re.search(rf"{work} +[\d.]+ ms +[\d.]+ ms", output)
+        assert len(re.findall(rf"{work} +[\d.]+ ms +[\d.]+ ms", output)) == 2
     assert "overwritten with 0xbad" in output
     assert output.count("still holds 0x600d") == 2
     assert "wild_store.c:3" in output

@@ -32,6 +32,13 @@ def test_linked_plainly_it_corrupts_its_host(work):
     assert output.endswith(GOOD.format("admin"))
 
 
+def test_a_proxy_contains_it_under_the_same_host(work):
+    done = run("./host", cwd=work, env={"LD_LIBRARY_PATH": "proxies"})
+    good = GOOD.format("guest")
+    assert done.stdout == f"{good}crafted image\n  user: guest\n{good}"
+    assert "decode has failed: libdecoder.so: wild access: write" in done.stderr
+
+
 def test_in_a_domain_it_gives_an_error(work):
     assert "wild access: write" in error_of(work, "sandbox.sfi")
 

@@ -73,7 +73,19 @@ def uses(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "case",
-    ["allocators", "threads", "callbacks_together", "forks", "many_streams", "vast_input", "changing_input", "headers", "errors", "files", "jumps"],
+    [
+        "allocators",
+        "threads",
+        "callbacks_together",
+        "forks",
+        "many_streams",
+        "vast_input",
+        "changing_input",
+        "headers",
+        "errors",
+        "files",
+        "jumps",
+    ],
 )
 def test_other_uses(proxies, uses, tmp_path, case):
     assert proxies.agree(uses, case, cwd=tmp_path).stdout.endswith("done\n")

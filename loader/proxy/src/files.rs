@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use libc::*;
 use sfi_loader::sync::{Mutex, cancellation, locked};
-use sfi_loader::{Config, Crossing, Entries, Error, Guest, Syscall, Wrapper};
+use sfi_loader::{Config, Crossing, Entries, Error, Guest, Syscall, Trace, Wrapper};
 use sfi_marshal::description::{Access, FileBy, Grant};
 
 use crate::settings::Settings;
@@ -336,7 +336,7 @@ impl Files {
             }
             crossing.proceed()?;
             // A library may do without a file and say nothing, so that its answers differ.
-            if let Some(trace) = crossing.trace().filter(|it| it.reason.is_some() && is_worth_saying(it.syscall))
+            if let Some(trace) = crossing.trace().filter(is_worth_saying)
                 && !has_reported.swap(true, Relaxed)
             {
                 report::say(format_args!(
@@ -355,6 +355,13 @@ impl Files {
     }
 }
 
-fn is_worth_saying(syscall: Syscall) -> bool {
-    matches!(syscall.number as c_long, SYS_open | SYS_openat | SYS_write)
+/// The C library looks in `/proc` and `/sys` only to tune itself.
+fn is_worth_saying(Trace { syscall, reason, memory, .. }: &Trace) -> bool {
+    let is_tuning = |path| memory.read(path).is_ok_and(|start: [u8; 5]| [b"/proc", b"/sys/"].contains(&&start));
+    reason.is_some()
+        && match syscall.number as c_long {
+            SYS_open => !is_tuning(syscall.arguments[0]),
+            SYS_openat => !is_tuning(syscall.arguments[1]),
+            number => number == SYS_write,
+        }
 }

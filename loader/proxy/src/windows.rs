@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use once_cell::race::OnceBox;
 use sfi_loader::sync::{Mutex, locked};
 use sfi_loader::{Error, Memory, Pager};
 use sfi_marshal::Reading;
@@ -28,6 +29,14 @@ const MOST_AHEAD: usize = 16 << 20;
 const LARGEST: usize = 1200 << 20;
 /// A copy is aligned as its original is, up to this.
 const CACHE_LINE: u32 = 64;
+
+const ZEROS_SIZE: usize = 1 << 20;
+
+/// They are never written, so they take no memory.
+fn zeros() -> &'static [u8] {
+    static ZEROS: OnceBox<Vec<u8>> = OnceBox::new();
+    ZEROS.get_or_init(|| Box::new(vec![0; ZEROS_SIZE]))
+}
 
 struct Loan {
     activation: u64,
@@ -68,7 +77,7 @@ impl Window {
                         pages => open(&bytes[..pages * PAGE_SIZE as usize]),
                     })
                 }
-                _ => open(&vec![0; wanted]),
+                _ => open(&zeros()[..wanted.min(ZEROS_SIZE)]),
             };
             self.open_end += opened? as u32;
         }

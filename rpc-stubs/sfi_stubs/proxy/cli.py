@@ -159,7 +159,11 @@ def _write(given: argparse.Namespace, described: Described) -> None:
         proxy = build(described, options, given.folder)
     refused = described.description.refused
     # A function that no header declares is the library's own business.
-    if missing := [it for it, reason in refused.items() if reason != interface.NOT_DECLARED]:
+    if missing := [
+        it
+        for it, reason in refused.items()
+        if reason not in (interface.NOT_DECLARED, interface.OLD_VERSION)
+    ]:
         count = len(missing) + len(described.description.functions)
         note = f"{len(missing)} of {count} functions have no description, and stop a program that calls them"
         print(printable(f"sfi-proxy: {proxy}: {note}; see --list and --check"), file=sys.stderr)

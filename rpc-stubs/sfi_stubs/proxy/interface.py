@@ -13,9 +13,11 @@ from sfi.stubs.readers import annotated
 from sfi.stubs.readers.clang_source import Headers
 from sfi.stubs.readers.exports import Exports
 from sfi.stubs.readers.header import read_headers
+from sfi_stubs.proxy.assembly import stub_names
 from sfi_stubs.proxy.shared_object import SharedObject
 
 NOT_DECLARED = "the headers do not declare it"
+OLD_VERSION = "it is an older version of the function, which the headers do not declare"
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ def describe(library: SharedObject, sources: Sources) -> Described:
     description = links.describe(interface, is_proxy=True)
     for name in sorted(functions - description.functions.keys() - description.refused.keys()):
         description.refused[name] = interface.left_out.get(name, NOT_DECLARED)
+    for name in stub_names(library):
+        if "@" in name:
+            description.refused[name] = OLD_VERSION
     if not interface.functions:
         raise StubError(f"{library.name} defines nothing that {', '.join(names)} declares")
     return Described(library, rules, interface, description)

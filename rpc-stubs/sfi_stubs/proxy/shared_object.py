@@ -9,7 +9,7 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
-from elftools.elf.gnuversions import GNUVerDefSection, GNUVerSymSection
+from elftools.elf.gnuversions import GNUVerDefSection, GNUVerNeedSection, GNUVerSymSection
 from elftools.elf.relocation import RelocationSection, RelrRelocationSection
 from elftools.elf.sections import SymbolTableSection
 
@@ -42,6 +42,7 @@ class SharedObject:
     versions: dict[str, list[str]] = field(default_factory=dict)
     """Each, with those that it follows."""
     undefined: set[str] = field(default_factory=set)
+    """Each by its name, and also as `NAME@VERSION` if it asks for one."""
     needed: list[str] = field(default_factory=list)
     search_path: list[str] = field(default_factory=list)
 
@@ -62,6 +63,9 @@ def _read_versions(elf: ELFFile, found: SharedObject) -> dict[int, str]:
             name, *parents = (each.name for each in parts)
             if not version["vd_flags"] & _BASE_VERSION:
                 names[version["vd_ndx"]], found.versions[name] = name, parents
+    for section in elf.iter_sections("SHT_GNU_verneed"):
+        assert isinstance(section, GNUVerNeedSection)
+        names |= {it["vna_other"]: it.name for _, parts in section.iter_versions() for it in parts}
     return names
 
 
@@ -82,19 +86,19 @@ def _read_symbols(elf: ELFFile, found: SharedObject) -> None:
             symbol["st_info"]["bind"],
             symbol["st_shndx"],
         )
-        if place == "SHN_UNDEF":
-            found.undefined.add(symbol.name)
-        if not isinstance(place, int) or binding == "STB_LOCAL":
-            continue
         index = indexes.get_symbol(number)["ndx"] if isinstance(indexes, GNUVerSymSection) else 0
         index = index if isinstance(index, int) else 0
+        version, is_default = versions.get(index & ~_HIDDEN_VERSION), not index & _HIDDEN_VERSION
+        if place == "SHN_UNDEF":
+            found.undefined |= {symbol.name, f"{symbol.name}@{version}" if version else symbol.name}
+        if not isinstance(place, int) or binding == "STB_LOCAL":
+            continue
         is_function, constant = kind in ("STT_FUNC", "STT_LOOS"), None
         start, size, section = symbol["st_value"], symbol["st_size"], elf.get_section(place)
         if kind == "STT_OBJECT" and not section["sh_flags"] & SH_FLAGS.SHF_WRITE:
             relocated = _relocated(elf) if relocated is None else relocated
             if not any(start <= each < start + size for each in relocated):
                 constant = section.data()[start - section["sh_addr"] :][:size]
-        version, is_default = versions.get(index & ~_HIDDEN_VERSION), not index & _HIDDEN_VERSION
         found.symbols.append(
             Symbol(
                 symbol.name,

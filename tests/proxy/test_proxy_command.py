@@ -1,0 +1,131 @@
+"""sfi-proxy itself, and a library that has only its user's description."""
+
+import re
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from proxying import ABORTED, program
+
+from support import refusal, run
+
+SOURCES = Path(__file__).with_name("library")
+RULES = SOURCES / "shop.toml"
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a shop's $folder")
+    library, flags = folder / "libshop.so.1", ["-shared", "-fPIC", "-Wl,-soname,libshop.so.1"]
+    run(
+        "gcc", *flags, f"-Wl,--version-script={SOURCES}/shop.map", SOURCES / "shop.c", "-o", library
+    )
+    link = [library, "-lz", "-pthread", "-Wl,--enable-new-dtags,-rpath,$ORIGIN"]
+    customer = program(folder / "customer", SOURCES / "customer.cc", *link)
+    return SimpleNamespace(library=library, customer=customer, link=link)
+
+
+@pytest.fixture(scope="module")
+def proxies(new_proxies, shop):
+    return new_proxies().add(shop.library, "--marshalling", RULES).add("libz.so.1")
+
+
+@pytest.mark.parametrize("case", ["values", "state", "callbacks", "exceptions", "coroutines"])
+def test_it_agrees_with_native(proxies, shop, tmp_path, case):
+    proxies.agree(shop.customer, case, cwd=tmp_path)
+    proxies.serve(shop.customer, case)
+
+
+def test_a_fault_ends_a_library_with_state_and_not_another_proxy(proxies, shop):
+    """The program's own handler, set after both proxies have started, gets only its own fault."""
+    done = proxies.run(shop.customer, "faults")
+    assert done.stdout == "24d0127\n2 -1 -1 24d0127\n"
+    assert done.stderr.startswith("sfi-proxy: shop_crash has failed: libshop.so.1: wild access")
+    assert done.stderr.count("sfi-proxy") == 1
+
+
+def test_a_path_grants_just_that_file(new_proxies, proxies, shop, tmp_path):
+    (tmp_path / "a").write_text("abc")
+    (tmp_path / "b").write_text("")
+    done = proxies.run(shop.customer, "files", "a", "b", cwd=tmp_path)
+    assert done.stdout == "3097\n" and 'was refused openat(-100, "b"' in done.stderr
+    assert proxies.run(shop.customer, "files", "c", "b", cwd=tmp_path).stdout == "-2\n"
+    done = proxies.run(shop.customer, "greet")
+    assert done.stdout == "first " and "was refused write(1" in done.stderr
+
+    options = ["--marshalling", RULES, "--stdout", "--dir", f"{tmp_path}:ro"]
+    granted = new_proxies().add(shop.library, *options)
+    granted.agree(shop.customer, "files", tmp_path / "a", tmp_path / "b", cwd=tmp_path)
+    granted.agree(shop.customer, "greet", cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [("sum", "shop_sum: .* values: it needs a `length`"), ("old", "shop_edition@SHOP_1: ")],
+)
+def test_a_function_with_no_description_stops_the_program(proxies, shop, case, message):
+    done = proxies.run(shop.customer, case, status=ABORTED)
+    assert done.stdout == "" and re.match(f"sfi-proxy: libshop.so.1: {message}", done.stderr)
+
+
+def test_check_lists_them_beforehand(shop):
+    done = run(
+        "sfi-proxy", shop.library, "--marshalling", RULES, "--check", shop.customer, status=1
+    )
+    assert [line.split(": ")[1] for line in done.stdout.splitlines()] == [
+        "shop_edition@SHOP_1, for customer",
+        "shop_sum, for customer",
+    ]
+    said = run("sfi-proxy", "--check", shop.customer).stdout
+    assert said == "libz.so.1: each function that is used has a description\n"
+
+
+def test_a_variable_that_can_change_is_refused(proxies, shop, tmp_path):
+    (source := tmp_path / "main.c").write_text(
+        "extern int shop_visits; int main() { return shop_visits; }"
+    )
+    built = program(shop.library.with_name("visitor"), source, *shop.link)
+    assert "uses the variable shop_visits" in proxies.run(built, status=127).stderr
+    said = run("sfi-proxy", shop.library, "--marshalling", RULES, "--check", built, status=1).stdout
+    assert "shop_visits, for visitor: it is a variable" in said
+
+
+def test_a_draft_marks_each_open_pointer_and_works_once_accepted(new_proxies, shop, tmp_path):
+    draft = run("sfi-proxy", shop.library, "--header", SOURCES / "shop.h", "--draft").stdout
+    (rules := tmp_path / "draft.toml").write_text(draft)
+    listed = run("sfi-proxy", shop.library, "--marshalling", rules, "--list").stdout
+    open_functions = {*re.findall(r"^(\w+): .*it needs", listed, re.MULTILINE)}
+    assert open_functions == {
+        *re.findall(r"^# DECIDE ((?:shop|basket)\w+)\.", draft, re.MULTILINE)
+    } - {"shop_load"}
+    assert "frees the object: basket_free.basket = { ends = true }" in draft
+
+    accepted = draft.replace("# DECIDE ", "").replace(
+        'name = { length = "price" }', "name = { string = true }"
+    )
+    rules.write_text(accepted)
+    proxies = new_proxies().add(shop.library, "--marshalling", rules)
+    proxies.agree(shop.customer, "sum", cwd=tmp_path)
+    proxies.agree(shop.customer, "callbacks", cwd=tmp_path)
+
+
+def test_bad_requests(proxies, shop, tmp_path):
+    def said(*words):
+        return refusal("sfi-proxy", *words, cwd=tmp_path)
+
+    (tmp_path / "text.so").write_text("text")
+    (tmp_path / "short.so").write_bytes(shop.library.read_bytes()[:3000])
+    own = shutil.copy(shop.library, tmp_path)
+    assert "libabsent.so.1: no such library" in said("libabsent.so.1", "-o", "out")
+    assert "not a shared object" in said("./text.so", "-o", "out")
+    assert "damaged" in said("./short.so", "-o", "out")
+    assert "name its header with --header" in said(shop.library, "-o", "out")
+    assert "defines nothing that zlib.h declares" in said(shop.library, "--header=zlib.h", "--list")
+    assert "is a proxy already" in said(proxies.folder / "libz.so.1", "-o", "out")
+    assert "is the library itself" in said(own, "--marshalling", RULES, "-o", ".")
+    assert "`independent = true`" in said(own, "--marshalling", RULES, "--fresh", "-o", "out")
+    assert "absent: no such program" in said("--check", "absent")
+    assert "does not name libshop.so.1" in said(own, "--marshalling", RULES, "--check", "git")
+    assert Path(own).read_bytes() == shop.library.read_bytes() and not (tmp_path / "out").exists()
+    assert "invalid size" in run("sfi-proxy", "-lz", "--memory=lots", "-o", "out", status=2).stderr
