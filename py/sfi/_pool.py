@@ -20,11 +20,12 @@ def _as_bytes(origin: str | bytes) -> bytes:
 class Pool(_native.Pool):
     """Keeps up to `limit` domains, each made with these options of `Domain`.
 
-    At the limit, a new key takes the place of the one that has been idle longest.
+    At the limit, a new key takes the place of the one that has been idle longest. In an `exclusive`
+    pool no two leases share a domain, so a key may have several.
     """
 
-    def __new__(cls, limit: int, **options: Any) -> Self:
-        return super().__new__(cls, limit, native_options(**options))
+    def __new__(cls, limit: int, *, exclusive: bool = False, **options: Any) -> Self:
+        return super().__new__(cls, limit, exclusive, native_options(**options))
 
     @contextmanager
     def get(self, module: _native.Module, origin: str | bytes) -> Iterator[Domain]:

@@ -52,10 +52,11 @@ impl Drop for Pool {
 #[pymethods]
 impl Pool {
     #[new]
-    fn new(py: Python, limit: usize, options: Options) -> PyResult<Self> {
+    fn new(py: Python, limit: usize, is_exclusive: bool, options: Options) -> PyResult<Self> {
         let held = Held::default();
         let config = Arc::new(options.into_config(py, &held)?);
-        Ok(Self { open: Mutex::new(Some((sfi_loader::Pool::new(limit), config))), held })
+        let pool = if is_exclusive { sfi_loader::Pool::exclusive(limit) } else { sfi_loader::Pool::new(limit) };
+        Ok(Self { open: Mutex::new(Some((pool, config))), held })
     }
 
     fn _get(this: Bound<Self>, module: &Module, origin: &[u8]) -> PyResult<Lease> {

@@ -168,6 +168,17 @@ def test_regions(make):
         writer.function("load")(region.offset + 4096)
 
 
+def test_an_exclusive_pool_gives_each_lease_its_own_domain(node):
+    with sfi.Pool(2, exclusive=True, imports={"next": lambda: 7}) as pool:
+        with pool.get(node, "a") as first, pool.get(node, "a") as second:
+            bases = {first.base, second.base}
+            with pytest.raises(sfi.Fault):
+                first.function("load")(0)
+            assert second.function("forward")(0) == 7
+        with pool.get(node, "a") as again:
+            assert len(bases) == 2 and again.base in bases
+
+
 def test_pools(node):
     def add(origin, value):
         with pool.get(node, origin) as domain:
