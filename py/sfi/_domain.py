@@ -109,7 +109,7 @@ def native_options(
 _OPTIONS = frozenset(native_options())
 
 # PyO3 takes a lock as it first reads each option, which the child of a fork could find held.
-_native.Pool(0, native_options())
+_native.Pool(0, False, native_options())
 
 
 def run(module: _native.Module, *arguments: StrPath, **options: Any) -> int:
