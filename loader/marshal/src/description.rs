@@ -30,6 +30,8 @@ pub struct Described {
     pub sends: Vec<(usize, Count)>,
     /// The slots that the library has no more use for afterwards.
     pub clears: Vec<usize>,
+    /// Unless this holds after the call, the handles that it would end live on.
+    pub ends_if: Option<Count>,
     /// Whether it may give the caller a new object.
     pub makes_object: bool,
     /// Whether any [`Kept`] names it.
@@ -331,6 +333,8 @@ pub enum Operand {
     Word(Number),
     /// In the struct that this word points to. It is zero if the word is.
     Behind(Number),
+    /// Of the array that this word points to.
+    Sum(Number),
     /// In the same struct as the pointer.
     Field(Number),
     /// The function's result.

@@ -11,7 +11,7 @@ from sfi.stubs.model import Effects, Failure
 from sfi.stubs.rules import Scope
 
 _FOR_BOTH = ("check-before", "check-after", "note-before", "note-after")
-_FOR_FUNCTIONS = (*_FOR_BOTH, "sends-slots", "clears-slots", "on-fault", "not-offered")
+_FOR_FUNCTIONS = (*_FOR_BOTH, "sends-slots", "clears-slots", "ends-if", "on-fault", "not-offered")
 _FOR_CALLBACKS = (*_FOR_BOTH, "only-during", "may-jump")
 
 
@@ -86,6 +86,8 @@ def apply(
             effects.sends = _assignments(value, scope, local)
         case "clears-slots":
             effects.clears = _strings(value, '["slot"]')
+        case "ends-if":
+            effects.ends_if = str(scope.expanded(_of_type(value, str, '"return == 0"'), local))
         case "on-fault":
             effects.failure = None if value == "stop" else _failure(value, scope)
         case "not-offered":

@@ -181,6 +181,10 @@ def _parts(part: Expression) -> Iterator[Expression]:
             yield from _parts(operand)
 
 
+def is_summed(name: str, length: int | str | None) -> bool:
+    return length is not None and ("sum_of", name) in _parts(tree(length))
+
+
 def is_arithmetic(length: int | str) -> bool:
     """Whether it has only names, numbers that a `long` holds, and `+ - * /`."""
     return all(

@@ -144,6 +144,7 @@ def _names_in_effects(signature: Signature) -> Iterator[str]:
     known = signature.effects
     for condition, _ in known.checks_before + known.checks_after:
         yield from expressions.names(condition)
+    yield from expressions.names(known.ends_if)
     for _, value in known.notes_before + known.notes_after:
         yield from expressions.names(value)
     yield from (name for name, _ in (known.failure.stores if known.failure else ()))

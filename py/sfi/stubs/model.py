@@ -210,6 +210,7 @@ class Effects:
     notes_after: list[tuple[str, int | str]] = field(default_factory=list)
     sends: list[tuple[str, int | str]] = field(default_factory=list)
     clears: list[str] = field(default_factory=list)
+    ends_if: str | None = None
     failure: Failure | None = None
     used_by: list[str] | None = None
     may_jump: bool = False

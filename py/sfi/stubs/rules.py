@@ -46,7 +46,7 @@ _ANYWHERE = ["handle", "shared", "data"]
 _LINKS: dict[Place, list[str]] = {
     "parameter": [*_ANYWHERE, "null", "path", "descriptor", "stream", "format"],
     "result": [*_ANYWHERE, "argument"],
-    "field": [*_ANYWHERE, "null", "private", "state", "result", "argument"],
+    "field": [*_ANYWHERE, "null", "private", "state", "unused", "result", "argument"],
     "callback's parameter": [*_ANYWHERE, "argument"],
     "callback's result": [*_ANYWHERE, "null"],
 }
@@ -123,7 +123,7 @@ def _check_keys(rule: object, place: Place) -> dict[str, Any]:
             raise StubError(f"`{key}` must be {' or '.join(it.__name__ for it in _KEYS[key])}")
     if rule.get("link", "handle") not in _LINKS[place]:
         raise StubError(f"`link` is one of {_LINKS[place]}")
-    if rule.get("link") in ("private", "state") and len(rule) > 1:
+    if rule.get("link") in ("private", "state", "unused") and len(rule) > 1:
         raise StubError(f"a {rule['link']} field takes no other key")
     if rule.get("direction", "in") not in ("in", "out", "inout", "none"):
         raise StubError('`direction` is "in", "out", "inout" or "none"')
@@ -208,7 +208,7 @@ def checked(
         rest = checked(rule[1:], type, place, known, scope, local) if rule[1:] else None
         return replace(first, otherwise=rest)
     written = _check_keys(rule, place)
-    if written.get("link") in ("private", "state"):
+    if written.get("link") in ("private", "state", "unused"):
         return Transfer(link=written["link"])
     keys: dict[str, Any] = written | {
         it: scope.expanded(written[it], local) for it in _EXPRESSIONS if it in written

@@ -9,7 +9,7 @@ use super::there::{in_region, sharer};
 use super::{Call, Holder, Sides};
 use crate::connection::require_room;
 use crate::context::{Copied, KeptCopy, ResultCopies, Room};
-use crate::description::{Passes, Returned};
+use crate::description::{Direction, Passes, Returned};
 use crate::tables::damaged;
 
 /// Of the copies that one table holds. It is as much as a domain has.
@@ -121,7 +121,11 @@ impl<'a> Call<'a> {
         };
         let (mut place, room) = (Copied { original: 0, copy: pointer, size }, size.max(capacity) + 1);
         if let Some(slot) = returned.slot {
-            return self.room(sides, slot, place);
+            place.original = self.room(sides, slot, place)?;
+            if matches!(&returned.of, Passes::Buffer(buffer) if buffer.direction == Direction::In) {
+                sides.caller.receive(place, sides.callee.memory())?;
+            }
+            return Ok(place.original);
         }
         if let Some(free) = &returned.free {
             place.original = sides.caller.allocate(room)?;

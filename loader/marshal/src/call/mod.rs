@@ -260,6 +260,11 @@ impl<'a> Call<'a> {
                 locked(&self.context(sides.caller, sides.callee)).clear(slot);
             }
         }
+        if let Some(condition) = &described.ends_if
+            && !self.holds(sides.callee, condition, Holder::None)?
+        {
+            self.spare_handles(sides);
+        }
         for &slot in &described.clears {
             locked(&self.context(sides.caller, sides.callee)).clear(slot);
         }

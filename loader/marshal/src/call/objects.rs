@@ -124,6 +124,16 @@ impl<'a> Call<'a> {
         Ok(object.address)
     }
 
+    /// The call has not ended them after all.
+    pub(super) fn spare_handles(&mut self, sides: &mut Sides) {
+        let connection = self.connection(sides.caller, sides.callee);
+        for token in std::mem::take(&mut self.ending) {
+            if let Some(object) = locked(&connection).object(token) {
+                object.is_ending = false;
+            }
+        }
+    }
+
     pub(super) fn handle_back(
         &mut self,
         sides: &mut Sides,

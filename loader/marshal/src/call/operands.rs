@@ -33,6 +33,10 @@ impl Call<'_> {
                 Some(record) => number.read(record.bytes(is_old), number.offset),
                 None => Some(0),
             },
+            (Operand::Sum(number), _) => match self.records.iter().find(|each| each.word == Some(number.at)) {
+                Some(record) => record.old.chunks(number.size.max(1)).map(|each| number.read(each, 0)).sum(),
+                None => (self.words.get(number.at) == Some(&0)).then_some(0),
+            },
             (Operand::Field(number), Holder::Element(record, start)) => {
                 number.read(&self.records[record].bytes(is_old)[start..], number.at)
             }

@@ -38,11 +38,18 @@ impl<'a> Call<'a> {
     /// Reads an argument that is a struct before any pointer goes there, as a length may be in it.
     pub(super) fn read_ahead(&mut self, sides: &mut Sides, rules: &'a [Pointer]) -> Result<(), Error> {
         let word = rules[0].at;
-        if self.words[word] == 0 || !rules.iter().any(|rule| matches!(rule.passes.bare(), Passes::Struct { .. })) {
+        let may_hold_length = |passes: &Passes| match passes {
+            // Numbers have this form only when they are summed.
+            Passes::Array { name, .. } => {
+                name.starts_with('#') && self.tables.layout(name).is_ok_and(|it| it.pointers.is_empty())
+            }
+            _ => matches!(passes, Passes::Struct { .. }),
+        };
+        if self.words[word] == 0 || !rules.iter().any(|rule| may_hold_length(rule.passes.bare())) {
             return Ok(());
         }
         let passes = self.choose(sides.callee, rules, Holder::None)?.ok_or_else(damaged)?.0.passes.bare();
-        if matches!(passes, Passes::Struct { .. }) {
+        if may_hold_length(passes) {
             self.subject = &rules[0].name;
             let record = self.read_record(sides, passes, self.words[word], Holder::None)?;
             self.records[record].word = Some(word);
@@ -298,7 +305,8 @@ impl<'a> Call<'a> {
             Passes::Returned(_) if now != 0 => self.back(sides, &rule.passes, now, holder)?,
             // The callee never had the caller's value.
             passes if passes.is_set_by_callee() && now == 0 && place.copy == 0 && record.direction.is_sent() => {
-                if record.begins {
+                // A function that is named as setting it has set it.
+                if record.begins || rule.used_by.as_ref().is_some_and(|users| users.contains(self.name)) {
                     0
                 } else {
                     place.original

@@ -106,9 +106,10 @@ class _Describer:
             return [entry | {"passes": "list"}]
         after = [it.type for it in signature.parameters[index + 1 :][:1]]
         is_counted = any(isinstance(it, Int) and is_counter(it) for it in after)
-        site = Site(
-            names, "argument", is_callback, is_counted or has_counter_before(signature, index)
-        )
+        is_counted |= has_counter_before(signature, index)
+        lengths = (it.transfer.length for it in signature.parameters)
+        is_summed = any(expressions.is_summed(each.name, it) for it in lengths)
+        site = Site(names, "argument", is_callback, is_counted, is_summed)
         rule = Transfer("in", string=True) if each.transfer.link == "path" else each.transfer
         return self.pointers.entries(each.name, word, each.type, rule, site, f"{owner}.{each.name}")
 
@@ -149,6 +150,7 @@ class _Describer:
             "notes_after": [(notes.index(it), names.count(to)) for it, to in known.notes_after],
             "sends": [(slot(name), names.count(size)) for name, size in known.sends],
             "clears": [*map(slot, known.clears)],
+            "ends_if": known.ends_if and names.count(known.ends_if),
             "allocator": self.allocator(signature, names),
             "format": text is not None and {"at": text, "list": values},
             "failure": self.is_proxy and known.failure and self.failure(known.failure, names),

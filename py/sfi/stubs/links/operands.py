@@ -63,6 +63,8 @@ class Names:
         if parameter.transfer.link is not None:
             raise Refusal(f"its length is behind `{first}`, which is not copied")
         target = parameter.transfer.cast or parameter.type.target
+        if isinstance(target, Pointer) and path == "to":
+            path = ""
         if (found := member(target, path) if path else Field("", target, 0)) is None:
             raise Refusal(f"`{name}`: there is no such field")
         return {"at": self.words[index], "offset": found.offset, "type": found.type}
@@ -111,6 +113,8 @@ class Names:
                 return self.place(part)
             case ("given", str(name)):
                 return ["<", {"fixed": 0}, self.place(name, is_word=True)]
+            case ("sum_of", str(name)) if behind := self.behind(name):
+                return {"sum": number(behind["type"], behind["at"], name)}
             case ("old", str(name)):
                 return {"old": self.place(name)}
             case (sign, *operands) if sign in expressions.OPERATORS:

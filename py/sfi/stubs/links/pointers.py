@@ -42,6 +42,8 @@ class Site:
     """For a function's result and a callback's argument."""
     may_be_array: bool = False
     """Whether what may be its count is beside it."""
+    is_summed: bool = False
+    """Whether another's length is the sum of its elements."""
 
 
 def _require_size(type: Type) -> None:
@@ -147,7 +149,7 @@ class Pointers:
             rules = self.entries("", 0, target, inner, Site(site.names, "field"), owner)
             pointers = [each | {"at": 8 * at} for at in range(rule.group) for each in rules]
             return self.unnamed_struct(Array(target, rule.group), pointers)
-        if isinstance(target, Int) and is_one and rule.length == 1:
+        if isinstance(target, Int) and (site.is_summed or (is_one and rule.length == 1)):
             return self.unnamed_struct(target, [])
         if isinstance(target, Record) and (is_one or rule.until or self.has_rules(target)):
             return self.struct(target)
@@ -376,7 +378,7 @@ class Pointers:
                 self.interface, holder=record, prefix=each.name[: each.name.rfind(".") + 1]
             )
             try:
-                if rule.link in ("private", "state"):
+                if rule.link in ("private", "state", "unused"):
                     data[each.offset : each.end_bit // 8] = [False] * each.type.size
                     state = each.offset if rule.link == "state" else state
                 elif model.holds_pointers(each.type):
