@@ -42,7 +42,7 @@ def shell(script, *arguments):
     return "sh", "-ec", script, "sh", *arguments
 
 
-@pytest.mark.parametrize("library", ["bzip2", "lzma", "zstd", "brotli"])
+@pytest.mark.parametrize("library", ["bzip2", "lzma", "zstd", "dictionaries", "brotli"])
 def test_a_tour_of_the_interface(proxies, tour, library, tmp_path):
     done = proxies.agree(tour, library, cwd=tmp_path)
     assert done.stdout.endswith("blocks.live = 0\n")

@@ -86,7 +86,7 @@ impl Connection {
         *self = Self { results: std::mem::take(&mut self.results), ..Self::default() };
     }
 
-    pub(crate) fn object_count(&self) -> usize {
+    pub fn object_count(&self) -> usize {
         self.objects.len()
     }
 

@@ -34,6 +34,8 @@ pub struct Described {
     pub ends_if: Option<Count>,
     /// Whether it may give the caller a new object.
     pub makes_object: bool,
+    /// If that object never changes, so that the same call can make its like elsewhere: the function that ends one.
+    pub replicas_ended_by: Option<String>,
     /// Whether any [`Kept`] names it.
     pub uses_kept: bool,
     pub allocator: Option<Allocator>,

@@ -98,10 +98,13 @@ impl Homes {
     pub fn enter(&self, tokens: &[u64]) -> Option<&'static Home> {
         let mut homes = tokens.iter().filter_map(|&token| locked(self.shard(token)).get(&token).copied());
         let Some(home) = homes.next() else { return Some(self.enter_any()) };
-        homes.all(|other| std::ptr::eq(home, other)).then(|| {
-            locked(&home.state).calls += 1;
-            home
-        })
+        homes.all(|other| std::ptr::eq(home, other)).then(|| self.enter_again(home))
+    }
+
+    /// For a home that has objects or calls already.
+    pub fn enter_again(&self, home: &'static Home) -> &'static Home {
+        locked(&home.state).calls += 1;
+        home
     }
 
     fn enter_any(&self) -> &'static Home {

@@ -16,6 +16,7 @@
 //! | `files` | paths, descriptors and streams that the program passes |
 //! | `tenant` | one domain, and the glue that runs the library in it |
 //! | `activation`, `homes` | a call in progress, and which domain serves it |
+//! | `recipe`, `replicas` | objects that never change, of which each domain may have its own |
 //! | `host` | all of those as a `Caller` |
 //! | `proxy`, `steps`, `own_threads` | opening the proxy, and driving its calls |
 //! | `entry` | where the stubs come in |
@@ -37,6 +38,8 @@ mod own_threads;
 #[allow(unsafe_code)]
 mod program;
 mod proxy;
+mod recipe;
+mod replicas;
 mod report;
 mod settings;
 mod steps;

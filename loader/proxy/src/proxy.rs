@@ -10,6 +10,7 @@ use sfi_marshal::Tables;
 use crate::frame::Descriptor;
 use crate::homes::{Home, Homes};
 use crate::own_threads;
+use crate::replicas::Replicas;
 use crate::settings::Settings;
 use crate::tenant::Tenant;
 
@@ -17,6 +18,7 @@ pub struct Proxy {
     pub settings: Settings,
     pub tables: Tables,
     pub homes: Homes,
+    pub replicas: Replicas,
     module: Module,
     config: Config,
     has_reported_refusal: AtomicBool,
@@ -30,6 +32,7 @@ impl Proxy {
         Ok(Self {
             tables: Tables::parse(descriptor.description.get())?,
             homes: Homes::new(settings.is_independent),
+            replicas: Replicas::default(),
             module: Module::from_static(&settings.name, descriptor.module.get(), protect)?,
             config: settings.config()?,
             settings,

@@ -1,14 +1,16 @@
 //! Driving a call. Each *step* runs from the stub until the next time that the program must run.
 
+use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use sfi_loader::sync::locked;
 use sfi_loader::{Arguments, Error, Guest, Results};
-use sfi_marshal::description::{Allocator, Described};
+use sfi_marshal::description::{Allocator, Described, Passes};
 use sfi_marshal::{Call, REGISTER_WORDS, Sides, Words, objects_of};
 use sfi_verifier::escape;
+use smallvec::SmallVec;
 
 use crate::activation::Activation;
 use crate::files::RUNNING;
@@ -16,6 +18,8 @@ use crate::frame::Frame;
 use crate::homes::Home;
 use crate::host::{Host, identity};
 use crate::proxy::Proxy;
+use crate::recipe::Recipe;
+use crate::replicas::{Found, Replica};
 use crate::tenant::{Record, Stack, Tenant};
 use crate::{format, program, report};
 
@@ -86,21 +90,128 @@ impl Step<'_> {
         });
 
         let tokens = objects_of(&proxy.tables, described, &words, |address| Some(program::word_at(address)));
-        let home = proxy.homes.enter(&tokens).unwrap_or_else(|| {
-            self.stop("its arguments are objects that were made apart, and each is in a domain of its own")
+        let (home, is_ready) = match proxy.replicas.is_in_use() {
+            true => self.enter_with_replicas(described, &mut words, &tokens),
+            false => (self.enter(&tokens), true),
+        };
+        let recipe = (described.replicas_ended_by.is_some() && proxy.settings.is_independent).then(|| {
+            let (function, registers) = (self.frame.function, self.frame.arguments);
+            Box::new(Recipe { function, described, registers, words: words.clone(), inputs: Vec::new() })
         });
+        let activation = self.activate(home, described, words, recipe);
+        let outcome = match is_ready {
+            true => self.start(home, described, activation),
+            false => self.fail(home, activation, Some(Error::invalid("the library could not make a replica"))),
+        };
+        drop(text);
+        outcome
+    }
+
+    fn enter(&self, tokens: &[u64]) -> &'static Home {
+        self.proxy.homes.enter(tokens).unwrap_or_else(|| {
+            self.stop("its arguments are objects that were made apart, and each is in a domain of its own")
+        })
+    }
+
+    /// Puts replicas in the places of originals that live elsewhere, and says whether it could make them all.
+    fn enter_with_replicas(&self, described: &Described, words: &mut Words, tokens: &[u64]) -> (&'static Home, bool) {
+        let replicas = &self.proxy.replicas;
+        let handles = described.pointers.iter().filter_map(|pointer| match *pointer.passes.bare() {
+            Passes::Handle { ends, .. } => Some((pointer.at, ends)),
+            _ => None,
+        });
+        for (word, _) in handles.clone().filter(|&(_, ends)| ends) {
+            self.end_replicas(replicas.take_those_of(words[word]));
+        }
+        let is_movable = |token| handles.clone().any(|(word, _)| words[word] == token) && replicas.is_original(token);
+        let mut fixed: SmallVec<[u64; 4]> = tokens.iter().copied().filter(|&token| !is_movable(token)).collect();
+        if fixed.is_empty() {
+            fixed.extend(tokens.first().copied());
+        }
+        let home = self.enter(&fixed);
+        for (word, _) in handles {
+            words[word] = match replicas.find(words[word], home) {
+                Found::Token(token) => token,
+                Found::ToBeMade(recipe) => match self.repeat(self.proxy.homes.enter_again(home), &recipe) {
+                    0 => return (home, false),
+                    token => {
+                        replicas.add_replica(words[word], token, home);
+                        token
+                    }
+                },
+            };
+        }
+        (home, true)
+    }
+
+    fn end_replicas(&self, replicas: Vec<Replica>) {
+        for Replica { token, ended_by, .. } in replicas {
+            let function = self.proxy.settings.functions.iter().position(|name| name == ended_by);
+            let (function, described) = function
+                .zip(self.proxy.tables.function(ended_by).ok())
+                .unwrap_or_else(|| self.stop("the proxy is damaged"));
+            let words = described.words(&[token, 0, 0, 0, 0, 0], &[]);
+            let recipe = Recipe { function, described, registers: Arguments::default(), words, inputs: Vec::new() };
+            self.repeat(self.enter(&[token]), &recipe);
+        }
+    }
+
+    /// Makes a call that the program has not asked for, in a home that has been entered for it, and gives its result. No stub
+    /// is waiting on it, so its callbacks are made from here.
+    fn repeat(&self, home: &'static Home, recipe: &Recipe) -> u64 {
+        let mut frame = Frame {
+            stack_words: [MaybeUninit::uninit(); _],
+            arguments: recipe.registers,
+            results: Results::default(),
+            function: recipe.function,
+            ..*self.frame
+        };
+        let mut step = Step { proxy: self.proxy, frame: &mut frame, errno: self.errno };
+        let activation = step.activate(home, recipe.described, recipe.words.clone(), None);
+        let mut outcome = step.start(home, recipe.described, activation);
+        while let Some((function, next)) = outcome {
+            step.frame.results = program::call(function, &step.frame.arguments, &[]);
+            outcome = step.go_on(next);
+        }
+        frame.results.integer[0]
+    }
+
+    /// `has_ended` says that the call has ended an object, which may have been the last to use the home's replicas.
+    fn leave(&self, home: &'static Home, has_ended: bool) {
+        if has_ended && self.proxy.replicas.is_in_use() {
+            self.end_replicas(self.proxy.replicas.take_unused(home));
+        }
+        self.proxy.leave(home);
+    }
+
+    #[inline]
+    fn activate(
+        &self,
+        home: &Home,
+        described: &'static Described,
+        words: Words,
+        recipe: Option<Box<Recipe>>,
+    ) -> Box<Activation> {
+        let (proxy, name) = (self.proxy, self.name());
         let mut activation = Box::new(Activation {
             number: next_number(),
             name,
             call: Call::new(&proxy.tables, name, described, words),
-            frame: std::ptr::from_ref(self.frame).addr(),
+            frame: std::ptr::from_ref(&*self.frame).addr(),
             stack: None,
             callback: None,
+            recipe,
             has_windows: false,
             spent: Duration::ZERO,
         });
         activation.call.connect(home.connection.clone(), None);
-        let outcome = self.run(home, activation, |step, activation, sides, tenant| {
+        activation
+    }
+
+    #[inline]
+    fn start(&mut self, home: &'static Home, described: &Described, activation: Box<Activation>) -> Outcome {
+        let name = activation.name;
+        self.run(home, activation, |step, activation, sides, tenant| {
             let stack = *activation.stack.insert(tenant.take_stack(sides.callee)?);
             let words = activation.call.send(sides, 0)?;
             let (registers, words) = (described.registers(words, &step.frame.arguments), Words::from_slice(words));
@@ -111,9 +222,7 @@ impl Step<'_> {
             step.timed(activation, || {
                 tenant.start(sides.callee, stack, function, (&registers, &words[REGISTER_WORDS..]), errno)
             })
-        });
-        drop(text);
-        outcome
+        })
     }
 
     /// The library could not use the program's memory, nor the program the library's. So these never reach the library.
@@ -205,6 +314,7 @@ impl Step<'_> {
             Ok(function)
         });
         RUNNING.set(("", 0));
+        let has_ended = !host.ended.is_empty();
         drop(host);
         drop(tenant);
         match outcome {
@@ -214,7 +324,12 @@ impl Step<'_> {
                 Some((function, next))
             }
             Ok(None) => {
-                self.proxy.leave(home);
+                let token = self.frame.results.integer[0];
+                if let Some(mut recipe) = activation.recipe.take().filter(|_| token != 0) {
+                    recipe.copy_inputs(&activation.call);
+                    self.proxy.replicas.add_original(token, home, *recipe);
+                }
+                self.leave(home, has_ended);
                 None
             }
             Err(error) => self.fail(home, activation, Some(error)),
@@ -292,7 +407,7 @@ impl Step<'_> {
         // With no domain, these only free the program's memory, which cannot fail.
         let _ = release(&mut activation, &mut host, None);
         let _ = self.release_left_calls(home, &activation, &mut host, None);
-        self.proxy.leave(home);
+        self.leave(home, !host.ended.is_empty());
         self.errno = libc::EIO;
 
         let report = report.unwrap_or_else(|error| self.stop(error));

@@ -154,6 +154,7 @@ class Transfer:
     partial: bool = False
     reach: tuple[int | str, int | str] | None = None
     begins: bool = False
+    immutable: bool = False
     kind: str | None = None
     slot: str | None = None
     null: bool | None = None

@@ -25,7 +25,7 @@ Place = Literal["parameter", "result", "field", "callback's parameter", "callbac
 _EXPRESSIONS = ("length", "capacity", "position", "when", "room", "allocates")
 _KEYS: dict[str, tuple[type, ...]] = dict.fromkeys(_EXPRESSIONS, (int, str))
 _KEYS |= dict.fromkeys(["string", "kept", "ends", "begins", "advances", "partial"], (bool,))
-_KEYS |= dict.fromkeys(["null", "frees", "zeroed"], (bool,))
+_KEYS |= dict.fromkeys(["null", "immutable", "frees", "zeroed"], (bool,))
 _KEYS |= dict.fromkeys(["direction", "link", "free", "type", "until", "kind", "slot"], (str,))
 _KEYS |= dict.fromkeys(["lasts", "access", "totals", "high"], (str,))
 _KEYS |= {"used_by": (list,), "freed_by": (list,), "reach": (list,), "to": (dict, list)}
@@ -36,6 +36,7 @@ _ONLY_IN: dict[str, tuple[Place, ...]] = {
     "totals": ("field",),
     "high": ("field",),
     "access": ("parameter",),
+    "immutable": ("result",),
     "kept": ("parameter", "field", "callback's result"),
     "allocates": ("result", "callback's result"),
     "zeroed": ("result", "callback's result"),

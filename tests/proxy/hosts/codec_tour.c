@@ -176,6 +176,41 @@ static void zstd(void) {
     digest("dictionary", packed, size), SHOW(ZDICT_getDictID(packed, size));
 }
 
+static ZSTD_CDict *for_encoders;
+static ZSTD_DDict *for_decoders;
+
+static void *use_dictionaries(void *piece) {
+    char frame[2000], back[1000];
+    for (int round = 0; round < 20; round++) {
+        ZSTD_CCtx *encoder = ZSTD_createCCtx();
+        ZSTD_DCtx *decoder = ZSTD_createDCtx();
+        size_t size = ZSTD_compress_usingCDict(encoder, frame, sizeof frame, piece, sizeof back, for_encoders);
+        REQUIRE(size < 100 && ZSTD_isError(ZSTD_decompressDCtx(decoder, back, sizeof back, frame, size)));
+        ZSTD_DCtx_refDDict(decoder, for_decoders);
+        REQUIRE(ZSTD_decompressDCtx(decoder, back, sizeof back, frame, size) == sizeof back && !memcmp(back, piece, sizeof back));
+        ZSTD_freeCCtx(encoder), ZSTD_freeDCtx(decoder);
+    }
+    return NULL;
+}
+
+static void dictionaries(void) {
+    // The dictionary has its own copy, so the program's may go.
+    char *bytes = memcpy(malloc(9000), text, 9000);
+    for_encoders = ZSTD_createCDict(bytes, 9000, 3), for_decoders = ZSTD_createDDict_byReference(text, 9000);
+    memset(bytes, 0, 9000);
+    pthread_t threads[3];
+    for (int index = 0; index < 3; index++) pthread_create(threads + index, NULL, use_dictionaries, text + 1000 * index);
+    for (int index = 0; index < 3; index++) pthread_join(threads[index], NULL);
+
+    ZSTD_CCtx *encoder = ZSTD_createCCtx();
+    ZSTD_threadPool *pool = ZSTD_createThreadPool(2);
+    SHOW(ZSTD_CCtx_refThreadPool(encoder, pool)), SHOW(ZSTD_CCtx_refCDict(encoder, for_encoders));
+    digest("frame", packed, ZSTD_compress2(encoder, packed, ROOM, text, SIZE));
+    SHOW(ZSTD_getDictID_fromCDict(for_encoders)), SHOW(ZSTD_CCtx_refCDict(encoder, NULL)), SHOW(ZSTD_freeCDict(for_encoders));
+    digest("frame", packed, ZSTD_compress2(encoder, packed, ROOM, text, SIZE));
+    ZSTD_freeCCtx(encoder), ZSTD_freeThreadPool(pool), ZSTD_freeDDict(for_decoders);
+}
+
 static void brotli(void) {
     size_t size = ROOM, made = ROOM;
     SHOW(BrotliEncoderCompress(5, 22, BROTLI_MODE_TEXT, SIZE, text, &size, packed));
@@ -218,6 +253,7 @@ int main(int count, char **words) {
     if (!strcmp(words[1], "bzip2")) bzip2();
     if (!strcmp(words[1], "lzma")) lzma();
     if (!strcmp(words[1], "zstd")) zstd();
+    if (!strcmp(words[1], "dictionaries")) dictionaries();
     if (!strcmp(words[1], "brotli")) brotli();
     SHOW(blocks.made), SHOW(blocks.live);
 }

@@ -43,6 +43,27 @@ def _parts(value: Any) -> Iterator[Json]:
             yield from _parts(each)
 
 
+def _can_be_repeated(passes: Passes) -> bool:
+    """Whether a proxy can pass the argument again later, to another domain."""
+    match passes:
+        case {"kept": {"of": inner}} | {"required": inner}:
+            return _can_be_repeated(inner)
+        case {"buffer": {"direction": "in", "count": count}}:
+            return not any({"behind", "sum", "query", "note"} & it.keys() for it in _parts(count))
+    return passes in ("string", "null") or "data" in passes or "callback" in passes
+
+
+def _ends_only(described: Json, kind: str) -> bool:
+    """Whether the function ends a handle of this kind, and takes nothing else."""
+    ending = [{"handle": {"kind": kind, "ends": True}}]
+    arguments = described.get("arguments", {})
+    return (
+        [each["passes"] for each in described.get("pointers", ())] == ending
+        and [*map(len, arguments.values())] == [1]
+        and "ends_if" not in described
+    )
+
+
 class _Describer:
     def __init__(self, interface: Interface, is_proxy: bool) -> None:
         self.interface, self.is_proxy = interface, is_proxy
@@ -219,8 +240,32 @@ class _Describer:
         users = signature.effects.used_by
         return described if users is None else described | {"used_by": users}
 
+    def replicas_ended_by(self, described: Json) -> str:
+        """For a function whose result is immutable."""
+        result = [each["handle"] for each in _parts(described.get("result")) if "handle" in each]
+        if not result or not result[0].get("begins"):
+            raise Refusal("its result: only a handle that `begins` can be `immutable`")
+        for each in described.get("pointers", ()):
+            if "when" in each or not _can_be_repeated(each["passes"]):
+                raise Refusal(f"{each['name']}: what is `immutable` is made only from plain input")
+        callbacks = (it["callback"][0] for it in _parts(described) if "callback" in it)
+        if any("stack" in self.description.callbacks[it].get("arguments", {}) for it in callbacks):
+            raise Refusal("its result: it is `immutable`, and a callback has too many arguments")
+        for name, other in self.description.functions.items():
+            if _ends_only(other, result[0]["kind"]):
+                return name
+        raise Refusal("its result: it is `immutable`, so a function must take it alone and end it")
+
     def finish(self) -> None:
         """Adds what needs the whole library to be known."""
+        for each in self.interface.functions if self.is_proxy else ():
+            described = self.description.functions.get(each.symbol)
+            if described is not None and each.signature.returned.immutable:
+                try:
+                    described["replicas_ended_by"] = self.replicas_ended_by(described)
+                except Refusal as refusal:
+                    del self.description.functions[each.symbol]
+                    self.description.refused[each.symbol] = str(refusal)
         functions = self.description.functions
         for kept in [each["kept"] for each in _parts(functions) if "kept" in each]:
             for name in functions.keys() & kept.get("used_by", ()):
