@@ -67,7 +67,12 @@ def test_bzip2(proxies, text, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    ["-1", "-1 -T2 --block-size=50000", "--x86=start=16 --delta=dist=2 --lzma2=preset=1,lc=2", "-1 -Flzma"],
+    [
+        "-1",
+        "-1 -T2 --block-size=50000",
+        "--x86=start=16 --delta=dist=2 --lzma2=preset=1,lc=2",
+        "-1 -Flzma",
+    ],
 )
 def test_xz(proxies, text, options, tmp_path):
     script = """
@@ -77,6 +82,15 @@ def test_xz(proxies, text, options, tmp_path):
     """
     assert proxies.agree(*shell(script, text, options), cwd=tmp_path).stdout == "cut\n"
     assert lzma.decompress((tmp_path / "proxied0/packed").read_bytes()) == text.read_bytes()
+
+
+def test_xz_lists_streams_and_blocks(proxies, text, tmp_path):
+    script = """
+        xz -1c --block-size=50000 "$1" > a.xz
+        xz -1c --check=sha256 "$1" | cat a.xz - > b.xz
+        xz --list --verbose a.xz b.xz
+    """
+    assert "SHA-256" in proxies.agree(*shell(script, text), cwd=tmp_path).stdout
 
 
 @pytest.mark.parametrize("method", ["zstd", "xz"])
@@ -171,6 +185,6 @@ def test_a_lie_is_the_librarys_own_error(victim, library, lie):
 
 
 def test_an_error_cannot_be_passed_off_as_a_size(victim):
-    assert "ZSTD_isError: the callee has broken a rule" in victim("zstd", "e", status=ABORTED).stderr
-
-
+    assert (
+        "ZSTD_isError: the callee has broken a rule" in victim("zstd", "e", status=ABORTED).stderr
+    )

@@ -2,6 +2,7 @@
 
 import pytest
 from proxying import hostile_library, program
+
 from support import run
 
 HEADER = """
@@ -115,5 +116,7 @@ def test_a_call_fails_if_its_replica_cannot_be_made(steps):
 
 
 def test_only_plain_input_can_be_remembered(folder):
-    listed = run("sfi-proxy", folder / "libtable.so", "--marshalling", folder / "table.toml", "--list")
+    listed = run(
+        "sfi-proxy", folder / "libtable.so", "--marshalling", folder / "table.toml", "--list"
+    )
     assert listed.stdout == "table_copy: other: what is `immutable` is made only from plain input\n"

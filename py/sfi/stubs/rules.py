@@ -18,6 +18,7 @@ from sfi.stubs.model import (
     Signature,
     Transfer,
     Type,
+    holds_pointers,
 )
 
 Place = Literal["parameter", "result", "field", "callback's parameter", "callback's result"]
@@ -195,7 +196,9 @@ def _plain(rule: dict[str, Any], type: Type, place: Place) -> Transfer:
     is_total = isinstance(type, Int) and "totals" in rule and rule.keys() <= {"totals", "high"}
     is_text = isinstance(type, Array) and type.element in (CHAR, UCHAR) and place == "field"
     is_descriptor = isinstance(type, Int) and rule.get("link") == "descriptor"
-    if not (is_total or is_descriptor or (is_text and rule == {"string": True})):
+    is_cursor = isinstance(type, Array) and place == "field" and holds_pointers(type)
+    is_cursor &= rule.get("link") == "handle" and rule.keys() == {"link", "kind"}
+    if not (is_total or is_descriptor or is_cursor or (is_text and rule == {"string": True})):
         raise StubError("it is not a pointer")
     return Transfer(**rule)
 

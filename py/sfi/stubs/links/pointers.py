@@ -343,6 +343,8 @@ class Pointers:
         return record.name
 
     def field(self, each: Field, rule: Transfer, names: Names, others: list[Field]) -> list[Json]:
+        if isinstance(each.type, Array) and rule.link == "handle":
+            return [{"name": each.name, "at": each.offset, "passes": self.handle(each.type, rule)}]
         if not isinstance(each.type, Pointer):
             raise Refusal("it is an array that holds pointers")
         assert names.holder is not None
