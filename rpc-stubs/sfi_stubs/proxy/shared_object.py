@@ -19,6 +19,8 @@ from sfi._tools import naming, run, tool
 _HIDDEN_VERSION = 0x8000
 _BASE_VERSION = 1
 _MARK = "sfi_proxy_runtime_"
+_LINKERS_OWN = {"_init", "_fini", "_edata", "_end", "__bss_start"}
+"""Older toolchains export these from every library. A proxy has its own."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def _read_symbols(elf: ELFFile, found: SharedObject) -> None:
         version, is_default = versions.get(index & ~_HIDDEN_VERSION), not index & _HIDDEN_VERSION
         if place == "SHN_UNDEF":
             found.undefined |= {symbol.name, f"{symbol.name}@{version}" if version else symbol.name}
-        if not isinstance(place, int) or binding == "STB_LOCAL":
+        if not isinstance(place, int) or binding == "STB_LOCAL" or symbol.name in _LINKERS_OWN:
             continue
         is_function, constant = kind in ("STT_FUNC", "STT_LOOS"), None
         start, size, section = symbol["st_value"], symbol["st_size"], elf.get_section(place)
