@@ -47,6 +47,8 @@ pub struct Described {
     pub used_by: Option<Names>,
     /// For a callback: whether it is expected to leave by `longjmp`, so that output must go back first.
     pub may_jump: bool,
+    /// How many elements of its arrays of buffers it has filled so far, going round again after the last.
+    pub has_filled: Option<Count>,
 }
 
 /// For each register and stack word, a bit for each byte that is not padding.
@@ -344,6 +346,8 @@ pub enum Operand {
     Note(usize),
     /// As it was before the call.
     Old(Box<Self>),
+    /// Whether the callee has left a pointer of its own in the place that this word points to.
+    IsSet(usize),
     /// What the callee was given for this word.
     Passed(usize),
     /// The result of one of the library's functions, for these arguments.

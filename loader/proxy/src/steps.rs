@@ -79,8 +79,11 @@ impl Step<'_> {
         let words = |stack: &[u8]| described.words(&self.frame.arguments.integer, stack);
         let mut words = program::with_bytes(self.frame.stack, described.stack_size(), words);
         if let Some(allocator) = &described.allocator {
-            self.frame.results.integer[0] = self.serve_allocator(described, allocator, words);
-            return None;
+            self.frame.results.integer[0] = self.serve_allocator(described, allocator, words.clone());
+            // If there is no memory, the library is left to raise its own error.
+            if self.frame.results.integer[0] != 0 || allocator.size.is_none() || described.failure.is_none() {
+                return None;
+            }
         }
         let text = described.format.as_ref().filter(|format| words[format.at] != 0).map(|format| {
             let text = format::prepare(described, format, &words, (&self.frame.arguments, self.frame.stack));
@@ -306,11 +309,10 @@ impl Step<'_> {
             match function {
                 Some(_) if activation.has_windows => tenant.windows.set_running(activation.number, false),
                 Some(_) => {}
-                None => {
-                    release(&mut activation, &mut host, Some((&tenant, &mut callee)))?;
-                    self.release_left_calls(home, &activation, &mut host, Some((&tenant, &mut callee)))?;
-                }
+                None => release(&mut activation, &mut host, Some((&tenant, &mut callee)))?,
             }
+            // A function that always jumps never ends, so a callback is a time for this too.
+            self.release_left_calls(home, &activation, &mut host, Some((&tenant, &mut callee)))?;
             Ok(function)
         });
         RUNNING.set(("", 0));

@@ -11,7 +11,15 @@ from sfi.stubs.model import Effects, Failure
 from sfi.stubs.rules import Scope
 
 _FOR_BOTH = ("check-before", "check-after", "note-before", "note-after")
-_FOR_FUNCTIONS = (*_FOR_BOTH, "sends-slots", "clears-slots", "ends-if", "on-fault", "not-offered")
+_FOR_FUNCTIONS = (
+    *_FOR_BOTH,
+    "sends-slots",
+    "clears-slots",
+    "ends-if",
+    "on-fault",
+    "not-offered",
+    "has-filled",
+)
 _FOR_CALLBACKS = (*_FOR_BOTH, "only-during", "may-jump")
 
 
@@ -94,5 +102,7 @@ def apply(
             effects.refusal = _of_type(value, str, '"the reason"')
         case "only-during":
             effects.used_by = scope.functions(key, [*_strings(value, '["function"]')])
+        case "has-filled":
+            effects.has_filled = str(scope.expanded(_of_type(value, str, '"row(image)"'), local))
         case "may-jump":
             effects.may_jump = _of_type(value, bool, "true")

@@ -215,6 +215,7 @@ class Effects:
     failure: Failure | None = None
     used_by: list[str] | None = None
     may_jump: bool = False
+    has_filled: str | None = None
     refusal: str | None = None
 
 

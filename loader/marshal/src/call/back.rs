@@ -7,8 +7,9 @@ use sfi_os::sync::locked;
 use super::image::{Image, Shape};
 use super::there::{in_region, sharer};
 use super::{Call, Holder, Sides};
+use crate::caller::Caller;
 use crate::connection::require_room;
-use crate::context::{Copied, KeptCopy, ResultCopies, Room};
+use crate::context::{Copied, KeptCopy, ResultCopies, Room, SharedContext};
 use crate::description::{Direction, Passes, Returned};
 use crate::tables::damaged;
 
@@ -42,6 +43,24 @@ pub fn flat_size(callee: &Guest, shape: Shape, pointer: u64) -> Result<Option<us
     }
 }
 
+/// A block of the caller's for a slot, with zeros at first. An earlier one serves if it is large enough.
+pub fn room(caller: &mut dyn Caller, context: &SharedContext, slot: usize, mut room: Copied) -> Result<u64, Error> {
+    let earlier = locked(context).rooms.extract_if(.., |other| other.slot == slot).next();
+    let capacity;
+    (room.original, capacity) = match earlier {
+        Some(earlier) if room.size <= earlier.capacity => (earlier.place.original, earlier.capacity),
+        _ => {
+            // It is the caller that has asked for another.
+            earlier.map_or(Ok(()), |earlier| caller.free(earlier.place.original))?;
+            let size = u32::try_from(room.size).map_err(|_| Error::OutOfMemory(room.size))? as usize;
+            let block = caller.allocate(size.max(1))?;
+            caller.write(block, &vec![0; size]).map(|()| (block, size))?
+        }
+    };
+    locked(context).rooms.push(Room { slot, place: room, capacity });
+    Ok(room.original)
+}
+
 impl<'a> Call<'a> {
     pub(super) fn back(
         &mut self,
@@ -66,7 +85,8 @@ impl<'a> Call<'a> {
                 .ok_or_else(|| Error::invalid("it is not one of the caller's functions")),
             Passes::Room(slot, size) => {
                 let size = self.size(sides.callee, size, 1, holder)?;
-                let room = self.room(sides, *slot, Copied { original: 0, copy: 0, size })?;
+                let context = self.context(sides.caller, sides.callee);
+                let room = room(sides.caller, &context, *slot, Copied { original: 0, copy: 0, size })?;
                 self.set_slot(sides, *slot, room).map(|()| room)
             }
             Passes::Within(before, after) => {
@@ -88,25 +108,6 @@ impl<'a> Call<'a> {
         })
     }
 
-    /// A block of the caller's for a slot, with zeros at first. An earlier one serves if it is large enough.
-    fn room(&mut self, sides: &mut Sides, slot: usize, mut room: Copied) -> Result<u64, Error> {
-        let context = self.context(sides.caller, sides.callee);
-        let earlier = locked(&context).rooms.extract_if(.., |other| other.slot == slot).next();
-        let capacity;
-        (room.original, capacity) = match earlier {
-            Some(earlier) if room.size <= earlier.capacity => (earlier.place.original, earlier.capacity),
-            _ => {
-                // It is the caller that has asked for another.
-                earlier.map_or(Ok(()), |earlier| sides.caller.free(earlier.place.original))?;
-                let size = u32::try_from(room.size).map_err(|_| Error::OutOfMemory(room.size))? as usize;
-                let block = sides.caller.allocate(size.max(1))?;
-                sides.caller.write(block, &vec![0; size]).map(|()| (block, size))?
-            }
-        };
-        locked(&context).rooms.push(Room { slot, place: room, capacity });
-        Ok(room.original)
-    }
-
     fn copy_back(
         &mut self,
         sides: &mut Sides,
@@ -121,7 +122,8 @@ impl<'a> Call<'a> {
         };
         let (mut place, room) = (Copied { original: 0, copy: pointer, size }, size.max(capacity) + 1);
         if let Some(slot) = returned.slot {
-            place.original = self.room(sides, slot, place)?;
+            let context = self.context(sides.caller, sides.callee);
+            place.original = self::room(sides.caller, &context, slot, place)?;
             if matches!(&returned.of, Passes::Buffer(buffer) if buffer.direction == Direction::In) {
                 sides.caller.receive(place, sides.callee.memory())?;
             }

@@ -101,8 +101,22 @@ impl<'a> Call<'a> {
 
     /// A program that the library jumps out of still sees what has been written so far.
     fn send_whole_outputs_back(&mut self, sides: &mut Sides) -> Result<(), Error> {
+        let count = self.described.has_filled.as_ref();
+        let now = count.map_or(Ok(None), |count| self.count(sides.callee, count, Holder::None))?;
+        let before = std::mem::replace(&mut self.filled, now.unwrap_or(0));
+        // The element that it is busy with counts too.
+        let may_have_changed = |holder| match (holder, now.and_then(|now| now.checked_sub(before))) {
+            (Holder::Element(record, start), Some(since)) => {
+                let (step, size) = (self.records[record].layout.size, self.records[record].place.size);
+                let (index, length) = ((start / step) as u64, (size / step) as u64);
+                (index + length - before % length) % length <= since
+            }
+            _ => true,
+        };
         let whole = self.outputs.iter().filter(|it| it.buffer.filled.is_none() && it.buffer.position.is_none());
-        whole.filter(|it| !it.buffer.is_string).try_for_each(|it| sides.caller.receive(it.place, sides.callee.memory()))
+        whole
+            .filter(|it| !it.buffer.is_string && may_have_changed(it.holder))
+            .try_for_each(|it| sides.caller.receive(it.place, sides.callee.memory()))
     }
 
     fn arguments_back(

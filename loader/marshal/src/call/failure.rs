@@ -3,9 +3,11 @@
 use sfi_module::Error;
 use sfi_os::sync::locked;
 
-use super::Call;
+use super::back::room;
 use super::objects::read_word;
+use super::{Call, checked_size};
 use crate::caller::Caller;
+use crate::context::Copied;
 use crate::description::{Failure, Lent, Passes, Pointer};
 use crate::words::Words;
 
@@ -30,6 +32,18 @@ impl Call<'_> {
             has_ended |= self.end_unserved(caller, pointer)?;
         }
         let slot = |slot: usize| locked(&context).slot(slot);
+        // A later failure must call the caller's latest functions.
+        for pointer in &described.pointers {
+            if let Passes::Callback(_, Lent { slot: Some(slot), ends_with_call: false }) = *pointer.passes.bare() {
+                locked(&context).set_slot(slot, self.words[pointer.at]);
+            }
+        }
+        if let Some(Passes::Room(number, size)) = described.result.as_ref().map(Passes::bare) {
+            let size = checked_size(self.count_of_arguments(size), 1)?;
+            let room = room(caller, &context, *number, Copied { original: 0, copy: 0, size })?;
+            locked(&context).set_slot(*number, room);
+            return Ok(Report { calls: Vec::new(), result: Some(room) });
+        }
         let Some(Failure { result, gives_message, stores, calls }) = &described.failure else {
             // The caller loses nothing if an object that has stopped is not freed, or if it gets its own pointer back.
             let result = match described.result.as_ref().map(Passes::bare) {

@@ -134,6 +134,8 @@ pub struct Call<'a> {
     strings: SmallVec<[u64; 2]>,
     records: Vec<Record<'a>>,
     outputs: Vec<Output<'a>>,
+    /// What [`Described::has_filled`] was when output last went back.
+    filled: u64,
     /// Each kept copy's slot, what ends it, and its record.
     untils: Vec<(usize, &'a Count, Holder<'a>)>,
 
@@ -189,6 +191,7 @@ impl<'a> Call<'a> {
             strings: SmallVec::new(),
             records: Vec::new(),
             outputs: Vec::new(),
+            filled: 0,
             untils: Vec::new(),
             ending: Vec::new(),
             lent: Vec::new(),

@@ -14,6 +14,12 @@ impl Record<'_> {
     fn bytes(&self, is_old: bool) -> &[u8] {
         if is_old || self.now.is_empty() { &self.old } else { &self.now }
     }
+
+    /// For a place for one pointer. What stands for the caller's own value is no answer.
+    fn is_set(&self) -> bool {
+        let now = self.now.first_chunk().map_or(0, |&bytes| u64::from_le_bytes(bytes));
+        now != 0 && !self.fields.iter().any(|field| field.is_withheld && field.place.copy == now)
+    }
 }
 
 impl Call<'_> {
@@ -37,6 +43,9 @@ impl Call<'_> {
                 Some(record) => record.old.chunks(number.size.max(1)).map(|each| number.read(each, 0)).sum(),
                 None => (self.words.get(number.at) == Some(&0)).then_some(0),
             },
+            (&Operand::IsSet(word), _) => {
+                Some(self.records.iter().any(|each| each.word == Some(word) && each.is_set()).into())
+            }
             (Operand::Field(number), Holder::Element(record, start)) => {
                 number.read(&self.records[record].bytes(is_old)[start..], number.at)
             }

@@ -8,7 +8,7 @@ from sfi.stubs.description import Description, Json
 from sfi.stubs.lengths import has_counter_before, is_counter
 from sfi.stubs.links.masks import Registers
 from sfi.stubs.links.operands import Names, Refusal, number
-from sfi.stubs.links.pointers import Passes, Pointers, Site, flat_buffer
+from sfi.stubs.links.pointers import FILES, Passes, Pointers, Site, alternatives, flat_buffer
 from sfi.stubs.model import (
     Array,
     Failure,
@@ -25,7 +25,6 @@ from sfi.stubs.model import (
 
 _MOST_CALLBACK_STACK_WORDS = 16
 """A proxy's frame has room for this many."""
-_FILES = ("path", "descriptor", "stream")
 _ACCESS = {"r": "read", "w": "write", "rw": "read_write"}
 
 
@@ -67,7 +66,7 @@ def _ends_only(described: Json, kind: str) -> bool:
 class _Describer:
     def __init__(self, interface: Interface, is_proxy: bool) -> None:
         self.interface, self.is_proxy = interface, is_proxy
-        self.pointers = Pointers(interface, is_proxy, self.callback)
+        self.pointers = Pointers(interface, is_proxy, self.callback, self.grant)
         self.description = self.pointers.description
         self.callbacks: dict[str, Signature] = {}
 
@@ -113,9 +112,10 @@ class _Describer:
         signature, word = names.signature, names.words[index]
         each = signature.parameters[index]
         entry = {"name": each.name, "at": word}
-        if each.transfer.link in _FILES and self.is_proxy:
+        if each.transfer.link in FILES and self.is_proxy and not isinstance(each.type, Pointer):
             return [entry | {"passes": self.grant(each.transfer, names)}]
-        if each.transfer.link == "stream" or (each.transfer.link == "format" and not self.is_proxy):
+        links = {it.link for it in alternatives(each.transfer)}
+        if links & {"stream", "format"} and not self.is_proxy:
             raise Refusal("only a proxy can pass it")
         if not isinstance(each.type, Pointer):
             if model.holds_pointers(each.type):
@@ -131,7 +131,8 @@ class _Describer:
         lengths = (it.transfer.length for it in signature.parameters)
         is_summed = any(expressions.is_summed(each.name, it) for it in lengths)
         site = Site(names, "argument", is_callback, is_counted, is_summed)
-        rule = Transfer("in", string=True) if each.transfer.link == "path" else each.transfer
+        is_name = each.transfer.link == "path" and not self.is_proxy
+        rule = Transfer("in", string=True) if is_name else each.transfer
         return self.pointers.entries(each.name, word, each.type, rule, site, f"{owner}.{each.name}")
 
     def allocator(self, signature: Signature, names: Names) -> Json | None:
@@ -153,7 +154,10 @@ class _Describer:
         for name, value in failure.stores:
             if (behind := names.behind(name)) is None:
                 raise Refusal(f"on-fault: `{name}` is not behind a pointer")
-            place = number(behind["type"], behind["at"], name) | {"offset": behind["offset"]}
+            type = (
+                model.ULONG if isinstance(behind["type"], Pointer) and not value else behind["type"]
+            )
+            place = number(type, behind["at"], name) | {"offset": behind["offset"]}
             stores.append((place, value % (1 << 64)))
         result = None if failure.result is None else failure.result % (1 << 64)
         keys = {"result": result, "stores": stores, "calls": failure.calls}
@@ -176,6 +180,7 @@ class _Describer:
             "format": text is not None and {"at": text, "list": values},
             "failure": self.is_proxy and known.failure and self.failure(known.failure, names),
             "may_jump": known.may_jump,
+            "has_filled": known.has_filled and names.count(known.has_filled),
         }
 
     def makes_object(self, described: Json) -> bool:
@@ -226,6 +231,9 @@ class _Describer:
                 site = Site(names, "result", is_from_library=not is_callback)
                 owner += f".{expressions.RESULT}"
                 described["result"] = self.pointers.passes(result, signature.returned, site, owner)
+            elif isinstance(result, Pointer) and not is_callback:
+                # The library runs only to raise an error, and the caller could not use its block.
+                described["result"] = "null"
         except Refusal as refusal:
             raise Refusal(f"{name}: {refusal}") from None
         described["pointers"] = pointers

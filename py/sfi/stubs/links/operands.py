@@ -81,6 +81,8 @@ class Names:
         if signature and name == expressions.RESULT:
             return {"result": typed(signature.result, 0)}
         if (not is_word or "." in name) and (behind := self.behind(name)):
+            if isinstance(behind["type"], Pointer) and "." not in name:
+                return {"is_set": behind["at"]}
             return {"behind": typed(behind["type"], behind["at"]) | {"offset": behind["offset"]}}
         if signature and name in (each.name for each in signature.parameters):
             index = signature.position(name)

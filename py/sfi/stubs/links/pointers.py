@@ -28,6 +28,7 @@ from sfi.stubs.model import (
 _LARGEST_STRUCT = 1 << 20
 _MOST_FIELDS = 4096
 _LEAST_STAND_IN = 64
+FILES = ("path", "descriptor", "stream")
 
 Passes = Json | str
 
@@ -76,9 +77,14 @@ def _is_allocator(signature: Signature) -> bool:
 
 class Pointers:
     def __init__(
-        self, interface: Interface, is_proxy: bool, callback: Callable[[Signature, Transfer], str]
+        self,
+        interface: Interface,
+        is_proxy: bool,
+        callback: Callable[[Signature, Transfer], str],
+        grant: Callable[[Transfer, Names], Passes],
     ) -> None:
-        """`callback` describes one, and gives its name."""
+        """`callback` describes one, and gives its name. `grant` describes a file."""
+        self.grant = grant
         self.interface, self.is_proxy, self.callback = interface, is_proxy, callback
         self.description = Description(notes=[*interface.notes.values()])
         self.slots: dict[str, int] = {}
@@ -235,6 +241,8 @@ class Pointers:
 
     def passes(self, pointer: Pointer, rule: Transfer, site: Site, owner: str) -> Passes:
         """`owner` names the parameter or field, among all of the library's."""
+        if rule.link in FILES and self.is_proxy:
+            return self.grant(rule, site.names)
         target = rule.cast or pointer.target
         is_message = site.kind == "field" and rule.string and rule.direction == "out"
         is_returned = (is_message and rule.length is None) or rule.link == "result"
