@@ -13,7 +13,8 @@ from email import message_from_bytes
 from pathlib import Path
 from zipfile import ZipFile
 
-FILES = r"sfi/([^/]+\.(py|so)|stubs/(__init__|abi|description|expressions|model|runtime/[^/]+)\.py)"
+STUBS = "__init__|abi|description|expressions|model|links/__init__|links/operands|runtime/[^/]+"
+FILES = rf"sfi/([^/]+\.(py|so)|stubs/({STUBS})\.py)"
 FOLDER = "sfi_runtime.files"
 ENTRY = f'''\
 """Makes `import sfi` find sfi-runtime. The whole wheel's `sfi/` comes first, if it is installed."""

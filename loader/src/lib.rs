@@ -57,8 +57,8 @@ pub use sfi_guest::{
 };
 pub use sfi_linux::Trace;
 #[doc(hidden)]
-pub use sfi_marshal::twins;
-pub use sfi_marshal::{Description, Length, Operator, Scratch};
+pub use sfi_marshal::{self as marshal, twins};
+pub use sfi_marshal::{Description, Operator, Scratch};
 pub use sfi_memory::{Grant, Memory, Pinned, Region};
 #[doc(hidden)]
 pub use sfi_memory::{Pager, Volatile};

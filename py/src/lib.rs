@@ -58,6 +58,7 @@ mod _native {
         syscall::Syscall,
         typed::{
             ctype::CType,
+            incoming::{Count, Registers},
             member::Member,
             memory::{Attachment, Memory},
             owner::Owner,

@@ -156,3 +156,48 @@ def test_each_file_serves_every_language_and_only_adds(name, tmp_path):
 
 def is_installed(name):
     return run("gcc", f"-print-file-name=lib{name}.so").stdout.startswith("/")
+
+
+def test_python_checks_a_length_and_passes_what_it_would_without(z_module):
+    z, data = sfi.load(z_module, header="zlib.h"), b"abcdef" * 50
+    for given in data, bytearray(data), [*data]:
+        assert z.crc32(0, given, 3) == zlib.crc32(b"abc")
+        with pytest.raises(sfi.BadRange, match="crc32: argument buf: it needs 301 bytes"):
+            z.crc32(0, given, 301)
+    inside = z.sfi.new("unsigned char", data)
+    assert z.crc32(0, inside + 3, 3) == zlib.crc32(b"def")
+    assert z.crc32(0, None, 9) == 0
+
+    packed, out, size = zlib.compress(data), bytearray(b"?" * 400), [400]
+    assert z.uncompress(out, size, packed, len(packed)) == z.Z_OK
+    assert (out, size) == (data + b"?" * 100, [300])
+
+    # The file gives this room for the largest dictionary that there can be.
+    stream, room = z.z_stream(), bytearray(3)
+    z.deflateInit(stream, 1)
+    z.deflateSetDictionary(stream, b"abc", 3)
+    assert (z.deflateGetDictionary(stream, room, None), room) == (z.Z_OK, b"abc")
+
+
+LIAR = """
+int uncompress2(char *dest, unsigned long *destLen, const char *source, unsigned long *sourceLen) {
+  *destLen += *source == 'd';
+  *sourceLen += *source == 's';
+  return 0;
+}
+int gzwrite(void *file, const void *buf, unsigned len) { return len + 1; }
+"""
+
+
+def test_python_is_told_when_the_library_breaks_its_description(tmp_path):
+    module = build_module(tmp_path / "liar.c", LIAR, "--export=uncompress2", "--export=gzwrite")
+    z, bare = (sfi.load(module, header="zlib.h", marshalling=each) for each in (None, False))
+    assert z.uncompress2(bytearray(9), [9], b"honest", [6]) == 0
+    for lie, said in (
+        (lambda it: it.uncompress2(bytearray(9), [9], b"d", [1]), "dest: .* filled 10 bytes, of 9"),
+        (lambda it: it.uncompress2(bytearray(9), [9], b"s", [1]), "uncompress2: .*old.sourceLen"),
+        (lambda it: it.gzwrite(None, b"abc", 3), "gzwrite: the callee has broken a rule"),
+    ):
+        lie(bare)
+        with pytest.raises(sfi.BadRange, match=said):
+            lie(z)

@@ -1,7 +1,6 @@
 //! A length, or a condition, that a marshalling file gives as an expression.
 
 use serde::Deserialize;
-use serde::de::value::{Error, StrDeserializer};
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
 pub enum Operator {
@@ -41,11 +40,6 @@ pub enum If {
 }
 
 impl Operator {
-    /// From its sign: `+`, `-`, `*` or `/`.
-    pub fn parse(sign: &str) -> Option<Self> {
-        Self::deserialize(StrDeserializer::<Error>::new(sign)).ok()
-    }
-
     #[inline]
     pub fn apply(self, left: u64, right: u64) -> Option<u64> {
         match self {

@@ -15,6 +15,7 @@ use crate::caller::Caller;
 use crate::connection::SharedConnection;
 use crate::context::Copied;
 use crate::description::Described;
+use crate::frame::Frame;
 use crate::tables::Tables;
 use crate::words::REGISTER_WORDS;
 
@@ -122,9 +123,8 @@ impl Plan {
         given: &Arguments,
     ) -> Result<Results, Error> {
         let words = call.send(&mut Sides { caller: client, callee }, self.constants.len())?;
-        let arguments = self.described.registers(words, given);
-        let stack: Vec<_> = words[REGISTER_WORDS..].iter().flat_map(|word| word.to_le_bytes()).collect();
-        let cross = || callee.call_with(self.function, &arguments, &stack, self.described.x87_results);
+        let frame = Frame::new(self.described.registers(words, given), &words[REGISTER_WORDS..]);
+        let cross = || frame.call(callee, self.function, self.described.x87_results);
         let mut results = SharedDomain::lend(client.0, cross)?;
         call.receive(&mut Sides { caller: client, callee }, &mut results).map(|()| results)
     }

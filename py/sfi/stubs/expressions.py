@@ -5,7 +5,6 @@ negative or too large, or a division by zero, gives no value at all. Comparisons
 """
 
 import functools
-import operator
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
@@ -28,12 +27,7 @@ _MOST_TOKENS = 4096
 _DEEPEST = 48
 _LEVELS = ("||", "&&", "|", "&", "== !=", "< <= > >=", "<< >>", "+ -", "* /")
 _PRECEDENCE = {sign: level for level, signs in enumerate(_LEVELS) for sign in signs.split()}
-_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": operator.floordiv,
-}
+_ARITHMETIC = ("+", "-", "*", "/")
 
 
 def _negation(operand: Expression) -> Expression:
@@ -185,6 +179,11 @@ def is_summed(name: str, length: int | str | None) -> bool:
     return length is not None and ("sum_of", name) in _parts(tree(length))
 
 
+def operations(length: int | str) -> list[tuple[Any, ...]]:
+    """Each operator or function in it, with its operands."""
+    return [part for part in _parts(tree(length)) if isinstance(part, tuple)]
+
+
 def is_arithmetic(length: int | str) -> bool:
     """Whether it has only names, numbers that a `long` holds, and `+ - * /`."""
     return all(
@@ -193,18 +192,6 @@ def is_arithmetic(length: int | str) -> bool:
         else isinstance(part, str) or 0 <= part < 1 << 63
         for part in _parts(tree(length))
     )
-
-
-def _apply(sign: str, left: int, right: int) -> int:
-    if min(left, right) < 0 or (sign, right) == ("/", 0):
-        return -1
-    result = _ARITHMETIC[sign](left, right)
-    return result if result < 1 << 64 else -1
-
-
-def evaluate(length: int | str, value_of: Callable[[str], int]) -> int:
-    """For a callback's arguments. It is negative where there is no length."""
-    return fold(length, lambda leaf: value_of(leaf) if isinstance(leaf, str) else leaf, _apply)
 
 
 def names(length: int | str | None) -> list[str]:

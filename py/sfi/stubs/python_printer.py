@@ -149,6 +149,8 @@ class _Printer:
         end = "], variadic=True" if signature.variadic else "]"
         if signature.returned != Transfer():
             end += f", returned={self.transfer(signature.returned)}"
+        if checks := signature.effects.checks_after:
+            end += f", effects=_m.Effects(checks_after={checks!a})"
         return f"\n{indent}".join([*lines, f"{end})"])
 
     def callback_types(self, type: Type) -> Iterator[str]:

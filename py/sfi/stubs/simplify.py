@@ -8,7 +8,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from sfi.stubs import expressions
-from sfi.stubs.model import Interface, Parameter, Pointer, Signature, Transfer, Type, holds_pointers
+from sfi.stubs.links.operands import Names, Refusal
+from sfi.stubs.model import (
+    Effects,
+    Interface,
+    Parameter,
+    Pointer,
+    Signature,
+    Transfer,
+    Type,
+    holds_pointers,
+)
 
 
 def _is_simple(length: int | str | None, signature: Signature, is_callback: bool) -> bool:
@@ -81,6 +91,49 @@ def _can_count(signature: Signature, transfer: Transfer) -> bool:
     )
 
 
+def _is_cleared(signature: Signature, expression: int | str | None) -> bool:
+    """Whether it names a number that a link would set to zero first. Stubs pass what the host has there."""
+    names = expressions.names(expression)
+    return any(
+        (each.transfer.shipped or each.transfer.direction) in ("out", "none")
+        for each in signature.parameters
+        if each.name in names
+    )
+
+
+def _can_check(signature: Signature, condition: str) -> bool:
+    """Whether it needs only the arguments, the integers that they point to, and the result."""
+    parameters = {each.name: each for each in signature.parameters}
+    numbers = {
+        name
+        for name, each in parameters.items()
+        if not isinstance(each.type, Pointer) or each.transfer.length == 1
+    }
+    for sign, *operands in expressions.operations(condition):
+        if sign in ("old", "given"):
+            if len(operands) != 1 or operands[0] not in (*parameters, expressions.RESULT):
+                return False
+        elif sign not in expressions.OPERATORS:
+            return False
+    if not {*expressions.names(condition)} <= {*numbers, expressions.RESULT}:
+        return False
+    try:
+        Names(Interface(), signature, (0,) * len(parameters)).count(condition)
+    except Refusal:
+        return False
+    return not _is_cleared(signature, condition)
+
+
+def _checks(signature: Signature) -> list[tuple[str, str]]:
+    """Those that Python makes after a call. They are for what the host is told of its own memory."""
+    effects, types = signature.effects, (each.type for each in signature.parameters)
+    may_write = any(isinstance(each, Pointer) and not each.const for each in types)
+    # A call that `check-before` would refuse need not keep to the rest.
+    if not may_write or effects.checks_before or effects.refusal is not None:
+        return []
+    return [each for each in effects.checks_after if _can_check(signature, each[0])]
+
+
 def _keep_meaning(signature: Signature, inferred: Signature, is_callback: bool) -> None:
     stated, signature.returned = [*signature.parameters], inferred.returned
     signature.parameters[:] = inferred.parameters
@@ -90,6 +143,8 @@ def _keep_meaning(signature: Signature, inferred: Signature, is_callback: bool) 
         # A link has no length for what it does not copy, such as a handle or the caller's data.
         if each.transfer.link is None:
             rule = _simplified(each.transfer, each.type, signature, is_callback)
+            if _is_cleared(replace(signature, parameters=stated), rule.filled):
+                rule = replace(rule, filled=None)
             signature.parameters[index] = _with_checks(inferred.parameters[index], rule)
     signature.parameters[:] = [
         each if _can_count(signature, each.transfer) else plain
@@ -128,3 +183,4 @@ def simplify(interface: Interface) -> None:
         ]
         returned = _simplified(signature.returned, signature.result, signature, is_callback)
         signature.returned = returned
+        signature.effects = Effects(checks_after=[] if is_callback else _checks(signature))

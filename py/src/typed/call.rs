@@ -3,15 +3,16 @@
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
+use sfi_loader::marshal::description::{Check, Count, Number as Integer, Operand};
+use sfi_loader::marshal::{self, Frame, Place};
 use sfi_loader::twins::Misuse;
-use sfi_loader::{Error, Function, Guest, Results, Scratch};
+use sfi_loader::{Error, Function, Guest, Results};
 use smallvec::SmallVec;
 
-use super::ctype::{CType, Kind, Number};
-use super::frame::{self, Frame, Slot};
+use super::ctype::{CType, Kind};
 use super::memory::Memory;
 use super::place::{self, Location, Reference, copy_of};
-use super::plan::{Count, Leaf, Parameter, Plan};
+use super::plan::{Parameter, Plan};
 use super::store::{Backing, Pointer, Wanted, text_of};
 use crate::domain::Domain;
 use crate::errors;
@@ -33,8 +34,21 @@ pub struct Call<'a, 'py> {
     frame: Frame,
     pointers: SmallVec<[(&'a Parameter, Pointer<'py>); 3]>,
     outputs: Vec<Output<'a, 'py>>,
+    /// Each buffer of which it is only checked how much is filled, with its capacity.
+    checked: Vec<(&'a Parameter, usize)>,
     /// Callbacks that end with the call.
     brief: Vec<Bound<'py, PyAny>>,
+}
+
+#[cold]
+fn no_length() -> PyErr {
+    let text = "its length is negative or too large, and such lengths do not fit a domain";
+    errors::new("BadRange", format!("{text}; if it is a sentinel, take `length` out of the marshalling file"))
+}
+
+#[cold]
+fn bad_range(error: Error) -> PyErr {
+    errors::new("BadRange", error.to_string())
 }
 
 impl<'a, 'py> Call<'a, 'py> {
@@ -46,6 +60,7 @@ impl<'a, 'py> Call<'a, 'py> {
             frame: Frame::default(),
             pointers: SmallVec::new(),
             outputs: Vec::new(),
+            checked: Vec::new(),
             brief: Vec::new(),
         }
     }
@@ -64,6 +79,7 @@ impl<'a, 'py> Call<'a, 'py> {
         if self.pointers.len() > 1 {
             self.check_aliases()?;
         }
+        let before = if self.plan.remembered.is_empty() { Vec::new() } else { self.remember()? };
         let mut in_memory = Vec::new();
         let results = twins::around_call(py, &domain.shared, |guest| {
             pace.run(py, || self.cross(guest, function, &mut in_memory))
@@ -71,9 +87,12 @@ impl<'a, 'py> Call<'a, 'py> {
         for (parameter, pointer) in self.pointers.iter().filter(|(parameter, _)| !parameter.is_input) {
             self.check_unwritten(parameter, pointer)?;
         }
-        let word = self.plan.returned.slots.first().map_or(0, |&slot| frame::take(&results, slot));
+        let word = self.plan.returned.slots.first().map_or(0, |slot| slot.of_results(&results));
         for output in &self.outputs {
             self.restore_unfilled(output, word).map_err(|error| errors::named(py, &output.parameter.label, error))?;
+        }
+        if !self.checked.is_empty() || !self.plan.checks.is_empty() {
+            self.check(&before, word)?;
         }
         match &self.plan.returned.ctype.get().kind {
             Kind::Void => Ok(py.None().into_bound(py)),
@@ -133,7 +152,16 @@ impl<'a, 'py> Call<'a, 'py> {
     ) -> PyResult<Pointer<'py>> {
         let Parameter { label, is_input, is_string, .. } = parameter;
         let (is_input, is_string) = (*is_input, *is_string);
-        let wanted = Wanted { memory: self.memory, target, label, is_input, is_string, is_argument: true, size: None };
+        let wanted = Wanted {
+            memory: self.memory,
+            target,
+            label,
+            is_input,
+            is_string,
+            is_argument: true,
+            size: None,
+            passes_all: false,
+        };
         match parameter {
             Parameter { length: None, kept: None, must_be_writable: false, .. } => {
                 wanted.pointer(&mut Access::ByEntering, value)
@@ -149,7 +177,16 @@ impl<'a, 'py> Call<'a, 'py> {
         value: &Bound<'py, PyAny>,
     ) -> PyResult<Pointer<'py>> {
         let step = wanted.target.get().step();
-        let size = parameter.length.as_ref().map(|length| self.size(length, step, 0)).transpose()?;
+        let size = match &parameter.length {
+            // One that has no value may be a sentinel, which is the library's to judge.
+            Some(length) if parameter.only_checks => self.size(length, step, 0)?,
+            Some(length) => Some(self.size(length, step, 0)?.ok_or_else(no_length)?),
+            None => None,
+        };
+        if parameter.only_checks {
+            self.checked.extend(size.filter(|_| parameter.filled.is_some()).map(|size| (parameter, size)));
+            return Wanted { size, passes_all: true, ..wanted }.pointer(&mut Access::ByEntering, value);
+        }
         let mut value = value.clone();
         if parameter.kept == Some(false) && value.is_callable() && !value.is_instance_of::<Reference>() {
             value = gil::call_method(self.memory, "brief_callback", (value,))?;
@@ -192,33 +229,60 @@ impl<'a, 'py> Call<'a, 'py> {
         body(Location { memory: self.memory, owner: owner.as_ref(), address })
     }
 
-    /// In bytes. `result` is the call's, if it has returned.
-    fn size(&self, count: &Count, step: u64, result: u64) -> PyResult<usize> {
-        let size =
-            count.0.evaluate(&mut |&leaf| self.value_of(leaf, result))?.and_then(|count| count.checked_mul(step));
-        size.and_then(|size| u32::try_from(size).ok()).map(|size| size as usize).ok_or_else(|| {
-            let text = "its length is negative or too large, and such lengths do not fit a domain";
-            errors::new("BadRange", format!("{text}; if it is a sentinel, take `length` out of the marshalling file"))
-        })
+    /// In bytes. None if it has no value that fits a domain. `result` is the call's, if it has returned.
+    fn size(&self, count: &Count, step: u64, result: u64) -> PyResult<Option<usize>> {
+        let count = count.evaluate(&mut |operand| self.operand(operand, &[], result))?;
+        Ok(marshal::size_of(count, step as usize).filter(|&size| u32::try_from(size).is_ok()))
     }
 
-    fn value_of(&self, leaf: Leaf, result: u64) -> PyResult<i128> {
-        let (ctype, word) = match leaf {
-            Leaf::Number(number) => return Ok(number.into()),
-            Leaf::Result => (self.plan.returned.ctype.get(), result),
-            Leaf::Parameter(position) => {
-                let parameter = self.plan.parameters.iter().find(|each| each.position == position);
-                let parameter = parameter.ok_or_else(|| PyTypeError::new_err("its length names no parameter"))?;
-                (parameter.ctype.get(), parameter.slots.first().map_or(0, |&slot| self.frame.get(slot)))
-            }
+    /// None if the pointer is null.
+    fn behind(&self, number: Integer) -> PyResult<Option<i128>> {
+        let address = Some(self.frame.get(Place::Word(number.at))).filter(|&address| address != 0);
+        let read = |location: Location| location.plus(number.offset as u64).read_word(number.size.min(8) as u64);
+        address.map(|address| self.at(address, read).map(|word| number.of_word(word))).transpose()
+    }
+
+    /// The numbers that checks compare with what they were before the call, each with its word.
+    fn remember(&self) -> PyResult<Vec<(usize, i128)>> {
+        self.plan.remembered.iter().map(|&number| Ok((number.at, self.behind(number)?.unwrap_or(0)))).collect()
+    }
+
+    fn operand(&self, operand: &Operand, before: &[(usize, i128)], result: u64) -> PyResult<i128> {
+        let found = match operand {
+            Operand::Behind(number) => Some(self.behind(*number)?.unwrap_or(0)),
+            Operand::Old(old) => match **old {
+                Operand::Behind(number) => before.iter().find(|each| each.0 == number.at).map(|each| each.1),
+                _ => return self.operand(old, before, result),
+            },
+            _ => operand.in_frame(|at| Some(self.frame.get(Place::Word(at))), result),
         };
-        match &ctype.kind {
-            Kind::Number(Number::Integer(integer)) => Ok(integer.value(word)),
-            Kind::Pointer(target, _) if let Kind::Number(Number::Integer(integer)) = target.get().kind => {
-                self.at(word, |location| location.read_word(target.get().size)).map(|word| integer.value(word))
-            }
-            _ => Err(PyTypeError::new_err("its length is not an integer")),
+        found.ok_or_else(|| PyTypeError::new_err("its rule names something that stubs do not have"))
+    }
+
+    /// In bytes. None if it has no value, or is behind a null pointer.
+    fn filled_size(&self, parameter: &Parameter, result: u64) -> PyResult<Option<usize>> {
+        let (Some(filled), Kind::Pointer(target, _)) = (&parameter.filled, &parameter.ctype.get().kind) else {
+            return Ok(None);
+        };
+        let count = filled.filled(result, &mut |operand| match operand {
+            Operand::Behind(number) => self.behind(*number).map(|found| found.unwrap_or(-1)),
+            _ => self.operand(operand, &[], result),
+        })?;
+        Ok(marshal::size_of(count, target.get().step() as usize))
+    }
+
+    /// That the library has kept to its description.
+    fn check(&self, before: &[(usize, i128)], result: u64) -> PyResult<()> {
+        let py = self.memory.py();
+        for &(parameter, capacity) in &self.checked {
+            let filled = self.filled_size(parameter, result)?.unwrap_or(0);
+            marshal::require_within(filled, capacity)
+                .map_err(|error| errors::prefixed(py, &parameter.label, bad_range(error)))?;
         }
+        self.plan.checks.iter().try_for_each(|check| {
+            let value = check.0.value(&mut |operand| self.operand(operand, before, result))?;
+            check.require(value, Check::BROKEN).map_err(|error| errors::prefixed(py, &self.plan.name, bad_range(error)))
+        })
     }
 
     /// Two twins of the same bytes would not see each other's writes during the call. One twin that is both input and
@@ -254,22 +318,15 @@ impl<'a, 'py> Call<'a, 'py> {
         self.outputs.iter().try_for_each(|output| guest.memory_mut().fill(output.address, output.size, 0))?;
         let returned = &self.plan.returned;
         if returned.is_in_memory {
-            let (mut scratch, ctype) = (Scratch::default(), returned.ctype.get());
-            let outcome = scratch.reserve(guest, ctype.size as usize, ctype.align).and_then(|room| {
-                self.frame.put(Slot::Integer(0), room);
-                let results = guest.call_with(function, &self.frame.registers, &self.frame.stack, 0)?;
-                *in_memory = guest.memory().read_vec(room, ctype.size as usize)?;
-                Ok(results)
-            });
-            let released = scratch.release(guest);
-            return outcome.and_then(|results| released.map(|()| results));
+            let layout = (returned.ctype.get().size as usize, returned.ctype.get().align);
+            *in_memory = self.frame.call_with_hidden_pointer(guest, function, layout)?;
+            return Ok(Results::default());
         }
-        let Frame { registers, stack } = &self.frame;
         if self.plan.is_in_integer_registers {
-            let integer = [guest.call(function, registers.integer)?, 0];
+            let integer = [guest.call(function, self.frame.registers.integer)?, 0];
             return Ok(Results { integer, ..Results::default() });
         }
-        guest.call_with(function, registers, stack, returned.x87_count)
+        self.frame.call(guest, function, returned.x87_count)
     }
 
     /// For `bytes` that were passed where the library may write.
@@ -289,24 +346,14 @@ impl<'a, 'py> Call<'a, 'py> {
     }
 
     fn restore_unfilled(&self, output: &Output, result: u64) -> PyResult<()> {
-        let (Some(filled), Some(earlier), Kind::Pointer(target, _)) =
-            (&output.parameter.filled, &output.earlier, &output.parameter.ctype.get().kind)
-        else {
-            return Ok(());
-        };
-        // A negative result is an error code.
-        let has_failed = filled.0.any(&|leaf| matches!(leaf, Leaf::Result))
-            && self.value_of(Leaf::Result, result).is_ok_and(|result| result < 0);
-        let size = if has_failed { Ok(0) } else { self.size(filled, target.get().step(), result) };
-        let kept = size.as_ref().ok().copied().filter(|&size| size <= output.size).unwrap_or(0);
+        let Some(earlier) = &output.earlier else { return Ok(()) };
+        let filled = self.filled_size(output.parameter, result).and_then(|size| {
+            let size = size.ok_or_else(no_length)?;
+            marshal::require_within(size, output.size).map(|()| size).map_err(bad_range)
+        });
+        let kept = filled.as_ref().copied().unwrap_or(0);
         self.at(output.address, |location| location.plus(kept as u64).write(&earlier.as_bytes()[kept..]))?;
-        match size? {
-            size if size == kept => Ok(()),
-            size => Err(errors::new(
-                "BadRange",
-                format!("it has {} bytes, and the library says that it filled {size}", output.size),
-            )),
-        }
+        filled.map(drop)
     }
 
     #[inline]
@@ -315,15 +362,15 @@ impl<'a, 'py> Call<'a, 'py> {
         if address == 0 || !returned.is_string && returned.length.is_none() {
             return place::pointer(self.memory, target, address, self.owner_among_arguments(address)?);
         }
-        let size =
-            returned.length.as_ref().map(|length| self.size(length, target.get().step(), address)).transpose()?;
+        let size = |length| self.size(length, target.get().step(), address)?.ok_or_else(no_length);
+        let size = returned.length.as_ref().map(size).transpose()?;
         let copy = self.at(address, |location| match (size, &returned.free) {
             (Some(size), _) => location.read(size).map(Bound::into_any),
             (None, Some(_)) => location.read_string(usize::MAX).map(Bound::into_any),
             (None, None) => location.read_text(),
         })?;
         if let Some(free) = &returned.free {
-            domain.run(py, |guest| guest.call(guest.module().function(free)?, [address]))?;
+            domain.run(py, |guest| marshal::free_with(guest, free, address))?;
         }
         Ok(copy)
     }
@@ -344,9 +391,7 @@ impl<'a, 'py> Call<'a, 'py> {
     fn result_by_value(&self, results: &Results, mut bytes: Vec<u8>) -> PyResult<Bound<'py, PyAny>> {
         let returned = &self.plan.returned;
         let x87 = results.x87[..returned.x87_count].as_flattened().iter().copied();
-        bytes.extend(
-            returned.slots.iter().map(|&slot| frame::take(results, slot)).chain(x87).flat_map(u64::to_le_bytes),
-        );
+        bytes.extend(returned.slots.iter().map(|slot| slot.of_results(results)).chain(x87).flat_map(u64::to_le_bytes));
         bytes.resize(returned.ctype.get().size as usize, 0);
         let owner = copy_of(self.memory.py(), &bytes)?;
         // Its pointers may lead to temporary arguments, which would otherwise die before they are read.

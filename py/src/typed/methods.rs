@@ -45,8 +45,16 @@ impl Place {
         label: &str,
     ) -> PyResult<Self> {
         let label = &label.into();
-        let wanted =
-            Wanted { memory, target, label, is_input: false, is_string: false, is_argument: false, size: None };
+        let wanted = Wanted {
+            memory,
+            target,
+            label,
+            is_input: false,
+            is_string: false,
+            is_argument: false,
+            size: None,
+            passes_all: false,
+        };
         let pointer = wanted.pointer(&mut Access::ByEntering, value)?;
         let (owner, ctype) = (pointer.owner(memory)?, target.clone().unbind());
         Ok(Self { memory: memory.clone().unbind(), address: pointer.address, ctype, length: None, owner })

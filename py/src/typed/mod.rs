@@ -10,12 +10,13 @@
 //! | `place` | reading values |
 //! | `buffers`, `store` | writing them, which for a pointer may make a twin |
 //! | `methods`, `member` | what Python sees of those |
-//! | `frame`, `plan`, `call`, `quick`, `stub` | calls |
+//! | `plan`, `call`, `quick`, `stub` | calls, with the loader's frames, lengths and checks |
+//! | `incoming` | the same for callbacks |
 
 mod buffers;
 mod call;
 pub mod ctype;
-mod frame;
+pub mod incoming;
 pub mod member;
 pub mod memory;
 mod methods;

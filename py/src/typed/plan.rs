@@ -1,40 +1,37 @@
 //! What a call needs to know of its function. `sfi.stubs.runtime.calls` makes these, and says what each field means.
+//!
+//! Lengths and checks are in the JSON of the loader's descriptions, which links and proxies use too.
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use sfi_loader::marshal::description::{Check, Count, Number};
+use sfi_loader::marshal::{Place, REGISTER_WORDS, from_json};
 use sfi_loader::twins::Label;
-use sfi_loader::{Length, Operator};
 
 use super::ctype::CType;
-use super::frame::Slot;
+use crate::errors::raise;
 
-#[derive(Clone, Copy)]
-pub enum Leaf {
-    Number(u64),
-    /// An integer parameter, or one that points to an integer.
-    Parameter(usize),
-    Result,
+pub fn places(slots: &Bound<PyAny>) -> PyResult<Vec<Place>> {
+    let place = |slot| match slot {
+        ('I', number @ 0..REGISTER_WORDS) => Ok(Place::Word(number)),
+        ('S' | 'U', half @ 0..16) => Ok(Place::Vector(half)),
+        ('M', offset @ 0..0x1000_0000) => Ok(Place::Word(REGISTER_WORDS + offset / 8)),
+        ('N', _) => Ok(Place::Nowhere),
+        _ => Err(PyValueError::new_err("there is no such place for an argument")),
+    };
+    slots.extract::<Vec<(char, usize)>>()?.into_iter().map(place).collect()
 }
 
-pub struct Count(pub Length<Leaf>);
+fn count(json: &Bound<PyAny>) -> PyResult<Option<Count>> {
+    from_json(json.extract()?).map_err(raise)
+}
 
-impl FromPyObject<'_, '_> for Count {
-    type Error = PyErr;
+fn checks(json: &Bound<PyAny>) -> PyResult<Vec<Check>> {
+    from_json(json.extract()?).map_err(raise)
+}
 
-    fn extract(tree: Borrowed<PyAny>) -> PyResult<Self> {
-        let sign: String = tree.get_item(0)?.extract()?;
-        let operand = |index| tree.get_item(index)?.extract::<Self>().map(|it| Box::new(it.0));
-        Ok(Self(match &*sign {
-            "number" => Length::Leaf(Leaf::Number(tree.get_item(1)?.extract()?)),
-            "parameter" => Length::Leaf(Leaf::Parameter(tree.get_item(1)?.extract()?)),
-            "result" => Length::Leaf(Leaf::Result),
-            sign => {
-                let operator =
-                    Operator::parse(sign).ok_or_else(|| PyValueError::new_err("there is no such operator"))?;
-                Length::Operation(operator, operand(1)?, operand(2)?)
-            }
-        }))
-    }
+fn numbers(json: &Bound<PyAny>) -> PyResult<Vec<Number>> {
+    from_json(json.extract()?).map_err(raise)
 }
 
 fn label(text: &Bound<PyAny>) -> PyResult<Label> {
@@ -47,7 +44,8 @@ pub struct Parameter {
     #[pyo3(from_py_with = label)]
     pub label: Label,
     pub ctype: Py<CType>,
-    pub slots: Vec<Slot>,
+    #[pyo3(from_py_with = places)]
+    pub slots: Vec<Place>,
     pub given: Option<usize>,
     pub fixed: Py<PyAny>,
     pub is_input: bool,
@@ -55,8 +53,11 @@ pub struct Parameter {
     pub must_be_writable: bool,
     pub starts_as_zeros: bool,
     pub kept: Option<bool>,
+    #[pyo3(from_py_with = count)]
     pub length: Option<Count>,
+    #[pyo3(from_py_with = count)]
     pub filled: Option<Count>,
+    pub only_checks: bool,
 }
 
 #[derive(FromPyObject)]
@@ -64,10 +65,12 @@ pub struct Returned {
     #[pyo3(from_py_with = label)]
     pub label: Label,
     pub ctype: Py<CType>,
-    pub slots: Vec<Slot>,
+    #[pyo3(from_py_with = places)]
+    pub slots: Vec<Place>,
     pub x87_count: usize,
     pub is_in_memory: bool,
     pub is_string: bool,
+    #[pyo3(from_py_with = count)]
     pub length: Option<Count>,
     pub free: Option<String>,
 }
@@ -79,6 +82,10 @@ pub struct Plan {
     pub count: usize,
     pub parameters: Vec<Parameter>,
     pub returned: Returned,
+    #[pyo3(from_py_with = checks)]
+    pub checks: Vec<Check>,
+    #[pyo3(from_py_with = numbers)]
+    pub remembered: Vec<Number>,
     pub is_in_integer_registers: bool,
     pub forward: Option<Py<PyAny>>,
 }

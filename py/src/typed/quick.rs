@@ -3,7 +3,8 @@
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use sfi_loader::SharedDomain;
-use sfi_loader::twins::Handle;
+use sfi_loader::marshal::description::{self, Count, Operand};
+use sfi_loader::twins::{Handle, Label};
 
 use super::ctype::{Kind, Number};
 use super::memory::Attachment;
@@ -14,9 +15,18 @@ use crate::values::Integer;
 
 const REGISTERS: usize = 6;
 
+/// A parameter that takes `bytes`.
+struct Text {
+    position: usize,
+    label: Label,
+    /// The parameter that says how many bytes it must have.
+    least: Option<description::Number>,
+}
+
 pub struct Quick {
-    /// For each integer, its range as far as an `i64` goes. The others are input, and have no rule.
-    ranges: Vec<Option<(i64, i64)>>,
+    /// For each integer, its range as far as an `i64` goes. The others are input.
+    ranges: Box<[Option<(i64, i64)>]>,
+    texts: Box<[Text]>,
     pub has_pointers: bool,
     pub returns: Option<Integer>,
 }
@@ -27,7 +37,7 @@ fn integer(kind: &Kind) -> Option<Integer> {
 
 fn range(parameter: &Parameter) -> Option<Option<(i64, i64)>> {
     match (&parameter.ctype.get().kind, parameter) {
-        (Kind::Pointer(target, _), Parameter { is_input: true, length: None, kept: None, .. }) => {
+        (Kind::Pointer(target, _), Parameter { is_input: true, kept: None, .. }) => {
             target.get().takes_text.then_some(None)
         }
         (kind, _) => {
@@ -37,14 +47,28 @@ fn range(parameter: &Parameter) -> Option<Option<(i64, i64)>> {
     }
 }
 
+/// None unless it has no length, or one that is only checked and is another parameter.
+fn text(parameter: &Parameter) -> Option<Text> {
+    let least = match parameter.length {
+        None => None,
+        Some(Count::Leaf(Operand::Word(number))) if parameter.only_checks && number.at < REGISTERS => Some(number),
+        Some(_) => return None,
+    };
+    Some(Text { position: parameter.position, label: parameter.label.clone(), least })
+}
+
 impl Quick {
     pub fn of(plan: &Plan) -> Option<Self> {
         let result = &plan.returned.ctype.get().kind;
         let returns = if matches!(result, Kind::Void) { None } else { Some(integer(result)?) };
-        let ranges: Vec<_> = plan.parameters.iter().map(range).collect::<Option<_>>()?;
-        let is_in_order = plan.parameters.iter().enumerate().all(|(at, it)| it.position == at && it.given == Some(at));
-        let has_pointers = ranges.contains(&None);
-        (plan.is_in_integer_registers && is_in_order).then_some(Self { ranges, has_pointers, returns })
+        let mut parameters: Vec<_> = plan.parameters.iter().collect();
+        parameters.sort_by_key(|each| each.position);
+        let ranges: Box<[_]> = parameters.iter().map(|each| range(each)).collect::<Option<_>>()?;
+        let is_in_order = parameters.iter().enumerate().all(|(at, it)| it.position == at && it.given == Some(at));
+        let pointers = parameters.into_iter().zip(&ranges).filter(|(_, range)| range.is_none());
+        let texts: Box<[_]> = pointers.map(|(each, _)| text(each)).collect::<Option<_>>()?;
+        let (has_pointers, is_plain) = (!texts.is_empty(), plan.is_in_integer_registers && plan.checks.is_empty());
+        (is_plain && is_in_order).then_some(Self { ranges, texts, has_pointers, returns })
     }
 
     /// Fills in the words of the integers. None leaves the call to a `Call`, as the next does.
@@ -64,7 +88,8 @@ impl Quick {
     /// Fills in the rest. `handles` must outlast the call.
     #[inline(always)]
     pub fn pointers(
-        (plan, attachment, domain): (&Plan, &Bound<Attachment>, &SharedDomain),
+        &self,
+        (attachment, domain): (&Bound<Attachment>, &SharedDomain),
         given: &[Bound<PyAny>],
         words: &mut [u64; REGISTERS],
         handles: &mut [Option<Handle>; REGISTERS],
@@ -73,14 +98,16 @@ impl Quick {
         let memory = attachment.get()._last_memory(py)?;
         let twins = memory.get().any_twins(py)?;
         let mut guest = domain.enter_biased().filter(|guest| guest.tenant() == memory.get().tenant)?;
-        for (index, (parameter, value)) in plan.parameters.iter().zip(given).enumerate() {
-            if let (Kind::Pointer(target, _), Ok(bytes)) = (&parameter.ctype.get().kind, value.cast_exact::<PyBytes>())
-            {
-                let text = (Some(bytes.as_bytes()).filter(|text| text.len() <= LARGEST_CONSTANT)?, target.get());
-                let table = &mut twins.get().table.get_mut(py);
-                let (offset, handle) = constant(table, guest.memory_mut(), value, text, &parameter.label).ok()?;
-                (words[index], handles[index]) = (guest.base() + u64::from(offset), Some(handle));
+        for Text { position, label, least } in &self.texts {
+            let value = given.get(*position)?;
+            let Ok(text) = value.cast_exact::<PyBytes>().map(|bytes| bytes.as_bytes()) else { continue };
+            let is_short = |least: description::Number| least.of_word(words[least.at]) > text.len() as i128;
+            if text.len() > LARGEST_CONSTANT || least.is_some_and(is_short) {
+                return None;
             }
+            let table = &mut twins.get().table.get_mut(py);
+            let (offset, handle) = constant(table, guest.memory_mut(), value, (text, 1), label).ok()?;
+            (words[*position], handles[*position]) = (guest.base() + u64::from(offset), Some(handle));
         }
         drop(guest);
         twins.get().drop_released(py);

@@ -110,9 +110,8 @@ impl Stub {
         given: &[Bound<'py, PyAny>],
         words: &mut [u64; 6],
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (context, mut handles) =
-            ((&self.plan, self.attachment.bind(py), &*self.domain.get().shared), Default::default());
-        match Quick::pointers(context, given, words, &mut handles) {
+        let (context, mut handles) = ((self.attachment.bind(py), &*self.domain.get().shared), Default::default());
+        match quick.pointers(context, given, words, &mut handles) {
             Some(()) => self.call_with_words(py, quick, words),
             None => self.call_with_any(py, given),
         }

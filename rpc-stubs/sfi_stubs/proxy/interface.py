@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sfi import StubError
-from sfi.stubs import links, shipped
+from sfi.stubs import shipped
 from sfi.stubs.description import Description
+from sfi.stubs.links import functions as links
 from sfi.stubs.marshalling import Rules, read_rules
 from sfi.stubs.model import Interface
 from sfi.stubs.readers import annotated

@@ -28,13 +28,14 @@ use sfi_os::sync::locked;
 use sfi_verifier::escape;
 use smallvec::SmallVec;
 
+pub use self::back::free_with;
 pub use self::callbacks::Callback;
 pub use self::failure::Report;
 pub use self::objects::objects_of;
 use crate::caller::Caller;
 use crate::connection::SharedConnection;
 use crate::context::{Copied, SharedContext};
-use crate::description::{Buffer, Count, Described, Direction, Pointer, Struct};
+use crate::description::{Buffer, Check, Count, Described, Direction, Pointer, Struct};
 use crate::scratch::{Lasting, Scratch};
 use crate::tables::Tables;
 use crate::words::Words;
@@ -152,8 +153,8 @@ pub struct Call<'a> {
 
 /// For a size that is about to be used.
 fn checked_size(count: Option<u64>, step: usize) -> Result<usize, Error> {
-    let size = count.and_then(|count| (count as usize).checked_mul(step));
-    size.ok_or_else(|| Error::invalid("its length is negative, overflows, or divides by zero"))
+    crate::counts::size_of(count, step)
+        .ok_or_else(|| Error::invalid("its length is negative, overflows, or divides by zero"))
 }
 
 /// Says which function, argument or field a failure is about. A domain's own fault stays as it is.
@@ -243,7 +244,7 @@ impl<'a> Call<'a> {
     fn receive_all(&mut self, sides: &mut Sides) -> Result<u64, Error> {
         let described = self.described;
         self.read_records(sides)?;
-        self.require(sides, &described.checks_after, Holder::None, "the callee has broken a rule")?;
+        self.require(sides, &described.checks_after, Holder::None, Check::BROKEN)?;
         self.take_notes(sides, &described.notes_after)?;
         for index in 0..self.outputs.len() {
             let output = self.outputs[index];

@@ -31,10 +31,9 @@ impl Call<'_> {
         is_old: bool,
     ) -> Result<i128, Error> {
         let found = match (operand, holder) {
-            (&Operand::Fixed(number), _) => Some(number.into()),
-            (&Operand::Negative(number), _) => Some(number.into()),
-            (Operand::Word(number), _) => self.words.get(number.at).map(|&word| number.of_word(word)),
-            (Operand::Result(number), _) => Some(number.of_word(self.result)),
+            (Operand::Fixed(_) | Operand::Negative(_) | Operand::Word(_) | Operand::Result(_), _) => {
+                operand.in_frame(|at| self.words.get(at).copied(), self.result)
+            }
             (Operand::Behind(number), _) => match self.records.iter().find(|each| each.word == Some(number.at)) {
                 Some(record) => number.read(record.bytes(is_old), number.offset),
                 None => Some(0),
@@ -87,7 +86,7 @@ impl Call<'_> {
         checked_size(self.count(callee, count, holder)?, step)
     }
 
-    /// In bytes. A negative result is the library's error code, and then nothing has been filled.
+    /// In bytes.
     pub(super) fn filled_size(
         &self,
         callee: &mut Guest,
@@ -95,10 +94,7 @@ impl Call<'_> {
         step: usize,
         holder: Holder,
     ) -> Result<usize, Error> {
-        if filled.any(&|each| matches!(each, Operand::Result(number) if number.of_word(self.result) < 0)) {
-            return Ok(0);
-        }
-        let count = filled.evaluate(&mut |operand| match operand {
+        let count = filled.filled(self.result, &mut |operand| match operand {
             Operand::Behind(number) if self.records.iter().all(|record| record.word != Some(number.at)) => {
                 Err(Error::invalid("its length is behind a null pointer"))
             }
@@ -124,12 +120,7 @@ impl Call<'_> {
         holder: Holder,
         if_not: &str,
     ) -> Result<(), Error> {
-        for Check(condition, text) in checks {
-            if !self.holds(sides.callee, condition, holder)? {
-                return Err(Error::Invalid(format!("{if_not}: `{}` is false", escape(text))));
-            }
-        }
-        Ok(())
+        checks.iter().try_for_each(|check| check.require(self.value(sides.callee, &check.0, holder)?, if_not))
     }
 
     /// Each sees those before it.

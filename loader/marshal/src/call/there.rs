@@ -193,9 +193,7 @@ impl<'a> Call<'a> {
             size = (end - start) as usize * buffer.step;
         } else if let Some(filled) = &buffer.filled {
             size = self.filled_size(sides.callee, filled, buffer.step, holder)?;
-            if size > place.size {
-                return Err(Error::Invalid(format!("the callee says that it filled {size} bytes, of {}", place.size)));
-            }
+            crate::counts::require_within(size, place.size)?;
         }
         if !buffer.direction.comes_back() {
             sides.caller.note_progress(size);

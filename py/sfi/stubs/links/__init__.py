@@ -10,8 +10,6 @@ pointer in it.
 | `operands` | where the names in an expression are |
 | `pointers` | how each pointer and struct passes |
 | `functions` | functions and callbacks as a whole |
+
+Python's stubs use `operands` for their own lengths, and sfi-runtime has no other module of these.
 """
-
-from sfi.stubs.links.functions import describe
-
-__all__ = ["describe"]

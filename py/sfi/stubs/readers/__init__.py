@@ -3,7 +3,8 @@
 import contextlib
 from collections.abc import Sequence
 
-from sfi.stubs import abi, links
+from sfi.stubs import abi
+from sfi.stubs.links.functions import describe
 from sfi.stubs.marshalling import Rules, annotate, apply_rules
 from sfi.stubs.model import GLUE_PREFIX, Interface
 from sfi.stubs.readers.cxx import ONLY_MANGLED
@@ -49,6 +50,6 @@ def fit(
     with only_checking(interface) if shipped else contextlib.nullcontext():
         for each in shipped:
             apply_rules(interface, each, exports.functions)
-        interface.links = links.describe(interface)
+        interface.links = describe(interface)
     simplify(interface)
     return interface

@@ -10,19 +10,35 @@ from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from sfi._errors import BadRange, labelled
-from sfi._native import Place
+from sfi._native import Count, Place, Registers
 from sfi._targets import Arguments, General, Results
-from sfi.stubs import abi, expressions, model
+from sfi.stubs import abi, model
 from sfi.stubs.abi import X87_COUNTS, classes
-from sfi.stubs.model import Int, Parameter, Signature, Void
+from sfi.stubs.links.operands import Names
+from sfi.stubs.model import Int, Interface, Parameter, Signature, Type, Void
 from sfi.stubs.runtime import values
-from sfi.stubs.runtime.frames import Incoming, in_registers
+from sfi.stubs.runtime.calls import count_json
 from sfi.stubs.runtime.memory import Context, Memory
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 _NOTHING = Results()
+_WORD = (1 << 64) - 1
+
+
+class Incoming:
+    """Arguments, in the order in which they are taken."""
+
+    def __init__(self, memory: Memory, given: Arguments) -> None:
+        self.memory, self._stack, self._cursor = memory, given.stack, abi.Cursor()
+        self._registers = Registers(given.integer, given.sse)
+
+    def take(self, type: Type) -> bytes:
+        slots = self._cursor.next(type)
+        if isinstance(slots, int):
+            return self.memory.domain.read(self._stack + slots, type.size)
+        return self._registers.take(slots)[: type.size]
 
 
 class Rest:
@@ -39,22 +55,45 @@ class Rest:
         return values.decode(memory, passed, self._frame.take(passed))
 
 
-def _described(signature: Signature, parameter: Parameter, given: list[Any], pointer: Any) -> Any:
+def _in_registers(type: Type, data: bytes) -> Results:
+    """For a result that is neither in memory nor on the x87 stack."""
+    # Clang's code counts on a narrow integer being extended.
+    if isinstance(type, Int) and type.signed and data[-1] >= 0x80:
+        data = data.ljust(8, b"\xff")
+    slots = abi.Cursor().next(type)
+    assert not isinstance(slots, int)
+    return Results(*Registers.returning(slots, data))
+
+
+def _ruled(signature: Signature) -> dict[int, Count | None]:
+    """The position of each pointer that has a rule, with its length unless it is a string."""
+    names = Names(Interface(), signature, tuple(range(len(signature.parameters))))
+    rules = (each.transfer for each in signature.parameters)
+    return {
+        index: None if rule.length is None else Count(count_json(names, rule.length))
+        for index, rule in enumerate(rules)
+        if rule.has_length
+    }
+
+
+def _described(parameter: Parameter, length: Count | None, given: list[Any], place: Place) -> Any:
     """A pointer that has a rule becomes bytes, or an array."""
-    transfer, place = parameter.transfer, pointer._sfi_place
-    if transfer.length is None:
+    if length is None:
         return place.read_text()
-    count = expressions.evaluate(transfer.length, lambda name: int(given[signature.position(name)]))
+    count = length.evaluate([each & _WORD if isinstance(each, int) else 0 for each in given])
+    if count is None:
+        raise BadRange("its length is negative, overflows, or divides by zero")
     size = values.size_of(place, count)
-    return place.read(size) if transfer.is_only_input else place.cast(place.ctype, count).refer()
+    is_input = parameter.transfer.is_only_input
+    return place.read(size) if is_input else place.cast(place.ctype, count).refer()
 
 
-def _apply_rules(signature: Signature, given: list[Any]) -> None:
-    parameters = signature.parameters
-    for index, each in enumerate(parameters):
-        if each.transfer.has_length and given[index] is not None:
+def _apply_rules(signature: Signature, ruled: dict[int, Count | None], given: list[Any]) -> None:
+    for index, length in ruled.items():
+        if given[index] is not None:
+            each = signature.parameters[index]
             with labelled(f"{signature.name}: argument {each.name}"):
-                given[index] = _described(signature, each, given, given[index])
+                given[index] = _described(each, length, given, given[index]._sfi_place)
 
 
 def _through_ctypes(function: Callable[..., object], signature: Signature) -> Callable[..., object]:
@@ -79,7 +118,7 @@ def host_function(
     result, letters = signature.result, classes(signature.result)
     label, types = f"{signature.name}: its result", [each.type for each in signature.parameters]
     naming, result_type = labelled(label), values.ctype_of(result)
-    has_rules = any(each.transfer.has_length for each in signature.parameters)
+    ruled = _ruled(signature)
     # Most callbacks need no frame: each argument is in the next integer register.
     is_simple = abi.is_all_words(signature) and len(types) <= abi.INTEGER_REGISTERS
     word_types = [*map(values.ctype_of, types)]
@@ -94,8 +133,8 @@ def host_function(
             given = [values.decode(memory, each, frame.take(each)) for each in types]
             if signature.variadic:
                 given.append(Rest(frame))
-        if has_rules:
-            _apply_rules(signature, given)
+        if ruled:
+            _apply_rules(signature, ruled, given)
         returned = function(*given)
         if isinstance(result, Void):
             return _NOTHING
@@ -109,7 +148,7 @@ def host_function(
         if letters == "M":
             memory.domain.write(room, data)
             return Results([room])
-        return Results(x87=data) if letters in X87_COUNTS else in_registers(result, data)
+        return Results(x87=data) if letters in X87_COUNTS else _in_registers(result, data)
 
     return General(run)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
@@ -13,14 +14,15 @@ from sfi import _native
 from sfi._errors import labelled
 from sfi._forks import postponing_forks
 from sfi.stubs import abi, expressions, model
-from sfi.stubs.model import Function, Int, Parameter, Signature, Type
+from sfi.stubs.links.operands import Names
+from sfi.stubs.model import Function, Int, Interface, Parameter, Type
 from sfi.stubs.runtime.numbers import LongDouble, in_range
 from sfi.stubs.runtime.values import CType, ctype_of, number_code
 
 Slot: TypeAlias = tuple[str, int]
 """For one eightbyte: a class and a register's number, as `abi.Cursor` gives them, or M and an offset."""
-Count: TypeAlias = tuple[Any, ...]
-"""An operator with its operands, or "number", "parameter" with its position, or "result"."""
+Json: TypeAlias = str
+"""Part of a description, as `links` writes it for the loader."""
 
 _CTYPES_NUMBERS: dict[str, Type]
 _CTYPES_NUMBERS = {"f": model.FLOAT, "d": model.DOUBLE, "?": model.BOOL, "c": model.CHAR}
@@ -41,8 +43,10 @@ class ParameterPlan(NamedTuple):
     must_be_writable: bool
     starts_as_zeros: bool
     kept: bool | None
-    length: Count | None
-    filled: Count | None
+    length: Json
+    filled: Json
+    only_checks: bool
+    """Whether those two change nothing about what is copied."""
 
 
 class ResultPlan(NamedTuple):
@@ -52,7 +56,7 @@ class ResultPlan(NamedTuple):
     x87_count: int
     is_in_memory: bool
     is_string: bool
-    length: Count | None
+    length: Json
     free: str | None
 
 
@@ -64,6 +68,8 @@ class Plan(NamedTuple):
     parameters: list[ParameterPlan]
     """Each after those that its length needs."""
     returned: ResultPlan
+    checks: Json
+    remembered: Json
     is_in_integer_registers: bool
     forward: Callable[..., object] | None
     """What takes a call that has more arguments."""
@@ -135,18 +141,24 @@ def _slots(cursor: abi.Cursor, type: Type) -> list[Slot]:
     return places
 
 
-def _count(signature: Signature, length: int | str | None) -> Count | None:
-    def leaf(part: int | str) -> Count:
-        if isinstance(part, int):
-            return "number", part
-        return (
-            ("result",) if part == expressions.RESULT else ("parameter", signature.position(part))
-        )
-
-    return None if length is None else expressions.fold(length, leaf, lambda *parts: parts)
+def count_json(names: Names, length: int | str | None) -> Json:
+    return "null" if length is None else json.dumps(names.count(length))
 
 
-def _result(function: Function) -> ResultPlan:
+def _word(slots: list[Slot]) -> int:
+    """As a description numbers it. It matters only for an integer or a pointer."""
+    letter, number = slots[0] if slots else ("N", 0)
+    return abi.INTEGER_REGISTERS + number // 8 if letter == "M" else number
+
+
+def _remembered(names: Names, checks: list[tuple[str, str]]) -> Json:
+    """The numbers behind pointers that the checks want from before the call."""
+    used = (part for condition, _ in checks for part in expressions.operations(condition))
+    places = (names.place(part[1]) for part in used if part[0] == "old")
+    return json.dumps([each["behind"] for each in places if "behind" in each])
+
+
+def _result(function: Function, names: Names) -> ResultPlan:
     signature = function.signature
     letters, transfer = abi.classes(signature.result), signature.returned
     return ResultPlan(
@@ -156,17 +168,17 @@ def _result(function: Function) -> ResultPlan:
         x87_count=abi.X87_COUNTS.get(letters, 0),
         is_in_memory=letters == "M",
         is_string=transfer.string,
-        length=_count(signature, transfer.length),
+        length=count_json(names, transfer.length),
         free=transfer.free,
     )
 
 
-def _parameter(function: Function, position: int, slots: list[Slot], given: int | None) -> Any:
+def _parameter(
+    function: Function, names: Names, position: int, slots: list[Slot], given: int | None
+) -> Any:
     signature = function.signature
     parameter = signature.parameters[position]
     type, transfer, fixed = parameter.type, parameter.transfer, parameter.fixed
-    if transfer.shipped:
-        transfer = replace(transfer, length=None, filled=None)
     if isinstance(type, model.Pointer) and isinstance(fixed, int):
         type, fixed = model.ULONG, fixed % (1 << 64)
     return ParameterPlan(
@@ -181,8 +193,9 @@ def _parameter(function: Function, position: int, slots: list[Slot], given: int 
         must_be_writable=transfer.direction in ("out", "inout"),
         starts_as_zeros=transfer.direction == "out",
         kept=transfer.kept,
-        length=_count(signature, transfer.length),
-        filled=_count(signature, transfer.filled),
+        length=count_json(names, transfer.length),
+        filled=count_json(names, transfer.filled),
+        only_checks=transfer.shipped is not None,
     )
 
 
@@ -200,10 +213,14 @@ def _declaration(function: Function) -> str:
 
 
 def _plan(function: Function, forward: Callable[..., object] | None) -> Plan:
-    signature, returned, cursor = function.signature, _result(function), abi.Cursor()
-    if returned.is_in_memory:
+    signature, cursor = function.signature, abi.Cursor()
+    if abi.classes(signature.result) == "M":
         cursor.next(model.ULONG)
     slots = [_slots(cursor, each.type) for each in signature.parameters]
+    names, checks = (
+        Names(Interface(), signature, (*map(_word, slots),)),
+        signature.effects.checks_after,
+    )
     given = {position: index for index, position in enumerate(_order(function))}
     is_integer = all(letter == "I" for each in slots for letter, _ in each)
     return Plan(
@@ -211,10 +228,12 @@ def _plan(function: Function, forward: Callable[..., object] | None) -> Plan:
         help=function.declaration or _declaration(function),
         count=len(_order(function)),
         parameters=[
-            _parameter(function, position, slots[position], given.get(position))
+            _parameter(function, names, position, slots[position], given.get(position))
             for position, _ in signature.in_length_order()
         ],
-        returned=returned,
+        returned=_result(function, names),
+        checks=json.dumps(names.checks(checks)),
+        remembered=_remembered(names, checks),
         is_in_integer_registers=is_integer and abi.classes(signature.result) in ("", "I"),
         forward=forward,
     )

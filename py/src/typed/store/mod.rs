@@ -38,6 +38,8 @@ pub struct Wanted<'a, 'py> {
     pub is_argument: bool,
     /// In bytes, if a rule says how much the library uses.
     pub size: Option<usize>,
+    /// Whether that is only checked, so that the library gets all that there is.
+    pub passes_all: bool,
 }
 
 /// What must stay alive for as long as the pointer is in use.
@@ -92,11 +94,11 @@ pub fn constant(
     table: &mut Table,
     domain: &mut sfi_loader::Memory,
     value: &Bound<PyAny>,
-    (text, target): (&[u8], &CType),
+    (text, align): (&[u8], usize),
     label: &Label,
 ) -> Result<(u32, Handle), sfi_loader::Error> {
     let original = (identity(value), || Hold::uncounted(value));
-    table.constant(domain, original, (text, target.align.max(MALLOC_ALIGNMENT)), label)
+    table.constant(domain, original, (text, align.max(MALLOC_ALIGNMENT)), label)
 }
 
 impl<'py> Wanted<'_, 'py> {
@@ -151,7 +153,7 @@ impl<'py> Wanted<'_, 'py> {
     fn size_within(self, available: usize) -> PyResult<usize> {
         let step = self.target.get().step() as usize;
         match self.size {
-            Some(size) if size <= available => Ok(size),
+            Some(size) if size <= available => Ok(if self.passes_all { available } else { size }),
             None if available == 0 || available >= step => Ok(available),
             size => {
                 Err(errors::new("BadRange", format!("it needs {} bytes, and has {available}", size.unwrap_or(step))))
@@ -176,7 +178,7 @@ impl<'py> Wanted<'_, 'py> {
             }
         }
         let (offset, handle) = memory.twins(py)?.get().step(py, access, |table, domain| {
-            constant(table, domain, value, (&text[..size], self.target.get()), self.label)
+            constant(table, domain, value, (&text[..size], self.target.get().align), self.label)
         })?;
         Ok(Pointer {
             address: memory.base + u64::from(offset),
@@ -204,8 +206,14 @@ impl<'py> Wanted<'_, 'py> {
         }
         if let Content::Copy(data) = location.content()? {
             let data = data.bind(py).as_any();
-            let size = self.size.or(whole.map(|whole| whole as usize));
-            return Wanted { size, ..self }.buffer(access, data, Source::whole(data)?, place.address as usize, false);
+            let size = self.size.filter(|_| !self.passes_all).or(whole.map(|whole| whole as usize));
+            return Wanted { size, passes_all: false, ..self }.buffer(
+                access,
+                data,
+                Source::whole(data)?,
+                place.address as usize,
+                false,
+            );
         }
         if theirs.tenant != self.memory.get().tenant || theirs.has_ended(py) {
             theirs.enter(py, |_| Ok(()))?;
@@ -279,8 +287,16 @@ impl<'py> Location<'_, 'py> {
             Kind::Number(number) => self.write(&number.word(ctype.bind(py), value)?.to_le_bytes()[..size]),
             Kind::Pointer(target, is_const) => {
                 let (memory, target, is_input) = (self.memory, target.bind(py), *is_const);
-                let wanted =
-                    Wanted { memory, target, label, is_input, is_string: false, is_argument: false, size: None };
+                let wanted = Wanted {
+                    memory,
+                    target,
+                    label,
+                    is_input,
+                    is_string: false,
+                    is_argument: false,
+                    size: None,
+                    passes_all: false,
+                };
                 let pointer = wanted.pointer(access, value)?;
                 let owner = pointer.owner(memory)?;
                 self.write(&pointer.address.to_le_bytes()).map(|()| self.keeper().get().keep(py, self.address, owner))
