@@ -51,7 +51,7 @@ def measure(build_dir: BuildDir, library: Path, rounds: int) -> list[ProxyTiming
     timings = [ProxyTiming(title, **sides) for title, sides in least.items()]
 
     starter = str(build_dir.make("starter", "cc", build_dir.write("starter.c", STARTER), library))
-    environments = {}, {"LD_LIBRARY_PATH": str(folder)}
+    environments: list[dict[str, str]] = [{}, {"LD_LIBRARY_PATH": str(folder)}]
     for title, command in ("that makes no call", [starter]), ("that makes one", [starter, "call"]):
         run(*command, env=environments[1])
         times = [[_start(command, each) for each in environments] for _ in range(4 * rounds)]

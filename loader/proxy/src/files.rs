@@ -18,6 +18,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use libc::*;
 use sfi_loader::sync::{Mutex, cancellation, locked};
 use sfi_loader::{Config, Crossing, Entries, Error, Guest, Syscall, Trace, Wrapper};
+use sfi_marshal::SharedContext;
 use sfi_marshal::description::{Access, FileBy, Grant};
 
 use crate::settings::Settings;
@@ -55,7 +56,9 @@ struct Granted {
     what: What,
     /// `O_RDONLY`, or the most that the library may ask of `open`.
     flags: c_int,
-    context: usize,
+    context: SharedContext,
+    /// The program's word, which a slot holds until something replaces it.
+    original: u64,
     rule: Arc<Grant>,
     /// How many files the domain has been given for it.
     given: usize,
@@ -69,6 +72,10 @@ pub struct Files {
     numbers: AtomicU64,
     /// Whether the library's side of a stream may have a byte pushed back, or be at an end.
     is_unsettled: AtomicBool,
+}
+
+pub fn identity(context: &SharedContext) -> usize {
+    Arc::as_ptr(context).addr()
 }
 
 fn name(number: u64, index: usize) -> String {
@@ -122,7 +129,7 @@ impl Files {
         callee: &mut Guest,
         rule: &Grant,
         (original, words): (u64, &[u64]),
-        context: usize,
+        context: &SharedContext,
     ) -> Result<(u64, u64), Error> {
         let (number, flags) = (self.numbers.fetch_add(1, Relaxed) % FIRST_STREAM, flags_of(rule.access, words));
         let (what, word, given) = match rule.by {
@@ -147,10 +154,16 @@ impl Files {
             }
         };
         let mut granted = locked(&self.granted);
-        // The program may have closed the stream that this one replaces.
-        let is_replaced = |it: &&mut Granted| rule.slot.is_some() && (it.context, it.rule.slot) == (context, rule.slot);
-        granted.iter_mut().filter(is_replaced).for_each(|it| it.context = 0);
-        granted.push(Granted { number, what, flags, context, rule: Arc::new(rule.clone()), given, last_byte: 0 });
+        granted.push(Granted {
+            number,
+            what,
+            flags,
+            context: context.clone(),
+            original,
+            rule: Arc::new(rule.clone()),
+            given,
+            last_byte: 0,
+        });
         Ok((number, word))
     }
 
@@ -191,10 +204,11 @@ impl Files {
     /// Those that the running call may use. At any other time the program may have closed one.
     fn usable(&self, is_wanted: impl Fn(&Granted) -> bool) -> Vec<Granted> {
         let (function, context) = RUNNING.get();
+        let is_current = |it: &Granted| it.rule.slot.is_none_or(|slot| locked(&it.context).slot(slot) == it.original);
         let may_use = |it: &Granted| it.rule.used_by.as_ref().is_none_or(|users| users.contains(function));
         locked(&self.granted)
             .iter()
-            .filter(|it| context != 0 && it.context == context && is_wanted(it) && may_use(it))
+            .filter(|it| identity(&it.context) == context && is_wanted(it) && may_use(it) && is_current(it))
             .cloned()
             .collect()
     }

@@ -1,7 +1,5 @@
 //! The program, as the caller of one call.
 
-use std::sync::Arc;
-
 use sfi_loader::{Error, Guest, Memory};
 use sfi_marshal::description::Grant;
 use sfi_marshal::{Caller, Copied, Reading, SharedConnection, SharedContext};
@@ -20,10 +18,6 @@ pub struct Host<'a> {
     pub has_lent: bool,
     /// The tokens of the objects that have ended.
     pub ended: SmallVec<[u64; 2]>,
-}
-
-pub fn identity(context: &SharedContext) -> usize {
-    Arc::as_ptr(context).addr()
 }
 
 impl<'a> Host<'a> {
@@ -108,7 +102,7 @@ impl Caller for Host<'_> {
         words: (u64, &[u64]),
         context: &SharedContext,
     ) -> Result<(u64, u64), Error> {
-        self.home.files.grant(callee, rule, words, identity(context))
+        self.home.files.grant(callee, rule, words, context)
     }
 
     fn revoke(&mut self, callee: Option<&mut Guest>, grant: u64, is_given_up: bool) -> Result<(), Error> {

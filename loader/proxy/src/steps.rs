@@ -13,10 +13,10 @@ use sfi_verifier::escape;
 use smallvec::SmallVec;
 
 use crate::activation::Activation;
-use crate::files::RUNNING;
+use crate::files::{RUNNING, identity};
 use crate::frame::Frame;
 use crate::homes::Home;
-use crate::host::{Host, identity};
+use crate::host::Host;
 use crate::proxy::Proxy;
 use crate::recipe::Recipe;
 use crate::replicas::{Found, Replica};
@@ -29,6 +29,7 @@ const FAILURE_TEXT: &std::ffi::CStr = c"the library has failed in its sandbox";
 
 /// What to do once the function that a step has named returns. It owns nothing, as that may never be.
 #[derive(Clone, Copy)]
+#[expect(clippy::large_enum_variant, reason = "a box would leak if that function left by `longjmp`")]
 pub enum Next {
     Resume {
         home: &'static Home,
