@@ -217,11 +217,16 @@ impl Step<'_> {
         let name = activation.name;
         self.run(home, activation, |step, activation, sides, tenant| {
             let stack = *activation.stack.insert(tenant.take_stack(sides.callee)?);
+            // Whatever the arguments, the library may use a file that it has kept, or call back from a thread.
+            let has_threads = sides.callee.memory().has_threads();
+            if has_threads || step.proxy.settings.takes_files {
+                let context = activation.call.context(sides.caller, sides.callee);
+                if has_threads {
+                    locked(&home.state).latest = Some((name, context));
+                }
+            }
             let words = activation.call.send(sides, 0)?;
             let (registers, words) = (described.registers(words, &step.frame.arguments), Words::from_slice(words));
-            if sides.callee.memory().has_threads() {
-                locked(&home.state).latest = activation.call.known_context().map(|context| (name, context.clone()));
-            }
             let (function, errno) = (step.frame.function, step.errno);
             step.timed(activation, || {
                 tenant.start(sides.callee, stack, function, (&registers, &words[REGISTER_WORDS..]), errno)

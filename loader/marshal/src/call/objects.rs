@@ -83,7 +83,8 @@ impl<'a> Call<'a> {
         (self.connection, self.context) = (Some(connection), context);
     }
 
-    pub(super) fn context(&mut self, caller: &mut dyn Caller, callee: &Guest) -> SharedContext {
+    /// It is found when it is first needed.
+    pub fn context(&mut self, caller: &mut dyn Caller, callee: &Guest) -> SharedContext {
         match &self.context {
             Some(context) => context.clone(),
             None => {
