@@ -126,9 +126,11 @@ def meaning(library):
 def test_each_file_serves_every_language_and_only_adds(name, tmp_path):
     library = SHIPPED[name]
     inputs = [f"-l{each}" for each in library.names if is_installed(each)]
-    loaded = sfi.load(*inputs, header=library.headers)
+    beside = {each: shipped.FOLDER / each for each in library.headers}
+    names = [str(path) if path.is_file() else each for each, path in beside.items()]
+    loaded = sfi.load(*inputs, header=names)
     module = link_module(tmp_path / "it.sfi", *(f"-l:lib{it[2:]}.so" for it in inputs))
-    headers = [f"--header={each}" for each in library.headers]
+    headers = [f"--header={each}" for each in names]
 
     def made(*options):
         for language in "python", "c":

@@ -57,6 +57,8 @@ pub struct Connection {
     /// By its address in the callee, each block that the caller's allocator has agreed to: the caller's block, and the size.
     pub(crate) shadows: HashMap<u64, (u64, usize)>,
     pub(crate) shadows_size: usize,
+    /// By its copy, each result that is in such a block. Only a call of the caller's own can free that.
+    pub(crate) originals: FxHashMap<u64, u64>,
 }
 
 #[cold]
@@ -78,6 +80,7 @@ impl Connection {
         self.data.clear();
         self.data_places.clear();
         self.shadows.clear();
+        self.originals.clear();
         self.shadows_size = 0;
     }
 

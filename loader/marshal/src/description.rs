@@ -26,12 +26,16 @@ pub struct Described {
     pub checks_after: Vec<Check>,
     pub notes_before: Vec<(usize, Count)>,
     pub notes_after: Vec<(usize, Count)>,
+    /// For the object that it returns.
+    pub notes_new: Vec<(usize, Count)>,
     /// The slots of results that the caller fills, and how many bytes of each go to the library now.
     pub sends: Vec<(usize, Count)>,
     /// The slots that the library has no more use for afterwards.
     pub clears: Vec<usize>,
     /// Unless this holds after the call, the handles that it would end live on.
     pub ends_if: Option<Count>,
+    /// Unless this holds after the call, no slot is cleared.
+    pub clears_if: Option<Count>,
     /// Whether it may give the caller a new object.
     pub makes_object: bool,
     /// If that object never changes, so that the same call can make its like elsewhere: the function that ends one.
@@ -166,6 +170,9 @@ pub enum Passes {
         /// Whether the call initialises it, so that its numbers and its state are not read.
         #[serde(default)]
         begins: bool,
+        /// Whether the callee gets one even for null, as other rules need what it puts there.
+        #[serde(default)]
+        is_needed: bool,
     },
     /// Elements that hold pointers.
     Array {
@@ -179,6 +186,10 @@ pub enum Passes {
     Within(Count, Count),
     /// The callee points it at memory of its own, and the caller gets a copy.
     Returned(Box<Returned>),
+    /// Such a copy, which the caller has owned and now frees.
+    GivenBack,
+    /// For a callback: the handle of the object that the call is about.
+    Owner,
     Kept(Box<Kept>),
     /// The callee may not make it null.
     Required(Box<Self>),
@@ -227,7 +238,7 @@ pub struct Buffer {
     /// Whether what is filled ends in a zero.
     #[serde(default)]
     pub is_string: bool,
-    /// For a field that the callee may move: the bytes that must then lie before and after it.
+    /// For a pointer that is not always to the start: the bytes that lie before it, and those that must lie after it.
     pub reach: Option<Box<(Count, Count)>>,
 }
 
@@ -344,6 +355,8 @@ pub enum Operand {
     /// The function's result.
     Result(Number),
     Note(usize),
+    /// How many elements come before the terminator, in the array that this word of a callback points to.
+    Elements(usize),
     /// As it was before the call.
     Old(Box<Self>),
     /// Whether the callee has left a pointer of its own in the place that this word points to.

@@ -13,8 +13,10 @@ from sfi.stubs.rules import Scope
 _FOR_BOTH = ("check-before", "check-after", "note-before", "note-after")
 _FOR_FUNCTIONS = (
     *_FOR_BOTH,
+    "note-new",
     "sends-slots",
     "clears-slots",
+    "clears-if",
     "ends-if",
     "on-fault",
     "not-offered",
@@ -85,17 +87,20 @@ def apply(
             effects.checks_before += conditions(value, scope, local)
         case "check-after":
             effects.checks_after += conditions(value, scope, local)
-        case "note-before" | "note-after":
+        case "note-before" | "note-after" | "note-new":
             notes = _assignments(value, scope, local)
             if unknown := {name for name, _ in notes} - scope.interface.notes.keys():
                 raise StubError(f"`{min(unknown)}` is not in the table [notes]")
-            (effects.notes_before if key == "note-before" else effects.notes_after).extend(notes)
+            later = effects.notes_new if key == "note-new" else effects.notes_after
+            (effects.notes_before if key == "note-before" else later).extend(notes)
         case "sends-slots":
             effects.sends = _assignments(value, scope, local)
         case "clears-slots":
             effects.clears = _strings(value, '["slot"]')
         case "ends-if":
             effects.ends_if = str(scope.expanded(_of_type(value, str, '"return == 0"'), local))
+        case "clears-if":
+            effects.clears_if = str(scope.expanded(_of_type(value, str, '"return != 0"'), local))
         case "on-fault":
             effects.failure = None if value == "stop" else _failure(value, scope)
         case "not-offered":

@@ -41,6 +41,8 @@ class Library:
     """As `-l` takes them."""
     headers: list[str] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)
+    private_variables: list[str] = field(default_factory=list)
+    """Those of which a proxy gives the program its own, with zeros at first."""
     independent: bool = False
     """Whether all its state is in its objects, so that each can have a domain of its own."""
 
@@ -145,7 +147,8 @@ def _names_in_effects(signature: Signature) -> Iterator[str]:
     for condition, _ in known.checks_before + known.checks_after:
         yield from expressions.names(condition)
     yield from expressions.names(known.ends_if)
-    for _, value in known.notes_before + known.notes_after:
+    yield from expressions.names(known.clears_if)
+    for _, value in known.notes_before + known.notes_after + known.notes_new:
         yield from expressions.names(value)
     yield from (name for name, _ in (known.failure.stores if known.failure else ()))
 

@@ -165,6 +165,7 @@ class Transfer:
     allocates: int | str | None = None
     zeroed: bool = False
     frees: bool = False
+    needed: bool = False
     totals: str | None = None
     high: str | None = None
     callback: Signature | None = None
@@ -209,9 +210,11 @@ class Effects:
     """Each condition, and how it was written."""
     notes_before: list[tuple[str, int | str]] = field(default_factory=list)
     notes_after: list[tuple[str, int | str]] = field(default_factory=list)
+    notes_new: list[tuple[str, int | str]] = field(default_factory=list)
     sends: list[tuple[str, int | str]] = field(default_factory=list)
     clears: list[str] = field(default_factory=list)
     ends_if: str | None = None
+    clears_if: str | None = None
     failure: Failure | None = None
     used_by: list[str] | None = None
     may_jump: bool = False

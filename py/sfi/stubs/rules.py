@@ -26,7 +26,7 @@ Place = Literal["parameter", "result", "field", "callback's parameter", "callbac
 _EXPRESSIONS = ("length", "capacity", "position", "when", "room", "allocates")
 _KEYS: dict[str, tuple[type, ...]] = dict.fromkeys(_EXPRESSIONS, (int, str))
 _KEYS |= dict.fromkeys(["string", "kept", "ends", "begins", "advances", "partial"], (bool,))
-_KEYS |= dict.fromkeys(["null", "immutable", "frees", "zeroed"], (bool,))
+_KEYS |= dict.fromkeys(["null", "immutable", "frees", "zeroed", "needed"], (bool,))
 _KEYS |= dict.fromkeys(["direction", "link", "free", "type", "until", "kind", "slot"], (str,))
 _KEYS |= dict.fromkeys(["lasts", "access", "totals", "high"], (str,))
 _KEYS |= {"used_by": (list,), "freed_by": (list,), "reach": (list,), "to": (dict, list)}
@@ -38,6 +38,7 @@ _ONLY_IN: dict[str, tuple[Place, ...]] = {
     "high": ("field",),
     "access": ("parameter",),
     "immutable": ("result",),
+    "needed": ("parameter",),
     "kept": ("parameter", "field", "callback's result"),
     "allocates": ("result", "callback's result"),
     "zeroed": ("result", "callback's result"),
@@ -46,10 +47,10 @@ _ONLY_IN: dict[str, tuple[Place, ...]] = {
 }
 _ANYWHERE = ["handle", "shared", "data"]
 _LINKS: dict[Place, list[str]] = {
-    "parameter": [*_ANYWHERE, "null", "path", "descriptor", "stream", "format"],
+    "parameter": [*_ANYWHERE, "null", "path", "descriptor", "stream", "format", "result"],
     "result": [*_ANYWHERE, "argument"],
     "field": [*_ANYWHERE, "null", "private", "state", "unused", "result", "argument"],
-    "callback's parameter": [*_ANYWHERE, "argument"],
+    "callback's parameter": [*_ANYWHERE, "argument", "object"],
     "callback's result": [*_ANYWHERE, "null"],
 }
 
@@ -187,6 +188,8 @@ def _check_sense(transfer: Transfer, rule: dict[str, Any], pointer: Pointer, pla
         raise StubError("what it points to has no known size, so it cannot be copied")
     if transfer.free and not copied and transfer.until is None:
         raise StubError("`free` needs `string` or `length`, to copy the result first")
+    if transfer.needed and not (isinstance(target, Int) and transfer.length == 1):
+        raise StubError("only a pointer to one integer, with `length = 1`, can be `needed`")
     if transfer.to is not None and not isinstance(target, Pointer):
         raise StubError("`to` is for a pointer to pointers")
 

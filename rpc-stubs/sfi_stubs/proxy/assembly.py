@@ -57,6 +57,8 @@ def _symbol(library: SharedObject, symbol: Symbol, label: str, number: int) -> I
         section, kind = ".text", "function"
         body = ["\t.cfi_startproc", "\tendbr64", f"\tmov ${number}, %r11d", "\tjmp .Lenter"]
         body.append("\t.cfi_endproc")
+    elif symbol.is_private:
+        section, kind, body = ".bss\n\t.p2align 6", "object", [f"\t.zero {symbol.size}"]
     elif symbol.constant is not None:
         section, kind = ".section .rodata\n\t.p2align 6", "object"
         body = [f"\t.ascii {c_string(symbol.constant)}"]

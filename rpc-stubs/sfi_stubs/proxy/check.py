@@ -26,6 +26,7 @@ def gaps(
     """Each user, a symbol that it refers to, and what is wrong with that."""
     library, refused = described.library, described.description.refused
     variables = {it.name for it in library.symbols if not it.is_function and it.constant is None}
+    variables -= {it.name for it in library.symbols if it.is_private}
     for user in users:
         if user.name == library.name or library.name not in user.needed:
             continue

@@ -1,7 +1,7 @@
 """A library's description, from its headers and a marshalling file."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sfi import StubError
@@ -65,4 +65,6 @@ def describe(library: SharedObject, sources: Sources) -> Described:
             description.refused[name] = OLD_VERSION
     if not interface.functions:
         raise StubError(f"{library.name} defines nothing that {', '.join(names)} declares")
-    return Described(library, rules, interface, description)
+    private = rules.library.private_variables
+    symbols = [replace(it, is_private=it.name in private) for it in library.symbols]
+    return Described(replace(library, symbols=symbols), rules, interface, description)

@@ -33,6 +33,9 @@ class Symbol:
     address: int
     constant: bytes | None
     """A variable's content, if it can never change and holds no pointers."""
+    size: int
+    is_private: bool = False
+    """Whether it is a variable of which the program has its own."""
 
 
 @dataclass
@@ -110,6 +113,7 @@ def _read_symbols(elf: ELFFile, found: SharedObject) -> None:
                 binding == "STB_WEAK",
                 start,
                 constant,
+                size,
             )
         )
 

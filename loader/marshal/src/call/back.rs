@@ -72,13 +72,20 @@ impl<'a> Call<'a> {
         let stray = || Error::invalid("the callee pointed it at no argument");
         match passes {
             Passes::Required(inner) => match self.back(sides, inner, pointer, holder)? {
-                0 if !matches!(**inner, Passes::Data(_)) => Err(Error::invalid("the callee made it null")),
+                0 if !self.can_be_null(sides.callee, inner, holder) => Err(Error::invalid("the callee made it null")),
                 word => Ok(word),
             },
             Passes::Data(lent) => self.data_back(sides, *lent, pointer),
+            Passes::Owner => Ok(self.owner),
             _ if pointer == 0 => Ok(0),
             Passes::Handle { kind, begins, .. } => self.handle_back(sides, kind, *begins, pointer),
-            Passes::Returned(returned) => self.copy_back(sides, returned, pointer, holder),
+            Passes::Returned(returned) => {
+                let behind = match &returned.of {
+                    Passes::Buffer(buffer) => self.behind(sides.callee, buffer, holder)?,
+                    _ => 0,
+                };
+                Ok(self.copy_back(sides, returned, pointer.wrapping_sub(behind), holder)?.wrapping_add(behind))
+            }
             Passes::Shared => in_region(sides.callee, sharer(sides.caller)?, pointer, 1, false),
             Passes::Callback(name, _) => self
                 .callback_back(sides, name, pointer)?
@@ -92,9 +99,23 @@ impl<'a> Call<'a> {
             Passes::Within(before, after) => {
                 let (before, after) =
                     (self.size(sides.callee, before, 1, holder)?, self.size(sides.callee, after, 1, holder)?);
-                self.original_of(sides, pointer, before, after).ok_or_else(stray)
+                let found = match self.handed_over.is_empty() {
+                    true => self.original_of(sides, pointer, before, after),
+                    false => self.handed_over.iter().find_map(|each| each.original_of(pointer, before, after)),
+                };
+                // With nothing to reach, it may be left over from a block that the callee has freed.
+                found.or(((before, after) == (0, 0)).then_some(0)).ok_or_else(stray)
             }
             _ => self.original_of(sides, pointer, 0, 0).ok_or_else(stray),
+        }
+    }
+
+    /// Even if it is required: the caller's own pointer, or one to no bytes.
+    fn can_be_null(&self, callee: &mut Guest, passes: &'a Passes, holder: Holder) -> bool {
+        match passes {
+            Passes::Data(_) => true,
+            Passes::Within(_, after) => matches!(self.size(callee, after, 1, holder), Ok(0)),
+            _ => matches!(self.shape(callee, passes, holder), Ok(Some(Shape::Bytes(0)))),
         }
     }
 
@@ -131,7 +152,7 @@ impl<'a> Call<'a> {
         }
         if let Some(free) = &returned.free {
             place.original = sides.caller.allocate(room)?;
-            self.owned.push((pointer, free));
+            self.hand_over(sides, place, free)?;
             self.copies.push(place);
         } else if let Some(original) = self.as_the_caller_has_it(sides, shape, pointer, room - 1) {
             return Ok(original);
@@ -142,6 +163,20 @@ impl<'a> Call<'a> {
             sides.caller.write(place.original + size as u64, &vec![0; room - size])?;
         }
         receive_flat(sides, place)
+    }
+
+    /// The original goes with the call, unless it is from the caller's allocator, which must see it freed.
+    fn hand_over(&mut self, sides: &mut Sides, place: Copied, free: &'a str) -> Result<(), Error> {
+        self.handed_over.push(place);
+        let connection = self.connection(sides.caller, sides.callee);
+        let mut connection = locked(&connection);
+        if connection.shadows.contains_key(&place.copy) {
+            require_room(connection.originals.len())?;
+            connection.originals.insert(place.original, place.copy);
+        } else {
+            self.owned.push((place.copy, free));
+        }
+        Ok(())
     }
 
     /// For a result that points into an argument.
@@ -216,8 +251,8 @@ impl<'a> Call<'a> {
         }
         let image = self.image(sides, (shape, pointer), None, capacity)?;
         if let Some(free) = &returned.free {
-            self.owned.push((pointer, free));
-            return image.place(sides.caller);
+            let original = image.place(sides.caller)?;
+            return self.hand_over(sides, Copied { original, copy: pointer, size: 0 }, free).map(|()| original);
         }
         let key = (image.bytes, image.relocations);
         if let Some(block) = self.with_results(sides, returned, |copies| copies.linked.get(&key).copied()) {
@@ -237,14 +272,15 @@ impl<'a> Call<'a> {
         &mut self,
         sides: &mut Sides,
         returned: &'a Returned,
-        pointer: u64,
+        (held, pointer): (u64, u64),
         holder: Holder,
     ) -> Result<u64, Error> {
         let shape = self.shape(sides.callee, &returned.of, holder)?.ok_or_else(damaged)?;
         let size = flat_size(sides.callee, shape, pointer)?.ok_or_else(damaged)?;
         let context = self.context(sides.caller, sides.callee);
         let known = locked(&context).growing.iter().map(|it| it.0).find(|it| (it.copy, it.size) == (pointer, size));
-        let place = match known {
+        // A caller that no longer holds the copy may have freed it.
+        let place = match known.filter(|it| it.original == held) {
             Some(place) => place,
             None => {
                 count_in(&mut locked(&context).results, size)?;
@@ -255,6 +291,7 @@ impl<'a> Call<'a> {
             }
         };
         self.copies.push(place);
+        self.handed_over.push(place);
         receive_flat(sides, place)
     }
 }

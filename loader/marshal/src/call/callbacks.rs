@@ -8,11 +8,11 @@ use sfi_verifier::escape;
 use smallvec::SmallVec;
 
 use super::back::{flat_size, receive_flat};
-use super::image::{Image, Shape};
+use super::image::{Image, Shape, read_callee};
 use super::{Call, Holder, Sides, about};
 use crate::caller::Caller;
 use crate::context::Copied;
-use crate::description::{Allocator, Described, Direction, Passes, Pointer};
+use crate::description::{Allocator, Described, Direction, Extent, Passes, Pointer};
 use crate::tables::damaged;
 use crate::words::Words;
 
@@ -134,6 +134,10 @@ impl<'a> Call<'a> {
                 } else {
                     Ok(vec![0; size])
                 };
+                let record = self.add_record(passes, 0, read.map_err(|error| about(error, &rule.name))?)?;
+                self.records[record].word = Some(rule.at);
+            } else if let passes @ Passes::Array { name, extent: Extent::Until(is_last), .. } = rule.passes.bare() {
+                let read = self.read_until(sides, self.tables.layout(name)?, is_last, self.words[rule.at], read_callee);
                 let record = self.add_record(passes, 0, read.map_err(|error| about(error, &rule.name))?)?;
                 self.records[record].word = Some(rule.at);
             }

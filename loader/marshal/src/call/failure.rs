@@ -31,6 +31,13 @@ impl Call<'_> {
         for pointer in described.pointers.iter().filter(|pointer| self.words[pointer.at] != 0).collect::<Vec<_>>() {
             has_ended |= self.end_unserved(caller, pointer)?;
         }
+        // The caller may read its own pointer back, and must not find an earlier one.
+        for pointer in &described.pointers {
+            if let Passes::Data(Lent { slot: Some(slot), ends_with_call: false }) = *pointer.passes.bare() {
+                locked(&context).set_slot(slot, self.words[pointer.at]);
+                self.mirror_slot(caller, slot, self.words[pointer.at])?;
+            }
+        }
         let slot = |slot: usize| locked(&context).slot(slot);
         // A later failure must call the caller's latest functions.
         for pointer in &described.pointers {
@@ -64,7 +71,7 @@ impl Call<'_> {
             let mut words = callback.words(&[1; _], &vec![0; callback.stack_size()]);
             for pointer in &callback.pointers {
                 words[pointer.at] = match *pointer.passes.bare() {
-                    Passes::Handle { .. } => self.owner,
+                    Passes::Handle { .. } | Passes::Owner => self.owner,
                     Passes::Data(Lent { slot: Some(number), .. }) => slot(number),
                     Passes::String => text,
                     _ => 0,

@@ -58,6 +58,10 @@ impl Image {
     }
 }
 
+pub fn read_callee(sides: &Sides, address: u64, bytes: &mut [u8]) -> Result<(), Error> {
+    sides.callee.memory().read_into(address, bytes)
+}
+
 /// A pointer that has yet to be followed: its rule's name, its shape, its value, and where it is in the image.
 type Queue<'a> = VecDeque<(&'a str, Shape<'a>, u64, usize)>;
 
@@ -124,8 +128,7 @@ impl<'a> Call<'a> {
             }
             Shape::Elements(layout, size) => (layout, read.map_or_else(|| memory.read_vec(address, size), Ok)?),
             Shape::Until(layout, is_last) => {
-                let read = |sides: &Sides, at: u64, bytes: &mut [u8]| sides.callee.memory().read_into(at, bytes);
-                (layout, self.read_until(sides, layout, is_last, address, read)?)
+                (layout, read.map_or_else(|| self.read_until(sides, layout, is_last, address, read_callee), Ok)?)
             }
         };
         let first = image.grow(theirs.len())?;

@@ -35,7 +35,7 @@ pub use self::objects::objects_of;
 use crate::caller::Caller;
 use crate::connection::SharedConnection;
 use crate::context::{Copied, SharedContext};
-use crate::description::{Buffer, Check, Count, Described, Direction, Pointer, Struct};
+use crate::description::{Buffer, Check, Count, Described, Direction, Passes, Pointer, Struct};
 use crate::scratch::{Lasting, Scratch};
 use crate::tables::Tables;
 use crate::words::Words;
@@ -131,7 +131,9 @@ pub struct Call<'a> {
     /// Whether that has been copied before.
     is_repeating: bool,
     copies: SmallVec<[Copied; 4]>,
-    /// The originals of those that are strings.
+    /// The results that the caller is to own. If there are any, a pointer with a reach must be into one of them.
+    handed_over: SmallVec<[Copied; 1]>,
+    /// The originals of the copies that are strings.
     strings: SmallVec<[u64; 2]>,
     records: Vec<Record<'a>>,
     outputs: Vec<Output<'a>>,
@@ -189,6 +191,7 @@ impl<'a> Call<'a> {
             lasting: None,
             is_repeating: false,
             copies: SmallVec::new(),
+            handed_over: SmallVec::new(),
             strings: SmallVec::new(),
             records: Vec::new(),
             outputs: Vec::new(),
@@ -250,15 +253,17 @@ impl<'a> Call<'a> {
             let output = self.outputs[index];
             self.output_back(sides, output).map_err(|error| about(error, output.name))?;
         }
+        // Fields may point into a result that the caller is to own, and any other result may point into a field.
+        let is_owned = |passes: &Passes| matches!(passes.bare(), Passes::Returned(it) if it.free.is_some());
+        let owned = described.result.as_ref().is_some_and(is_owned).then(|| self.result_back(sides)).transpose()?;
         for index in 0..self.records.len() {
             self.record_back(sides, index).map_err(|error| about(error, self.records[index].name))?;
         }
-        let result = match &described.result {
-            Some(passes) => {
-                self.back(sides, passes, self.result, Holder::None).map_err(|error| about(error, "its result"))?
-            }
-            None => self.result,
-        };
+        let result = owned.map_or_else(|| self.result_back(sides), Ok)?;
+        if !described.notes_new.is_empty() {
+            let made = locked(&self.connection(sides.caller, sides.callee)).object(result).map(|it| it.context.clone());
+            made.map_or(Ok(()), |context| self.write_notes(sides, &described.notes_new, &context))?;
+        }
         for (slot, until, holder) in std::mem::take(&mut self.untils) {
             if self.holds(sides.callee, until, holder)? {
                 locked(&self.context(sides.caller, sides.callee)).clear(slot);
@@ -269,11 +274,19 @@ impl<'a> Call<'a> {
         {
             self.spare_handles(sides);
         }
-        for &slot in &described.clears {
-            locked(&self.context(sides.caller, sides.callee)).clear(slot);
+        if described.clears_if.as_ref().map_or(Ok(true), |when| self.holds(sides.callee, when, Holder::None))? {
+            for &slot in &described.clears {
+                locked(&self.context(sides.caller, sides.callee)).clear(slot);
+                self.mirror_slot(sides.caller, slot, 0)?;
+            }
         }
         (0..self.records.len()).try_for_each(|index| self.commit(sides, index))?;
         Ok(result)
+    }
+
+    fn result_back(&mut self, sides: &mut Sides) -> Result<u64, Error> {
+        let Some(passes) = &self.described.result else { return Ok(self.result) };
+        self.back(sides, passes, self.result, Holder::None).map_err(|error| about(error, "its result"))
     }
 
     /// Ends all that lasts only for the call. A callee that has been freed is None.

@@ -198,14 +198,17 @@ impl<'a> Call<'a> {
 
     pub(super) fn set_slot(&mut self, sides: &mut Sides, slot: usize, value: u64) -> Result<(), Error> {
         locked(&self.context(sides.caller, sides.callee)).set_slot(slot, value);
+        self.mirror_slot(sides.caller, slot, value)
+    }
+
+    /// Shows a slot's new value in the object's handle, if that starts with it.
+    pub(super) fn mirror_slot(&self, caller: &mut dyn Caller, slot: usize, value: u64) -> Result<(), Error> {
         if self.tables.stand_ins.values().all(|it| it.starts_with != Some(slot)) {
             return Ok(());
         }
-        let kind = locked(&self.connection(sides.caller, sides.callee)).object(self.owner).map(|it| it.kind.clone());
+        let kind = self.connection.as_ref().and_then(|it| locked(it).object(self.owner).map(|it| it.kind.clone()));
         match kind.and_then(|kind| self.tables.stand_ins.get(&*kind)) {
-            Some(stand_in) if stand_in.starts_with == Some(slot) => {
-                sides.caller.write(self.owner, &value.to_le_bytes())
-            }
+            Some(stand_in) if stand_in.starts_with == Some(slot) => caller.write(self.owner, &value.to_le_bytes()),
             _ => Ok(()),
         }
     }

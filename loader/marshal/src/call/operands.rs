@@ -6,6 +6,7 @@ use sfi_os::sync::locked;
 use sfi_verifier::escape;
 
 use super::{Call, Holder, Record, Sides, checked_size};
+use crate::context::SharedContext;
 use crate::description::{Check, Count, Operand};
 use crate::tables::damaged;
 use crate::words::REGISTER_WORDS;
@@ -51,6 +52,10 @@ impl Call<'_> {
             (Operand::Field(number), Holder::Bytes(bytes)) => number.read(bytes, number.at),
             (Operand::Field(_), Holder::None) => None,
             (&Operand::Note(note), _) => self.context.as_ref().and_then(|it| locked(it).notes.get(note).copied()),
+            (&Operand::Elements(word), _) => {
+                let array = self.records.iter().find(|each| each.word == Some(word));
+                Some(array.map_or(0, |it| (it.old.len() / it.layout.size) as i128 - 1))
+            }
             (Operand::Old(operand), _) => return self.operand(callee, operand, holder, true),
             (&Operand::Passed(word), _) => {
                 (if self.is_callback { &self.words } else { &self.passed }).get(word).map(|&word| word.into())
@@ -125,10 +130,23 @@ impl Call<'_> {
 
     /// Each sees those before it.
     pub(super) fn take_notes(&mut self, sides: &mut Sides, notes: &[(usize, Count)]) -> Result<(), Error> {
+        if notes.is_empty() {
+            return Ok(());
+        }
+        let context = self.context(sides.caller, sides.callee);
+        self.write_notes(sides, notes, &context)
+    }
+
+    pub(super) fn write_notes(
+        &self,
+        sides: &mut Sides,
+        notes: &[(usize, Count)],
+        to: &SharedContext,
+    ) -> Result<(), Error> {
         for (note, count) in notes {
             let value = self.value(sides.callee, count, Holder::None)?;
             let value = value.ok_or_else(|| Error::invalid("a note is negative, overflows, or divides by zero"))?;
-            *locked(&self.context(sides.caller, sides.callee)).notes.get_mut(*note).ok_or_else(damaged)? = value;
+            *locked(to).notes.get_mut(*note).ok_or_else(damaged)? = value;
         }
         Ok(())
     }

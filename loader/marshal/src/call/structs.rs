@@ -19,6 +19,10 @@ fn is_ignored(passes: &Passes) -> bool {
     matches!(passes, Passes::Buffer(Buffer { direction: Direction::None, advances: true, .. }))
 }
 
+fn unkept(passes: &Passes) -> &Passes {
+    if let Passes::Kept(kept) = passes { &kept.of } else { passes }
+}
+
 impl Record<'_> {
     fn starts(&self) -> impl Iterator<Item = usize> + use<> {
         (0..self.old.len()).step_by(self.layout.size)
@@ -38,20 +42,21 @@ impl<'a> Call<'a> {
     /// Reads an argument that is a struct before any pointer goes there, as a length may be in it.
     pub(super) fn read_ahead(&mut self, sides: &mut Sides, rules: &'a [Pointer]) -> Result<(), Error> {
         let word = rules[0].at;
+        let is_given = self.words[word] != 0;
         let may_hold_length = |passes: &Passes| match passes {
             // Numbers have this form only when they are summed.
             Passes::Array { name, .. } => {
-                name.starts_with('#') && self.tables.layout(name).is_ok_and(|it| it.pointers.is_empty())
+                is_given && name.starts_with('#') && self.tables.layout(name).is_ok_and(|it| it.pointers.is_empty())
             }
-            _ => matches!(passes, Passes::Struct { .. }),
+            _ => matches!(*unkept(passes), Passes::Struct { is_needed, .. } if is_given || is_needed),
         };
-        if self.words[word] == 0 || !rules.iter().any(|rule| may_hold_length(rule.passes.bare())) {
+        if !rules.iter().any(|rule| may_hold_length(rule.passes.bare())) {
             return Ok(());
         }
         let passes = self.choose(sides.callee, rules, Holder::None)?.ok_or_else(damaged)?.0.passes.bare();
         if may_hold_length(passes) {
             self.subject = &rules[0].name;
-            let record = self.read_record(sides, passes, self.words[word], Holder::None)?;
+            let record = self.read_record(sides, unkept(passes), self.words[word], Holder::None)?;
             self.records[record].word = Some(word);
         }
         Ok(())
@@ -59,7 +64,7 @@ impl<'a> Call<'a> {
 
     pub(super) fn add_record(&mut self, passes: &'a Passes, original: u64, old: Vec<u8>) -> Result<usize, Error> {
         let (kind, direction, ends, begins) = match *passes {
-            Passes::Struct { ref name, direction, ends, begins } => (name, direction, ends, begins),
+            Passes::Struct { ref name, direction, ends, begins, .. } => (name, direction, ends, begins),
             Passes::Array { ref name, direction, .. } => (name, direction, false, false),
             _ => return Err(damaged()),
         };
@@ -101,9 +106,11 @@ impl<'a> Call<'a> {
                 }
                 _ => layout.size,
             };
-            sides.caller.check(original, size, direction.comes_back())?;
+            if original != 0 {
+                sides.caller.check(original, size, direction.comes_back())?;
+            }
             bytes = vec![0; u32::try_from(size).map_err(|_| Error::OutOfMemory(size))? as usize];
-            if direction.is_sent() {
+            if direction.is_sent() && original != 0 {
                 sides.caller.read(original, &mut bytes)?;
             }
         }
@@ -140,7 +147,7 @@ impl<'a> Call<'a> {
             _ => (self.reserve(sides.callee, place.size, layout.align)?, self.is_repeating),
         };
         self.write_record(sides, index, copy, has_content)?;
-        self.copies.push(self.records[index].place);
+        self.copies.extend((place.original != 0).then_some(self.records[index].place));
         Ok(copy)
     }
 
@@ -299,7 +306,7 @@ impl<'a> Call<'a> {
                 sides.caller.free(place.original).map(|()| 0)?
             }
             Passes::Returned(returned) if now != 0 && returned.free.is_some() && record.is_kept => {
-                self.growing_back(sides, returned, now, holder)?
+                self.growing_back(sides, returned, (place.original, now), holder)?
             }
             // What it points to may have changed.
             Passes::Returned(_) if now != 0 => self.back(sides, &rule.passes, now, holder)?,
@@ -348,7 +355,9 @@ impl<'a> Call<'a> {
         } else if let Some((before, after)) = buffer.reach.as_deref() {
             let (before, after) =
                 (self.size(sides.callee, before, 1, holder)?, self.size(sides.callee, after, 1, holder)?);
-            return Ok((place.original_of(now, before, after).filter(|_| left <= place.size).ok_or_else(wrong)?, 0));
+            let mut whole = self.copies.iter().filter(|it| it.original_of(place.copy, 0, 0) == Some(place.original));
+            let moved = whole.find_map(|it| it.original_of(now, before, after));
+            return Ok((moved.filter(|_| left <= place.size).ok_or_else(wrong)?, 0));
         } else if let Some(used) = place.distance(now).filter(|used| left <= place.size - used) {
             // A host counts what it has been given by either the pointer or the length.
             if is_strict && (used != 0 && !buffer.advances || has_output && left != place.size - used) {
@@ -412,7 +421,7 @@ impl<'a> Call<'a> {
                 locked(&self.connection(sides.caller, sides.callee)).twins.remove(&(kind.into(), place.original));
             self.owned.extend(block.map(|block| (block, "__sfi_free")));
         }
-        if !direction.comes_back() {
+        if !direction.comes_back() || place.original == 0 {
             return Ok(());
         }
         let record = &self.records[index];

@@ -61,8 +61,11 @@ impl<'a> Call<'a> {
         let mut pass = || {
             let rule = self.choose(sides.callee, rules, Holder::None)?.ok_or_else(damaged)?.0;
             match (rule.passes.bare(), self.records.iter().position(|record| record.word == Some(word))) {
-                (_, Some(record)) => self.record_there(sides, record),
-                (Passes::Kept(kept), _) => {
+                (Passes::Kept(kept), read_ahead) => {
+                    // That has served the checks and notes, and the lasting copy now takes its place.
+                    if let Some(record) = read_ahead.map(|index| &mut self.records[index]) {
+                        (record.word, record.direction) = (None, Direction::In);
+                    }
                     let index = self.described.pointers.iter().position(|each| std::ptr::eq(each, rule)).unwrap_or(0);
                     let again = (!kept.used_by.is_empty()).then(|| Again {
                         function: self.name.into(),
@@ -74,6 +77,7 @@ impl<'a> Call<'a> {
                     self.records.get_mut(first).into_iter().for_each(|record| record.word = Some(word));
                     Ok(place.copy)
                 }
+                (_, Some(record)) => self.record_there(sides, record),
                 (passes, _) => Ok(self.there(sides, passes, self.words[word], Holder::None)?.copy),
             }
         };
@@ -97,6 +101,10 @@ impl<'a> Call<'a> {
             _ if original == 0 => 0,
             Passes::Buffer(buffer) => return self.buffer_there(sides, buffer, original, holder),
             Passes::String => return self.string_there(sides, original),
+            Passes::GivenBack => {
+                sides.caller.free(original)?;
+                locked(&self.connection(sides.caller, sides.callee)).originals.remove(&original).unwrap_or(0)
+            }
             Passes::Handle { kind, ends, .. } => self.handle_there(sides, kind, *ends, original)?,
             Passes::Struct { .. } | Passes::Array { .. } if self.depth < DEEPEST => {
                 let record = self.read_record(sides, passes, original, holder)?;
@@ -116,7 +124,7 @@ impl<'a> Call<'a> {
             Passes::List => self.list_of_zeros(sides.callee)?,
             Passes::Returned(_) | Passes::Argument | Passes::Within(..) => 0,
             Passes::Null => return Err(Error::invalid("it must be null")),
-            Passes::Room(..) | Passes::Message | Passes::Copy { .. } => return Err(damaged()),
+            Passes::Owner | Passes::Room(..) | Passes::Message | Passes::Copy { .. } => return Err(damaged()),
         };
         Ok(uncopied(original, copy))
     }
@@ -150,7 +158,9 @@ impl<'a> Call<'a> {
         let position = buffer.position.as_ref().map_or(Ok(Some(0)), |it| self.count(sides.callee, it, holder))?;
         // A position past the end is the library's to refuse.
         let (whole, before) = (checked_size(count, buffer.step)?, checked_size(position, buffer.step)?);
-        let (start, size) = (original.wrapping_add(before as u64), whole.saturating_sub(before));
+        let behind = self.behind(sides.callee, buffer, holder)?;
+        let start = original.wrapping_add(before as u64).wrapping_sub(behind);
+        let size = whole.saturating_sub(before);
         let direction = buffer.direction;
         sides.caller.check(start, size, direction.comes_back())?;
 
@@ -177,7 +187,12 @@ impl<'a> Call<'a> {
             let elements = (position.unwrap_or(0), count.unwrap_or(0));
             self.outputs.push(Output { name: self.subject, buffer, holder, place, elements });
         }
-        Ok(Copied { original, copy: copy.wrapping_sub(before as u64), size: whole })
+        Ok(Copied { original, copy: copy.wrapping_sub(before as u64).wrapping_add(behind), size: whole })
+    }
+
+    /// How many of a buffer's bytes lie before the pointer to it.
+    pub(super) fn behind(&self, callee: &mut Guest, buffer: &Buffer, holder: Holder) -> Result<u64, Error> {
+        buffer.reach.as_deref().map_or(Ok(0), |(before, _)| Ok(self.size(callee, before, 1, holder)? as u64))
     }
 
     pub(super) fn output_back(&mut self, sides: &mut Sides, output: Output<'a>) -> Result<(), Error> {

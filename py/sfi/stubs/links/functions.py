@@ -173,9 +173,11 @@ class _Describer:
             "checks_after": names.checks(known.checks_after),
             "notes_before": [(notes.index(it), names.count(to)) for it, to in known.notes_before],
             "notes_after": [(notes.index(it), names.count(to)) for it, to in known.notes_after],
+            "notes_new": [(notes.index(it), names.count(to)) for it, to in known.notes_new],
             "sends": [(slot(name), names.count(size)) for name, size in known.sends],
             "clears": [*map(slot, known.clears)],
             "ends_if": known.ends_if and names.count(known.ends_if),
+            "clears_if": known.clears_if and names.count(known.clears_if),
             "allocator": self.allocator(signature, names),
             "format": text is not None and {"at": text, "list": values},
             "failure": self.is_proxy and known.failure and self.failure(known.failure, names),
@@ -219,7 +221,7 @@ class _Describer:
         elif not isinstance(result, Void):
             returned.put(result)
         words = tuple(given.put(each.type) for each in signature.parameters)
-        names, name = Names(self.interface, signature, words), ""
+        names, name = Names(self.interface, signature, words, is_callback=is_callback), ""
         try:
             for index, each in enumerate(signature.parameters):
                 name = each.name

@@ -44,6 +44,7 @@ class Names:
     holder: Record | None = None
     prefix: str = ""
     """The path to the struct inside the holder whose rule this is, with a dot after each part."""
+    is_callback: bool = False
 
     def field(self, name: str) -> Field | None:
         """One of the rule's own struct, or else of those around it."""
@@ -107,6 +108,13 @@ class Names:
         given = [*map(argument, arguments, (each.type for each in function.signature.parameters))]
         return {"query": [function.symbol, given, number(function.signature.result, 0, name)]}
 
+    def elements(self, name: str) -> Json:
+        parameters = self.signature.parameters if self.signature and self.is_callback else ()
+        for word, each in zip(self.words, parameters, strict=False):
+            if each.name == name and each.transfer.until is not None:
+                return {"elements": word}
+        raise Refusal(f"`count({name})` needs a callback's parameter with `until`")
+
     def translated(self, part: Expression) -> Count:
         match part:
             case int():
@@ -117,6 +125,8 @@ class Names:
                 return ["<", {"fixed": 0}, self.place(name, is_word=True)]
             case ("sum_of", str(name)) if behind := self.behind(name):
                 return {"sum": number(behind["type"], behind["at"], name)}
+            case ("count", str(name)):
+                return self.elements(name)
             case ("old", str(name)):
                 return {"old": self.place(name)}
             case (sign, *operands) if sign in expressions.OPERATORS:

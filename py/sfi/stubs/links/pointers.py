@@ -123,6 +123,12 @@ class Pointers:
             return {"shared_buffer": flat_buffer(element, rule.direction or "inout", count)}
         if rule.link in ("null", "shared"):
             return rule.link
+        if rule.link == "object":
+            return "owner"
+        if rule.link == "result" and site.kind == "argument":
+            if not self.is_proxy:
+                raise Refusal("only a proxy can take a result back")
+            return "given_back"
         if rule.link == "argument":
             return {"within": [*map(site.names.count, rule.reach)]} if rule.reach else "argument"
         if rule.link == "data" and rule.length is not None:
@@ -187,7 +193,7 @@ class Pointers:
         if rule.ends and not has_twin:
             raise Refusal("only a handle, or a struct with a private field, `ends`")
         keys = {"name": name, "direction": direction, "ends": rule.ends}
-        return {"struct": keys | _stated(begins=rule.begins)}
+        return {"struct": keys | _stated(begins=rule.begins, is_needed=rule.needed)}
 
     def copied(self, pointer: Pointer, rule: Transfer, site: Site, owner: str) -> Passes:
         target = rule.cast or pointer.target
