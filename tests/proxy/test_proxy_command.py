@@ -101,13 +101,34 @@ def test_a_draft_marks_each_open_pointer_and_works_once_accepted(new_proxies, sh
     } - {"shop_load"}
     assert "frees the object: basket_free.basket = { ends = true }" in draft
 
-    accepted = draft.replace("# DECIDE ", "").replace(
-        'name = { length = "price" }', "name = { string = true }"
-    )
-    rules.write_text(accepted)
+    rules.write_text(draft.replace("# DECIDE ", ""))
     proxies = new_proxies().add(shop.library, "--marshalling", rules)
     proxies.agree(shop.customer, "sum", cwd=tmp_path)
     proxies.agree(shop.customer, "callbacks", cwd=tmp_path)
+
+
+def test_a_draft_finds_lengths_that_are_not_beside_their_buffers(tmp_path):
+    (header := tmp_path / "pack.h").write_text("""
+        struct stack { int *start, *end; char *tag; int implicit; char *text; int length; };
+        struct packer;
+        int unpack(const char *src, char *dst, int packedSize, int dstCapacity) { return 0; }
+        int fill(const char *src, char *dst, int *srcSizePtr, int targetDstSize) { return 0; }
+        int measure(int *error, unsigned long *offset, struct stack *stack) { return 0; }
+        void pack_freePacker(struct packer *packer) {}
+    """)
+    run("gcc", "-shared", "-fPIC", "-xc", header, "-o", library := tmp_path / "libpack.so")
+    header.write_text(re.sub(r"\) {.*}", ");", header.read_text()))
+    draft = run("sfi-proxy", library, "--header", header, "--draft").stdout
+    assert dict(re.findall(r'^# DECIDE (\S+) .*length = "(\w+)"', draft, re.MULTILINE)) == {
+        "stack.text": "length",
+        "unpack.src": "packedSize",
+        "unpack.dst": "dstCapacity",
+        "fill.src": "srcSizePtr",
+        "fill.dst": "targetDstSize",
+    }
+    assert "pack_freePacker.packer = { ends = true }" in draft
+    (rules := tmp_path / "draft.toml").write_text(draft.replace("# DECIDE ", ""))
+    run("sfi-proxy", library, "--marshalling", rules, "--list")
 
 
 def test_bad_requests(proxies, shop, tmp_path):

@@ -1,4 +1,4 @@
-"""Which parameters look like lengths. This only ever serves to infer less: that text may not end at a zero."""
+"""Which parameters look like lengths. This serves drafts, and to infer less: that text may not end at a zero."""
 
 import re
 
@@ -15,6 +15,10 @@ def is_counter(type: Type) -> bool:
     return isinstance(type, Int) and type.size >= 4
 
 
+def names_a_length(name: str) -> bool:
+    return bool(re.search(f"(?i){_LENGTH}|^(n|{_ELEMENTS})$|^(n_|num|nb)", name))
+
+
 def has_counter_before(signature: Signature, index: int) -> bool:
     return any(
         it.type == model.ULONG or (is_counter(it.type) and re.search("(?i)len|size", it.name))
@@ -27,7 +31,7 @@ def _counts(parameter: Parameter) -> bool:
     return isinstance(type, Int) and 4 <= type.size <= 8 and parameter.transfer.length in (None, 1)
 
 
-def counted_buffers(signature: Signature) -> set[int]:
+def counted_buffers(signature: Signature) -> dict[int, int]:
     """Pairs `src` with `srcSize`, and any other length with the last unpaired buffer just before."""
     parameters = signature.parameters
     names = [each.name.lower().replace("_", "") for each in parameters]
@@ -41,11 +45,11 @@ def counted_buffers(signature: Signature) -> set[int]:
         buffer: at
         for buffer in targets
         for at in counters
-        if re.fullmatch(f"{names[buffer]}n?{_LENGTH}(avail)?|(n|num){names[buffer]}", names[at])
+        if re.fullmatch(f"{names[buffer]}n?{_LENGTH}(avail|ptr)?|(n|num){names[buffer]}", names[at])
     }
     for at in counters:
         buffer = at - 1
-        while buffer in pairs:
+        while buffer in pairs or (buffer in targets and buffer in pairs.values()):
             buffer -= 1
         if at in pairs.values() or at in targets or buffer not in targets:
             continue
@@ -67,4 +71,4 @@ def counted_buffers(signature: Signature) -> set[int]:
             and re.fullmatch("data|buf|buffer|bytes", names[at + 1])
         ):
             pairs[at + 1] = at
-    return set(pairs)
+    return pairs

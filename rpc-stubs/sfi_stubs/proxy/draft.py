@@ -1,11 +1,12 @@
 """A first marshalling file, with a line for each pointer that the header leaves open."""
 
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from sfi.stubs import model
-from sfi.stubs.lengths import is_counter
+from sfi.stubs.lengths import counted_buffers, is_counter, names_a_length
 from sfi.stubs.model import Field, Int, Parameter, Pointer, Record, Signature, Type, Void
 from sfi.stubs.text import comment
 from sfi_stubs.proxy.interface import Described
@@ -24,16 +25,36 @@ flags = {flags}
 # CHECK: say true if all its state is in its objects. Each then gets a domain, and a fault ends only one.
 independent = false
 """
-_ENDING = re.compile(r"(?i)(free|destroy|close|delete|release|end|finish|unref)(\w*ex)?$")
+_STRUCTS = """\
+[structs]
+# CHECK: if only the library makes a struct and looks into it, STRUCT = "handle" replaces its lines."""
+_ENDING = re.compile(r"(?i)free|destroy|close|delete|release|unref|(end|finish)(\w*ex)?$")
 
 
 def _is_handle(type: Type) -> bool:
     return isinstance(type, Record) and type.kind == "opaque"
 
 
-def _guess(type: Pointer, name: str, others: list[Parameter] | list[Field]) -> str | None:
-    """None if it needs no rule. `others` are the parameters or fields that follow it."""
-    target, counter = type.target, next((it for it in others[:1] if is_counter(it.type)), None)
+def _is_length_of(type: Pointer, after: Parameter | Field) -> bool:
+    """Whether what follows a pointer looks like its length."""
+    if isinstance(after.type, Pointer) and (isinstance(after, Field) or type.target.size > 1):
+        return False
+    return is_counter(after.type) and (after.type == model.ULONG or names_a_length(after.name))
+
+
+def _lengths(members: Sequence[Parameter | Field], pairs: dict[int, int]) -> dict[str, str]:
+    """For each pointer that seems to have a length, its name. `pairs` has the places of those known."""
+    found = {members[buffer].name: members[at].name for buffer, at in pairs.items()}
+    for each, after in itertools.pairwise(members):
+        are_free = {each.name, after.name}.isdisjoint(found.values())
+        if isinstance(each.type, Pointer) and are_free and _is_length_of(each.type, after):
+            found.setdefault(each.name, after.name)
+    return found
+
+
+def _guess(type: Pointer, name: str, counter: str | None) -> str | None:
+    """None if it needs no rule."""
+    target = type.target
     if _is_handle(target) or isinstance(target, Signature):
         return None
     if isinstance(target, Record) and "_IO_FILE" in target.name:
@@ -47,7 +68,7 @@ def _guess(type: Pointer, name: str, others: list[Parameter] | list[Field]) -> s
     if isinstance(target, Void) and not counter:
         return 'link = "data"'
     direction = "" if type.const else 'direction = "inout", '
-    return f"{direction}length = {json.dumps(counter.name) if counter else 1}"
+    return f"{direction}length = {json.dumps(counter or 1)}"
 
 
 def _key(name: str) -> str:
@@ -56,11 +77,12 @@ def _key(name: str) -> str:
 
 def _lines(name: str, signature: Signature, is_callback: bool) -> Iterator[str]:
     parameters, key = signature.parameters, _key(name)
-    for index, each in enumerate(parameters):
+    lengths = _lengths(parameters, counted_buffers(signature))
+    for each in parameters:
         if not isinstance(each.type, Pointer):
             continue
         line, target = f"{key}.{_key(each.name)} =", each.type.target
-        guess = _guess(each.type, each.name, parameters[index + 1 :])
+        guess = _guess(each.type, each.name, lengths.get(each.name))
         if _is_handle(target) and _ENDING.search(name) and not is_callback:
             yield f"# CHECK, and use it if the call frees the object: {line} {{ ends = true }}"
         elif each.transfer.string and guess == "string = true":
@@ -83,12 +105,13 @@ def draft(described: Described, headers: list[str], flags: list[str]) -> str:
     lines = [_HEAD.format(name=name, headers=json.dumps(headers), flags=json.dumps(flags))]
     functions = {each.symbol: each for each in interface.functions}
     types = model.Interface([*functions.values()]).types()
-    lines.append("[structs]")
+    lines.append(_STRUCTS)
     for record in (it for it in types if isinstance(it, Record) and "_IO_" not in it.name):
         fields = [*record.members()]
-        for index, each in enumerate(fields):
+        lengths = _lengths(fields, {})
+        for each in fields:
             if isinstance(each.type, Pointer) and (
-                guess := _guess(each.type, each.name, fields[index + 1 :])
+                guess := _guess(each.type, each.name, lengths.get(each.name))
             ):
                 lines.append(f"# DECIDE {_key(record.name)}.{_key(each.name)} = {{ {guess} }}")
     lines.append("\n[callbacks]")
