@@ -131,6 +131,21 @@ def test_a_draft_finds_lengths_that_are_not_beside_their_buffers(tmp_path):
     run("sfi-proxy", library, "--marshalling", rules, "--list")
 
 
+def test_a_rule_can_name_one_of_the_types_of_c(new_proxies, tmp_path):
+    (tmp_path / "ask.h").write_text("void ask(void *answer);")
+    (tmp_path / "ask.c").write_text("void ask(void *answer) { *(int *)answer = 0x01020304; }")
+    (tmp_path / "main.c").write_text(
+        '#include "ask.h"\nint main() { int a[] = {0, 7}; ask(a); return a[0] != 0x01020304 || a[1] != 7; }'
+    )
+    (rules := tmp_path / "ask.toml").write_text(
+        'version = 1\nfunctions.ask.answer = { direction = "out", type = "uint32_t", length = 1 }'
+    )
+    library = tmp_path / "libask.so"
+    run("gcc", "-shared", "-fPIC", "-Wl,-soname,libask.so", tmp_path / "ask.c", "-o", library)
+    proxies = new_proxies().add(library, "--marshalling", rules, "--header", tmp_path / "ask.h")
+    proxies.run(program(tmp_path / "main", tmp_path / "main.c", library))
+
+
 def test_bad_requests(proxies, shop, tmp_path):
     def said(*words):
         return refusal("sfi-proxy", *words, cwd=tmp_path)

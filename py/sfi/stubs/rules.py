@@ -20,6 +20,7 @@ from sfi.stubs.model import (
     Type,
     holds_pointers,
 )
+from sfi.stubs.type_names import type_named
 
 Place = Literal["parameter", "result", "field", "callback's parameter", "callback's result"]
 
@@ -99,7 +100,7 @@ class Scope:
         return whole if isinstance(tree := expressions.parse(whole), tuple) else tree
 
     def type_named(self, name: str) -> Type:
-        if (found := self.interface.typedefs.get(name, self.records.get(name))) is None:
+        if (found := type_named(name, {**self.records, **self.interface.typedefs})) is None:
             raise StubError(f"no type `{name}` is declared")
         return found
 

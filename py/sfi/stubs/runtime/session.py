@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 import sys
 import traceback
 import weakref
@@ -26,14 +25,7 @@ from sfi.stubs.runtime.calls import Typed, bind
 from sfi.stubs.runtime.host_objects import as_buffer
 from sfi.stubs.runtime.memory import Allocation, Memory
 from sfi.stubs.runtime.values import Reference, ctype_of
-
-_TYPES: dict[str, Type] = {**model.SCALARS, "void": model.VOID, "bool": model.BOOL}
-_TYPES |= {f"{'' if it.signed else 'u'}int{it.size * 8}_t": it for it in model.INTEGERS}
-_TYPES |= {"unsigned": model.UINT, "long long": model.LONG, "ssize_t": model.LONG}
-_TYPES |= {"size_t": model.ULONG, "unsigned long long": model.ULONG}
-_TYPES |= {f"{name} int": it for name, it in _TYPES.items() if name.endswith(("short", "long"))}
-_TYPES |= dict.fromkeys(("intptr_t", "ptrdiff_t", "off_t", "time_t"), model.LONG)
-_TYPES |= {"uintptr_t": model.ULONG, "wchar_t": model.INT}
+from sfi.stubs.type_names import type_named
 
 
 class Generated(Protocol):
@@ -49,12 +41,8 @@ class Generated(Protocol):
 
 @functools.lru_cache(maxsize=1024)
 def _type_named(library: Any, name: str) -> Type:
-    plain = " ".join(re.sub(r"\b(const|struct|union)\b|\*", " ", name).split())
-    type: Type | None = library._sfi_types.get(plain, _TYPES.get(plain))
-    if type is None:
+    if (type := type_named(name, library._sfi_types)) is None:
         raise NotFound(f"the library has no type named {name!r}")
-    for _ in range(name.count("*")):
-        type = model.Pointer(type)
     return type
 
 
