@@ -203,6 +203,7 @@ def test_some_lies_have_no_effect(victim, lie):
     [
         ("uncompress", "-3 64", "dest: the callee says that it filled 65 bytes, of 64"),
         ("gzread", "-1 -2", "buf: the callee says that it filled 65 bytes, of 64"),
+        ("dictionary", "-2", "dictionary: the callee says that it filled 65 bytes, of 64"),
         ("gzgets", "0 -2", "gzgets: buf: "),
         ("files", "1", 'was refused openat(-100, "secret"'),
     ],

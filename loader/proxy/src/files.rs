@@ -30,8 +30,8 @@ const FIRST_STREAM: u64 = 1 << 30;
 const LARGEST_PIECE: usize = 1 << 20;
 
 thread_local! {
-    /// The function that this thread is running in a domain, and the address of that call's context.
-    pub static RUNNING: Cell<(&'static str, usize)> = const { Cell::new(("", 0)) };
+    /// The function that this thread is running in a domain, the address of that call's context, and its number.
+    pub static RUNNING: Cell<(&'static str, usize, u64)> = const { Cell::new(("", 0, 0)) };
 }
 
 unsafe extern "C" {
@@ -59,6 +59,8 @@ struct Granted {
     context: SharedContext,
     /// The program's word, which a slot holds until something replaces it.
     original: u64,
+    /// The number of the call that it came with.
+    call: u64,
     rule: Arc<Grant>,
     /// How many files the domain has been given for it.
     given: usize,
@@ -129,7 +131,7 @@ impl Files {
         callee: &mut Guest,
         rule: &Grant,
         (original, words): (u64, &[u64]),
-        context: &SharedContext,
+        (context, call): (&SharedContext, u64),
     ) -> Result<(u64, u64), Error> {
         let (number, flags) = (self.numbers.fetch_add(1, Relaxed) % FIRST_STREAM, flags_of(rule.access, words));
         let (what, word, given) = match rule.by {
@@ -160,6 +162,7 @@ impl Files {
             flags,
             context: context.clone(),
             original,
+            call,
             rule: Arc::new(rule.clone()),
             given,
             last_byte: 0,
@@ -203,9 +206,13 @@ impl Files {
 
     /// Those that the running call may use. At any other time the program may have closed one.
     fn usable(&self, is_wanted: impl Fn(&Granted) -> bool) -> Vec<Granted> {
-        let (function, context) = RUNNING.get();
+        let (function, context, call) = RUNNING.get();
         let is_current = |it: &Granted| it.rule.slot.is_none_or(|slot| locked(&it.context).slot(slot) == it.original);
-        let may_use = |it: &Granted| it.rule.used_by.as_ref().is_none_or(|users| users.contains(function));
+        // A call that was left by `longjmp`, or that is on another thread, still has its grants.
+        let may_use = |it: &Granted| {
+            (it.rule.is_kept || it.call == call)
+                && it.rule.used_by.as_ref().is_none_or(|users| users.contains(function))
+        };
         locked(&self.granted)
             .iter()
             .filter(|it| identity(&it.context) == context && is_wanted(it) && may_use(it) && is_current(it))

@@ -102,7 +102,7 @@ impl Caller for Host<'_> {
         words: (u64, &[u64]),
         context: &SharedContext,
     ) -> Result<(u64, u64), Error> {
-        self.home.files.grant(callee, rule, words, context)
+        self.home.files.grant(callee, rule, words, (context, self.activation))
     }
 
     fn revoke(&mut self, callee: Option<&mut Guest>, grant: u64, is_given_up: bool) -> Result<(), Error> {

@@ -282,17 +282,14 @@ impl Step<'_> {
         })
     }
 
-    /// The loader limits each stretch that the library runs. This limits their sum, which leaves the program's callbacks out.
+    /// The loader limits each stretch that the library runs. This limits the sum of the steps, which has the library's
+    /// `malloc` in it, and leaves the program's callbacks out.
     fn timed<T>(&self, activation: &mut Activation, body: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-        RUNNING.set((activation.name, activation.call.known_context().map_or(0, identity)));
-        let Some(limit) = self.proxy.settings.timeout() else { return body() };
-        if activation.spent > limit {
+        RUNNING.set((activation.name, activation.call.known_context().map_or(0, identity), activation.number));
+        if self.proxy.settings.timeout().is_some_and(|limit| activation.spent > limit) {
             return Err(Error::Invalid(format!("{}: timeout: the time limit ran out", escape(activation.name))));
         }
-        let start = Instant::now();
-        let outcome = body();
-        activation.spent += start.elapsed();
-        outcome
+        body()
     }
 
     /// `enter` runs the library, and gives the number of any callback that it then asks for.
@@ -309,8 +306,10 @@ impl Step<'_> {
         let mut host = Host::new(&self.proxy.homes, home, Some(&tenant), activation.number);
         let outcome = tenant.enter().and_then(|mut callee| {
             let mut sides = Sides { caller: &mut host, callee: &mut callee };
+            let start = self.proxy.settings.seconds.map(|_| Instant::now());
             let asked = enter(self, &mut activation, &mut sides, &tenant)?;
             let function = self.after_library(home, &mut activation, &mut sides, asked)?;
+            activation.spent += start.map_or(Duration::ZERO, |start| start.elapsed());
             activation.has_windows |= host.has_lent;
             match function {
                 Some(_) if activation.has_windows => tenant.windows.set_running(activation.number, false),
@@ -321,7 +320,11 @@ impl Step<'_> {
             self.release_left_calls(home, &activation, &mut host, Some((&tenant, &mut callee)))?;
             Ok(function)
         });
-        RUNNING.set(("", 0));
+        if outcome.is_err() {
+            // Another thread may keep the domain running, after the program has freed this call's buffers.
+            tenant.windows.set_running(activation.number, false);
+        }
+        RUNNING.set(("", 0, 0));
         let has_ended = !host.ended.is_empty();
         drop(host);
         drop(tenant);
@@ -400,6 +403,7 @@ impl Step<'_> {
     fn fail(&mut self, home: &'static Home, mut activation: Box<Activation>, error: Option<Error>) -> Outcome {
         let mut state = locked(&home.state);
         let (tenant, had_failed) = (state.tenant.take(), std::mem::replace(&mut state.has_failed, true));
+        state.latest = None;
         drop(state);
         drop(tenant);
         let (library, name) = (&self.proxy.settings.name, escape(activation.name));

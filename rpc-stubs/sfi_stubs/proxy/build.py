@@ -119,6 +119,12 @@ def build(described: Described, options: Options, folder: Path) -> Path:
         raise StubError(f"{library.path}: its name, {library.name!a}, is not that of a file")
     if options.is_fresh and not described.rules.library.independent:
         raise StubError("--fresh needs a marshalling file that says `independent = true`")
+    for name, layout in described.description.structs.items():
+        if described.rules.library.independent and layout["has_twin"] and "state" not in layout:
+            raise StubError(
+                f"with `independent = true`, {printable(name)} needs a `state` beside its "
+                "`private` fields, or its next call could not find its domain"
+            )
     proxy = folder / library.name
     if proxy.exists() and proxy.samefile(library.path):
         raise StubError(f"{proxy} is the library itself; name another folder with -o")

@@ -67,6 +67,8 @@ int inflateBack(z_streamp stream, in_func in, void *in_data, out_func out, void 
   return Z_OK;
 }
 
+int inflateGetDictionary(z_streamp stream, Bytef *dictionary, uInt *length) { return *length = dictionary ? 65 : 64, Z_OK; }
+
 int uncompress(Bytef *out, uLongf *size, const Bytef *source, uLong source_size) { return ++*size, Z_OK; }
 
 gzFile gzopen(const char *path, const char *mode) {

@@ -48,6 +48,10 @@ int main(int count, char **words) {
     gzFile file = gzopen("granted", "r");
     printf("%d ", IS("gzread") ? gzread(file, out, ROOM) : gzgets(file, out, ROOM) != NULL);
     printf("%d\n", gzclose(file));
+  } else if (IS("dictionary")) {
+    uInt length;
+    inflateGetDictionary(stream, NULL, &length);
+    printf("%d\n", inflateGetDictionary(stream, malloc(length), &length));
   } else if (IS("files")) {
     printf("%d\n", gzopen("granted", "r") != NULL);
   } else {

@@ -106,7 +106,25 @@ impl<'a> Call<'a> {
                 // With nothing to reach, it may be left over from a block that the callee has freed.
                 found.or(((before, after) == (0, 0)).then_some(0)).ok_or_else(stray)
             }
-            _ => self.original_of(sides, pointer, 0, 0).ok_or_else(stray),
+            Passes::Argument => self.original_of(sides, pointer, 0, 0).ok_or_else(stray),
+            _ if sides.caller.domain().is_some() => self.original_of(sides, pointer, 0, 0).ok_or_else(stray),
+            _ => self.original_of_type(passes, pointer).ok_or_else(stray),
+        }
+    }
+
+    /// A host follows what it gets, so it must not take bytes that the callee has chosen for a struct or a string.
+    fn original_of_type(&self, passes: &Passes, pointer: u64) -> Option<u64> {
+        match passes {
+            Passes::Kept(kept) => self.original_of_type(&kept.of, pointer),
+            Passes::String => {
+                let mut strings = self.copies.iter().filter(|it| self.strings.contains(&it.original));
+                strings.find_map(|it| it.original_of(pointer, 0, 0))
+            }
+            Passes::Struct { name, .. } => {
+                let is_it = |place: Copied| place.copy == pointer && place.size != 0;
+                self.records.iter().find(|it| it.kind == name && is_it(it.place)).map(|it| it.place.original)
+            }
+            _ => None,
         }
     }
 
@@ -141,7 +159,7 @@ impl<'a> Call<'a> {
         let Some(size) = flat_size(sides.callee, shape, pointer)? else {
             return self.linked_back(sides, returned, (shape, pointer), capacity);
         };
-        let (mut place, room) = (Copied { original: 0, copy: pointer, size }, size.max(capacity) + 1);
+        let (mut place, room) = (Copied { original: 0, copy: pointer, size }, size.max(capacity).saturating_add(1));
         if let Some(slot) = returned.slot {
             let context = self.context(sides.caller, sides.callee);
             place.original = self::room(sides.caller, &context, slot, place)?;
@@ -150,11 +168,14 @@ impl<'a> Call<'a> {
             }
             return Ok(place.original);
         }
+        // A host may read a struct's string after it has freed the call's buffers.
+        let is_message =
+            matches!((shape, holder), (Shape::String, Holder::Element(..))) && sides.caller.domain().is_none();
         if let Some(free) = &returned.free {
             place.original = sides.caller.allocate(room)?;
             self.hand_over(sides, place, free)?;
             self.copies.push(place);
-        } else if let Some(original) = self.as_the_caller_has_it(sides, shape, pointer, room - 1) {
+        } else if !is_message && let Some(original) = self.as_the_caller_has_it(sides, shape, pointer, room - 1) {
             return Ok(original);
         } else {
             place.original = self.lasting_block(sides, returned, pointer, room)?;

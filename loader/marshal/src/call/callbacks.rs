@@ -18,7 +18,8 @@ use crate::words::Words;
 
 /// Of the blocks that the caller's allocator holds for one callee. It is as much as a domain has.
 const MOST_SHADOW_BYTES: usize = 4 << 30;
-const MOST_SHADOWS: usize = 1 << 24;
+/// Each counts as this much more than its size, so that there cannot be any number of empty ones.
+const SHADOW_OVERHEAD: usize = 256;
 
 /// It must be [answered](Call::answer), or else [released](Self::release).
 pub struct Callback<'a> {
@@ -156,7 +157,7 @@ impl<'a> Call<'a> {
             let shadow = connection.shadows.remove(&self.words[word]);
             let (block, size) =
                 shadow.ok_or_else(|| Error::invalid("the callee freed a block that it has not been given"))?;
-            connection.shadows_size -= size;
+            connection.shadows_size -= size + SHADOW_OVERHEAD;
             self.passed[word] = block;
             self.copies.push(Copied { original: block, copy: self.words[word], size });
         }
@@ -207,7 +208,8 @@ impl<'a> Call<'a> {
         let outcome =
             inner.answer_all(sides, &callback.blocks).map_err(|error| about(about(error, inner.name), self.name));
         let mut earlier = Ok(());
-        if inner.described.allocator.is_none() && !inner.copies.is_empty() {
+        // Even an answer with no copies ends the last, whose buffers the caller may now have freed.
+        if inner.described.allocator.is_none() && !(inner.copies.is_empty() && self.answers.is_empty()) {
             let answer = (inner.described, std::mem::take(&mut inner.scratch), std::mem::take(&mut inner.copies));
             match self.answers.iter_mut().find(|other| std::ptr::eq(other.0, answer.0)) {
                 Some(other) => earlier = std::mem::replace(other, answer).1.release(sides.callee),
@@ -259,11 +261,9 @@ impl<'a> Call<'a> {
         let (connection, freed) = (self.connection(sides.caller, sides.callee), self.copies.first().copied());
         let remember = |address: u64, block: u64, size: usize| {
             let mut connection = locked(&connection);
-            connection.shadows_size = connection.shadows_size.saturating_add(size);
+            connection.shadows_size = connection.shadows_size.saturating_add(size + SHADOW_OVERHEAD);
             connection.shadows.insert(address, (block, size));
-            (connection.shadows_size <= MOST_SHADOW_BYTES && connection.shadows.len() <= MOST_SHADOWS)
-                .then_some(())
-                .ok_or(Error::OutOfMemory(size))
+            (connection.shadows_size <= MOST_SHADOW_BYTES).then_some(()).ok_or(Error::OutOfMemory(size))
         };
         let free = |sides: &mut Sides| freed.map_or(Ok(()), |old| sides.callee.free(old.copy));
         let Some(size) = &allocator.size else { return free(sides).map(|()| self.result) };

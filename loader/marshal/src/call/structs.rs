@@ -23,6 +23,21 @@ fn unkept(passes: &Passes) -> &Passes {
     if let Passes::Kept(kept) = passes { &kept.of } else { passes }
 }
 
+fn reads_struct(count: &Count) -> bool {
+    count.any(&|each| matches!(each, Operand::Field(_) | Operand::Behind(_)))
+}
+
+/// The length of an array or a kept buffer, if the callee can change it.
+fn changeable_count(passes: &Passes) -> Option<&Count> {
+    match passes.bare() {
+        Passes::Kept(kept) if let Passes::Buffer(buffer) = kept.of.bare() => Some(&buffer.count),
+        Passes::Kept(kept) => changeable_count(&kept.of),
+        Passes::Array { extent: Extent::Count(count), .. } => Some(count),
+        _ => None,
+    }
+    .filter(|count| reads_struct(count))
+}
+
 impl Record<'_> {
     fn starts(&self) -> impl Iterator<Item = usize> + use<> {
         (0..self.old.len()).step_by(self.layout.size)
@@ -189,6 +204,16 @@ impl<'a> Call<'a> {
                         self.withhold(sides, passes, &mut field, holder, fields.len())?
                     }
                     passes if passes.is_set_by_callee() => field.place.copy = word_at(&theirs, start + rule.at),
+                    // The caller has taken back what it gave before.
+                    passes @ (Passes::Callback(_, lent) | Passes::Data(lent))
+                        if original == 0
+                            && is_used
+                            && self.records[index].direction.is_sent()
+                            && !self.is_callback
+                            && lent.slot.is_some_and(|slot| self.slot(sides, slot) != 0) =>
+                    {
+                        field.place = self.there(sides, passes, 0, holder)?;
+                    }
                     // The callee may have put its own default there.
                     Passes::Callback(..) | Passes::Data(_) if original == 0 && has_content => {
                         field.place.copy = word_at(&theirs, start + rule.at);
@@ -280,6 +305,9 @@ impl<'a> Call<'a> {
             for start in self.records[index].starts() {
                 self.require(sides, &layout.checks, Holder::Element(index, start), "the callee has broken a rule")?;
             }
+            if sides.caller.domain().is_none() {
+                self.choose_again(sides, index)?;
+            }
         }
         // Another field may point into one that is returned.
         for is_returned in [true, false] {
@@ -293,6 +321,27 @@ impl<'a> Call<'a> {
             }
         }
         layout.totals.iter().try_for_each(|&(total, field)| self.check_total(&self.records[index], total, field))
+    }
+
+    /// A host reads a union by the tag that it gets back. A member that is new holds nothing of the caller's.
+    fn choose_again(&mut self, sides: &mut Sides, index: usize) -> Result<(), Error> {
+        let has_tag = |rules: &&[Pointer]| rules.iter().any(|rule| rule.when.as_ref().is_some_and(reads_struct));
+        let layout = self.records[index].layout;
+        for rules in layout.pointers.chunk_by(|one, other| one.at == other.at).filter(has_tag) {
+            for start in self.records[index].starts() {
+                let Some((rule, _)) = self.choose(sides.callee, rules, Holder::Element(index, start))? else {
+                    continue;
+                };
+                let fields = &mut self.records[index].fields;
+                let new = Field { rule, start, place: Copied::default(), is_withheld: true, back: (0, 0) };
+                match fields.binary_search_by_key(&(start, rule.at), |it| (it.start, it.rule.at)) {
+                    Ok(same) if std::ptr::eq(fields[same].rule, rule) => {}
+                    Ok(other) => fields[other] = new,
+                    Err(place) => fields.insert(place, new),
+                }
+            }
+        }
+        Ok(())
     }
 
     fn field_back(&mut self, sides: &mut Sides, index: usize, field: Field<'a>) -> Result<(u64, usize), Error> {
@@ -324,6 +373,12 @@ impl<'a> Call<'a> {
             Passes::Callback(name, _) => self.callback_back(sides, name, now)?.unwrap_or(place.original),
             _ => self.back(sides, &rule.passes, now, holder)?,
         };
+        if let Some(count) = changeable_count(&rule.passes).filter(|_| back != 0 && sides.caller.domain().is_none()) {
+            let before = self.count(sides.callee, count, Holder::Bytes(&self.records[index].old[start..]))?;
+            if self.count(sides.callee, count, holder)?.unwrap_or(u64::MAX) > before.unwrap_or(u64::MAX) {
+                return Err(Error::invalid("the callee made its length greater than the caller's"));
+            }
+        }
         Ok((back, 0))
     }
 
@@ -340,7 +395,10 @@ impl<'a> Call<'a> {
         let wrong = || Error::invalid("the callee moved it or its length outside the caller's buffer");
         let Field { rule, place, is_withheld, .. } = field;
         let is_strict = matches!(rule.passes, Passes::Required(_));
-        let can_change = buffer.count.any(&|each| matches!(each, Operand::Field(_) | Operand::Behind(_)));
+        // A host may free it, or pass it again.
+        let is_host = sides.caller.domain().is_none();
+        let is_fixed = is_host && !buffer.advances;
+        let can_change = reads_struct(&buffer.count);
         let count = if can_change { Some(self.count(sides.callee, &buffer.count, holder)?) } else { None };
         let left = count.map_or(place.size, |count| checked_size(count, buffer.step).unwrap_or(usize::MAX));
         let has_output = buffer.advances && buffer.direction.comes_back() && !is_withheld;
@@ -360,7 +418,9 @@ impl<'a> Call<'a> {
             return Ok((moved.filter(|_| left <= place.size).ok_or_else(wrong)?, 0));
         } else if let Some(used) = place.distance(now).filter(|used| left <= place.size - used) {
             // A host counts what it has been given by either the pointer or the length.
-            if is_strict && (used != 0 && !buffer.advances || has_output && left != place.size - used) {
+            if used != 0 && is_fixed
+                || is_strict && (used != 0 && !buffer.advances || has_output && left != place.size - used)
+            {
                 return Err(Error::invalid("the callee moved it and its length by different amounts"));
             }
             match has_output {
@@ -373,6 +433,7 @@ impl<'a> Call<'a> {
         match now {
             _ if is_strict || has_output => Err(wrong()),
             0 if left <= place.size => Ok((0, 0)),
+            _ if is_fixed || is_host && self.records.iter().any(|it| it.place.distance(now).is_some()) => Err(wrong()),
             _ => Ok((self.original_of(sides, now, 0, left).ok_or_else(wrong)?, 0)),
         }
     }

@@ -168,7 +168,8 @@ impl<'a> Call<'a> {
         // A server may have left another client's data there, and a library that a host calls has only that host's.
         let starts_as_zeros = !says_how_much || buffer.filled.is_some() && sides.caller.domain().is_some();
         let reading = match direction {
-            _ if self.lasting.is_some() => None,
+            // A loan lasts as long as the call, which may have any number of answers.
+            _ if self.lasting.is_some() || self.is_callback => None,
             Direction::In if says_how_much || buffer.is_partial => Some(Reading::Start),
             Direction::In => Some(Reading::All),
             Direction::Out if says_how_much => Some(Reading::Nothing),
