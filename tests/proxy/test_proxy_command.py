@@ -109,7 +109,10 @@ def test_a_draft_marks_each_open_pointer_and_works_once_accepted(new_proxies, sh
 
 def test_a_draft_finds_lengths_that_are_not_beside_their_buffers(tmp_path):
     (header := tmp_path / "pack.h").write_text("""
+        #include <stdio.h>
         struct stack { int *start, *end; char *tag; int implicit; char *text; int length; };
+        struct log { FILE *file; const char *path; void (*opened)(const char *path, FILE *file); };
+        void watch(struct log *log, const char *const *labels, void (**was)(void), char **error) {}
         struct packer;
         int unpack(const char *src, char *dst, int packedSize, int dstCapacity) { return 0; }
         int fill(const char *src, char *dst, int *srcSizePtr, int targetDstSize) { return 0; }

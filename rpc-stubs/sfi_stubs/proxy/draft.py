@@ -52,18 +52,29 @@ def _lengths(members: Sequence[Parameter | Field], pairs: dict[int, int]) -> dic
     return found
 
 
-def _guess(type: Pointer, name: str, counter: str | None) -> str | None:
-    """None if it needs no rule."""
+def _guess_for_pointers(type: Pointer, element: Pointer, counter: str | None) -> str:
+    """For an array of pointers, or a place for one."""
+    if isinstance(element.target, Signature):
+        return 'link = "handle"'
+    keys = f"length = {json.dumps(counter or 1)}" if type.const else 'direction = "out"'
+    if _is_handle(element.target):
+        return keys
+    extent = "string = true" if element.target == model.CHAR else "length = 1"
+    link = "" if type.const else 'link = "result", '
+    return f"{keys}, to = {{ {link}{extent} }}"
+
+
+def _guess(type: Pointer, name: str, counter: str | None, takes_files: bool) -> str | None:
+    """None if it needs no rule. Only a function's own parameter can grant a file."""
     target = type.target
     if _is_handle(target) or isinstance(target, Signature):
         return None
     if isinstance(target, Record) and "_IO_FILE" in target.name:
-        return 'link = "stream"'
+        return 'link = "stream"' if takes_files else 'link = "data"'
     if isinstance(target, Pointer):
-        inner = "" if _is_handle(target.target) else ', to = { link = "result", length = 1 }'
-        return f'direction = "out"{inner}'
+        return _guess_for_pointers(type, target, counter)
     if type == model.STRING and not counter:
-        is_path = re.search("(?i)path|file", name)
+        is_path = takes_files and re.search("(?i)path|file", name)
         return 'link = "path", access = "r"' if is_path else "string = true"
     if isinstance(target, Void) and not counter:
         return 'link = "data"'
@@ -82,7 +93,7 @@ def _lines(name: str, signature: Signature, is_callback: bool) -> Iterator[str]:
         if not isinstance(each.type, Pointer):
             continue
         line, target = f"{key}.{_key(each.name)} =", each.type.target
-        guess = _guess(each.type, each.name, lengths.get(each.name))
+        guess = _guess(each.type, each.name, lengths.get(each.name), takes_files=not is_callback)
         if _is_handle(target) and _ENDING.search(name) and not is_callback:
             yield f"# CHECK, and use it if the call frees the object: {line} {{ ends = true }}"
         elif each.transfer.string and guess == "string = true":
@@ -111,7 +122,7 @@ def draft(described: Described, headers: list[str], flags: list[str]) -> str:
         lengths = _lengths(fields, {})
         for each in fields:
             if isinstance(each.type, Pointer) and (
-                guess := _guess(each.type, each.name, lengths.get(each.name))
+                guess := _guess(each.type, each.name, lengths.get(each.name), takes_files=False)
             ):
                 lines.append(f"# DECIDE {_key(record.name)}.{_key(each.name)} = {{ {guess} }}")
     lines.append("\n[callbacks]")

@@ -369,7 +369,10 @@ class Pointers:
         ):
             return found
         if any(it.when is None for it in alternatives(rule)):
-            raise Refusal("it is a pointer in a union, so it needs a `when`")
+            raise Refusal(
+                "it is a pointer in a union, so it needs a `when`,"
+                ' or `STRUCT = "handle"` if callers never look inside'
+            )
         return found[:-1]
 
     def total(self, each: Field, rule: Transfer, names: Names) -> tuple[Json, int]:
