@@ -128,7 +128,7 @@ def _check_keys(rule: object, place: Place) -> dict[str, Any]:
     if rule.get("link", "handle") not in _LINKS[place]:
         raise StubError(f"`link` is one of {_LINKS[place]}")
     if rule.get("link") in ("private", "state", "unused") and len(rule) > 1:
-        raise StubError(f"a {rule['link']} field takes no other key")
+        raise StubError(f"a field that is {rule['link']} takes no other key")
     if rule.get("direction", "in") not in ("in", "out", "inout", "none"):
         raise StubError('`direction` is "in", "out", "inout" or "none"')
     if rule.get("lasts", "object") not in ("object", "process"):
