@@ -126,6 +126,10 @@ impl Homes {
     pub fn leave(&self, home: &'static Home, tidy: impl FnOnce(&Tenant) -> bool) {
         let mut state = locked(&home.state);
         state.calls -= 1;
+        if let (0, Some((function, _))) = (state.calls, &mut state.latest) {
+            // A callback that is only for certain functions is not for the time between calls.
+            *function = "";
+        }
         if !self.is_independent || state.calls != 0 || locked(&home.connection).has_objects() {
             return;
         }

@@ -274,6 +274,9 @@ class Pointers:
                 found["kept"]["until"] = Names(self.interface, holder=target).count(rule.until)
         else:
             found = self.copied(pointer, rule, site, owner)
+            array = found.get("array") if isinstance(found, dict) else None
+            if site.is_from_library and array and array["direction"] != "in":
+                raise Refusal('it is an array that holds pointers, so it needs `direction = "in"`')
             is_required = site.is_from_library or site.kind == "field"
         if rule.null is False or (is_required and self.is_proxy and rule.null is None):
             return {"required": found}
