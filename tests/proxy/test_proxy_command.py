@@ -31,7 +31,9 @@ def proxies(new_proxies, shop):
     return new_proxies().add(shop.library, "--marshalling", RULES).add("libz.so.1")
 
 
-@pytest.mark.parametrize("case", ["values", "state", "callbacks", "exceptions", "coroutines"])
+@pytest.mark.parametrize(
+    "case", ["values", "state", "callbacks", "kept result", "exceptions", "coroutines"]
+)
 def test_it_agrees_with_native(proxies, shop, tmp_path, case):
     proxies.agree(shop.customer, case, cwd=tmp_path)
     proxies.serve(shop.customer, case)

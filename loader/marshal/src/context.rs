@@ -8,6 +8,7 @@ use std::sync::Arc;
 use sfi_os::sync::Mutex;
 use sfi_os::sync::cancellation::HashMap;
 
+use crate::description::Names;
 use crate::scratch::Lasting;
 use crate::words::Words;
 
@@ -90,6 +91,8 @@ pub struct Context {
     slots: Vec<u64>,
     pub(crate) kept: Vec<KeptCopy>,
     pub(crate) results: ResultCopies,
+    /// Those that the caller goes on reading, each with the functions that change its original.
+    pub(crate) followed: Vec<(Copied, Names)>,
     pub(crate) rooms: Vec<Room>,
     /// Results that the caller owns, and that the callee is still writing. Each has the function that frees the original.
     pub(crate) growing: Vec<(Copied, String)>,

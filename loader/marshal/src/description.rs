@@ -42,6 +42,8 @@ pub struct Described {
     pub replicas_ended_by: Option<String>,
     /// Whether any [`Kept`] names it.
     pub uses_kept: bool,
+    /// Whether any [`Returned`] names it.
+    pub changes_results: bool,
     pub allocator: Option<Allocator>,
     pub format: Option<Format>,
     pub failure: Option<Failure>,
@@ -251,6 +253,9 @@ pub struct Returned {
     /// For such a field: the functions that free the caller's copy.
     #[serde(default)]
     pub freed_by: Names,
+    /// The functions that change the original, after each of which the copy is brought up to date.
+    #[serde(default)]
+    pub changed_by: Names,
     /// Otherwise a copy that is not the caller's lasts as long as the connection.
     #[serde(default)]
     pub ends_with_object: bool,

@@ -190,6 +190,7 @@ fn upgrade(passes: &mut Passes) {
         of: count.map(buffer).map_or(Passes::String, Passes::Buffer),
         free: is_owned.then(|| "__sfi_free".into()),
         freed_by: Default::default(),
+        changed_by: Default::default(),
         ends_with_object: false,
         capacity: None,
         slot: None,

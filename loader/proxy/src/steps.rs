@@ -248,18 +248,20 @@ impl Step<'_> {
     pub fn go_on(&mut self, next: Next) -> Outcome {
         match next {
             Next::Resume { home, activation } => self.resume(home, activation),
-            Next::Fail { mut calls, result } => match calls.iter_mut().find_map(Option::take) {
-                Some((function, integer)) => {
-                    self.frame.arguments = Arguments { integer, ..Arguments::default() };
-                    Some((function, Next::Fail { calls, result }))
+            Next::Fail { mut calls, result } => {
+                match calls.iter_mut().find_map(Option::take) {
+                    Some((function, integer)) => {
+                        self.frame.arguments = Arguments { integer, ..Arguments::default() };
+                        Some((function, Next::Fail { calls, result }))
+                    }
+                    None => {
+                        let result =
+                        result.unwrap_or_else(|| self.stop("it has failed, and has no way to tell the program, as its description has no `on-fault`"));
+                        self.frame.results = Results { integer: [result, 0], ..Results::default() };
+                        None
+                    }
                 }
-                None => {
-                    let result =
-                        result.unwrap_or_else(|| self.stop("it has failed, and has no way to tell the program"));
-                    self.frame.results = Results { integer: [result, 0], ..Results::default() };
-                    None
-                }
-            },
+            }
         }
     }
 

@@ -58,6 +58,9 @@ int main(int, char **words) {
     printf("%d\n", basket_add_later(first, "jam", 30));
     char *receipt = basket_receipt(first);
     puts(receipt), free(receipt);
+  } else if (asked == "kept result") {
+    const int *totals[] = {basket_total(first), basket_total(second)};
+    for (auto *each : {first, second, first}) basket_add(each, "", 3), printf("%d %d\n", *totals[0], *totals[1]);
   } else if (asked == "exceptions") {
     basket_watch(first, refuse, nullptr);
     for (int i = 0; i < 5000; i++) try {

@@ -54,6 +54,8 @@ int basket_add_later(basket *basket, const char *name, int price) {
   return job.price;
 }
 
+const int *basket_total(basket *basket) { return &basket->total; }
+
 char *basket_receipt(basket *basket) {
   char *text;
   return asprintf(&text, "total %d", basket->total) < 0 ? NULL : text;

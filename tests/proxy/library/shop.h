@@ -23,6 +23,7 @@ void basket_free(basket *basket);
 void basket_watch(basket *basket, visitor visit, void *data);
 int basket_add(basket *basket, const char *name, int price);
 int basket_add_later(basket *basket, const char *name, int price);
+const int *basket_total(basket *basket);
 char *basket_receipt(basket *basket);
 long shop_load(const char *path, const char *other);
 void shop_greet(void);

@@ -260,6 +260,9 @@ impl<'a> Call<'a> {
             self.record_back(sides, index).map_err(|error| about(error, self.records[index].name))?;
         }
         let result = owned.map_or_else(|| self.result_back(sides), Ok)?;
+        if described.changes_results {
+            self.update_results(sides)?;
+        }
         if !described.notes_new.is_empty() {
             let made = locked(&self.connection(sides.caller, sides.callee)).object(result).map(|it| it.context.clone());
             made.map_or(Ok(()), |context| self.write_notes(sides, &described.notes_new, &context))?;

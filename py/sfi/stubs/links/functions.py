@@ -277,6 +277,9 @@ class _Describer:
                     del self.description.functions[each.symbol]
                     self.description.refused[each.symbol] = str(refusal)
         functions = self.description.functions
+        for returned in [each["returned"] for each in _parts(functions) if "returned" in each]:
+            for name in functions.keys() & returned.get("changed_by", ()):
+                functions[name]["changes_results"] = True
         for kept in [each["kept"] for each in _parts(functions) if "kept" in each]:
             for name in functions.keys() & kept.get("used_by", ()):
                 functions[name]["uses_kept"] = True

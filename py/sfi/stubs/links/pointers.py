@@ -161,7 +161,8 @@ class Pointers:
             rules = self.entries("", 0, target, inner, Site(site.names, "field"), owner)
             pointers = [each | {"at": 8 * at} for at in range(rule.group) for each in rules]
             return self.unnamed_struct(Array(target, rule.group), pointers)
-        if isinstance(target, Int) and (site.is_summed or (is_one and rule.length == 1)):
+        is_number = is_one and rule.length == 1 and site.kind != "result"
+        if isinstance(target, Int) and (site.is_summed or is_number):
             return self.unnamed_struct(target, [])
         if isinstance(target, Record) and (is_one or rule.until or self.has_rules(target)):
             return self.struct(target)
@@ -230,6 +231,13 @@ class Pointers:
         room = rule.room and ["*", site.names.count(rule.room), {"fixed": target.size or 1}]
         keys = _stated(free=rule.free, freed_by=rule.freed_by, slot=self.slot(rule.slot))
         keys |= _stated(ends_with_object=rule.lasts == "object", capacity=room)
+        if site.kind == "result" and rule.used_by is not None:
+            is_flat = isinstance(of, dict) and "buffer" in of
+            if not (is_flat and self.is_proxy) or rule.free or rule.slot:
+                raise Refusal(
+                    "only a proxy keeps a result up to date, and only one of plain numbers"
+                )
+            keys["changed_by"] = rule.used_by
         return {"returned": {"of": of} | keys}
 
     def kept(self, of: Passes, rule: Transfer, site: Site, owner: str) -> Passes:
