@@ -92,7 +92,6 @@ def _parser() -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="by default, where they may be needed",
     )
-    add("--profile", action="append", default=[], metavar="FILE", help="as for sfi-link")
     return parser
 
 
@@ -153,7 +152,7 @@ def _write(given: argparse.Namespace, described: Described) -> None:
         mode=given.mode,
         protect=given.protect,
         threads=given.threads,
-        link_options=link_options + [f"--profile={it}" for it in given.profile],
+        link_options=link_options,
     )
     with exiting_on_signals():
         proxy = build(described, options, given.folder)
