@@ -13,7 +13,7 @@ from email import message_from_bytes
 from pathlib import Path
 from zipfile import ZipFile
 
-STUBS = "__init__|abi|description|expressions|model|links/__init__|links/operands|runtime/[^/]+"
+STUBS = "__init__|abi|description|expressions|model|type_names|links/__init__|links/operands|runtime/[^/]+"
 FILES = rf"sfi/([^/]+\.(py|so)|stubs/({STUBS})\.py)"
 FOLDER = "sfi_runtime.files"
 ENTRY = f'''\

@@ -5,13 +5,12 @@ use sfi_module::Error;
 use sfi_os::sync::locked;
 
 use super::image::{Image, Shape};
-use super::objects::{objects_of, read_word};
 use super::there::{in_region, sharer};
 use super::{Call, Holder, Sides};
 use crate::caller::Caller;
 use crate::connection::require_room;
 use crate::context::{Copied, KeptCopy, ResultCopies, Room, SharedContext};
-use crate::description::{Direction, Names, Passes, Returned};
+use crate::description::{Direction, Passes, Returned};
 use crate::tables::damaged;
 
 /// Of the copies that one table holds. It is as much as a domain has.
@@ -191,22 +190,6 @@ impl<'a> Call<'a> {
             sides.caller.write(place.original + size as u64, &vec![0; room - size])?;
         }
         receive_flat(sides, place)
-    }
-
-    /// Brings up to date the earlier results that this call may have changed, of any object that it was passed.
-    pub(super) fn update_results(&mut self, sides: &mut Sides) -> Result<(), Error> {
-        let tokens =
-            objects_of(self.tables, self.described, &self.words, |address| read_word(sides.caller, address).ok());
-        let connection = self.connection(sides.caller, sides.callee);
-        let of_objects =
-            tokens.iter().filter_map(|&token| locked(&connection).object(token).map(|it| it.context.clone()));
-        let own = locked(&connection).context.clone();
-        for context in of_objects.chain(own) {
-            let is_changed = |followed: &&(Copied, Names)| followed.1.contains(self.name);
-            let places: Vec<_> = locked(&context).followed.iter().filter(is_changed).map(|it| it.0).collect();
-            places.into_iter().try_for_each(|place| receive_flat(sides, place).map(drop))?;
-        }
-        Ok(())
     }
 
     /// The original goes with the call, unless it is from the caller's allocator, which must see it freed.

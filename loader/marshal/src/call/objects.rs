@@ -5,12 +5,12 @@ use sfi_module::Error;
 use sfi_os::sync::locked;
 use smallvec::SmallVec;
 
-use super::back::free_with;
+use super::back::{free_with, receive_flat};
 use super::{Call, Sides};
 use crate::caller::Caller;
 use crate::connection::{Object, SharedConnection, Thunk, require_room};
-use crate::context::{Context, SharedContext};
-use crate::description::{Described, Lent, Passes};
+use crate::context::{Context, Copied, SharedContext};
+use crate::description::{Described, Lent, Names, Passes};
 use crate::tables::Tables;
 
 /// What the callee holds in place of the caller's data. Each is a multiple of 4 GiB, so following one faults.
@@ -194,6 +194,22 @@ impl<'a> Call<'a> {
             end_context(&object.context, caller, callee.as_deref_mut(), true)?;
         }
         callee.zip(object.block).map_or(Ok(()), |(callee, block)| callee.free(block))
+    }
+
+    /// Brings up to date the earlier results that this call may have changed, of any object that it was passed.
+    pub(super) fn update_results(&mut self, sides: &mut Sides) -> Result<(), Error> {
+        let tokens =
+            objects_of(self.tables, self.described, &self.words, |address| read_word(sides.caller, address).ok());
+        let connection = self.connection(sides.caller, sides.callee);
+        let of_objects =
+            tokens.iter().filter_map(|&token| locked(&connection).object(token).map(|it| it.context.clone()));
+        let own = locked(&connection).context.clone();
+        for context in of_objects.chain(own) {
+            let is_changed = |followed: &&(Copied, Names)| followed.1.contains(self.name);
+            let places: Vec<_> = locked(&context).followed.iter().filter(is_changed).map(|it| it.0).collect();
+            places.into_iter().try_for_each(|place| receive_flat(sides, place).map(drop))?;
+        }
+        Ok(())
     }
 
     pub(super) fn set_slot(&mut self, sides: &mut Sides, slot: usize, value: u64) -> Result<(), Error> {
