@@ -82,6 +82,12 @@ def test_its_globs_leave_other_functions_alone(tmp_path):
     assert '"ends":true' not in library._sfi_links
 
 
+def test_a_wild_pointer_is_still_the_library_s_fault(z_module):
+    z = sfi.load(z_module, header="zlib.h")
+    with pytest.raises(sfi.Fault):
+        z.crc32(0, z.sfi.cast("unsigned char *", 16), 100)
+
+
 def test_load_can_be_told_to_use_none(z_module, tmp_path):
     source = 'long crc32(long, char *, int); long sum(void) { return crc32(0, "abc", 3); }'
     client = sfi.Module(build_module(tmp_path / "client.c", source, "--import=crc32"))

@@ -185,6 +185,8 @@ impl<'a, 'py> Call<'a, 'py> {
         };
         if parameter.only_checks {
             self.checked.extend(size.filter(|_| parameter.filled.is_some()).map(|size| (parameter, size)));
+            // A pointer into the domain goes as it would with no rule, so a wild one is still the library's fault.
+            let size = size.filter(|_| !value.is_instance_of::<Reference>());
             return Wanted { size, passes_all: true, ..wanted }.pointer(&mut Access::ByEntering, value);
         }
         let mut value = value.clone();
