@@ -79,3 +79,24 @@ impl TargetMap {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_add_up_to_the_whole_wherever_they_are_cut() {
+        let byte_at = |offset: u32| [LEGAL_TARGET, 0, RETURN_SITE, 0, 0][offset as usize * 3 % 5];
+        let part = |addresses: Range<u32>| {
+            let mut map = TargetMap::new(addresses.clone());
+            addresses.for_each(|offset| map.set(offset.into(), byte_at(offset)));
+            map
+        };
+        for (first, second) in (9..50).flat_map(|first| (first + 1..51).map(move |second| (first, second))) {
+            // The middle part may share a byte with either of the others, or with both.
+            let mut whole = TargetMap::new(8..51);
+            [8..first, second..51, first..second].into_iter().for_each(|addresses| whole.add(&part(addresses)));
+            assert!((8..51).all(|offset| whole.get(offset.into()) == byte_at(offset)), "cut at {first} and {second}");
+        }
+    }
+}
