@@ -61,13 +61,28 @@ pub fn duplicate(descriptor: c_int) -> Result<OwnedFd, Error> {
     file.try_clone_to_owned().map_err(|source| Error::System { action: "duplicate a descriptor", source })
 }
 
-/// C may pass null for an empty array.
-pub unsafe fn array<'a, T>(start: *const T, count: usize) -> &'a [T] {
-    // SAFETY: the caller vouches for `count` values there.
-    if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } }
+#[cold]
+fn null_array() -> Error {
+    Error::invalid("the host passed a null pointer, with a size that is not zero")
 }
 
-pub unsafe fn array_mut<'a, T>(start: *mut T, count: usize) -> &'a mut [T] {
-    // SAFETY: the caller vouches for `count` values there, which nothing else is using.
-    if count == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(start, count) } }
+/// C may pass null for an empty array.
+#[inline]
+pub unsafe fn array<'a, T>(start: *const T, count: usize) -> Result<&'a [T], Error> {
+    match count {
+        0 => Ok(&[]),
+        _ if start.is_null() => Err(null_array()),
+        // SAFETY: the caller vouches for `count` values there.
+        _ => Ok(unsafe { std::slice::from_raw_parts(start, count) }),
+    }
+}
+
+#[inline]
+pub unsafe fn array_mut<'a, T>(start: *mut T, count: usize) -> Result<&'a mut [T], Error> {
+    match count {
+        0 => Ok(&mut []),
+        _ if start.is_null() => Err(null_array()),
+        // SAFETY: the caller vouches for `count` values there, which nothing else is using.
+        _ => Ok(unsafe { std::slice::from_raw_parts_mut(start, count) }),
+    }
 }

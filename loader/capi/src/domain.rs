@@ -81,7 +81,7 @@ pub unsafe extern "C-unwind" fn sfi_call(
 ) -> Status {
     attempt(|| {
         // SAFETY: `sfi.h` has the caller give `count` arguments.
-        let value = domain.call(function, unsafe { array(arguments, count) })?;
+        let value = domain.call(function, unsafe { array(arguments, count) }?)?;
         if let Some(result) = result {
             result.write(value);
         }
@@ -101,7 +101,7 @@ pub unsafe extern "C-unwind" fn sfi_call_with(
 ) -> Status {
     // SAFETY: `sfi.h` has the caller give `stack_size` bytes.
     let stack = unsafe { array(stack, stack_size) };
-    produce(results, || domain.enter()?.call_with(*function, arguments, stack, x87_count))
+    produce(results, || domain.enter()?.call_with(*function, arguments, stack?, x87_count))
 }
 
 #[unsafe(no_mangle)]
@@ -134,7 +134,7 @@ pub unsafe extern "C-unwind" fn sfi_refusals(domain: &SharedDomain, text: *mut u
         let lines: String = domain.enter()?.refusals().into_iter().map(|line| line + "\n").collect();
         let fitting = &lines.as_bytes()[..lines.floor_char_boundary(size.saturating_sub(1))];
         // SAFETY: `sfi.h` has the caller give `size` bytes.
-        let room = unsafe { array_mut(text, size) };
+        let room = unsafe { array_mut(text, size) }?;
         room.iter_mut().zip(fitting.iter().chain(&[0])).for_each(|(place, byte)| *place = *byte);
         Ok(())
     })
@@ -164,7 +164,7 @@ pub unsafe extern "C-unwind" fn sfi_add_bytes(
 ) -> Status {
     attempt(|| {
         // SAFETY: `sfi.h` has the caller give `size` bytes.
-        let given = domain.enter()?.add_bytes(name.path(), unsafe { array(bytes, size) })?;
+        let given = domain.enter()?.add_bytes(name.path(), unsafe { array(bytes, size) }?)?;
         number.map(|number| number.write(given as c_int));
         Ok(())
     })

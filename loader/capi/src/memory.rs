@@ -12,9 +12,9 @@ use crate::status::Status;
 pub unsafe extern "C-unwind" fn sfi_read(domain: &SharedDomain, address: u64, bytes: *mut u8, size: usize) -> Status {
     attempt(|| {
         let guest = domain.enter()?;
-        refuse_huge(guest.memory(), address, size)?;
+        refuse_huge(guest.memory(), address, size, false)?;
         // SAFETY: `sfi.h` has the caller give room for `size` bytes.
-        guest.memory().read_into(address, unsafe { array_mut(bytes, size) })
+        guest.memory().read_into(address, unsafe { array_mut(bytes, size) }?)
     })
 }
 
@@ -27,16 +27,21 @@ pub unsafe extern "C-unwind" fn sfi_write(
 ) -> Status {
     attempt(|| {
         let mut guest = domain.enter()?;
-        refuse_huge(guest.memory(), address, size)?;
+        refuse_huge(guest.memory(), address, size, true)?;
         // SAFETY: `sfi.h` has the caller give `size` bytes.
-        guest.memory_mut().write(address, unsafe { array(bytes, size) })
+        guest.memory_mut().write(address, unsafe { array(bytes, size) }?)
     })
 }
 
 /// Such a size may have come from the domain, and cannot be a slice's.
 #[inline]
-fn refuse_huge(memory: &sfi_loader::Memory, address: u64, size: usize) -> Result<(), sfi_loader::Error> {
-    if size > u32::MAX as usize { memory.check_range(address, size, false) } else { Ok(()) }
+fn refuse_huge(
+    memory: &sfi_loader::Memory,
+    address: u64,
+    size: usize,
+    writable: bool,
+) -> Result<(), sfi_loader::Error> {
+    if size > u32::MAX as usize { memory.check_range(address, size, writable) } else { Ok(()) }
 }
 
 #[unsafe(no_mangle)]
@@ -50,7 +55,7 @@ pub unsafe extern "C-unwind" fn sfi_allocate_copy(
         let mut guest = domain.enter()?;
         let address = guest.allocate(size)?;
         // SAFETY: `sfi.h` has the caller give `size` bytes.
-        guest.memory_mut().write(address, unsafe { array(bytes, size) }).map(|()| address)
+        guest.memory_mut().write(address, unsafe { array(bytes, size) }?).map(|()| address)
     })
 }
 

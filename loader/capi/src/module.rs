@@ -27,8 +27,8 @@ pub unsafe extern "C-unwind" fn sfi_module_from_bytes(
     module: Out<Box<Module>>,
 ) -> Status {
     // SAFETY: `sfi.h` has the caller give `size` bytes.
-    let bytes = unsafe { array(bytes, size) }.to_vec();
-    produce(module, || Module::from_bytes(name.bytes(), bytes, protect(weakest)?).map(Box::new))
+    let bytes = unsafe { array(bytes, size) };
+    produce(module, || Module::from_bytes(name.bytes(), bytes?.to_vec(), protect(weakest)?).map(Box::new))
 }
 
 #[unsafe(no_mangle)]

@@ -34,13 +34,13 @@ pub unsafe extern "C-unwind" fn sfi_pool_get(
 ) -> Status {
     // SAFETY: `sfi.h` has the caller give `size` bytes.
     let origin = unsafe { array(origin, size) };
-    produce(lease, || pool.0.get_with(module, origin, || start(module, &pool.1)).map(Box::new))
+    produce(lease, || pool.0.get_with(module, origin?, || start(module, &pool.1)).map(Box::new))
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sfi_pool_evict(pool: &CPool, module: &Module, origin: *const u8, size: usize) -> bool {
     // SAFETY: `sfi.h` has the caller give `size` bytes.
-    pool.0.evict(module, unsafe { array(origin, size) })
+    unsafe { array(origin, size) }.is_ok_and(|origin| pool.0.evict(module, origin))
 }
 
 #[unsafe(no_mangle)]

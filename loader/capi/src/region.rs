@@ -46,7 +46,7 @@ pub extern "C-unwind" fn sfi_region_locate(region: &Region, pointer: u64, size: 
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn sfi_region_read(region: &Region, index: usize, bytes: *mut u8, size: usize) -> Status {
     // SAFETY: `sfi.h` has the caller give room for `size` bytes. A size past the region's is refused before it is used.
-    attempt(|| region.read(index, unsafe { array_mut(bytes, size.min(region.size() + 1)) }))
+    attempt(|| region.read(index, unsafe { array_mut(bytes, size.min(region.size() + 1)) }?))
 }
 
 #[unsafe(no_mangle)]
@@ -57,7 +57,7 @@ pub unsafe extern "C-unwind" fn sfi_region_write(
     size: usize,
 ) -> Status {
     // SAFETY: `sfi.h` has the caller give `size` bytes. A size past the region's is refused before it is used.
-    attempt(|| region.write(index, unsafe { array(bytes, size.min(region.size() + 1)) }))
+    attempt(|| region.write(index, unsafe { array(bytes, size.min(region.size() + 1)) }?))
 }
 
 #[unsafe(no_mangle)]

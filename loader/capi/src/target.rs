@@ -139,7 +139,7 @@ pub unsafe extern "C-unwind" fn sfi_description_parse(
     made: Out<Box<Description>>,
 ) -> Status {
     // SAFETY: `sfi.h` has the caller give `size` bytes.
-    produce(made, || Description::parse(unsafe { array(text, size) }).map(Box::new))
+    produce(made, || Description::parse(unsafe { array(text, size) }?).map(Box::new))
 }
 
 #[unsafe(no_mangle)]

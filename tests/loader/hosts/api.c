@@ -39,6 +39,7 @@ TEST(memory_is_checked) {
   OK(sfi_variable(domain, "constant", &constant));
   OK(sfi_view(domain, constant, 1, false, &view));
   CHECK(*(char *)view == 'c' && sfi_write(domain, constant, "x", 1) == SFI_BAD_RANGE);
+  CHECK(sfi_read(domain, constant, NULL, 1) == SFI_INVALID && sfi_write(domain, constant, NULL, 1) == SFI_INVALID);
   CHECK(sfi_allocate(domain, 3ul << 30, &base) == SFI_OUT_OF_MEMORY);
   OK(sfi_free(domain, address));
   OK(sfi_flush(domain));
