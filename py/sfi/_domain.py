@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypeAlias, TypeVar
 
 from sfi import _native
 from sfi._errors import Error
@@ -82,6 +82,12 @@ def native_options(
     for option, given in (("directories", directories), ("files", files), ("share", share)):
         if given and not hasattr(given, "items"):
             raise TypeError(f'{option} must be a dict that grants each "ro" or "rw"')
+    for option, unit, number in (
+        ("timeout", "seconds", timeout),
+        ("memory_limit", "bytes", memory_limit),
+    ):
+        if not isinstance(number, SupportsFloat | None):
+            raise TypeError(f"{option} must be a number of {unit}, not {number!r}")
     return {
         "name": name,
         "timeout": timeout,

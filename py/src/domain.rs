@@ -66,13 +66,6 @@ impl Drop for LastReference {
     }
 }
 
-#[derive(FromPyObject)]
-#[allow(clippy::large_enum_variant)]
-enum Origin<'py> {
-    Module(Bound<'py, Module>, Options),
-    Lease(Bound<'py, Lease>),
-}
-
 impl Drop for Domain {
     fn drop(&mut self) {
         self.__clear__();
@@ -142,16 +135,16 @@ impl Domain {
 impl Domain {
     /// It is not started until the first `reset`.
     #[new]
-    fn new(py: Python, origin: Origin) -> PyResult<Self> {
-        let (shared, held, pool) = match origin {
-            Origin::Module(module, options) => {
-                let held = Arc::default();
-                let domain = sfi_loader::Domain::unstarted(&module.get().0, &options.into_config(py, &held)?);
-                (Arc::new(SharedDomain::new(domain.map_err(raise)?)), held, None)
-            }
-            Origin::Lease(lease) => {
+    fn new(py: Python, origin: &Bound<PyAny>) -> PyResult<Self> {
+        let (shared, held, pool) = match origin.cast::<Lease>() {
+            Ok(lease) => {
                 let Lease { pool, tenant, .. } = lease.get();
                 (lease.get().domain()?, tenant.get().0.clone(), Some((pool.clone_ref(py), tenant.clone_ref(py))))
+            }
+            Err(_) => {
+                let ((module, options), held) = (origin.extract::<(Bound<Module>, Options)>()?, Arc::default());
+                let domain = sfi_loader::Domain::unstarted(&module.get().0, &options.into_config(py, &held)?);
+                (Arc::new(SharedDomain::new(domain.map_err(raise)?)), held, None)
             }
         };
         let canceller = shared.enter().map(|mut guest| guest.canceller()).ok();

@@ -175,6 +175,12 @@ def test_a_list_of_pointers_takes_rows(load):
         lib.mix([[1, 2], [3, 4]], [[0], [0]])
 
 
+@pytest.mark.parametrize("option", [{"memory_limit": "64M"}, {"timeout": "2"}])
+def test_a_limit_as_text_is_refused_by_name(load, option):
+    with pytest.raises(TypeError, match=f"{min(option)} must be a number of"):
+        load(**option)
+
+
 def test_a_list_of_directories_is_refused_by_name(load):
     with pytest.raises(TypeError, match="directories must be a dict"):
         load(directories=["."])
