@@ -4,9 +4,12 @@
 //
 //	make && ./server
 //	curl --data secret http://127.0.0.1:8000
+//
+// It links against the libsfi.so of the installation that built it, so ship that file with it.
 package main
 
 import (
+	"bytes"
 	"crypto/rand"
 	"encoding/base64"
 	"flag"
@@ -43,7 +46,7 @@ func main() {
 	fmt.Printf("http://%s\n", listener.Addr())
 	log.Fatal(http.Serve(listener, http.HandlerFunc(func(response http.ResponseWriter, request *http.Request) {
 		password, err := io.ReadAll(http.MaxBytesReader(response, request.Body, mostPasswordBytes))
-		if err != nil {
+		if err != nil || bytes.IndexByte(password, 0) >= 0 {
 			response.WriteHeader(http.StatusBadRequest)
 			return
 		}

@@ -87,7 +87,7 @@ def test_many_clients_get_right_hashes(serving):
         list(clients.map(lambda password: assert_hashes(post, password), passwords))
         assert post("same") != post("same")
         assert post("x" * 73)[0] == 400
-        assert post("cut\0short")[0] in (400, 500)
+        assert post("cut\0short")[0] == 400
 
 
 def test_a_crash_or_a_lie_fails_one_request(serving, examples):
