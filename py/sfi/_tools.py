@@ -11,6 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from sfi._errors import StubError
+
+GLUE_OBJECT = "sfi-glue.o"
+"""What a module's record of its inputs calls the glue that sfi has compiled for it."""
+
 
 def tool(name: str) -> str:
     """One that was installed with this package comes before any on PATH."""
@@ -57,6 +62,15 @@ def run(
             child.wait()
             raise
     return subprocess.CompletedProcess(command, child.returncode, output or b"", errors)
+
+
+def run_to_success(*command: str | Path, work: Path | None = None) -> tuple[str, list[str]]:
+    """Returns the tool's output, and any warnings of sfi-link's. `work` is for its temporary files."""
+    done = run(command, {"TMPDIR": str(work)} if work else {})
+    said = [printable(line) for line in os.fsdecode(done.stderr).splitlines()]
+    if done.returncode != 0:
+        raise StubError("\n".join(said) or f"{command[0]} ended with status {done.returncode}")
+    return os.fsdecode(done.stdout), [it for it in said if it.startswith("sfi-link: warning: ")]
 
 
 def die_on_interrupt() -> None:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from sfi import StubError, __version__
-from sfi._tools import describe, die_on_interrupt, exiting_on_signals, printable
+from sfi._tools import die_on_interrupt, exiting_on_signals, printable
 from sfi.stubs import python_printer
 from sfi.stubs.marshalling import Rules, read_rules
 from sfi.stubs.model import Interface
@@ -19,6 +19,7 @@ from sfi.stubs.readers.header import glue_source, read_headers
 from sfi.stubs.readers.libraries import shipped_rules
 from sfi.stubs.text import identifier, is_identifier
 from sfi_stubs.printers import c, cxx, rust
+from sfi_stubs.reporting import status_of
 
 NAMES_IN_A_NOTE = 8
 EXAMPLES = """Examples:
@@ -151,6 +152,22 @@ def _generate(given: argparse.Namespace, sources: list[Path]) -> dict[str, str]:
     return python_printer.files(interface, name)
 
 
+def _write(given: argparse.Namespace) -> int:
+    sources = [*filter(None, [given.module, given.marshalling])]
+    try:
+        files = _generate(given, sources)
+    except CxxError:
+        raise
+    except StubError as error:
+        # It runs no other tool, so a line break can only be from a name.
+        raise StubError(printable(str(error))) from None
+    with exiting_on_signals():
+        written = write_files(given.folder, files)
+        if given.depfile:
+            write_whole(given.depfile, make_rule(written, sources))
+    return 0
+
+
 def main() -> int:
     die_on_interrupt()
     parser = _parser()
@@ -161,21 +178,4 @@ def main() -> int:
         parser.error("--backend none is for C++ and Rust")
     if given.lang == "glue" and not given.header:
         parser.error("glue needs --header")
-    try:
-        sources = [*filter(None, [given.module, given.marshalling])]
-        files = _generate(given, sources)
-        with exiting_on_signals():
-            written = write_files(given.folder, files)
-            if given.depfile:
-                write_whole(given.depfile, make_rule(written, sources))
-    except RecursionError:
-        print("sfi-stubs: the declarations nest too deeply", file=sys.stderr)
-        return 1
-    except CxxError as error:
-        print(printable(f"sfi-stubs: {error.args[0]}"), error.advice, sep="\n", file=sys.stderr)
-        return 1
-    except (StubError, OSError) as error:
-        cause = describe(error) if isinstance(error, OSError) else error
-        print(printable(f"sfi-stubs: {cause}"), file=sys.stderr)
-        return 1
-    return 0
+    return status_of("sfi-stubs", lambda: _write(given))

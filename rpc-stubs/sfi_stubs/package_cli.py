@@ -1,12 +1,14 @@
 """The command line of sfi-package."""
 
 import argparse
+import difflib
+import re
 import shlex
-import sys
 import warnings
 
 import sfi
-from sfi._tools import describe, exiting_on_signals, printable
+from sfi._tools import exiting_on_signals, printable
+from sfi_stubs.reporting import say, status_of
 
 EXAMPLES = """Examples:
   sfi-package -o safe_zlib -lz --header zlib.h
@@ -62,25 +64,26 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _say(message: object) -> None:
-    print(*map(printable, f"sfi-package: {message}".split("\n")), sep="\n", file=sys.stderr)
-
-
 def main() -> int:
     parser = _parser()
     # The rest is for the linker, and keeps its order.
     known, words = parser.parse_known_args()
     if not words:
         parser.error("name the library, such as -lz")
+    # The linker would take a slip for an option of its own, and give its own advice.
+    options = re.findall(r"--[a-z-]+", parser.format_help())
+    for word in words:
+        for meant in difflib.get_close_matches(word.partition("=")[0], options, 1, cutoff=0.9):
+            parser.error(printable(f"there is no option {word}; did you mean {meant}?"))
     given = vars(known)
     flags = [f"-{option}{value}" for option in "ID" for value in given.pop(option, [])]
     # `sfi.package` would split an option at its spaces, and the shell has done that already.
     inputs = [f"-{shlex.quote(it[1:])}" if it.startswith("-") else it for it in words]
-    warnings.showwarning = lambda message, *_, **__: _say(message)
-    try:
+    warnings.showwarning = lambda message, *_, **__: say("sfi-package", message)
+
+    def write() -> int:
         with exiting_on_signals():
             sfi.package(*inputs, flags=flags, **given)
-    except (sfi.Error, OSError) as error:
-        _say(describe(error) if isinstance(error, OSError) else error)
-        return 1
-    return 0
+        return 0
+
+    return status_of("sfi-package", write)

@@ -67,13 +67,19 @@ def code_size(path):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_summary(name, files):
-    report = parts(run("sfi-inspect", name, cwd=files).stdout)
+    report = parts(run("sfi-inspect", name, "--symbols", cwd=files).stdout)
     assert "--mode sandbox --protect all" in report[name]
     assert ("would be" in report[name]) == (".sfi" not in name)
     assert re.search(r"with_table: \w+ .*\+0x", report["sections that keep their original bytes"])
     assert "privileged: wrpkru" in report["instructions turned into traps"]
     assert report["exports"].split()[1:] == ["3", "copy", "privileged", "with_table"]
     assert report["imports"].split()[1:] == ["1", "from_host"]
+
+
+def test_the_places_of_the_c_library_are_only_counted(files):
+    [module] = [name for name in KINDS if name.endswith(".sfi")]
+    report = parts(run("sfi-inspect", module, cwd=files).stdout)
+    assert report["instructions turned into traps"].endswith(" (--symbols lists them)")
 
 
 def test_many_names_are_listed_only_when_asked_for():

@@ -135,6 +135,8 @@ def test_a_module_of_ones_own_files_is_checked_against_their_folder(module, tmp_
     assert run(*command).stdout == f"0 changed, 0 gone, 0 not checked, {same} the same\n"
     compile_text(tmp_path / "add.c", "int add(void) { return 1; }")
     assert run(*command, status=STALE).stdout.startswith("changed: add.o\n1 changed, 0 gone, ")
+    (tmp_path / "add.o").rename(tmp_path / "add-2.o")
+    assert "gone: add.o, which is in none of the folders\n" in run(*command, status=STALE).stdout
 
 
 @pytest.mark.parametrize("kind", ["T", "U"], ids=["thin", "dated"])

@@ -123,6 +123,16 @@ def test_a_wrong_output_is_refused(name, cause, original, tmp_path):
     assert {path.read_text() for path in kept} == {"kept"}
 
 
+def test_a_package_can_be_checked_for_updates(adder, original):
+    report = run("sfi-inspect", adder, "--changed", "-L", original).stdout
+    assert report.startswith("0 changed, 0 gone, 0 not checked")
+
+
+def test_a_misspelt_option_is_named(original):
+    done = run("sfi-package", "add.o", "--headers", "add.h", "-o", "a", cwd=original, status=2)
+    assert "did you mean --header?" in done.stderr
+
+
 def test_a_limit_is_not_dropped_in_silence(original, tmp_path):
     with pytest.raises(TypeError, match=r"`timeout`.*package's own `load`"):
         sfi.package("-lz", header="zlib.h", output=tmp_path / "z", timeout=1)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sfi._tools import run, tool
+from sfi._tools import GLUE_OBJECT, run, tool
 from sfi.inspect.inventory import Input, read_inputs
 from sfi.inspect.records import BadInput, text
 
@@ -20,7 +20,7 @@ class Changes:
     """As each was, and as it is."""
     gone: list[Input]
     unchecked: list[Input]
-    """They were never installed, and no folder that was named has them."""
+    """They were never installed, and no folder was named."""
 
     @property
     def is_stale(self) -> bool:
@@ -31,7 +31,8 @@ class Changes:
             update = f" ({old.package} -> {new.package or 'no package'})" if old.package else ""
             yield f"changed: {old.path or old.name}{update}"
         for each in self.gone:
-            yield f"gone: {each.path}" + (f" ({each.package})" if each.package else "")
+            where = each.path or f"{each.name}, which is in none of the folders"
+            yield f"gone: {where}" + (f" ({each.package})" if each.package else "")
         for each in self.unchecked:
             yield f"not checked: {each.name} (name its folder with -L)"
         yield (
@@ -56,7 +57,8 @@ def _identify(paths: list[Path]) -> Iterator[Input]:
 def compare(inputs: list[Input], folders: Sequence[Path]) -> Changes:
     """`folders` are searched for the inputs that have no path. Several may have one name."""
     places: dict[Input, list[Path]] = {}
-    for each in inputs:
+    # No file is left of the glue, which holds nothing but what the headers had.
+    for each in (it for it in inputs if it.path or it.name != GLUE_OBJECT):
         paths = [Path(each.path)] if each.path else [it.absolute() / each.name for it in folders]
         places[each] = [path for path in paths if _is_stored(path)]
     distinct = sorted({path for paths in places.values() for path in paths})
@@ -65,7 +67,7 @@ def compare(inputs: list[Input], folders: Sequence[Path]) -> Changes:
     changes = Changes(0, [], [], [])
     for each, paths in places.items():
         if not paths:
-            (changes.gone if each.path else changes.unchecked).append(each)
+            (changes.gone if each.path or folders else changes.unchecked).append(each)
         elif any(now[path].blake3 == each.blake3 for path in paths):
             changes.same += 1
         else:

@@ -75,7 +75,7 @@ def parse_arguments() -> argparse.Namespace:
         "-f", "--function", metavar="SYMBOL", help="list a function before and after, side by side"
     )
     for option, purpose in {
-        "--symbols": "list every export and import in the summary",
+        "--symbols": "list every export, import, kept section and trap in the summary",
         "--inputs": "list the files that it was made from, with their digests and packages",
         "--cyclonedx": "print those as a bill of materials, in CycloneDX JSON",
         "--changed": f"say which have changed on this machine; the status is then {STALE}",
@@ -91,6 +91,9 @@ def parse_arguments() -> argparse.Namespace:
         help="with --changed, look here for the inputs that were not installed",
     )
     arguments = parser.parse_args()
+    # The folder that sfi-package has written stands for its module.
+    if os.path.isfile(packaged := arguments.file / "module.sfi"):  # noqa: PTH113
+        arguments.file = packaged
     if arguments.folders and not arguments.changed:
         parser.error("-L needs --changed")
     for folder in arguments.folders:

@@ -18,6 +18,8 @@ PROFILE_COUNTERS = "__sfi_profile"
 
 # More exports or imports than this are only counted, unless the user asks for them.
 MOST_NAMES = 20
+# The same for places in the code, of which the C library alone has dozens.
+MOST_PLACES = 10
 
 
 def place(binary: Binary, record: Record, new_offset: int) -> str:
@@ -64,6 +66,12 @@ def traps(sections: list[Section]) -> Iterator[str]:
             yield f"  {function}: {line}" + (f" ({count} times)" if count > 1 else "")
 
 
+def shortened(lines: Iterable[str], lists_all: bool) -> list[str]:
+    total, *places = lines
+    is_short = lists_all or len(places) <= MOST_PLACES
+    return [total, *places] if is_short else [f"{total} (--symbols lists them)"]
+
+
 def names(title: str, symbols: Iterable[str], lists_all: bool) -> Iterator[str]:
     shown = sorted({name for name in symbols if not name.startswith(RUNTIME_PREFIX)})
     if len(shown) > MOST_NAMES and not lists_all:
@@ -84,8 +92,10 @@ def summary(binaries: list[Binary], lists_all: bool) -> Iterator[str]:
     imports = {name for binary in binaries for name in binary.imports}
     if PROFILE_COUNTERS in exports:
         yield "instrumented: it counts what it runs for a profile, which makes it several times slower"
-    for part in (growth, guards, kept_sections, traps):
-        yield from part(sections)
+    yield from growth(sections)
+    yield from guards(sections)
+    yield from shortened(kept_sections(sections), lists_all)
+    yield from shortened(traps(sections), lists_all)
     yield from names("exports", exports, lists_all)
     yield from names("imports", imports - exports, lists_all)
     if inputs := recorded_inputs(binaries):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import lief
 
 from sfi._errors import StubError
-from sfi._tools import naming, printable, run, tool
+from sfi._tools import GLUE_OBJECT, naming, printable, run, run_to_success, tool
 from sfi.stubs import python_printer
 from sfi.stubs.marshalling import Rules, read_rules
 from sfi.stubs.outputs import read_make_rule, write_whole
@@ -34,15 +34,6 @@ class Built(NamedTuple):
     warnings: list[str]
 
 
-def _run(*command: str | Path, work: Path | None = None) -> tuple[str, list[str]]:
-    """Returns the tool's output, and the lines of its standard error."""
-    done = run(command, {"TMPDIR": str(work)} if work else {})
-    said = [printable(line) for line in os.fsdecode(done.stderr).splitlines()]
-    if done.returncode != 0:
-        raise StubError("\n".join(said) or f"{command[0]} ended with status {done.returncode}")
-    return os.fsdecode(done.stdout), said
-
-
 def _sfi_link(request: Request, module: Path, options: Iterable[str], work: Path) -> Built:
     imports = (f"--import={each}" for each in request.imports)
     policy = ["--mode", request.mode, "--protect", request.protect]
@@ -53,11 +44,11 @@ def _sfi_link(request: Request, module: Path, options: Iterable[str], work: Path
     escaped = (re.sub(r"""[\s"'\\]""", r"\\\g<0>", each) for each in options)
     write_whole(work / "options", os.fsencode("\n".join(escaped)))
     command = [tool("sfi-link"), "-o", str(module), f"@{work}/options", *request.inputs, *imports]
-    _, said = _run(*command, *policy, *rule, work=work)
+    _, warnings = run_to_success(*command, *policy, *rule, work=work)
     paths = read_make_rule((work / "rule").read_bytes())
     return Built(
         sources=[each for each in paths if work not in each.parents],
-        warnings=[line for line in said if line.startswith("sfi-link: warning: ")],
+        warnings=warnings,
     )
 
 
@@ -66,7 +57,7 @@ def _defined_symbols(request: Request, symbols: Iterable[str], work: Path) -> se
     module = work / "probe.sfi"
     _sfi_link(request, module, ["--export=malloc", *(f"-u{each}" for each in symbols)], work)
     defined, is_hidden = set(), False
-    table, _ = _run("readelf", "--syms", "--wide", module)
+    table, _ = run_to_success("readelf", "--syms", "--wide", module)
     for line in table.splitlines():
         match line.split():
             # ld makes hidden symbols local, and lists them after a file with no name.
@@ -80,7 +71,7 @@ def _defined_symbols(request: Request, symbols: Iterable[str], work: Path) -> se
 
 def _files(inputs: Sequence[str]) -> list[Path]:
     """Those that a link would read."""
-    listed, _ = _run(tool("sfi-link"), "--list-files", *inputs)
+    listed, _ = run_to_success(tool("sfi-link"), "--list-files", *inputs)
     return [Path(each) for each in listed.split("\0") if each]
 
 
@@ -108,8 +99,8 @@ def _exports_and_glue(request: Request, declared: Declared, work: Path) -> list[
         write_whole(work / "glue.c", os.fsencode(source))
         # The search for identical functions is quadratic when they all look alike.
         flags = ["-c", "-O2", "-fno-ipa-icf", "-fPIE", "-w", *declared.headers.flags]
-        _run("gcc", *flags, work / "glue.c", "-o", work / "glue.o", work=work)
-        options.append(str(work / "glue.o"))
+        run_to_success("gcc", *flags, work / "glue.c", "-o", work / GLUE_OBJECT, work=work)
+        options.append(str(work / GLUE_OBJECT))
     return options
 
 
@@ -168,6 +159,10 @@ def _link(request: Request, declared: Declared | None, module: Path) -> Built:
             for inputs in _completions(request):
                 with contextlib.suppress(StubError):
                     return _link_as_given(replace(request, inputs=inputs), declared, module)
+        if declared is None and "no function to export" in str(error):
+            raise StubError(
+                f"{error}; or name a header, which exports all that it declares"
+            ) from None
         raise
 
 
