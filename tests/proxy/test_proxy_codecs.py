@@ -88,9 +88,43 @@ def test_xz_lists_streams_and_blocks(proxies, text, tmp_path):
     script = """
         xz -1c --block-size=50000 "$1" > a.xz
         xz -1c --check=sha256 "$1" | cat a.xz - > b.xz
+        xz -c --x86=start=16 --delta=dist=2 --lzma2=preset=1 "$1" > c.xz
         xz --list --verbose a.xz b.xz
+        xz --list --verbose --verbose b.xz c.xz
     """
     assert "SHA-256" in proxies.agree(*shell(script, text), cwd=tmp_path).stdout
+
+
+FILTERS = r"""
+#include <lzma.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+int main(void) {
+    lzma_filter filters[LZMA_FILTERS_MAX + 1], read;
+    int place;
+    char *text;
+    uint8_t flags[20];
+    size_t size = 0, used = 0;
+    printf("%d\n", !lzma_str_to_filters("delta:dist=3 x86 lzma2:lc=1", &place, filters, 0, NULL));
+    // A failure leaves the array as it was.
+    puts(lzma_str_to_filters("x86 lzma2:lc=99", &place, filters, 0, NULL));
+    lzma_str_from_filters(&text, filters, LZMA_STR_ENCODER, NULL);
+    printf("%d %s\n", place, text);
+    lzma_filter_flags_encode(filters, flags, &size, sizeof flags);
+    lzma_filter_flags_decode(&read, NULL, flags, &used, size);
+    printf("%zu %u\n", used, ((lzma_options_delta *)read.options)->dist);
+    lzma_filters_free(filters, NULL);
+    printf("%lx %p\n", filters[0].id, filters[2].options);
+    free(text), free(read.options);
+}
+"""
+
+
+def test_filters_that_the_library_chooses(proxies, tmp_path):
+    (source := tmp_path / "filters.c").write_text(FILTERS)
+    host = program(tmp_path / "filters", source, "-fsanitize=address", "-llzma")
+    assert "delta:dist=3 x86 lzma2:" in proxies.agree(host, cwd=tmp_path).stdout
 
 
 @pytest.mark.parametrize("method", ["zstd", "xz"])
@@ -160,7 +194,8 @@ LIES = {
         (0, 9),
         STREAM_LIES
         | {"I": OUTSIDE, "t": "its total", "f": "freed a block", "a": "allocator"}
-        | {"x": POSITION, "y": POSITION, "k": "LZMA_CHECK_ID_MAX"},
+        | {"x": POSITION, "y": POSITION, "k": "LZMA_CHECK_ID_MAX"}
+        | {"e": "no last element", "w": "options"},
     ),
     "zstd": (
         (0, -20),
@@ -174,6 +209,7 @@ LIES = {
         | {"s": "old(size)", "n": "given(return)"},
     ),
 }
+LIES["brotlienc"] = LIES["brotlidec"]
 
 
 @pytest.mark.parametrize(("library", "lie"), [(it, lie) for it in LIES for lie in LIES[it][1]])

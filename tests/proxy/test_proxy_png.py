@@ -130,6 +130,8 @@ def test_the_liar_is_believed_when_it_is_honest(deceive, way):
         ("rows", "thin-transform", RAISED, "pixel_depth == pixel_bits"),
         # It overruns only its own copies.
         ("rows", "long-rows", READ, ""),
+        # The program's copy has room for the format that it expects.
+        ("whole", "thin-transform", READ, ""),
         ("pushed", "row-first", RAISED, "is_started"),
         ("pushed", "row-number", RAISED, "arg3 <"),
         ("pushed", "no-row", RAISED, "given(arg2)"),

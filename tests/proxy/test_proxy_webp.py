@@ -2,6 +2,7 @@
 
 import random
 import re
+import struct
 
 import pytest
 from proxying import HOSTILE, HOSTS, hostile_library, program
@@ -15,6 +16,11 @@ LIES = {
     ("rgba", "negative width"): "has_size",
     ("rgba", "great height"): "its result",
     ("rgba", "wild result"): "its result",
+    ("info", "small"): "is_asked_size",
+    ("info", "great news"): "is_whole_size",
+    ("features", "great news"): "file_height",
+    ("internal", "small"): "HEIGHT_OPTION",
+    ("pieces", "small"): "is_asked_size",
     ("yuv", "short stride"): "stride >= width",
     ("yuv", "plane past the end"): "v: the callee pointed it at no argument",
     ("yuv", "plane in the input"): "v: the callee pointed it at no argument",
@@ -43,6 +49,25 @@ LIES = {
     ("pieces", "late row"): "last_y <= height",
     ("pieces", "wide"): "abs(stride) >= width",
 }
+
+SIZES = r"""
+#include <stdio.h>
+#include <webp/decode.h>
+
+int main(int count, char **paths) {
+    static uint8_t data[1 << 20];
+    while (*++paths) {
+        size_t size = fread(data, 1, sizeof data, fopen(*paths, "rb"));
+        int width = 0, height = 0, stride;
+        WebPGetInfo(data, size, &width, &height);
+        WebPIDecoder *decoder = WebPINewDecoder(NULL);
+        for (size_t at = 0; at < 60; at += 3) WebPIAppend(decoder, data + at, 3);
+        printf("%d ", WebPIAppend(decoder, data + 60, size - 60));
+        int is_shown = WebPIDecGetRGB(decoder, NULL, NULL, NULL, &stride) != NULL;
+        printf("%d %d %d %d\n", width, height, WebPDecodeRGB(data, size, NULL, NULL) != NULL, is_shown);
+    }
+}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +125,22 @@ def test_dwebp_finds_the_same_errors(proxies, pictures, tmp_path, command):
 
 def test_the_real_library_is_not_loaded(proxies, pictures):
     proxies.serve("dwebp", pictures / "lossy")
+
+
+def test_each_form_of_file_has_its_size(proxies, pictures, tmp_path):
+    (source := tmp_path / "sizes.c").write_text(SIZES)
+    host = program(tmp_path / "host", source, "-lwebp")
+    # A file may lack its container, and then its chunk's header too.
+    run("cwebp", "-noalpha", pictures / "source.pam", "-o", tmp_path / "simple")
+    files = [(tmp_path / "simple").read_bytes(), (pictures / "lossless").read_bytes()]
+    extended = (pictures / "lossy").read_bytes()
+    assert extended[30:34] == b"ALPH"
+    bare = [it[:4] + struct.pack("<I", len(it) - 16) + it[8:12] + it[20:] for it in files]
+    files += [it[start:] for it in files for start in (12, 20)] + [extended, extended[30:], *bare]
+    for number, content in enumerate(files):
+        (tmp_path / f"{number}.webp").write_bytes(content)
+    done = proxies.agree(host, *sorted(tmp_path.glob("*.webp")), cwd=tmp_path)
+    assert done.stdout.count(" 71 1 ") == len(files)
 
 
 def test_each_way_to_decode(proxies, pictures, tmp_path):

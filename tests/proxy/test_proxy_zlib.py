@@ -85,6 +85,7 @@ def uses(tmp_path_factory):
         "errors",
         "files",
         "jumps",
+        "dictionaries",
     ],
 )
 def test_other_uses(proxies, uses, tmp_path, case):

@@ -56,13 +56,18 @@ pub trait Caller {
         None
     }
 
+    /// How much of the caller's memory a table of results may take, and so may the blocks of its allocator.
+    fn memory_limit(&self) -> usize {
+        4 << 30
+    }
+
     /// May give a buffer a place that is filled only as the callee touches it.
     fn lend(&mut self, _callee: &mut Guest, _original: u64, _size: usize, _: Reading) -> Result<Option<u64>, Error> {
         Ok(None)
     }
 
     /// Says how much of an input the callee has taken.
-    fn note_progress(&mut self, _size: usize) {}
+    fn note_progress(&mut self, _size: usize, _offered: usize) {}
 
     /// The address of the callee's function that asks for the callback with this number.
     fn thunk(&mut self, _callee: &Guest, _number: usize) -> Result<u64, Error> {

@@ -40,6 +40,26 @@ pub struct Thunk {
     pub outlasts_calls: bool,
 }
 
+/// A block that the caller's allocator has agreed to.
+#[derive(Clone, Copy)]
+pub struct Shadow {
+    /// The caller's.
+    pub block: u64,
+    pub size: usize,
+    pub source: Source,
+}
+
+/// Which of the caller's allocators a block is from. Objects that share a domain may each have their own.
+#[derive(Clone, Copy)]
+pub struct Source {
+    /// Of the context that asked for it.
+    pub family: u64,
+    /// The slot of the caller's function, and that function.
+    pub function: Option<(usize, u64)>,
+    /// The first of the caller's pointers that the function was given, or zero.
+    pub data: u64,
+}
+
 #[derive(Default)]
 pub struct Connection {
     /// By token.
@@ -50,12 +70,14 @@ pub struct Connection {
     pub(crate) twins: HashMap<(String, u64), u64>,
     pub(crate) results: ResultCopies,
     pub(crate) context: Option<SharedContext>,
+    /// How many families of contexts there have been.
+    pub(crate) families: u64,
     pub(crate) thunks: Vec<Thunk>,
     /// The caller's own pointers, each of which the callee knows by its place here.
     pub(crate) data: Vec<u64>,
     pub(crate) data_places: FxHashMap<u64, usize>,
-    /// By its address in the callee, each block that the caller's allocator has agreed to: the caller's block, and the size.
-    pub(crate) shadows: HashMap<u64, (u64, usize)>,
+    /// By its address in the callee, each block's shadow.
+    pub(crate) shadows: HashMap<u64, Shadow>,
     pub(crate) shadows_size: usize,
     /// By its copy, each result that is in such a block. Only a call of the caller's own can free that.
     pub(crate) originals: FxHashMap<u64, u64>,

@@ -4,15 +4,19 @@
 //! object, which then takes that over, and otherwise the connection's own. Any other new object starts with the call's notes and slots.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI64, AtomicU64};
 
-use sfi_os::sync::Mutex;
+use sfi_module::Error;
 use sfi_os::sync::cancellation::HashMap;
+use sfi_os::sync::{Mutex, MutexGuard, locked};
 
 use crate::description::Names;
 use crate::scratch::Lasting;
+use crate::tables::{Tables, damaged};
 use crate::words::Words;
 
-pub type SharedContext = Arc<Mutex<Context>>;
+pub type SharedContext = Arc<Context>;
 
 /// Bytes of the caller's that have a counterpart in the callee.
 #[derive(Clone, Copy, Default)]
@@ -84,11 +88,9 @@ impl ResultCopies {
     }
 }
 
+/// What a context has to free when it ends.
 #[derive(Default)]
-pub struct Context {
-    pub(crate) notes: Vec<i128>,
-    /// The caller's own pointers.
-    slots: Vec<u64>,
+pub struct Held {
     pub(crate) kept: Vec<KeptCopy>,
     pub(crate) results: ResultCopies,
     /// Those that the caller goes on reading, each with the functions that change its original.
@@ -100,30 +102,63 @@ pub struct Context {
     pub(crate) grants: Vec<u64>,
 }
 
+/// Nearly every call uses its notes and slots, so those need no lock.
+pub struct Context {
+    notes: Box<[AtomicI64]>,
+    /// The caller's own pointers.
+    slots: Box<[AtomicU64]>,
+    /// Within its connection, only the contexts that are made from one another have the same.
+    pub(crate) family: u64,
+    held: Mutex<Held>,
+}
+
 impl Context {
-    pub(crate) fn with_notes(notes: &[i64]) -> SharedContext {
-        Arc::new(Mutex::new(Self { notes: notes.iter().map(|&note| note.into()).collect(), ..Self::default() }))
+    pub(crate) fn new(tables: &Tables, family: u64) -> SharedContext {
+        let notes = tables.notes.iter().map(|&note| note.into()).collect();
+        let slots = (0..tables.slots).map(|_| 0.into()).collect();
+        Arc::new(Self { notes, slots, family, held: Mutex::default() })
     }
 
     pub(crate) fn inherited(&self) -> SharedContext {
-        Arc::new(Mutex::new(Self { notes: self.notes.clone(), slots: self.slots.clone(), ..Self::default() }))
+        let notes = self.notes.iter().map(|note| note.load(Relaxed).into()).collect();
+        let slots = self.slots.iter().map(|slot| slot.load(Relaxed).into()).collect();
+        Arc::new(Self { notes, slots, family: self.family, held: Mutex::default() })
     }
 
+    pub(crate) fn held(&self) -> MutexGuard<'_, Held> {
+        locked(&self.held)
+    }
+
+    /// Empties its slots too.
+    pub(crate) fn end(&self) -> Held {
+        self.slots.iter().for_each(|slot| slot.store(0, Relaxed));
+        std::mem::take(&mut *self.held())
+    }
+
+    #[inline]
+    pub(crate) fn note(&self, note: usize) -> Option<i64> {
+        self.notes.get(note).map(|note| note.load(Relaxed))
+    }
+
+    #[inline]
+    pub(crate) fn set_note(&self, note: usize, value: i64) -> Result<(), Error> {
+        self.notes.get(note).map(|note| note.store(value, Relaxed)).ok_or_else(damaged)
+    }
+
+    #[inline]
     pub fn slot(&self, slot: usize) -> u64 {
-        self.slots.get(slot).copied().unwrap_or(0)
+        self.slots.get(slot).map_or(0, |slot| slot.load(Relaxed))
     }
 
-    pub(crate) fn set_slot(&mut self, slot: usize, value: u64) {
-        if self.slot(slot) != value && slot <= u16::MAX.into() {
-            self.slots.resize(self.slots.len().max(slot + 1), 0);
-            self.slots[slot] = value;
-        }
+    #[inline]
+    pub(crate) fn set_slot(&self, slot: usize, value: u64) -> Result<(), Error> {
+        self.slots.get(slot).map(|slot| slot.store(value, Relaxed)).ok_or_else(damaged)
     }
 
-    pub(crate) fn clear(&mut self, slot: usize) {
-        self.set_slot(slot, 0);
-        for kept in self.kept.iter_mut().filter(|kept| kept.slot == Some(slot)) {
+    pub(crate) fn clear(&self, slot: usize) -> Result<(), Error> {
+        for kept in self.held().kept.iter_mut().filter(|kept| kept.slot == Some(slot)) {
             (kept.copies, kept.again) = (Vec::new(), None);
         }
+        self.set_slot(slot, 0)
     }
 }

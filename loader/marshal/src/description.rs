@@ -3,12 +3,10 @@
 //! A *word* numbers an argument: 0 to 5 are the integer registers, and the stack's eightbytes follow. *Notes* and *slots*
 //! are numbered too, and each [context](crate::context) has its own values of them.
 
-use rustc_hash::FxHashSet;
 use serde::Deserialize;
 
 use crate::length::Length;
-
-pub type Names = FxHashSet<String>;
+pub use crate::names::{Name, Names};
 
 /// A function of the library's, or a callback.
 #[derive(Clone, Default, Deserialize)]
@@ -55,6 +53,12 @@ pub struct Described {
     pub may_jump: bool,
     /// How many elements of its arrays of buffers it has filled so far, going round again after the last.
     pub has_filled: Option<Count>,
+    /// For a function: its place in the table, counted from 1.
+    #[serde(skip)]
+    pub(crate) number: usize,
+    /// Where its objects' tokens may be, in their order: a word, and any offset in the struct that it points to.
+    #[serde(skip)]
+    pub(crate) token_places: Vec<(usize, Option<usize>)>,
 }
 
 /// For each register and stack word, a bit for each byte that is not padding.
@@ -131,9 +135,14 @@ pub struct Struct {
     /// The last byte of each array that holds a string.
     #[serde(default)]
     pub terminators: Vec<usize>,
+    /// The words that only the callee uses, but that must go along when the caller copies the struct.
+    #[serde(default)]
+    pub sealed: Vec<usize>,
     /// These hold whenever it comes from the callee.
     #[serde(default)]
     pub checks: Vec<Check>,
+    #[serde(skip)]
+    pub(crate) has_tags: bool,
 }
 
 /// An argument or a field. Several in a row may have one place, and then the first that applies is used.
@@ -166,7 +175,7 @@ pub enum Passes {
     String,
     Buffer(Buffer),
     Struct {
-        name: String,
+        name: Name,
         direction: Direction,
         ends: bool,
         /// Whether the call initialises it, so that its numbers and its state are not read.
@@ -178,7 +187,7 @@ pub enum Passes {
     },
     /// Elements that hold pointers.
     Array {
-        name: String,
+        name: Name,
         direction: Direction,
         extent: Extent,
     },
@@ -218,6 +227,17 @@ pub enum Extent {
     Count(Count),
     /// The last element is the first of which this is true.
     Until(Count),
+    /// Output, in which the callee chooses the last element.
+    Room(Box<ArrayRoom>),
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ArrayRoom {
+    pub capacity: Count,
+    /// After the call: the most elements that go back. Unless that is none, the last must be among them.
+    pub filled: Option<Count>,
+    pub is_last: Count,
 }
 
 #[derive(Clone, Deserialize)]
@@ -242,6 +262,8 @@ pub struct Buffer {
     pub is_string: bool,
     /// For a pointer that is not always to the start: the bytes that lie before it, and those that must lie after it.
     pub reach: Option<Box<(Count, Count)>>,
+    /// For a callback's argument: the copy has room for this many bytes at least.
+    pub capacity: Option<Box<Count>>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -370,6 +392,21 @@ pub enum Operand {
     Passed(usize),
     /// The result of one of the library's functions, for these arguments.
     Query(String, Vec<Count>, Number),
+    Bytes(Box<Bytes>),
+}
+
+/// A number in an input buffer, with its lowest byte first. A byte that is outside the buffer counts as zero.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Bytes {
+    /// The buffer's word.
+    pub at: usize,
+    /// The buffer's, in bytes.
+    pub length: Count,
+    pub start: Count,
+    pub size: usize,
+    /// How far into a stream the buffer starts. `start` counts from that stream's first byte.
+    pub skipped: Count,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -388,8 +425,11 @@ impl Number {
     #[inline]
     pub fn read(self, bytes: &[u8], start: usize) -> Option<i128> {
         let bytes = bytes.get(start..)?.get(..self.size).filter(|bytes| bytes.len() <= 8)?;
-        let word = bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
-        Some(self.of_word(word))
+        Some(self.of_word(match *bytes {
+            [a, b, c, d] => u32::from_le_bytes([a, b, c, d]).into(),
+            [a, b, c, d, e, f, g, h] => u64::from_le_bytes([a, b, c, d, e, f, g, h]),
+            _ => bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
+        }))
     }
 
     #[inline]
@@ -399,13 +439,34 @@ impl Number {
     }
 }
 
+impl Count {
+    #[inline]
+    pub(crate) fn reads_struct(&self) -> bool {
+        self.any(&|each| matches!(each, Operand::Field(_) | Operand::Behind(_)))
+    }
+}
+
+impl Pointer {
+    /// Whether it is a member of a union, which a field chooses.
+    pub(crate) fn has_tag(&self) -> bool {
+        self.when.as_ref().is_some_and(Count::reads_struct)
+    }
+}
+
 impl Passes {
     /// Without what says only whether it may be null.
+    #[inline]
     pub fn bare(&self) -> &Self {
         if let Self::Required(inner) = self { inner } else { self }
     }
 
+    #[inline]
+    pub fn is_handle(&self) -> bool {
+        matches!(self.bare(), Self::Handle { .. })
+    }
+
     /// Whether the callee sets it, so that the caller's value means nothing.
+    #[inline]
     pub fn is_set_by_callee(&self) -> bool {
         matches!(self.bare(), Self::Returned(_) | Self::Argument | Self::Within(..))
     }

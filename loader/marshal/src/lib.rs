@@ -9,7 +9,7 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `length`, `description`, `tables` | what the front end says of each function, and checking that |
+//! | `length`, `names`, `description`, `tables` | what the front end says of each function, and checking that |
 //! | `counts` | what its lengths and conditions come to |
 //! | `words` | which bytes of the registers and the stack may cross |
 //! | `scratch` | room in a domain, for one call or for longer |
@@ -32,6 +32,7 @@ pub mod description;
 mod frame;
 mod length;
 mod links;
+mod names;
 mod scratch;
 mod serve;
 mod tables;
@@ -41,7 +42,7 @@ mod words;
 pub use call::{Call, Callback, Report, Sides, free_with, objects_of};
 pub use caller::{Caller, Reading};
 pub use connection::{Connection, SharedConnection};
-pub use context::{Copied, SharedContext};
+pub use context::{Context, Copied, SharedContext};
 pub use counts::{from_json, require_within, size_of};
 pub use frame::{Frame, Place};
 pub use length::{Length, Operator};

@@ -45,9 +45,14 @@ pub struct Scratch {
 }
 
 /// The size of a block in which the copy can be aligned, and the alignment.
-fn padded(size: usize, align: usize) -> (usize, u64) {
-    let align = align.max(16);
-    (size.saturating_add(align), align as u64)
+fn padded(size: usize, align: usize) -> (usize, usize) {
+    let align = align.max(16).next_power_of_two();
+    (size.saturating_add(align), align)
+}
+
+/// `align` is a power of two. `next_multiple_of` would divide.
+pub fn aligned(address: u64, align: usize) -> u64 {
+    (address + (align as u64 - 1)) & !(align as u64 - 1)
 }
 
 impl Scratch {
@@ -60,16 +65,17 @@ impl Scratch {
         }
         if room as u64 <= self.free.end - self.free.start {
             // The byte after a copy belongs to no other, so a pointer to its end is unambiguous.
-            let address = self.free.start.next_multiple_of(align);
+            let address = aligned(self.free.start, align);
             self.free.start = address + size as u64 + 1;
             return Ok(address);
         }
         let block = guest.allocate(room)?;
         self.allocated.push(block);
-        Ok(block.next_multiple_of(align))
+        Ok(aligned(block, align))
     }
 
     /// `guest` is the same domain, which has not been reset since. If it has stopped, its reset frees all.
+    #[inline]
     pub fn release(self, guest: &mut Guest) -> Result<(), Error> {
         if guest.needs_reset() {
             return Ok(());
@@ -101,7 +107,7 @@ impl Lasting {
             None => self.blocks.push((guest.allocate(room)?, room)),
         }
         self.next += 1;
-        Ok(self.blocks[self.next - 1].0.next_multiple_of(align))
+        Ok(aligned(self.blocks[self.next - 1].0, align))
     }
 
     pub fn rewound(&self) -> Self {

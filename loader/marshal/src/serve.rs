@@ -122,7 +122,8 @@ impl Plan {
         callee: &mut Guest,
         given: &Arguments,
     ) -> Result<Results, Error> {
-        let words = call.send(&mut Sides { caller: client, callee }, self.constants.len())?;
+        call.send(&mut Sides { caller: client, callee }, self.constants.len())?;
+        let words = call.passed();
         let frame = Frame::new(self.described.registers(words, given), &words[REGISTER_WORDS..]);
         let cross = || frame.call(callee, self.function, self.described.x87_results);
         let mut results = SharedDomain::lend(client.0, cross)?;

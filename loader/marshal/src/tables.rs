@@ -1,5 +1,7 @@
 //! A whole description. Each entry is parsed and checked when it is first used, so a large one costs little to open.
 
+use std::num::NonZeroUsize;
+
 use once_cell::race::OnceBox;
 use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
@@ -9,11 +11,12 @@ use sfi_module::Error;
 use sfi_verifier::escape;
 
 use crate::description::{
-    Buffer, Count, Described, Direction, Number, Operand, Passes, Pointer, Returned, StandIn, Struct,
+    Buffer, Count, Described, Direction, Name, Names, Number, Operand, Passes, Pointer, Returned, StandIn, Struct,
 };
 use crate::words::REGISTER_WORDS;
 
 const VERSIONS: [u32; 2] = [1, 2];
+const MOST_SLOTS: usize = 1 << 16;
 const LARGEST_STRUCT: usize = 1 << 20;
 
 struct Entry<T> {
@@ -21,20 +24,42 @@ struct Entry<T> {
     parsed: OnceBox<Option<T>>,
 }
 
-impl<'de, T> Deserialize<'de> for Entry<T> {
-    fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
-        Ok(Self { text: Deserialize::deserialize(source)?, parsed: OnceBox::new() })
+impl<T: DeserializeOwned> Entry<T> {
+    #[inline]
+    fn get(&self, accept: impl FnOnce(&mut T) -> bool) -> Result<&T, Error> {
+        let parse = |text| serde_json::from_str(text).ok().and_then(|mut parsed| accept(&mut parsed).then_some(parsed));
+        self.parsed.get_or_init(|| Box::new(parse(self.text.get()))).as_ref().ok_or_else(damaged)
     }
 }
 
-fn entry<'a, T: DeserializeOwned>(
-    table: &'a FxHashMap<String, Entry<T>>,
-    name: &str,
-    accept: impl FnOnce(&mut T) -> bool,
-) -> Result<&'a T, Error> {
-    let parse = |text| serde_json::from_str(text).ok().and_then(|mut parsed| accept(&mut parsed).then_some(parsed));
-    let found = table.get(name).and_then(|it| it.parsed.get_or_init(|| Box::new(parse(it.text.get()))).as_ref());
-    found.ok_or_else(damaged)
+/// Its entries are numbered from 1.
+struct Table<T> {
+    numbers: FxHashMap<String, NonZeroUsize>,
+    entries: Vec<Entry<T>>,
+}
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self { numbers: FxHashMap::default(), entries: Vec::new() }
+    }
+}
+
+impl<'de, T> Deserialize<'de> for Table<T> {
+    fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
+        let mut table = Self::default();
+        for (name, text) in FxHashMap::<String, Box<RawValue>>::deserialize(source)? {
+            table.numbers.insert(name, NonZeroUsize::MIN.saturating_add(table.entries.len()));
+            table.entries.push(Entry { text, parsed: OnceBox::new() });
+        }
+        Ok(table)
+    }
+}
+
+impl<T> Table<T> {
+    #[inline]
+    fn at(&self, number: NonZeroUsize) -> &Entry<T> {
+        &self.entries[number.get() - 1]
+    }
 }
 
 #[cold]
@@ -44,17 +69,20 @@ pub fn damaged() -> Error {
 
 #[derive(Deserialize)]
 pub struct Tables {
-    functions: FxHashMap<String, Entry<Described>>,
-    structs: FxHashMap<String, Entry<Struct>>,
+    functions: Table<Described>,
+    structs: Table<Struct>,
     /// Why each of these functions is not described.
     refused: FxHashMap<String, String>,
     #[serde(default)]
-    callbacks: FxHashMap<String, Entry<Described>>,
+    callbacks: Table<Described>,
     #[serde(default)]
     pub(crate) stand_ins: FxHashMap<String, StandIn>,
     /// Each note's first value.
     #[serde(default)]
     pub(crate) notes: Vec<i64>,
+    /// How many there are.
+    #[serde(default)]
+    pub(crate) slots: usize,
 }
 
 impl Tables {
@@ -72,40 +100,80 @@ impl Tables {
                 "the description has version {version}; this loader reads {VERSIONS:?}"
             )));
         }
-        serde_json::from_slice(text).map_err(wrong)
+        let tables: Self = serde_json::from_slice(text).map_err(wrong)?;
+        if tables.slots > MOST_SLOTS { Err(damaged()) } else { Ok(tables) }
     }
 
     pub fn function_count(&self) -> usize {
-        self.functions.len()
+        self.functions.entries.len()
     }
 
     /// Whether it is one of the library's functions, described or not.
     pub fn knows(&self, name: &str) -> bool {
-        self.functions.contains_key(name) || self.refused.contains_key(name)
+        self.functions.numbers.contains_key(name) || self.refused.contains_key(name)
     }
 
     /// The error is the reason why it cannot be called.
     pub fn function(&self, name: &str) -> Result<&Described, Error> {
-        if !self.functions.contains_key(name) {
+        let Some(&number) = self.functions.numbers.get(name) else {
             return Err(Error::Invalid(self.refused.get(name).map_or("it is not described".into(), escape)));
-        }
-        entry(&self.functions, name, |described| self.accept(described))
+        };
+        self.functions.at(number).get(|described| {
+            described.number = number.get();
+            self.accept(described) && self.find_token_places(described)
+        })
     }
 
     pub fn callback(&self, name: &str) -> Result<&Described, Error> {
-        entry(&self.callbacks, name, |described| self.accept(described))
+        self.callback_entry(name).map(|(_, described)| described)
     }
 
     /// With a name that lasts as long.
     pub(crate) fn callback_entry(&self, name: &str) -> Result<(&str, &Described), Error> {
-        Ok((self.callbacks.get_key_value(name).ok_or_else(damaged)?.0, self.callback(name)?))
+        let (name, &number) = self.callbacks.numbers.get_key_value(name).ok_or_else(damaged)?;
+        Ok((name, self.callbacks.at(number).get(|described| self.accept(described))?))
     }
 
-    pub(crate) fn layout(&self, name: &str) -> Result<&Struct, Error> {
-        entry(&self.structs, name, |layout| {
+    #[inline]
+    pub(crate) fn layout(&self, name: &Name) -> Result<&Struct, Error> {
+        let number = name.number.get_or_try_init(|| self.structs.numbers.get(&**name).copied().ok_or_else(damaged))?;
+        self.structs.at(number).get(|layout| {
             layout.pointers.iter_mut().for_each(|pointer| upgrade(&mut pointer.passes));
+            layout.has_tags = layout.pointers.iter().any(Pointer::has_tag);
             is_consistent(layout)
         })
+    }
+
+    #[inline]
+    pub(crate) fn is_among(&self, described: &Described, names: &Names) -> bool {
+        names.flags.get_or_init(|| Box::new(self.flags_of(names))).get(described.number) == Some(&true)
+    }
+
+    #[cold]
+    fn flags_of(&self, names: &Names) -> Vec<bool> {
+        let mut flags = vec![false; self.function_count() + 1];
+        for number in names.texts.iter().filter_map(|name| self.functions.numbers.get(name)) {
+            flags[number.get()] = true;
+        }
+        flags
+    }
+
+    /// A struct's state may be anything before it begins.
+    fn find_token_places(&self, described: &mut Described) -> bool {
+        let places = &mut described.token_places;
+        for pointer in &described.pointers {
+            match pointer.passes.bare() {
+                Passes::Handle { .. } => places.push((pointer.at, None)),
+                Passes::Struct { name, direction, begins: false, .. } if direction.is_sent() => {
+                    let Ok(layout) = self.layout(name) else { return false };
+                    let handles = layout.pointers.iter().filter(|field| field.passes.is_handle()).map(|field| field.at);
+                    places.extend(layout.state.into_iter().chain(handles).map(|offset| (pointer.at, Some(offset))));
+                }
+                _ => {}
+            }
+        }
+        places.sort_by_key(|&(word, _)| word);
+        true
     }
 
     /// A call indexes with what this has checked.
@@ -120,6 +188,7 @@ impl Tables {
                 each.at == number.at && struct_name(&each.passes).is_some_and(holds)
             }),
             Operand::Field(_) => false,
+            Operand::Bytes(ref bytes) => bytes.at < words,
             Operand::Result(number) => has_returned && fits(number, 0, 8),
             _ => true,
         };
@@ -142,7 +211,7 @@ impl Tables {
     }
 }
 
-fn struct_name(passes: &Passes) -> Option<&str> {
+fn struct_name(passes: &Passes) -> Option<&Name> {
     match passes {
         Passes::Struct { name, .. } => Some(name),
         Passes::Required(inner) => struct_name(inner),
@@ -164,6 +233,7 @@ fn is_consistent(layout: &Struct) -> bool {
     ((1..=LARGEST_STRUCT).contains(&layout.size) && is_alignment(layout.align))
         && layout.data.iter().all(|&(start, end)| start <= end && end <= layout.size)
         && layout.pointers.iter().map(|each| each.at).chain(layout.state).all(has_word)
+        && layout.sealed.iter().copied().all(has_word)
         && layout.terminators.iter().all(|&offset| offset < layout.size)
 }
 
@@ -185,6 +255,7 @@ fn upgrade(passes: &mut Passes) {
         is_partial: false,
         is_string: false,
         reach: None,
+        capacity: None,
     };
     *passes = Passes::Returned(Box::new(Returned {
         of: count.map(buffer).map_or(Passes::String, Passes::Buffer),

@@ -11,20 +11,26 @@ pub const REGISTER_WORDS: usize = 6;
 pub type Words = SmallVec<[u64; 10]>;
 
 fn masked(word: u64, mask: u8) -> u64 {
-    word & u64::from_le_bytes(std::array::from_fn(|byte| 0u8.wrapping_sub(mask >> byte & 1)))
+    const BYTES: [u64; 256] = {
+        let (mut table, mut mask) = ([0; 256], 1);
+        while mask < 256 {
+            table[mask] = (table[mask >> 1] << 8) | ((mask as u64 & 1) * 0xff);
+            mask += 1;
+        }
+        table
+    };
+    word & BYTES[usize::from(mask)]
 }
 
 /// Zeroes the padding, and the words that have no mask.
+#[inline]
 fn mask_words(words: &mut [u64], masks: &[u8]) {
     for (index, word) in words.iter_mut().enumerate() {
-        *word = match masks.get(index) {
-            Some(&u8::MAX) => continue,
-            Some(&mask) => masked(*word, mask),
-            None => 0,
-        };
+        *word = masks.get(index).map_or(0, |&mask| masked(*word, mask));
     }
 }
 
+#[inline]
 fn mask_vectors(vectors: &mut [[u64; 2]], masks: &[u16]) {
     let (used, unused) = vectors.split_at_mut(masks.len());
     used.iter_mut().zip(masks).for_each(|(vector, mask)| mask_words(vector, &mask.to_le_bytes()));
@@ -33,20 +39,23 @@ fn mask_vectors(vectors: &mut [[u64; 2]], masks: &[u16]) {
 
 impl Described {
     /// Of its arguments on the stack, in bytes.
+    #[inline]
     pub fn stack_size(&self) -> usize {
         self.arguments.stack.len() * 8
     }
 
     /// `stack` has [`stack_size`](Self::stack_size) bytes.
+    #[inline]
     pub fn words(&self, integers: &[u64; REGISTER_WORDS], stack: &[u8]) -> Words {
         let mut words = Words::from_slice(integers);
-        words.extend(stack.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)));
+        stack.as_chunks().0.iter().for_each(|&word| words.push(u64::from_le_bytes(word)));
         mask_words(&mut words[..REGISTER_WORDS], &self.arguments.integers);
         mask_words(&mut words[REGISTER_WORDS..], &self.arguments.stack);
         words
     }
 
     /// The registers for the other side, with the vectors of `given`.
+    #[inline]
     pub fn registers(&self, words: &[u64], given: &Arguments) -> Arguments {
         let mut arguments = Arguments { sse_count: self.arguments.vectors.len() as u64, ..*given };
         arguments.integer.copy_from_slice(&words[..REGISTER_WORDS]);

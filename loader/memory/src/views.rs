@@ -49,24 +49,37 @@ fn bad_range(address: u64, length: usize, least: Protection) -> Error {
     }
 }
 
+#[inline(always)]
+fn span(start: u32, length: usize) -> Option<Range<u32>> {
+    Some(start..start.checked_add(length.try_into().ok()?)?)
+}
+
 impl Map {
-    /// A range that is all in the domain and has at least this protection. An empty one may be anywhere.
+    /// A range that is not empty, and that is all in the domain's own pages with at least this protection.
     #[inline]
+    fn own_place(&self, address: u64, length: usize, least: Protection) -> Option<Place<'_>> {
+        let range = span(self.space.offset(address)?, length).filter(|range| !range.is_empty())?;
+        // The stack is always there, and most arguments lie in it.
+        let is_there = STACK_PAGES.start <= range.start && range.end <= STACK_PAGES.end
+            || self.extents.reach(range.clone(), least) == range.end
+            || self.paging.is_open(&range);
+        is_there.then(|| Place {
+            pointer: self.space.pointer(range.start),
+            window: None,
+            is_volatile: self.has_threads,
+        })
+    }
+
+    /// A range that is all in the domain and has at least this protection. An empty one may be anywhere.
     fn check(&self, address: u64, length: usize, least: Protection) -> Result<Place<'_>, Error> {
         if length == 0 {
             return Ok(Place { pointer: NonNull::dangling().as_ptr(), window: None, is_volatile: false });
         }
-        let span = |start: u32| Some(start..start.checked_add(length.try_into().ok()?)?);
-        if let Some(range) = self.space.offset(address).and_then(span)
-            // The stack is always there, and most arguments lie in it.
-            && (STACK_PAGES.start <= range.start && range.end <= STACK_PAGES.end
-                || self.extents.reach(range.clone(), least) == range.end
-                || self.paging.is_open(&range))
-        {
-            return Ok(Place { pointer: self.space.pointer(range.start), window: None, is_volatile: self.has_threads });
+        if let Some(place) = self.own_place(address, length, least) {
+            return Ok(place);
         }
         // A pointer into a shared region may be any sharer's.
-        let window = span(address as u32).and_then(|range| self.window_over(range, least));
+        let window = span(address as u32, length).and_then(|range| self.window_over(range, least));
         let window = window.ok_or_else(|| bad_range(address, length, least))?;
         Ok(Place { pointer: window.region.pointer(address as u32), window: Some(window), is_volatile: true })
     }
@@ -191,9 +204,24 @@ impl Memory {
         Ok(unsafe { std::slice::from_raw_parts_mut(pointer, length) })
     }
 
-    /// Runs `body` on a range that has been checked, having asked the pager for any of it that is closed.
+    /// Runs `body` on a range that has been checked.
     #[inline]
     fn checked<T>(
+        &self,
+        address: u64,
+        length: usize,
+        least: Protection,
+        body: impl FnOnce(&Map, &Place) -> T,
+    ) -> Result<T, Error> {
+        match &self.map {
+            Keeper::Alone(map) if let Some(place) = map.own_place(address, length, least) => Ok(body(map, &place)),
+            _ => self.checked_in_full(address, length, least, body),
+        }
+    }
+
+    /// The same for any range, having asked the pager for any of it that is closed.
+    #[inline(never)]
+    fn checked_in_full<T>(
         &self,
         address: u64,
         length: usize,
@@ -431,5 +459,6 @@ impl Memory {
 }
 
 fn unterminated(address: u64, readable: usize) -> Error {
-    Error::BadRange { address, length: readable + 1, wanted: "zero-terminated, readable", about: "" }
+    let wanted = if readable == 0 { "readable" } else { "zero-terminated, readable" };
+    Error::BadRange { address, length: readable + 1, wanted, about: "" }
 }

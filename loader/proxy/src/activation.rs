@@ -1,8 +1,12 @@
 //! A call in progress.
 
+use std::cell::Cell;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use sfi_marshal::{Call, Callback};
+use sfi_marshal::description::Described;
+use sfi_marshal::{Call, Callback, Words};
 
 use crate::recipe::Recipe;
 use crate::tenant::Stack;
@@ -21,6 +25,45 @@ pub struct Activation {
     /// For a call whose result may need replicas.
     pub recipe: Option<Box<Recipe>>,
     pub has_windows: bool,
+    /// Whether the proxy's `Waiting` has it.
+    pub is_listed: bool,
     /// How long the library has run, if it has a limit.
     pub spent: Duration,
+}
+
+fn next_number() -> u64 {
+    /// Each thread takes many at once.
+    const BATCH: u64 = 1 << 20;
+    static TAKEN: AtomicU64 = AtomicU64::new(1);
+    thread_local!(static NEXT: Cell<u64> = const { Cell::new(0) });
+    NEXT.with(|next| {
+        let number = if next.get().is_multiple_of(BATCH) { TAKEN.fetch_add(1, Relaxed) * BATCH } else { next.get() };
+        next.set(number + 1);
+        number
+    })
+}
+
+impl Activation {
+    #[cold]
+    pub fn new(name: &'static str, call: Call<'static>) -> Box<Self> {
+        Box::new(Self {
+            number: next_number(),
+            name,
+            call,
+            frame: 0,
+            stack: None,
+            callback: None,
+            recipe: None,
+            has_windows: false,
+            is_listed: false,
+            spent: Duration::ZERO,
+        })
+    }
+
+    /// Makes one that has ended into another in the same domain. It keeps its stack.
+    #[inline]
+    pub fn renew(&mut self, name: &'static str, described: &'static Described, words: Words) {
+        self.call.renew(name, described, words);
+        (self.number, self.name, self.has_windows, self.spent) = (next_number(), name, false, Duration::ZERO);
+    }
 }

@@ -190,6 +190,7 @@ impl Files {
     }
 
     /// Before the program can use its streams again.
+    #[inline]
     pub fn settle(&self, callee: &mut Guest) -> Result<(), Error> {
         if !self.is_unsettled.load(Relaxed) {
             return Ok(());
@@ -207,7 +208,7 @@ impl Files {
     /// Those that the running call may use. At any other time the program may have closed one.
     fn usable(&self, is_wanted: impl Fn(&Granted) -> bool) -> Vec<Granted> {
         let (function, context, call) = RUNNING.get();
-        let is_current = |it: &Granted| it.rule.slot.is_none_or(|slot| locked(&it.context).slot(slot) == it.original);
+        let is_current = |it: &Granted| it.rule.slot.is_none_or(|slot| it.context.slot(slot) == it.original);
         // A call that was left by `longjmp`, or that is on another thread, still has its grants.
         let may_use = |it: &Granted| {
             (it.rule.is_kept || it.call == call)

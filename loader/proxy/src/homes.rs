@@ -9,7 +9,7 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use sfi_loader::sync::{Mutex, locked};
+use sfi_loader::sync::{Mutex, MutexGuard, locked};
 use sfi_marshal::{SharedConnection, SharedContext};
 
 use crate::activation::Activation;
@@ -33,8 +33,18 @@ pub struct State {
     calls: usize,
     #[expect(clippy::vec_box, reason = "one comes and goes with each callback, and is large")]
     pub suspended: Vec<Box<Activation>>,
+    /// One that has ended, and that still has the domain's first stack.
+    pub spare: Option<Box<Activation>>,
     /// The last function that was called and its context, for callbacks from the library's own threads.
     pub latest: Option<(&'static str, SharedContext)>,
+}
+
+impl State {
+    #[must_use = "it must not be dropped under the lock"]
+    pub fn take_tenant(&mut self) -> Option<Arc<Tenant>> {
+        (self.spare, self.latest) = (None, None);
+        self.tenant.take()
+    }
 }
 
 #[derive(Default)]
@@ -42,6 +52,45 @@ pub struct Home {
     pub connection: SharedConnection,
     pub files: Arc<Files>,
     pub state: Mutex<State>,
+}
+
+/// A home that has just been entered, with its state still locked.
+pub type Entered = (&'static Home, MutexGuard<'static, State>);
+
+impl Home {
+    /// For one that has objects or calls already. The call must then [leave](Homes::leave).
+    #[inline]
+    pub fn enter(&self) -> MutexGuard<'_, State> {
+        let mut state = locked(&self.state);
+        state.calls += 1;
+        state
+    }
+
+    pub fn take_suspended(&self, number: u64) -> Option<Box<Activation>> {
+        let suspended = &mut locked(&self.state).suspended;
+        suspended.iter().rposition(|it| it.number == number).map(|index| suspended.remove(index))
+    }
+}
+
+/// All that a step needs of its home's state, so that it locks that only once.
+pub struct Entry {
+    pub home: &'static Home,
+    pub tenant: Option<Arc<Tenant>>,
+    pub spare: Option<Box<Activation>>,
+    pub has_suspended_calls: bool,
+}
+
+impl Entry {
+    /// For a new call.
+    #[inline]
+    pub fn new(home: &'static Home, mut state: MutexGuard<State>) -> Self {
+        Self { spare: state.spare.take(), ..Self::again(home, &state) }
+    }
+
+    #[inline]
+    pub fn again(home: &'static Home, state: &State) -> Self {
+        Self { home, tenant: state.tenant.clone(), spare: None, has_suspended_calls: !state.suspended.is_empty() }
+    }
 }
 
 #[derive(Default)]
@@ -56,12 +105,12 @@ struct Lists {
 
 impl Lists {
     /// Enters the next home that is in use, and has not failed.
-    fn share(&mut self) -> Option<&'static Home> {
+    fn share(&mut self) -> Option<Entered> {
         (0..self.all.len()).find_map(|_| {
             self.next_to_share = (self.next_to_share + 1) % self.all.len();
             let home = self.all[self.next_to_share];
             let mut state = locked(&home.state);
-            (state.is_in_use && state.tenant.is_some()).then(|| state.calls += 1).map(|()| home)
+            (state.is_in_use && state.tenant.is_some()).then(|| state.calls += 1).map(|()| (home, state))
         })
     }
 }
@@ -95,57 +144,72 @@ impl Homes {
     }
 
     /// For a call with these tokens, which must then [leave](Self::leave). None if they are in different homes.
-    pub fn enter(&self, tokens: &[u64]) -> Option<&'static Home> {
+    #[inline]
+    pub fn enter(&self, tokens: &[u64]) -> Option<Entered> {
         let mut homes = tokens.iter().filter_map(|&token| locked(self.shard(token)).get(&token).copied());
         let Some(home) = homes.next() else { return Some(self.enter_any()) };
-        homes.all(|other| std::ptr::eq(home, other)).then(|| self.enter_again(home))
+        homes.all(|other| std::ptr::eq(home, other)).then(|| (home, home.enter()))
     }
 
-    /// For a home that has objects or calls already.
-    pub fn enter_again(&self, home: &'static Home) -> &'static Home {
-        locked(&home.state).calls += 1;
-        home
-    }
-
-    fn enter_any(&self) -> &'static Home {
+    fn enter_any(&self) -> Entered {
         let (mut lists, thread) = (locked(&self.lists), this_thread());
         let idle = lists.idle.iter().rposition(|it| it.0 == thread).or(lists.idle.len().checked_sub(1));
         let home = match idle {
             _ if !self.is_independent && !lists.all.is_empty() => lists.all[0],
             Some(index) => lists.idle.remove(index).1,
             None if let Some(home) = lists.vacant.pop() => home,
-            None if let Some(home) = (lists.all.len() >= MOST_HOMES).then(|| lists.share()).flatten() => return home,
+            None if let Some(shared) = (lists.all.len() >= MOST_HOMES).then(|| lists.share()).flatten() => {
+                return shared;
+            }
             None => *lists.all.push_mut(Box::leak(Box::default())),
         };
-        let mut state = locked(&home.state);
-        (state.calls, state.is_in_use) = (state.calls + 1, true);
-        home
+        let mut state = home.enter();
+        state.is_in_use = true;
+        (home, state)
     }
 
-    /// `tidy` prepares a domain for its next object, and says whether it could.
-    pub fn leave(&self, home: &'static Home, tidy: impl FnOnce(&Tenant) -> bool) {
+    /// `may_be_empty` is false if the call knows of an object that lives on. `is_fresh` resets a domain that has none.
+    #[inline]
+    pub fn leave(&self, home: &'static Home, spare: Option<Box<Activation>>, may_be_empty: bool, is_fresh: bool) {
         let mut state = locked(&home.state);
         state.calls -= 1;
+        if spare.is_some() && state.tenant.is_some() {
+            state.spare = spare;
+        }
         if let (0, Some((function, _))) = (state.calls, &mut state.latest) {
             // A callback that is only for certain functions is not for the time between calls.
             *function = "";
         }
-        if !self.is_independent || state.calls != 0 || locked(&home.connection).has_objects() {
+        if self.is_independent && state.calls == 0 && may_be_empty {
+            self.vacate_if_empty(home, state, is_fresh);
+        }
+    }
+
+    fn vacate_if_empty(&self, home: &'static Home, mut state: MutexGuard<State>, is_fresh: bool) {
+        let mut connection = locked(&home.connection);
+        if connection.has_objects() {
             return;
         }
+        connection.take_back_loans();
+        if is_fresh {
+            connection.start_again();
+            state.spare = None;
+        }
         (state.is_in_use, state.has_failed, state.latest) = (false, false, None);
-        let tenant = state.tenant.clone();
+        let (has_domain, to_reset) = (state.tenant.is_some(), is_fresh.then(|| state.tenant.clone()).flatten());
+        drop(connection);
         drop(state);
-        let is_usable = tenant.as_deref().is_some_and(tidy);
+        let is_usable = has_domain && to_reset.is_none_or(|tenant| tenant.reset().is_ok());
         let mut lists = locked(&self.lists);
         if is_usable && lists.idle.len() < MOST_IDLE {
             lists.idle.push((this_thread(), home));
             return;
         }
-        // `tenant` is dropped after the locks, as that may run the library.
-        locked(&home.state).tenant = None;
+        let tenant = locked(&home.state).take_tenant();
         locked(&home.connection).start_again();
         lists.vacant.push(home);
         drop(lists);
+        // That may run the library, so no lock is held.
+        drop(tenant);
     }
 }

@@ -9,8 +9,15 @@ use crate::homes::{Home, Homes};
 use crate::program;
 use crate::tenant::{self, Tenant};
 
+/// What all of a proxy's calls have in common.
+#[derive(Clone, Copy)]
+pub struct Common {
+    pub homes: &'static Homes,
+    pub memory_limit: usize,
+}
+
 pub struct Host<'a> {
-    homes: &'static Homes,
+    common: Common,
     home: &'static Home,
     /// None if the domain has failed.
     tenant: Option<&'a Tenant>,
@@ -21,8 +28,8 @@ pub struct Host<'a> {
 }
 
 impl<'a> Host<'a> {
-    pub fn new(homes: &'static Homes, home: &'static Home, tenant: Option<&'a Tenant>, activation: u64) -> Self {
-        Self { homes, home, tenant, activation, has_lent: false, ended: SmallVec::new() }
+    pub fn new(common: Common, home: &'static Home, tenant: Option<&'a Tenant>, activation: u64) -> Self {
+        Self { common, home, tenant, activation, has_lent: false, ended: SmallVec::new() }
     }
 }
 
@@ -70,14 +77,18 @@ impl Caller for Host<'_> {
     /// It points to zeros, as a library's header may have macros that look inside.
     fn issue_token(&mut self, size: usize) -> Result<u64, Error> {
         let token = program::allocate(size.max(16), true)?;
-        self.homes.add_token(token, self.home);
+        self.common.homes.add_token(token, self.home);
         Ok(token)
     }
 
     fn withdraw_token(&mut self, token: u64) {
-        self.homes.remove_token(token);
+        self.common.homes.remove_token(token);
         self.ended.push(token);
         program::free(token);
+    }
+
+    fn memory_limit(&self) -> usize {
+        self.common.memory_limit
     }
 
     fn lend(&mut self, callee: &mut Guest, original: u64, size: usize, reading: Reading) -> Result<Option<u64>, Error> {
@@ -87,8 +98,8 @@ impl Caller for Host<'_> {
         Ok(copy)
     }
 
-    fn note_progress(&mut self, size: usize) {
-        self.tenant.inspect(|tenant| tenant.windows.note_progress(size));
+    fn note_progress(&mut self, size: usize, offered: usize) {
+        self.tenant.inspect(|tenant| tenant.windows.note_progress(size, offered));
     }
 
     fn thunk(&mut self, callee: &Guest, number: usize) -> Result<u64, Error> {

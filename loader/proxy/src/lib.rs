@@ -15,7 +15,7 @@
 //! | `windows` | large buffers, which are copied only as far as the library touches them |
 //! | `files` | paths, descriptors and streams that the program passes |
 //! | `tenant` | one domain, and the glue that runs the library in it |
-//! | `activation`, `homes` | a call in progress, and which domain serves it |
+//! | `activation`, `homes`, `waiting` | a call in progress, which domain serves it, and those that may have been left |
 //! | `recipe`, `replicas` | objects that never change, of which each domain may have its own |
 //! | `host` | all of those as a `Caller` |
 //! | `proxy`, `steps`, `own_threads` | opening the proxy, and driving its calls |
@@ -44,4 +44,5 @@ mod report;
 mod settings;
 mod steps;
 mod tenant;
+mod waiting;
 mod windows;

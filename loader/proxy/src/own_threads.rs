@@ -7,8 +7,8 @@ use sfi_loader::{Error, Guest, HostFunction, SharedDomain};
 use sfi_marshal::description::Described;
 use sfi_marshal::{Call, REGISTER_WORDS, Sides, Tables};
 
-use crate::homes::{Home, Homes};
-use crate::host::Host;
+use crate::homes::Home;
+use crate::host::{Common, Host};
 use crate::program;
 use crate::tenant::Record;
 
@@ -19,16 +19,16 @@ thread_local! {
 
 pub const IMPORT: &str = "sfi_proxy_call_back";
 
-pub fn import(tables: &'static Tables, homes: &'static Homes, home: &'static Home) -> HostFunction {
+pub fn import(tables: &'static Tables, common: Common, home: &'static Home) -> HostFunction {
     HostFunction::new(move |callee, [record, number, ..]| {
-        Ok(serve(tables, homes, home, callee, record, number).map(|()| 0)?)
+        Ok(serve(tables, common, home, callee, record, number).map(|()| 0)?)
     })
 }
 
 /// It counts as part of the last call that the domain was given.
 fn serve(
     tables: &'static Tables,
-    homes: &'static Homes,
+    common: Common,
     home: &'static Home,
     callee: &mut Guest,
     record: u64,
@@ -36,7 +36,7 @@ fn serve(
 ) -> Result<(), Error> {
     let latest = locked(&home.state).latest.clone().filter(|_| !IS_IN_A_STEP.get());
     let (name, context) = latest.ok_or_else(|| Error::invalid("the library called a callback outside any call"))?;
-    let (nothing, mut host) = (Described::default(), Host::new(homes, home, None, 0));
+    let (nothing, mut host) = (Described::default(), Host::new(common, home, None, 0));
     let mut call = Call::new(tables, name, &nothing, nothing.words(&[0; _], &[]));
     call.connect(home.connection.clone(), Some(context));
     let mut ask = || {

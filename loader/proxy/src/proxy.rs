@@ -3,22 +3,30 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use once_cell::race::OnceRef;
 use sfi_loader::sync::locked;
 use sfi_loader::{Config, Error, Module, Protect};
 use sfi_marshal::Tables;
+use sfi_marshal::description::Described;
 
+use crate::activation::Activation;
 use crate::frame::Descriptor;
 use crate::homes::{Home, Homes};
+use crate::host::Common;
 use crate::own_threads;
 use crate::replicas::Replicas;
 use crate::settings::Settings;
 use crate::tenant::Tenant;
+use crate::waiting::Waiting;
 
 pub struct Proxy {
     pub settings: Settings,
     pub tables: Tables,
     pub homes: Homes,
     pub replicas: Replicas,
+    pub waiting: Waiting,
+    /// By their stubs' numbers, those that have been called.
+    functions: Vec<OnceRef<'static, Described>>,
     module: Module,
     config: Config,
     has_reported_refusal: AtomicBool,
@@ -33,6 +41,8 @@ impl Proxy {
             tables: Tables::parse(descriptor.description.get())?,
             homes: Homes::new(settings.is_independent),
             replicas: Replicas::default(),
+            waiting: Waiting::default(),
+            functions: settings.functions.iter().map(|_| OnceRef::new()).collect(),
             module: Module::from_static(&settings.name, descriptor.module.get(), protect)?,
             config: settings.config()?,
             settings,
@@ -40,7 +50,18 @@ impl Proxy {
         })
     }
 
+    /// The error is the reason why it cannot be called.
+    #[inline]
+    pub fn function(&'static self, stub: usize) -> Result<&'static Described, Error> {
+        self.functions[stub].get_or_try_init(|| self.tables.function(&self.settings.functions[stub]))
+    }
+
+    pub fn common(&'static self) -> Common {
+        Common { homes: &self.homes, memory_limit: self.settings.memory_limit as usize }
+    }
+
     /// None if the home has failed. Otherwise it gets a domain, if it has none yet.
+    #[cold]
     pub fn tenant(&'static self, home: &'static Home) -> Result<Option<Arc<Tenant>>, Error> {
         let state = locked(&home.state);
         if state.tenant.is_some() || state.has_failed {
@@ -48,7 +69,7 @@ impl Proxy {
         }
         drop(state);
         let mut config = self.config.clone();
-        config.import(own_threads::IMPORT, own_threads::import(&self.tables, &self.homes, home));
+        config.import(own_threads::IMPORT, own_threads::import(&self.tables, self.common(), home));
         home.files.attach(&self.settings, &self.has_reported_refusal, &mut config);
         let made = Arc::new(Tenant::new(&self.module, &config)?);
         let mut state = locked(&home.state);
@@ -61,14 +82,8 @@ impl Proxy {
         Ok(tenant)
     }
 
-    pub fn leave(&self, home: &'static Home) {
-        self.homes.leave(home, |tenant| {
-            if !self.settings.is_fresh {
-                locked(&home.connection).take_back_loans();
-                return true;
-            }
-            locked(&home.connection).start_again();
-            tenant.reset().is_ok()
-        });
+    #[inline]
+    pub fn leave(&self, home: &'static Home, spare: Option<Box<Activation>>, may_be_empty: bool) {
+        self.homes.leave(home, spare, may_be_empty, self.settings.is_fresh);
     }
 }

@@ -1,7 +1,7 @@
 //! What a proxy was made with. `rpc-stubs/sfi_stubs/proxy/build.py` writes this as JSON.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -25,8 +25,8 @@ pub struct Settings {
     pub memory_limit: u64,
     pub has_stdout: bool,
     pub has_system: bool,
-    /// Each path's bytes, and whether it can be written.
-    pub directories: Vec<(Vec<u8>, bool)>,
+    /// Each path's bytes, those of the library's name for it, and whether it can be written.
+    pub directories: Vec<(Vec<u8>, Option<Vec<u8>>, bool)>,
 }
 
 impl Settings {
@@ -43,11 +43,12 @@ impl Settings {
         if self.has_system {
             config.system()?;
         }
-        for (path, is_writable) in &self.directories {
-            config.directory(
-                OsString::from_vec(path.clone()),
-                if *is_writable { Grant::Writable } else { Grant::ReadOnly },
-            )?;
+        for (path, name, is_writable) in &self.directories {
+            let (path, grant) = (OsStr::from_bytes(path), if *is_writable { Grant::Writable } else { Grant::ReadOnly });
+            match name {
+                Some(name) => config.directory_as(path, OsStr::from_bytes(name), grant)?,
+                None => config.directory(path, grant)?,
+            };
         }
         Ok(config)
     }

@@ -27,27 +27,33 @@ const RECORD_WORDS: usize = RESULTS + 6;
 const ALIGN: usize = 64;
 
 /// What the library has left in a record.
-pub struct Record([u64; RECORD_WORDS]);
+pub struct Record([[u8; 8]; RECORD_WORDS]);
 
 impl Record {
+    #[inline]
     pub fn read(callee: &Guest, address: u64) -> Result<Self, Error> {
-        let bytes: [u8; RECORD_WORDS * 8] = callee.memory().read(address)?;
-        Ok(Self(std::array::from_fn(|index| u64::from_le_bytes(bytes.as_chunks().0[index]))))
+        let mut record = Self([[0; 8]; _]);
+        callee.memory().read_into(address, record.0.as_flattened_mut()).map(|()| record)
+    }
+
+    #[inline]
+    fn word(&self, index: usize) -> u64 {
+        u64::from_le_bytes(self.0[index])
     }
 
     pub fn errno(&self) -> i32 {
-        self.0[ERRNO] as i32
+        self.word(ERRNO) as i32
     }
 
     /// Of a callback, with the address of the rest.
     pub fn arguments(&self) -> (Arguments, u64) {
-        let integer = std::array::from_fn(|index| self.0[INTEGERS + index]);
-        let sse = std::array::from_fn(|index| [0, 1].map(|half| self.0[VECTORS + 2 * index + half]));
-        (Arguments { integer, sse, sse_count: 0 }, self.0[STACK_ARGUMENTS])
+        let integer = std::array::from_fn(|index| self.word(INTEGERS + index));
+        let sse = std::array::from_fn(|index| [0, 1].map(|half| self.word(VECTORS + 2 * index + half)));
+        (Arguments { integer, sse, sse_count: 0 }, self.word(STACK_ARGUMENTS))
     }
 
     pub fn results(&self) -> Results {
-        let [rax, rdx, a, b, c, d] = std::array::from_fn(|index| self.0[RESULTS + index]);
+        let [rax, rdx, a, b, c, d] = std::array::from_fn(|index| self.word(RESULTS + index));
         Results { integer: [rax, rdx], sse: [[a, b], [c, d]], ..Results::default() }
     }
 
@@ -75,6 +81,12 @@ struct Stacks {
 pub struct Stack {
     order: usize,
     pub record: u64,
+}
+
+impl Stack {
+    pub fn is_first(self) -> bool {
+        self.order == 0
+    }
 }
 
 pub struct Tenant {
@@ -142,6 +154,7 @@ impl Tenant {
     }
 
     /// Runs the function with this stub's number, until it returns or asks for the callback whose number this gives.
+    #[inline]
     pub fn start(
         &self,
         callee: &mut Guest,
@@ -150,11 +163,11 @@ impl Tenant {
         (registers, stack_words): (&Arguments, &[u64]),
         errno: i32,
     ) -> Result<Option<usize>, Error> {
-        let mut words = [0; RESULTS];
-        (words[FUNCTION], words[ERRNO]) = (function as u64, errno as u64);
-        words[INTEGERS..VECTORS].copy_from_slice(&registers.integer);
-        words[VECTORS..].copy_from_slice(registers.sse.as_flattened());
-        write_words(callee, stack.record, words)?;
+        let mut record = [[0; 8]; RESULTS];
+        (record[FUNCTION], record[ERRNO]) = ((function as u64).to_le_bytes(), (errno as u64).to_le_bytes());
+        let given = registers.integer.iter().chain(registers.sse[..registers.sse_count as usize].as_flattened());
+        given.enumerate().for_each(|(index, word)| record[INTEGERS + index] = word.to_le_bytes());
+        callee.memory_mut().write(stack.record, record.as_flattened())?;
         let pointer = stack.record.wrapping_sub((8 * stack_words.len()).next_multiple_of(ALIGN) as u64);
         for (address, &word) in (pointer..).step_by(8).zip(stack_words) {
             write_words(callee, address, [word])?;

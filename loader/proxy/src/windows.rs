@@ -21,12 +21,14 @@ use crate::program;
 /// A smaller buffer is copied whole, into the block that a domain keeps for that.
 const LARGEST_PLAIN: usize = 24 << 10;
 /// Less than this is not worth saving.
-const LEAST_COPY: usize = 16 << 10;
+const LEAST_COPY: usize = 8 << 10;
 const LEAST_STEP: u32 = 64 << 10;
 /// At most this much is copied before the library asks for it, and twice this stays open.
 const MOST_AHEAD: usize = 16 << 20;
 /// Two of these leave the heap its own area.
 const LARGEST: usize = 1200 << 20;
+/// Each takes much of the domain's address space, and a call may have any number of rows.
+const MOST_WINDOWS: usize = 8;
 /// A copy is aligned as its original is, up to this.
 const CACHE_LINE: u32 = 64;
 
@@ -86,28 +88,38 @@ impl Window {
 }
 
 impl Windows {
-    pub fn note_progress(&self, size: usize) {
-        self.expected.store(size.max(self.expected.load(Relaxed) / 4 * 3), Relaxed);
+    /// A call that has taken all that it was offered gives no reason to expect less.
+    pub fn note_progress(&self, size: usize, offered: usize) {
+        let before = self.expected.load(Relaxed);
+        self.expected.store(size.max(if size < offered { before / 4 * 3 } else { before }), Relaxed);
     }
 
-    /// Gives the address of the copy, or None if it is too small for a window.
+    /// Gives the address of the copy, or None if it is too small for a window, or none is left.
+    #[inline]
     pub fn lend(
+        self: &Arc<Self>,
+        memory: &mut Memory,
+        activation: u64,
+        buffer: (u64, usize),
+        reading: Reading,
+    ) -> Result<Option<u64>, Error> {
+        if buffer.1 > LARGEST_PLAIN { self.lend_window(memory, activation, buffer, reading) } else { Ok(None) }
+    }
+
+    fn lend_window(
         self: &Arc<Self>,
         memory: &mut Memory,
         activation: u64,
         (original, size): (u64, usize),
         reading: Reading,
     ) -> Result<Option<u64>, Error> {
-        if size <= LARGEST_PLAIN {
-            return Ok(None);
-        }
         let ahead = match reading {
             Reading::Start => (self.expected.load(Relaxed) / 2 * 3).clamp(LEAST_COPY, MOST_AHEAD),
             Reading::All => MOST_AHEAD,
             Reading::Nothing => LEAST_STEP as usize,
         };
         let mut all = locked(&self.all);
-        let index = self.free_window(&mut all, memory, size)?;
+        let Some(index) = self.free_window(&mut all, memory, size)? else { return Ok(None) };
         let (window, mut ahead) = (&mut all[index], ahead.min(size) as u32);
         window.open_up_to(memory, window.pages.start + (ahead + 2 * CACHE_LINE).next_multiple_of(PAGE_SIZE), false)?;
         if reading == Reading::Nothing {
@@ -125,24 +137,29 @@ impl Windows {
     }
 
     /// One that is smaller than the buffer still serves a library that stops in time.
-    fn free_window(self: &Arc<Self>, all: &mut Vec<Window>, memory: &mut Memory, size: usize) -> Result<usize, Error> {
+    fn free_window(
+        self: &Arc<Self>,
+        all: &mut Vec<Window>,
+        memory: &mut Memory,
+        size: usize,
+    ) -> Result<Option<usize>, Error> {
         let mut wanted = size.saturating_add(2 * MOST_AHEAD).min(LARGEST);
         if let Some(index) = all.iter().position(|it| it.loan.is_none() && it.pages.len() >= wanted) {
-            return Ok(index);
+            return Ok(Some(index));
         }
         for outgrown in all.extract_if(.., |it| it.loan.is_none()) {
             memory.map_mut(|map| map.remove_arena(&outgrown.pages))?;
         }
         memory.map_mut(|map| map.set_pager(self.clone()));
         wanted = wanted.next_power_of_two().min(LARGEST);
-        while wanted > 2 * MOST_AHEAD {
+        while wanted > 2 * MOST_AHEAD && all.len() < MOST_WINDOWS {
             if let Some(pages) = memory.map_mut(|map| map.add_arena(wanted)) {
                 all.push(Window { open_end: pages.start, pages, loan: None });
-                return Ok(all.len() - 1);
+                return Ok(Some(all.len() - 1));
             }
             wanted /= 2;
         }
-        Err(Error::OutOfMemory(size))
+        Ok(None)
     }
 
     pub fn set_running(&self, activation: u64, is_running: bool) {

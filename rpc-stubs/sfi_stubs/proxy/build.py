@@ -1,5 +1,6 @@
 """Links a library into a module, and that into its proxy."""
 
+import ctypes
 import hashlib
 import json
 import os
@@ -8,17 +9,26 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from sfi import StubError
-from sfi._tools import naming, printable, run, tool
+from sfi._tools import naming, printable, run_to_success, tool
 from sfi.stubs.outputs import write_whole
 from sfi_stubs.proxy import assembly
 from sfi_stubs.proxy.interface import Described
+from sfi_stubs.proxy.shared_object import SharedObject
 
 _SUPPORT = Path(__file__).with_name("support")
 _GLUE = ("start", "resume", "thunks", "new_stack", "open_stream", "settle", "close_stream")
 _FIRST_STACK = 8 << 20
 """A call's own stack is in the heap, and is not to count against the user's limit."""
+
+
+class Directory(NamedTuple):
+    path: Path
+    name: Path | None
+    """The library's for it, if that is another."""
+    is_writable: bool
 
 
 @dataclass(frozen=True)
@@ -28,22 +38,11 @@ class Options:
     is_fresh: bool = False
     has_stdout: bool = False
     has_system: bool = False
-    directories: Sequence[tuple[Path, bool]] = ()
-    """Each with whether it can be written."""
+    directories: Sequence[Directory] = ()
     mode: str = "sandbox"
     protect: str = "all"
     threads: bool | None = None
     link_options: Sequence[str] = ()
-
-
-def _run(*command: str | Path) -> None:
-    done = run(command)
-    said = [printable(line) for line in os.fsdecode(done.stderr).splitlines()]
-    if done.returncode != 0:
-        raise StubError("\n".join(said) or f"{command[0]} ended with status {done.returncode}")
-    for line in said:
-        if line.startswith("sfi-link: warning: "):
-            print(line, file=sys.stderr)
 
 
 def _runtime() -> Path:
@@ -51,6 +50,18 @@ def _runtime() -> Path:
     if not path.is_file():
         raise StubError(f"{path} is missing; install sfi again")
     return path
+
+
+def _refuse_to_replace_libc(library: SharedObject, runtime: Path) -> None:
+    """The proxy's own calls of such a function would come to its stub, again and again."""
+    libc = ctypes.CDLL("libc.so.6")
+    if standard := {it for it in library.functions if it.isidentifier() and hasattr(libc, it)}:
+        used, _ = run_to_success("nm", "--undefined-only", "--format=posix", runtime)
+        if both := standard.intersection(used.split()):
+            raise StubError(
+                f"{printable(library.name)} replaces the C library's {', '.join(sorted(both))},"
+                " which the proxy needs for itself"
+            )
 
 
 def _needs_threads(described: Described) -> bool:
@@ -70,12 +81,11 @@ def _link_module(described: Described, options: Options, work: Path) -> None:
     sources = [work / "functions.s", _SUPPORT / "glue.s", _SUPPORT / "glue.c"]
     objects = [work / f"{each.name}.o" for each in sources]
     for source, compiled in zip(sources, objects, strict=True):
-        _run("gcc", "-c", "-O2", "-fPIE", source, "-o", compiled)
+        run_to_success("gcc", "-c", "-O2", "-fPIE", source, "-o", compiled)
     # Lengths may ask any function, and results be freed by any, by its name.
-    text = "".join(described.description.lines())
-    asked = (
-        it for it in described.library.functions if f'["{it}",[' in text or f'"free":"{it}"' in text
-    )
+    parts = described.description.parts
+    used = {*(query[0] for query in parts("query")), *parts("free")}
+    asked = used.intersection(described.library.functions)
     exports = [
         f"--export={name}" for name in (*(f"sfi_proxy_{it}" for it in _GLUE), *sorted(asked))
     ]
@@ -83,17 +93,11 @@ def _link_module(described: Described, options: Options, work: Path) -> None:
     if _needs_threads(described) if options.threads is None else options.threads:
         policy.append("--threads")
     inputs: list[str | Path] = [described.library.path.absolute(), *objects, *options.link_options]
-    _run(
-        tool("sfi-link"),
-        "-o",
-        work / "module",
-        *inputs,
-        *exports,
-        "--import=sfi_proxy_call_back",
-        *policy,
-    )
+    link: list[str | Path] = [tool("sfi-link"), "-o", work / "module", *inputs, *exports, *policy]
+    for warning in run_to_success(*link, "--import=sfi_proxy_call_back")[1]:
+        print(warning, file=sys.stderr)
     # Only sfi-inspect reads it, and each start of the program would copy it.
-    _run("objcopy", "--remove-section=.debug_sfi", work / "module")
+    run_to_success("objcopy", "--remove-section=.debug_sfi", work / "module")
 
 
 def _settings(described: Described, options: Options) -> dict[str, object]:
@@ -103,12 +107,15 @@ def _settings(described: Described, options: Options) -> dict[str, object]:
         "protect": options.protect,
         "is_independent": described.rules.library.independent,
         "is_fresh": options.is_fresh,
-        "takes_files": '"grant":' in "".join(described.description.lines()),
+        "takes_files": any(described.description.parts("grant")),
         "seconds": options.seconds,
         "memory_limit": options.memory_limit + _FIRST_STACK,
         "has_stdout": options.has_stdout,
         "has_system": options.has_system,
-        "directories": [([*os.fsencode(path)], it) for path, it in options.directories],
+        "directories": [
+            ([*os.fsencode(path)], name and [*os.fsencode(name)], is_writable)
+            for path, name, is_writable in options.directories
+        ],
     }
 
 
@@ -117,6 +124,7 @@ def build(described: Described, options: Options, folder: Path) -> Path:
     library, runtime = described.library, _runtime()
     if "/" in library.name or library.name in ("", ".", ".."):
         raise StubError(f"{library.path}: its name, {library.name!a}, is not that of a file")
+    _refuse_to_replace_libc(library, runtime)
     if options.is_fresh and not described.rules.library.independent:
         raise StubError("--fresh needs a marshalling file that says `independent = true`")
     for name, layout in described.description.structs.items():
@@ -143,7 +151,7 @@ def build(described: Described, options: Options, folder: Path) -> Path:
         for file, text in files.items():
             write_whole(work / file, text.encode())
         # The assembler looks in the working folder first, where there may be other files of these names.
-        _run("env", "-C", work, "gcc", "-c", "stubs.s")
+        run_to_success("env", "-C", work, "gcc", "-c", "stubs.s")
         # Signal handlers will point into it, so it is never unloaded.
         linker = [
             f"-soname={library.name}",
@@ -160,7 +168,7 @@ def build(described: Described, options: Options, folder: Path) -> Path:
         ]
         flags = [word for each in linker for word in ("-Xlinker", each)]
         inputs: list[str | Path] = [work / "stubs.o", runtime, "-lpthread", "-ldl", "-lm"]
-        _run("gcc", "-shared", "-static-libgcc", "-o", work / "proxy", *flags, *inputs)
+        run_to_success("gcc", "-shared", "-static-libgcc", "-o", work / "proxy", *flags, *inputs)
         # A program that has the old one mapped keeps that.
         with naming(proxy):
             (work / "proxy").replace(proxy)

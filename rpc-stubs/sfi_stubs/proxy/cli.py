@@ -9,14 +9,14 @@ import sys
 from pathlib import Path
 
 from sfi import StubError, __version__
-from sfi._tools import describe, die_on_interrupt, exiting_on_signals, printable
+from sfi._tools import die_on_interrupt, exiting_on_signals, printable
 from sfi.stubs import shipped
-from sfi.stubs.readers.cxx import CxxError
 from sfi_stubs.proxy import check, interface, shared_object
-from sfi_stubs.proxy.build import Options, build
+from sfi_stubs.proxy.build import Directory, Options, build
 from sfi_stubs.proxy.draft import draft
 from sfi_stubs.proxy.interface import Described, Sources
 from sfi_stubs.proxy.shared_object import SharedObject
+from sfi_stubs.reporting import status_of
 
 EXAMPLES = """Examples:
   sfi-proxy libz.so.1 -o proxies && LD_LIBRARY_PATH=proxies git log -p
@@ -37,8 +37,11 @@ def _size(text: str) -> int:
     return min(int(found[1]) << 10 * " KMG".index(found[2].upper() or " "), 4 << 30)
 
 
-def _directory(text: str) -> tuple[Path, bool]:
-    return Path(text.removesuffix(":ro")).absolute(), not text.endswith(":ro")
+def _directory(text: str) -> Directory:
+    """As for sfi-run, a folder may really have `::` in its name."""
+    both = text.removesuffix(":ro")
+    path, _, name = ("", "", "") if Path(both).exists() else both.rpartition("::")
+    return Directory(Path(path or both).absolute(), Path(name) if path else None, both == text)
 
 
 # argparse names a type's function in its errors.
@@ -81,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
         type=_directory,
         action="append",
         default=[],
-        metavar="PATH[:ro]",
+        metavar="PATH[::NAME][:ro]",
         help="grant a directory",
     )
     add = parser.add_argument_group("policy").add_argument
@@ -138,9 +141,11 @@ def _flags(given: argparse.Namespace) -> list[str]:
 
 
 def _write(given: argparse.Namespace, described: Described) -> None:
-    for path, _ in given.dir:
+    for path, name, _ in given.dir:
         if not path.is_dir():
             raise StubError(f"{path}: not a directory")
+        if name is not None and (not name.is_absolute() or ".." in name.parts):
+            raise StubError(f"{name}: a directory's other name is an absolute path, with no `..`")
     link_options = [f"-L{it}" for it in given.L] + [f"--rpath-link={it}" for it in given.L]
     options = Options(
         seconds=given.timeout,
@@ -193,13 +198,4 @@ def main() -> int:
         given.folder or given.draft or given.list or given.header or given.marshalling
     ):
         parser.error("name the LIBRARY")
-    try:
-        return 0 if _serve(given) else 1
-    except RecursionError:
-        print("sfi-proxy: the declarations nest too deeply", file=sys.stderr)
-    except CxxError as error:
-        print(printable(f"sfi-proxy: {error.args[0]}"), error.advice, sep="\n", file=sys.stderr)
-    except (StubError, OSError) as error:
-        cause = describe(error) if isinstance(error, OSError) else error
-        print("\n".join(map(printable, f"sfi-proxy: {cause}".split("\n"))), file=sys.stderr)
-    return 1
+    return status_of("sfi-proxy", lambda: 0 if _serve(given) else 1)

@@ -21,6 +21,9 @@ _BASE_VERSION = 1
 _MARK = "sfi_proxy_runtime_"
 _LINKERS_OWN = {"_init", "_fini", "_edata", "_end", "__bss_start"}
 """Older toolchains export these from every library. A proxy has its own."""
+_ALLOCATOR = {"malloc", "calloc", "realloc", "reallocarray", "free", "malloc_usable_size"}
+_ALLOCATOR |= {"aligned_alloc", "memalign", "posix_memalign", "valloc", "pvalloc"}
+"""A library that has these uses them in its domain, and the program keeps the C library's."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,9 @@ def _read_symbols(elf: ELFFile, found: SharedObject) -> None:
         version, is_default = versions.get(index & ~_HIDDEN_VERSION), not index & _HIDDEN_VERSION
         if place == "SHN_UNDEF":
             found.undefined |= {symbol.name, f"{symbol.name}@{version}" if version else symbol.name}
-        if not isinstance(place, int) or binding == "STB_LOCAL" or symbol.name in _LINKERS_OWN:
+        if not isinstance(place, int) or binding == "STB_LOCAL":
+            continue
+        if symbol.name in _LINKERS_OWN or (symbol.name in _ALLOCATOR and version is None):
             continue
         is_function, constant = kind in ("STT_FUNC", "STT_LOOS"), None
         start, size, section = symbol["st_value"], symbol["st_size"], elf.get_section(place)

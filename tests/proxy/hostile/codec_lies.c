@@ -61,6 +61,11 @@ lzma_ret lzma_stream_buffer_decode(uint64_t *limit, uint32_t flags, const lzma_a
     return LZMA_OK;
 }
 lzma_ret lzma_stream_header_decode(lzma_stream_flags *flags, const uint8_t *in) { return flags->check = 99, LZMA_OK; }
+lzma_ret lzma_block_header_decode(lzma_block *block, const lzma_allocator *allocator, const uint8_t *in) {
+    for (int i = 0; i <= LZMA_FILTERS_MAX; i++) block->filters[i] = (lzma_filter){LZMA_FILTER_X86};
+    if (*in == 'w') block->filters[0].options = (void *)8, block->filters[1].id = LZMA_VLI_UNKNOWN;
+    return LZMA_OK;
+}
 #endif
 
 #ifdef ZSTD
@@ -98,5 +103,23 @@ const uint8_t *BrotliDecoderTakeOutput(BrotliDecoderState *state, size_t *size) 
 }
 BrotliDecoderResult BrotliDecoderDecompress(size_t size, const uint8_t *in, size_t *room, uint8_t *out) {
     return *room += 1, BROTLI_DECODER_RESULT_SUCCESS;
+}
+#endif
+
+#ifdef BROTLIENC
+#include <brotli/encode.h>
+BrotliEncoderState *BrotliEncoderCreateInstance(brotli_alloc_func a, brotli_free_func f, void *data) { return malloc(8); }
+void BrotliEncoderDestroyInstance(BrotliEncoderState *state) {}
+BROTLI_BOOL BrotliEncoderCompressStream(BrotliEncoderState *state, BrotliEncoderOperation operation, size_t *avail_in,
+                                        const uint8_t **next_in, size_t *avail_out, uint8_t **next_out, size_t *total) {
+    COPY_AND_LIE(*next_in, *avail_in, *next_out, *avail_out, *total)
+    return BROTLI_TRUE;
+}
+const uint8_t *BrotliEncoderTakeOutput(BrotliEncoderState *state, size_t *size) {
+    return *size == 'n' ? NULL : (*size += 1, spare);
+}
+BROTLI_BOOL BrotliEncoderCompress(int quality, int window, BrotliEncoderMode mode, size_t size, const uint8_t *in,
+                                  size_t *room, uint8_t *out) {
+    return *room += 1, BROTLI_TRUE;
 }
 #endif

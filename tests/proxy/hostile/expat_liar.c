@@ -47,6 +47,8 @@ int XML_GetIdAttributeIndex(XML_Parser p) {
   return is("id index") ? 2 : 0;
 }
 
+int XML_GetCurrentByteCount(XML_Parser p) { return is("long event") || is("long event first") ? 5 : is("negative event") ? -1 : 4; }
+
 const char *XML_GetInputContext(XML_Parser p, int *offset, int *size) {
   *offset = is("context offset") ? 100 : 0;
   *size = is("context size") ? 1 << 30 : 4;

@@ -112,7 +112,11 @@ void png_read_image(png_structrp png, png_bytepp rows) {
     for (int y = 0; y < HEIGHT; y++) memset(rows[y], 7, lies("long-rows") ? 1000 : 3 * WIDTH);
 }
 
-void png_read_png(png_structrp png, png_inforp info, int transforms, void *unused) {}
+void png_read_png(png_structrp png, png_inforp info, int transforms, void *unused) {
+    png_row_info row = {WIDTH, 3 * WIDTH, 2, 8, 3, 24};
+    if (lies("thin-transform")) row = (png_row_info){WIDTH, WIDTH, 0, 8, 1, 8};
+    png->transform(png, &row, bytes);
+}
 
 png_bytepp png_get_rows(png_const_structrp png, png_const_inforp info) {
     static png_bytep rows[HEIGHT] = {bytes, bytes, bytes, bytes};

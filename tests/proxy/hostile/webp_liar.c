@@ -1,4 +1,5 @@
-/* A libwebp that has been taken over. Its pictures have two rows of two pixels, and its input names the lie that it tells. */
+/* A libwebp that has been taken over. Its pictures have two rows of two pixels, and its input names the lie that it tells,
+   after a header. */
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,7 +14,7 @@ static char lie[64];
 static int is(const char *name) { return !strcmp(lie, name) && fprintf(stderr, "lie: %s\n", name); }
 
 static void take(const uint8_t *data) {
-  strcpy(lie, data);
+  strcpy(lie, data + 30);
   if (is("crash")) *(volatile int *)8 = 0;
 }
 
@@ -25,8 +26,19 @@ void WebPIDelete(WebPIDecoder *decoder) { free(decoder); }
 uint8_t *WebPDecodeRGBA(const uint8_t *data, size_t size, int *width, int *height) {
   take(data);
   *width = is("negative width") ? -2 : 2;
-  *height = is("great height") ? 1 << 27 : 2;
+  *height = is("great height") ? 1 << 24 : is("small") ? 1 : 2;
   return is("wild result") ? (uint8_t *)8 : calloc(1, 16);
+}
+
+int WebPGetInfo(const uint8_t *data, size_t size, int *width, int *height) {
+  take(data);
+  *width = 2, *height = is("great news") ? 9 : 2;
+  return 1;
+}
+
+VP8StatusCode WebPGetFeaturesInternal(const uint8_t *data, size_t size, WebPBitstreamFeatures *features, int version) {
+  *features = (WebPBitstreamFeatures){0};
+  return !WebPGetInfo(data, size, &features->width, &features->height);
 }
 
 uint8_t *WebPDecodeYUV(const uint8_t *data, size_t size, int *width, int *height, uint8_t **u, uint8_t **v, int *stride,
@@ -48,7 +60,7 @@ VP8StatusCode WebPDecode(const uint8_t *data, size_t size, WebPDecoderConfig *co
   WebPDecBuffer *output = &config->output;
   WebPRGBABuffer *rows = &output->u.RGBA;
   if (!output->is_external_memory) *rows = (WebPRGBABuffer){output->private_memory = calloc(1, 16), 8, 16};
-  output->width = is("wide") ? 3 : 2, output->height = is("tall") ? 3 : 2;
+  output->width = is("wide") ? 3 : 2, output->height = is("tall") ? 3 : is("small") ? 1 : 2;
   if (is("long stride")) rows->stride = 64;
   if (is("negative stride")) rows->stride = -8;
   if (is("moved rows")) rows->rgba += 8;
@@ -76,6 +88,7 @@ VP8StatusCode WebPIAppend(WebPIDecoder *decoder, const uint8_t *data, size_t siz
 
 uint8_t *WebPIDecGetRGB(const WebPIDecoder *decoder, int *last, int *width, int *height, int *stride) {
   *last = is("late row") ? 3 : 2, *width = is("wide") ? 3 : 2, *height = is("tall") ? 3 : 2;
+  if (is("small")) *last = *height = 1;
   *stride = is("negative stride") ? -8 : 8;
   return decoder->rows;
 }

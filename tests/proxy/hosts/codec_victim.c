@@ -1,5 +1,6 @@
 // Has one stream of a library lie, and then goes on with another. It believes all that it is told.
 #include <brotli/decode.h>
+#include <brotli/encode.h>
 #include <bzlib.h>
 #include <lzma.h>
 #include <stdlib.h>
@@ -58,6 +59,12 @@ static void lzma(int lie) {
         offer(lie);
         int code = lzma_stream_buffer_decode(&limit, 0, NULL, in, &in_pos, SIZE, out, &out_pos, ROOM);
         show(code, in_pos + out_pos);
+    } else if (strchr("ew", lie)) {
+        lzma_block block = {.header_size = SIZE, .filters = calloc(LZMA_FILTERS_MAX + 1, sizeof(lzma_filter))};
+        offer(lie);
+        int code = lzma_block_header_decode(&block, NULL, in), count = 0;
+        while (code == LZMA_OK && block.filters[count].id != LZMA_VLI_UNKNOWN) count++;
+        show(code, count);
     } else if (lie == 'k') {
         lzma_stream_flags flags = {0};
         int code = lzma_stream_header_decode(&flags, out);
@@ -111,10 +118,34 @@ static void brotli(int lie) {
     brotli_step(good, '-');
 }
 
+static void encoder_step(BrotliEncoderState *state, int lie) {
+    size_t avail_in = SIZE, avail_out = ROOM, total = 0;
+    const uint8_t *next_in = in;
+    uint8_t *next_out = out;
+    offer(lie);
+    int code = BrotliEncoderCompressStream(state, BROTLI_OPERATION_FINISH, &avail_in, &next_in, &avail_out, &next_out, &total);
+    show(code, total);
+    BrotliEncoderDestroyInstance(state);
+}
+
+static void encoder(int lie) {
+    BrotliEncoderState *good = BrotliEncoderCreateInstance(0, 0, 0), *bad = BrotliEncoderCreateInstance(0, 0, 0);
+    size_t size = lie == 'r' ? ROOM : lie;
+    if (strchr("ns", lie)) {
+        int is_given = BrotliEncoderTakeOutput(bad, &size) != NULL;
+        show(is_given, size);
+    } else if (lie == 'r') {
+        int code = BrotliEncoderCompress(1, 16, BROTLI_MODE_GENERIC, SIZE, in, &size, out);
+        show(code, size - ROOM);
+    } else encoder_step(bad, lie);
+    encoder_step(good, '-');
+}
+
 int main(int count, char **words) {
     in = malloc(SIZE), out = malloc(ROOM);
     if (!strcmp(words[1], "bz2")) bzip2(*words[2]);
     if (!strcmp(words[1], "lzma")) lzma(*words[2]);
     if (!strcmp(words[1], "zstd")) zstd(*words[2]);
     if (!strcmp(words[1], "brotlidec")) brotli(*words[2]);
+    if (!strcmp(words[1], "brotlienc")) encoder(*words[2]);
 }

@@ -11,6 +11,7 @@ struct state {
 };
 
 static volatile size_t seen;
+static int asks_size_first;
 
 static void start(void *data, const char *name, const char **attributes) {
   struct state *state = data;
@@ -19,8 +20,10 @@ static void start(void *data, const char *name, const char **attributes) {
   for (int i = 0, count = XML_GetSpecifiedAttributeCount(state->parser); i < count; i++) seen += strlen(attributes[i]);
   int id = XML_GetIdAttributeIndex(state->parser), offset, size;
   if (id >= 0) seen += strlen(attributes[id + 1]);
+  int event_size = asks_size_first ? XML_GetCurrentByteCount(state->parser) : 0;
   const char *context = XML_GetInputContext(state->parser, &offset, &size);
-  if (context) seen += context[offset] + context[size - 1];
+  if (!asks_size_first) event_size = XML_GetCurrentByteCount(state->parser);
+  if (context) seen += context[offset] + context[size - 1] + !memchr(context + offset, '?', event_size);
 }
 
 static void end(void *data, const char *name) {
@@ -79,6 +82,7 @@ static void parse(struct state *state, const char *document) {
 
 int main(int count, char **arguments) {
   struct state *other = new_state();
+  asks_size_first = strstr(arguments[1], "first") != NULL;
   parse(new_state(), arguments[1]);
   parse(other, "nothing");
 }

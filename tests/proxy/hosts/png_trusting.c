@@ -62,6 +62,7 @@ static void finish(Reader *it, const char *way) {
     if (setjmp(png_jmpbuf(it->png))) {
         puts("jumped");
     } else if (!strcmp(way, "whole")) {
+        png_set_read_user_transform_fn(it->png, transform);
         png_read_png(it->png, it->info, PNG_TRANSFORM_GRAY_TO_RGB, NULL);
         printf("pixel %d\n", png_get_rows(it->png, it->info)[2][23]);
     } else if (!strcmp(way, "pushed")) {

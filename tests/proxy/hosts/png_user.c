@@ -227,6 +227,7 @@ static void read_transformed(Format format) {
 
         it = new_reader(file, jump_silently);
         if (!setjmp(png_jmpbuf(it->png))) {
+            transform(it->png, chosen & 1 << 13);
             png_read_png(it->png, it->info, next_random() & next_random() * 2 & 0xe01f, NULL);
             png_bytepp rows = png_get_rows(it->png, it->info);
             // The bits after the last pixel are not initialised.

@@ -247,11 +247,19 @@ static void jumps(void) {
   CHECK(resident_pages() < before + 500);
 }
 
+static void dictionaries(void) {
+  z_stream stream = {0};
+  unsigned char copy[8] = "........";
+  CHECK(deflateInit(&stream, 1) == Z_OK && deflateSetDictionary(&stream, "words", 5) == Z_OK);
+  CHECK(deflateGetDictionary(&stream, copy, NULL) == Z_OK && !memcmp(copy, "words...", 8));
+  CHECK(deflateEnd(&stream) == Z_OK);
+}
+
 int main(int count, char **words) {
   for (unsigned i = 0, seed = 1; i < SIZE; i++) text[i] = "etaoin shr"[(seed = seed * 1103515245 + 12345) / 65536 % 10];
   CHECK(compress2(packed, &packed_size, text, SIZE, 1) == Z_OK);
 #define CASE(name) if (!strcmp(words[1], #name)) return name(), puts("done"), 0;
   CASE(allocators) CASE(threads) CASE(callbacks_together) CASE(forks) CASE(many_streams) CASE(vast_input)
-  CASE(changing_input) CASE(headers) CASE(errors) CASE(files) CASE(jumps)
+  CASE(changing_input) CASE(headers) CASE(errors) CASE(files) CASE(jumps) CASE(dictionaries)
   return 2;
 }

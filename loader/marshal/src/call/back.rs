@@ -13,25 +13,32 @@ use crate::context::{Copied, KeptCopy, ResultCopies, Room, SharedContext};
 use crate::description::{Direction, Passes, Returned};
 use crate::tables::damaged;
 
-/// Of the copies that one table holds. It is as much as a domain has.
-const MOST_BYTES: usize = 4 << 30;
-
 pub fn free_with(callee: &mut Guest, function: &str, address: u64) -> Result<(), Error> {
     callee.call(callee.module().function(function)?, [address]).map(drop)
 }
 
-fn count_in(copies: &mut ResultCopies, size: usize) -> Result<(), Error> {
+fn count_in(copies: &mut ResultCopies, size: usize, limit: usize) -> Result<(), Error> {
     require_room(copies.count())?;
     copies.total_size = copies.total_size.saturating_add(size);
-    (copies.total_size <= MOST_BYTES)
-        .then_some(())
-        .ok_or_else(|| Error::invalid("the callee's results take too much room"))
+    (copies.total_size <= limit).then_some(()).ok_or_else(|| Error::invalid("the callee's results take too much room"))
 }
 
 /// Copies bytes that hold no pointers, and puts a zero after them.
 pub fn receive_flat(sides: &mut Sides, place: Copied) -> Result<u64, Error> {
     sides.caller.receive(place, sides.callee.memory())?;
     sides.caller.write(place.original + place.size as u64, &[0]).map(|()| place.original)
+}
+
+/// A block of the caller's for `size` bytes and a zero. If its capacity is more, the rest is zeros.
+pub fn block_with_room(caller: &mut dyn Caller, size: usize, capacity: usize) -> Result<u64, Error> {
+    if capacity <= size {
+        return caller.allocate(size + 1);
+    }
+    if capacity > caller.memory_limit() {
+        return Err(Error::OutOfMemory(capacity));
+    }
+    let block = caller.allocate(capacity)?;
+    caller.write(block + size as u64, &vec![0; capacity - size]).map(|()| block)
 }
 
 /// None if it holds pointers. Those bytes are readable.
@@ -45,7 +52,7 @@ pub fn flat_size(callee: &Guest, shape: Shape, pointer: u64) -> Result<Option<us
 
 /// A block of the caller's for a slot, with zeros at first. An earlier one serves if it is large enough.
 pub fn room(caller: &mut dyn Caller, context: &SharedContext, slot: usize, mut room: Copied) -> Result<u64, Error> {
-    let earlier = locked(context).rooms.extract_if(.., |other| other.slot == slot).next();
+    let earlier = context.held().rooms.extract_if(.., |other| other.slot == slot).next();
     let capacity;
     (room.original, capacity) = match earlier {
         Some(earlier) if room.size <= earlier.capacity => (earlier.place.original, earlier.capacity),
@@ -57,7 +64,7 @@ pub fn room(caller: &mut dyn Caller, context: &SharedContext, slot: usize, mut r
             caller.write(block, &vec![0; size]).map(|()| (block, size))?
         }
     };
-    locked(context).rooms.push(Room { slot, place: room, capacity });
+    context.held().rooms.push(Room { slot, place: room, capacity });
     Ok(room.original)
 }
 
@@ -72,7 +79,7 @@ impl<'a> Call<'a> {
         let stray = || Error::invalid("the callee pointed it at no argument");
         match passes {
             Passes::Required(inner) => match self.back(sides, inner, pointer, holder)? {
-                0 if !self.can_be_null(sides.callee, inner, holder) => Err(Error::invalid("the callee made it null")),
+                0 if !self.can_be_null(sides, inner, holder) => Err(Error::invalid("the callee made it null")),
                 word => Ok(word),
             },
             Passes::Data(lent) => self.data_back(sides, *lent, pointer),
@@ -81,7 +88,7 @@ impl<'a> Call<'a> {
             Passes::Handle { kind, begins, .. } => self.handle_back(sides, kind, *begins, pointer),
             Passes::Returned(returned) => {
                 let behind = match &returned.of {
-                    Passes::Buffer(buffer) => self.behind(sides.callee, buffer, holder)?,
+                    Passes::Buffer(buffer) => self.behind(sides, buffer, holder)?,
                     _ => 0,
                 };
                 Ok(self.copy_back(sides, returned, pointer.wrapping_sub(behind), holder)?.wrapping_add(behind))
@@ -91,14 +98,13 @@ impl<'a> Call<'a> {
                 .callback_back(sides, name, pointer)?
                 .ok_or_else(|| Error::invalid("it is not one of the caller's functions")),
             Passes::Room(slot, size) => {
-                let size = self.size(sides.callee, size, 1, holder)?;
-                let context = self.context(sides.caller, sides.callee);
+                let size = self.size(sides, size, 1, holder)?;
+                let context = self.context_of(sides).clone();
                 let room = room(sides.caller, &context, *slot, Copied { original: 0, copy: 0, size })?;
                 self.set_slot(sides, *slot, room).map(|()| room)
             }
             Passes::Within(before, after) => {
-                let (before, after) =
-                    (self.size(sides.callee, before, 1, holder)?, self.size(sides.callee, after, 1, holder)?);
+                let (before, after) = (self.size(sides, before, 1, holder)?, self.size(sides, after, 1, holder)?);
                 let found = match self.handed_over.is_empty() {
                     true => self.original_of(sides, pointer, before, after),
                     false => self.handed_over.iter().find_map(|each| each.original_of(pointer, before, after)),
@@ -122,18 +128,18 @@ impl<'a> Call<'a> {
             }
             Passes::Struct { name, .. } => {
                 let is_it = |place: Copied| place.copy == pointer && place.size != 0;
-                self.records.iter().find(|it| it.kind == name && is_it(it.place)).map(|it| it.place.original)
+                self.records.iter().find(|it| it.kind == &**name && is_it(it.place)).map(|it| it.place.original)
             }
             _ => None,
         }
     }
 
     /// Even if it is required: the caller's own pointer, or one to no bytes.
-    fn can_be_null(&self, callee: &mut Guest, passes: &'a Passes, holder: Holder) -> bool {
+    fn can_be_null(&self, sides: &mut Sides, passes: &'a Passes, holder: Holder) -> bool {
         match passes {
             Passes::Data(_) => true,
-            Passes::Within(_, after) => matches!(self.size(callee, after, 1, holder), Ok(0)),
-            _ => matches!(self.shape(callee, passes, holder), Ok(Some(Shape::Bytes(0)))),
+            Passes::Within(_, after) => matches!(self.size(sides, after, 1, holder), Ok(0)),
+            _ => matches!(self.shape(sides, passes, holder), Ok(Some(Shape::Bytes(0)))),
         }
     }
 
@@ -142,8 +148,8 @@ impl<'a> Call<'a> {
         let find = |copies: &[Copied]| copies.iter().find_map(|each| each.original_of(pointer, before, after));
         find(&self.copies).or_else(|| self.answers.iter().find_map(|answer| find(&answer.2))).or_else(|| {
             // The caller may have freed one that is not copied again.
-            let context = self.context(sides.caller, sides.callee);
-            locked(&context).kept.iter().filter(|kept| kept.again.is_some()).find_map(|kept| find(&kept.copies))
+            let context = self.context_of(sides).clone();
+            context.held().kept.iter().filter(|kept| kept.again.is_some()).find_map(|kept| find(&kept.copies))
         })
     }
 
@@ -154,14 +160,14 @@ impl<'a> Call<'a> {
         pointer: u64,
         holder: Holder,
     ) -> Result<u64, Error> {
-        let shape = self.shape(sides.callee, &returned.of, holder)?.ok_or_else(damaged)?;
-        let capacity = returned.capacity.as_ref().map_or(Ok(0), |it| self.size(sides.callee, it, 1, holder))?;
+        let shape = self.shape(sides, &returned.of, holder)?.ok_or_else(damaged)?;
+        let capacity = returned.capacity.as_ref().map_or(Ok(0), |it| self.size(sides, it, 1, holder))?;
         let Some(size) = flat_size(sides.callee, shape, pointer)? else {
             return self.linked_back(sides, returned, (shape, pointer), capacity);
         };
         let (mut place, room) = (Copied { original: 0, copy: pointer, size }, size.max(capacity).saturating_add(1));
         if let Some(slot) = returned.slot {
-            let context = self.context(sides.caller, sides.callee);
+            let context = self.context_of(sides).clone();
             place.original = self::room(sides.caller, &context, slot, place)?;
             if matches!(&returned.of, Passes::Buffer(buffer) if buffer.direction == Direction::In) {
                 sides.caller.receive(place, sides.callee.memory())?;
@@ -180,8 +186,8 @@ impl<'a> Call<'a> {
         } else {
             place.original = self.lasting_block(sides, returned, pointer, room)?;
             if !returned.changed_by.is_empty() {
-                let context = self.context(sides.caller, sides.callee);
-                let followed = &mut locked(&context).followed;
+                let context = self.context_of(sides).clone();
+                let followed = &mut context.held().followed;
                 followed.retain(|(earlier, _)| earlier.copy != pointer);
                 followed.push((place, returned.changed_by.clone()));
             }
@@ -195,7 +201,7 @@ impl<'a> Call<'a> {
     /// The original goes with the call, unless it is from the caller's allocator, which must see it freed.
     fn hand_over(&mut self, sides: &mut Sides, place: Copied, free: &'a str) -> Result<(), Error> {
         self.handed_over.push(place);
-        let connection = self.connection(sides.caller, sides.callee);
+        let connection = self.connection(sides).clone();
         let mut connection = locked(&connection);
         if connection.shadows.contains_key(&place.copy) {
             require_room(connection.originals.len())?;
@@ -226,8 +232,8 @@ impl<'a> Call<'a> {
         body: impl FnOnce(&mut ResultCopies) -> T,
     ) -> T {
         match returned.ends_with_object {
-            true => body(&mut locked(&self.context(sides.caller, sides.callee)).results),
-            false => body(&mut locked(&self.connection(sides.caller, sides.callee)).results),
+            true => body(&mut self.context_of(sides).held().results),
+            false => body(&mut locked(self.connection(sides)).results),
         }
     }
 
@@ -245,7 +251,8 @@ impl<'a> Call<'a> {
             Some((_, room)) => size.max(2 * room),
             None => size,
         };
-        self.with_results(sides, returned, |copies| count_in(copies, size))?;
+        let limit = sides.caller.memory_limit();
+        self.with_results(sides, returned, |copies| count_in(copies, size, limit))?;
         let (block, is_host) = (sides.caller.allocate(size)?, sides.caller.domain().is_none());
         let outgrown = self.with_results(sides, returned, |copies| {
             let replaced = copies.flat.insert(pointer, (block, size))?;
@@ -269,9 +276,9 @@ impl<'a> Call<'a> {
     ) -> Result<u64, Error> {
         // Only the very array that was kept will do, or the caller would take other bytes of its own for pointers.
         if let (None, Some(slot)) = (&returned.free, returned.slot) {
-            let context = self.context(sides.caller, sides.callee);
+            let context = self.context_of(sides).clone();
             let is_it = |kept: &&KeptCopy| kept.slot == Some(slot) && kept.again.is_some();
-            if let Some(again) = locked(&context).kept.iter().find(is_it).and_then(|kept| kept.again.as_ref()) {
+            if let Some(again) = context.held().kept.iter().find(is_it).and_then(|kept| kept.again.as_ref()) {
                 let rule = self.tables.function(&again.function)?.pointers.get(again.index).ok_or_else(damaged)?;
                 return Ok(again.words[rule.at]);
             }
@@ -285,8 +292,9 @@ impl<'a> Call<'a> {
         if let Some(block) = self.with_results(sides, returned, |copies| copies.linked.get(&key).copied()) {
             return Ok(block);
         }
-        self.with_results(sides, returned, |copies| count_in(copies, key.0.len()))?;
-        let image = Image { bytes: key.0, relocations: key.1 };
+        let limit = sides.caller.memory_limit();
+        self.with_results(sides, returned, |copies| count_in(copies, key.0.len(), limit))?;
+        let image = Image::new(key.0, key.1);
         let block = image.place(sides.caller)?;
         self.with_results(sides, returned, |copies| {
             copies.outgrown.extend(copies.linked.insert((image.bytes, image.relocations), block));
@@ -302,18 +310,18 @@ impl<'a> Call<'a> {
         (held, pointer): (u64, u64),
         holder: Holder,
     ) -> Result<u64, Error> {
-        let shape = self.shape(sides.callee, &returned.of, holder)?.ok_or_else(damaged)?;
+        let shape = self.shape(sides, &returned.of, holder)?.ok_or_else(damaged)?;
         let size = flat_size(sides.callee, shape, pointer)?.ok_or_else(damaged)?;
-        let context = self.context(sides.caller, sides.callee);
-        let known = locked(&context).growing.iter().map(|it| it.0).find(|it| (it.copy, it.size) == (pointer, size));
+        let context = self.context_of(sides).clone();
+        let known = context.held().growing.iter().map(|it| it.0).find(|it| (it.copy, it.size) == (pointer, size));
         // A caller that no longer holds the copy may have freed it.
         let place = match known.filter(|it| it.original == held) {
             Some(place) => place,
             None => {
-                count_in(&mut locked(&context).results, size)?;
+                count_in(&mut context.held().results, size, sides.caller.memory_limit())?;
                 let place = Copied { original: sides.caller.allocate(size + 1)?, copy: pointer, size };
                 // The caller is told only of the last, so that is the only one that it may have freed.
-                locked(&context).growing = vec![(place, returned.free.clone().unwrap_or_default())];
+                context.held().growing = vec![(place, returned.free.clone().unwrap_or_default())];
                 place
             }
         };

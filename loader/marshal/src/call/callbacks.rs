@@ -7,19 +7,14 @@ use sfi_os::sync::locked;
 use sfi_verifier::escape;
 use smallvec::SmallVec;
 
-use super::back::{flat_size, receive_flat};
+use super::back::{block_with_room, flat_size, receive_flat};
 use super::image::{Image, Shape, read_callee};
 use super::{Call, Holder, Sides, about};
 use crate::caller::Caller;
 use crate::context::Copied;
-use crate::description::{Allocator, Described, Direction, Extent, Passes, Pointer};
+use crate::description::{Buffer, Described, Direction, Extent, Passes, Pointer};
 use crate::tables::damaged;
 use crate::words::Words;
-
-/// Of the blocks that the caller's allocator holds for one callee. It is as much as a domain has.
-const MOST_SHADOW_BYTES: usize = 4 << 30;
-/// Each counts as this much more than its size, so that there cannot be any number of empty ones.
-const SHADOW_OVERHEAD: usize = 256;
 
 /// It must be [answered](Call::answer), or else [released](Self::release).
 pub struct Callback<'a> {
@@ -70,10 +65,10 @@ impl<'a> Call<'a> {
         given: &Arguments,
         stack: u64,
     ) -> Result<Callback<'a>, Error> {
-        let thunk = locked(&self.connection(sides.caller, sides.callee)).thunks.get(number).cloned();
+        let thunk = locked(self.connection(sides)).thunks.get(number).cloned();
         let thunk = thunk.ok_or_else(|| Error::invalid("the callee called a callback that it has not been given"))?;
         let (name, described) = self.tables.callback_entry(&thunk.name)?;
-        let is_allowed = described.used_by.as_ref().is_none_or(|users| users.contains(self.name));
+        let is_allowed = described.used_by.as_ref().is_none_or(|users| self.is_among(users));
         let function = self.function_of(sides, &thunk)?.filter(|_| is_allowed);
         let function =
             function.ok_or_else(|| Error::Invalid(format!("the callee may not call {} now", escape(name))))?;
@@ -95,7 +90,7 @@ impl<'a> Call<'a> {
     /// A call that shares this one's context.
     fn inner(&mut self, sides: &mut Sides, name: &'a str, described: &'a Described, words: Words) -> Self {
         let mut inner = Call::new(self.tables, name, described, words);
-        (inner.context, inner.connection) = (Some(self.context(sides.caller, sides.callee)), self.connection.clone());
+        (inner.context, inner.connection) = (Some(self.context_of(sides).clone()), self.connection.clone());
         (inner.owner, inner.lent, inner.is_callback) = (self.owner, self.lent.clone(), true);
         inner
     }
@@ -103,7 +98,7 @@ impl<'a> Call<'a> {
     /// A program that the library jumps out of still sees what has been written so far.
     fn send_whole_outputs_back(&mut self, sides: &mut Sides) -> Result<(), Error> {
         let count = self.described.has_filled.as_ref();
-        let now = count.map_or(Ok(None), |count| self.count(sides.callee, count, Holder::None))?;
+        let now = count.map_or(Ok(None), |count| self.count(sides, count, Holder::None))?;
         let before = std::mem::replace(&mut self.filled, now.unwrap_or(0));
         // The element that it is busy with counts too.
         let may_have_changed = |holder| match (holder, now.and_then(|now| now.checked_sub(before))) {
@@ -135,33 +130,23 @@ impl<'a> Call<'a> {
                 } else {
                     Ok(vec![0; size])
                 };
-                let record = self.add_record(passes, 0, read.map_err(|error| about(error, &rule.name))?)?;
+                let record = self.add_record(passes, 0, Some(read.map_err(|error| about(error, &rule.name))?))?;
                 self.records[record].word = Some(rule.at);
             } else if let passes @ Passes::Array { name, extent: Extent::Until(is_last), .. } = rule.passes.bare() {
                 let read = self.read_until(sides, self.tables.layout(name)?, is_last, self.words[rule.at], read_callee);
-                let record = self.add_record(passes, 0, read.map_err(|error| about(error, &rule.name))?)?;
+                let record = self.add_record(passes, 0, Some(read.map_err(|error| about(error, &rule.name))?))?;
                 self.records[record].word = Some(rule.at);
             }
         }
         self.take_notes(sides, &described.notes_before)?;
         self.require(sides, &described.checks_before, Holder::None, "the callee has broken a rule")?;
         for rules in described.pointers.chunk_by(|one, other| one.at == other.at) {
-            let rule = self.choose(sides.callee, rules, Holder::None)?.ok_or_else(damaged)?.0;
+            let rule = self.choose(sides, rules, Holder::None)?.ok_or_else(damaged)?.0;
             let outcome = self.argument_back(sides, rule, blocks);
             self.passed[rule.at] = outcome.map_err(|error| about(error, &rule.name))?;
         }
-        if let Some(word) = described.allocator.as_ref().and_then(|it| it.frees).filter(|&word| self.words[word] != 0) {
-            // It goes now, so that the callee cannot have it freed twice.
-            let connection = self.connection(sides.caller, sides.callee);
-            let mut connection = locked(&connection);
-            let shadow = connection.shadows.remove(&self.words[word]);
-            let (block, size) =
-                shadow.ok_or_else(|| Error::invalid("the callee freed a block that it has not been given"))?;
-            connection.shadows_size -= size + SHADOW_OVERHEAD;
-            self.passed[word] = block;
-            self.copies.push(Copied { original: block, copy: self.words[word], size });
-        }
-        Ok(())
+        let freed = described.allocator.as_ref().and_then(|it| it.frees).filter(|&word| self.words[word] != 0);
+        freed.map_or(Ok(()), |word| self.take_shadow(sides, word))
     }
 
     fn argument_back(
@@ -172,7 +157,7 @@ impl<'a> Call<'a> {
     ) -> Result<u64, Error> {
         let (pointer, passes) = (self.words[rule.at], rule.passes.bare());
         let is_brief = !matches!(passes, Passes::Returned(_));
-        let shape = if is_brief { self.shape(sides.callee, passes, Holder::None) } else { Ok(None) };
+        let shape = if is_brief { self.shape(sides, passes, Holder::None) } else { Ok(None) };
         let shape = match shape {
             Ok(Some(Shape::Bytes(0))) if pointer == 0 => return Ok(0),
             Ok(Some(shape)) if pointer != 0 => shape,
@@ -189,7 +174,11 @@ impl<'a> Call<'a> {
             blocks.push((rule, Copied { original: block, copy: pointer, size: 0 }));
             return Ok(block);
         };
-        let place = Copied { original: sides.caller.allocate(size + 1)?, copy: pointer, size };
+        let capacity = match passes {
+            Passes::Buffer(Buffer { capacity: Some(capacity), .. }) => self.size(sides, capacity, 1, Holder::None)?,
+            _ => 0,
+        };
+        let place = Copied { original: block_with_room(sides.caller, size, capacity)?, copy: pointer, size };
         blocks.push((rule, place));
         // Output starts as the callee has it too. A new block would show the callee whatever the caller did not write over.
         receive_flat(sides, place)
@@ -236,7 +225,7 @@ impl<'a> Call<'a> {
             self.output_there(sides, rule, block).map_err(|error| about(error, &rule.name))?;
         }
         match (&described.allocator, &described.result) {
-            (Some(allocator), _) => self.allocate_for_shadow(sides, allocator),
+            (Some(allocator), _) => self.follow_allocator(sides, allocator),
             (None, Some(passes)) => Ok(self.there(sides, passes, self.result, Holder::None)?.copy),
             (None, None) => Ok(self.result),
         }
@@ -249,41 +238,9 @@ impl<'a> Call<'a> {
         if let Passes::Buffer(buffer) = rule.passes.bare()
             && let Some(filled) = &buffer.filled
         {
-            let size = self.filled_size(sides.callee, filled, buffer.step, Holder::None)?;
+            let size = self.filled_size(sides, filled, buffer.step, Holder::None)?;
             block.size = block.size.min(size);
         }
         sides.caller.send(block, sides.callee.memory_mut())
-    }
-
-    /// The callee cannot use the caller's memory. So the caller's allocator has the last word on each request, and sees
-    /// each block freed, but its block is only a *shadow* of one in the domain.
-    fn allocate_for_shadow(&mut self, sides: &mut Sides, allocator: &Allocator) -> Result<u64, Error> {
-        let (connection, freed) = (self.connection(sides.caller, sides.callee), self.copies.first().copied());
-        let remember = |address: u64, block: u64, size: usize| {
-            let mut connection = locked(&connection);
-            connection.shadows_size = connection.shadows_size.saturating_add(size + SHADOW_OVERHEAD);
-            connection.shadows.insert(address, (block, size));
-            (connection.shadows_size <= MOST_SHADOW_BYTES).then_some(()).ok_or(Error::OutOfMemory(size))
-        };
-        let free = |sides: &mut Sides| freed.map_or(Ok(()), |old| sides.callee.free(old.copy));
-        let Some(size) = &allocator.size else { return free(sides).map(|()| self.result) };
-        let size = self.size(sides.callee, size, 1, Holder::None);
-        if self.result == 0 {
-            // `realloc` frees the block for a size of zero, and leaves it alone when it fails.
-            return match freed {
-                Some(old) if !matches!(size, Ok(0)) => remember(old.copy, old.original, old.size).map(|()| 0),
-                _ => free(sides).map(|()| 0),
-            };
-        }
-        let size = size?;
-        let address = sides.callee.allocate(size.max(1))?;
-        remember(address, self.result, size)?;
-        if let Some(old) = freed {
-            let content = sides.callee.memory().read_vec(old.copy, old.size.min(size))?;
-            sides.callee.memory_mut().write(address, &content)?;
-        } else if allocator.is_zeroed {
-            sides.callee.memory_mut().fill(address, size, 0)?;
-        }
-        free(sides).map(|()| address)
     }
 }

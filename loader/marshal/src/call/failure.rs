@@ -1,7 +1,6 @@
 //! A call that the callee cannot serve, as it has stopped or has broken a rule. Nothing here needs the callee.
 
 use sfi_module::Error;
-use sfi_os::sync::locked;
 
 use super::back::room;
 use super::objects::read_word;
@@ -24,8 +23,10 @@ impl Call<'_> {
     ///
     /// The call must be [connected](Self::connect), and is still to be [released](Self::release).
     pub fn fail(&mut self, caller: &mut dyn Caller, text: u64) -> Result<Report, Error> {
-        let connection = self.connection.clone().ok_or(Error::Closed)?;
-        let context = self.context.clone().unwrap_or_else(|| self.find_context(caller, &connection));
+        if self.context.is_none() {
+            self.find_context(caller);
+        }
+        let context = self.context.clone().ok_or(Error::Closed)?;
         let described = self.described;
         let mut has_ended = false;
         for pointer in described.pointers.iter().filter(|pointer| self.words[pointer.at] != 0).collect::<Vec<_>>() {
@@ -34,21 +35,21 @@ impl Call<'_> {
         // The caller may read its own pointer back, and must not find an earlier one.
         for pointer in &described.pointers {
             if let Passes::Data(Lent { slot: Some(slot), ends_with_call: false }) = *pointer.passes.bare() {
-                locked(&context).set_slot(slot, self.words[pointer.at]);
+                context.set_slot(slot, self.words[pointer.at])?;
                 self.mirror_slot(caller, slot, self.words[pointer.at])?;
             }
         }
-        let slot = |slot: usize| locked(&context).slot(slot);
+        let slot = |slot: usize| context.slot(slot);
         // A later failure must call the caller's latest functions.
         for pointer in &described.pointers {
             if let Passes::Callback(_, Lent { slot: Some(slot), ends_with_call: false }) = *pointer.passes.bare() {
-                locked(&context).set_slot(slot, self.words[pointer.at]);
+                context.set_slot(slot, self.words[pointer.at])?;
             }
         }
         if let Some(Passes::Room(number, size)) = described.result.as_ref().map(Passes::bare) {
             let size = checked_size(self.count_of_arguments(size), 1)?;
             let room = room(caller, &context, *number, Copied { original: 0, copy: 0, size })?;
-            locked(&context).set_slot(*number, room);
+            context.set_slot(*number, room)?;
             return Ok(Report { calls: Vec::new(), result: Some(room) });
         }
         let Some(Failure { result, gives_message, stores, calls }) = &described.failure else {

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 
-use sfi_guest::Guest;
 use sfi_module::Error;
 
 use super::structs::MOST_ELEMENTS;
@@ -30,11 +29,17 @@ pub struct Image {
     pub bytes: Vec<u8>,
     /// The words that are offsets into `bytes`, and will be pointers.
     pub relocations: Vec<usize>,
+    /// The most that it may grow to.
+    limit: usize,
 }
 
 impl Image {
     pub fn of_zeros(size: usize) -> Self {
-        Self { bytes: vec![0; size], relocations: Vec::new() }
+        Self::new(vec![0; size], Vec::new())
+    }
+
+    pub fn new(bytes: Vec<u8>, relocations: Vec<usize>) -> Self {
+        Self { limit: bytes.len(), bytes, relocations }
     }
 
     /// Gives a new block of the caller's.
@@ -50,7 +55,7 @@ impl Image {
     /// Adds zeros, and gives where they start.
     fn grow(&mut self, size: usize) -> Result<usize, Error> {
         let start = self.bytes.len().next_multiple_of(ALIGN);
-        if size > LARGEST.saturating_sub(start) || self.relocations.len() > MOST_ELEMENTS {
+        if size > self.limit.saturating_sub(start) || self.relocations.len() > MOST_ELEMENTS {
             return Err(Error::invalid("it leads to too much to copy"));
         }
         self.bytes.resize(start + size, 0);
@@ -69,22 +74,23 @@ impl<'a> Call<'a> {
     /// None for a pointer with nothing to copy.
     pub(super) fn shape(
         &self,
-        callee: &mut Guest,
+        sides: &mut Sides,
         passes: &'a Passes,
         holder: Holder,
     ) -> Result<Option<Shape<'a>>, Error> {
         Ok(Some(match passes {
-            Passes::Required(inner) => return self.shape(callee, inner, holder),
-            Passes::Returned(returned) => return self.shape(callee, &returned.of, holder),
-            Passes::Kept(kept) => return self.shape(callee, &kept.of, holder),
+            Passes::Required(inner) => return self.shape(sides, inner, holder),
+            Passes::Returned(returned) => return self.shape(sides, &returned.of, holder),
+            Passes::Kept(kept) => return self.shape(sides, &kept.of, holder),
             Passes::String => Shape::String,
-            Passes::Buffer(buffer) => Shape::Bytes(self.size(callee, &buffer.count, buffer.step, holder)?),
+            Passes::Buffer(buffer) => Shape::Bytes(self.size(sides, &buffer.count, buffer.step, holder)?),
             Passes::Struct { name, .. } => self.tables.layout(name).map(|it| Shape::Elements(it, it.size))?,
             Passes::Array { name, extent, .. } => match (self.tables.layout(name)?, extent) {
                 (layout, Extent::Count(count)) => {
-                    Shape::Elements(layout, self.size(callee, count, layout.size, holder)?)
+                    Shape::Elements(layout, self.size(sides, count, layout.size, holder)?)
                 }
                 (layout, Extent::Until(is_last)) => Shape::Until(layout, is_last),
+                (_, Extent::Room(_)) => return Ok(None),
             },
             _ => return Ok(None),
         }))
@@ -98,7 +104,8 @@ impl<'a> Call<'a> {
         read: Option<Vec<u8>>,
         capacity: usize,
     ) -> Result<Image, Error> {
-        let (mut image, mut queue) = (Image::default(), Queue::new());
+        let mut image = Image { limit: sides.caller.memory_limit().min(LARGEST), ..Image::default() };
+        let mut queue = Queue::new();
         self.append(sides, (&mut image, &mut queue), shape, address, read)?;
         image.grow(capacity.saturating_sub(image.bytes.len()))?;
         while let Some((name, shape, address, at)) = queue.pop_front() {
@@ -139,11 +146,12 @@ impl<'a> Call<'a> {
                 image.bytes[start + from..start + to].copy_from_slice(&element[from..to]);
             }
             layout.terminators.iter().for_each(|at| image.bytes[start + at] = 0);
+            layout.seal(&mut image.bytes[start..], sides.callee.base())?;
             for rules in layout.pointers.chunk_by(|one, other| one.at == other.at) {
-                let Some((rule, _)) = self.choose(sides.callee, rules, holder)? else { continue };
+                let Some((rule, _)) = self.choose(sides, rules, holder)? else { continue };
                 let (pointer, at) = (word_at(element, rule.at), start + rule.at);
                 let is_last = matches!(shape, Shape::Until(..)) && start + layout.size == first + theirs.len();
-                let mut follow = || match self.shape(sides.callee, &rule.passes, holder) {
+                let mut follow = || match self.shape(sides, &rule.passes, holder) {
                     _ if is_last => Ok(0),
                     Ok(Some(shape)) if pointer != 0 => {
                         queue.push_back((&rule.name, shape, pointer, at));

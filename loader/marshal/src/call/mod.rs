@@ -7,18 +7,23 @@
 //! |---|---|
 //! | `operands` | the numbers in lengths and conditions |
 //! | `objects` | handles, contexts, and the pointers that the caller lends |
-//! | `there`, `structs` | arguments and their fields, there and back |
+//! | `there`, `structs`, `structs_back` | arguments and their fields, there and back |
+//! | `sealed` | the callee's own words, in a struct that the caller may copy |
 //! | `image`, `back` | copies of what the callee points to |
 //! | `callbacks` | the same steps the other way round |
+//! | `allocators` | callbacks that are the caller's allocator |
 //! | `failure` | a call that the callee cannot serve |
 
+mod allocators;
 mod back;
 mod callbacks;
 mod failure;
 mod image;
 mod objects;
 mod operands;
+mod sealed;
 mod structs;
+mod structs_back;
 mod there;
 
 use sfi_core::arch::registers::Results;
@@ -35,7 +40,7 @@ pub use self::objects::objects_of;
 use crate::caller::Caller;
 use crate::connection::SharedConnection;
 use crate::context::{Copied, SharedContext};
-use crate::description::{Buffer, Check, Count, Described, Direction, Passes, Pointer, Struct};
+use crate::description::{ArrayRoom, Buffer, Check, Count, Described, Direction, Names, Passes, Pointer, Struct};
 use crate::scratch::{Lasting, Scratch};
 use crate::tables::Tables;
 use crate::words::Words;
@@ -65,6 +70,8 @@ struct Record<'a> {
     direction: Direction,
     ends: bool,
     begins: bool,
+    /// For an array whose end the callee chooses.
+    room: Option<&'a ArrayRoom>,
     /// Whether it belongs to something that the callee keeps.
     is_kept: bool,
     place: Copied,
@@ -77,6 +84,14 @@ struct Record<'a> {
     twin: Option<(u64, u64)>,
 }
 
+/// A record's vectors, emptied for another's use.
+#[derive(Default)]
+struct Spare<'a> {
+    old: Vec<u8>,
+    now: Vec<u8>,
+    fields: Vec<Field<'a>>,
+}
+
 /// What a pointer field held on each side, before the call.
 #[derive(Clone, Copy)]
 struct Field<'a> {
@@ -86,6 +101,8 @@ struct Field<'a> {
     place: Copied,
     /// Whether the callee got null or an address that faults, as it has no use for what is there.
     is_withheld: bool,
+    /// Whether the caller just gets its own pointer back, if the callee leaves the field as it is.
+    is_inert: bool,
     /// After the call: what the caller gets, and how far it has advanced.
     back: (u64, usize),
 }
@@ -136,6 +153,7 @@ pub struct Call<'a> {
     /// The originals of the copies that are strings.
     strings: SmallVec<[u64; 2]>,
     records: Vec<Record<'a>>,
+    spares: Vec<Spare<'a>>,
     outputs: Vec<Output<'a>>,
     /// What [`Described::has_filled`] was when output last went back.
     filled: u64,
@@ -172,12 +190,13 @@ fn about(error: Error, name: &str) -> Error {
 
 impl<'a> Call<'a> {
     /// `words` come from [`Described::words`].
+    #[inline]
     pub fn new(tables: &'a Tables, name: &'a str, described: &'a Described, words: Words) -> Self {
         Self {
             tables,
             name,
             described,
-            passed: words.clone(),
+            passed: Words::from_slice(&words),
             words,
             result: 0,
             is_callback: false,
@@ -194,6 +213,7 @@ impl<'a> Call<'a> {
             handed_over: SmallVec::new(),
             strings: SmallVec::new(),
             records: Vec::new(),
+            spares: Vec::new(),
             outputs: Vec::new(),
             filled: 0,
             untils: Vec::new(),
@@ -205,16 +225,52 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Gives the callee's words. Its first `constants` are its own already.
-    pub fn send(&mut self, sides: &mut Sides, constants: usize) -> Result<&[u64], Error> {
-        self.send_all(sides, constants).map_err(|error| about(error, self.name))?;
-        Ok(&self.passed)
+    /// Makes one that has been released into a new one, with the same connection. It then seldom needs to allocate.
+    #[inline]
+    pub fn renew(&mut self, name: &'a str, described: &'a Described, words: Words) {
+        *self = Self {
+            connection: self.connection.take(),
+            records: std::mem::take(&mut self.records),
+            spares: std::mem::take(&mut self.spares),
+            outputs: std::mem::take(&mut self.outputs),
+            ..Self::new(self.tables, name, described, words)
+        };
+    }
+
+    /// For one that has been released, and is to be kept for [`renew`](Self::renew). It lets go of all that is large.
+    pub fn tidy(&mut self) {
+        const MOST_KEPT: usize = 8;
+        const LARGEST_KEPT: usize = 1024;
+        while let Some(Record { mut old, mut now, mut fields, .. }) = self.records.pop() {
+            if self.spares.len() < MOST_KEPT && old.capacity() <= LARGEST_KEPT {
+                old.clear();
+                now.clear();
+                fields.clear();
+                self.spares.push(Spare { old, now, fields });
+            }
+        }
+        self.outputs.clear();
+        self.records.shrink_to(MOST_KEPT);
+        self.outputs.shrink_to(MOST_KEPT);
+        self.context = None;
+    }
+
+    /// The callee's first `constants` words are its own already.
+    #[inline]
+    pub fn send(&mut self, sides: &mut Sides, constants: usize) -> Result<(), Error> {
+        self.send_all(sides, constants).map_err(|error| about(error, self.name))
+    }
+
+    /// The callee's words, once they have been sent.
+    #[inline]
+    pub fn passed(&self) -> &[u64] {
+        &self.passed
     }
 
     fn send_all(&mut self, sides: &mut Sides, constants: usize) -> Result<(), Error> {
         let described = self.described;
         if !self.tables.notes.is_empty() {
-            self.context(sides.caller, sides.callee);
+            self.context_of(sides);
         }
         let arguments =
             || described.pointers.chunk_by(|one, other| one.at == other.at).filter(|it| it[0].at >= constants);
@@ -222,12 +278,12 @@ impl<'a> Call<'a> {
             self.read_ahead(sides, rules).map_err(|error| about(error, &rules[0].name))?;
         }
         // A query in a length or a note needs the callee's handles.
-        for rules in arguments().filter(|rules| objects::is_handle(&rules[0].passes)) {
+        for rules in arguments().filter(|rules| rules[0].passes.is_handle()) {
             self.argument_there(sides, rules)?;
         }
         self.take_notes(sides, &described.notes_before)?;
         self.require(sides, &described.checks_before, Holder::None, "the description does not cover this call")?;
-        for rules in arguments().filter(|rules| !objects::is_handle(&rules[0].passes)) {
+        for rules in arguments().filter(|rules| !rules[0].passes.is_handle()) {
             self.argument_there(sides, rules)?;
         }
         if described.uses_kept {
@@ -264,22 +320,22 @@ impl<'a> Call<'a> {
             self.update_results(sides)?;
         }
         if !described.notes_new.is_empty() {
-            let made = locked(&self.connection(sides.caller, sides.callee)).object(result).map(|it| it.context.clone());
+            let made = locked(self.connection(sides)).object(result).map(|it| it.context.clone());
             made.map_or(Ok(()), |context| self.write_notes(sides, &described.notes_new, &context))?;
         }
-        for (slot, until, holder) in std::mem::take(&mut self.untils) {
-            if self.holds(sides.callee, until, holder)? {
-                locked(&self.context(sides.caller, sides.callee)).clear(slot);
+        while let Some((slot, until, holder)) = self.untils.pop() {
+            if self.holds(sides, until, holder)? {
+                self.context_of(sides).clear(slot)?;
             }
         }
         if let Some(condition) = &described.ends_if
-            && !self.holds(sides.callee, condition, Holder::None)?
+            && !self.holds(sides, condition, Holder::None)?
         {
             self.spare_handles(sides);
         }
-        if described.clears_if.as_ref().map_or(Ok(true), |when| self.holds(sides.callee, when, Holder::None))? {
+        if described.clears_if.as_ref().map_or(Ok(true), |when| self.holds(sides, when, Holder::None))? {
             for &slot in &described.clears {
-                locked(&self.context(sides.caller, sides.callee)).clear(slot);
+                self.context_of(sides).clear(slot)?;
                 self.mirror_slot(sides.caller, slot, 0)?;
             }
         }
@@ -295,6 +351,15 @@ impl<'a> Call<'a> {
     /// Ends all that lasts only for the call. A callee that has been freed is None.
     pub fn release(&mut self, caller: &mut dyn Caller, callee: Option<&mut Guest>) -> Result<(), Error> {
         let mut callee = callee.filter(|callee| !callee.needs_reset());
+        let has_more = self.ending.len() + self.grants.len() + self.owned.len() + self.answers.len() != 0;
+        let outcome =
+            if has_more || self.has_spare_context { self.release_all(caller, callee.as_deref_mut()) } else { Ok(()) };
+        let Some(callee) = callee else { return outcome };
+        outcome.and(std::mem::take(&mut self.scratch).release(callee))
+    }
+
+    /// All but the scratch, which is all that most calls have.
+    fn release_all(&mut self, caller: &mut dyn Caller, mut callee: Option<&mut Guest>) -> Result<(), Error> {
         let mut outcome = Ok(());
         for token in std::mem::take(&mut self.ending) {
             outcome = outcome.and(self.end_object(caller, callee.as_deref_mut(), token));
@@ -312,7 +377,16 @@ impl<'a> Call<'a> {
         for (_, scratch, _) in std::mem::take(&mut self.answers) {
             outcome = outcome.and(scratch.release(callee));
         }
-        outcome.and(std::mem::take(&mut self.scratch).release(callee))
+        outcome
+    }
+
+    #[inline]
+    fn is_among(&self, names: &Names) -> bool {
+        // Callbacks from the callee's own threads have a call with only a name.
+        match self.described.number {
+            0 => names.contains(self.name),
+            _ => self.tables.is_among(self.described, names),
+        }
     }
 
     /// The token of the object that the call is about, or zero.

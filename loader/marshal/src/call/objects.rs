@@ -3,53 +3,35 @@
 use sfi_guest::Guest;
 use sfi_module::Error;
 use sfi_os::sync::locked;
-use smallvec::SmallVec;
 
 use super::back::{free_with, receive_flat};
 use super::{Call, Sides};
 use crate::caller::Caller;
 use crate::connection::{Object, SharedConnection, Thunk, require_room};
-use crate::context::{Context, Copied, SharedContext};
-use crate::description::{Described, Lent, Names, Passes};
-use crate::tables::Tables;
+use crate::context::{Context, Copied, Held, SharedContext};
+use crate::description::{Described, Lent, Names};
 
 /// What the callee holds in place of the caller's data. Each is a multiple of 4 GiB, so following one faults.
 const IN_A_SLOT: u64 = 1 << 32;
 const FIRST_DATA: u64 = 2 << 32;
 const FIRST_LENT: u64 = 1 << 62;
 
-pub fn is_handle(passes: &Passes) -> bool {
-    matches!(passes.bare(), Passes::Handle { .. })
-}
-
 pub fn read_word(caller: &dyn Caller, address: u64) -> Result<u64, Error> {
     let mut bytes = [0; 8];
     caller.read(address, &mut bytes).map(|()| u64::from_le_bytes(bytes))
 }
 
-/// What may be tokens among a call's arguments, in their order. A struct's state may be anything before it begins.
+/// What may be tokens among a call's arguments, in their order.
+#[inline]
 pub fn objects_of(
-    tables: &Tables,
     described: &Described,
     words: &[u64],
     read: impl Fn(u64) -> Option<u64>,
-) -> SmallVec<[u64; 4]> {
-    let mut found = SmallVec::<[(usize, u64); 4]>::new();
-    for pointer in described.pointers.iter().filter(|pointer| words[pointer.at] != 0) {
-        let word = words[pointer.at];
-        match pointer.passes.bare() {
-            Passes::Handle { .. } => found.push((pointer.at, word)),
-            Passes::Struct { name, direction, begins: false, .. } if direction.is_sent() => {
-                let Ok(layout) = tables.layout(name) else { continue };
-                let handles = layout.pointers.iter().filter(|field| is_handle(&field.passes)).map(|field| field.at);
-                let read = |offset| read(word.wrapping_add(offset as u64)).filter(|&it| it != 0);
-                found.extend(layout.state.into_iter().chain(handles).filter_map(read).map(|it| (pointer.at, it)));
-            }
-            _ => {}
-        }
-    }
-    found.sort_by_key(|&(word, _)| word);
-    found.iter().map(|&(_, token)| token).collect()
+) -> impl Iterator<Item = u64> {
+    let given = described.token_places.iter().map(|&(word, offset)| (words[word], offset)).filter(|it| it.0 != 0);
+    given
+        .filter_map(move |(word, offset)| offset.map_or(Some(word), |offset| read(word.wrapping_add(offset as u64))))
+        .filter(|&token| token != 0)
 }
 
 /// `had_object` is false for the context of a call that has failed to make one.
@@ -59,7 +41,7 @@ pub fn end_context(
     mut callee: Option<&mut Guest>,
     had_object: bool,
 ) -> Result<(), Error> {
-    let Context { kept, results, rooms, growing, grants, .. } = std::mem::take(&mut *locked(context));
+    let Held { kept, results, rooms, growing, grants, .. } = context.end();
     let mut outcome = Ok(());
     for grant in grants {
         outcome = outcome.and(caller.revoke(callee.as_deref_mut(), grant, had_object));
@@ -74,8 +56,9 @@ pub fn end_context(
 }
 
 impl<'a> Call<'a> {
-    pub(super) fn connection(&mut self, caller: &mut dyn Caller, callee: &Guest) -> SharedConnection {
-        self.connection.get_or_insert_with(|| caller.connection(callee)).clone()
+    #[inline]
+    pub(super) fn connection(&mut self, sides: &mut Sides) -> &SharedConnection {
+        self.connection.get_or_insert_with(|| sides.caller.connection(sides.callee))
     }
 
     /// For a driver that may need the call to [fail](Self::fail) with no callee, or that knows its context already.
@@ -84,50 +67,51 @@ impl<'a> Call<'a> {
     }
 
     /// It is found when it is first needed.
-    pub fn context(&mut self, caller: &mut dyn Caller, callee: &Guest) -> SharedContext {
-        match &self.context {
-            Some(context) => context.clone(),
-            None => {
-                let connection = self.connection(caller, callee);
-                self.find_context(caller, &connection)
-            }
+    #[inline]
+    pub fn context_of(&mut self, sides: &mut Sides) -> &SharedContext {
+        if self.context.is_none() {
+            self.connection(sides);
+            self.find_context(sides.caller);
         }
+        self.context.as_ref().expect("it has just been found")
     }
 
-    pub(super) fn find_context(&mut self, caller: &dyn Caller, connection: &SharedConnection) -> SharedContext {
-        let tokens = objects_of(self.tables, self.described, &self.words, |address| read_word(caller, address).ok());
-        let mut connection = locked(connection);
-        let first = || Context::with_notes(&self.tables.notes);
-        let owner = tokens.iter().find_map(|&token| Some((token, connection.object(token)?.context.clone())));
+    /// It does nothing unless the call is connected.
+    pub(super) fn find_context(&mut self, caller: &dyn Caller) {
+        let Some(connection) = &self.connection else { return };
+        let mut tokens = objects_of(self.described, &self.words, |address| read_word(caller, address).ok());
+        // The caller's memory is not read under the lock, as that may fault.
+        let owner = tokens.find_map(|token| Some((token, locked(connection).object(token)?.context.clone())));
         self.has_spare_context = owner.is_none() && self.described.makes_object;
-        let context;
-        (self.owner, context) = match owner {
-            Some(owner) => owner,
-            None if self.has_spare_context => (0, first()),
-            None => (0, connection.context.get_or_insert_with(first).clone()),
-        };
-        self.context.insert(context).clone()
+        let (owner, context) = owner.unwrap_or_else(|| {
+            let connection = &mut *locked(connection);
+            if self.has_spare_context {
+                connection.families += 1;
+                return (0, Context::new(self.tables, connection.families));
+            }
+            (0, connection.context.get_or_insert_with(|| Context::new(self.tables, 0)).clone())
+        });
+        (self.owner, self.context) = (owner, Some(context));
     }
 
     pub(super) fn handle_there(&mut self, sides: &mut Sides, kind: &str, ends: bool, token: u64) -> Result<u64, Error> {
-        self.context(sides.caller, sides.callee);
-        let connection = self.connection(sides.caller, sides.callee);
-        let mut connection = locked(&connection);
+        self.context_of(sides);
+        let mut connection = locked(self.connection(sides));
         let object = connection.live(kind, token)?;
         // A host may use an object in the callbacks of the call that ends it. Another domain's threads may not.
         if object.is_ending && (ends || sides.caller.domain().is_some()) {
             return Err(Error::Invalid(format!("{token:#x} is not a live handle of this type: it is being ended")));
         }
-        if ends {
-            object.is_ending = true;
-            self.ending.push(token);
-        }
-        Ok(object.address)
+        object.is_ending |= ends;
+        let address = object.address;
+        drop(connection);
+        self.ending.extend(ends.then_some(token));
+        Ok(address)
     }
 
     /// The call has not ended them after all.
     pub(super) fn spare_handles(&mut self, sides: &mut Sides) {
-        let connection = self.connection(sides.caller, sides.callee);
+        let connection = self.connection(sides).clone();
         for token in std::mem::take(&mut self.ending) {
             if let Some(object) = locked(&connection).object(token) {
                 object.is_ending = false;
@@ -142,7 +126,7 @@ impl<'a> Call<'a> {
         begins: bool,
         address: u64,
     ) -> Result<u64, Error> {
-        let connection = self.connection(sides.caller, sides.callee);
+        let connection = self.connection(sides).clone();
         let known = {
             let mut connection = locked(&connection);
             let token = connection.token(kind, address).filter(|_| !begins);
@@ -160,8 +144,7 @@ impl<'a> Call<'a> {
         block: Option<u64>,
         is_borrowed: bool,
     ) -> Result<u64, Error> {
-        let (connection, mut context) =
-            (self.connection(sides.caller, sides.callee), self.context(sides.caller, sides.callee));
+        let (connection, mut context) = (self.connection(sides).clone(), self.context_of(sides).clone());
         require_room(locked(&connection).object_count())?;
         let stand_in = self.tables.stand_ins.get(kind);
         let token = sides.caller.issue_token(stand_in.map_or(0, |it| it.size))?;
@@ -170,11 +153,10 @@ impl<'a> Call<'a> {
         } else if std::mem::take(&mut self.has_spare_context) {
             self.owner = token;
         } else {
-            let inherited = locked(&context).inherited();
-            context = inherited;
+            context = context.inherited();
         }
         if let Some(slot) = stand_in.and_then(|it| it.starts_with) {
-            let value = locked(&context).slot(slot);
+            let value = context.slot(slot);
             sides.caller.write(token, &value.to_le_bytes())?;
         }
         let object = Object { kind: kind.into(), address, context, block, is_borrowed, is_ending: false };
@@ -198,22 +180,22 @@ impl<'a> Call<'a> {
 
     /// Brings up to date the earlier results that this call may have changed, of any object that it was passed.
     pub(super) fn update_results(&mut self, sides: &mut Sides) -> Result<(), Error> {
-        let tokens =
-            objects_of(self.tables, self.described, &self.words, |address| read_word(sides.caller, address).ok());
-        let connection = self.connection(sides.caller, sides.callee);
+        let tokens: Vec<_> =
+            objects_of(self.described, &self.words, |address| read_word(sides.caller, address).ok()).collect();
+        let connection = self.connection(sides).clone();
         let of_objects =
             tokens.iter().filter_map(|&token| locked(&connection).object(token).map(|it| it.context.clone()));
         let own = locked(&connection).context.clone();
         for context in of_objects.chain(own) {
             let is_changed = |followed: &&(Copied, Names)| followed.1.contains(self.name);
-            let places: Vec<_> = locked(&context).followed.iter().filter(is_changed).map(|it| it.0).collect();
+            let places: Vec<_> = context.held().followed.iter().filter(is_changed).map(|it| it.0).collect();
             places.into_iter().try_for_each(|place| receive_flat(sides, place).map(drop))?;
         }
         Ok(())
     }
 
     pub(super) fn set_slot(&mut self, sides: &mut Sides, slot: usize, value: u64) -> Result<(), Error> {
-        locked(&self.context(sides.caller, sides.callee)).set_slot(slot, value);
+        self.context_of(sides).set_slot(slot, value)?;
         self.mirror_slot(sides.caller, slot, value)
     }
 
@@ -229,10 +211,11 @@ impl<'a> Call<'a> {
         }
     }
 
+    #[inline]
     pub(super) fn slot(&mut self, sides: &mut Sides, slot: usize) -> u64 {
         match self.lent.iter().find(|lent| lent.0 == Some(slot)) {
             Some(&(_, value)) => value,
-            None => locked(&self.context(sides.caller, sides.callee)).slot(slot),
+            None => self.context_of(sides).slot(slot),
         }
     }
 
@@ -253,7 +236,7 @@ impl<'a> Call<'a> {
             Lent { slot: Some(_), .. } => Ok(IN_A_SLOT),
             Lent { ends_with_call: true, .. } => Ok(FIRST_LENT + ((self.lent.len() as u64 - 1) << 32)),
             _ => {
-                let connection = self.connection(sides.caller, sides.callee);
+                let connection = self.connection(sides).clone();
                 let connection = &mut *locked(&connection);
                 let next = connection.data.len();
                 if !connection.data_places.contains_key(&value) {
@@ -273,7 +256,7 @@ impl<'a> Call<'a> {
             None if token == 0 => Some(0),
             None if token >= FIRST_LENT => place(FIRST_LENT).and_then(|at| self.lent.get(at)).map(|lent| lent.1),
             None => {
-                let connection = self.connection(sides.caller, sides.callee);
+                let connection = self.connection(sides).clone();
                 place(FIRST_DATA).and_then(|at| locked(&connection).data.get(at).copied())
             }
         };
@@ -292,7 +275,7 @@ impl<'a> Call<'a> {
             return Ok(0);
         }
         let function = if lent.slot.is_some() { 0 } else { value };
-        let connection = self.connection(sides.caller, sides.callee);
+        let connection = self.connection(sides).clone();
         let thunks = &mut locked(&connection).thunks;
         let known = thunks.iter().position(|thunk| thunk.function == function && *thunk.name == *name);
         let number = known.unwrap_or(thunks.len());
@@ -314,7 +297,7 @@ impl<'a> Call<'a> {
 
     /// None if it is not one of the caller's functions of this type.
     pub(super) fn callback_back(&mut self, sides: &mut Sides, name: &str, address: u64) -> Result<Option<u64>, Error> {
-        let connection = self.connection(sides.caller, sides.callee);
+        let connection = self.connection(sides).clone();
         let thunk = locked(&connection).thunks.iter().find(|it| it.address == address && *it.name == *name).cloned();
         thunk.map_or(Ok(None), |thunk| self.function_of(sides, &thunk))
     }

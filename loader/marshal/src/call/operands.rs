@@ -1,13 +1,12 @@
 //! The numbers in lengths and conditions.
 
-use sfi_guest::Guest;
 use sfi_module::Error;
-use sfi_os::sync::locked;
 use sfi_verifier::escape;
 
 use super::{Call, Holder, Record, Sides, checked_size};
-use crate::context::SharedContext;
-use crate::description::{Check, Count, Operand};
+use crate::context::Context;
+use crate::description::{Bytes, Check, Count, Operand};
+use crate::length::Length;
 use crate::tables::damaged;
 use crate::words::REGISTER_WORDS;
 
@@ -26,7 +25,7 @@ impl Record<'_> {
 impl Call<'_> {
     fn operand(
         &self,
-        callee: Option<&mut Guest>,
+        sides: Option<&mut Sides>,
         operand: &Operand,
         holder: Holder,
         is_old: bool,
@@ -51,50 +50,69 @@ impl Call<'_> {
             }
             (Operand::Field(number), Holder::Bytes(bytes)) => number.read(bytes, number.at),
             (Operand::Field(_), Holder::None) => None,
-            (&Operand::Note(note), _) => self.context.as_ref().and_then(|it| locked(it).notes.get(note).copied()),
+            (&Operand::Note(note), _) => self.context.as_ref().and_then(|it| it.note(note)).map(i128::from),
             (&Operand::Elements(word), _) => {
                 let array = self.records.iter().find(|each| each.word == Some(word));
                 Some(array.map_or(0, |it| (it.old.len() / it.layout.size) as i128 - 1))
             }
-            (Operand::Old(operand), _) => return self.operand(callee, operand, holder, true),
+            (Operand::Old(operand), _) => return self.operand(sides, operand, holder, true),
             (&Operand::Passed(word), _) => {
                 (if self.is_callback { &self.words } else { &self.passed }).get(word).map(|&word| word.into())
             }
-            (Operand::Query(name, arguments, result), _) => match callee {
-                Some(callee) => Some(result.of_word(self.query(callee, name, arguments, holder)?)),
+            (Operand::Query(name, arguments, result), _) => match sides {
+                Some(sides) => Some(result.of_word(self.query(sides, name, arguments, holder)?)),
                 None => None,
             },
+            (Operand::Bytes(bytes), _) => sides.map(|sides| self.bytes(sides, bytes)).transpose()?,
         };
         found.ok_or_else(damaged)
     }
 
     /// The answer is the callee's, so it is no more to be believed than any other.
-    fn query(&self, callee: &mut Guest, name: &str, arguments: &[Count], holder: Holder) -> Result<u64, Error> {
+    fn query(&self, sides: &mut Sides, name: &str, arguments: &[Count], holder: Holder) -> Result<u64, Error> {
         let mut words = [0; REGISTER_WORDS];
         for (word, argument) in words.iter_mut().zip(arguments) {
             let no_value = || Error::Invalid(format!("an argument of {} has no value", escape(name)));
-            *word = self.value(callee, argument, holder)?.ok_or_else(no_value)? as u64;
+            *word = self.value(sides, argument, holder)?.ok_or_else(no_value)? as u64;
         }
-        callee.call(callee.module().function(name)?, words)
+        sides.callee.call(sides.callee.module().function(name)?, words)
     }
 
-    fn value(&self, callee: &mut Guest, count: &Count, holder: Holder) -> Result<Option<i128>, Error> {
-        count.value(&mut |operand| self.operand(Some(callee), operand, holder, false))
+    /// They are the caller's own, which the callee cannot have chosen.
+    fn bytes(&self, sides: &mut Sides, bytes: &Bytes) -> Result<i128, Error> {
+        let mut number = |count| Ok(self.size(sides, count, 1, Holder::None)? as i128);
+        let (length, start) = (number(&bytes.length)?, number(&bytes.start)? - number(&bytes.skipped)?);
+        let (address, mut word) = (*self.words.get(bytes.at).ok_or_else(damaged)?, [0; 8]);
+        let (first, end) = (start.max(0), length.min(start + bytes.size.min(8) as i128));
+        if address != 0 && first < end {
+            let part = &mut word[(first - start) as usize..(end - start) as usize];
+            sides.caller.read(address.wrapping_add(first as u64), part)?;
+        }
+        Ok(u64::from_le_bytes(word).into())
     }
 
     #[inline]
-    pub(super) fn count(&self, callee: &mut Guest, count: &Count, holder: Holder) -> Result<Option<u64>, Error> {
-        count.evaluate(&mut |operand| self.operand(Some(callee), operand, holder, false))
+    fn value(&self, sides: &mut Sides, count: &Count, holder: Holder) -> Result<Option<i128>, Error> {
+        match count {
+            // Most are just this.
+            Length::Leaf(operand) => self.operand(Some(sides), operand, holder, false).map(Some),
+            _ => count.value(&mut |operand| self.operand(Some(sides), operand, holder, false)),
+        }
     }
 
-    pub(super) fn size(&self, callee: &mut Guest, count: &Count, step: usize, holder: Holder) -> Result<usize, Error> {
-        checked_size(self.count(callee, count, holder)?, step)
+    #[inline]
+    pub(super) fn count(&self, sides: &mut Sides, count: &Count, holder: Holder) -> Result<Option<u64>, Error> {
+        Ok(self.value(sides, count, holder)?.and_then(|value| value.try_into().ok()))
+    }
+
+    pub(super) fn size(&self, sides: &mut Sides, count: &Count, step: usize, holder: Holder) -> Result<usize, Error> {
+        checked_size(self.count(sides, count, holder)?, step)
     }
 
     /// In bytes.
     pub(super) fn filled_size(
         &self,
-        callee: &mut Guest,
+        sides: &mut Sides,
         filled: &Count,
         step: usize,
         holder: Holder,
@@ -103,7 +121,7 @@ impl Call<'_> {
             Operand::Behind(number) if self.records.iter().all(|record| record.word != Some(number.at)) => {
                 Err(Error::invalid("its length is behind a null pointer"))
             }
-            _ => self.operand(Some(callee), operand, holder, false),
+            _ => self.operand(Some(sides), operand, holder, false),
         });
         checked_size(count?, step)
     }
@@ -114,10 +132,11 @@ impl Call<'_> {
     }
 
     /// A condition that has no value does not hold.
-    pub(super) fn holds(&self, callee: &mut Guest, condition: &Count, holder: Holder) -> Result<bool, Error> {
-        Ok(self.value(callee, condition, holder)?.is_some_and(|value| value != 0))
+    pub(super) fn holds(&self, sides: &mut Sides, condition: &Count, holder: Holder) -> Result<bool, Error> {
+        Ok(self.value(sides, condition, holder)?.is_some_and(|value| value != 0))
     }
 
+    #[inline]
     pub(super) fn require(
         &self,
         sides: &mut Sides,
@@ -125,28 +144,24 @@ impl Call<'_> {
         holder: Holder,
         if_not: &str,
     ) -> Result<(), Error> {
-        checks.iter().try_for_each(|check| check.require(self.value(sides.callee, &check.0, holder)?, if_not))
+        checks.iter().try_for_each(|check| check.require(self.value(sides, &check.0, holder)?, if_not))
     }
 
     /// Each sees those before it.
+    #[inline]
     pub(super) fn take_notes(&mut self, sides: &mut Sides, notes: &[(usize, Count)]) -> Result<(), Error> {
         if notes.is_empty() {
             return Ok(());
         }
-        let context = self.context(sides.caller, sides.callee);
-        self.write_notes(sides, notes, &context)
+        self.context_of(sides);
+        self.context.as_ref().map_or(Ok(()), |context| self.write_notes(sides, notes, context))
     }
 
-    pub(super) fn write_notes(
-        &self,
-        sides: &mut Sides,
-        notes: &[(usize, Count)],
-        to: &SharedContext,
-    ) -> Result<(), Error> {
+    pub(super) fn write_notes(&self, sides: &mut Sides, notes: &[(usize, Count)], to: &Context) -> Result<(), Error> {
         for (note, count) in notes {
-            let value = self.value(sides.callee, count, Holder::None)?;
-            let value = value.ok_or_else(|| Error::invalid("a note is negative, overflows, or divides by zero"))?;
-            *locked(to).notes.get_mut(*note).ok_or_else(damaged)? = value;
+            let value = self.value(sides, count, Holder::None)?.and_then(|value| value.try_into().ok());
+            let wrong = || Error::invalid("a note is negative, overflows, or divides by zero");
+            to.set_note(*note, value.ok_or_else(wrong)?)?;
         }
         Ok(())
     }

@@ -37,16 +37,17 @@ fn uncopied(original: u64, copy: u64) -> Copied {
 
 impl<'a> Call<'a> {
     /// The first of the rules for one place whose condition holds, and whether it is for this function.
+    #[inline(always)]
     pub(super) fn choose(
         &self,
-        callee: &mut Guest,
+        sides: &mut Sides,
         rules: &'a [Pointer],
         holder: Holder,
     ) -> Result<Option<(&'a Pointer, bool)>, Error> {
         let mut unused = None;
         for rule in rules {
-            if rule.when.as_ref().map_or(Ok(true), |when| self.holds(callee, when, holder))? {
-                if rule.used_by.as_ref().is_none_or(|users| users.contains(self.name)) {
+            if rule.when.as_ref().map_or(Ok(true), |when| self.holds(sides, when, holder))? {
+                if rule.used_by.as_ref().is_none_or(|users| self.is_among(users)) {
                     return Ok(Some((rule, true)));
                 }
                 unused = unused.or(Some((rule, false)));
@@ -59,7 +60,7 @@ impl<'a> Call<'a> {
         let (word, name) = (rules[0].at, &*rules[0].name);
         self.subject = name;
         let mut pass = || {
-            let rule = self.choose(sides.callee, rules, Holder::None)?.ok_or_else(damaged)?.0;
+            let rule = self.choose(sides, rules, Holder::None)?.ok_or_else(damaged)?.0;
             match (rule.passes.bare(), self.records.iter().position(|record| record.word == Some(word))) {
                 (Passes::Kept(kept), read_ahead) => {
                     // That has served the checks and notes, and the lasting copy now takes its place.
@@ -103,7 +104,7 @@ impl<'a> Call<'a> {
             Passes::String => return self.string_there(sides, original),
             Passes::GivenBack => {
                 sides.caller.free(original)?;
-                locked(&self.connection(sides.caller, sides.callee)).originals.remove(&original).unwrap_or(0)
+                locked(self.connection(sides)).originals.remove(&original).unwrap_or(0)
             }
             Passes::Handle { kind, ends, .. } => self.handle_there(sides, kind, *ends, original)?,
             Passes::Struct { .. } | Passes::Array { .. } if self.depth < DEEPEST => {
@@ -118,7 +119,7 @@ impl<'a> Call<'a> {
             }
             Passes::Shared => in_region(sharer(sides.caller)?, sides.callee, original, 1, false)?,
             Passes::SharedBuffer(buffer) => {
-                let size = self.size(sides.callee, &buffer.count, buffer.step, holder).unwrap_or(usize::MAX);
+                let size = self.size(sides, &buffer.count, buffer.step, holder).unwrap_or(usize::MAX);
                 in_region(sharer(sides.caller)?, sides.callee, original, size, buffer.direction.comes_back())?
             }
             Passes::List => self.list_of_zeros(sides.callee)?,
@@ -154,11 +155,11 @@ impl<'a> Call<'a> {
         original: u64,
         holder: Holder<'a>,
     ) -> Result<Copied, Error> {
-        let count = self.count(sides.callee, &buffer.count, holder)?;
-        let position = buffer.position.as_ref().map_or(Ok(Some(0)), |it| self.count(sides.callee, it, holder))?;
+        let count = self.count(sides, &buffer.count, holder)?;
+        let position = buffer.position.as_ref().map_or(Ok(Some(0)), |it| self.count(sides, it, holder))?;
         // A position past the end is the library's to refuse.
         let (whole, before) = (checked_size(count, buffer.step)?, checked_size(position, buffer.step)?);
-        let behind = self.behind(sides.callee, buffer, holder)?;
+        let behind = self.behind(sides, buffer, holder)?;
         let start = original.wrapping_add(before as u64).wrapping_sub(behind);
         let size = whole.saturating_sub(before);
         let direction = buffer.direction;
@@ -192,27 +193,27 @@ impl<'a> Call<'a> {
     }
 
     /// How many of a buffer's bytes lie before the pointer to it.
-    pub(super) fn behind(&self, callee: &mut Guest, buffer: &Buffer, holder: Holder) -> Result<u64, Error> {
-        buffer.reach.as_deref().map_or(Ok(0), |(before, _)| Ok(self.size(callee, before, 1, holder)? as u64))
+    #[inline]
+    pub(super) fn behind(&self, sides: &mut Sides, buffer: &Buffer, holder: Holder) -> Result<u64, Error> {
+        buffer.reach.as_deref().map_or(Ok(0), |(before, _)| Ok(self.size(sides, before, 1, holder)? as u64))
     }
 
     pub(super) fn output_back(&mut self, sides: &mut Sides, output: Output<'a>) -> Result<(), Error> {
         let Output { buffer, holder, place, elements: (start, count), .. } = output;
         let mut size = place.size;
         if let Some(position) = &buffer.position {
-            let (end, count_now) =
-                (self.count(sides.callee, position, holder)?, self.count(sides.callee, &buffer.count, holder)?);
+            let (end, count_now) = (self.count(sides, position, holder)?, self.count(sides, &buffer.count, holder)?);
             let end = end.filter(|end| (start..=count.max(start)).contains(end) && count_now == Some(count));
             let end = end.ok_or_else(|| {
                 Error::invalid("the callee moved its position back or outside, or changed its length")
             })?;
             size = (end - start) as usize * buffer.step;
         } else if let Some(filled) = &buffer.filled {
-            size = self.filled_size(sides.callee, filled, buffer.step, holder)?;
+            size = self.filled_size(sides, filled, buffer.step, holder)?;
             crate::counts::require_within(size, place.size)?;
         }
         if !buffer.direction.comes_back() {
-            sides.caller.note_progress(size);
+            sides.caller.note_progress(size, place.size);
             return Ok(());
         }
         if buffer.is_string && size != 0 {
@@ -234,13 +235,12 @@ impl<'a> Call<'a> {
         again: Option<Again>,
     ) -> Result<Copied, Error> {
         if original == 0 {
-            kept.slot.into_iter().for_each(|slot| locked(&self.context(sides.caller, sides.callee)).clear(slot));
-            return Ok(Copied::default());
+            return kept.slot.map_or(Ok(()), |slot| self.context_of(sides).clear(slot)).map(|()| Copied::default());
         }
-        let context = self.context(sides.caller, sides.callee);
+        let context = self.context_of(sides).clone();
         let is_earlier = |other: &KeptCopy| kept.slot.is_some() && other.slot == kept.slot;
-        let earlier = locked(&context).kept.iter().find(|it| is_earlier(it)).map(|it| it.room.rewound());
-        require_room(locked(&context).kept.len())?;
+        let earlier = context.held().kept.iter().find(|it| is_earlier(it)).map(|it| it.room.rewound());
+        require_room(context.held().kept.len())?;
 
         let (first_copy, first_record) = (self.copies.len(), self.records.len());
         let outer = self.lasting.replace(earlier.unwrap_or_default());
@@ -252,20 +252,20 @@ impl<'a> Call<'a> {
             self.untils.push((slot, until, holder));
         }
         let copies = self.copies[first_copy..].to_vec();
-        let mut context = locked(&context);
-        context.kept.retain(|other| !is_earlier(other));
-        context.kept.push(KeptCopy { slot: kept.slot, room, copies, again: again.filter(|_| outcome.is_ok()) });
+        let mut held = context.held();
+        held.kept.retain(|other| !is_earlier(other));
+        held.kept.push(KeptCopy { slot: kept.slot, room, copies, again: again.filter(|_| outcome.is_ok()) });
         outcome
     }
 
     /// Copies again what earlier calls gave the callee to keep, if this one uses it.
     pub(super) fn repeat_kept(&mut self, sides: &mut Sides) -> Result<(), Error> {
-        let context = self.context(sides.caller, sides.callee);
-        let all: Vec<_> = locked(&context).kept.iter().filter_map(|kept| kept.again.clone()).collect();
+        let context = self.context_of(sides).clone();
+        let all: Vec<_> = context.held().kept.iter().filter_map(|kept| kept.again.clone()).collect();
         for again in all {
             let rule = self.tables.function(&again.function)?.pointers.get(again.index).ok_or_else(damaged)?;
             let Passes::Kept(kept) = rule.passes.bare() else { return Err(damaged()) };
-            if !kept.used_by.contains(self.name) || *again.function == *self.name {
+            if !self.is_among(&kept.used_by) || *again.function == *self.name {
                 continue;
             }
             let own_words = std::mem::replace(&mut self.words, again.words.clone());
@@ -279,10 +279,10 @@ impl<'a> Call<'a> {
 
     /// Sends the start of a result that the caller has filled.
     pub(super) fn send_room(&mut self, sides: &mut Sides, slot: usize, size: &Count) -> Result<(), Error> {
-        let context = self.context(sides.caller, sides.callee);
+        let context = self.context_of(sides).clone();
         let room =
-            locked(&context).rooms.iter().find(|room| room.slot == slot).map(|room| room.place).unwrap_or_default();
-        let size = self.count(sides.callee, size, Holder::None)?.unwrap_or(0) as usize;
+            context.held().rooms.iter().find(|room| room.slot == slot).map(|room| room.place).unwrap_or_default();
+        let size = self.count(sides, size, Holder::None)?.unwrap_or(0) as usize;
         sides.caller.send(Copied { size: size.min(room.size), ..room }, sides.callee.memory_mut())
     }
 
@@ -295,11 +295,11 @@ impl<'a> Call<'a> {
             FileBy::Path | FileBy::Stream if original == 0 => return Ok(0),
             _ => {}
         }
-        let context = self.context(sides.caller, sides.callee);
-        require_room(locked(&context).grants.len())?;
+        let context = self.context_of(sides).clone();
+        require_room(context.held().grants.len())?;
         let (number, word) = sides.caller.grant(sides.callee, grant, (original, &self.words), &context)?;
         match grant.is_kept {
-            true => locked(&context).grants.push(number),
+            true => context.held().grants.push(number),
             false => self.grants.push(number),
         }
         if grant.by == FileBy::Path { Ok(self.string_there(sides, original)?.copy) } else { Ok(word) }

@@ -4,7 +4,6 @@
 //! looks at the counts. So one sees the other, and the child starts with every lock free and its data whole.
 
 use std::cell::Cell;
-use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
@@ -39,7 +38,7 @@ thread_local! {
 
 /// No other thread forks while this lives.
 #[must_use]
-pub struct Postponed(PhantomData<*const ()>);
+pub struct Postponed(*const Local);
 
 #[inline]
 pub fn postpone() -> Postponed {
@@ -51,8 +50,9 @@ pub fn postpone() -> Postponed {
                 give_way(count);
             }
         }
-    });
-    Postponed(PhantomData)
+        // In a shared object, finding a thread's variable again would take another call.
+        Postponed(local)
+    })
 }
 
 #[cold]
@@ -69,12 +69,12 @@ fn give_way(count: &AtomicUsize) {
 impl Drop for Postponed {
     #[inline]
     fn drop(&mut self) {
-        LOCAL.with(|local| {
-            if local.depth.get() == 1 {
-                local.count().0.fetch_sub(1, Release);
-            }
-            local.depth.set(local.depth.get() - 1);
-        });
+        // SAFETY: it cannot leave its thread, whose variable has no destructor and so lasts as long as the thread.
+        let local = unsafe { &*self.0 };
+        if local.depth.get() == 1 {
+            local.count().0.fetch_sub(1, Release);
+        }
+        local.depth.set(local.depth.get() - 1);
     }
 }
 

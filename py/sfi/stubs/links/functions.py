@@ -1,10 +1,7 @@
 """Describes functions and callbacks as a whole."""
 
-from collections.abc import Iterator
-from typing import Any
-
 from sfi.stubs import abi, expressions, model
-from sfi.stubs.description import Description, Json
+from sfi.stubs.description import Description, Json, tables_in
 from sfi.stubs.lengths import has_counter_before, is_counter
 from sfi.stubs.links.masks import Registers
 from sfi.stubs.links.operands import Names, Refusal, number
@@ -33,22 +30,15 @@ def _is_list(parameter: Parameter) -> bool:
     return isinstance(target, Record) and "va_list_tag" in target.name
 
 
-def _parts(value: Any) -> Iterator[Json]:
-    """Each table in it, at any depth."""
-    if isinstance(value, dict):
-        yield value
-    if isinstance(value, dict | list | tuple):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _parts(each)
-
-
 def _can_be_repeated(passes: Passes) -> bool:
     """Whether a proxy can pass the argument again later, to another domain."""
     match passes:
         case {"kept": {"of": inner}} | {"required": inner}:
             return _can_be_repeated(inner)
         case {"buffer": {"direction": "in", "count": count}}:
-            return not any({"behind", "sum", "query", "note"} & it.keys() for it in _parts(count))
+            return not any(
+                {"behind", "sum", "query", "note", "bytes"} & it.keys() for it in tables_in(count)
+            )
     return passes in ("string", "null") or "data" in passes or "callback" in passes
 
 
@@ -187,12 +177,12 @@ class _Describer:
 
     def makes_object(self, described: Json) -> bool:
         """Whether it gives a handle, or takes a struct that may get state."""
-        found = [*_parts(described.get("result"))]
-        for struct in (it["struct"] for it in _parts(described["pointers"]) if "struct" in it):
+        found = [*tables_in(described.get("result"))]
+        for struct in (it["struct"] for it in tables_in(described["pointers"]) if "struct" in it):
             known = self.description.structs.get(struct["name"], {})
             if "state" in known:
                 return True
-            found += _parts(known.get("pointers")) if struct["direction"] != "in" else ()
+            found += tables_in(known.get("pointers")) if struct["direction"] != "in" else ()
         return any("handle" in each for each in found)
 
     def function(self, signature: Signature, owner: str, is_callback: bool = False) -> Json:
@@ -252,13 +242,13 @@ class _Describer:
 
     def replicas_ended_by(self, described: Json) -> str:
         """For a function whose result is immutable."""
-        result = [each["handle"] for each in _parts(described.get("result")) if "handle" in each]
+        result = [each["handle"] for each in tables_in(described.get("result")) if "handle" in each]
         if not result or not result[0].get("begins"):
             raise Refusal("its result: only a handle that `begins` can be `immutable`")
         for each in described.get("pointers", ()):
             if "when" in each or not _can_be_repeated(each["passes"]):
                 raise Refusal(f"{each['name']}: what is `immutable` is made only from plain input")
-        callbacks = (it["callback"][0] for it in _parts(described) if "callback" in it)
+        callbacks = (it["callback"][0] for it in tables_in(described) if "callback" in it)
         if any("stack" in self.description.callbacks[it].get("arguments", {}) for it in callbacks):
             raise Refusal("its result: it is `immutable`, and a callback has too many arguments")
         for name, other in self.description.functions.items():
@@ -277,10 +267,10 @@ class _Describer:
                     del self.description.functions[each.symbol]
                     self.description.refused[each.symbol] = str(refusal)
         functions = self.description.functions
-        for returned in [each["returned"] for each in _parts(functions) if "returned" in each]:
+        for returned in [each["returned"] for each in tables_in(functions) if "returned" in each]:
             for name in functions.keys() & returned.get("changed_by", ()):
                 functions[name]["changes_results"] = True
-        for kept in [each["kept"] for each in _parts(functions) if "kept" in each]:
+        for kept in [each["kept"] for each in tables_in(functions) if "kept" in each]:
             for name in functions.keys() & kept.get("used_by", ()):
                 functions[name]["uses_kept"] = True
         for described in functions.values():

@@ -115,6 +115,23 @@ class Names:
                 return {"elements": word}
         raise Refusal(f"`count({name})` needs a callback's parameter with `until`")
 
+    def bytes(self, name: str, start: Expression, size: int, skipped: Expression = 0) -> Json:
+        parameters = self.signature.parameters if self.signature and not self.is_callback else ()
+        for word, each in zip(self.words, parameters, strict=False):
+            type, rule = each.type, each.transfer
+            if each.name != name or not isinstance(type, Pointer) or rule.length is None:
+                continue
+            is_input = rule.direction == "in" or (type.const and rule.direction is None)
+            is_circular = any(it[0] == "bytes" for it in expressions.operations(rule.length))
+            if is_input and rule.when is None and not is_circular and 1 <= size <= 8:
+                step = {"fixed": (rule.cast or type.target).size or 1}
+                keys = {"at": word, "length": ["*", self.count(rule.length), step], "size": size}
+                places = {"start": self.translated(start), "skipped": self.translated(skipped)}
+                return {"bytes": keys | places}
+        raise Refusal(
+            f"`bytes({name}, ...)` reads from 1 to 8 bytes of a function's input that has a `length`"
+        )
+
     def translated(self, part: Expression) -> Count:
         match part:
             case int():
@@ -127,6 +144,8 @@ class Names:
                 return {"sum": number(behind["type"], behind["at"], name)}
             case ("count", str(name)):
                 return self.elements(name)
+            case ("bytes", str(name), start, int(size), *skipped) if len(skipped) < 2:
+                return self.bytes(name, start, size, *skipped)
             case ("old", str(name)):
                 return {"old": self.place(name)}
             case (sign, *operands) if sign in expressions.OPERATORS:

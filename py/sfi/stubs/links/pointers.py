@@ -87,13 +87,15 @@ class Pointers:
         self.grant = grant
         self.interface, self.is_proxy, self.callback = interface, is_proxy, callback
         self.description = Description(notes=[*interface.notes.values()])
-        self.slots: dict[str, int] = {}
         self.refused_structs: dict[Record, str] = {}
         self.begun: list[Record] = []
         self.unnamed: dict[str, str] = {}
 
     def slot(self, name: str | None) -> int | None:
-        return None if name is None else self.slots.setdefault(name, len(self.slots))
+        slots = self.description.slots
+        if name is not None and name not in slots:
+            slots.append(name)
+        return None if name is None else slots.index(name)
 
     def lent(self, rule: Transfer) -> Json:
         return _stated(slot=self.slot(rule.slot), ends_with_call=rule.kept is False)
@@ -181,7 +183,11 @@ class Pointers:
                 is_last = replace(site.names, holder=target, prefix="").count(rule.until)
             else:
                 is_last = ["==", {"field": number(model.ULONG, 0)}, {"fixed": 0}]
-            return {"array": {"name": name, "direction": direction, "extent": {"until": is_last}}}
+            end: Json = {"until": is_last}
+            if direction == "out" and rule.length is not None and not site.is_from_library:
+                room = {"capacity": site.names.count(rule.length), "is_last": is_last}
+                end = {"room": room | _stated(filled=rule.filled and site.names.count(rule.filled))}
+            return {"array": {"name": name, "direction": direction, "extent": end}}
         if rule.filled is not None:
             raise Refusal("it is an array whose elements hold pointers, so it has no `capacity`")
         if rule.length not in (None, 1):
@@ -219,16 +225,22 @@ class Pointers:
                 filled=rule.filled and count(rule.filled),
                 position=rule.position and count(rule.position),
                 reach=rule.reach and [*map(count, rule.reach)],
+                capacity=self.room(target, rule, site) if site.kind == "argument" else None,
                 advances=rule.advances,
                 is_partial=rule.partial,
                 is_string=rule.string,
             )
         }
 
+    def room(self, target: Type, rule: Transfer, site: Site) -> Count | None:
+        """In bytes."""
+        step = {"fixed": target.size or 1}
+        return ["*", site.names.count(rule.room), step] if rule.room else None
+
     def returned(self, of: Passes, target: Type, rule: Transfer, site: Site) -> Json:
         if rule.free not in (None, "__sfi_free") and not self.is_proxy:
             raise Refusal(f"the caller would give its own copy to {rule.free}")
-        room = rule.room and ["*", site.names.count(rule.room), {"fixed": target.size or 1}]
+        room = self.room(target, rule, site)
         keys = _stated(free=rule.free, freed_by=rule.freed_by, slot=self.slot(rule.slot))
         keys |= _stated(ends_with_object=rule.lasts == "object", capacity=room)
         if site.kind == "result" and rule.used_by is not None:
@@ -403,6 +415,7 @@ class Pointers:
         if len(members) > _MOST_FIELDS:
             raise Refusal(f"{record.name} has over {_MOST_FIELDS} fields")
         data, pointers, totals, terminators, state = data_bytes(record), [], [], [], None
+        sealed: list[int] = []
         for each, rule in members:
             names = Names(
                 self.interface, holder=record, prefix=each.name[: each.name.rfind(".") + 1]
@@ -413,6 +426,8 @@ class Pointers:
                     state = each.offset if rule.link == "state" else state
                 elif model.holds_pointers(each.type):
                     pointers += self.field(each, rule, names, [it for it, _ in members])
+                    if isinstance(each.type, Array):
+                        sealed += range(each.offset + 8, each.end_bit // 8 - 7, 8)
                 elif rule.totals is not None:
                     totals.append(self.total(each, rule, names))
                 elif rule.string:
@@ -420,9 +435,8 @@ class Pointers:
             except Refusal as refusal:
                 raise Refusal(f"{record.name}.{each.name}: {refusal}") from None
         checks = [*self.checks(record, Names(self.interface, holder=record))]
-        keys = _stated(
-            totals=totals or None, terminators=terminators or None, checks=checks or None
-        )
+        lists = {"totals": totals, "terminators": terminators, "sealed": sealed, "checks": checks}
+        keys: Json = {key: each for key, each in lists.items() if each}
         keys |= {"has_twin": any(rule.link == "private" for _, rule in members)} | _stated(
             state=state
         )
