@@ -114,6 +114,13 @@ int main(void) {
     lzma_filter_flags_encode(filters, flags, &size, sizeof flags);
     lzma_filter_flags_decode(&read, NULL, flags, &used, size);
     printf("%zu %u\n", used, ((lzma_options_delta *)read.options)->dist);
+    uint8_t header[LZMA_BLOCK_HEADER_SIZE_MAX];
+    lzma_block block = {.filters = filters, .compressed_size = -1, .uncompressed_size = -1};
+    lzma_block_header_size(&block), lzma_block_header_encode(&block, header);
+    lzma_filters_free(filters, NULL);
+    filters[4] = (lzma_filter){7, &block};
+    int status = lzma_block_header_decode(&block, NULL, header);
+    printf("%d %lx %lx %p\n", status, filters[1].id, filters[4].id, filters[4].options);
     lzma_filters_free(filters, NULL);
     printf("%lx %p\n", filters[0].id, filters[2].options);
     free(text), free(read.options);
@@ -195,7 +202,7 @@ LIES = {
         STREAM_LIES
         | {"I": OUTSIDE, "t": "its total", "f": "freed a block", "a": "allocator"}
         | {"x": POSITION, "y": POSITION, "k": "LZMA_CHECK_ID_MAX"}
-        | {"e": "no last element", "w": "options"},
+        | {"e": "no last element", "F": "no last element", "w": "options", "P": "count(str)"},
     ),
     "zstd": (
         (0, -20),

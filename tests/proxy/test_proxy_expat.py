@@ -68,7 +68,7 @@ LIES = {
     "context size": "XML_GetInputContext: its result",
     "long event": "return <= context_left",
     "negative event": "return >= 0",
-    "long event first": "event_size <= size - offset",
+    "long event first": "event_size <= size",
     "unknown status": "XML_STATUS_SUSPENDED",
     "unknown error": "last_error",
     "error with no code": "has_failed",
@@ -123,6 +123,35 @@ def test_the_real_library_is_not_loaded(proxies, documents):
 def test_python_parses_the_same(proxies, documents, tmp_path):
     proxies.serve("/usr/bin/python3", "-c", "import pyexpat")
     proxies.agree("/usr/bin/python3", "-c", PYTHON, documents, cwd=tmp_path)
+
+
+CONVERTED = r"""
+#include <expat.h>
+#include <stdio.h>
+#include <string.h>
+
+static void other(void *parser, const char *text, int length) { printf("%d ", XML_GetCurrentByteCount(parser)); }
+
+static void end(void *parser, const char *name) {
+    int count = XML_GetCurrentByteCount(parser), offset, size;
+    XML_DefaultCurrent(parser);
+    XML_GetInputContext(parser, &offset, &size);
+    printf("%d %d %d %d\n", count, offset, size, XML_GetCurrentByteCount(parser));
+}
+
+int main(void) {
+    const char *text = "<?xml version='1.0' encoding='ISO-8859-1'?><root>x</root>";
+    XML_Parser parser = XML_ParserCreate(NULL);
+    XML_UseParserAsHandlerArg(parser);
+    XML_SetDefaultHandler(parser, other), XML_SetEndElementHandler(parser, end);
+    return !XML_Parse(parser, text, strlen(text), 1);
+}
+"""
+
+
+def test_an_event_that_moves_as_it_is_converted(proxies, tmp_path):
+    (source := tmp_path / "converted.c").write_text(CONVERTED)
+    proxies.agree(program(tmp_path / "host", source, "-lexpat"), cwd=tmp_path)
 
 
 def test_allocators_encodings_resets_and_pauses(proxies, tmp_path):

@@ -38,6 +38,7 @@ LIES = {
     ("internal", "other colour space"): "old(colorspace)",
     ("internal", "other owner"): "old(is_external_memory)",
     ("internal", "other options"): "old(scaled_width)",
+    ("internal", "taller input"): "input.height == file_height",
     ("internal", "unknown format"): "format <= 2",
     ("internal", "unknown status"): "VP8_STATUS_NOT_ENOUGH_DATA",
     ("external", "tall"): "rgba_fits",

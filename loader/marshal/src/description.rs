@@ -384,6 +384,8 @@ pub enum Operand {
     Note(usize),
     /// How many elements come before the terminator, in the array that this word of a callback points to.
     Elements(usize),
+    /// The length of the caller's string that this word points to, or zero for null.
+    Characters(usize),
     /// As it was before the call.
     Old(Box<Self>),
     /// Whether the callee has left a pointer of its own in the place that this word points to.

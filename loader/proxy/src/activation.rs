@@ -60,7 +60,7 @@ impl Activation {
         })
     }
 
-    /// Makes one that has ended into another in the same domain. It keeps its stack.
+    /// Makes one that has ended into another in the same home.
     #[inline]
     pub fn renew(&mut self, name: &'static str, described: &'static Described, words: Words) {
         self.call.renew(name, described, words);

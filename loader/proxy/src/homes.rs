@@ -33,7 +33,7 @@ pub struct State {
     calls: usize,
     #[expect(clippy::vec_box, reason = "one comes and goes with each callback, and is large")]
     pub suspended: Vec<Box<Activation>>,
-    /// One that has ended, and that still has the domain's first stack.
+    /// One that has ended, for the next call to use again.
     pub spare: Option<Box<Activation>>,
     /// The last function that was called and its context, for callbacks from the library's own threads.
     pub latest: Option<(&'static str, SharedContext)>,
@@ -42,7 +42,7 @@ pub struct State {
 impl State {
     #[must_use = "it must not be dropped under the lock"]
     pub fn take_tenant(&mut self) -> Option<Arc<Tenant>> {
-        (self.spare, self.latest) = (None, None);
+        self.latest = None;
         self.tenant.take()
     }
 }
@@ -173,7 +173,7 @@ impl Homes {
     pub fn leave(&self, home: &'static Home, spare: Option<Box<Activation>>, may_be_empty: bool, is_fresh: bool) {
         let mut state = locked(&home.state);
         state.calls -= 1;
-        if spare.is_some() && state.tenant.is_some() {
+        if spare.is_some() {
             state.spare = spare;
         }
         if let (0, Some((function, _))) = (state.calls, &mut state.latest) {
@@ -193,7 +193,6 @@ impl Homes {
         connection.take_back_loans();
         if is_fresh {
             connection.start_again();
-            state.spare = None;
         }
         (state.is_in_use, state.has_failed, state.latest) = (false, false, None);
         let (has_domain, to_reset) = (state.tenant.is_some(), is_fresh.then(|| state.tenant.clone()).flatten());

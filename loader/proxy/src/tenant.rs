@@ -83,12 +83,6 @@ pub struct Stack {
     pub record: u64,
 }
 
-impl Stack {
-    pub fn is_first(self) -> bool {
-        self.order == 0
-    }
-}
-
 pub struct Tenant {
     domain: SharedDomain,
     start: Function,

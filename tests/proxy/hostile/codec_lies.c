@@ -61,11 +61,14 @@ lzma_ret lzma_stream_buffer_decode(uint64_t *limit, uint32_t flags, const lzma_a
     return LZMA_OK;
 }
 lzma_ret lzma_stream_header_decode(lzma_stream_flags *flags, const uint8_t *in) { return flags->check = 99, LZMA_OK; }
-lzma_ret lzma_block_header_decode(lzma_block *block, const lzma_allocator *allocator, const uint8_t *in) {
-    for (int i = 0; i <= LZMA_FILTERS_MAX; i++) block->filters[i] = (lzma_filter){LZMA_FILTER_X86};
-    if (*in == 'w') block->filters[0].options = (void *)8, block->filters[1].id = LZMA_VLI_UNKNOWN;
-    return LZMA_OK;
+const char *lzma_str_to_filters(const char *text, int *place, lzma_filter *filters, uint32_t flags, const lzma_allocator *a) {
+    for (int i = 0; i <= LZMA_FILTERS_MAX; i++) filters[i] = (lzma_filter){LZMA_FILTER_X86};
+    if (*text != 'e') filters[1].id = LZMA_VLI_UNKNOWN;
+    if (*text == 'w') filters[0].options = (void *)8;
+    *place = *text == 'P' ? 2 : 1;
+    return NULL;
 }
+void lzma_filters_free(lzma_filter *filters, const lzma_allocator *allocator) { filters[1].id = LZMA_FILTER_X86; }
 #endif
 
 #ifdef ZSTD

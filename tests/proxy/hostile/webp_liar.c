@@ -72,6 +72,7 @@ VP8StatusCode WebPDecode(const uint8_t *data, size_t size, WebPDecoderConfig *co
   if (is("other colour space")) output->colorspace = MODE_YUV;
   if (is("other owner")) output->is_external_memory ^= 1;
   if (is("other options")) config->options.scaled_width = 9;
+  if (is("taller input")) config->input.height = 9;
   if (is("unknown format")) config->input.format = 3;
   return is("unknown status") ? 99 : VP8_STATUS_OK;
 }

@@ -59,12 +59,11 @@ static void lzma(int lie) {
         offer(lie);
         int code = lzma_stream_buffer_decode(&limit, 0, NULL, in, &in_pos, SIZE, out, &out_pos, ROOM);
         show(code, in_pos + out_pos);
-    } else if (strchr("ew", lie)) {
-        lzma_block block = {.header_size = SIZE, .filters = calloc(LZMA_FILTERS_MAX + 1, sizeof(lzma_filter))};
-        offer(lie);
-        int code = lzma_block_header_decode(&block, NULL, in), count = 0;
-        while (code == LZMA_OK && block.filters[count].id != LZMA_VLI_UNKNOWN) count++;
-        show(code, count);
+    } else if (strchr("ewPF", lie)) {
+        lzma_filter *filters = calloc(LZMA_FILTERS_MAX + 1, sizeof *filters);
+        int place, has_failed = lzma_str_to_filters((char[]){lie, 0}, &place, filters, 0, NULL) != NULL;
+        if (lie == 'F') lzma_filters_free(filters, NULL), has_failed = filters[1].id == LZMA_VLI_UNKNOWN;
+        show(has_failed * LZMA_DATA_ERROR, 0);
     } else if (lie == 'k') {
         lzma_stream_flags flags = {0};
         int code = lzma_stream_header_decode(&flags, out);

@@ -40,7 +40,7 @@ pub use self::objects::objects_of;
 use crate::caller::Caller;
 use crate::connection::SharedConnection;
 use crate::context::{Copied, SharedContext};
-use crate::description::{ArrayRoom, Buffer, Check, Count, Described, Direction, Names, Passes, Pointer, Struct};
+use crate::description::{Buffer, Check, Count, Described, Direction, Extent, Names, Passes, Pointer, Struct};
 use crate::scratch::{Lasting, Scratch};
 use crate::tables::Tables;
 use crate::words::Words;
@@ -70,8 +70,8 @@ struct Record<'a> {
     direction: Direction,
     ends: bool,
     begins: bool,
-    /// For an array whose end the callee chooses.
-    room: Option<&'a ArrayRoom>,
+    /// For an array.
+    extent: Option<&'a Extent>,
     /// Whether it belongs to something that the callee keeps.
     is_kept: bool,
     place: Copied,

@@ -63,6 +63,11 @@ impl Call<'_> {
                 Some(sides) => Some(result.of_word(self.query(sides, name, arguments, holder)?)),
                 None => None,
             },
+            (&Operand::Characters(word), _) => match sides.zip(self.words.get(word)) {
+                Some((_, 0)) => Some(0),
+                Some((sides, &address)) => Some(sides.caller.string_length(address)? as i128),
+                None => None,
+            },
             (Operand::Bytes(bytes), _) => sides.map(|sides| self.bytes(sides, bytes)).transpose()?,
         };
         found.ok_or_else(damaged)

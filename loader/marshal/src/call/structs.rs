@@ -91,7 +91,7 @@ impl<'a> Call<'a> {
             direction,
             ends,
             begins,
-            room: if let Passes::Array { extent: Extent::Room(room), .. } = passes { Some(room) } else { None },
+            extent: if let Passes::Array { extent, .. } = passes { Some(extent) } else { None },
             is_kept: self.lasting.is_some(),
             place: Copied { original, copy: 0, size: old.len() },
             old,

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::structs::is_ignored;
 use super::{Call, Field, Holder, Record, Sides, about, checked_size};
 use crate::context::Copied;
-use crate::description::{ArrayRoom, Buffer, Count, Direction, Extent, Number, Operand, Passes, Pointer};
+use crate::description::{Buffer, Count, Direction, Extent, Number, Operand, Passes, Pointer};
 use crate::length::Length;
 use crate::tables::damaged;
 use crate::words::{set_word, word_at};
@@ -37,9 +37,9 @@ impl<'a> Call<'a> {
     }
 
     pub(super) fn record_back(&mut self, sides: &mut Sides, index: usize) -> Result<(), Error> {
-        let Record { layout, direction, room, .. } = self.records[index];
-        if let Some(room) = room {
-            self.cut_after_last(sides, index, room)?;
+        let Record { layout, direction, extent, .. } = self.records[index];
+        if let Some(extent) = extent.filter(|_| direction.comes_back()) {
+            self.require_last_element(sides, index, extent)?;
         }
         if self.records[index].now.is_empty() {
             return Ok(());
@@ -72,22 +72,25 @@ impl<'a> Call<'a> {
         layout.totals.iter().try_for_each(|&(total, field)| self.check_total(&self.records[index], total, field))
     }
 
-    /// The caller will look for the last element, so there must be one.
-    fn cut_after_last(&mut self, sides: &mut Sides, index: usize, room: &ArrayRoom) -> Result<(), Error> {
-        let (step, whole) = (self.records[index].layout.size, self.records[index].now.len());
-        let filled = room.filled.as_ref().map_or(Ok(whole), |it| self.size(sides, it, step, Holder::None))?;
-        let mut size = 0;
-        while filled != 0 && (size == 0 || !self.holds(sides, &room.is_last, Holder::Element(index, size - step))?) {
-            size += step;
-            if size > filled.min(whole) {
-                return Err(Error::invalid("the callee gave it no last element"));
-            }
+    /// The caller will look for it, in as much of the array as goes back.
+    fn require_last_element(&mut self, sides: &mut Sides, index: usize, extent: &Extent) -> Result<(), Error> {
+        let (is_last, filled) = match extent {
+            Extent::Count(_) => return Ok(()),
+            Extent::Until(is_last) => (is_last, None),
+            Extent::Room(room) => (&room.is_last, room.filled.as_ref()),
+        };
+        if let Some(filled) = filled {
+            let size = self.size(sides, filled, self.records[index].layout.size, Holder::None)?;
+            let record = &mut self.records[index];
+            record.old.truncate(size);
+            record.now.truncate(size);
+            record.fields.retain(|field| field.start < size);
         }
-        let record = &mut self.records[index];
-        record.old.truncate(size);
-        record.now.truncate(size);
-        record.fields.retain(|field| field.start < size);
-        Ok(())
+        let mut has_last = self.records[index].now.is_empty();
+        for start in self.records[index].starts() {
+            has_last |= self.holds(sides, is_last, Holder::Element(index, start))?;
+        }
+        has_last.then_some(()).ok_or_else(|| Error::invalid("the callee gave it no last element"))
     }
 
     /// A host reads a union by the tag that it gets back. A member that is new holds nothing of the caller's.

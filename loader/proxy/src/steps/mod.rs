@@ -121,7 +121,7 @@ impl Step<'_> {
         if has_ended && self.proxy.replicas.is_in_use() {
             self.end_replicas(self.proxy.replicas.take_unused(home));
         }
-        self.proxy.leave(home, Some(activation).filter(|it| it.stack.is_some()), may_be_empty);
+        self.proxy.leave(home, Some(activation), may_be_empty);
     }
 
     #[inline]
@@ -152,8 +152,7 @@ impl Step<'_> {
     fn start(&mut self, entry: Entry, described: &Described, activation: Box<Activation>) -> Outcome {
         let (home, name) = (entry.home, activation.name);
         self.run(entry, activation, |step, activation, sides, tenant| {
-            let stack = activation.stack.map_or_else(|| tenant.take_stack(sides.callee), Ok)?;
-            activation.stack = Some(stack);
+            let stack = *activation.stack.insert(tenant.take_stack(sides.callee)?);
             // Whatever the arguments, the library may use a file that it has kept, or call back from a thread.
             if sides.callee.memory().has_threads() {
                 let context = activation.call.context_of(sides).clone();
@@ -252,7 +251,7 @@ impl Step<'_> {
             match function {
                 Some(_) if activation.has_windows => tenant.windows.set_running(activation.number, false),
                 Some(_) => {}
-                None => self.release_but_for_stack(&mut activation, &mut host, Some((&tenant, &mut callee)))?,
+                None => self.release(&mut activation, &mut host, Some((&tenant, &mut callee)))?,
             }
             // A function that always jumps never ends, so a callback is a time for this too.
             if has_suspended_calls {
@@ -267,10 +266,6 @@ impl Step<'_> {
         if outcome.is_err() {
             // Another thread may keep the domain running, after the program has freed this call's buffers.
             tenant.windows.set_running(activation.number, false);
-        }
-        // The first stack goes to the next call with the activation, and so needs no lock of its own.
-        if let Some(stack) = activation.stack.take_if(|it| matches!(outcome, Ok(None)) && !it.is_first()) {
-            tenant.give_back(stack);
         }
         RUNNING.set(("", 0, 0));
         let has_ended = !host.ended.is_empty();
@@ -331,22 +326,8 @@ impl Step<'_> {
         Ok(Some(callback.function))
     }
 
-    fn release(&self, activation: &mut Activation, host: &mut Host, domain: InDomain) -> Result<(), Error> {
-        let tenant = domain.as_ref().map(|domain| domain.0);
-        let outcome = self.release_but_for_stack(activation, host, domain);
-        if let Some((stack, tenant)) = activation.stack.take().zip(tenant) {
-            tenant.give_back(stack);
-        }
-        outcome
-    }
-
     #[inline]
-    fn release_but_for_stack(
-        &self,
-        activation: &mut Activation,
-        host: &mut Host,
-        domain: InDomain,
-    ) -> Result<(), Error> {
+    fn release(&self, activation: &mut Activation, host: &mut Host, domain: InDomain) -> Result<(), Error> {
         if std::mem::take(&mut activation.is_listed) {
             self.proxy.waiting.remove(activation.frame, activation.number);
         }
@@ -354,7 +335,9 @@ impl Step<'_> {
         let callback = activation.callback.as_mut().map_or(Ok(()), |it| it.release(host, callee.as_deref_mut()));
         activation.callback = None;
         let outcome = callback.and(activation.call.release(host, callee.as_deref_mut()));
-        if let Some((tenant, callee)) = tenant.zip(callee).filter(|_| activation.has_windows) {
+        let (stack, Some((tenant, callee))) = (activation.stack.take(), tenant.zip(callee)) else { return outcome };
+        stack.into_iter().for_each(|stack| tenant.give_back(stack));
+        if activation.has_windows {
             tenant.windows.take_back(callee.memory_mut(), activation.number)?;
         }
         outcome

@@ -36,7 +36,7 @@ impl Step<'_> {
         if fixed.is_empty() {
             fixed.extend(tokens.first().copied());
         }
-        // The replicas are made first, with what the home has to spare.
+        // Making a replica may start the home's domain, so its state is read afterwards.
         let (home, _) = self.enter(&fixed);
         let entry = || Entry::new(home, locked(&home.state));
         for (word, _) in handles {

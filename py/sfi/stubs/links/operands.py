@@ -109,11 +109,16 @@ class Names:
         return {"query": [function.symbol, given, number(function.signature.result, 0, name)]}
 
     def elements(self, name: str) -> Json:
-        parameters = self.signature.parameters if self.signature and self.is_callback else ()
+        parameters = self.signature.parameters if self.signature else ()
         for word, each in zip(self.words, parameters, strict=False):
-            if each.name == name and each.transfer.until is not None:
+            rule = each.transfer
+            if each.name == name and self.is_callback and rule.until is not None:
                 return {"elements": word}
-        raise Refusal(f"`count({name})` needs a callback's parameter with `until`")
+            if each.name == name and not self.is_callback and rule.string and rule.length is None:
+                return {"characters": word}
+        raise Refusal(
+            f"`count({name})` needs a function's string, or a callback's parameter with `until`"
+        )
 
     def bytes(self, name: str, start: Expression, size: int, skipped: Expression = 0) -> Json:
         parameters = self.signature.parameters if self.signature and not self.is_callback else ()
