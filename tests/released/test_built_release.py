@@ -14,6 +14,11 @@ from manual import Reader
 from support import BUILD, ROOT, run
 
 STUB_HOSTS = [f"stubs/test_stub_{name}.py" for name in ("examples", "hosts", "links", "threads")]
+# The release's own test has version 2 stand for one that is too new.
+NEW_DESCRIPTIONS = {
+    "version 2, and version 1 still opens": """
+        stub_links::test_a_damaged_description_is_refused_or_harmless"""
+}
 # Each run has the release's tools to use, its tests to run, and those that must fail, under the
 # words of CHANGELOG.md that say why.
 WITH_ITS_TOOLS = (
@@ -49,6 +54,7 @@ WITH_ITS_TOOLS = (
         "Some errors are worded differently": """
             stub_idioms::test_a_list_of_pointers_takes_rows
             stub_links::test_a_bad_argument_stops_only_the_caller""",
+        **NEW_DESCRIPTIONS,
     },
 )
 WITH_THESE_TOOLS = (
@@ -60,6 +66,7 @@ WITH_THESE_TOOLS = (
             stub_links::test_a_compiled_host[c++-cc]""",
         "Some errors are worded differently": """
             stub_links::test_a_bad_argument_stops_only_the_caller""",
+        **NEW_DESCRIPTIONS,
     },
 )
 # A test's parameters count only if they are one word.
