@@ -42,6 +42,7 @@ def test_a_fault(victim, case, said, report):
         ("many jumps", "0 0"),
         ("wide rows", "0"),
         ("cursor", "7 1 0"),
+        ("getter", "1 12 1 12 3 "),
         ("granted", "x"),
     ],
 )

@@ -140,9 +140,13 @@ impl Context {
         self.notes.get(note).map(|note| note.load(Relaxed))
     }
 
+    /// Says whether that has changed it.
     #[inline]
-    pub(crate) fn set_note(&self, note: usize, value: i64) -> Result<(), Error> {
-        self.notes.get(note).map(|note| note.store(value, Relaxed)).ok_or_else(damaged)
+    pub(crate) fn set_note(&self, note: usize, value: i64) -> Result<bool, Error> {
+        let note = self.notes.get(note).ok_or_else(damaged)?;
+        let is_new = note.load(Relaxed) != value;
+        note.store(value, Relaxed);
+        Ok(is_new)
     }
 
     #[inline]

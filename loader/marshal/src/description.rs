@@ -38,6 +38,8 @@ pub struct Described {
     pub makes_object: bool,
     /// If that object never changes, so that the same call can make its like elsewhere: the function that ends one.
     pub replicas_ended_by: Option<String>,
+    /// Whether it gives the same for the same words, until a function of another kind has been called.
+    pub is_getter: bool,
     /// Whether any [`Kept`] names it.
     pub uses_kept: bool,
     /// Whether any [`Returned`] names it.

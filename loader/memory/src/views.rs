@@ -459,6 +459,5 @@ impl Memory {
 }
 
 fn unterminated(address: u64, readable: usize) -> Error {
-    let wanted = if readable == 0 { "readable" } else { "zero-terminated, readable" };
-    Error::BadRange { address, length: readable + 1, wanted, about: "" }
+    Error::BadRange { address, length: readable + 1, wanted: "zero-terminated, readable", about: "" }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use sfi_marshal::description::Described;
 use sfi_marshal::{Call, Callback, Words};
 
+use crate::getters::{Moment, Question};
 use crate::recipe::Recipe;
 use crate::tenant::Stack;
 
@@ -24,6 +25,8 @@ pub struct Activation {
     pub callback: Option<Callback<'static>>,
     /// For a call whose result may need replicas.
     pub recipe: Option<Box<Recipe>>,
+    /// For a getter's first step: what it is asked, and when.
+    pub question: Option<(Question, Moment)>,
     pub has_windows: bool,
     /// Whether the proxy's `Waiting` has it.
     pub is_listed: bool,
@@ -54,6 +57,7 @@ impl Activation {
             stack: None,
             callback: None,
             recipe: None,
+            question: None,
             has_windows: false,
             is_listed: false,
             spent: Duration::ZERO,

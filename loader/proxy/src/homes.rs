@@ -14,6 +14,7 @@ use sfi_marshal::{SharedConnection, SharedContext};
 
 use crate::activation::Activation;
 use crate::files::Files;
+use crate::getters::Changes;
 use crate::tenant::Tenant;
 
 /// Past this many, new objects share the domains that there are.
@@ -51,6 +52,7 @@ impl State {
 pub struct Home {
     pub connection: SharedConnection,
     pub files: Arc<Files>,
+    pub changes: Changes,
     pub state: Mutex<State>,
 }
 

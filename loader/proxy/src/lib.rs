@@ -17,6 +17,7 @@
 //! | `tenant` | one domain, and the glue that runs the library in it |
 //! | `activation`, `homes`, `waiting` | a call in progress, which domain serves it, and those that may have been left |
 //! | `recipe`, `replicas` | objects that never change, of which each domain may have its own |
+//! | `getters` | answers that need not be asked for again |
 //! | `host` | all of those as a `Caller` |
 //! | `proxy`, `steps`, `own_threads` | opening the proxy, and driving its calls |
 //! | `entry` | where the stubs come in |
@@ -32,6 +33,7 @@ mod files;
 mod format;
 #[allow(unsafe_code)]
 mod frame;
+mod getters;
 mod homes;
 mod host;
 mod own_threads;

@@ -21,6 +21,7 @@ _FOR_FUNCTIONS = (
     "on-fault",
     "not-offered",
     "has-filled",
+    "is-getter",
 )
 _FOR_CALLBACKS = (*_FOR_BOTH, "only-during", "may-jump")
 
@@ -109,5 +110,7 @@ def apply(
             effects.used_by = scope.functions(key, [*_strings(value, '["function"]')])
         case "has-filled":
             effects.has_filled = str(scope.expanded(_of_type(value, str, '"row(image)"'), local))
+        case "is-getter":
+            effects.is_getter = _of_type(value, bool, "true")
         case "may-jump":
             effects.may_jump = _of_type(value, bool, "true")

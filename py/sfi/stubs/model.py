@@ -218,6 +218,7 @@ class Effects:
     failure: Failure | None = None
     used_by: list[str] | None = None
     may_jump: bool = False
+    is_getter: bool = False
     has_filled: str | None = None
     refusal: str | None = None
 

@@ -40,6 +40,11 @@ long hoard_look(struct cursor *cursor) { return cursor->place[1] == &last_block 
 
 int hoard_size(const unsigned char *header, size_t length, int answer) { return answer; }
 
+int hoard_asked(struct pool *pool, int *more) {
+  static int count;
+  return *more += ++count;
+}
+
 int hoard_first_byte(void) {
   FILE *file = fopen("/granted/file", "r");
   return file ? getc(file) : -2;

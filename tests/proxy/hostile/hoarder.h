@@ -18,4 +18,5 @@ int hoard_rows(const char **rows, int count);
 int hoard_begin(struct pool *pool, struct cursor *cursor, unsigned long word);
 long hoard_look(struct cursor *cursor);
 int hoard_size(const unsigned char *header, size_t length, int answer);
+int hoard_asked(struct pool *pool, int *more);
 int hoard_first_byte(void);

@@ -48,6 +48,13 @@ int main(int count, char **words) {
     printf("%x %x", hoard_size("\1\2\3\4\5", 5, 0x040302), hoard_size("\1\2\3\4\5", 2, 2));
     printf(" %x", hoard_size(NULL, 5, 0));
     printf(" %d", hoard_size("\1\2\3\4\5", 2, 0x040302));
+  } else if (IS("getter")) {
+    for (int i = 0, more; i < 5; i++) {
+      if (i == 4) hoard_signal(stay);
+      more = i % 2 * 10;
+      int result = hoard_asked(pool, &more);
+      printf("%d ", result == more ? result : -1);
+    }
   } else if (IS("granted")) {
     printf("%c", hoard_first_byte());
   }

@@ -20,7 +20,7 @@ use crate::words::Words;
 pub struct Callback<'a> {
     /// The caller's own pointer.
     pub function: u64,
-    call: Call<'a>,
+    call: Box<Call<'a>>,
     /// The arguments' copies in the caller's memory.
     blocks: SmallVec<[(&'a Pointer, Copied); 3]>,
 }
@@ -88,9 +88,16 @@ impl<'a> Call<'a> {
     }
 
     /// A call that shares this one's context.
-    fn inner(&mut self, sides: &mut Sides, name: &'a str, described: &'a Described, words: Words) -> Self {
-        let mut inner = Call::new(self.tables, name, described, words);
-        (inner.context, inner.connection) = (Some(self.context_of(sides).clone()), self.connection.clone());
+    fn inner(&mut self, sides: &mut Sides, name: &'a str, described: &'a Described, words: Words) -> Box<Self> {
+        let mut inner = match self.spare_call.take() {
+            Some(mut spare) => {
+                spare.renew(name, described, words);
+                spare
+            }
+            None => Box::new(Call::new(self.tables, name, described, words)),
+        };
+        inner.context = Some(self.context_of(sides).clone());
+        inner.connection.get_or_insert_with(|| self.connection(sides).clone());
         (inner.owner, inner.lent, inner.is_callback) = (self.owner, self.lent.clone(), true);
         inner
     }
@@ -206,6 +213,8 @@ impl<'a> Call<'a> {
             }
         }
         let released = callback.release(sides.caller, Some(sides.callee));
+        callback.call.tidy();
+        self.spare_call = Some(callback.call);
         results.integer[0] = outcome?;
         earlier.and(released)
     }

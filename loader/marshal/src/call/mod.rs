@@ -141,6 +141,7 @@ pub struct Call<'a> {
     owner: u64,
     /// Whether the context was made for this call, and no object has taken it over.
     has_spare_context: bool,
+    has_changed_notes: bool,
 
     scratch: Scratch,
     /// Stands in for that while something that is kept is being copied.
@@ -169,6 +170,8 @@ pub struct Call<'a> {
     owned: Vec<(u64, &'a str)>,
     /// For each callback, the copies that its last answer needed.
     answers: Vec<(&'a Described, Scratch, SmallVec<[Copied; 4]>)>,
+    /// That of its last callback, for the next to use again.
+    spare_call: Option<Box<Self>>,
 }
 
 /// For a size that is about to be used.
@@ -206,6 +209,7 @@ impl<'a> Call<'a> {
             context: None,
             owner: 0,
             has_spare_context: false,
+            has_changed_notes: false,
             scratch: Scratch::default(),
             lasting: None,
             is_repeating: false,
@@ -222,6 +226,7 @@ impl<'a> Call<'a> {
             grants: Vec::new(),
             owned: Vec::new(),
             answers: Vec::new(),
+            spare_call: None,
         }
     }
 
@@ -233,6 +238,7 @@ impl<'a> Call<'a> {
             records: std::mem::take(&mut self.records),
             spares: std::mem::take(&mut self.spares),
             outputs: std::mem::take(&mut self.outputs),
+            spare_call: self.spare_call.take(),
             ..Self::new(self.tables, name, described, words)
         };
     }
@@ -321,7 +327,7 @@ impl<'a> Call<'a> {
         }
         if !described.notes_new.is_empty() {
             let made = locked(self.connection(sides)).object(result).map(|it| it.context.clone());
-            made.map_or(Ok(()), |context| self.write_notes(sides, &described.notes_new, &context))?;
+            made.map_or(Ok(false), |context| self.write_notes(sides, &described.notes_new, &context))?;
         }
         while let Some((slot, until, holder)) = self.untils.pop() {
             if self.holds(sides, until, holder)? {
@@ -392,6 +398,10 @@ impl<'a> Call<'a> {
     /// The token of the object that the call is about, or zero.
     pub fn owner(&self) -> u64 {
         self.owner
+    }
+
+    pub fn has_changed_notes(&self) -> bool {
+        self.has_changed_notes
     }
 
     /// None if nothing has needed it so far.

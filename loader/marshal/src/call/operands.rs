@@ -159,15 +159,18 @@ impl Call<'_> {
             return Ok(());
         }
         self.context_of(sides);
-        self.context.as_ref().map_or(Ok(()), |context| self.write_notes(sides, notes, context))
+        self.has_changed_notes |= self.context.as_ref().map_or(Ok(false), |it| self.write_notes(sides, notes, it))?;
+        Ok(())
     }
 
-    pub(super) fn write_notes(&self, sides: &mut Sides, notes: &[(usize, Count)], to: &Context) -> Result<(), Error> {
+    /// Says whether that has changed any.
+    pub(super) fn write_notes(&self, sides: &mut Sides, notes: &[(usize, Count)], to: &Context) -> Result<bool, Error> {
+        let mut has_changed = false;
         for (note, count) in notes {
             let value = self.value(sides, count, Holder::None)?.and_then(|value| value.try_into().ok());
             let wrong = || Error::invalid("a note is negative, overflows, or divides by zero");
-            to.set_note(*note, value.ok_or_else(wrong)?)?;
+            has_changed |= to.set_note(*note, value.ok_or_else(wrong)?)?;
         }
-        Ok(())
+        Ok(has_changed)
     }
 }

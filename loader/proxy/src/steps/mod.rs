@@ -3,6 +3,7 @@
 mod left_calls;
 mod replicating;
 
+use std::cell::RefCell;
 use std::time::Instant;
 
 use sfi_loader::sync::locked;
@@ -15,6 +16,7 @@ use smallvec::SmallVec;
 use crate::activation::Activation;
 use crate::files::{RUNNING, identity};
 use crate::frame::Frame;
+use crate::getters::{Question, Transcript};
 use crate::homes::{Entered, Entry, Home};
 use crate::host::Host;
 use crate::proxy::Proxy;
@@ -71,6 +73,12 @@ impl Step<'_> {
         });
         let words = |stack: &[u8]| described.words(&self.frame.arguments.integer, stack);
         let mut words = program::with_bytes(self.frame.stack, described.stack_size(), words);
+        // With replicas, its objects may be in several homes.
+        let question = Question::new(described, &words).filter(|_| !proxy.replicas.is_in_use());
+        if let Some(result) = question.as_ref().and_then(Question::answer_again) {
+            self.frame.results.integer[0] = result;
+            return None;
+        }
         if let Some(allocator) = &described.allocator {
             self.frame.results.integer[0] = self.serve_allocator(described, allocator, words.clone());
             // If there is no memory, the library is left to raise its own error.
@@ -97,7 +105,8 @@ impl Step<'_> {
             let (function, registers) = (self.frame.function, self.frame.arguments);
             Box::new(Recipe { function, described, registers, words: words.clone(), inputs: Vec::new() })
         });
-        let activation = self.activate(&mut entry, described, words, recipe);
+        let mut activation = self.activate(&mut entry, described, words, recipe);
+        activation.question = question.filter(|_| !tokens.is_empty()).map(|it| (it, entry.home.changes.so_far()));
         let outcome = match is_ready {
             true => self.start(entry, described, activation),
             false => self.fail(entry.home, activation, Some(Error::invalid("the library could not make a replica"))),
@@ -238,6 +247,8 @@ impl Step<'_> {
             other => return self.fail(home, activation, other.err()),
         };
         let mut host = Host::new(self.proxy.common(), home, Some(&tenant), activation.number);
+        let question = activation.question.take();
+        host.transcript = question.map(|_| RefCell::default());
         let outcome = tenant.enter().and_then(|mut callee| {
             // The time limit is for all that runs in the domain, the library's `malloc` too, in all of the call's steps.
             let timing = self.proxy.settings.timeout().map(|limit| (Instant::now(), limit));
@@ -266,6 +277,13 @@ impl Step<'_> {
         if outcome.is_err() {
             // Another thread may keep the domain running, after the program has freed this call's buffers.
             tenant.windows.set_running(activation.number, false);
+        }
+        let transcript = host.transcript.take().map(RefCell::into_inner).filter(Transcript::is_whole);
+        match question.zip(transcript).filter(|_| matches!(outcome, Ok(None)) && !activation.call.has_changed_notes()) {
+            Some(((question, since), transcript)) => {
+                question.remember(since, transcript, self.frame.results.integer[0])
+            }
+            None => home.changes.note(),
         }
         RUNNING.set(("", 0, 0));
         let has_ended = !host.ended.is_empty();
@@ -350,6 +368,7 @@ impl Step<'_> {
         let (tenant, had_failed) = (state.take_tenant(), std::mem::replace(&mut state.has_failed, true));
         drop(state);
         drop(tenant);
+        home.changes.note();
         let (library, name) = (&self.proxy.settings.name, escape(function));
         match error.filter(|_| !had_failed) {
             Some(Error::Fault(fault)) => report::say(format_args!("{name} has failed: {fault}")),
@@ -363,6 +382,7 @@ impl Step<'_> {
     #[cold]
     fn fail(&mut self, home: &'static Home, mut activation: Box<Activation>, error: Option<Error>) -> Outcome {
         self.give_up(home, activation.name, error);
+        activation.question = None;
         let mut host = Host::new(self.proxy.common(), home, None, activation.number);
         let report = activation.call.fail(&mut host, FAILURE_TEXT.as_ptr().expose_provenance() as u64);
         // With no domain, these only free the program's memory, which cannot fail.

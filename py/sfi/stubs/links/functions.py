@@ -53,6 +53,12 @@ def _ends_only(described: Json, kind: str) -> bool:
     )
 
 
+def _has_only_integers(described: Json) -> bool:
+    """Whether it takes integers and pointers in registers, and gives one at most."""
+    arguments, results = (described.get(it, {}) for it in ("arguments", "results"))
+    return {*arguments, *results} <= {"integers"} and len(results.get("integers", ())) <= 1
+
+
 class _Describer:
     def __init__(self, interface: Interface, is_proxy: bool) -> None:
         self.interface, self.is_proxy = interface, is_proxy
@@ -237,6 +243,8 @@ class _Describer:
         described = {
             key: it for key, it in (described | self.effects(signature, names)).items() if it
         }
+        if self.is_proxy and signature.effects.is_getter and _has_only_integers(described):
+            described["is_getter"] = True
         users = signature.effects.used_by
         return described if users is None else described | {"used_by": users}
 
