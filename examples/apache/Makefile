@@ -9,7 +9,7 @@ all: mod_markdown.so mod_markdown_unprotected.so markdown.sfi
 # The module is laid out by a profile, which a counting copy makes as it renders a typical page.
 TYPICAL_PAGE ?= README.md
 
-SFI_LDFLAGS = --export render
+SFI_LDFLAGS = --export render --export small_page
 SFI_LDLIBS = -lmarkdown
 SFI_HEADERS = glue.h
 

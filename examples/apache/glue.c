@@ -1,4 +1,4 @@
-/* This goes into the domain with discount, so that a page takes two calls and not eight.
+/* This goes into the domain with discount, so that a page takes one call or two, and not eight.
  * Each call that has a time limit makes a system call. */
 #include "glue.h"
 
@@ -7,6 +7,8 @@
 
 #include "flags.h"
 
+char small_page[SMALL_PAGE_BYTES];
+
 html render(char *markdown, int size) {
   static char *copy;
   free(copy);
@@ -14,7 +16,7 @@ html render(char *markdown, int size) {
 
   char *start;
   MMIOT *document = mkd_string(markdown, size, MARKDOWN_FLAGS);
-  free(markdown);
+  if (markdown != small_page) free(markdown);
   if (!document) return (html){NULL, 0};
   size = mkd_compile(document, MARKDOWN_FLAGS) ? mkd_document(document, &start) : -1;
   if (size >= 0 && (copy = malloc(size + 1L))) memcpy(copy, start, size);

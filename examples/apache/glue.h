@@ -7,7 +7,11 @@ typedef struct html {
   long size;
 } html;
 
-/* `markdown` is from malloc, and this frees it. */
+/* The host can put a page here with no call of malloc. */
+enum { SMALL_PAGE_BYTES = 16 << 10 };
+extern char small_page[SMALL_PAGE_BYTES];
+
+/* Any other `markdown` is from malloc, and this frees it. */
 html render(char *markdown, int size);
 
 #endif

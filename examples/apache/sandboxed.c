@@ -39,11 +39,18 @@ const char *renderer_open(apr_pool_t *pool, const char *module_path, double time
   return status == SFI_OK ? NULL : apr_pstrdup(pool, sfi_last_error());
 }
 
+static sfi_status copy_in(const markdown_library *library, text markdown, uint64_t *address) {
+  if (markdown.size > markdown_SMALL_PAGE_BYTES) return sfi_allocate_copy(library->domain, markdown.bytes, markdown.size, address);
+  sfi_status status = sfi_variable(library->domain, "small_page", address);
+  SFI_THEN(status, sfi_write(library->domain, *address, markdown.bytes, markdown.size));
+  return status;
+}
+
 static sfi_status convert(const markdown_library *library, apr_pool_t *pool, text markdown, text *answer) {
   markdown_char_ptr copy;
   markdown_html html = {0};
   const char *view;
-  sfi_status status = sfi_allocate_copy(library->domain, markdown.bytes, markdown.size, &copy.address);
+  sfi_status status = copy_in(library, markdown, &copy.address);
   SFI_THEN(status, markdown_render(library, copy, markdown.size, &html));
   if (status == SFI_OK && !html.bytes.address) return sfi_refuse(SFI_INVALID, "the library refused the document");
 

@@ -31,6 +31,7 @@ MMIOT *mkd_string(const char *page, int size, mkd_flag_t flags) {
 # This one has been taken over, glue and all.
 LYING = """
 #include "glue.h"
+char small_page[SMALL_PAGE_BYTES];
 html render(char *page, int size) {
   static int calls;
   if (calls++) return (html){"it was not reset", 16};
@@ -78,8 +79,9 @@ def httpd():
 @pytest.fixture(scope="module")
 def build(httpd):
     with httpd.temporary_build() as build:
-        build_module(build / "faulty.c", FAULTY, build / "glue.o", "-lmarkdown", "--export=render")
-        build_module(build / "lying.c", LYING)
+        exports = "--export=render", "--export=small_page"
+        build_module(build / "faulty.c", FAULTY, build / "glue.o", "-lmarkdown", *exports)
+        build_module(build / "lying.c", LYING, *exports)
         for word in WORDS:
             httpd.add_page(build, page(word), word.encode())
         yield build
