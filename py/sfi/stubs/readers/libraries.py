@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from sfi._tools import naming
-from sfi.inspect.binary import Binary
 from sfi.inspect.records import BadInput
 from sfi.stubs import shipped
 from sfi.stubs.marshalling import Rules
@@ -12,6 +11,9 @@ from sfi.stubs.readers.header import Declared
 
 
 def _input_names(module: Path) -> list[str]:
+    # It imports LIEF, which takes longer than all the rest, and few modules need this.
+    from sfi.inspect.binary import Binary
+
     with naming(module):
         data = module.read_bytes()
     try:
