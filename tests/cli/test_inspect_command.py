@@ -137,7 +137,7 @@ def test_comdat_groups_are_counted_once_in_a_module(tmp_path):
         compile_text(tmp_path / f"{name}.cc", shared + f"void {name}() {{ shared(); }}")
         for name in ("first", "second")
     ]
-    report = run("sfi-inspect", link_module(tmp_path / "m.sfi", *objects)).stdout
+    report = run("sfi-inspect", link_module(tmp_path / "m.sfi", *objects), "--symbols").stdout
     assert re.findall(r"_Z6sharedv: wrpkru.*", report) == ["_Z6sharedv: wrpkru"]
 
 
