@@ -37,6 +37,13 @@ impl<'a> Host<'a> {
         Self { common, home, tenant, activation, has_lent: false, ended: SmallVec::new(), transcript: None }
     }
 
+    /// Getters' answers end first, as another thread may be given the same address at once.
+    fn free_block(&self, address: u64) {
+        self.home.changes.note();
+        self.transcribe(Transcript::spoil);
+        program::free(address);
+    }
+
     #[inline]
     fn transcribe(&self, add: impl FnOnce(&mut Transcript)) {
         self.transcript.as_ref().inspect(|transcript| add(&mut transcript.borrow_mut()));
@@ -83,8 +90,7 @@ impl Caller for Host<'_> {
     }
 
     fn free(&mut self, address: u64) -> Result<(), Error> {
-        self.transcribe(Transcript::spoil);
-        program::free(address);
+        self.free_block(address);
         Ok(())
     }
 
@@ -102,9 +108,8 @@ impl Caller for Host<'_> {
 
     fn withdraw_token(&mut self, token: u64) {
         self.common.homes.remove_token(token);
-        self.transcribe(Transcript::spoil);
         self.ended.push(token);
-        program::free(token);
+        self.free_block(token);
     }
 
     fn memory_limit(&self) -> usize {

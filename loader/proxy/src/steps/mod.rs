@@ -248,8 +248,9 @@ impl Step<'_> {
         };
         let mut host = Host::new(self.proxy.common(), home, Some(&tenant), activation.number);
         let question = activation.question.take();
-        host.transcript = question.map(|_| RefCell::default());
         let outcome = tenant.enter().and_then(|mut callee| {
+            // With threads, the library may run between two calls.
+            host.transcript = question.filter(|_| !callee.memory().has_threads()).map(|_| RefCell::default());
             // The time limit is for all that runs in the domain, the library's `malloc` too, in all of the call's steps.
             let timing = self.proxy.settings.timeout().map(|limit| (Instant::now(), limit));
             if let Some((start, limit)) = timing {
