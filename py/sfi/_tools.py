@@ -15,6 +15,8 @@ from sfi._errors import StubError
 
 GLUE_OBJECT = "sfi-glue.o"
 """What a module's record of its inputs calls the glue that sfi has compiled for it."""
+PACKAGED_MODULE = "module.sfi"
+"""The module's name in a package that sfi-package writes."""
 
 
 def tool(name: str) -> str:

@@ -12,8 +12,8 @@ use crate::getters::{Moment, Question};
 use crate::recipe::Recipe;
 use crate::tenant::Stack;
 
-/// While the program is in a callback, its home has this. If that callback never returns, it stays there until the object
-/// that the call was about has ended.
+/// While the program is in a callback, its home has this. If that callback never returns, it stays there until the call is
+/// taken to have been left.
 pub struct Activation {
     /// No other in the process has had it.
     pub number: u64,

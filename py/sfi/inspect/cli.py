@@ -9,7 +9,7 @@ import warnings
 from pathlib import Path
 
 from sfi import __version__
-from sfi._tools import die_on_interrupt, printable
+from sfi._tools import PACKAGED_MODULE, die_on_interrupt, printable
 from sfi.inspect.changes import compare
 from sfi.inspect.cyclonedx import bill_of_materials
 from sfi.inspect.inputs import load
@@ -92,7 +92,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     arguments = parser.parse_args()
     # The folder that sfi-package has written stands for its module.
-    if os.path.isfile(packaged := arguments.file / "module.sfi"):  # noqa: PTH113
+    if os.path.isfile(packaged := arguments.file / PACKAGED_MODULE):  # noqa: PTH113
         arguments.file = packaged
     if arguments.folders and not arguments.changed:
         parser.error("-L needs --changed")

@@ -29,10 +29,12 @@ impl Call<'_> {
     /// Puts the caller's block in place of the one that the callee is freeing. It goes now, so it cannot be freed twice.
     pub(super) fn take_shadow(&mut self, sides: &mut Sides, word: usize) -> Result<(), Error> {
         let address = self.words[word];
-        let shadow = locked(self.connection(sides)).shadows.remove(&address);
+        let mut connection = locked(self.connection(sides));
+        let shadow = connection.shadows.remove(&address);
         let Shadow { block, size, source } =
             shadow.ok_or_else(|| Error::invalid("the callee freed a block that it has not been given"))?;
-        locked(self.connection(sides)).shadows_size -= size + SHADOW_OVERHEAD;
+        connection.shadows_size -= size + SHADOW_OVERHEAD;
+        drop(connection);
         // A block may pass to an object that was made apart, if that has the very same allocator.
         let own = self.source(sides);
         let is_same = source.data == own.data && source.function.is_none_or(|it| self.slot(sides, it.0) == it.1);

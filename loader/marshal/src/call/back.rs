@@ -148,8 +148,12 @@ impl<'a> Call<'a> {
         let find = |copies: &[Copied]| copies.iter().find_map(|each| each.original_of(pointer, before, after));
         find(&self.copies).or_else(|| self.answers.iter().find_map(|answer| find(&answer.2))).or_else(|| {
             // The caller may have freed one that is not copied again.
-            let context = self.context_of(sides).clone();
-            context.held().kept.iter().filter(|kept| kept.again.is_some()).find_map(|kept| find(&kept.copies))
+            self.context_of(sides)
+                .held()
+                .kept
+                .iter()
+                .filter(|kept| kept.again.is_some())
+                .find_map(|kept| find(&kept.copies))
         })
     }
 
@@ -186,8 +190,7 @@ impl<'a> Call<'a> {
         } else {
             place.original = self.lasting_block(sides, returned, pointer, room)?;
             if !returned.changed_by.is_empty() {
-                let context = self.context_of(sides).clone();
-                let followed = &mut context.held().followed;
+                let followed = &mut self.context_of(sides).held().followed;
                 followed.retain(|(earlier, _)| earlier.copy != pointer);
                 followed.push((place, returned.changed_by.clone()));
             }
@@ -294,7 +297,7 @@ impl<'a> Call<'a> {
         }
         let limit = sides.caller.memory_limit();
         self.with_results(sides, returned, |copies| count_in(copies, key.0.len(), limit))?;
-        let image = Image::new(key.0, key.1);
+        let image = Image { bytes: key.0, relocations: key.1 };
         let block = image.place(sides.caller)?;
         self.with_results(sides, returned, |copies| {
             copies.outgrown.extend(copies.linked.insert((image.bytes, image.relocations), block));

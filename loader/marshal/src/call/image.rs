@@ -29,17 +29,11 @@ pub struct Image {
     pub bytes: Vec<u8>,
     /// The words that are offsets into `bytes`, and will be pointers.
     pub relocations: Vec<usize>,
-    /// The most that it may grow to.
-    limit: usize,
 }
 
 impl Image {
     pub fn of_zeros(size: usize) -> Self {
-        Self::new(vec![0; size], Vec::new())
-    }
-
-    pub fn new(bytes: Vec<u8>, relocations: Vec<usize>) -> Self {
-        Self { limit: bytes.len(), bytes, relocations }
+        Self { bytes: vec![0; size], relocations: Vec::new() }
     }
 
     /// Gives a new block of the caller's.
@@ -53,9 +47,9 @@ impl Image {
     }
 
     /// Adds zeros, and gives where they start.
-    fn grow(&mut self, size: usize) -> Result<usize, Error> {
-        let start = self.bytes.len().next_multiple_of(ALIGN);
-        if size > self.limit.saturating_sub(start) || self.relocations.len() > MOST_ELEMENTS {
+    fn grow(&mut self, size: usize, caller: &dyn Caller) -> Result<usize, Error> {
+        let (start, limit) = (self.bytes.len().next_multiple_of(ALIGN), caller.memory_limit().min(LARGEST));
+        if size > limit.saturating_sub(start) || self.relocations.len() > MOST_ELEMENTS {
             return Err(Error::invalid("it leads to too much to copy"));
         }
         self.bytes.resize(start + size, 0);
@@ -104,10 +98,9 @@ impl<'a> Call<'a> {
         read: Option<Vec<u8>>,
         capacity: usize,
     ) -> Result<Image, Error> {
-        let mut image = Image { limit: sides.caller.memory_limit().min(LARGEST), ..Image::default() };
-        let mut queue = Queue::new();
+        let (mut image, mut queue) = (Image::default(), Queue::new());
         self.append(sides, (&mut image, &mut queue), shape, address, read)?;
-        image.grow(capacity.saturating_sub(image.bytes.len()))?;
+        image.grow(capacity.saturating_sub(image.bytes.len()), sides.caller)?;
         while let Some((name, shape, address, at)) = queue.pop_front() {
             let outcome = self.append(sides, (&mut image, &mut queue), shape, address, None);
             let start = outcome.map_err(|error| about(error, name))?;
@@ -130,7 +123,7 @@ impl<'a> Call<'a> {
                 let size =
                     if let Shape::Bytes(size) = shape { size } else { memory.string_length(address, usize::MAX)? };
                 memory.check_range(address, size, false)?;
-                let start = image.grow(size + 1)?;
+                let start = image.grow(size + 1, sides.caller)?;
                 return memory.read_into(address, &mut image.bytes[start..start + size]).map(|()| start);
             }
             Shape::Elements(layout, size) => (layout, read.map_or_else(|| memory.read_vec(address, size), Ok)?),
@@ -138,7 +131,7 @@ impl<'a> Call<'a> {
                 (layout, read.map_or_else(|| self.read_until(sides, layout, is_last, address, read_callee), Ok)?)
             }
         };
-        let first = image.grow(theirs.len())?;
+        let first = image.grow(theirs.len(), sides.caller)?;
         for (element, start) in theirs.chunks(layout.size).zip((first..).step_by(layout.size)) {
             let holder = Holder::Bytes(element);
             self.require(sides, &layout.checks, holder, "the callee has broken a rule")?;

@@ -236,8 +236,7 @@ impl<'a> Call<'a> {
             Lent { slot: Some(_), .. } => Ok(IN_A_SLOT),
             Lent { ends_with_call: true, .. } => Ok(FIRST_LENT + ((self.lent.len() as u64 - 1) << 32)),
             _ => {
-                let connection = self.connection(sides).clone();
-                let connection = &mut *locked(&connection);
+                let connection = &mut *locked(self.connection(sides));
                 let next = connection.data.len();
                 if !connection.data_places.contains_key(&value) {
                     require_room(next)?;
@@ -255,10 +254,7 @@ impl<'a> Call<'a> {
             Some(slot) => Some(self.slot(sides, slot)),
             None if token == 0 => Some(0),
             None if token >= FIRST_LENT => place(FIRST_LENT).and_then(|at| self.lent.get(at)).map(|lent| lent.1),
-            None => {
-                let connection = self.connection(sides).clone();
-                place(FIRST_DATA).and_then(|at| locked(&connection).data.get(at).copied())
-            }
+            None => place(FIRST_DATA).and_then(|at| locked(self.connection(sides)).data.get(at).copied()),
         };
         found.ok_or_else(|| Error::invalid("the callee gave a pointer that the caller has not lent it"))
     }
@@ -275,8 +271,7 @@ impl<'a> Call<'a> {
             return Ok(0);
         }
         let function = if lent.slot.is_some() { 0 } else { value };
-        let connection = self.connection(sides).clone();
-        let thunks = &mut locked(&connection).thunks;
+        let thunks = &mut locked(self.connection(sides)).thunks;
         let known = thunks.iter().position(|thunk| thunk.function == function && *thunk.name == *name);
         let number = known.unwrap_or(thunks.len());
         if known.is_none() {
@@ -297,8 +292,8 @@ impl<'a> Call<'a> {
 
     /// None if it is not one of the caller's functions of this type.
     pub(super) fn callback_back(&mut self, sides: &mut Sides, name: &str, address: u64) -> Result<Option<u64>, Error> {
-        let connection = self.connection(sides).clone();
-        let thunk = locked(&connection).thunks.iter().find(|it| it.address == address && *it.name == *name).cloned();
+        let thunk =
+            locked(self.connection(sides)).thunks.iter().find(|it| it.address == address && *it.name == *name).cloned();
         thunk.map_or(Ok(None), |thunk| self.function_of(sides, &thunk))
     }
 }

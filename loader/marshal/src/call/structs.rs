@@ -283,10 +283,10 @@ impl<'a> Call<'a> {
     /// The callee's lasting copy, which holds its values of the private fields. It starts as zeros.
     fn twin_by_address(&mut self, sides: &mut Sides, index: usize) -> Result<u64, Error> {
         let Record { layout, kind, place, .. } = self.records[index];
-        let (key, align) = ((kind.to_owned(), place.original), layout.align as u64);
+        let key = (kind.to_owned(), place.original);
         let connection = self.connection(sides).clone();
         if let Some(block) = locked(&connection).twins.get(&key) {
-            return Ok(block.next_multiple_of(align));
+            return Ok(aligned(*block, layout.align));
         }
         require_room(locked(&connection).twins.len())?;
         let block = sides.callee.allocate(layout.size + layout.align)?;
@@ -295,6 +295,6 @@ impl<'a> Call<'a> {
         if first != block {
             sides.callee.free(block)?;
         }
-        Ok(first.next_multiple_of(align))
+        Ok(aligned(first, layout.align))
     }
 }
