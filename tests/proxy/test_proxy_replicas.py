@@ -120,3 +120,21 @@ def test_only_plain_input_can_be_remembered(folder):
         "sfi-proxy", folder / "libtable.so", "--marshalling", folder / "table.toml", "--list"
     )
     assert listed.stdout == "table_copy: other: what is `immutable` is made only from plain input\n"
+
+
+def test_a_length_that_needs_the_programs_memory_cannot_be_remembered(tmp_path):
+    header = "struct key; struct key *key_new(const char *name, const void *bytes); void key_free(struct key *key);"
+    (tmp_path / "key.h").write_text(header)
+    (tmp_path / "key.c").write_text("void key_new(void) {} void key_free(void) {}")
+    (tmp_path / "key.toml").write_text("""
+        version = 1
+        [functions]
+        key_new.name = { string = true }
+        key_new.bytes = { length = "count(name)" }
+        key_new.return = { begins = true, immutable = true }
+        key_free.key = { ends = true }
+    """)
+    run("gcc", "-shared", "-fPIC", "-o", "libkey.so", "key.c", cwd=tmp_path)
+    options = ["--header", "key.h", "--marshalling", "key.toml", "--list"]
+    listed = run("sfi-proxy", "./libkey.so", *options, cwd=tmp_path)
+    assert listed.stdout == "key_new: bytes: what is `immutable` is made only from plain input\n"

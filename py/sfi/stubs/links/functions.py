@@ -1,5 +1,7 @@
 """Describes functions and callbacks as a whole."""
 
+from typing import Any
+
 from sfi.stubs import abi, expressions, model
 from sfi.stubs.description import Description, Json, tables_in
 from sfi.stubs.lengths import has_counter_before, is_counter
@@ -30,15 +32,20 @@ def _is_list(parameter: Parameter) -> bool:
     return isinstance(target, Record) and "va_list_tag" in target.name
 
 
+def _needs_only_words(count: Any) -> bool:
+    """Whether the loader can work it out with neither side's memory."""
+    if isinstance(count, list):
+        return all(map(_needs_only_words, count[1:]))
+    return {*count} <= {"fixed", "negative", "word"}
+
+
 def _can_be_repeated(passes: Passes) -> bool:
     """Whether a proxy can pass the argument again later, to another domain."""
     match passes:
         case {"kept": {"of": inner}} | {"required": inner}:
             return _can_be_repeated(inner)
         case {"buffer": {"direction": "in", "count": count}}:
-            return not any(
-                {"behind", "sum", "query", "note", "bytes"} & it.keys() for it in tables_in(count)
-            )
+            return _needs_only_words(count)
     return passes in ("string", "null") or "data" in passes or "callback" in passes
 
 
